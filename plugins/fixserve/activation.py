@@ -1,0 +1,124 @@
+"""Turns the fixes on and off in this process."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import fixserve
+from fixserve import events
+from fixserve.boot._fixserve_boot import ImportWatcher
+from fixserve.boot.main_module import redirect_main
+from fixserve.errors import FixserveError
+from fixserve.registry import Registry
+from fixserve.request_hooks import RequestHook
+from fixserve.selection import check_patterns
+from fixserve.settings import Settings, load_settings
+from fixserve.target import Target
+
+
+@dataclass
+class _Activation:
+    registry: Registry
+    settings: Settings
+    announce: bool
+    watcher: ImportWatcher | None = None
+    targets: dict[str, Target] = field(default_factory=dict)
+
+    def patch(self, package: str) -> None:
+        for server in self.registry.servers.values():
+            if server.package == package and server.name not in self.targets:
+                target = Target(server, self.registry.fixes_of(server.name), self.settings)
+                self.targets[server.name] = target
+                for module in target.modules:
+                    redirect_main(sys.modules[module])
+                self._report(target)
+
+    def _report(self, target: Target) -> None:
+        skipped = [decision for decision in target.decisions if decision.state == "skipped"]
+        if self.announce:
+            width = max((len(decision.fix.id) for decision in target.decisions), default=0)
+            lines = [f"fixserve {fixserve.__version__}: {target.server.name} {target.version}"]
+            lines += [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}" for d in target.decisions]
+            print(*(line.rstrip() for line in lines), sep="\n", file=sys.stderr, flush=True)
+        else:
+            for decision in skipped:
+                events.logger.warning("fixserve: %s skipped: %s", decision.fix.id, decision.reason)
+        if skipped and self.settings.strict:
+            ids = ", ".join(decision.fix.id for decision in skipped)
+            raise FixserveError(f"Strict mode: {ids} did not apply. Disable those, or drop strict.")
+
+
+_lock = threading.RLock()
+_current: _Activation | None = None
+
+
+def activate(
+    *,
+    only: Sequence[str] = (),
+    disable: Sequence[str] = (),
+    strict: bool | None = None,
+    penalty_window: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+) -> None:
+    """Fix the servers that are imported, and the others when they are imported.
+
+    The arguments rank as flags do. Once active, a further call changes nothing.
+    """
+    flags = {"only": only, "disable": disable, "strict": strict, "penalty_window": penalty_window}
+    start(Registry.installed(), load_settings(flags, config))
+
+
+def start(registry: Registry, settings: Settings, *, announce: bool = False) -> None:
+    global _current
+    with _lock:
+        if _current is not None:
+            return
+        check_setup(registry, settings)
+        for problem in registry.problems:
+            events.logger.warning("fixserve: %s", problem)
+        _current = activation = _Activation(registry, settings, announce)
+        packages = {server.package for server in registry.servers.values()}
+        activation.watcher = ImportWatcher(packages - sys.modules.keys(), activation.patch)
+        for package in sorted(packages & sys.modules.keys()):
+            activation.patch(package)
+
+
+def check_setup(registry: Registry, settings: Settings) -> None:
+    """Refuse an unknown fix id, and in strict mode a plugin that did not load."""
+    if registry.problems and settings.strict:
+        raise FixserveError(f"Strict mode: {registry.problems[0]}. Remove it, or drop strict.")
+    check_patterns((*settings.only, *settings.disable), registry.fixes.values())
+
+
+def deactivate() -> None:
+    """Take every fix off again."""
+    global _current
+    with _lock:
+        if _current is not None:
+            if _current.watcher is not None:
+                _current.watcher.stop()
+            for target in _current.targets.values():
+                target.undo()
+        _current = None
+
+
+def status() -> dict[str, Any]:
+    """The state of each fix in this process and how often it acted."""
+    targets = list(_current.targets.values()) if _current else []
+    return {
+        "fixserve": fixserve.__version__,
+        "servers": [target.status() for target in targets],
+        "prompt_tokens": events.prompt_tokens(),
+    }
+
+
+def current_settings() -> Settings:
+    return _current.settings if _current else Settings()
+
+
+def request_hooks(server: str) -> list[tuple[str, RequestHook]]:
+    target = _current.targets.get(server) if _current else None
+    return target.request_hooks() if target else []

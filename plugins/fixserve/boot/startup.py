@@ -1,0 +1,19 @@
+"""What the start-up stub runs once a target package has been imported."""
+
+from fixserve.activation import start
+from fixserve.boot._fixserve_boot import Lender
+from fixserve.errors import FixserveError
+from fixserve.registry import Registry, entry_points
+from fixserve.settings import load_settings
+
+
+def activate_at_startup(lender: Lender, announce: bool) -> None:
+    settings = load_settings()
+    points = entry_points(lender.paths)
+    lender.names.update(point.module.partition(".")[0] for point in points)
+    try:
+        start(Registry((point.name, point.load) for point in points), settings, announce=announce)
+    except FixserveError as error:
+        if settings.strict:
+            raise SystemExit(f"fixserve: {error}") from None
+        raise

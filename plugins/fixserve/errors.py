@@ -1,0 +1,40 @@
+"""Errors for the person who runs fixserve, and errors for a server's clients."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class FixserveError(Exception):
+    """Something the user can put right. The message names the cause and the remedy."""
+
+
+class ApiError(Exception):
+    """Fails one request with an HTTP status and a body in OpenAI's shape."""
+
+    def __init__(
+        self, message: str, *, status: int = 500, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+class RequestError(ApiError):
+    """Refuses a request with 400 because of one parameter."""
+
+    def __init__(self, param: str | None, message: str, *, code: str = "invalid_value") -> None:
+        super().__init__(message, status=400, param=param, code=code)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return ' Did you mean ...?' for the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

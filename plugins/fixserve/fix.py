@@ -1,0 +1,72 @@
+"""What a plugin declares: fixes, the seams they use, and servers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from fixserve.request_hooks import RequestHook
+
+
+@dataclass(frozen=True)
+class Seam:
+    """An upstream attribute that a fix relies on, written `module:name` or `module:Class.name`.
+
+    `parameters` are names that its signature must have, in that order. `versions` limits the
+    seam to some releases, as a specifier such as `<0.31.2`.
+    """
+
+    target: str
+    _: KW_ONLY
+    parameters: Sequence[str] = ()
+    versions: str = ""
+
+
+@dataclass(frozen=True)
+class Wrap(Seam):
+    """A seam whose calls go to `wrapper(wrapped, instance, *args, **kwargs)`.
+
+    `instance` is None for a plain function, and `wrapped` is already bound to it otherwise.
+    """
+
+    wrapper: Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    """One fault of one server, and its cure. Fixes apply in order: a later wrap is outermost."""
+
+    id: str
+    symptom: str
+    remedy: str = ""
+    affects: str = ""
+    links: Sequence[str] = ()
+    seams: Sequence[Seam] = ()
+    wraps: Sequence[Wrap] = ()
+    request_hooks: Sequence[RequestHook] = ()
+    requires: Sequence[str] = ()
+
+    @property
+    def server(self) -> str:
+        return self.id.partition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.id.partition(".")[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """A Python server or library that fixes attach to, and how to start it.
+
+    Importing `package` triggers its fixes, and the version comes from `distribution`.
+    `fixserve NAME ARGS` runs `python *launch ARGS`. `wraps` connect the server to the host
+    (request hooks, errors, status); they go on last, whenever any of its fixes is on.
+    """
+
+    name: str
+    distribution: str
+    package: str
+    launch: Sequence[str] = ()
+    oldest: str = "0"
+    newest_tested: str | None = None
+    wraps: Sequence[Wrap] = ()

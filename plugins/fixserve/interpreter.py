@@ -1,0 +1,62 @@
+"""Asks questions of a Python that may not be this one."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from typing import Any
+
+from fixserve.errors import FixserveError
+from fixserve.fix import Server
+
+_PRELUDE = """
+import json, sys
+if sys.version_info < (3, 10):
+    sys.exit("it is Python %d.%d, and fixserve needs 3.10 or newer" % sys.version_info[:2])
+"""
+_VERSIONS = """
+from importlib import metadata
+answer = []
+for name in sys.argv[1:]:
+    try:
+        answer.append(metadata.version(name))
+    except metadata.PackageNotFoundError:
+        answer.append(None)
+"""
+
+
+def resolve_python(name: str) -> str:
+    """Turn a command, a path or an environment's folder into an interpreter's path."""
+    name = os.path.expanduser(name)
+    candidates = [name, os.path.join(name, "bin", "python"), os.path.join(name, "bin", "python3")]
+    for candidate in candidates:
+        if found := shutil.which(candidate):
+            # Following the link would leave the virtual environment.
+            return os.path.abspath(found)
+    raise FixserveError(f"No Python at {name!r}. Give an interpreter or an environment's folder.")
+
+
+def ask(python: str, program: str, *arguments: str) -> Any:
+    """Run `program` there, and return the value that it leaves in `answer`."""
+    source = f"{_PRELUDE}{program}\nprint('\\n' + json.dumps(answer))"
+    try:
+        done = subprocess.run(
+            [python, "-B", "-c", source, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+        )
+        if done.returncode == 0:
+            return json.loads(done.stdout.splitlines()[-1])
+        cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
+        cause = f"it did not answer as Python does ({type(error).__name__})"
+    raise FixserveError(f"Cannot use {python}: {cause}. Name another with --python.")
+
+
+def installed_versions(python: str, servers: Iterable[Server]) -> dict[str, str | None]:
+    distributions = {server.name: server.distribution for server in servers}
+    return dict(zip(distributions, ask(python, _VERSIONS, *distributions.values()), strict=True))

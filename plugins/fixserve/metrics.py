@@ -1,0 +1,37 @@
+"""Renders `fixserve.status()` in Prometheus's text format.
+
+Written out here because code inside a server may need only pluggy, wrapt and packaging.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+def render(status: Mapping[str, Any]) -> str:
+    fixes = [fix for server in status["servers"] for fix in server["fixes"]]
+    active = (({"fix": fix["id"]}, int(fix["state"] in ("on", "untested"))) for fix in fixes)
+    events = (
+        ({"fix": fix["id"], "action": action}, count)
+        for fix in fixes
+        for action, count in fix["events"].items()
+    )
+    tokens = (({"source": source}, count) for source, count in status["prompt_tokens"].items())
+    lines = (
+        *_family("fixserve_fix_active", "gauge", "Whether a fix is applied.", active),
+        *_family("fixserve_events_total", "counter", "How often a fix acted.", events),
+        *_family("fixserve_prompt_tokens_total", "counter", "Prompt tokens by source.", tokens),
+    )
+    return "\n".join(lines) + "\n"
+
+
+def _family(
+    name: str, kind: str, description: str, samples: Iterable[tuple[dict[str, str], int]]
+) -> Iterator[str]:
+    yield f"# HELP {name} {description}"
+    yield f"# TYPE {name} {kind}"
+    for labels, value in samples:
+        text = ",".join(f'{key}="{label.translate(_ESCAPES)}"' for key, label in labels.items())
+        yield f"{name}{{{text}}} {value}"

@@ -1,0 +1,87 @@
+"""Puts wraps on, all or none, and takes them off."""
+
+import inspect
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from fixserve.fix import Seam, Wrap
+from fixserve.seams import SeamError, locate
+
+
+class Patch:
+    """One wrap in place.
+
+    Someone may have wrapped the same attribute since, or kept a reference to it. So undoing
+    turns the wrapper into a pass-through first, and removes it only once it is outermost.
+    """
+
+    def __init__(self, wrap: Wrap) -> None:
+        self._owner, self._name = locate(wrap)
+        self._original = inspect.getattr_static(self._owner, self._name)
+        if not callable(getattr(self._owner, self._name)):
+            raise SeamError(f"{wrap.target} is not callable")
+        self._inherited = self._name not in vars(self._owner)
+        self._enabled = True
+        wrapper = wrap.wrapper
+
+        def call(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+            if self._enabled:
+                return wrapper(wrapped, instance, *args, **kwargs)
+            return wrapped(*args, **kwargs)
+
+        self._proxy = wrapt.FunctionWrapper(self._original, call)
+        self._replace(self._original, self._proxy)
+        _in_place.append(self)
+
+    def undo(self) -> None:
+        self._enabled = False
+        for patch in _in_place[::-1]:
+            if not patch._enabled and vars(patch._owner).get(patch._name) is patch._proxy:
+                patch._replace(patch._proxy, patch._original)
+                if patch._inherited:
+                    delattr(patch._owner, patch._name)
+                _in_place.remove(patch)
+
+    def _replace(self, old: object, new: object) -> None:
+        setattr(self._owner, self._name, new)
+        # Wrapping a name that a module only imported concerns that module alone.
+        if isinstance(self._owner, ModuleType) and old.__module__ == self._owner.__name__:
+            _rebind_imports(old, new)
+
+
+_in_place: list[Patch] = []
+
+
+def apply_all(seams: Iterable[Seam]) -> list[Patch]:
+    """Check every seam, then put on those that are wraps. On any error nothing stays on."""
+    seams = list(seams)
+    for seam in seams:
+        locate(seam)
+    patches: list[Patch] = []
+    try:
+        for seam in seams:
+            if isinstance(seam, Wrap):
+                patches.append(Patch(seam))
+    except BaseException:
+        undo_all(patches)
+        raise
+    return patches
+
+
+def undo_all(patches: list[Patch]) -> None:
+    while patches:
+        patches.pop().undo()
+
+
+def _rebind_imports(old: object, new: object) -> None:
+    """Reach the names that modules took with `from ... import` before now."""
+    for module in list(sys.modules.values()):
+        # Neither call may touch the module's attributes, which would wake a lazy module.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            for name in [name for name, value in list(names.items()) if value is old]:
+                names[name] = new

@@ -1,0 +1,130 @@
+"""Settings, each taken from a flag, else a FIXSERVE_* variable, else fixserve.toml."""
+
+import codecs
+import difflib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fixserve.errors import FixserveError, suggestion
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "fixserve.toml"
+_PREFIX = "FIXSERVE_"
+_OTHER_VARIABLES = ("FIXSERVE_CONFIG", "FIXSERVE_CACHE_DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    only: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    strict: bool = False
+    penalty_window: int | None = None
+
+    def as_variables(self) -> dict[str, str]:
+        """Variables from which a child process reads these settings, whatever its directory."""
+        variables = {"FIXSERVE_CONFIG": os.devnull}
+        for key, value in asdict(self).items():
+            text = ",".join(value) if isinstance(value, tuple) else str(value)
+            variables[_PREFIX + key.upper()] = "" if value is None else text
+        return variables
+
+
+def load_settings(
+    flags: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    values: dict[str, Any] = {}
+    if path := _find_file(config or environ.get("FIXSERVE_CONFIG"), environ):
+        values |= _parse(_read_file(path), lambda key: f"{key} in {path}")
+    variables = _parse(_read_variables(environ), lambda key: _PREFIX + key.upper())
+    given = {key: value for key, value in (flags or {}).items() if value not in (None, ())}
+    values |= variables | _parse(given, lambda key: "--" + key.replace("_", "-"))
+    if "*" in variables.get("disable", ()):
+        # The off switch has to work on a launchd job whose flags cannot be edited at once.
+        values["disable"] = ("*",)
+    return Settings(**values)
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError('a list of fix ids or globs, such as ["mlx-lm.token-*"]')
+    return tuple(pattern for item in items for pattern in item.replace(",", " ").split())
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _window(value: object) -> int:
+    text = str(value).strip()
+    if text != "-1" and not (text.isascii() and text.isdigit() and 0 < int(text) < 2**31):
+        raise ValueError("a number of tokens from 1 up, or -1 for the whole context")
+    return int(text)
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "only": _patterns,
+    "disable": _patterns,
+    "strict": _switch,
+    "penalty_window": _window,
+}
+
+
+def _parse(values: Mapping[str, object], label: Callable[[str], str]) -> dict[str, Any]:
+    parsed = {}
+    for key, value in values.items():
+        if key not in _PARSERS:
+            hint = suggestion(key, _PARSERS) or f" The settings are {', '.join(_PARSERS)}."
+            raise FixserveError(f"Unknown setting {label(key)}.{hint}")
+        try:
+            parsed[key] = _PARSERS[key](value)
+        except ValueError as error:
+            raise FixserveError(f"{label(key)} must be {error}, not {value!r}.") from None
+    return parsed
+
+
+def _read_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    keys = {_PREFIX + key.upper(): key for key in _PARSERS}
+    known = [name.removeprefix(_PREFIX) for name in (*keys, *_OTHER_VARIABLES)]
+    for name in environ:
+        rest = name.removeprefix(_PREFIX)
+        # Only a near miss is an error: Kubernetes, for one, sets variables such as FIXSERVE_PORT.
+        if rest != name and rest not in known and (near := difflib.get_close_matches(rest, known)):
+            raise FixserveError(f"Unknown variable {name}. Did you mean {_PREFIX}{near[0]}?")
+    return {key: environ[name] for name, key in keys.items() if environ.get(name, "").strip()}
+
+
+def _find_file(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Path | None:
+    if named:
+        return Path(os.path.expanduser(named))
+    home = environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    places = (Path(FILE_NAME), Path(home, "fixserve", FILE_NAME))
+    return next((place for place in places if os.path.isfile(place)), None)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FixserveError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        raise FixserveError(f"{path} is not UTF-8 (byte {error.start}). Save it so.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise FixserveError(f"{path} is not valid TOML: {error}. Correct that line.") from None
