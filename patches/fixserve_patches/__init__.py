@@ -1,0 +1,1 @@
+"""The fixes that come with fixserve."""

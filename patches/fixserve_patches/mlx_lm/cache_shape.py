@@ -1,0 +1,63 @@
+"""Reads how many tokens a prompt cache holds, without touching the device."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fixserve_patches.mlx_lm.upstream import Cache, caches
+
+
+class CacheMismatchError(ValueError):
+    def __init__(self, flaw: str) -> None:
+        super().__init__(f"The prompt cache is damaged: {flaw}. Drop it and send the whole prompt.")
+
+
+def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
+    for layer in cache:
+        if isinstance(layer, caches.CacheList):
+            yield from layers_of(layer.caches)
+        else:
+            yield layer
+
+
+def is_empty(cache: Cache | None) -> bool:
+    return all(_holds_nothing(layer) for layer in layers_of(cache or ()))
+
+
+def _holds_nothing(layer: Any) -> bool:
+    if isinstance(layer, caches.ArraysCache):
+        return all(state is None for state in layer.cache)
+    offset = getattr(layer, "offset", None)
+    return isinstance(offset, int) and offset == 0
+
+
+def counting_layers(cache: Iterable[Any]) -> list[Any]:
+    """The layers whose offset counts tokens. A subclass may count otherwise, so it is left out."""
+    known = (caches.KVCache, caches.RotatingKVCache, caches.QuantizedKVCache, caches.ChunkedKVCache)
+    return [layer for layer in layers_of(cache) if type(layer) in known]
+
+
+def find_flaw(cache: Iterable[Any], token_count: int | None = None) -> str | None:
+    """Say how the cache disagrees with itself or with `token_count`, if it does."""
+    layers = counting_layers(cache)
+    for layer in layers:
+        stored, needed = _stored_rows(layer), _needed_rows(layer)
+        if stored < needed:
+            return f"a layer stores {stored} rows where its offset {layer.offset} needs {needed}"
+    # Some models keep layers that they never fill.
+    offsets = {layer.offset for layer in layers if layer.keys is not None}
+    if token_count is not None and offsets - {token_count}:
+        return f"it holds {sorted(offsets)} tokens but stands for {token_count}"
+    return None
+
+
+def _stored_rows(layer: Any) -> int:
+    if layer.keys is None:
+        return 0
+    arrays = (layer.keys, layer.values)
+    return int(min((a[0] if isinstance(a, (list, tuple)) else a).shape[2] for a in arrays))
+
+
+def _needed_rows(layer: Any) -> int:
+    if isinstance(layer, caches.RotatingKVCache):
+        return int(max(min(layer.offset, layer.max_size), layer._idx))
+    return int(layer.offset - getattr(layer, "start_position", 0))

@@ -1,0 +1,47 @@
+"""The server and its fixes."""
+
+from fixserve import Server
+from fixserve_patches.mlx_lm import (
+    additive_penalties,
+    cache_merge_guard,
+    draft_cache_key,
+    exact_cache_hit,
+    exchange,
+    graceful_decode,
+    model_swap,
+    own_top_logprobs,
+    prefill_alone,
+    request_checks,
+    sequence_settings,
+    token_buffer_seed,
+    token_int32,
+    xtc_tokens,
+)
+
+SERVER = Server(
+    name=exchange.NAME,
+    distribution="mlx-lm",
+    package="mlx_lm",
+    launch=("-m", "mlx_lm", "server"),
+    oldest="0.30.7",
+    newest_tested="0.32.2",
+    wraps=exchange.WRAPS,
+)
+
+# Later fixes wrap earlier ones, and their request hooks run later. So the guard can hand the
+# seed a recomputed row, sees a draft's corrected key, and gets plain integers from token-int32.
+FIXES = (
+    request_checks.FIX,
+    token_buffer_seed.FIX,
+    cache_merge_guard.FIX,
+    draft_cache_key.FIX,
+    exact_cache_hit.FIX,
+    sequence_settings.FIX,
+    prefill_alone.FIX,
+    own_top_logprobs.FIX,
+    additive_penalties.FIX,
+    xtc_tokens.FIX,
+    model_swap.FIX,
+    graceful_decode.FIX,
+    token_int32.FIX,
+)

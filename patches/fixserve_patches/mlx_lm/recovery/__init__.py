@@ -1,0 +1,1 @@
+"""How the server survives a failure: see docs/mlx-lm.md, "When generation fails"."""

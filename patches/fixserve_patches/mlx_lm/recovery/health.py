@@ -1,0 +1,37 @@
+"""Knows whether the server can generate, by trying when there is reason to doubt it."""
+
+import math
+import time
+from typing import Any
+
+from fixserve_patches.mlx_lm.upstream import generation, mx
+
+_LOADING = "the model is loading"
+_PROBE_INTERVAL_SECONDS = 1.0
+
+
+class Health:
+    """`problem` is None while all is well. Only the generation thread changes it."""
+
+    def __init__(self, provider: Any) -> None:
+        self._provider = provider
+        self._probed_at = 0.0
+        self.problem: str | None = _LOADING
+
+    def refresh(self) -> None:
+        if self.problem is _LOADING:
+            self.problem = None
+        elif self.problem and time.monotonic() - self._probed_at > _PROBE_INTERVAL_SECONDS:
+            self.probe()
+
+    def probe(self) -> None:
+        """Generate one token, to tell a bad request from a broken server."""
+        if self._provider.model is None:
+            return
+        try:
+            steps = generation.generate_step(mx.array([0]), self._provider.model, max_tokens=1)
+            works = all(math.isfinite(logprobs[token].item()) for token, logprobs in steps)
+            self.problem = None if works else "the model's output is not numbers"
+        except Exception as error:
+            self.problem = f"the model fails on a test prompt with {type(error).__name__}: {error}"
+        self._probed_at = time.monotonic()

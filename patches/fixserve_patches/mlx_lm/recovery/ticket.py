@@ -1,0 +1,105 @@
+"""One request, across every attempt at it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from fixserve import ApiError
+from fixserve_patches.mlx_lm.recovery.failure import Failure
+from fixserve_patches.mlx_lm.upstream import Wrapped, mx
+
+_KEEPALIVE_TOKENS = 32
+
+
+class Ticket:
+    """Stands in for the request's response queue.
+
+    A later attempt is steered through the tokens that the client already has, and they are
+    held back here. That rebuilds the detokenizer, stop matching, penalties and the random
+    state exactly, without knowing how any release keeps them.
+    """
+
+    def __init__(self, queue: Any, request: Any, arguments: Any) -> None:
+        self._queue = queue
+        self._request = request
+        self._arguments = arguments
+        self._client_context: Any = None
+        self._context: Any = None
+        self._delivered: list[int] = []
+        self._closed = False
+        self.produced = 0
+        self.uid: int | None = None
+        self.failure: Failure | None = None
+        self.inspect: Callable[[Ticket, Any], None] | None = None
+        self.interruptions = 0
+        self.alone = False
+        self.cold = False
+        self.prefill_step: int | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._closed or (
+            self._client_context is not None and self._client_context._should_stop
+        )
+
+    def attempt(self) -> tuple["Ticket", Any, Any]:
+        self._context = self.uid = self.failure = None
+        self.produced = 0
+        # The server edits the messages as it reads them.
+        return self, copy.deepcopy(self._request), self._arguments
+
+    def fail(self, error: Exception) -> None:
+        self._closed = True
+        self._queue.put(error)
+
+    def put(self, item: Any) -> None:
+        if isinstance(item, Exception):
+            self._put_error(item)
+        elif self._context is None:
+            self._context = item
+            if self._client_context is None:
+                self._client_context = item
+                self._queue.put(item)
+        elif item is None or isinstance(item, tuple):  # the end, or progress
+            self._closed |= item is None
+            self._queue.put(item)
+        else:
+            self._put_token(item)
+        if self._context is not None and self.finished:
+            self._context.stop()
+
+    def replay_processor(self) -> Wrapped | None:
+        """A logits processor that leaves no choice but the delivered tokens, while they last."""
+        delivered = list(self._delivered)
+        start: list[int] = []
+
+        def steer(tokens: Any, logits: Any) -> Any:
+            if not start:
+                start.append(len(tokens))
+            if (position := len(tokens) - start[0]) >= len(delivered):
+                return logits
+            chosen = mx.arange(logits.shape[-1]) == delivered[position]
+            return mx.where(chosen, mx.zeros_like(logits), -mx.inf)
+
+        return steer if delivered else None
+
+    def _put_error(self, error: Exception) -> None:
+        if self._context is None:  # refused before generation began
+            self.fail(error)
+        else:  # the single path catches its own exceptions
+            self.failure = Failure.of(error)
+
+    def _put_token(self, response: Any) -> None:
+        if self.inspect is not None:
+            self.inspect(self, response)
+        position, self.produced = self.produced, self.produced + 1
+        if position == 0 and hasattr(self._context, "prompt_cache_count"):
+            self._client_context.prompt_cache_count = self._context.prompt_cache_count
+        if position >= len(self._delivered):
+            self._delivered.append(response.token)
+            self._queue.put(response)
+        elif response.token != self._delivered[position]:
+            message = "The reply was interrupted and could not be resumed. Send the request again."
+            self.fail(ApiError(message, code="generation_failed"))
+        elif position % _KEEPALIVE_TOKENS == 0:
+            self._queue.put((position, len(self._delivered)))

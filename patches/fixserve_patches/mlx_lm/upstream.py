@@ -1,0 +1,78 @@
+"""Where things live in each mlx-lm release. Importing this does not import MLX."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from fixserve import Wrap
+
+# 0.31.2 replaced the one-stage batch generator with prompt and generation stages.
+ONE_STAGE = "<0.31.2"
+STAGED = ">=0.31.2"
+
+GENERATE = "mlx_lm.generate"
+CACHE = "mlx_lm.models.cache"
+SERVER = "mlx_lm.server"
+HANDLER = f"{SERVER}:APIHandler"
+RESPONDER = f"{SERVER}:ResponseGenerator"
+
+Wrapped = Callable[..., Any]
+Cache = list[Any]
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        self._module = vars(self).get("_module") or import_module(self._name)
+        return getattr(self._module, attribute)
+
+
+mx: Any = _LazyModule("mlx.core")
+caches: Any = _LazyModule(CACHE)
+generation: Any = _LazyModule(GENERATE)
+
+
+def issue(number: int) -> str:
+    return f"https://github.com/ml-explore/mlx-lm/issues/{number}"
+
+
+def on_store(method: str, wrapper: Wrapped) -> tuple[Wrap, Wrap]:
+    """Wrap a method of LRUPromptCache, the store of prompt caches."""
+    parameters = ("model", "tokens")
+    return (
+        Wrap(
+            f"{SERVER}:LRUPromptCache.{method}", wrapper, parameters=parameters, versions=ONE_STAGE
+        ),
+        Wrap(f"{CACHE}:LRUPromptCache.{method}", wrapper, parameters=parameters, versions=STAGED),
+    )
+
+
+def on_single_path(wrapper: Wrapped) -> tuple[Wrap, Wrap]:
+    """Wrap both token generators that serve one sequence. They take the prompt first."""
+    parameters = ("prompt", "model", "sampler", "logits_processors", "prompt_cache")
+    return (
+        Wrap(f"{GENERATE}:generate_step", wrapper, parameters=parameters),
+        Wrap(f"{GENERATE}:speculative_generate_step", wrapper, parameters=parameters),
+    )
+
+
+def empty_store(store: Any) -> None:
+    if hasattr(store, "trim_to"):
+        store.trim_to(n_sequences=0)
+    else:
+        store.__init__(store.max_size)
+
+
+def prompt_of(tokenized: Any) -> Any:
+    """The tokens in what `ResponseGenerator._tokenize` returned."""
+    return tokenized[0] if isinstance(tokenized, tuple) else tokenized
+
+
+def generated_in(step: Any) -> list[Any]:
+    """The token responses in what `BatchGenerator._next` returned."""
+    responses: list[Any] = step[1] if isinstance(step, tuple) else step
+    return responses
