@@ -1,0 +1,47 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8080
+
+# uv finds or fetches a Python that the newest mlx-lm runs on, whatever $(PYTHON) is.
+UV := .venv-uv/bin/uv
+SUITABLE_PYTHON := >=3.11,<3.14
+
+.PHONY: serve test lint compat bench docs clean
+
+serve: .venv-serve/ready
+	.venv-serve/bin/fixserve mlx-lm --model "$(MODEL)" --port "$(PORT)"
+
+test: lint
+	.venv/bin/pytest -n 2 --dist loadgroup
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict
+
+compat: .venv/ready
+	.venv/bin/fixserve compat
+
+bench: .venv/ready
+	.venv/bin/fixserve bench
+
+docs: .venv/ready
+	.venv/bin/fixserve compat --json > .venv/matrix.json
+	.venv/bin/python -m fixserve_compat.docs .venv/matrix.json
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet "uv>=0.8"
+
+.venv-serve/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --python "$(SUITABLE_PYTHON)" .venv-serve
+	$(UV) pip install --quiet --python .venv-serve --editable ".[mlx-lm]"
+	touch $@
+
+.venv/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --python "$(SUITABLE_PYTHON)" .venv
+	$(UV) pip install --quiet --python .venv --editable . --group dev
+	touch $@
+
+clean:
+	rm -rf .venv .venv-serve .venv-uv

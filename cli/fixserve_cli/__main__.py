@@ -1,0 +1,3 @@
+from fixserve_cli.main import main
+
+main(prog_name="fixserve")

@@ -1,0 +1,43 @@
+"""What the options before the command add up to."""
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import click
+
+from fixserve.activation import check_setup
+from fixserve.interpreter import resolve_python
+from fixserve.registry import Registry
+from fixserve.settings import Settings, load_settings
+
+
+@dataclass
+class Invocation:
+    registry: Registry
+    flags: dict[str, Any]
+    config: str | None
+    python_option: str | None
+
+    @cached_property
+    def settings(self) -> Settings:
+        settings = load_settings(self.flags, self.config)
+        check_setup(self.registry, settings)
+        return settings
+
+    def python(self, own_option: str | None = None) -> str:
+        chosen = own_option or self.python_option
+        return resolve_python(chosen) if chosen else sys.executable
+
+    def warn_of_plugins(self) -> None:
+        for problem in self.registry.problems:
+            click.echo(f"fixserve: {problem}", err=True)
+
+
+pass_invocation = click.make_pass_decorator(Invocation)
+
+python_option = click.option(
+    "--python", metavar="PATH", help="The Python, or the environment, that the server lives in."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -1,0 +1,76 @@
+"""`fixserve list` and `fixserve explain`."""
+
+import textwrap
+from typing import Any
+
+import click
+
+from fixserve import Server
+from fixserve.interpreter import installed_versions
+from fixserve.selection import check_patterns, decide, matches
+from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
+from fixserve_cli.tables import print_json, print_table
+
+
+@click.command("list")
+@python_option
+@json_option
+@pass_invocation
+def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> None:
+    """List the fixes, and which of them apply to the installed versions."""
+    invocation.warn_of_plugins()
+    servers = invocation.registry.servers
+    versions = installed_versions(invocation.python(python), servers.values())
+    listing = [_describe(invocation, servers[name], version) for name, version in versions.items()]
+    if as_json:
+        print_json({"servers": listing, "problems": invocation.registry.problems})
+        return
+    for server in listing:
+        rows = [(fix["id"], fix["state"], fix["symptom"]) for fix in server["fixes"]]
+        title = f"{server['name']} {server['version'] or '(not installed)'}"
+        print_table(title, ("fix", "state", "symptom"), rows)
+
+
+def _describe(invocation: Invocation, server: Server, version: str | None) -> dict[str, Any]:
+    settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
+    described = []
+    for fix in fixes:
+        decision = decide(fix, server, version, settings, fixes) if version else None
+        described.append(
+            {
+                "id": fix.id,
+                "state": decision.state if decision else "not installed",
+                "reason": decision.reason if decision else "",
+                "symptom": fix.symptom,
+                "affects": fix.affects,
+                "links": list(fix.links),
+            }
+        )
+    return {"name": server.name, "version": version, "fixes": described}
+
+
+@click.command()
+@click.argument("fix_id", metavar="ID")
+@pass_invocation
+def explain(invocation: Invocation, fix_id: str) -> None:
+    """Show what a fix cures, how, and where it hooks in."""
+    invocation.warn_of_plugins()
+    fixes = invocation.registry.fixes.values()
+    check_patterns([fix_id], fixes)
+    for fix in (fix for fix in fixes if matches(fix, [fix_id])):
+        server = invocation.registry.servers[fix.server]
+        seams = (f"{seam.target} {seam.versions}" for seam in (*fix.seams, *fix.wraps))
+        sections = {
+            "symptom": textwrap.wrap(fix.symptom, 68),
+            "remedy": textwrap.wrap(fix.remedy, 68),
+            "affects": [f"{server.name} {fix.affects or f'>={server.oldest}'}"],
+            "tested": [f"up to {server.newest_tested}"] if server.newest_tested else [],
+            "requires": list(fix.requires),
+            "reports": list(fix.links),
+            "hooks": [getattr(hook, "__name__", repr(hook)) for hook in fix.request_hooks],
+            "seams": sorted(set(seams)),
+        }
+        click.echo(fix.id)
+        for label, lines in sections.items():
+            for index, line in enumerate(lines):
+                click.echo(f"  {'' if index else label:<9} {line}".rstrip())

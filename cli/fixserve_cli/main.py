@@ -1,0 +1,59 @@
+"""The `fixserve` command."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import click
+
+import fixserve
+from fixserve.registry import Registry
+from fixserve_cli.context import Invocation, python_option
+from fixserve_cli.launch import launch_command
+
+# Imported on use, so that starting a server does not wait for the others' libraries.
+_COMMANDS = {
+    "run": "launch:run",
+    "list": "fixes:list_fixes",
+    "explain": "fixes:explain",
+}
+
+_registry = cache(Registry.installed)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        launchable = [name for name, server in _registry().servers.items() if server.launch]
+        return [*launchable, *_COMMANDS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            module, name = _COMMANDS[cmd_name].split(":")
+            command: click.Command = getattr(import_module(f"fixserve_cli.{module}"), name)
+            return command
+        server = _registry().servers.get(cmd_name)
+        return launch_command(server) if server and server.launch else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except fixserve.FixserveError as error:
+            failure = click.ClickException(str(error))
+            failure.exit_code = 2
+            raise failure from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--only", multiple=True, metavar="GLOB", help="Apply only these fixes.")
+@click.option("--disable", multiple=True, metavar="GLOB", help="Leave these fixes off.")
+@click.option("--strict/--no-strict", default=None, help="Stop if a fix or plugin is skipped.")
+@click.option(
+    "--penalty-window", metavar="TOKENS", help="The penalties' default window; -1 is everything."
+)
+@click.option("--config", metavar="FILE", help="Read this file in place of fixserve.toml.")
+@python_option
+@click.version_option(fixserve.__version__, message="fixserve %(version)s")
+@click.pass_context
+def main(ctx: click.Context, config: str | None, python: str | None, **flags: Any) -> None:
+    """Run local LLM servers, unmodified, with their known faults fixed."""
+    ctx.obj = Invocation(_registry(), flags, config, python)

@@ -1,0 +1,41 @@
+"""Terminal output. Cells are text, never markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_STYLES = {
+    "on": "green",
+    "fixed": "green",
+    "untested": "yellow",
+    "skipped": "red",
+    "broken": "bold red",
+    "error": "bold red",
+    "not needed": "dim",
+    "disabled": "dim",
+}
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(Text(header), overflow="fold", no_wrap=index == 0)
+    for row in rows:
+        table.add_row(*(Text(printable(cell), style=_STYLES.get(cell, "")) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+    console.print(Text(printable(title), style="bold"), table, "", sep="\n")
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

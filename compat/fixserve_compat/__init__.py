@@ -1,0 +1,1 @@
+"""The proof: real upstream environments, cases, the matrix and benchmarks."""
