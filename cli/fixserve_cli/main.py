@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": "launch:run",
     "list": "fixes:list_fixes",
     "explain": "fixes:explain",
+    "compat": "compat:compat",
 }
 
 _registry = cache(Registry.installed)

@@ -1,11 +1,13 @@
 """Terminal output. Cells are text, never markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -39,3 +41,22 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
+    """A bar on a terminal, and otherwise a line for each stage. Both go to standard error."""
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total)
+
+        def advance(stage: str, done: int) -> None:
+            if not console.is_terminal and stage != bar.tasks[0].description:
+                click.echo(printable(stage), err=True)
+            bar.update(task, description=stage, advance=done)
+
+        yield advance

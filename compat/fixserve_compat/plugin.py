@@ -1,1 +1,19 @@
+"""The built-in cases and upstreams. Servers load this too, so it imports them only when asked."""
 
+from typing import Any
+
+from fixserve import hookimpl
+
+
+@hookimpl
+def fixserve_upstreams() -> list[Any]:
+    from fixserve_compat.upstreams import UPSTREAMS
+
+    return [*UPSTREAMS]
+
+
+@hookimpl
+def fixserve_cases() -> list[Any]:
+    from fixserve_compat.mlx_lm import cases
+
+    return [*cases.CASES]

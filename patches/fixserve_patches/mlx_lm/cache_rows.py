@@ -11,11 +11,12 @@ from fixserve_patches.mlx_lm.upstream import CACHE, ONE_STAGE, Wrapped, caches, 
 def _merge(wrapped: Wrapped, kind: Any, /, caches: list[Any]) -> Any:
     if flaw := find_flaw(caches):
         raise CacheMismatchError(flaw)
-    rows = [_plain_row(row) for row in caches]
-    windows = {row.max_size for row in rows if hasattr(row, "max_size")}
-    if rows and len(windows) < 2 and all(row.keys is None for row in rows):
-        return kind(*windows, [0] * len(rows))
-    return wrapped(rows)
+    if any(row.offset for row in caches):
+        return wrapped([_plain_row(row) for row in caches])
+    windows = {row.max_size for row in caches if hasattr(row, "max_size")}
+    if caches and len(windows) < 2 and all(row.keys is None for row in caches):
+        return kind(*windows, [0] * len(caches))
+    return wrapped(caches)
 
 
 def _plain_row(row: Any) -> Any:

@@ -4,6 +4,7 @@ from fixserve import Server
 from fixserve_patches.mlx_lm import (
     additive_penalties,
     cache_merge_guard,
+    cached_tokens,
     draft_cache_key,
     exact_cache_hit,
     exchange,
@@ -44,4 +45,5 @@ FIXES = (
     model_swap.FIX,
     graceful_decode.FIX,
     token_int32.FIX,
+    cached_tokens.FIX,
 )

@@ -78,6 +78,9 @@ class _WideSampler:
     def __init__(self, sampler: Wrapped) -> None:
         self._sampler = sampler
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_sampler"), name)
+
     def __call__(self, logprobs: Any) -> Any:
         ids = _as_ids(self._sampler(logprobs), logprobs)
         return ids if ids.dtype == mx.uint32 else ids.astype(mx.int64)

@@ -1,0 +1,100 @@
+"""Real, isolated installs of the upstreams."""
+
+import asyncio
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from uv import find_uv_bin
+
+from fixserve import FixserveError, Server
+from fixserve.interpreter import installed_versions
+from fixserve_compat.case import Upstream
+from fixserve_compat.store import cached
+
+# The newest mlx-lm needs 3.11, and the oldest mlx has no wheels past 3.13.
+_RUNNING = sys.version_info[:2]
+DEFAULT_PYTHON = f"3.{_RUNNING[1]}" if (3, 11) <= _RUNNING <= (3, 13) else "3.12"
+
+
+@dataclass(frozen=True)
+class Environment:
+    server: Server
+    version: str
+    python: str
+    preload: tuple[str, ...] = ()
+
+
+def build(server: Server, upstream: Upstream, python: str = DEFAULT_PYTHON) -> Environment:
+    name = f"{upstream.server}-{upstream.version}"
+    interpreter = install(name, pip=upstream.pip, conda=upstream.conda, python=python)
+    return Environment(server, upstream.version, interpreter, tuple(upstream.preload))
+
+
+def install(
+    name: str, *, pip: Sequence[str] = (), conda: Sequence[str] = (), python: str = DEFAULT_PYTHON
+) -> str:
+    """The interpreter of a cached environment that holds these requirements."""
+
+    def fill(folder: Path) -> None:
+        if conda:
+            _install_conda(folder, [f"python {python}.*", *conda])
+        else:
+            uv("venv", "--no-project", "--python", python, str(folder))
+        if pip:
+            uv("pip", "install", "--compile-bytecode", "--python", _python_in(folder), *pip)
+
+    recipe = repr((list(pip), list(conda), python, sys.platform, platform.machine()))
+    return _python_in(cached(name, recipe, fill, lambda folder: Path(_python_in(folder)).exists()))
+
+
+def existing(server: Server, python: str) -> Environment | None:
+    """The user's own environment, if it has this server. Nothing is installed into it."""
+    version = installed_versions(python, [server])[server.name]
+    return Environment(server, version, python) if version else None
+
+
+def newest_release(server: Server, known: Upstream) -> Upstream:
+    """Ask the package index what a fresh install gets today."""
+    options = ("--no-header", "--no-annotate", "--refresh", "--python-version", DEFAULT_PYTHON)
+    pins = uv("pip", "compile", *options, "-", stdin="\n".join(known.latest)).splitlines()
+    for pin in map(Requirement, pins):
+        if canonicalize_name(pin.name) == canonicalize_name(server.distribution):
+            return replace(known, version=next(iter(pin.specifier)).version, pip=pins, conda=())
+    raise FixserveError(
+        f"`latest` of {server.name} does not install {server.distribution}. Add it."
+    )
+
+
+def uv(*arguments: str, stdin: str = "") -> str:
+    done = subprocess.run(
+        [find_uv_bin(), "--quiet", *arguments], input=stdin, capture_output=True, text=True
+    )
+    if done.returncode != 0:
+        remedy = "Check the network and the pins, then run the command again."
+        raise FixserveError(f"uv {' '.join(arguments)} failed:\n{done.stderr.strip()}\n{remedy}")
+    return done.stdout
+
+
+def _python_in(folder: Path) -> str:
+    return str(folder / "bin" / "python")
+
+
+def _install_conda(folder: Path, specs: list[str]) -> None:
+    import rattler
+
+    async def solve_and_install() -> None:
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        await rattler.install(records, target_prefix=folder, show_progress=False)
+
+    try:
+        asyncio.run(solve_and_install())
+    except Exception as error:
+        message = f"conda-forge cannot supply {specs}: {error}. Check the network and the pins."
+        raise FixserveError(message) from error

@@ -1,0 +1,130 @@
+"""What a case works with: one upstream environment, patched or not."""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fixserve_compat.live import LiveServer, free_port
+from fixserve_compat.spawner import Process, Spawner
+
+if TYPE_CHECKING:
+    from fixserve_compat.environments import Environment
+
+_CALL_TIMEOUT_SECONDS = 300
+_PORT_TRIES = 3
+
+
+class CallError(Exception):
+    """A function raised inside the upstream's process, or ended it."""
+
+
+class Lab:
+    """`directory` is the scratch folder that every process of this lab starts in."""
+
+    def __init__(
+        self, environment: "Environment", spawner: Spawner, variables: Mapping[str, str]
+    ) -> None:
+        self.environment = environment
+        self._spawner = spawner
+        self._variables = variables
+        self._scratch = tempfile.TemporaryDirectory(prefix="fixserve-")
+        self._processes: list[Process] = []
+        self.directory = Path(self._scratch.name)
+
+    def __enter__(self) -> "Lab":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes:
+            process.kill()
+        self._scratch.cleanup()
+
+    def log(self) -> str:
+        return "".join(process.log() for process in self._processes)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a module-level function in a fresh upstream process. Values travel as JSON."""
+        process, result = self._start((function, *arguments), (), {})
+        deadline = time.monotonic() + _CALL_TIMEOUT_SECONDS
+        while (status := process.poll()) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{function.__name__} ran for over {_CALL_TIMEOUT_SECONDS} s")
+            time.sleep(0.01)
+        if status < 0:
+            raise CallError(f"the process was killed by signal {-status}")
+        if status:
+            raise RuntimeError(f"{function.__name__} could not run:\n{process.log()[-1500:]}")
+        outcome = json.loads(result.read_text())
+        if "error" in outcome:
+            raise CallError(outcome["error"])
+        return outcome["value"]
+
+    def attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As `call`, but an error there comes back as its text."""
+        try:
+            return self.call(function, *arguments)
+        except CallError as error:
+            return str(error)
+
+    @contextmanager
+    def serve(
+        self,
+        *arguments: object,
+        prepare: Sequence[Any] = (),
+        variables: Mapping[str, str] | None = None,
+        ready: str | None = "/health",
+    ) -> Iterator[LiveServer]:
+        """Start the real server with its own flags, plus `--port`.
+
+        `prepare` is a module-level function and its arguments, run in that process first.
+        """
+        for remaining in reversed(range(_PORT_TRIES)):
+            port = free_port()
+            launch = [*self.environment.server.launch, *map(str, arguments), "--port", str(port)]
+            process, _ = self._start(prepare, launch, variables or {})
+            server = LiveServer(port, process)
+            try:
+                server.wait_until_ready(ready)
+                break
+            except RuntimeError:
+                if not remaining or "already in use" not in process.log():
+                    raise
+        try:
+            yield server
+        finally:
+            process.kill()
+
+    def _start(
+        self, call: Sequence[Any], launch: Sequence[str], variables: Mapping[str, str]
+    ) -> tuple[Process, Path]:
+        stem = self.directory / f"process-{len(self._processes)}"
+        job: dict[str, Any] = {
+            "directory": str(self.directory),
+            "log": f"{stem}.log",
+            "result": f"{stem}.json",
+            "environment": {**self._variables, **variables},
+            "homes": dict(map(_home_of, {__name__, *(f.__module__ for f in call[:1])})),
+            "launch": launch,
+            "call": None,
+        }
+        if call:
+            function, *arguments = call
+            job["call"] = {
+                "module": function.__module__,
+                "name": function.__name__,
+                "arguments": arguments,
+            }
+        self._processes.append(Process(self._spawner, job))
+        return self._processes[-1], Path(job["result"])
+
+
+def _home_of(module: str) -> tuple[str, str]:
+    """A module's top-level package, and the folder to import that from."""
+    file = Path(sys.modules[module].__file__ or "")
+    depth = module.count(".") + (file.stem == "__init__")
+    return module.partition(".")[0], str(file.parents[depth])

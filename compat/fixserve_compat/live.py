@@ -1,0 +1,162 @@
+"""An HTTP client for a server under test. It reports what happened and never hangs."""
+
+import http.client
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from fixserve_compat.spawner import Process
+
+# What Python prints when a thread dies. Waiting any longer for that server is pointless.
+_THREAD_DIED = "Exception in thread"
+_GRACE_SECONDS = 0.3
+
+
+@dataclass
+class Reply:
+    """`events` holds the JSON body, or each event of a stream. `broken` says why it ended early."""
+
+    status: int | None = None
+    events: list[Any] = field(default_factory=list)
+    broken: str | None = None
+
+    @property
+    def error(self) -> Any:
+        return next((e["error"] for e in self.events if isinstance(e, dict) and "error" in e), None)
+
+    @property
+    def choices(self) -> list[dict[str, Any]]:
+        return [c for e in self.events if isinstance(e, dict) for c in e.get("choices", ())]
+
+    @property
+    def ok(self) -> bool:
+        finished = any(choice.get("finish_reason") for choice in self.choices)
+        return self.status == 200 and finished and not self.error and not self.broken
+
+    @property
+    def text(self) -> str:
+        parts = (
+            c.get("message") or c.get("delta") or {"content": c.get("text")} for c in self.choices
+        )
+        return "".join(part.get("content") or "" for part in parts)
+
+    @property
+    def logprobs(self) -> list[dict[str, Any]]:
+        return [e for c in self.choices for e in (c.get("logprobs") or {}).get("content", ())]
+
+    @property
+    def tokens(self) -> list[int | None]:
+        return [entry.get("id") for entry in self.logprobs]
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        usages = (e["usage"] for e in self.events if isinstance(e, dict) and e.get("usage"))
+        return next(usages, {})
+
+    @property
+    def cached_tokens(self) -> int | None:
+        count: int | None = self.usage.get("prompt_tokens_details", {}).get("cached_tokens")
+        return count
+
+    @property
+    def has_openai_error(self) -> bool:
+        shape = {"message", "type", "param", "code"}
+        return isinstance(self.error, dict) and self.error.keys() == shape
+
+    def __str__(self) -> str:
+        parts = [
+            f"HTTP {self.status}" if self.status else "no reply",
+            repr(self.text[:160]) if self.choices else "",
+            json.dumps(self.error)[:300] if self.error else "",
+            f"({self.broken})" if self.broken else "",
+        ]
+        return " ".join(filter(None, parts))
+
+
+class LiveServer:
+    def __init__(self, port: int, process: Process | None = None, timeout: float = 90) -> None:
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.process = process
+        self.timeout = timeout
+
+    def complete(self, prompt: Any, **body: Any) -> Reply:
+        return self.post("/v1/completions", {"prompt": prompt, **body})
+
+    def chat(self, messages: Any, **body: Any) -> Reply:
+        return self.post("/v1/chat/completions", {"messages": messages, **body})
+
+    def get(self, path: str) -> Reply:
+        return self._request("GET", path, None, None)
+
+    def post(
+        self,
+        path: str,
+        body: Mapping[str, Any] | bytes,
+        on_event: Callable[[], object] | None = None,
+    ) -> Reply:
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return self._request("POST", path, data, on_event)
+
+    def _request(
+        self, method: str, path: str, data: bytes | None, on_event: Callable[[], object] | None
+    ) -> Reply:
+        reply, done = Reply(), threading.Event()
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)
+        try:
+            connection.request(method, path, data, {"Content-Type": "application/json"})
+            arguments = (connection.sock, reply, done)
+            threading.Thread(target=self._give_up_if_dead, args=arguments, daemon=True).start()
+            with connection.getresponse() as response:
+                reply.status = response.status
+                _read_events(response, reply, on_event)
+        except (OSError, http.client.HTTPException) as error:
+            reply.broken = reply.broken or f"{type(error).__name__}: {error}"
+        finally:
+            done.set()
+            connection.close()
+        if reply.broken and self.process and (status := self.process.poll()) is not None:
+            reply.broken = f"the server's process ended with status {status}"
+        return reply
+
+    def _give_up_if_dead(self, sock: socket.socket, reply: Reply, done: threading.Event) -> None:
+        while self.process and not done.wait(_GRACE_SECONDS):
+            if _THREAD_DIED in self.process.log() and not done.wait(_GRACE_SECONDS):
+                reply.broken = "hangs: a thread of the server died"
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+                return
+
+    def wait_until_ready(self, path: str | None = "/health") -> None:
+        """Wait for 200 at `path`, or with None for any answer."""
+        deadline = time.monotonic() + self.timeout
+        while (status := self.get(path or "/").status) != 200 and (path or status is None):
+            if (self.process and self.process.poll() is not None) or time.monotonic() > deadline:
+                log = self.process.log()[-1500:] if self.process else ""
+                raise RuntimeError(f"the server did not start:\n{log}")
+            time.sleep(0.02)
+
+
+def _read_events(
+    response: http.client.HTTPResponse, reply: Reply, on_event: Callable[[], object] | None
+) -> None:
+    streamed = "event-stream" in response.getheader("Content-Type", "")
+    events = (line[5:] for line in response if line.startswith(b"data:"))
+    for data in events if streamed else [response.read()]:
+        try:
+            reply.events.append(json.loads(data))
+        except ValueError:
+            reply.events.append(data.decode(errors="replace").strip())
+        if on_event:
+            on_event()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,88 @@
+"""Runs each fix's cases on each release: unpatched, patched, and patched without that fix."""
+
+import inspect
+import platform
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import fixserve
+from fixserve import Fix, FixserveError
+from fixserve.registry import Registry
+from fixserve.selection import covers
+from fixserve_compat.case import Case, Check
+from fixserve_compat.lab import Lab
+from fixserve_compat.plan import Column, Plan
+from fixserve_compat.results import CaseResult, Cell, Report, Run, combine, judge
+from fixserve_compat.testbed import Testbed
+
+_LOG_TAIL = 2500
+
+# Called with what is happening now, and how many more cases are done.
+Progress = Callable[[str, int], object]
+
+
+def run_once(case: Case, lab: Lab) -> Run:
+    checks: list[Check] = []
+    error = None
+    with lab:
+        try:
+            for check in case.run(lab):
+                checks.append(Check(check.claim, bool(check.holds), str(check.observed)))
+            error = None if checks else "it made no check"
+        except Exception as exception:
+            error = f"{type(exception).__name__}: {exception}"
+        return Run(checks, error, lab.log()[-_LOG_TAIL:])
+
+
+def run_case(case: Case, testbed: Testbed) -> CaseResult:
+    unpatched = run_once(case, testbed.unpatched())
+    patched = run_once(case, testbed.patched())
+    applies = covers(testbed.registry.fixes[case.fix].affects, testbed.environment.version)
+    # A fix that is not applied on this release has just been run without.
+    without = run_once(case, testbed.patched(without=case.fix)) if applies else patched
+    runs = {"unpatched": unpatched, "patched": patched, "without this fix": without}
+    description = " ".join((inspect.getdoc(case.run) or "").split())
+    verdict, reason = judge(unpatched, patched, without)
+    return CaseResult(case.name, description, case.injected, verdict, reason, runs)
+
+
+def make_cell(fix: Fix, version: str, cases: list[CaseResult]) -> Cell:
+    return Cell(fix.id, fix.server, version, covers(fix.affects, version), *combine(cases), cases)
+
+
+def run_matrix(plan: Plan, *, jobs: int, progress: Progress = lambda *_: None) -> Report:
+    cells = [
+        cell for column in plan.columns for cell in _run(column, plan.registry, jobs, progress)
+    ]
+    machine = f"{platform.system()} {platform.machine()}"
+    return Report(fixserve.__version__, machine, cells, plan.problems)
+
+
+def _run(column: Column, registry: Registry, jobs: int, progress: Progress) -> Sequence[Cell]:
+    label = f"{column.server.name} {column.version}"
+    progress(f"installing {label}", 0)
+    try:
+        environment = column.build()
+    except FixserveError as error:
+        progress(label, len(column.cases))
+        return [
+            Cell(fix.id, fix.server, column.version, True, "error", str(error))
+            for fix in column.fixes
+        ]
+    progress(label, 0)
+
+    def run(case: Case) -> CaseResult:
+        result = run_case(case, testbed)
+        progress(label, 1)
+        return result
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        with Testbed(environment, registry) as testbed:
+            results = list(zip(column.cases, pool.map(run, column.cases), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [
+        make_cell(fix, column.version, [result for case, result in results if case.fix == fix.id])
+        for fix in column.fixes
+    ]

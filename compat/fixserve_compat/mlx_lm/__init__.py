@@ -1,0 +1,1 @@
+"""Models, cases and workloads for mlx-lm."""

@@ -1,0 +1,26 @@
+"""Every case for mlx-lm."""
+
+from dataclasses import replace
+from functools import wraps
+
+from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.mlx_lm.cases import batching, caches, penalties, recovery, requests, token_ids
+
+
+def _without_rescue(case: Case) -> Case:
+    """graceful-decode retries its way past many faults, which would hide a broken fix."""
+
+    @wraps(case.run)
+    def run(lab: Lab) -> Evidence:
+        yield from case.run(lab)
+        if rescues := lab.log().count("while generating, at:"):
+            yield Check("no request needed a rescue", False, f"{rescues} exceptions were caught")
+
+    return replace(case, run=run)
+
+
+CASES = [
+    case if case.injected else _without_rescue(case)
+    for module in (requests, penalties, caches, batching, recovery, token_ids)
+    for case in module.CASES
+]

@@ -1,0 +1,38 @@
+"""The models that cases and benchmarks run on."""
+
+import subprocess
+from pathlib import Path
+
+from fixserve_compat.lab import Lab
+from fixserve_compat.mlx_lm.inside import tiny
+from fixserve_compat.spawner import plain_environment
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_KINDS = ("dense", "sliding", "hybrid")
+
+_DOWNLOAD = """
+import sys, huggingface_hub
+print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))
+"""
+
+
+def tiny_model(lab: Lab, kind: str) -> str:
+    """The folder of the dense, sliding, hybrid or draft model. They use SmolLM2's tokenizer."""
+    from fixserve_compat.store import cached
+
+    def build(folder: Path) -> None:
+        lab.call(tiny.write_models, str(folder), _download(lab, "tokenizer*.json"))
+
+    return str(cached("tiny-mlx", Path(tiny.__file__).read_text(), build) / kind)
+
+
+def smollm(lab: Lab) -> str:
+    return _download(lab, "*.json", "*.txt", "model*.safetensors")
+
+
+def _download(lab: Lab, *patterns: str) -> str:
+    command = [lab.environment.python, "-B", "-c", _DOWNLOAD, SMOLLM, *patterns]
+    done = subprocess.run(command, env=plain_environment(), capture_output=True, text=True)
+    if done.returncode != 0:
+        raise RuntimeError(f"cannot download {SMOLLM}; check the network:\n{done.stderr[-600:]}")
+    return done.stdout.splitlines()[-1]

@@ -1,0 +1,79 @@
+"""Starts and stops processes in an upstream's environment, through `worker.py`."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def plain_environment() -> dict[str, str]:
+    """This process's variables, with fixserve off even where it is enabled for good."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("FIXSERVE_", "_FIXSERVE_")) and name != "PYTHONPATH"
+    }
+    return inherited | {
+        "FIXSERVE_DISABLE": "*",
+        "PYTHONUNBUFFERED": "1",
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+    }
+
+
+class Spawner:
+    def __init__(self, python: str, bytecode: Path, preload: Sequence[str] = ()) -> None:
+        # On macOS a fork is unsafe once system frameworks may have been loaded.
+        modules = preload if sys.platform == "linux" else ()
+        self._lock = threading.Lock()
+        self._worker = subprocess.Popen(
+            [python, "-B", str(Path(__file__).with_name("worker.py")), str(bytecode), *modules],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Read at import, so it cannot be left to the jobs. Models come from `Lab.model`.
+            env=plain_environment() | {"HF_HUB_OFFLINE": "1"},
+            text=True,
+            start_new_session=True,
+        )
+
+    def ask(self, command: str, argument: object) -> Any:
+        assert self._worker.stdin is not None
+        assert self._worker.stdout is not None
+        with self._lock:
+            print(json.dumps([command, argument]), file=self._worker.stdin, flush=True)
+            if not (line := self._worker.stdout.readline()):
+                raise RuntimeError("the worker process ended")
+            return json.loads(line)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._worker.returncode is None:
+                self._worker.communicate()
+
+
+class Process:
+    def __init__(self, spawner: Spawner, job: dict[str, Any]) -> None:
+        self._spawner = spawner
+        self._log = Path(job["log"])
+        self._lock = threading.Lock()
+        self._status: int | None = None
+        self.pid: int = spawner.ask("start", job)
+
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal, or None while it runs."""
+        return self._settle("poll")
+
+    def kill(self) -> None:
+        self._settle("kill")
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def _settle(self, command: str) -> int | None:
+        with self._lock:
+            if self._status is None:
+                self._status = self._spawner.ask(command, self.pid)
+            return self._status

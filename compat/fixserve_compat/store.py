@@ -1,0 +1,50 @@
+"""Folders that are built once and kept between runs."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from fixserve import FixserveError
+
+_FINISHED = ".fixserve-finished"
+
+
+def cache_directory() -> Path:
+    chosen = os.environ.get("FIXSERVE_CACHE_DIR")
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("fixserve")
+    )
+
+
+def cached(
+    name: str,
+    recipe: str,
+    build: Callable[[Path], object],
+    usable: Callable[[Path], bool] = Path.exists,
+) -> Path:
+    """The folder that `build` fills for this recipe.
+
+    It is built in place, because environments cannot be moved. The mark goes in last, so an
+    interrupted build is thrown away by the next caller.
+    """
+    digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
+    folder = cache_directory() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)}-{digest}"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{folder}.lock"):
+            if not ((folder / _FINISHED).exists() and usable(folder)):
+                (folder / _FINISHED).unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build(folder)
+                (folder / _FINISHED).touch()
+    except OSError as error:
+        remedy = "FIXSERVE_CACHE_DIR moves the cache to another folder."
+        raise FixserveError(f"Cannot build {name}: {error}. {remedy}") from error
+    return folder
