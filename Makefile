@@ -12,7 +12,7 @@ serve: .venv-serve/ready
 	.venv-serve/bin/fixserve mlx-lm --model "$(MODEL)" --port "$(PORT)"
 
 test: lint
-	.venv/bin/pytest -n 2 --dist loadgroup
+	.venv/bin/pytest -n 3 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -33,6 +33,11 @@ class Invocation:
     def warn_of_plugins(self) -> None:
         for problem in self.registry.problems:
             click.echo(f"fixserve: {problem}", err=True)
+
+
+def fail(message: str, status: int) -> NoReturn:
+    click.echo(f"Error: {message}", err=True)
+    raise SystemExit(status)
 
 
 pass_invocation = click.make_pass_decorator(Invocation)

@@ -10,7 +10,7 @@ import click
 from fixserve import FixserveError, Server
 from fixserve.interpreter import installed_versions
 from fixserve.launch import activating_environment
-from fixserve_cli.context import Invocation, pass_invocation
+from fixserve_cli.context import Invocation, fail, pass_invocation
 
 
 class _ServerCommand(click.Command):
@@ -50,8 +50,5 @@ def _become(command: Sequence[str], invocation: Invocation) -> NoReturn:
     try:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
-        failure = click.ClickException(
-            f"Cannot run {command[0]!r}: {error.strerror}. Check its name and your PATH."
-        )
-        failure.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
-        raise failure from None
+        message = f"Cannot run {command[0]!r}: {error.strerror}. Check its name and your PATH."
+        fail(message, 127 if isinstance(error, FileNotFoundError) else 126)

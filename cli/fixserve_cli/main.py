@@ -8,15 +8,19 @@ import click
 
 import fixserve
 from fixserve.registry import Registry
-from fixserve_cli.context import Invocation, python_option
+from fixserve_cli.context import Invocation, fail, python_option
 from fixserve_cli.launch import launch_command
 
 # Imported on use, so that starting a server does not wait for the others' libraries.
 _COMMANDS = {
     "run": "launch:run",
+    "enable": "permanent:enable",
+    "disable": "permanent:disable",
+    "status": "status:status",
     "list": "fixes:list_fixes",
     "explain": "fixes:explain",
     "compat": "compat:compat",
+    "bench": "bench:bench",
 }
 
 _registry = cache(Registry.installed)
@@ -39,9 +43,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except fixserve.FixserveError as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = 2
-            raise failure from None
+            fail(str(error), 2)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -55,6 +57,6 @@ class _Commands(click.Group):
 @python_option
 @click.version_option(fixserve.__version__, message="fixserve %(version)s")
 @click.pass_context
-def main(ctx: click.Context, config: str | None, python: str | None, **flags: Any) -> None:
+def main(ctx: click.Context, /, config: str | None, python: str | None, **flags: Any) -> None:
     """Run local LLM servers, unmodified, with their known faults fixed."""
     ctx.obj = Invocation(_registry(), flags, config, python)

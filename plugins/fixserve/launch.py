@@ -33,11 +33,11 @@ def lent_paths() -> list[str]:
 def activating_environment(
     registry: Registry, settings: Settings, environ: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
-    inherited = environ.get("PYTHONPATH")
+    inherited = environ.get("PYTHONPATH", "").split(os.pathsep) if environ.get("PYTHONPATH") else []
     return {
         **environ,
         **settings.as_variables(),
-        "PYTHONPATH": os.pathsep.join(filter(None, (BOOT_DIRECTORY, inherited))),
+        "PYTHONPATH": os.pathsep.join([BOOT_DIRECTORY, *inherited]),
         "_FIXSERVE_WATCH": ",".join(watched_packages(registry)),
         "_FIXSERVE_LEND": os.pathsep.join(lent_paths()),
     }

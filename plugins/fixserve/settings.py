@@ -4,7 +4,7 @@ import codecs
 import difflib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def load_settings(
 
 
 def _patterns(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, (list, tuple)) else [value]
+    items: Sequence[Any] = value if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError('a list of fix ids or globs, such as ["mlx-lm.token-*"]')
     return tuple(pattern for item in items for pattern in item.replace(",", " ").split())

@@ -8,8 +8,18 @@ from fixserve_patches.checks.fields import Fields, refuse
 
 # These steer the tokenizer call itself, so the server would get something other than token ids.
 _RESERVED_TEMPLATE_ARGUMENTS = frozenset(
-    "add_generation_prompt conversation max_length padding return_assistant_tokens_mask "
-    "return_tensors tokenize tokenizer_kwargs tools truncation".split()
+    [
+        "add_generation_prompt",
+        "conversation",
+        "max_length",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_tensors",
+        "tokenize",
+        "tokenizer_kwargs",
+        "tools",
+        "truncation",
+    ]
 )
 _TEXT_FIELDS = ("prompt", "messages", "tools", "stop", "model", "chat_template_kwargs")
 

@@ -108,4 +108,8 @@ def install(packages: "list[str]", paths: "list[str]", announce: bool) -> None:
                 raise SystemExit(message) from error
             print(message, file=sys.stderr)
 
+    # `fixserve run` in an enabled environment installs a second stub, and that one counts.
+    for finder in sys.meta_path:
+        getattr(finder, "replace_fixserve_stub", lambda: None)()
     watcher = ImportWatcher(packages, load)
+    vars(watcher)["replace_fixserve_stub"] = watcher.stop

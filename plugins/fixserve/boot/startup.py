@@ -1,4 +1,7 @@
-"""What the start-up stub runs once a target package has been imported."""
+"""What the start-up stub runs once a target package has been imported.
+
+`fixserve enable` copies the stub into other environments, so keep this function's name and call.
+"""
 
 from fixserve.activation import start
 from fixserve.boot._fixserve_boot import Lender

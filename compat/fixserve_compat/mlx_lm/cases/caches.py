@@ -77,7 +77,7 @@ def chat_past_the_window(lab: Lab) -> Evidence:
 
 def wrapped_over_long_and_empty_rows(lab: Lab) -> Evidence:
     """Rows go through merge, extend and extract, and must come back as they were."""
-    joins = [
+    joins: list[list[Any]] = [
         [True, ["wrapped", "short"], []],
         [True, ["over-long", "short"], []],
         [True, ["wrapped"], ["short"]],

@@ -1,0 +1,52 @@
+"""`fixserve bench`."""
+
+import fnmatch
+import statistics
+
+import click
+
+from fixserve import FixserveError
+from fixserve_cli.context import Invocation, json_option, pass_invocation
+from fixserve_cli.tables import print_json, print_table, progress_bar
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.suite import benchmarks
+
+
+@click.command()
+@click.argument("patterns", metavar="[GLOB]...", nargs=-1)
+@click.option("--pairs", type=click.IntRange(2), default=12, help="Pairs of runs to measure.")
+@json_option
+@pass_invocation
+def bench(invocation: Invocation, patterns: tuple[str, ...], pairs: int, as_json: bool) -> None:
+    """Measure what the fixes cost, patched beside unpatched."""
+    known = benchmarks(invocation.registry)
+    names: list[str] = []
+    for pattern in patterns or ["*"]:
+        if not (matching := fnmatch.filter(known, pattern)):
+            raise FixserveError(f"No benchmark matches {pattern!r}. Try {', '.join(known)}.")
+        names += [name for name in matching if name not in names]
+    results = []
+    with progress_bar(len(names)) as progress:
+        for name in names:
+            progress(name, 0)
+            results.append(known[name](pairs))
+            progress(name, 1)
+    if as_json:
+        print_json([result.as_json() for result in results])
+    else:
+        headers = ("benchmark", "unpatched", "patched", "median", "quartiles", "target", "")
+        print_table("Patched beside unpatched", headers, map(_row, results))
+    if not all(result.met for result in results):
+        raise SystemExit(1)
+
+
+def _row(result: Comparison) -> list[str]:
+    sides = (result.unpatched, result.patched)
+    return [
+        result.name,
+        *(f"{statistics.median(samples):.2f} {result.unit}" for samples in sides),
+        f"{result.figure:.3f}",
+        "{:.3f} to {:.3f}".format(*result.quartiles),
+        f"{result.goal} {result.target:g}",
+        "met" if result.met else "missed",
+    ]

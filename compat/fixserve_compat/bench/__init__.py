@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures patched beside unpatched, taking turns, in one run."""

@@ -1,0 +1,52 @@
+"""The result of a benchmark."""
+
+import operator
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Goal = Literal["ratio at least", "ratio at most", "difference at most"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Paired samples. The figure is the median over the pairs, which shrugs off a busy moment."""
+
+    name: str
+    unit: str
+    goal: Goal
+    target: float
+    unpatched: list[float] = field(default_factory=list)
+    patched: list[float] = field(default_factory=list)
+
+    def add_pairs(
+        self, count: int, unpatched: Callable[[], float], patched: Callable[[], float]
+    ) -> None:
+        """Measure both `count` times, swapping which goes first."""
+        for _ in range(count):
+            sides = [(self.unpatched, unpatched), (self.patched, patched)]
+            for samples, measure in sides[:: -1 if len(self.patched) % 2 else 1]:
+                samples.append(measure())
+
+    @property
+    def figures(self) -> list[float]:
+        compare = operator.truediv if self.goal.startswith("ratio") else operator.sub
+        return list(map(compare, self.patched, self.unpatched))
+
+    @property
+    def figure(self) -> float:
+        return statistics.median(self.figures)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        low, _, high = statistics.quantiles(self.figures, n=4, method="inclusive")
+        return low, high
+
+    @property
+    def met(self) -> bool:
+        at_least = self.goal.endswith("least")
+        return self.figure >= self.target if at_least else self.figure <= self.target
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"figure": self.figure, "quartiles": self.quartiles, "met": self.met}

@@ -1,0 +1,50 @@
+"""Tokens per second through mlx-lm's server."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fixserve_compat import LiveServer
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.mlx_lm.models import smollm, tiny_model
+from fixserve_compat.mlx_lm.workloads import require, words
+from fixserve_compat.testbed import Testbed
+
+# Model and clients: tokens in each reply, and the share of upstream's speed to keep.
+WORKLOADS = {
+    ("tiny", 1): (400, 0.95),
+    ("tiny", 8): (200, 0.95),
+    ("smollm2", 1): (16, 0.99),
+    ("smollm2", 8): (8, 0.99),
+}
+# Two processes of one program differ in speed, so no pair of servers gets to decide.
+_PAIRS_PER_START = 2
+
+
+def measure(testbed: Testbed, model: str, clients: int, pairs: int) -> Comparison:
+    tokens, target = WORKLOADS[model, clients]
+    result = Comparison(f"throughput-{model}-{clients}", "tokens/s", "ratio at least", target)
+    with testbed.unpatched() as bare, testbed.patched() as fixed:
+        folder = tiny_model(bare, "dense") if model == "tiny" else smollm(bare)
+        while len(result.patched) < pairs:
+            with bare.serve("--model", folder) as first, fixed.serve("--model", folder) as second:
+                for server in (first, second):
+                    _tokens_per_second(server, clients, 1)
+                runs = (partial(_tokens_per_second, s, clients, tokens) for s in (first, second))
+                result.add_pairs(_PAIRS_PER_START, *runs)
+    return result
+
+
+def _tokens_per_second(server: LiveServer, clients: int, tokens: int) -> float:
+    # A penalty and a stream keep every per-token wrapper busy. The bias bars an early end.
+    body = {"max_tokens": tokens, "repetition_penalty": 1.1, "logit_bias": {"2": -100}}
+
+    def client(index: int) -> None:
+        reply = require(server.complete(words(3, index), stream=True, **body))
+        if reply.choices[-1]["finish_reason"] != "length":
+            raise RuntimeError(f"a reply ended early: {reply}")
+
+    with ThreadPoolExecutor(clients) as pool:
+        start = time.perf_counter()
+        list(pool.map(client, range(clients)))
+        return clients * tokens / (time.perf_counter() - start)

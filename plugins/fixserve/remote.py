@@ -1,0 +1,43 @@
+"""Reads the status of a running server."""
+
+import http.client
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from typing import Any
+
+from fixserve.errors import FixserveError
+
+_TIMEOUT_SECONDS = 10
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
+    """`address` may be `host:port`, the server's URL, or the base URL that its clients use."""
+    url = address if "://" in address else f"http://{address}"
+    url = url.rstrip("/").removesuffix("/fixserve/status").removesuffix("/v1")
+    try:
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme not in ("http", "https"):
+            raise ValueError("only http and https are supported")
+        request = urllib.request.Request(f"{url}/fixserve/status")
+        if api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
+        proxies = urllib.request.ProxyHandler({} if parts.hostname in _LOOPBACK else None)
+        with urllib.request.build_opener(proxies).open(request, timeout=_TIMEOUT_SECONDS) as reply:
+            data = reply.read()
+    except urllib.error.HTTPError as error:
+        denied = error.code in (401, 403)
+        remedy = "Pass its key with --api-key." if denied else "Start it under fixserve."
+        raise FixserveError(f"{url} answers {error.code} for /fixserve/status. {remedy}") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", error)
+        raise FixserveError(f"Cannot reach {url}: {cause}. Check the address and port.") from None
+    try:
+        status = json.loads(data)
+    except ValueError:
+        status = None
+    if not isinstance(status, dict) or not {"servers", "prompt_tokens"} <= status.keys():
+        raise FixserveError(f"{url} did not answer as fixserve does. Start it under fixserve.")
+    return status

@@ -1,0 +1,48 @@
+"""The matrix itself, on the releases that every test run covers."""
+
+import pytest
+from support import MLX_LM_RELEASES
+
+from fixserve.registry import Registry
+from fixserve_compat.matrix import make_cell, run_case
+from fixserve_compat.plan import make_plan
+
+PLAN = make_plan(Registry.installed(), servers=["mlx-lm"], versions=MLX_LM_RELEASES)
+
+# The faults that were measured or reported upstream, with a release on which each must show.
+MUST_SHOW = {
+    "0.32.2": [
+        *("exact-hit", "empty-prompt", "top-k-above-the-vocabulary", "stop-list-of-numbers"),
+        *("stop-number", "xtc-threshold-out-of-range", "logit-bias-outside-the-vocabulary"),
+        *("ordinary-spellings", "bad-input", "unknown-model", "repeat-penalty"),
+        *("penalties-on-the-single-path", "penalties-with-a-draft-model", "window-of-the-server"),
+        *("host-without-all-tokens", "huge-id", "id-past-the-vocabulary", "nan-logits"),
+        *("row-shorter-than-its-offset", "one-request-raises"),
+    ],
+    "0.31.3": ["processor-joins-a-prefill", "processor-joins-after-a-finish"],
+    "0.30.7": [
+        *("penalties-on-the-batch-path", "numpy-integers", "chat-past-the-window"),
+        *("wrapped-over-long-and-empty-rows", "row-shorter-than-its-offset"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("column", "fix"),
+    [
+        pytest.param(column, fix, id=f"{fix.id}-{column.version}")
+        for column in PLAN.columns
+        for fix in column.fixes
+    ],
+)
+def test_the_cell_agrees_with_what_the_fix_declares(testbed, column, fix):
+    bed = testbed(column.version, column.server.name)
+    results = [run_case(case, bed) for case in column.cases if case.fix == fix.id]
+    assert make_cell(fix, column.version, results).problem is None, results
+    must_show = MUST_SHOW.get(column.version, ())
+    assert [r.name for r in results if r.name in must_show and r.verdict != "fixed"] == []
+
+
+def test_every_fault_that_must_show_has_a_case():
+    for column in PLAN.columns:
+        assert set(MUST_SHOW.get(column.version, ())) <= {case.name for case in column.cases}

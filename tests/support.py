@@ -1,0 +1,91 @@
+"""Helpers for tests that run real commands."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+from fixserve.interpreter import ask
+from fixserve_compat import LiveServer
+from fixserve_compat.environments import uv
+from fixserve_compat.live import free_port
+
+ROOT = Path(__file__).parent.parent
+FIXSERVE = Path(sys.executable).with_name("fixserve")
+
+# The oldest, the last before 0.32's rewrite, and the newest. `make compat` runs them all.
+MLX_LM_RELEASES = os.environ.get("TEST_MLX_LM", "0.30.7 0.31.3 0.32.2").split()
+
+
+def run(*command, env=None, **options):
+    return subprocess.run(
+        list(map(str, command)),
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=900,
+        **options,
+    )
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def site_packages(python):
+    return Path(ask(str(python), "import sysconfig; answer = sysconfig.get_path('purelib')"))
+
+
+def new_environment(folder, like=None):
+    """An environment that a test may change. It sees the packages of the Python `like`."""
+    uv("venv", "--no-project", "--python", str(like or sys.executable), str(folder))
+    python = folder / "bin" / "python"
+    if like:
+        (site_packages(python) / "base.pth").write_text(f"{site_packages(like)}\n")
+    return python
+
+
+def snapshot(folder):
+    return {
+        path: path.read_bytes() if path.is_file() and not path.is_symlink() else None
+        for path in folder.rglob("*")
+    }
+
+
+def install_plugin(folder, name, source):
+    """Lay out a plugin as an installer does, in a folder to put on PYTHONPATH."""
+    write(folder / f"{name}.py", source)
+    write(
+        folder / f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1"
+    )
+    write(folder / f"{name}-1.dist-info/entry_points.txt", f"[fixserve]\n{name} = {name}\n")
+    return {"PYTHONPATH": str(folder)}
+
+
+@contextmanager
+def started(folder, *command, env=None, ready="/health"):
+    """Run a server's real command line, with a free port added."""
+    port, log = free_port(), folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*map(str, command), "--port", str(port)],
+            cwd=folder,
+            env=os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {}),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    process.log = log.read_text
+    try:
+        server = LiveServer(port, process)
+        server.wait_until_ready(ready)
+        yield server
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
