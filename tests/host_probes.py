@@ -95,6 +95,28 @@ def count_reads(folder):
     return reads_for(45) - reads_for(5)
 
 
+def hosts_objects(folder):
+    """What a host finds when it looks for its own sampler and processor in the batch."""
+    import mlx.core as mx
+
+    class Grammar:
+        def __call__(self, tokens, logits):
+            return logits
+
+    def sampler(logprobs):
+        return mx.argmax(logprobs, axis=-1)
+
+    model = load(folder)
+    host = Host(model)
+    for _ in range(2):
+        row = {"samplers": sampler, "logits_processors": [Grammar()]}
+        host.insert([5], 9, caches=prefilled(model, [3, 4]), **row)
+    host.step()
+    batch = host.generator._generation_batch
+    first, second = batch.samplers
+    return [first is second, first == sampler, isinstance(batch.logits_processors[0][0], Grammar)]
+
+
 def undo_everything():
     import mlx_lm.server
 

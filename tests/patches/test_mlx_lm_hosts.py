@@ -53,3 +53,8 @@ def test_every_fix_finds_its_seams_and_comes_off_again(testbed, version):
     assert before > 20
     assert after == 0
     assert set(states) - {"not needed"} == {"on"}
+
+
+def test_a_host_still_recognises_its_own_samplers_and_processors(testbed):
+    with testbed().patched() as lab:
+        assert lab.call(host_probes.hosts_objects, tiny_model(lab, "dense")) == [True] * 3

@@ -32,8 +32,9 @@ def _store(
             for layer in layers:
                 layer.trim(layer.offset - held)
             tokens = tokens[:held]
-    if tokens:
-        wrapped(model, tokens, prompt_cache, *args, **kw)
+        if not tokens:
+            return
+    wrapped(model, tokens, prompt_cache, *args, **kw)
 
 
 FIX = Fix(

@@ -28,7 +28,7 @@ _RESTART_PAUSE_SECONDS = 0.05
 
 class _ThisThread(threading.local):
     scheduler: Scheduler | None = None
-    restarted = False
+    handling = False
     context: Any = None
 
 
@@ -50,10 +50,11 @@ def _run_loop(wrapped: Wrapped, responder: Any, /) -> None:
             wrapped()
             return
         except BaseException as error:  # the tokenizer's Rust panics are no Exception
+            if not scheduler.started:
+                raise
             failure = Failure.of(error)
         if responder._stop:
             return
-        _thread.restarted = True
         scheduler.recover(failure)
         time.sleep(_RESTART_PAUSE_SECONDS)
 
@@ -61,7 +62,7 @@ def _run_loop(wrapped: Wrapped, responder: Any, /) -> None:
 def _load_default(wrapped: Wrapped, _: Any, /) -> None:
     if _thread.scheduler is None:
         wrapped()
-    elif not _thread.restarted:  # else it would replace the model that the requests are using
+    elif not _thread.scheduler.started:  # a restart must keep the model that is in use
         try:
             wrapped()
         except Exception as error:
@@ -107,6 +108,8 @@ def _make_processors(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) ->
 
 
 def _generate(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _thread.handling:
+        return wrapped(*args, **kwargs)
     try:
         _thread.context, responses = wrapped(*args, **kwargs)
     except ApiError:
@@ -117,6 +120,7 @@ def _generate(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _handle_completion(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> None:
+    _thread.handling = True
     try:
         wrapped(*args, **kwargs)
     except ConnectionError:
@@ -126,6 +130,7 @@ def _handle_completion(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -
     except Exception as error:
         raise _refusal(error) from None
     finally:
+        _thread.handling = False
         # Older releases go on generating for a client that has left.
         if (context := vars(_thread).pop("context", None)) is not None:
             context.stop()
@@ -140,10 +145,9 @@ def _refusal(error: Exception) -> ApiError:
 def _health_check(wrapped: Wrapped, handler: Any, /) -> None:
     responder = handler.response_generator
     scheduler = getattr(responder, "fixserve_scheduler", None)
-    problem = scheduler.health.problem if scheduler else None
     if not responder._generation_thread.is_alive():
-        problem = "the generation thread has ended"
-    if problem:
+        replies.send_json(handler, 503, {"status": "unavailable"})
+    elif scheduler and (problem := scheduler.health.problem):
         replies.send_json(handler, 503, {"status": "unavailable", "reason": problem})
     else:
         wrapped()

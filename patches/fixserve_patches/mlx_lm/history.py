@@ -36,7 +36,10 @@ def recall_tokens(cache: Cache | None) -> list[int] | None:
         return None
     packed, mark = vars(layer)[_RECORD]
     unchanged = mark == _mark(layer) if isinstance(mark, int) else mark is _mark(layer)
-    return array("q", packed).tolist() if unchanged else None
+    if not unchanged:
+        del vars(layer)[_RECORD]  # else the offset could come to match it again
+        return None
+    return array("q", packed).tolist()
 
 
 def length_of(cache: Cache) -> int | None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import wrapt
+
 from fixserve import Fix, Wrap, record
 from fixserve_patches.checks import default_penalty_window
 from fixserve_patches.mlx_lm import history
@@ -32,29 +34,32 @@ _UNKNOWN = (
 _served = threading.local()
 
 
-class _Seeded:
-    """Runs processors on the whole conversation.
+class _Seed:
+    """Completes the tokens that upstream shows the processors of one sequence.
 
-    Each release and path shows a processor its own tail of the prompt. The first call comes
-    before any output, so its length tells how much is missing.
+    Each release and path shows its own tail of the prompt. The first call comes before any
+    output, so its length tells how much is missing.
     """
 
-    def __init__(self, processors: Sequence[Wrapped], conversation: list[int]) -> None:
-        self._processors = processors
+    def __init__(self, conversation: list[int]) -> None:
         self._conversation: list[int] | None = conversation
         self._missing: Any = None
+        self._shown: Any = None
+        self._whole: Any = None
 
-    def __call__(self, tokens: Any, logits: Any) -> Any:
+    def call(self, processor: Wrapped, _: Any, args: Any, kwargs: Any) -> Any:
+        tokens, *others = args
         if self._conversation is not None:
             if (count := len(self._conversation) - len(tokens)) > 0:
                 self._missing = mx.array(self._conversation[:count], dtype=tokens.dtype)
                 record(ID, "repaired", f"showed the penalties {count} earlier tokens")
             self._conversation = None
-        if self._missing is not None:
-            tokens = mx.concatenate([self._missing, tokens])
-        for processor in self._processors:
-            logits = processor(tokens, logits)
-        return logits
+        if tokens is not self._shown:
+            self._shown = tokens
+            self._whole = (
+                tokens if self._missing is None else mx.concatenate([self._missing, tokens])
+            )
+        return processor(self._whole, *others, **kwargs)
 
 
 class _Carrier(list[Any]):
@@ -70,7 +75,9 @@ def _seeded(processors: Any, before: list[int] | None, prompt: list[int]) -> Any
         return processors
     if before is None:
         record(ID, "warned", _UNKNOWN, once=True)
-    return [_Seeded(processors, (before or []) + prompt)]
+    seed = _Seed((before or []) + prompt)
+    # A proxy, because hosts look for their own processors by type and call their methods.
+    return [wrapt.FunctionWrapper(processor, seed.call) for processor in processors]
 
 
 def _seed_row(row: Row) -> None:

@@ -7,6 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
+from weakref import WeakValueDictionary
+
+import wrapt
 
 from fixserve import Fix, Wrap, record
 from fixserve_patches.mlx_lm import graceful_decode
@@ -55,6 +58,7 @@ class _Fence(threading.local):
 
 
 _fence = _Fence()
+_stand_ins: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def _as_ids(sampled: Any, logprobs: Any) -> Any:
@@ -71,19 +75,13 @@ def _widened(sampler: Any) -> Any:
     # Upstream's samplers return uint32, and it batches the rows that share one.
     if sampler is None or getattr(sampler, "__module__", "") in ("mlx_lm.sample_utils", GENERATE):
         return sampler
-    return _WideSampler(sampler)
+    # Hosts batch the rows that share a sampler too, so each sampler gets one stand-in.
+    return _stand_ins.setdefault(id(sampler), wrapt.FunctionWrapper(sampler, _sample_wide))
 
 
-class _WideSampler:
-    def __init__(self, sampler: Wrapped) -> None:
-        self._sampler = sampler
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_sampler"), name)
-
-    def __call__(self, logprobs: Any) -> Any:
-        ids = _as_ids(self._sampler(logprobs), logprobs)
-        return ids if ids.dtype == mx.uint32 else ids.astype(mx.int64)
+def _sample_wide(sampler: Wrapped, _: Any, args: Any, kwargs: Any) -> Any:
+    ids = _as_ids(sampler(*args, **kwargs), args[0])
+    return ids if ids.dtype == mx.uint32 else ids.astype(mx.int64)
 
 
 def _plain_ints(tokens: Any) -> Any:

@@ -24,12 +24,17 @@ class Scheduler:
         self._running: list[Ticket] = []
         self._waiting: deque[Ticket] = deque()
         self._generator: Callable[[], Any] = lambda: None
-        self._usual_step = getattr(responder.cli_args, "prefill_step_size", _DEFAULT_PREFILL_STEP)
+        self.started = False
         self.health = Health(responder.model_provider)
         # The server takes up one request at a time, so this is the one that it is setting up.
         self.admitted: Ticket | None = None
 
+    @property
+    def _usual_step(self) -> int:
+        return getattr(self._responder.cli_args, "prefill_step_size", _DEFAULT_PREFILL_STEP)
+
     def next_request(self, receive: Callable[[], Any]) -> Any:
+        self.started = True
         if self.admitted is not None and (failure := self.admitted.failure):
             self.recover(failure)
         self.admitted = None
