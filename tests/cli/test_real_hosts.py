@@ -26,7 +26,9 @@ SETTINGS = [{}, {}, {"repetition_penalty": 0.3}, {"repetition_penalty": 0.3}, {"
 
 def texts(server, model):
     body = {"model": model, "max_tokens": 8, "temperature": 0}
-    return [server.chat(MESSAGES, **body, **extra).text.strip() for extra in SETTINGS]
+    replies = (server.chat(MESSAGES, **body, **extra) for extra in SETTINGS)
+    # The hosts drop special tokens from the text.
+    return [reply.text.replace("<|im_start|>", "").strip() for reply in replies]
 
 
 def install(requirement):
