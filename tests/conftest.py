@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from fixserve.registry import Registry
 from fixserve_compat import environments
@@ -18,6 +18,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.generate],  # shrinking would start a server for each of hundreds of tries
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -18,6 +18,7 @@ FIXSERVE = Path(sys.executable).with_name("fixserve")
 
 # The oldest, the last before 0.32's rewrite, and the newest. `make compat` runs them all.
 MLX_LM_RELEASES = os.environ.get("TEST_MLX_LM", "0.30.7 0.31.3 0.32.2").split()
+LLAMA_CPP_RELEASES = os.environ.get("TEST_LLAMA_CPP", "0.3.16 0.3.38").split()
 
 
 def run(*command, env=None, **options):

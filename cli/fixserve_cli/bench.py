@@ -25,11 +25,11 @@ def bench(invocation: Invocation, patterns: tuple[str, ...], pairs: int, as_json
         if not (matching := fnmatch.filter(known, pattern)):
             raise FixserveError(f"No benchmark matches {pattern!r}. Try {', '.join(known)}.")
         names += [name for name in matching if name not in names]
-    results = []
+    results: list[Comparison] = []
     with progress_bar(len(names)) as progress:
         for name in names:
             progress(name, 0)
-            results.append(known[name](pairs))
+            results += known[name](pairs)
             progress(name, 1)
     if as_json:
         print_json([result.as_json() for result in results])

@@ -53,6 +53,7 @@ class _Commands(click.Group):
 @click.option(
     "--penalty-window", metavar="TOKENS", help="The penalties' default window; -1 is everything."
 )
+@click.option("--checkpoint-bytes", metavar="SIZE", help="The memory that checkpoints may take.")
 @click.option("--config", metavar="FILE", help="Read this file in place of fixserve.toml.")
 @python_option
 @click.version_option(fixserve.__version__, message="fixserve %(version)s")

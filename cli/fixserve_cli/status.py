@@ -24,6 +24,8 @@ def status(url: str, api_key: str | None, as_json: bool) -> None:
         )
         print_table(f"{server['name']} {server['version']}", ("fix", "state", "activity"), rows)
     click.echo(printable(f"prompt tokens: {_counts(report['prompt_tokens'])}"))
+    if sizes := report.get("checkpoint_bytes"):
+        click.echo(printable(f"checkpoint bytes: {_counts(sizes)}"))
 
 
 def _counts(counts: dict[str, int]) -> str:

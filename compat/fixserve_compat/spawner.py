@@ -9,6 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+# These cannot be left to the jobs. Models are downloaded beforehand, and glibc would spend a
+# fifth of a short job's time on returning memory to the system and taking it back.
+_READ_AT_START = {
+    "HF_HUB_OFFLINE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_TOP_PAD_": str(2**24),
+}
+
 
 def plain_environment() -> dict[str, str]:
     """This process's variables, with fixserve off even where it is enabled for good."""
@@ -19,6 +28,7 @@ def plain_environment() -> dict[str, str]:
     }
     return inherited | {
         "FIXSERVE_DISABLE": "*",
+        "GGML_NO_BACKTRACE": "1",  # it would start a debugger on each abort
         "PYTHONUNBUFFERED": "1",
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     }
@@ -33,8 +43,7 @@ class Spawner:
             [python, "-B", str(Path(__file__).with_name("worker.py")), str(bytecode), *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # Read at import, so it cannot be left to the jobs. Models come from `Lab.model`.
-            env=plain_environment() | {"HF_HUB_OFFLINE": "1"},
+            env=plain_environment() | _READ_AT_START,
             text=True,
             start_new_session=True,
         )

@@ -17,6 +17,22 @@ def _mlx_lm(version: str, *, mlx: str) -> Upstream:
     )
 
 
+def _llama_cpp(version: str, *, prebuilt: bool = False) -> Upstream:
+    # PyPI has only source. The image library is left out, to shorten the compile.
+    source = (
+        f"llama-cpp-python[server]=={version}",
+        "--config-setting=cmake.define.LLAVA_BUILD=OFF",
+    )
+    return Upstream(
+        "llama-cpp",
+        version,
+        pip=() if prebuilt else source,
+        conda=(f"llama-cpp-python =={version}", "llama.cpp * cpu*") if prebuilt else (),
+        latest=("llama-cpp-python[server]",),
+        preload=("numpy", "jinja2.sandbox", "fastapi", "uvicorn", "pydantic_settings"),
+    )
+
+
 UPSTREAMS = (
     _mlx_lm("0.30.7", mlx="0.30.6"),
     _mlx_lm("0.31.1", mlx="0.31.1"),
@@ -25,4 +41,7 @@ UPSTREAMS = (
     _mlx_lm("0.32.0", mlx="0.32.5"),
     _mlx_lm("0.32.1", mlx="0.32.5"),
     _mlx_lm("0.32.2", mlx="0.32.5"),
+    _llama_cpp("0.3.16", prebuilt=sys.platform == "linux"),
+    _llama_cpp("0.3.23"),
+    _llama_cpp("0.3.38"),
 )

@@ -1,14 +1,15 @@
 """The built-in plugin. It loads through the same entry point as any other."""
 
 from fixserve import Fix, Server, hookimpl
+from fixserve_patches.llama_cpp import catalog as llama_cpp
 from fixserve_patches.mlx_lm import catalog as mlx_lm
 
 
 @hookimpl
 def fixserve_servers() -> list[Server]:
-    return [mlx_lm.SERVER]
+    return [mlx_lm.SERVER, llama_cpp.SERVER]
 
 
 @hookimpl
 def fixserve_fixes() -> list[Fix]:
-    return [*mlx_lm.FIXES]
+    return [*mlx_lm.FIXES, *llama_cpp.FIXES]

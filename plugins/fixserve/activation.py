@@ -14,7 +14,7 @@ from fixserve.boot.main_module import redirect_main
 from fixserve.errors import FixserveError
 from fixserve.registry import Registry
 from fixserve.request_hooks import RequestHook
-from fixserve.selection import check_patterns
+from fixserve.selection import Decision, check_patterns
 from fixserve.settings import Settings, load_settings
 from fixserve.target import Target
 
@@ -27,22 +27,28 @@ class _Activation:
     watcher: ImportWatcher | None = None
     targets: dict[str, Target] = field(default_factory=dict)
 
-    def patch(self, package: str) -> None:
+    def patch(self, imported: str) -> None:
         for server in self.registry.servers.values():
-            if server.package == package and server.name not in self.targets:
-                target = Target(server, self.registry.fixes_of(server.name), self.settings)
-                self.targets[server.name] = target
-                for module in target.modules:
-                    redirect_main(sys.modules[module])
-                self._report(target)
+            if imported == server.package and server.name not in self.targets:
+                fixes = self.registry.fixes_of(server.name)
+                self.targets[server.name] = Target(server, fixes, self.settings)
+            elif imported != server.serving_module:
+                continue
+            target = self.targets[server.name]
+            decisions = target.apply(imported)
+            for module in target.modules:
+                redirect_main(sys.modules[module])
+            self._report(target, decisions, heading=imported == server.package)
 
-    def _report(self, target: Target) -> None:
-        skipped = [decision for decision in target.decisions if decision.state == "skipped"]
+    def _report(self, target: Target, decisions: list[Decision], *, heading: bool) -> None:
+        skipped = [decision for decision in decisions if decision.state == "skipped"]
         if self.announce:
             width = max((len(decision.fix.id) for decision in target.decisions), default=0)
-            lines = [f"fixserve {fixserve.__version__}: {target.server.name} {target.version}"]
-            lines += [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}" for d in target.decisions]
-            print(*(line.rstrip() for line in lines), sep="\n", file=sys.stderr, flush=True)
+            lines = [
+                f"fixserve {fixserve.__version__}: {target.server.name} {target.version}"
+            ] * heading
+            lines += [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}" for d in decisions]
+            sys.stderr.writelines(f"{line.rstrip()}\n" for line in lines)
         else:
             for decision in skipped:
                 events.logger.warning("fixserve: %s skipped: %s", decision.fix.id, decision.reason)
@@ -61,13 +67,20 @@ def activate(
     disable: Sequence[str] = (),
     strict: bool | None = None,
     penalty_window: int | None = None,
+    checkpoint_bytes: int | str | None = None,
     config: str | os.PathLike[str] | None = None,
 ) -> None:
     """Fix the servers that are imported, and the others when they are imported.
 
     The arguments rank as flags do. Once active, a further call changes nothing.
     """
-    flags = {"only": only, "disable": disable, "strict": strict, "penalty_window": penalty_window}
+    flags: dict[str, Any] = {
+        "only": only,
+        "disable": disable,
+        "strict": strict,
+        "penalty_window": penalty_window,
+    }
+    flags["checkpoint_bytes"] = checkpoint_bytes
     start(Registry.installed(), load_settings(flags, config))
 
 
@@ -80,7 +93,8 @@ def start(registry: Registry, settings: Settings, *, announce: bool = False) -> 
         for problem in registry.problems:
             events.logger.warning("fixserve: %s", problem)
         _current = activation = _Activation(registry, settings, announce)
-        packages = {server.package for server in registry.servers.values()}
+        servers = registry.servers.values()
+        packages = {name for s in servers for name in (s.package, s.serving_module) if name}
         activation.watcher = ImportWatcher(packages - sys.modules.keys(), activation.patch)
         for package in sorted(packages & sys.modules.keys()):
             activation.patch(package)
@@ -112,6 +126,7 @@ def status() -> dict[str, Any]:
         "fixserve": fixserve.__version__,
         "servers": [target.status() for target in targets],
         "prompt_tokens": events.prompt_tokens(),
+        "checkpoint_bytes": events.checkpoint_bytes(),
     }
 
 

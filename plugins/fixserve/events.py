@@ -12,6 +12,7 @@ logger = logging.getLogger("fixserve")
 _lock = threading.Lock()
 _actions: Counter[tuple[str, str]] = Counter()
 _prompt_tokens = {"reused": 0, "computed": 0}
+_checkpoint_bytes: dict[str, int] = {}
 _said: set[tuple[str, str]] = set()
 
 
@@ -44,3 +45,13 @@ def actions_of(fix_id: str) -> dict[str, int]:
 def prompt_tokens() -> dict[str, int]:
     with _lock:
         return dict(_prompt_tokens)
+
+
+def set_checkpoint_bytes(*, held: int, budget: int) -> None:
+    with _lock:
+        _checkpoint_bytes.update(held=held, budget=budget)
+
+
+def checkpoint_bytes() -> dict[str, int]:
+    with _lock:
+        return dict(_checkpoint_bytes)

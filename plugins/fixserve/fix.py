@@ -33,7 +33,10 @@ class Wrap(Seam):
 
 @dataclass(frozen=True, kw_only=True)
 class Fix:
-    """One fault of one server, and its cure. Fixes apply in order: a later wrap is outermost."""
+    """One fault of one server, and its cure. Fixes apply in order: a later wrap is outermost.
+
+    A `serving` fix waits until the server's `serving_module` is imported.
+    """
 
     id: str
     symptom: str
@@ -44,6 +47,7 @@ class Fix:
     wraps: Sequence[Wrap] = ()
     request_hooks: Sequence[RequestHook] = ()
     requires: Sequence[str] = ()
+    serving: bool = False
 
     @property
     def server(self) -> str:
@@ -60,12 +64,14 @@ class Server:
 
     Importing `package` triggers its fixes, and the version comes from `distribution`.
     `fixserve NAME ARGS` runs `python *launch ARGS`. `wraps` connect the server to the host
-    (request hooks, errors, status); they go on last, whenever any of its fixes is on.
+    (request hooks, errors, status); they go on last, whenever any of its fixes is on. If its
+    web server is an optional part of the package, they wait for `serving_module` to be imported.
     """
 
     name: str
     distribution: str
     package: str
+    serving_module: str | None = None
     launch: Sequence[str] = ()
     oldest: str = "0"
     newest_tested: str | None = None

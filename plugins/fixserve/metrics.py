@@ -19,10 +19,12 @@ def render(status: Mapping[str, Any]) -> str:
         for action, count in fix["events"].items()
     )
     tokens = (({"source": source}, count) for source, count in status["prompt_tokens"].items())
+    sizes = (({"kind": kind}, size) for kind, size in status.get("checkpoint_bytes", {}).items())
     lines = (
         *_family("fixserve_fix_active", "gauge", "Whether a fix is applied.", active),
         *_family("fixserve_events_total", "counter", "How often a fix acted.", events),
         *_family("fixserve_prompt_tokens_total", "counter", "Prompt tokens by source.", tokens),
+        *_family("fixserve_checkpoint_bytes", "gauge", "Checkpoint memory and budget.", sizes),
     )
     return "\n".join(lines) + "\n"
 

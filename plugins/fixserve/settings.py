@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -27,6 +28,7 @@ class Settings:
     disable: tuple[str, ...] = ()
     strict: bool = False
     penalty_window: int | None = None
+    checkpoint_bytes: int | None = None
 
     def as_variables(self) -> dict[str, str]:
         """Variables from which a child process reads these settings, whatever its directory."""
@@ -75,11 +77,22 @@ def _window(value: object) -> int:
     return int(text)
 
 
+def _size(value: object) -> int:
+    found = re.fullmatch(
+        r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", str(value).strip().lower()
+    )
+    if not found:
+        raise ValueError('a size such as "2GB", "512MiB" or a number of bytes')
+    power = " kmgt".index(found[2] or " ")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     "only": _patterns,
     "disable": _patterns,
     "strict": _switch,
     "penalty_window": _window,
+    "checkpoint_bytes": _size,
 }
 
 

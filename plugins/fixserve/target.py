@@ -23,15 +23,27 @@ class Target:
         self.decisions: list[Decision] = []
         self._patches: list[Patch] = []
         self.version = _version_of(server)
-        for fix in fixes:
-            if self.version is None:
-                reason = f"cannot tell the version of {server.distribution}"
-                self.decisions.append(Decision(fix, "skipped", reason))
-            else:
-                decision = decide(fix, server, self.version, settings, fixes)
-                self.decisions.append(self._apply_fix(decision) if decision.active else decision)
-        if any(decision.active for decision in self.decisions):
-            self._connect_server()
+        self._fixes = fixes
+        self._settings = settings
+
+    def apply(self, imported: str) -> list[Decision]:
+        """Apply the fixes that were waiting for this module, and return what became of them."""
+        serving_module = self.server.serving_module or self.server.package
+        decided = len(self.decisions)
+        for fix in self._fixes:
+            if imported == (serving_module if fix.serving else self.server.package):
+                self.decisions.append(self._decide(fix))
+        if imported == serving_module and any(decision.active for decision in self.decisions):
+            decided = decided if self._connect_server() else 0
+        return self.decisions[decided:]
+
+    def _decide(self, fix: Fix) -> Decision:
+        if self.version is None:
+            return Decision(
+                fix, "skipped", f"cannot tell the version of {self.server.distribution}"
+            )
+        decision = decide(fix, self.server, self.version, self._settings, self._fixes)
+        return self._apply_fix(decision) if decision.active else decision
 
     def request_hooks(self) -> list[tuple[str, RequestHook]]:
         active = (decision.fix for decision in self.decisions if decision.active)
@@ -56,13 +68,14 @@ class Target:
         failure = self._apply([*fix.seams, *fix.wraps])
         return Decision(fix, "skipped", failure) if failure else decision
 
-    def _connect_server(self) -> None:
+    def _connect_server(self) -> bool:
         """Without these wraps no hook runs and no error is delivered, so all fixes come off."""
         if failure := self._apply(list(self.server.wraps)):
             self.undo()
             self.decisions = [
                 Decision(d.fix, "skipped", failure) if d.active else d for d in self.decisions
             ]
+        return not failure
 
     def _apply(self, seams: list[Seam]) -> str | None:
         needed = [seam for seam in seams if covers(seam.versions, self.version or "0")]

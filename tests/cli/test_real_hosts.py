@@ -7,7 +7,7 @@ from support import FIXSERVE, started
 
 from fixserve_compat import environments
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.mlx_lm.workloads import serve
+from fixserve_compat.mlx_lm.serving import serve
 from fixserve_compat.store import cached
 
 # Each with its flags, and a log line from a patch that it makes to mlx-lm itself.

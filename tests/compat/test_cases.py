@@ -1,16 +1,21 @@
 """The matrix itself, on the releases that every test run covers."""
 
 import pytest
-from support import MLX_LM_RELEASES
+from support import LLAMA_CPP_RELEASES, MLX_LM_RELEASES
 
 from fixserve.registry import Registry
 from fixserve_compat.matrix import make_cell, run_case
 from fixserve_compat.plan import make_plan
 
-PLAN = make_plan(Registry.installed(), servers=["mlx-lm"], versions=MLX_LM_RELEASES)
+PLAN = make_plan(Registry.installed(), versions=[*MLX_LM_RELEASES, *LLAMA_CPP_RELEASES])
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
+    "0.3.16": ["hybrid-chat", "grammar-that-does-not-parse", "json-schema-format", "second-stream"],
+    "0.3.38": [
+        *("hybrid-chat", "grammar-that-does-not-parse", "long-string-in-a-schema"),
+        *("json-schema-format", "bad-input", "second-stream", "large-bound"),
+    ],
     "0.32.2": [
         *("exact-hit", "empty-prompt", "top-k-above-the-vocabulary", "stop-list-of-numbers"),
         *("stop-number", "xtc-threshold-out-of-range", "logit-bias-outside-the-vocabulary"),
@@ -18,6 +23,7 @@ MUST_SHOW = {
         *("penalties-on-the-single-path", "penalties-with-a-draft-model", "window-of-the-server"),
         *("host-without-all-tokens", "huge-id", "id-past-the-vocabulary", "nan-logits"),
         *("row-shorter-than-its-offset", "one-request-raises"),
+        *("hybrid-chat-on-the-batch-path", "hybrid-chat-on-the-single-path"),
     ],
     "0.31.3": ["processor-joins-a-prefill", "processor-joins-after-a-finish"],
     "0.30.7": [

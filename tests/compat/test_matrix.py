@@ -13,7 +13,7 @@ from fixserve_compat.plan import make_plan, upstreams_of
 BAD_FIXES = """
     from fixserve import Fix, Wrap, hookimpl
     from fixserve_compat import Case, Check
-    from fixserve_compat.mlx_lm.workloads import serve
+    from fixserve_compat.mlx_lm.serving import serve
 
     def get(lab, path):
         with serve(lab) as server:

@@ -101,6 +101,13 @@ def test_selection_follows_requirements(toy, first, settings, expected):
     assert list(states().values()) == expected
 
 
+def test_a_serving_fix_waits_for_the_serving_module(toy):
+    start(replace(SHOUT, serving=True), server=replace(SERVER, serving_module="toy_user"))
+    assert (states(), toy.greet("x")) == ({}, "hello x!")
+    assert importlib.import_module("toy_user").hello("x") == "HELLO X!!"
+    assert states() == {"toy.shout": "on"}
+
+
 def test_an_unknown_id_suggests_the_nearest(toy):
     with pytest.raises(FixserveError, match=r"Did you mean 'toy\.shout'"):
         start(SHOUT, disable=("toy.shuot",))

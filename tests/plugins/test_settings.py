@@ -51,6 +51,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         (b"strict = 'maybe'", "must be true or false"),
         (b"penalty_window = 0", "-1 for the whole context"),
         (b"penalty_window = true", "-1 for the whole context"),
+        (b"checkpoint_bytes = '1,5GB'", 'a size such as "2GB"'),
         (b"only = [1]", "a list of fix ids"),
         (b"\nonly = [", "not valid TOML"),
         (b"# caf\xe9", "not UTF-8"),
@@ -60,6 +61,13 @@ def test_a_bad_file_names_the_cause(tmp_path, content, message):
     (tmp_path / "fixserve.toml").write_bytes(content)
     with pytest.raises(FixserveError, match=message):
         load_settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("0", 0), ("2GB", 2 * 10**9), ("1.5 g", 15 * 10**8), ("512MiB", 2**29)]
+)
+def test_sizes(text, size):
+    assert load_settings({"checkpoint_bytes": text}).checkpoint_bytes == size
 
 
 def test_a_named_file_must_exist():

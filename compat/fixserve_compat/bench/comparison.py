@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Goal = Literal["ratio at least", "ratio at most", "difference at most"]
+Goal = Literal["ratio at least", "ratio at most", "difference at most", "peak ratio at most"]
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,17 @@ class Comparison:
 
     @property
     def figures(self) -> list[float]:
-        compare = operator.truediv if self.goal.startswith("ratio") else operator.sub
+        compare = operator.truediv if "ratio" in self.goal else operator.sub
         return list(map(compare, self.patched, self.unpatched))
 
     @property
     def figure(self) -> float:
-        return statistics.median(self.figures)
+        return (max if "peak" in self.goal else statistics.median)(self.figures)
 
     @property
     def quartiles(self) -> tuple[float, float]:
-        low, _, high = statistics.quantiles(self.figures, n=4, method="inclusive")
+        # Doubled, because `quantiles` refuses a single sample.
+        low, _, high = statistics.quantiles(self.figures * 2, n=4, method="inclusive")
         return low, high
 
     @property

@@ -21,7 +21,7 @@ _STARTS_PER_PAIR = 25
 _HEAVY = "import sys; sys.exit(bool({'fixserve', 'pluggy', 'wrapt'} & sys.modules.keys()))"
 
 
-def measure(registry: Registry, way: str, pairs: int) -> Comparison:
+def measure(registry: Registry, way: str, pairs: int) -> list[Comparison]:
     result = Comparison(f"startup-{way}", "ms", "difference at most", 1.0)
     plain = plain_environment()
     for name in ("FIXSERVE_DISABLE", "PYTHONDONTWRITEBYTECODE"):
@@ -35,7 +35,7 @@ def measure(registry: Registry, way: str, pairs: int) -> Comparison:
             raise RuntimeError("a program with no server imported fixserve, pluggy or wrapt")
         runs = (partial(_milliseconds, bare, plain), partial(_milliseconds, fixed, active))
         result.add_pairs(pairs * _STARTS_PER_PAIR, *runs)
-    return result
+    return [result]
 
 
 def _empty_environment(folder: Path) -> str:

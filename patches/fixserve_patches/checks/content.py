@@ -21,7 +21,16 @@ _RESERVED_TEMPLATE_ARGUMENTS = frozenset(
         "truncation",
     ]
 )
-_TEXT_FIELDS = ("prompt", "messages", "tools", "stop", "model", "chat_template_kwargs")
+_TEXT_FIELDS = (
+    "prompt",
+    "suffix",
+    "grammar",
+    "messages",
+    "tools",
+    "stop",
+    "model",
+    "chat_template_kwargs",
+)
 
 
 def check_content(request: Request, facts: ServerFacts) -> dict[str, Any]:

@@ -12,14 +12,14 @@ def _merge(wrapped: Wrapped, kind: Any, /, caches: list[Any]) -> Any:
     if flaw := find_flaw(caches):
         raise CacheMismatchError(flaw)
     if any(row.offset for row in caches):
-        return wrapped([_plain_row(row) for row in caches])
+        return wrapped([plain_row(row) for row in caches])
     windows = {row.max_size for row in caches if hasattr(row, "max_size")}
     if caches and len(windows) < 2 and all(row.keys is None for row in caches):
         return kind(*windows, [0] * len(caches))
     return wrapped(caches)
 
 
-def _plain_row(row: Any) -> Any:
+def plain_row(row: Any) -> Any:
     """A row with no arrays if it has no tokens, and otherwise just its window, oldest first."""
     if row.keys is None or (row.offset and type(row) is not caches.RotatingKVCache):
         return row

@@ -5,7 +5,9 @@ from fixserve_patches.mlx_lm import (
     additive_penalties,
     cache_merge_guard,
     cached_tokens,
+    checkpoint_rescue,
     draft_cache_key,
+    draft_rollback,
     exact_cache_hit,
     exchange,
     graceful_decode,
@@ -33,10 +35,12 @@ SERVER = Server(
 # seed a recomputed row, sees a draft's corrected key, and gets plain integers from token-int32.
 FIXES = (
     request_checks.FIX,
+    draft_rollback.FIX,
     token_buffer_seed.FIX,
     cache_merge_guard.FIX,
     draft_cache_key.FIX,
     exact_cache_hit.FIX,
+    checkpoint_rescue.FIX,
     sequence_settings.FIX,
     prefill_alone.FIX,
     own_top_logprobs.FIX,

@@ -23,7 +23,9 @@ def _serve_single(wrapped: Wrapped, responder: Any, /, *args: Any, **kwargs: Any
 def _store(
     wrapped: Wrapped, _: Any, /, model: Any, tokens: Any, prompt_cache: Any, *args: Any, **kw: Any
 ) -> None:
-    if getattr(_serving, "drafted", False) and caches.can_trim_prompt_cache(prompt_cache):
+    if getattr(_serving, "drafted", False):
+        if not caches.can_trim_prompt_cache(prompt_cache):
+            return  # the two models may have stopped at different tokens
         # Both models have read a true prefix of the tokens, and all but the last are settled.
         layers = counting_layers(prompt_cache)
         held = min([len(tokens) - 1, *(layer.offset for layer in layers)])

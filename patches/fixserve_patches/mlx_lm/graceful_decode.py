@@ -21,7 +21,7 @@ from fixserve_patches.mlx_lm.upstream import (
     on_store,
 )
 
-__all__ = ["FIX", "ID"]
+__all__ = ["FIX", "ID", "report_progress"]
 
 _RESTART_PAUSE_SECONDS = 0.05
 
@@ -37,6 +37,12 @@ _thread = _ThisThread()
 
 def _admitted() -> Ticket | None:
     return _thread.scheduler.admitted if _thread.scheduler else None
+
+
+def report_progress(done: int, total: int) -> None:
+    """Keep the stream of the request that is being set up alive."""
+    if ticket := _admitted():
+        ticket.put((done, total))
 
 
 def _run_loop(wrapped: Wrapped, responder: Any, /) -> None:

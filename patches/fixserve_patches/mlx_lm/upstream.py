@@ -1,10 +1,10 @@
 """Where things live in each mlx-lm release. Importing this does not import MLX."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from fixserve import Wrap
+from fixserve_patches.lazy import LazyModule
 
 # 0.31.2 replaced the one-stage batch generator with prompt and generation stages.
 ONE_STAGE = "<0.31.2"
@@ -16,24 +16,16 @@ SERVER = "mlx_lm.server"
 HANDLER = f"{SERVER}:APIHandler"
 RESPONDER = f"{SERVER}:ResponseGenerator"
 
+# The attribute of an LRUPromptCache under which its checkpoints live.
+CHECKPOINTS = "_fixserve_checkpoints"
+
 Wrapped = Callable[..., Any]
 Cache = list[Any]
 
 
-class _LazyModule:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("__"):
-            raise AttributeError(attribute)
-        self._module = vars(self).get("_module") or import_module(self._name)
-        return getattr(self._module, attribute)
-
-
-mx: Any = _LazyModule("mlx.core")
-caches: Any = _LazyModule(CACHE)
-generation: Any = _LazyModule(GENERATE)
+mx: Any = LazyModule("mlx.core")
+caches: Any = LazyModule(CACHE)
+generation: Any = LazyModule(GENERATE)
 
 
 def issue(number: int) -> str:
@@ -61,6 +53,8 @@ def on_single_path(wrapper: Wrapped) -> tuple[Wrap, Wrap]:
 
 
 def empty_store(store: Any) -> None:
+    if checkpoints := getattr(store, CHECKPOINTS, None):
+        checkpoints.clear()
     if hasattr(store, "trim_to"):
         store.trim_to(n_sequences=0)
     else:

@@ -4,7 +4,15 @@ from dataclasses import replace
 from functools import wraps
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.mlx_lm.cases import batching, caches, penalties, recovery, requests, token_ids
+from fixserve_compat.mlx_lm.cases import (
+    batching,
+    caches,
+    checkpoints,
+    penalties,
+    recovery,
+    requests,
+    token_ids,
+)
 
 
 def _without_rescue(case: Case) -> Case:
@@ -21,6 +29,6 @@ def _without_rescue(case: Case) -> Case:
 
 CASES = [
     case if case.injected else _without_rescue(case)
-    for module in (requests, penalties, caches, batching, recovery, token_ids)
+    for module in (requests, penalties, caches, checkpoints, batching, recovery, token_ids)
     for case in module.CASES
 ]

@@ -13,15 +13,8 @@ from fixserve_compat.mlx_lm.inside.driver import (
     some_tokens,
 )
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.mlx_lm.workloads import (
-    ONLY_WORDS,
-    PATHS,
-    continued,
-    require,
-    same_answer,
-    serve,
-    words,
-)
+from fixserve_compat.mlx_lm.serving import PATHS, serve
+from fixserve_compat.workloads import ONLY_WORDS, continued, require, same_answer, words
 
 
 def _reply_when_cold(lab: Lab, kind: str, prompt: str) -> Any:

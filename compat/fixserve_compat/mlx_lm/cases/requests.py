@@ -3,17 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fixserve_compat import Case, Check, Evidence, Lab, Reply
+from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.mlx_lm.workloads import APPLE, require, serve, still_serves, words
+from fixserve_compat.mlx_lm.serving import serve
+from fixserve_compat.workloads import APPLE, refused, require, still_serves, words
 
 _PLAIN = {"prompt": "Hello", "max_tokens": 3}
 _USER = [{"role": "user", "content": "Hello"}]
-
-
-def refused(claim: str, reply: Reply, param: str | None) -> Check:
-    holds = reply.status == 400 and reply.has_openai_error and reply.error["param"] == param
-    return Check(claim, holds, str(reply))
 
 
 def _survives(lab: Lab, body: dict[str, Any], param: str | None) -> Iterator[Check]:

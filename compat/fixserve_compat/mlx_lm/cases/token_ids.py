@@ -9,7 +9,8 @@ from fixserve_compat.mlx_lm.cases.recovery import CULPRIT, among_neighbours, fai
 from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, some_tokens
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.mlx_lm.workloads import require, serve
+from fixserve_compat.mlx_lm.serving import serve
+from fixserve_compat.workloads import require
 
 
 def _fails_alone(lab: Lab, fault: str) -> Evidence:

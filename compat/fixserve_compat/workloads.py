@@ -1,11 +1,9 @@
 """Requests that several cases share."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
-from fixserve_compat import Check, Lab, LiveServer, Reply
-from fixserve_compat.mlx_lm.models import tiny_model
+from fixserve_compat import Check, LiveServer, Reply
 
 # Each is one token of SmolLM2's, with a space before it.
 WORDS = {
@@ -25,13 +23,6 @@ WORDS = {
 APPLE = 11977
 # Keeps a random model to text that tokenizes back to the same ids.
 ONLY_WORDS: dict[str, Any] = {"logit_bias": dict.fromkeys(map(str, WORDS), 30), "logprobs": True}
-PATHS: dict[str, dict[str, Any]] = {"batch": {}, "single": {"seed": 1}}
-
-
-def serve(
-    lab: Lab, *flags: object, kind: str = "dense", **options: Any
-) -> AbstractContextManager[LiveServer]:
-    return lab.serve("--model", tiny_model(lab, kind), *flags, **options)
 
 
 def words(count: int, seed: int = 0) -> str:
@@ -80,3 +71,8 @@ def long_chat(
         if not reply.ok:
             return
         messages.append({"role": "assistant", "content": reply.text})
+
+
+def refused(claim: str, reply: Reply, param: str | None) -> Check:
+    holds = reply.status == 400 and reply.has_openai_error and reply.error["param"] == param
+    return Check(claim, holds, str(reply))

@@ -1,0 +1,94 @@
+"""Grammars and schemas that end the process or are not obeyed."""
+
+import json
+from typing import Any
+
+from fixserve_compat import Case, Check, Evidence, Lab, Reply
+from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
+from fixserve_compat.workloads import refused, still_serves
+
+_USER = [{"role": "user", "content": "Hi"}]
+_QUOTE = 18
+
+
+def grammar_that_does_not_parse(lab: Lab) -> Evidence:
+    """An open bracket, as a whole reply and as a stream."""
+    with serve(lab) as server:
+        for stream in (False, True):
+            reply = server.complete("Hi", grammar="root ::= (", stream=stream)
+            yield refused(f"with stream {stream} it gets 400", reply, "grammar")
+        yield from still_serves(server)
+
+
+def grammar_that_allows_no_token(lab: Lab) -> Evidence:
+    """After its first letter the grammar wants a character that no token has."""
+    with serve(lab) as server:
+        reply = server.complete("Hi", grammar=r'root ::= "a" [^\x00-\U7FFFFFFF]', temperature=0)
+        yield refused("it gets 400", reply, "grammar")
+        yield from still_serves(server)
+
+
+def _with_schema(lab: Lab, response_format: dict[str, Any]) -> Reply:
+    with serve(lab) as server:
+        bias = {str(_QUOTE): 50}
+        return server.chat(_USER, response_format=response_format, max_tokens=9, logit_bias=bias)
+
+
+def _is_a_string(claim: str, reply: Reply) -> Check:
+    try:
+        return Check(claim, reply.ok and isinstance(json.loads(reply.text), str), str(reply))
+    except ValueError:
+        return Check(claim, False, str(reply))
+
+
+def long_string_in_a_schema(lab: Lab) -> Evidence:
+    """A string with a maxLength of 3000."""
+    schema = {"type": "string", "maxLength": 3000}
+    yield _is_a_string("it is served", _with_schema(lab, {"type": "json_object", "schema": schema}))
+
+
+def json_schema_format(lab: Lab) -> Evidence:
+    """The response_format that OpenAI's clients send."""
+    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "string"}}}
+    yield _is_a_string("the schema is obeyed", _with_schema(lab, wanted))
+
+
+def schema_that_gives_no_grammar(lab: Lab) -> Evidence:
+    """Upstream falls back to any JSON without a word."""
+    reply = _with_schema(lab, {"type": "json_object", "schema": {"type": "colour"}})
+    yield refused("it gets 400", reply, "response_format")
+
+
+def letters_under(path: str, grammar: str, favourite: str) -> int:
+    """How many letters the model writes when it wants to go on, or to stop."""
+    from llama_cpp import LlamaGrammar
+
+    llama = load(path, n_ctx=4096)
+    token = llama.tokenize(b"aaaa")[0] if favourite == "letters" else llama.token_eos()
+    reply = llama(
+        "Hi",
+        grammar=LlamaGrammar.from_string(grammar),
+        logit_bias={llama.tokenize(b"aaaa")[0]: 30, token: 60},
+        max_tokens=700,
+        temperature=0,
+    )
+    return len(reply["choices"][0]["text"])
+
+
+def large_bound(lab: Lab) -> Evidence:
+    """The model wants to write letters for ever, and the grammar allows 2052."""
+    count = lab.attempt(letters_under, tiny_gguf("dense"), 'root ::= "a"{0,2052}', "letters")
+    yield Check.equal("it stops at the bound", count, 2052)
+
+
+CASES = [
+    Case("llama-cpp.grammar-guard", run)
+    for run in (
+        grammar_that_does_not_parse,
+        grammar_that_allows_no_token,
+        long_string_in_a_schema,
+        json_schema_format,
+        schema_that_gives_no_grammar,
+        large_bound,
+    )
+]

@@ -1,0 +1,65 @@
+"""Functions that run inside llama-cpp-python's process."""
+
+import os
+from importlib import import_module
+from itertools import islice
+from typing import Any
+
+from fixserve_compat.llama_cpp.serving import load
+
+ARMED = "armed"
+_LARGEST_BATCH_THAT_FITS = 64
+
+
+def greedy(llama: Any, prompt: list[int], count: int = 6) -> list[int]:
+    return list(islice(llama.generate(prompt, temp=0.0), count))
+
+
+def cold(llama: Any, prompt: list[int], count: int = 6) -> list[int]:
+    """From an empty context, through nothing that fixserve wraps."""
+    import numpy as np
+
+    native = import_module("llama_cpp.llama_cpp")
+    llama._ctx.kv_cache_clear()
+    tokens, done = list(prompt), 0
+    for _ in range(count):
+        while done < len(tokens):
+            batch = tokens[done : done + llama.n_batch]
+            llama._batch.set_batch(batch=batch, n_past=done, logits_all=False)
+            if native.llama_decode(llama._ctx.ctx, llama._batch.batch) != 0:
+                raise RuntimeError("the cold run failed")
+            done += len(batch)
+        logits = np.ctypeslib.as_array(llama._ctx.get_logits_ith(-1), (llama.n_vocab(),))
+        tokens.append(int(logits.argmax()))
+    return tokens[len(prompt) :]
+
+
+def chat_tokens(llama: Any, messages: list[Any]) -> list[int]:
+    formats = import_module("llama_cpp.llama_chat_format")
+    template = llama.metadata["tokenizer.chat_template"]
+    text = formats.Jinja2ChatFormatter(template, "", "")(messages=messages).prompt
+    return list(llama.tokenize(text.encode(), add_bos=False, special=True))
+
+
+def cold_chats(path: str, conversations: list[Any], count: int) -> list[list[Any]]:
+    llama = load(path)
+    prompts = [chat_tokens(llama, messages) for messages in conversations]
+    texts = (llama.detokenize(cold(llama, prompt, count)) for prompt in prompts)
+    return [prompts, [text.decode(errors="ignore") for text in texts]]
+
+
+def inject(fault: str) -> None:
+    """While the file `armed` exists, `llama_decode` does its work and then reports a failure."""
+    native = import_module("llama_cpp.llama_cpp")
+    decode = native.llama_decode
+
+    def faulty(context: Any, batch: Any) -> Any:
+        code = decode(context, batch)
+        if os.path.exists(ARMED):
+            if fault == "large batches":
+                return -2 if batch.n_tokens > _LARGEST_BATCH_THAT_FITS else code
+            if batch.pos[batch.n_tokens - 1] >= int(fault):
+                return -3
+        return code
+
+    native.llama_decode = faulty  # type: ignore[attr-defined]

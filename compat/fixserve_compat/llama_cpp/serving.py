@@ -1,0 +1,49 @@
+"""Tiny GGUF models, and llama-cpp-python's server or library on one of them."""
+
+import subprocess
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from fixserve_compat import Lab, LiveServer
+from fixserve_compat.llama_cpp import tiny
+
+# A float32 cache keeps rounding from changing a random model's choice when batches differ.
+OPTIONS = {
+    "n_ctx": 2048,
+    "n_threads": 1,
+    "n_threads_batch": 1,
+    "type_k": 0,
+    "type_v": 0,
+    "logits_all": False,
+    "verbose": False,
+}
+
+
+def tiny_gguf(kind: str) -> str:
+    """The dense, sliding, hybrid (LFM2) or deltanet (Qwen3.5) model, with SmolLM2's tokenizer."""
+    from fixserve_compat.environments import install
+    from fixserve_compat.store import cached
+
+    def build(folder: Path) -> None:
+        python = install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub"))
+        done = subprocess.run([python, tiny.__file__, folder], capture_output=True, text=True)
+        if done.returncode != 0:
+            raise RuntimeError(f"cannot write the GGUF models:\n{done.stderr[-600:]}")
+
+    return str(cached("tiny-gguf", Path(tiny.__file__).read_text(), build) / f"{kind}.gguf")
+
+
+def serve(
+    lab: Lab, *flags: object, kind: str = "dense", **options: Any
+) -> AbstractContextManager[LiveServer]:
+    usual = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]
+    model = ("--host", "127.0.0.1", "--model", tiny_gguf(kind))
+    return lab.serve(*model, *usual, *flags, ready="/docs", **options)
+
+
+def load(path: str, **options: Any) -> Any:
+    """For use inside the upstream's process."""
+    from llama_cpp import Llama
+
+    return Llama(path, **(OPTIONS | options))

@@ -1,0 +1,1 @@
+"""GBNF grammars, free of any server."""

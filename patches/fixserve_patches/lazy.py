@@ -1,0 +1,15 @@
+"""Lets a fix name its server's modules in an environment that does not have them."""
+
+from importlib import import_module
+from typing import Any
+
+
+class LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        self._module = vars(self).get("_module") or import_module(self._name)
+        return getattr(self._module, attribute)

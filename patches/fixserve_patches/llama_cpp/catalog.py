@@ -1,0 +1,37 @@
+"""The server and its fixes."""
+
+from fixserve import Server
+from fixserve_patches.llama_cpp import (
+    cached_tokens,
+    checkpoint_rescue,
+    graceful_decode,
+    grammar_guard,
+    middleware,
+    queue_requests,
+    request_checks,
+    token_int32,
+)
+from fixserve_patches.llama_cpp.upstream import APP, NAME
+
+SERVER = Server(
+    name=NAME,
+    distribution="llama-cpp-python",
+    package="llama_cpp",
+    serving_module=APP,
+    launch=("-m", "llama_cpp.server"),
+    oldest="0.3.16",
+    newest_tested="0.3.38",
+    wraps=middleware.WRAPS,
+)
+
+# Later fixes wrap earlier ones: the rescue acts before graceful-decode would start over, and the
+# count of cached tokens takes in what both of them read.
+FIXES = (
+    graceful_decode.FIX,
+    checkpoint_rescue.FIX,
+    token_int32.FIX,
+    grammar_guard.FIX,
+    cached_tokens.FIX,
+    request_checks.FIX,
+    queue_requests.FIX,
+)

@@ -1,0 +1,138 @@
+"""A grammar is obeyed or refused. It never ends the process and is never dropped."""
+
+import ctypes
+import math
+import threading
+import weakref
+from typing import Any
+
+from fixserve import Fix, Request, RequestError, ServerFacts, Wrap, record
+from fixserve_patches.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.llama_cpp.upstream import INTERNALS, LLAMA, Wrapped, native
+
+ID = "llama-cpp.grammar-guard"
+
+# Upstream spells a bound out as one bracket inside the other, which the parser cannot follow.
+_LARGEST_SPELLED_OUT = 500
+
+_chats = threading.local()
+
+
+class _Unconvertible(BaseException):
+    """Gets past upstream, which answers any Exception here with a grammar for all JSON."""
+
+
+def _refusal(param: str, why: str) -> RequestError:
+    record(ID, "refused", f"bad {param}")
+    return RequestError(param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
+
+
+def _add_grammar(wrapped: Wrapped, chain: Any, /, model: Any, grammar: Any) -> None:
+    """Keep the grammar outside the chain, which would abort on a token that it does not allow."""
+    try:
+        text = expand_large_bounds(grammar._grammar)
+    except GrammarError as error:
+        raise _refusal("grammar", str(error)) from None
+    if text != grammar._grammar:
+        record(ID, "repaired", "rewrote a large repetition bound")
+    sampler = native.llama_sampler_init_grammar(model.vocab, text.encode(), grammar._root.encode())
+    if not sampler:
+        why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
+        raise _refusal("grammar", why)
+    weakref.finalize(chain, native.llama_sampler_free, sampler)
+    chain.add_custom(lambda candidates: native.llama_sampler_apply(sampler, candidates))
+    chain.fixserve_grammar = sampler
+
+
+def _sample(wrapped: Wrapped, chain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = wrapped(*args, **kwargs)
+    if (sampler := vars(chain).get("fixserve_grammar")) is not None:
+        candidate = native.llama_token_data(token, 0.0, 0.0)
+        candidates = native.llama_token_data_array(ctypes.pointer(candidate), 1, -1, False)
+        native.llama_sampler_apply(sampler, ctypes.byref(candidates))
+        if not math.isfinite(candidate.logit):
+            raise _refusal("grammar", "it allows no token here; check it against logit_bias")
+        native.llama_sampler_accept(sampler, token)
+    return token
+
+
+def _repetition(
+    wrapped: Wrapped,
+    _: None,
+    /,
+    item_rule: str,
+    min_items: int,
+    max_items: int | None,
+    separator_rule: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    if max(min_items, max_items or 0) <= _LARGEST_SPELLED_OUT:
+        return wrapped(item_rule, min_items, max_items, separator_rule=separator_rule, **kwargs)
+    if not separator_rule:
+        return f"({item_rule}){{{min_items},{'' if max_items is None else max_items}}}"
+    bound = f"{max(min_items - 1, 0)},{'' if max_items is None else max_items - 1}"
+    return f"({item_rule} ({separator_rule} {item_rule}){{{bound}}}){'' if min_items else '?'}"
+
+
+def _from_schema(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return wrapped(*args, **kwargs)
+    except Exception as error:
+        if not getattr(_chats, "active", False):
+            raise
+        raise _Unconvertible(f"{type(error).__name__}: {error}") from None
+
+
+def _chat(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if wanted := kwargs.get("response_format"):
+        kwargs["response_format"] = as_json_object(wanted)
+    _chats.active = True
+    try:
+        return wrapped(*args, **kwargs)
+    except _Unconvertible as error:
+        param = "tools" if isinstance(kwargs.get("tool_choice"), dict) else "response_format"
+        raise _refusal(param, f"its schema gives no grammar ({error}); simplify it") from None
+    finally:
+        _chats.active = False
+
+
+def as_json_object(response_format: Any) -> Any:
+    """Turn OpenAI's `json_schema` format into the one that llama-cpp-python knows."""
+    if not isinstance(response_format, dict) or response_format.get("type") != "json_schema":
+        return response_format
+    described = response_format.get("json_schema")
+    schema = described.get("schema", {}) if isinstance(described, dict) else None
+    if not isinstance(schema, dict):
+        message = "response_format.json_schema must be an object that holds a schema."
+        raise RequestError("response_format", message)
+    return {"type": "json_object"} | ({"schema": schema} if schema else {})
+
+
+def accept_json_schema(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
+    if (wanted := request.body.get("response_format")) is None:
+        return None
+    return {**request.body, "response_format": as_json_object(wanted)}
+
+
+FIX = Fix(
+    id=ID,
+    symptom="A grammar that does not parse ends the process, and large bounds are dropped.",
+    remedy=(
+        "Refuses a grammar that does not parse or allows no token, and a schema that gives no "
+        "grammar. Rewrites repetition bounds up to 100,000 exactly. Accepts json_schema."
+    ),
+    request_hooks=(accept_json_schema,),
+    wraps=(
+        Wrap(
+            f"{INTERNALS}:LlamaSampler.add_grammar", _add_grammar, parameters=("model", "grammar")
+        ),
+        Wrap(f"{INTERNALS}:LlamaSampler.sample", _sample),
+        Wrap(
+            "llama_cpp.llama_grammar:_build_repetition",
+            _repetition,
+            parameters=("item_rule", "min_items", "max_items", "separator_rule"),
+        ),
+        Wrap("llama_cpp.llama_grammar:LlamaGrammar.from_json_schema", _from_schema),
+        Wrap(f"{LLAMA}.create_chat_completion", _chat, parameters=("response_format",)),
+    ),
+)

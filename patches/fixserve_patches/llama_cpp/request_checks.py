@@ -1,0 +1,122 @@
+"""Ordinary spellings work, and what would crash or be misread gets 400."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fixserve import Fix, Request, RequestError, ServerFacts, Wrap, record
+from fixserve_patches.checks import REQUEST_CHECKS
+from fixserve_patches.checks.fields import Fields
+from fixserve_patches.llama_cpp.exchange import current_exchange
+from fixserve_patches.llama_cpp.upstream import LLAMA, Wrapped
+
+ID = "llama-cpp.request-checks"
+
+_WINDOWS = ("repetition_context_size", "presence_context_size", "frequency_context_size")
+_LOWEST_BIAS = -1e9
+
+
+def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    """Run the shared checks, between translations from this server's dialect and back to it."""
+    body = dict(request.body)
+    is_chat = request.path.endswith("/chat/completions")
+    if "max_tokens" in body and body["max_tokens"] in (None, 0) and body["max_tokens"] is not False:
+        body["max_tokens"] = -1  # here both mean "no limit"
+    by_text = body.pop("logit_bias", None) if body.get("logit_bias_type") == "tokens" else None
+    for check in REQUEST_CHECKS:
+        body = check(Request(request.path, body), facts)
+    fields = Fields(body)
+    if by_text is not None:
+        fields.body["logit_bias"] = by_text
+    elif biases := fields.get("logit_bias"):
+        fields.body["logit_bias"] = {key: max(bias, _LOWEST_BIAS) for key, bias in biases.items()}
+    for name in ("n", "best_of"):
+        if fields.get(name) not in (None, 1):
+            fields.refuse(name, "1 on this server")
+    if fields.typed("grammar", str, "a GBNF grammar") == "":
+        fields.drop("grammar")
+    fields.integer("min_tokens", 0)
+    _use_own_names(fields, is_chat)
+    _use_one_window(fields, request, facts)
+    return fields.body
+
+
+def _use_own_names(fields: Fields, is_chat: bool) -> None:
+    body = fields.body
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = body.pop("repetition_penalty") or 1.0
+    if is_chat:
+        body["messages"] = [
+            m | {"content": ""} if m.get("content") is None else m for m in body["messages"]
+        ]
+    elif "logprobs" in body:
+        count = body.pop("top_logprobs", 0)
+        if body.pop("logprobs"):
+            body["logprobs"] = count
+
+
+def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> None:
+    windows = {fields.body.pop(name) for name in _WINDOWS if name in fields.body}
+    if len(windows) > 1:
+        message = "This server has one window for all penalties. Send repeat_last_n alone."
+        raise RequestError("repeat_last_n", message)
+    if request.body.get("repeat_last_n") == 0:
+        fields.body["repeat_last_n"] = 0
+    elif (window := next(iter(windows), facts.penalty_window)) is not None:
+        fields.body["repeat_last_n"] = window if window > 0 else -1
+
+
+def _init_sampler(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Any:
+    usual, exchange = llama.last_n_tokens_size, current_exchange()
+    if exchange and (window := exchange.body.get("repeat_last_n")) is not None:
+        llama.last_n_tokens_size = llama.n_ctx() if window < 0 else min(window, llama.n_ctx())
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        llama.last_n_tokens_size = usual
+
+
+class _Processors(list[Any]):
+    """Upstream keeps what `extend` returns, and so loses every processor when it adds a bias."""
+
+    def extend(self, more: Any) -> Any:
+        return [*self, *more]
+
+
+def _complete(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    if kwargs.get("logprobs") is not None and not llama._logits_all and current_exchange():
+        raise _refusal(
+            "logprobs", "logprobs needs a server that was started with --logits_all true."
+        )
+    if kwargs.get("logits_processor") is not None:
+        kwargs["logits_processor"] = _Processors(kwargs["logits_processor"])
+    yield from wrapped(*args, **kwargs)
+
+
+def _generate(wrapped: Wrapped, _: Any, /, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+    if not len(tokens) and current_exchange():
+        raise _refusal("prompt", "prompt must hold at least one token, and is empty.")
+    return wrapped(tokens, *args, **kwargs)
+
+
+def _refusal(param: str, message: str) -> RequestError:
+    record(ID, "refused", f"bad {param}")
+    return RequestError(param, message)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Ordinary parameters get 500 or are ignored, and so does bad input.",
+    remedy=(
+        "Accepts the spellings that clients use, such as repetition_penalty, null and -1. "
+        "Anything else that would crash or be misread gets 400 with the parameter and its range."
+    ),
+    serving=True,
+    request_hooks=(check_request,),
+    wraps=(
+        Wrap(f"{LLAMA}._init_sampler", _init_sampler),
+        Wrap(f"{LLAMA}._create_completion", _complete, parameters=("logprobs", "logits_processor")),
+        Wrap(f"{LLAMA}.generate", _generate, parameters=("tokens",)),
+    ),
+)

@@ -1,0 +1,60 @@
+import grammar_probes
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import LLAMA_CPP_RELEASES
+
+from fixserve_compat.llama_cpp.serving import tiny_gguf
+from fixserve_patches.grammar.bounds import GrammarError, expand_large_bounds
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    ['root ::= "a"{0,1999}', 'root ::= "x{5000}" [{5000}] # y{5000}', r'root ::= "\"{5000}"', "(("],
+)
+def test_a_grammar_without_a_large_bound_is_untouched(grammar):
+    assert expand_large_bounds(grammar) is grammar
+
+
+@pytest.mark.parametrize(
+    ("grammar", "why"),
+    [
+        ('root ::= "a"{0,100001}', "over 100000"),
+        ('root ::= "a"{' + "9" * 5000 + "}", "over 100000"),
+        ('root ::= "a"{5,2}', "smaller number first"),
+        ("root ::= " + "(" * 1001, "nests over"),
+        ('root ::= "a"\0 "b"', "NUL"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(grammar, why):
+    with pytest.raises(GrammarError, match=why):
+        expand_large_bounds(grammar)
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from([*'()[]{}"\\#\n,|a<> ', "{2000}", "{1,3000}"])).map("".join))
+def test_any_text_is_rewritten_for_good_or_refused(text):
+    try:
+        rewritten = expand_large_bounds(text)
+    except GrammarError:
+        return
+    assert rewritten == text or "-block ::=" in rewritten
+
+
+@pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+@pytest.mark.parametrize(
+    ("repeated", "low", "high"),
+    [
+        ('"a"{0,2000}', 0, 2000),
+        ("[a]{ 3 , 2403 }", 3, 2403),
+        ('("a" | "b"){2001}', 2001, 2001),
+        ('"a"{2400,}', 2400, None),
+        ('("a"{2000}){2}', 4000, 4000),
+        ('"a"{0,100000}', 0, 100000),
+    ],
+)
+def test_the_real_parser_accepts_exactly_the_bound(testbed, version, repeated, low, high):
+    with testbed(version, "llama-cpp").patched() as lab:
+        grammar = f'root ::= "<" {repeated} ">"'
+        lengths = lab.call(grammar_probes.accepted, tiny_gguf("dense"), grammar, (high or 3000) + 2)
+    assert lengths == list(range(low, (high or 3001) + 1))
