@@ -76,3 +76,10 @@ def long_chat(
 def refused(claim: str, reply: Reply, param: str | None) -> Check:
     holds = reply.status == 400 and reply.has_openai_error and reply.error["param"] == param
     return Check(claim, holds, str(reply))
+
+
+def matches_alone(claim: str, outcome: Any) -> Check:
+    """Judge a call that gave either an error's text, or its tokens and the right ones."""
+    return (
+        Check(claim, False, outcome) if isinstance(outcome, str) else Check.equal(claim, *outcome)
+    )

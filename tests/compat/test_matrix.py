@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from support import FIXSERVE, install_plugin, run
 
-from fixserve_compat import environments
+from fixserve_compat import Upstream, environments
 from fixserve_compat.matrix import run_matrix
 from fixserve_compat.plan import make_plan, upstreams_of
 
@@ -101,7 +101,7 @@ def test_an_environment_that_cannot_be_built_is_an_error(registry, tmp_path, mon
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
     plan = make_plan(registry, versions=["0.32.2"], fixes=["xtc-tokens"])
     (column,) = plan.columns
-    impossible = replace(upstreams_of(registry)[0], pip=["mlx-lm==0.0.0"])
+    impossible = Upstream("mlx-lm", "0.0.0", pip=["mlx-lm==0.0.0"])
     column = replace(column, build=lambda: environments.build(column.server, impossible))
     (cell,) = run_matrix(replace(plan, columns=[column]), jobs=1).cells
     assert cell.verdict == "error"

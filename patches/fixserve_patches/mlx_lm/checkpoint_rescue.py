@@ -99,7 +99,7 @@ def _read_ahead(
 
 
 def _generate(wrapped: Wrapped, _: None, /, prompt: Any, *args: Any, **kwargs: Any) -> Any:
-    claimed = _claim()
+    claimed = _claim() if kwargs.get("prompt_cache") is not None else None
     return (
         _single(wrapped, *claimed, prompt, args, kwargs)
         if claimed

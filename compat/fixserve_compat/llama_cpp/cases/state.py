@@ -8,7 +8,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, chats
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads import matches_alone, require, same_answer, words
 
 GREEDY: dict[str, Any] = {"max_tokens": 5, "temperature": 0, "repeat_penalty": 1.0}
 
@@ -63,8 +63,7 @@ def edit_after(path: str, how: str) -> list[list[int]]:
 
 def _edit_after(lab: Lab, kind: str, how: str) -> Iterator[Check]:
     outcome = lab.attempt(edit_after, tiny_gguf(kind), how)
-    claim = f"with {how}, the {kind} model says what a cold run says"
-    yield Check(claim, False, outcome) if isinstance(outcome, str) else Check.equal(claim, *outcome)
+    yield matches_alone(f"with {how}, the {kind} model says what a cold run says", outcome)
 
 
 def edit_behind_the_window(lab: Lab) -> Evidence:

@@ -14,7 +14,14 @@ from fixserve_compat.mlx_lm.inside.driver import (
 )
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import PATHS, serve
-from fixserve_compat.workloads import ONLY_WORDS, continued, require, same_answer, words
+from fixserve_compat.workloads import (
+    ONLY_WORDS,
+    continued,
+    matches_alone,
+    require,
+    same_answer,
+    words,
+)
 
 
 def _reply_when_cold(lab: Lab, kind: str, prompt: str) -> Any:
@@ -130,13 +137,6 @@ def hybrid_prompts_of_unequal_length(lab: Lab) -> Evidence:
     """Cold prompts join one another in the middle of their prefill."""
     outcome = lab.attempt(prefill_together, tiny_model(lab, "hybrid"))
     yield matches_alone("each gets its answer alone", outcome)
-
-
-def matches_alone(claim: str, outcome: Any) -> Check:
-    """Judge a call that gave either an error's text, or its tokens and the right ones."""
-    return (
-        Check(claim, False, outcome) if isinstance(outcome, str) else Check.equal(claim, *outcome)
-    )
 
 
 CASES = [

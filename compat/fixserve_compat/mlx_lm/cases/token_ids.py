@@ -4,13 +4,12 @@ from importlib import import_module
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.mlx_lm.cases.caches import matches_alone
 from fixserve_compat.mlx_lm.cases.recovery import CULPRIT, among_neighbours, failed_with, resumes
 from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, some_tokens
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads import matches_alone, require
 
 
 def _fails_alone(lab: Lab, fault: str) -> Evidence:
