@@ -1,5 +1,6 @@
 """Tokens per second through mlx-lm's server."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -23,6 +24,7 @@ _PAIRS_PER_START = 2
 
 def measure(testbed: Testbed, model: str, clients: int, pairs: int) -> list[Comparison]:
     tokens, target = WORKLOADS[model, clients]
+    total = clients * tokens + _doorstop_tokens(clients, tokens)
     result = Comparison(f"throughput-{model}-{clients}", "tokens/s", "ratio at least", target)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         folder = tiny_model(bare, "dense") if model == "tiny" else smollm(bare)
@@ -32,8 +34,8 @@ def measure(testbed: Testbed, model: str, clients: int, pairs: int) -> list[Comp
                 seconds_in_turns(servers, partial(_load, clients, 1))
                 for _ in range(_PAIRS_PER_START):
                     times = seconds_in_turns(servers, partial(_load, clients, tokens))
-                    result.unpatched.append(clients * tokens / times[0])
-                    result.patched.append(clients * tokens / times[1])
+                    result.unpatched.append(total / times[0])
+                    result.patched.append(total / times[1])
     return [result]
 
 
@@ -46,5 +48,18 @@ def _load(clients: int, tokens: int, server: LiveServer) -> None:
         if reply.choices[-1]["finish_reason"] != "length":
             raise RuntimeError(f"a reply ended early: {reply}")
 
-    with ThreadPoolExecutor(clients) as pool:
+    with ThreadPoolExecutor(clients + 1) as pool:
+        if count := _doorstop_tokens(clients, tokens):
+            begun = threading.Event()
+            doorstop = body | {"prompt": "Wait", "max_tokens": count, "stream": True, "seed": 1}
+            pool.submit(server.post, "/v1/completions", doorstop, begun.set)
+            begun.wait(server.timeout)
         list(pool.map(client, range(clients)))
+
+
+def _doorstop_tokens(clients: int, tokens: int) -> int:
+    """The length of a reply that holds the server until all clients are in its queue.
+
+    Without it the first client sometimes gets a step to itself, which moves a run by 5 to 10%.
+    """
+    return tokens // 2 if clients > 1 else 0
