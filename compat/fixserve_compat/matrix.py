@@ -21,13 +21,15 @@ _LOG_TAIL = 2500
 Progress = Callable[[str, int], object]
 
 
-def run_once(case: Case, lab: Lab) -> Run:
+def run_once(case: Case, lab: Lab, *, to_first_fault: bool = False) -> Run:
     checks: list[Check] = []
     error = None
     with lab:
         try:
             for check in case.run(lab):
                 checks.append(Check(check.claim, bool(check.holds), str(check.observed)))
+                if to_first_fault and not check.holds:
+                    break
             error = None if checks else "it made no check"
         except Exception as exception:
             error = f"{type(exception).__name__}: {exception}"
@@ -38,8 +40,9 @@ def run_case(case: Case, testbed: Testbed) -> CaseResult:
     unpatched = run_once(case, testbed.unpatched())
     patched = run_once(case, testbed.patched())
     applies = covers(testbed.registry.fixes[case.fix].affects, testbed.environment.version)
-    # A fix that is not applied on this release has just been run without.
-    without = run_once(case, testbed.patched(without=case.fix)) if applies else patched
+    without = patched  # a fix that is not applied on this release has just been run without
+    if applies:
+        without = run_once(case, testbed.patched(without=case.fix), to_first_fault=True)
     runs = {"unpatched": unpatched, "patched": patched, "without this fix": without}
     description = " ".join((inspect.getdoc(case.run) or "").split())
     verdict, reason = judge(unpatched, patched, without)

@@ -5,6 +5,11 @@ import sys
 from fixserve_compat.case import Upstream
 
 _MLX = "mlx[cpu]" if sys.platform == "linux" else "mlx"
+_TRANSFORMERS_MODULES = (
+    "auto.tokenization_auto",
+    "gpt2.tokenization_gpt2",
+    "llama.configuration_llama",
+)
 
 
 def _mlx_lm(version: str, *, mlx: str) -> Upstream:
@@ -13,7 +18,10 @@ def _mlx_lm(version: str, *, mlx: str) -> Upstream:
         version,
         pip=(f"mlx-lm=={version}", f"{_MLX}=={mlx}", "transformers==5.27.1"),
         latest=("mlx-lm", _MLX),
-        preload=("numpy", "transformers.models.auto.tokenization_auto"),
+        preload=(
+            *("numpy", "http.server", "jinja2.ext", "jinja2.sandbox"),
+            *(f"transformers.models.{name}" for name in _TRANSFORMERS_MODULES),
+        ),
     )
 
 

@@ -83,5 +83,5 @@ def _rebind_imports(old: object, new: object) -> None:
         # Neither call may touch the module's attributes, which would wake a lazy module.
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")
-            for name in [name for name, value in list(names.items()) if value is old]:
-                names[name] = new
+            if id(old) in map(id, list(names.values())):  # spares most modules the slow loop
+                names.update({name: new for name, value in list(names.items()) if value is old})

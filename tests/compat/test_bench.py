@@ -16,6 +16,6 @@ def test_the_sides_take_turns_and_a_miss_is_a_miss():
 def test_benchmarks_run_and_report_paired_samples():
     done = run(FIXSERVE, "bench", "startup-*", "throughput-tiny-1", "--pairs", "2", "--json")
     results = json.loads(done.stdout)
-    assert [len(result["patched"]) for result in results] == [50, 50, 2]
+    assert [len(result["patched"]) for result in results] == [150, 150, 2]
     assert all(len(result["patched"]) == len(result["unpatched"]) for result in results)
     assert done.returncode == (not all(result["met"] for result in results))

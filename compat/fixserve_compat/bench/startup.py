@@ -17,7 +17,7 @@ from fixserve_compat.environments import uv
 from fixserve_compat.spawner import plain_environment
 
 WAYS = ("run", "enable")
-_STARTS_PER_PAIR = 25
+_STARTS_PER_PAIR = 75
 _HEAVY = "import sys; sys.exit(bool({'fixserve', 'pluggy', 'wrapt'} & sys.modules.keys()))"
 
 

@@ -13,20 +13,14 @@ from fixserve_compat.mlx_lm.inside.driver import (
     some_tokens,
 )
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.mlx_lm.serving import PATHS, serve
+from fixserve_compat.mlx_lm.serving import PATHS, reply_when_cold, serve
 from fixserve_compat.workloads import (
     ONLY_WORDS,
     continued,
     matches_alone,
-    require,
     same_answer,
     words,
 )
-
-
-def _reply_when_cold(lab: Lab, kind: str, prompt: str) -> Any:
-    with serve(lab, kind=kind) as server:
-        return require(server.complete(prompt, max_tokens=4, **ONLY_WORDS))
 
 
 def _exact_hit(lab: Lab, kind: str) -> Evidence:
@@ -36,7 +30,7 @@ def _exact_hit(lab: Lab, kind: str) -> Evidence:
             path: server.complete(prompt, max_tokens=4, **ONLY_WORDS, **extra)
             for path, extra in PATHS.items()
         }
-    cold = _reply_when_cold(lab, kind, prompt)
+    cold = reply_when_cold(lab, kind, prompt)
     for path, reply in replies.items():
         yield same_answer(f"the {path} path answers as when cold", reply, cold)
 
@@ -59,7 +53,7 @@ def next_turn_with_a_draft_model(lab: Lab) -> Evidence:
             reply = server.complete(prompt, max_tokens=turn + 1, **ONLY_WORDS)
             prompt = f"{continued(prompt, reply)} {words(2, turn)}"
         reply = server.complete(prompt, max_tokens=4, **ONLY_WORDS)
-    yield same_answer("it answers as when cold", reply, _reply_when_cold(lab, "dense", prompt))
+    yield same_answer("it answers as when cold", reply, reply_when_cold(lab, "dense", prompt))
     computed = reply.usage.get("prompt_tokens", 0) - (reply.cached_tokens or 0)
     yield Check("it reuses the conversation", computed <= 4, f"{computed} tokens computed")
 
@@ -72,7 +66,7 @@ def chat_past_the_window(lab: Lab) -> Evidence:
             reply = server.complete(prompt, max_tokens=4, **ONLY_WORDS)
             if turn < 2 and reply.ok:
                 prompt = f"{continued(prompt, reply)} {words(5, turn)}"
-    yield same_answer("it answers as when cold", reply, _reply_when_cold(lab, "sliding", prompt))
+    yield same_answer("it answers as when cold", reply, reply_when_cold(lab, "sliding", prompt))
 
 
 def wrapped_over_long_and_empty_rows(lab: Lab) -> Evidence:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.mlx_lm.inside import faults
-from fixserve_compat.mlx_lm.serving import PATHS, serve
+from fixserve_compat.mlx_lm.serving import PATHS, reply_when_cold, serve
 from fixserve_compat.workloads import ONLY_WORDS, WORDS, require, same_answer, still_serves, words
 
 # Says four words and then the marker, so that the fault comes in the middle of its reply.
@@ -100,11 +100,7 @@ def passing_failure_with_a_seed(lab: Lab) -> Evidence:
 def out_of_memory_in_a_long_prompt(lab: Lab) -> Evidence:
     """Any step of over 64 tokens runs out of memory."""
     prompts = {path: f"{path} {words(200)}" for path in PATHS}
-    with serve(lab) as server:
-        references = {
-            path: require(server.complete(prompt, max_tokens=4, **ONLY_WORDS))
-            for path, prompt in prompts.items()
-        }
+    references = {path: reply_when_cold(lab, "dense", prompt) for path, prompt in prompts.items()}
     with serve(lab, prepare=(faults.inject, "large steps")) as server:
         require(server.complete(words(20), max_tokens=1))
         arm(lab)
