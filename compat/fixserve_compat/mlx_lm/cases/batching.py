@@ -19,7 +19,7 @@ def join_with_a_processor(folder: str, scene: str) -> list[list[int]]:
         return -logits
 
     if scene == "mid-prefill":
-        host.insert(some_tokens(100), 20, logits_processors=[])
+        host.insert(some_tokens(24), 20, logits_processors=[])  # both prompts end in one step
         host.step()
     elif scene == "after one finished":
         first = host.insert(some_tokens(5), 1, logits_processors=[])
