@@ -30,6 +30,7 @@ _file = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--fix", "fixes", multiple=True, metavar="GLOB", help="Only these fixes.")
 @click.option("--latest", is_flag=True, help="Run on the newest release in the package index.")
 @python_option
+@click.option("--binary", metavar="PATH", help="Run on this llama-server.")
 @click.option(
     "--jobs",
     type=click.IntRange(1),
@@ -47,6 +48,7 @@ def compat(
     fixes: tuple[str, ...],
     latest: bool,
     python: str | None,
+    binary: str | None,
     jobs: int,
     as_json: bool,
     markdown: Path | None,
@@ -61,6 +63,7 @@ def compat(
         fixes=fixes,
         latest=latest,
         python=own,
+        binary=binary or invocation.binary,
     )
     with progress_bar(sum(len(column.cases) for column in plan.columns)) as progress:
         report = run_matrix(plan, jobs=jobs, progress=progress)

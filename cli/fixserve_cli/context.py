@@ -19,6 +19,7 @@ class Invocation:
     flags: dict[str, Any]
     config: str | None
     python_option: str | None
+    binary: str | None
 
     @cached_property
     def settings(self) -> Settings:

@@ -7,6 +7,7 @@ import click
 
 from fixserve import Server
 from fixserve.interpreter import installed_versions
+from fixserve.native import binary_version, find_binary
 from fixserve.selection import check_patterns, decide, matches
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
 from fixserve_cli.tables import print_json, print_table
@@ -21,7 +22,10 @@ def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> Non
     invocation.warn_of_plugins()
     servers = invocation.registry.servers
     versions = installed_versions(invocation.python(python), servers.values())
-    listing = [_describe(invocation, servers[name], version) for name, version in versions.items()]
+    for native in (server for server in servers.values() if server.program):
+        binary = find_binary(native, invocation.binary)
+        versions[native.name] = binary and binary_version(native, binary)
+    listing = [_describe(invocation, server, versions[name]) for name, server in servers.items()]
     if as_json:
         print_json({"servers": listing, "problems": invocation.registry.problems})
         return
@@ -68,6 +72,7 @@ def explain(invocation: Invocation, fix_id: str) -> None:
             "requires": list(fix.requires),
             "reports": list(fix.links),
             "hooks": [getattr(hook, "__name__", repr(hook)) for hook in fix.request_hooks],
+            "layers": list(fix.layers),
             "seams": sorted(set(seams)),
         }
         click.echo(fix.id)

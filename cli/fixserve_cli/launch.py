@@ -1,6 +1,7 @@
-"""Commands that become another program, so that its signals and exit status are its own."""
+"""Commands that start another program. Its signals and its exit status pass through."""
 
 import os
+import pkgutil
 import signal
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,6 +11,8 @@ import click
 from fixserve import FixserveError, Server
 from fixserve.interpreter import installed_versions
 from fixserve.launch import activating_environment
+from fixserve.native import binary_version, find_binary
+from fixserve.selection import decide, summary
 from fixserve_cli.context import Invocation, fail, pass_invocation
 
 
@@ -22,16 +25,61 @@ class _ServerCommand(click.Command):
 def launch_command(server: Server) -> click.Command:
     @pass_invocation
     def launch(invocation: Invocation, arguments: list[str]) -> None:
-        python = invocation.python()
-        if installed_versions(python, [server])[server.name] is None:
-            raise FixserveError(
-                f"{server.distribution} is not installed for {python}. Install it there, or "
-                f"name its environment: fixserve --python PATH {server.name} ..."
-            )
-        _become([python, *server.launch, *arguments], invocation)
+        program, version = (_native if server.program else _in_python)(server, invocation)
+        settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
+        variables = dict(os.environ) if server.program else _activating(invocation)
+        outside = (fix for fix in fixes if server.runs_in_gateway(fix))
+        decisions = [decide(fix, server, version, settings, fixes) for fix in outside]
+        if settings.strict and (skipped := [d for d in decisions if d.state == "skipped"]):
+            raise FixserveError(f"Strict mode: {skipped[0].fix.id} {skipped[0].reason}.")
+        if server.backend and not settings.in_process and any(d.active for d in decisions):
+            backend = pkgutil.resolve_name(server.backend)(program, arguments, variables)
+            backend.version = version
+            if backend.wants_gateway():
+                from fixserve.gateway.run import run_gateway
 
-    summary = f"Start {server.name}'s server, fixed. All arguments are its own."
-    return _ServerCommand(server.name, callback=launch, help=summary, add_help_option=False)
+                _end_as(run_gateway(server, backend, decisions, settings))
+        elif server.program:
+            notice = f"fixserve: {server.name} {version} runs with no gateway, and so with no fix"
+            click.echo(
+                "\n".join([notice, *summary([d for d in decisions if not d.active])]), err=True
+            )
+        _become([*program, *arguments], variables)
+
+    purpose = f"Start {server.name}'s server, fixed. All arguments are its own."
+    return _ServerCommand(server.name, callback=launch, help=purpose, add_help_option=False)
+
+
+def _in_python(server: Server, invocation: Invocation) -> tuple[list[str], str]:
+    python = invocation.python()
+    if (version := installed_versions(python, [server])[server.name]) is None:
+        raise FixserveError(
+            f"{server.distribution} is not installed for {python}. Install it there, or "
+            f"name its environment: fixserve --python PATH {server.name} ..."
+        )
+    return [python, *server.launch], version
+
+
+def _native(server: Server, invocation: Invocation) -> tuple[list[str], str]:
+    if (binary := find_binary(server, invocation.binary)) is None:
+        raise FixserveError(
+            f"{server.program} is not on PATH. Install it, or say where it is: "
+            f"fixserve --binary PATH {server.name} ..."
+        )
+    return [binary], binary_version(server, binary)
+
+
+def _activating(invocation: Invocation) -> dict[str, str]:
+    return activating_environment(invocation.registry, invocation.settings)
+
+
+def _end_as(status: int) -> NoReturn:
+    """End as the child did, by the same signal too."""
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    raise SystemExit(status)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -39,11 +87,10 @@ def launch_command(server: Server) -> click.Command:
 @pass_invocation
 def run(invocation: Invocation, command: tuple[str, ...]) -> None:
     """Run any Python program, and its children, with the fixes."""
-    _become(command, invocation)
+    _become(command, _activating(invocation))
 
 
-def _become(command: Sequence[str], invocation: Invocation) -> NoReturn:
-    environment = activating_environment(invocation.registry, invocation.settings)
+def _become(command: Sequence[str], environment: dict[str, str]) -> NoReturn:
     # Python ignores these, and an ignored signal would stay ignored in the new program.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

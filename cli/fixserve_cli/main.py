@@ -28,7 +28,7 @@ _registry = cache(Registry.installed)
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        launchable = [name for name, server in _registry().servers.items() if server.launch]
+        launchable = [s.name for s in _registry().servers.values() if s.launch or s.program]
         return [*launchable, *_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
@@ -37,7 +37,7 @@ class _Commands(click.Group):
             command: click.Command = getattr(import_module(f"fixserve_cli.{module}"), name)
             return command
         server = _registry().servers.get(cmd_name)
-        return launch_command(server) if server and server.launch else None
+        return launch_command(server) if server and (server.launch or server.program) else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -54,10 +54,17 @@ class _Commands(click.Group):
     "--penalty-window", metavar="TOKENS", help="The penalties' default window; -1 is everything."
 )
 @click.option("--checkpoint-bytes", metavar="SIZE", help="The memory that checkpoints may take.")
+@click.option("--in-process/--gateway", default=None, help="Start the server with no gateway.")
+@click.option(
+    "--stall-seconds", metavar="N", help="Restart a server that shows no progress so long."
+)
+@click.option("--binary", metavar="PATH", help="llama-server, if it is not on PATH.")
 @click.option("--config", metavar="FILE", help="Read this file in place of fixserve.toml.")
 @python_option
 @click.version_option(fixserve.__version__, message="fixserve %(version)s")
 @click.pass_context
-def main(ctx: click.Context, /, config: str | None, python: str | None, **flags: Any) -> None:
+def main(
+    ctx: click.Context, /, config: str | None, python: str | None, binary: str | None, **flags: Any
+) -> None:
     """Run local LLM servers, unmodified, with their known faults fixed."""
-    ctx.obj = Invocation(_registry(), flags, config, python)
+    ctx.obj = Invocation(_registry(), flags, config, python, binary)

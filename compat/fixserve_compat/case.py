@@ -51,6 +51,7 @@ class Upstream:
 
     `pip` and `conda` are requirements for PyPI and for conda-forge. `latest` installs the
     newest release instead. `preload` names slow imports that are safe to make before a fork.
+    For a native server that has to be compiled, `build` takes `pip` and returns the program's path.
     """
 
     server: str
@@ -60,3 +61,4 @@ class Upstream:
     conda: Sequence[str] = ()
     latest: Sequence[str] = ()
     preload: Sequence[str] = ()
+    build: Callable[[Sequence[str]], str] | None = None

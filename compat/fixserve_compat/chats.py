@@ -32,19 +32,19 @@ def edited(messages: Messages, role: str, number: int) -> Messages:
     return [*messages[:index], messages[index] | {"content": "Never mind that."}]
 
 
-def scenes() -> list[tuple[str, Messages]]:
+def scenes(**sizes: Any) -> list[tuple[str, Messages]]:
     """Requests in order, to a cold server."""
-    resumed = history(9)
+    resumed = history(9, **sizes)
     return [
         ("resume", resumed),
-        ("next turn", history(10)),
-        ("regenerate", history(10)),
+        ("next turn", history(10, **sizes)),
+        ("regenerate", history(10, **sizes)),
         ("edit a user message", edited(resumed, "user", 5)),
         ("edit a tool's result", edited(resumed, "tool", 1)),
-        ("new chat", history(1, topic="Other")),
-        ("second conversation", history(2, topic="Other")),
-        ("back to the first", history(11)),
-        ("back to the second", history(3, topic="Other")),
+        ("new chat", history(1, topic="Other", **sizes)),
+        ("second conversation", history(2, topic="Other", **sizes)),
+        ("back to the first", history(11, **sizes)),
+        ("back to the second", history(3, topic="Other", **sizes)),
     ]
 
 

@@ -14,6 +14,8 @@ from uv import find_uv_bin
 
 from fixserve import FixserveError, Server
 from fixserve.interpreter import installed_versions
+from fixserve.native import binary_version, find_binary
+from fixserve.selection import UNKNOWN_VERSION
 from fixserve_compat.case import Upstream
 from fixserve_compat.store import cached
 
@@ -24,16 +26,24 @@ DEFAULT_PYTHON = f"3.{_RUNNING[1]}" if (3, 11) <= _RUNNING <= (3, 13) else "3.12
 
 @dataclass(frozen=True)
 class Environment:
+    """For a native server, `python` only starts `binary`."""
+
     server: Server
     version: str
     python: str
     preload: tuple[str, ...] = ()
+    binary: str | None = None
 
 
 def build(server: Server, upstream: Upstream, python: str = DEFAULT_PYTHON) -> Environment:
+    if upstream.build is not None:
+        return Environment(
+            server, upstream.version, sys.executable, (), upstream.build(upstream.pip)
+        )
     name = f"{upstream.server}-{upstream.version}"
     interpreter = install(name, pip=upstream.pip, conda=upstream.conda, python=python)
-    return Environment(server, upstream.version, interpreter, tuple(upstream.preload))
+    binary = str(Path(interpreter).with_name(server.program)) if server.program else None
+    return Environment(server, upstream.version, interpreter, tuple(upstream.preload), binary)
 
 
 def install(
@@ -53,14 +63,21 @@ def install(
     return _python_in(cached(name, recipe, fill, lambda folder: Path(_python_in(folder)).exists()))
 
 
-def existing(server: Server, python: str) -> Environment | None:
-    """The user's own environment, if it has this server. Nothing is installed into it."""
-    version = installed_versions(python, [server])[server.name]
-    return Environment(server, version, python) if version else None
+def existing(server: Server, python: str | None, binary: str | None) -> Environment | None:
+    """The user's own install, if it is of this server. Nothing is installed into it."""
+    if server.program and binary and (path := find_binary(server, binary)):
+        version = binary_version(server, path)
+        assumed = (server.newest_tested or server.oldest) if version == UNKNOWN_VERSION else version
+        return Environment(server, assumed, sys.executable, (), path)
+    found = installed_versions(python, [server]).get(server.name) if python else None
+    return Environment(server, found, python) if python and found else None
 
 
 def newest_release(server: Server, known: Upstream) -> Upstream:
     """Ask the package index what a fresh install gets today."""
+    if known.build is not None:
+        version = binary_version(server, known.build(known.latest))
+        return replace(known, version=version, pip=known.latest)
     options = ("--no-header", "--no-annotate", "--refresh", "--python-version", DEFAULT_PYTHON)
     pins = uv("pip", "compile", *options, "-", stdin="\n".join(known.latest)).splitlines()
     for pin in map(Requirement, pins):

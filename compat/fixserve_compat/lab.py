@@ -78,15 +78,21 @@ class Lab:
         prepare: Sequence[Any] = (),
         variables: Mapping[str, str] | None = None,
         ready: str | None = "/health",
+        gateway: bool = False,
     ) -> Iterator[LiveServer]:
         """Start the real server with its own flags, plus `--port`.
 
         `prepare` is a module-level function and its arguments, run in that process first.
+        With `gateway`, a patched lab starts it by the launch command, as it does a native server.
         """
         for remaining in reversed(range(_PORT_TRIES)):
             port = free_port()
-            launch = [*self.environment.server.launch, *map(str, arguments), "--port", str(port)]
-            process, _ = self._start(prepare, launch, variables or {})
+            flags = [*map(str, arguments), "--port", str(port)]
+            if self.environment.binary or (gateway and self.patched):
+                process, _ = self._start((), (), variables or {}, [*self._program(), *flags])
+            else:
+                launch = [*self.environment.server.launch, *flags]
+                process, _ = self._start(prepare, launch, variables or {})
             server = LiveServer(port, process)
             try:
                 server.wait_until_ready(ready)
@@ -99,9 +105,26 @@ class Lab:
         finally:
             process.kill()
 
+    @property
+    def patched(self) -> bool:
+        return "_FIXSERVE_WATCH" in self._variables
+
+    def _program(self) -> list[str]:
+        binary, name = self.environment.binary, self.environment.server.name
+        if binary and not self.patched:
+            return [binary]
+        where = ("--binary", binary) if binary else ("--python", self.environment.python)
+        return [sys.executable, "-m", "fixserve_cli", *where, name]
+
     def _start(
-        self, call: Sequence[Any], launch: Sequence[str], variables: Mapping[str, str]
+        self,
+        call: Sequence[Any],
+        launch: Sequence[str],
+        variables: Mapping[str, str],
+        command: Sequence[str] = (),
     ) -> tuple[Process, Path]:
+        if command:  # the launch command activates the fixes itself
+            variables = {"PYTHONPATH": "", **variables}
         stem = self.directory / f"process-{len(self._processes)}"
         job: dict[str, Any] = {
             "directory": str(self.directory),
@@ -110,6 +133,7 @@ class Lab:
             "environment": {**self._variables, **variables},
             "homes": dict(map(_home_of, {__name__, *(f.__module__ for f in call[:1])})),
             "launch": launch,
+            "command": command,
             "call": None,
         }
         if call:

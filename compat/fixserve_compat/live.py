@@ -84,6 +84,7 @@ class LiveServer:
         self.url = f"http://127.0.0.1:{port}"
         self.process = process
         self.timeout = timeout
+        self.headers = {"Content-Type": "application/json"}
 
     def complete(self, prompt: Any, **body: Any) -> Reply:
         return self.post("/v1/completions", {"prompt": prompt, **body})
@@ -109,7 +110,7 @@ class LiveServer:
         reply, done = Reply(), threading.Event()
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)
         try:
-            connection.request(method, path, data, {"Content-Type": "application/json"})
+            connection.request(method, path, data, self.headers)
             arguments = (connection.sock, reply, done)
             threading.Thread(target=self._give_up_if_dead, args=arguments, daemon=True).start()
             with connection.getresponse() as response:

@@ -68,8 +68,9 @@ def make_plan(
     fixes: Sequence[str] = (),
     latest: bool = False,
     python: str | None = None,
+    binary: str | None = None,
 ) -> Plan:
-    if sum(map(bool, (versions, latest, python))) > 1:
+    if sum(map(bool, (versions, latest, python or binary))) > 1:
         raise FixserveError("--version, --latest and --python each choose the release. Give one.")
     for name in servers:
         if name not in registry.servers:
@@ -88,11 +89,13 @@ def make_plan(
     columns, problems = [], list(registry.problems)
     for server in chosen_servers:
         known = [upstream for upstream in upstreams if upstream.server == server.name]
-        if not known and not python:
+        if not known and not (python or binary):
             problems.append(f"{server.name} has no release to run on; see fixserve_upstreams")
         own_fixes = [fix for fix in chosen if fix.server == server.name]
         own_cases = [case for fix in own_fixes for case in cases if case.fix == fix.id]
-        for version, build in _releases(server, known, versions, latest, python):
+        own = environments.existing(server, python, binary)
+        releases = _own(own) if python or binary else _releases(server, known, versions, latest)
+        for version, build in releases:
             runnable = [case for case in own_cases if covers(case.versions, version)]
             columns.append(Column(server, version, build, own_fixes, runnable))
     if not columns and not problems:
@@ -113,12 +116,13 @@ def _check_versions(patterns: Sequence[str], upstreams: list[Upstream]) -> None:
             )
 
 
+def _own(environment: Environment | None) -> list[Release]:
+    return [(environment.version, lambda: environment)] if environment else []
+
+
 def _releases(
-    server: Server, known: list[Upstream], versions: Sequence[str], latest: bool, python: str | None
+    server: Server, known: list[Upstream], versions: Sequence[str], latest: bool
 ) -> list[Release]:
-    if python:
-        own = environments.existing(server, python)
-        return [(own.version, lambda: own)] if own else []
     if latest:
         known = [environments.newest_release(server, u) if u.latest else u for u in known[-1:]]
     return [

@@ -15,6 +15,7 @@ def fixserve_upstreams() -> list[Any]:
 @hookimpl
 def fixserve_cases() -> list[Any]:
     from fixserve_compat.llama_cpp import cases as llama_cpp
+    from fixserve_compat.llama_server import cases as llama_server
     from fixserve_compat.mlx_lm import cases as mlx_lm
 
-    return [*mlx_lm.CASES, *llama_cpp.CASES]
+    return [*mlx_lm.CASES, *llama_cpp.CASES, *llama_server.CASES]

@@ -3,6 +3,7 @@
 import sys
 
 from fixserve_compat.case import Upstream
+from fixserve_compat.llama_server.source import build_from_source
 
 _MLX = "mlx[cpu]" if sys.platform == "linux" else "mlx"
 _TRANSFORMERS_MODULES = (
@@ -41,6 +42,10 @@ def _llama_cpp(version: str, *, prebuilt: bool = False) -> Upstream:
     )
 
 
+def _llama_server(build: str) -> Upstream:
+    return Upstream("llama-server", build, conda=(f"llama.cpp =={build} cpu*",))
+
+
 UPSTREAMS = (
     _mlx_lm("0.30.7", mlx="0.30.6"),
     _mlx_lm("0.31.1", mlx="0.31.1"),
@@ -52,4 +57,13 @@ UPSTREAMS = (
     _llama_cpp("0.3.16", prebuilt=sys.platform == "linux"),
     _llama_cpp("0.3.23"),
     _llama_cpp("0.3.38"),
+    _llama_server("8646"),
+    _llama_server("9222"),
+    Upstream(
+        "llama-server",
+        "1!1.0.0",
+        pip=("llama-cpp-python==0.3.38",),
+        latest=("llama-cpp-python",),
+        build=build_from_source,
+    ),
 )

@@ -36,6 +36,9 @@ def _enter(job: dict[str, Any]) -> None:
     os.dup2(log, 2)
     os.environ.clear()
     os.environ.update(job["environment"])
+    if command := job["command"]:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execv(command[0], command)
     if "_FIXSERVE_WATCH" in os.environ:
         # What the interpreter does with PYTHONPATH when it starts.
         sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])

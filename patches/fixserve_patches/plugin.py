@@ -2,14 +2,15 @@
 
 from fixserve import Fix, Server, hookimpl
 from fixserve_patches.llama_cpp import catalog as llama_cpp
+from fixserve_patches.llama_server import catalog as llama_server
 from fixserve_patches.mlx_lm import catalog as mlx_lm
 
 
 @hookimpl
 def fixserve_servers() -> list[Server]:
-    return [mlx_lm.SERVER, llama_cpp.SERVER]
+    return [mlx_lm.SERVER, llama_cpp.SERVER, llama_server.SERVER]
 
 
 @hookimpl
 def fixserve_fixes() -> list[Fix]:
-    return [*mlx_lm.FIXES, *llama_cpp.FIXES]
+    return [*mlx_lm.FIXES, *llama_cpp.FIXES, *llama_server.FIXES]

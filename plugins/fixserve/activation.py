@@ -14,7 +14,7 @@ from fixserve.boot.main_module import redirect_main
 from fixserve.errors import FixserveError
 from fixserve.registry import Registry
 from fixserve.request_hooks import RequestHook
-from fixserve.selection import Decision, check_patterns
+from fixserve.selection import Decision, check_patterns, summary
 from fixserve.settings import Settings, load_settings
 from fixserve.target import Target
 
@@ -30,7 +30,7 @@ class _Activation:
     def patch(self, imported: str) -> None:
         for server in self.registry.servers.values():
             if imported == server.package and server.name not in self.targets:
-                fixes = self.registry.fixes_of(server.name)
+                fixes = [fix for fix in self.registry.fixes_of(server.name) if not fix.layers]
                 self.targets[server.name] = Target(server, fixes, self.settings)
             elif imported != server.serving_module:
                 continue
@@ -43,12 +43,10 @@ class _Activation:
     def _report(self, target: Target, decisions: list[Decision], *, heading: bool) -> None:
         skipped = [decision for decision in decisions if decision.state == "skipped"]
         if self.announce:
-            width = max((len(decision.fix.id) for decision in target.decisions), default=0)
             lines = [
                 f"fixserve {fixserve.__version__}: {target.server.name} {target.version}"
             ] * heading
-            lines += [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}" for d in decisions]
-            sys.stderr.writelines(f"{line.rstrip()}\n" for line in lines)
+            sys.stderr.writelines(f"{line}\n" for line in (*lines, *summary(decisions)))
         else:
             for decision in skipped:
                 events.logger.warning("fixserve: %s skipped: %s", decision.fix.id, decision.reason)
@@ -127,6 +125,7 @@ def status() -> dict[str, Any]:
         "servers": [target.status() for target in targets],
         "prompt_tokens": events.prompt_tokens(),
         "checkpoint_bytes": events.checkpoint_bytes(),
+        "steps": events.steps(),
     }
 
 

@@ -2,8 +2,11 @@
 
 import logging
 import threading
+import traceback
 from collections import Counter
 from typing import Literal
+
+from fixserve.errors import RequestError
 
 Action = Literal["repaired", "retried", "refused", "warned"]
 
@@ -14,6 +17,7 @@ _actions: Counter[tuple[str, str]] = Counter()
 _prompt_tokens = {"reused": 0, "computed": 0}
 _checkpoint_bytes: dict[str, int] = {}
 _said: set[tuple[str, str]] = set()
+_steps = 0
 
 
 def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> None:
@@ -29,6 +33,29 @@ def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> N
             _said.add((fix_id, detail))
     level = logging.INFO if action == "repaired" else logging.WARNING
     logger.log(level, "fixserve: %s %s: %s", fix_id, action, detail)
+
+
+def refusal(fix_id: str, param: str, message: str, *, code: str = "invalid_value") -> RequestError:
+    """Record that a fix refuses a request, and return the error to raise."""
+    record(fix_id, "refused", f"bad {param}")
+    return RequestError(param, message, code=code)
+
+
+def log_failure(activity: str, error: BaseException) -> None:
+    """Log where an exception arose. Its message may quote the prompt, so that is for debugging."""
+    frames = "".join(traceback.format_tb(error.__traceback__, limit=-4)).rstrip()
+    logger.warning("fixserve: %s while %s, at:\n%s", type(error).__name__, activity, frames)
+    logger.debug("fixserve: its message: %s", error)
+
+
+def count_step() -> None:
+    """The model has done some work. By this the gateway tells a slow server from a hung one."""
+    global _steps
+    _steps += 1
+
+
+def steps() -> int:
+    return _steps
 
 
 def count_prompt_tokens(*, reused: int, computed: int) -> None:

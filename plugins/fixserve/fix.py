@@ -35,7 +35,8 @@ class Wrap(Seam):
 class Fix:
     """One fault of one server, and its cure. Fixes apply in order: a later wrap is outermost.
 
-    A `serving` fix waits until the server's `serving_module` is imported.
+    A `serving` fix waits until the server's `serving_module` is imported. A fix with `layers`
+    runs in the gateway; each is a `fixserve.gateway.backend.Layer`, written `module:Class`.
     """
 
     id: str
@@ -48,6 +49,7 @@ class Fix:
     request_hooks: Sequence[RequestHook] = ()
     requires: Sequence[str] = ()
     serving: bool = False
+    layers: Sequence[str] = ()
 
     @property
     def server(self) -> str:
@@ -60,19 +62,27 @@ class Fix:
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
-    """A Python server or library that fixes attach to, and how to start it.
+    """A server or library that fixes attach to, and how to start it.
 
     Importing `package` triggers its fixes, and the version comes from `distribution`.
     `fixserve NAME ARGS` runs `python *launch ARGS`. `wraps` connect the server to the host
     (request hooks, errors, status); they go on last, whenever any of its fixes is on. If its
     web server is an optional part of the package, they wait for `serving_module` to be imported.
+
+    With a `backend`, a `fixserve.gateway.backend.Backend` written `module:Class`, it is launched
+    behind the gateway. A native server has a `program` in place of a package and a launch.
     """
 
     name: str
-    distribution: str
-    package: str
+    distribution: str = ""
+    package: str = ""
+    program: str = ""
+    backend: str = ""
     serving_module: str | None = None
     launch: Sequence[str] = ()
     oldest: str = "0"
     newest_tested: str | None = None
     wraps: Sequence[Wrap] = ()
+
+    def runs_in_gateway(self, fix: Fix) -> bool:
+        return bool(self.program or fix.layers)

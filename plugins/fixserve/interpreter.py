@@ -58,5 +58,5 @@ def ask(python: str, program: str, *arguments: str) -> Any:
 
 
 def installed_versions(python: str, servers: Iterable[Server]) -> dict[str, str | None]:
-    distributions = {server.name: server.distribution for server in servers}
+    distributions = {server.name: server.distribution for server in servers if server.package}
     return dict(zip(distributions, ask(python, _VERSIONS, *distributions.values()), strict=True))

@@ -13,7 +13,7 @@ BOOT_DIRECTORY = str(Path(__file__).parent / "boot")
 
 
 def watched_packages(registry: Registry) -> list[str]:
-    return sorted({server.package for server in registry.servers.values()})
+    return sorted({server.package for server in registry.servers.values() if server.package})
 
 
 def lent_paths() -> list[str]:

@@ -67,6 +67,10 @@ class Registry:
 
     def _add_servers(self, servers: list[Server]) -> None:
         for server in servers:
+            is_python = server.package and server.distribution
+            if not (is_python or (server.program and server.backend)):
+                needs = "a package and a distribution, or a program and a backend"
+                raise FixserveError(f"server {server.name} needs {needs}.")
             Version(server.oldest)
             Version(server.newest_tested or server.oldest)
         self.servers = _joined(self.servers, ((server.name, server) for server in servers))

@@ -9,10 +9,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from fixserve.errors import FixserveError, suggestion
+from fixserve.events import actions_of
 from fixserve.fix import Fix, Server
 from fixserve.settings import Settings
 
 State = Literal["on", "untested", "not needed", "disabled", "skipped"]
+UNKNOWN_VERSION = "(unknown version)"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,16 @@ class Decision:
     @property
     def active(self) -> bool:
         return self.state in ("on", "untested")
+
+    def status(self) -> dict[str, object]:
+        acted = actions_of(self.fix.id)
+        return {"id": self.fix.id, "state": self.state, "reason": self.reason, "events": acted}
+
+
+def summary(decisions: Sequence[Decision]) -> list[str]:
+    """A line for each, as shown when a server starts."""
+    width = max((len(decision.fix.id) for decision in decisions), default=0)
+    return [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}".rstrip() for d in decisions]
 
 
 def covers(versions: str, version: str) -> bool:
@@ -50,6 +62,8 @@ def decide(
         return Decision(fix, "disabled", "turned off by the `disable` setting")
     if settings.only and not _wanted(fix, settings.only, siblings):
         return Decision(fix, "disabled", "left out by the `only` setting")
+    if version == UNKNOWN_VERSION:
+        return Decision(fix, "untested", "on, but the program does not tell its version")
     if Version(version) < Version(server.oldest):
         return Decision(fix, "skipped", f"needs {server.name} {server.oldest} or newer")
     if not covers(fix.affects, version):

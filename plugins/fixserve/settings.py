@@ -29,6 +29,8 @@ class Settings:
     strict: bool = False
     penalty_window: int | None = None
     checkpoint_bytes: int | None = None
+    in_process: bool = False
+    stall_seconds: int = 300
 
     def as_variables(self) -> dict[str, str]:
         """Variables from which a child process reads these settings, whatever its directory."""
@@ -77,6 +79,12 @@ def _window(value: object) -> int:
     return int(text)
 
 
+def _seconds(value: object) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(value).strip()):
+        raise ValueError("a whole number of seconds from 1 up")
+    return int(str(value))
+
+
 def _size(value: object) -> int:
     found = re.fullmatch(
         r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", str(value).strip().lower()
@@ -93,6 +101,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "strict": _switch,
     "penalty_window": _window,
     "checkpoint_bytes": _size,
+    "in_process": _switch,
+    "stall_seconds": _seconds,
 }
 
 

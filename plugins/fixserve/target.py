@@ -5,7 +5,6 @@ from typing import Any
 
 from packaging.version import Version
 
-from fixserve import events
 from fixserve.fix import Fix, Seam, Server
 from fixserve.patching import Patch, apply_all, undo_all
 from fixserve.request_hooks import RequestHook
@@ -53,11 +52,7 @@ class Target:
         undo_all(self._patches)
 
     def status(self) -> dict[str, Any]:
-        fixes = [
-            {"id": d.fix.id, "state": d.state, "reason": d.reason}
-            | {"events": events.actions_of(d.fix.id)}
-            for d in self.decisions
-        ]
+        fixes = [decision.status() for decision in self.decisions]
         return {"name": self.server.name, "version": self.version, "fixes": fixes}
 
     def _apply_fix(self, decision: Decision) -> Decision:

@@ -29,7 +29,8 @@ def measure(testbed: Testbed, model: str, clients: int, pairs: int) -> list[Comp
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         folder = tiny_model(bare, "dense") if model == "tiny" else smollm(bare)
         while len(result.patched) < pairs:
-            with bare.serve("--model", folder) as first, fixed.serve("--model", folder) as second:
+            flags = ("--model", folder)
+            with bare.serve(*flags) as first, fixed.serve(*flags, gateway=True) as second:
                 servers = (first, second)
                 seconds_in_turns(servers, partial(_load, clients, 1))
                 for _ in range(_PAIRS_PER_START):

@@ -1,10 +1,12 @@
 """Times the same load on several servers."""
 
-import os
 import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+
+import psutil
 
 from fixserve_compat import LiveServer
 
@@ -43,4 +45,12 @@ def seconds_in_turns(
 
 def _signal(server: LiveServer, number: int) -> None:
     assert server.process is not None
-    os.kill(server.process.pid, number)
+    process = psutil.Process(server.process.pid)
+    for member in (process, *_children(process)):
+        member.send_signal(number)
+
+
+@cache
+def _children(process: psutil.Process) -> list[psutil.Process]:
+    """A gateway's. Looking for them takes longer than a turn may lose."""
+    return process.children()

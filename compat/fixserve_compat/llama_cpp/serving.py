@@ -3,10 +3,11 @@
 import subprocess
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fixserve_compat import Lab, LiveServer
-from fixserve_compat.llama_cpp import tiny
+from fixserve_compat.llama_cpp import smollm, tiny
 
 # A float32 cache keeps rounding from changing a random model's choice when batches differ.
 OPTIONS = {
@@ -22,16 +23,26 @@ OPTIONS = {
 
 def tiny_gguf(kind: str) -> str:
     """The dense, sliding, hybrid (LFM2) or deltanet (Qwen3.5) model, with SmolLM2's tokenizer."""
+    return str(_written("tiny-gguf", tiny) / f"{kind}.gguf")
+
+
+def smollm_gguf() -> str:
+    return str(_written("smollm-gguf", smollm) / "smollm2.gguf")
+
+
+def _written(name: str, script: ModuleType) -> Path:
     from fixserve_compat.environments import install
     from fixserve_compat.store import cached
 
+    source = Path(script.__file__ or "")
+
     def build(folder: Path) -> None:
-        python = install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub"))
-        done = subprocess.run([python, tiny.__file__, folder], capture_output=True, text=True)
+        python = install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub", "safetensors"))
+        done = subprocess.run([python, source, folder], capture_output=True, text=True)
         if done.returncode != 0:
             raise RuntimeError(f"cannot write the GGUF models:\n{done.stderr[-600:]}")
 
-    return str(cached("tiny-gguf", Path(tiny.__file__).read_text(), build) / f"{kind}.gguf")
+    return cached(name, source.read_text(), build)
 
 
 def serve(

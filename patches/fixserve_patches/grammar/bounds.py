@@ -8,8 +8,9 @@ import re
 MAX_BOUND = 100_000
 # The native parser recurses once for each level, on a thread's stack.
 MAX_NESTING = 1000
-_NATIVE_LIMIT = 2000
-_BLOCK = 400
+NATIVE_LIMIT = 2000
+BLOCK = 400
+_SHORTHANDS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _TOKEN = re.compile(
     r"""
@@ -36,35 +37,47 @@ def expand_large_bounds(grammar: str) -> str:
         stem += "x"
     pieces: list[str] = []
     rules: list[str] = []
-    opened: list[int] = []
+    # The parser also limits a bound times the number of rules that it makes of the item.
+    opened: list[tuple[int, int]] = []
     item_start: int | None = None
+    made = weight = 0
     for token in _TOKEN.finditer(grammar):
         text = token.group()
         if token["item"]:
-            item_start = len(pieces)
+            item_start, weight = len(pieces), 1
         elif text == "(":
-            opened.append(len(pieces))
+            opened.append((len(pieces), made))
+            made += 1
             if len(opened) > MAX_NESTING:
                 raise GrammarError(f"it nests over {MAX_NESTING} deep; use a bound such as {{0,9}}")
         elif text == ")":
-            item_start = opened.pop() if opened else None
+            item_start, before = opened.pop() if opened else (None, made)
+            weight = made - before
         elif text == "{" and _COMMENTS_IN_BOUND.match(grammar, token.start()):
             raise GrammarError("a bound holds a comment; move the comment out")
-        elif token["bound"] and item_start is not None and (bound := _large_bound(token)):
-            name = f"{stem}{len(rules)}"
-            rules += _repetition_rules(name, "".join(pieces[item_start:]), *bound)
-            del pieces[item_start:]
-            text = f" {name} "
+        elif (token["bound"] or text in "*+?") and item_start is not None:
+            low, high = _bound(token)
+            times = max(high or low, 1)
+            made += 1 if high is None else high - low
+            if weight * times >= NATIVE_LIMIT:
+                name = f"{stem}{len(rules)}"
+                rules += _repetition_rules(name, "".join(pieces[item_start:]), low, high)
+                del pieces[item_start:]
+                text, weight = f" {name} ", 1
+            else:
+                weight *= times
         pieces.append(text)
     return "\n".join(["".join(pieces), *rules, ""]) if rules else grammar
 
 
-def _large_bound(token: re.Match[str]) -> tuple[int, int | None] | None:
+def _bound(token: re.Match[str]) -> tuple[int, int | None]:
+    if not token["bound"]:
+        return _SHORTHANDS[token.group()]
     low = _number(token["low"])
     high = _number(token["high"]) if token["high"] else None if token["comma"] else low
     if high is not None and high < low:
         raise GrammarError(f"the bound {{{low},{high}}} is empty; put the smaller number first")
-    return (low, high) if max(low, high or 0) >= _NATIVE_LIMIT else None
+    return low, high
 
 
 def _number(digits: str) -> int:
@@ -76,13 +89,13 @@ def _number(digits: str) -> int:
 def _repetition_rules(name: str, item: str, low: int, high: int | None) -> list[str]:
     """Count in blocks, so that at any point only two readings are open."""
     one, block = f"{name}-one", f"{name}-block"
-    rules = [f"{one} ::= ({item}\n)", f"{block} ::= {one}{{{_BLOCK}}}"]
-    parts = [block] * (low // _BLOCK) + [one] * (low % _BLOCK)
+    rules = [f"{one} ::= ({item}\n)", f"{block} ::= {one}{{{BLOCK}}}"]
+    parts = [block] * (low // BLOCK) + [one] * (low % BLOCK)
     if high is None:
         parts.append(f"{one}*")
     elif high > low:
-        blocks, left = divmod(high - low, _BLOCK)
-        rules.append(f"{name}-part ::= {one}{{0,{_BLOCK - 1}}}")
+        blocks, left = divmod(high - low, BLOCK)
+        rules.append(f"{name}-part ::= {one}{{0,{BLOCK - 1}}}")
         rules.append(f"{name}-upto0 ::= " + (f"{one}{{0,{left}}}" if left else '""'))
         rules += (
             f"{name}-upto{count} ::= {block} {name}-upto{count - 1} | {name}-part"

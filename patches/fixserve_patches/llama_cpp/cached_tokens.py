@@ -13,6 +13,7 @@ ID = "llama-cpp.cached-tokens"
 
 def _decode(wrapped: Wrapped, context: Any, /, batch: Any) -> None:
     wrapped(batch)
+    events.count_step()
     context.fixserve_decoded = vars(context).get("fixserve_decoded", 0) + batch.batch.n_tokens
 
 

@@ -12,6 +12,7 @@ from fixserve_patches.llama_cpp import (
     token_int32,
 )
 from fixserve_patches.llama_cpp.upstream import APP, NAME
+from fixserve_patches.supervision import supervision
 
 SERVER = Server(
     name=NAME,
@@ -19,6 +20,7 @@ SERVER = Server(
     package="llama_cpp",
     serving_module=APP,
     launch=("-m", "llama_cpp.server"),
+    backend="fixserve_patches.llama_cpp.backend:LlamaCpp",
     oldest="0.3.16",
     newest_tested="0.3.38",
     wraps=middleware.WRAPS,
@@ -34,4 +36,5 @@ FIXES = (
     cached_tokens.FIX,
     request_checks.FIX,
     queue_requests.FIX,
+    supervision(NAME),
 )

@@ -1,10 +1,9 @@
 """Turns what the server raises into errors in OpenAI's shape."""
 
 import re
-import traceback
 
 from fixserve import ApiError, RequestError
-from fixserve.events import logger
+from fixserve.events import log_failure
 
 _TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
 _WHERE_IN_BODY = 2
@@ -24,8 +23,6 @@ def as_api_error(error: BaseException) -> ApiError:
         return RequestError("messages", message, code="context_length_exceeded")
     if type(error).__module__.startswith("jinja2"):
         return RequestError("messages", f"The model cannot read these messages: {error}")
-    # The message stays out of the log: it may quote the prompt.
-    frames = "".join(traceback.format_tb(error.__traceback__, limit=-4)).rstrip()
-    logger.warning("fixserve: %s while generating, at:\n%s", type(error).__name__, frames)
+    log_failure("generating", error)
     message = f"The request failed ({type(error).__name__}: {error}). The server log shows where."
     return ApiError(message, code="generation_failed")

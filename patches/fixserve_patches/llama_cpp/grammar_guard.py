@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from fixserve import Fix, Request, RequestError, ServerFacts, Wrap, record
+from fixserve.events import refusal
 from fixserve_patches.grammar.bounds import GrammarError, expand_large_bounds
 from fixserve_patches.llama_cpp.upstream import INTERNALS, LLAMA, Wrapped, native
 
@@ -23,8 +24,7 @@ class _Unconvertible(BaseException):
 
 
 def _refusal(param: str, why: str) -> RequestError:
-    record(ID, "refused", f"bad {param}")
-    return RequestError(param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
+    return refusal(ID, param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
 
 
 def _add_grammar(wrapped: Wrapped, chain: Any, /, model: Any, grammar: Any) -> None:

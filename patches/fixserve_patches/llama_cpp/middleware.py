@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from fixserve import ApiError, Request, ServerFacts, Wrap, activation, metrics
+from fixserve.body import parse_body
 from fixserve.request_hooks import run_hooks
-from fixserve_patches.checks.body import parse_body
 from fixserve_patches.llama_cpp.errors import as_api_error
 from fixserve_patches.llama_cpp.exchange import CURRENT, Exchange
 from fixserve_patches.llama_cpp.responder import Responder, send_whole

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fixserve import Fix, Request, RequestError, ServerFacts, Wrap, record
+from fixserve import Fix, Request, RequestError, ServerFacts, Wrap
+from fixserve.events import refusal
 from fixserve_patches.checks import REQUEST_CHECKS
 from fixserve_patches.checks.fields import Fields
 from fixserve_patches.llama_cpp.exchange import current_exchange
@@ -86,8 +87,8 @@ class _Processors(list[Any]):
 
 def _complete(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     if kwargs.get("logprobs") is not None and not llama._logits_all and current_exchange():
-        raise _refusal(
-            "logprobs", "logprobs needs a server that was started with --logits_all true."
+        raise refusal(
+            ID, "logprobs", "logprobs needs a server that was started with --logits_all true."
         )
     if kwargs.get("logits_processor") is not None:
         kwargs["logits_processor"] = _Processors(kwargs["logits_processor"])
@@ -96,13 +97,8 @@ def _complete(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Ite
 
 def _generate(wrapped: Wrapped, _: Any, /, tokens: Any, *args: Any, **kwargs: Any) -> Any:
     if not len(tokens) and current_exchange():
-        raise _refusal("prompt", "prompt must hold at least one token, and is empty.")
+        raise refusal(ID, "prompt", "prompt must hold at least one token, and is empty.")
     return wrapped(tokens, *args, **kwargs)
-
-
-def _refusal(param: str, message: str) -> RequestError:
-    record(ID, "refused", f"bad {param}")
-    return RequestError(param, message)
 
 
 FIX = Fix(

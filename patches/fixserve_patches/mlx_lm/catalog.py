@@ -20,12 +20,14 @@ from fixserve_patches.mlx_lm import (
     token_int32,
     xtc_tokens,
 )
+from fixserve_patches.supervision import supervision
 
 SERVER = Server(
     name=exchange.NAME,
     distribution="mlx-lm",
     package="mlx_lm",
     launch=("-m", "mlx_lm", "server"),
+    backend="fixserve_patches.mlx_lm.backend:MlxLm",
     oldest="0.30.7",
     newest_tested="0.32.2",
     wraps=exchange.WRAPS,
@@ -50,4 +52,5 @@ FIXES = (
     graceful_decode.FIX,
     token_int32.FIX,
     cached_tokens.FIX,
+    supervision(exchange.NAME),
 )

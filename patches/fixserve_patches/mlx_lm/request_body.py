@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from fixserve import ApiError
-from fixserve_patches.checks.body import parse_body
+from fixserve.body import parse_body
 
 
 def read_body(handler: Any) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fixserve import ApiError, Fix, Request, RequestError, ServerFacts, Wrap, record
+from fixserve import ApiError, Fix, Request, ServerFacts, Wrap, record
+from fixserve.events import refusal
 from fixserve_patches.checks import REQUEST_CHECKS
 from fixserve_patches.checks.fields import Fields
 from fixserve_patches.mlx_lm.facts import facts_of
@@ -53,20 +54,15 @@ def _tokenize(
     except ApiError:
         raise
     except Exception as error:
-        raise _refusal(param, f"The model cannot read these {param}: {error}") from None
+        raise refusal(ID, param, f"The model cannot read these {param}: {error}") from None
     tokens = prompt_of(tokenized)
     if not tokens:
-        raise _refusal(param, f"{param} must hold at least one token, and is empty.")
+        raise refusal(ID, param, f"{param} must hold at least one token, and is empty.")
     size = facts_of(responder.model_provider).vocabulary_size
     if size is not None and max(tokens) >= size:
         message = f"{param} holds token {max(tokens)}, but the model knows only 0 to {size - 1}."
-        raise _refusal(param, message)
+        raise refusal(ID, param, message)
     return tokenized
-
-
-def _refusal(param: str, message: str) -> RequestError:
-    record(ID, "refused", f"bad {param}")
-    return RequestError(param, message)
 
 
 FIX = Fix(

@@ -8,6 +8,7 @@ from fixserve_compat.mlx_lm.cases import (
     batching,
     caches,
     checkpoints,
+    crashes,
     penalties,
     recovery,
     requests,
@@ -29,6 +30,6 @@ def _without_rescue(case: Case) -> Case:
 
 CASES = [
     case if case.injected else _without_rescue(case)
-    for module in (requests, penalties, caches, checkpoints, batching, recovery, token_ids)
+    for module in (requests, penalties, caches, checkpoints, batching, recovery, token_ids, crashes)
     for case in module.CASES
 ]

@@ -1,11 +1,10 @@
 """What is kept of an exception in the generation thread."""
 
 import re
-import traceback
 from dataclasses import dataclass
 
 from fixserve import ApiError
-from fixserve.events import logger
+from fixserve.events import log_failure
 
 ID = "mlx-lm.graceful-decode"
 
@@ -37,10 +36,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         kind = type(error).__name__
-        # The message stays out of the log by default: it may quote the prompt.
-        frames = "".join(traceback.format_tb(error.__traceback__, limit=-4))
-        logger.warning("fixserve: %s while generating, at:\n%s", kind, frames.rstrip())
-        logger.debug("fixserve: its message: %s", error)
+        log_failure("generating", error)
         if isinstance(error, BadTokenError):
             return cls(kind, str(error), False, True, error.uid, error.fix_id)
         memory = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

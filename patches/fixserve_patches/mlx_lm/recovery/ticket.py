@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fixserve import ApiError
+from fixserve.events import count_step
 from fixserve_patches.mlx_lm.recovery.failure import Failure
 from fixserve_patches.mlx_lm.upstream import Wrapped, mx
 
@@ -53,6 +54,7 @@ class Ticket:
         self._queue.put(error)
 
     def put(self, item: Any) -> None:
+        count_step()
         if isinstance(item, Exception):
             self._put_error(item)
         elif self._context is None:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from fixserve import RequestError
+from fixserve.errors import RequestError
 
 # Far above any tool schema, and far below the depth at which Python gives up on copying it.
 _MAX_DEPTH = 128
@@ -19,7 +19,8 @@ def parse_body(data: bytes) -> dict[str, Any]:
         raise RequestError(None, message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError(None, "The body must be a JSON object.", code="invalid_json")
-    _check_depth(body)
+    if data.count(b"{") + data.count(b"[") > _MAX_DEPTH:
+        _check_depth(body)
     return body
 
 

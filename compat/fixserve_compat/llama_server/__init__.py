@@ -1,0 +1,1 @@
+"""Builds, models and cases for llama.cpp's native server."""

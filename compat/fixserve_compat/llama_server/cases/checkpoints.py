@@ -1,0 +1,77 @@
+"""Chats on models whose state cannot be rolled back."""
+
+import re
+from collections.abc import Iterator
+
+from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.chats import ALLOWANCE, Messages, scenes
+from fixserve_compat.llama_server.serving import is_whole, said, serve
+
+FIX = "llama-server.checkpoint-rescue"
+# The server keeps no two checkpoints within 64 tokens, so the messages are longer than that.
+SCENES = scenes(system=200, size=70)
+
+
+def _computed_so_far(server: LiveServer) -> int:
+    """By the server's own count, which takes in whatever the gateway sends."""
+    metrics = server.get("/metrics").events[0]
+    return int(float(re.findall(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.MULTILINE)[0]))
+
+
+def _ask(server: LiveServer, messages: Messages, route: str, **settings: object) -> Reply:
+    body = {"messages": messages, "max_tokens": 4, "temperature": 0, **settings}
+    if route == "/v1/messages":
+        results = [
+            {"type": "tool_result", "tool_use_id": "call", "content": m["content"]}
+            for m in messages
+        ]
+        turns = [
+            {"role": "user", "content": [result]} if message["role"] == "tool" else message
+            for message, result in zip(messages, results, strict=True)
+        ]
+        body |= {"system": messages[0]["content"], "messages": turns[1:]}
+    return server.post(route, body)
+
+
+def _play(server: LiveServer, route: str) -> Iterator[tuple[Reply, int]]:
+    for _, messages in SCENES:
+        before = _computed_so_far(server)
+        reply = _ask(server, messages, route)
+        yield reply, _computed_so_far(server) - before
+
+
+def _chat(lab: Lab, kind: str, slots: int, route: str = "/v1/chat/completions") -> Evidence:
+    flags = ("--metrics", "-np", slots, "-kvu")
+    with serve(lab, *flags, context=8192) as dense:
+        floors = [computed for _, computed in _play(dense, route)]
+    with serve(lab, *flags, kind=kind, context=8192) as server:
+        played = list(_play(server, route))
+        for (name, messages), (reply, computed), floor in zip(SCENES, played, floors, strict=True):
+            seen = f"computed {computed} where a dense model computes {floor}"
+            yield Check(f"{name}: little is computed", computed <= floor + ALLOWANCE, seen)
+            if name.startswith(("edit", "new", "back to the second")):
+                cold = _ask(server, messages, "/v1/chat/completions", cache_prompt=False)
+                holds = is_whole(reply) and said(reply) == said(cold)
+                yield Check(f"{name}: the cold run's text", holds, f"{said(reply)!r} and {cold}")
+
+
+def hybrid_chat(lab: Lab) -> Evidence:
+    """Resume, edit, start anew and switch between chats, on Qwen3.5's architecture in one slot."""
+    return _chat(lab, "deltanet", 1)
+
+
+def hybrid_chat_in_four_slots(lab: Lab) -> Evidence:
+    """The same on LFM2's architecture, in four slots and through Anthropic's API."""
+    return _chat(lab, "hybrid", 4, "/v1/messages")
+
+
+def sliding_window_chat(lab: Lab) -> Evidence:
+    """The same on Gemma's architecture, in four slots."""
+    return _chat(lab, "sliding", 4)
+
+
+CASES = [
+    Case(FIX, hybrid_chat),
+    Case(FIX, hybrid_chat_in_four_slots),
+    Case(FIX, sliding_window_chat),
+]

@@ -1,0 +1,111 @@
+"""Requests that overfill the KV cache together, and output that is not UTF-8."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.killing import restarts
+from fixserve_compat.llama_server.serving import GREEDY_WORDS, draft_flags, is_whole, said, serve
+from fixserve_compat.workloads import words
+
+FIX = "llama-server.graceful-decode"
+SHARED_POOL = ("-np", 4, "-kvu")
+LONE_BYTE = "117"
+
+
+def _together(server: LiveServer, label: str, clients: int = 4, **settings: Any) -> Evidence:
+    def ask(number: int) -> Reply:
+        body = {"prompt": words(61, number).split(" ", 1)[1] + " fig", "ignore_eos": True}
+        return server.post("/completion", body | GREEDY_WORDS | settings)
+
+    with ThreadPoolExecutor(clients) as pool:
+        replies = list(pool.map(ask, range(clients)))
+    for number, reply in enumerate(replies):
+        holds = is_whole(reply) and said(reply) == said(ask(number))
+        seen = f"{reply}; {len(said(reply).split())} words"
+        yield Check(f"{label}: request {number} gets the reply that it gets alone", holds, seen)
+    yield Check.equal(f"{label}: restarts", restarts(server), 0)
+
+
+def full_cache(lab: Lab) -> Evidence:
+    """Four requests of 61 + 300 tokens share a pool of 512."""
+    for kind in ("dense", "deltanet"):
+        with serve(lab, *SHARED_POOL, kind=kind, context=512) as server:
+            yield from _together(server, kind, n_predict=300)
+
+
+def full_cache_with_a_draft(lab: Lab) -> Evidence:
+    """The same with a draft of three tokens, which a failed decode splits across two batches."""
+    for kind in ("dense", "deltanet"):
+        with serve(lab, *SHARED_POOL, *draft_flags(lab, kind, 3), kind=kind, context=512) as server:
+            yield from _together(server, kind, n_predict=300, logit_bias={})
+
+
+def requests_without_a_limit(lab: Lab) -> Evidence:
+    """Three requests each go on to the end of the context, streamed and not."""
+    with serve(lab, *SHARED_POOL, context=512) as server:
+        yield from _together(server, "streamed", 3, stream=True)
+        yield from _together(server, "not streamed", 3)
+
+
+def short_request_beside_an_endless_one(lab: Lab) -> Evidence:
+    """A request with no max_tokens must not keep the others waiting."""
+    with serve(lab, *SHARED_POOL, context=2048) as server, ThreadPoolExecutor() as pool:
+        begun, endless = threading.Event(), {"prompt": "apple", "ignore_eos": True, **GREEDY_WORDS}
+        long = pool.submit(server.post, "/completion", endless | {"stream": True}, begun.set)
+        begun.wait(server.timeout)
+        short = server.complete("banana", stop=[" "], **GREEDY_WORDS)
+        yield Check("it ends while the other runs", short.ok and not long.done(), str(short))
+        assert server.process is not None
+        server.process.kill()
+
+
+def draft_at_the_end_of_the_context(lab: Lab) -> Evidence:
+    """One slot with a draft of eight runs up to the end of its context."""
+    with serve(lab, "-np", 1, *draft_flags(lab, "dense", 8), context=256) as server:
+        reply = server.complete(words(200), ignore_eos=True, **GREEDY_WORDS)
+        yield Check("it ends cleanly", reply.ok, str(reply))
+        yield Check("the draft has room", reply.usage["total_tokens"] + 8 <= 256, str(reply.usage))
+        for size in (252, 300):
+            reply = server.complete(words(size), **GREEDY_WORDS)
+            told = reply.status == 400 and all(
+                str(n) in reply.error["message"] for n in (size, 256)
+            )
+            yield Check(f"a prompt of {size} gets 400 with the numbers", told, str(reply))
+
+
+def lone_byte(lab: Lab) -> Evidence:
+    """The model writes bytes that are not UTF-8, among words."""
+    biases = GREEDY_WORDS["logit_bias"] | {LONE_BYTE: 31}
+    settings = {"logit_bias": biases, "seed": 5, "temperature": 1, "max_tokens": 24}
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    routes: dict[str, dict[str, Any]] = {
+        "/completion": {"prompt": "Hi"},
+        "/v1/completions": {"prompt": "Hi"},
+        "/v1/chat/completions": chat,
+    }
+    with serve(lab, "--seed", 5) as server:
+        for route, body in routes.items():
+            replies = [server.post(route, body | settings | {"stream": s}) for s in (False, True)]
+            text = said(replies[0])
+            counts = (text.count("\ufffd"), text.count(" "))
+            holds = all(map(is_whole, replies)) and min(counts) > 0 and sum(counts) == 24
+            yield Check(f"{route}: all 24 tokens, with U+FFFD", holds, f"{replies[0]} {text!r}")
+            yield Check.equal(f"{route}: the same in a stream", said(replies[1]), text)
+        # This route takes no bias, but a random model soon writes such a byte by chance.
+        body = chat | {"max_tokens": 500, "temperature": 5, "top_k": 1000}
+        replies = [server.post("/v1/messages", body | {"stream": s}) for s in (False, True)]
+        holds = all(is_whole(reply) and "\ufffd" in said(reply) for reply in replies)
+        yield Check("/v1/messages: U+FFFD", holds, f"{replies[0]}; {replies[1]}")
+        yield Check("/v1/messages: the same in a stream", said(replies[1]) == said(replies[0]))
+
+
+CASES = [
+    Case(FIX, full_cache),
+    Case(FIX, full_cache_with_a_draft),
+    Case(FIX, requests_without_a_limit),
+    Case(FIX, short_request_beside_an_endless_one),
+    Case(FIX, draft_at_the_end_of_the_context),
+    Case(FIX, lone_byte),
+]

@@ -1,0 +1,131 @@
+"""Grammars and schemas that the server drops or fails on."""
+
+import json
+import re
+from typing import Any
+
+from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.llama_server.serving import CALL_AT_ONCE, TOOLS_FLAGS, serve, token_id
+
+FIX = "llama-server.grammar-guard"
+ASK = [{"role": "user", "content": "Go"}]
+# One token of 32 letters, so that a long string takes few steps.
+DASHES = "-" * 32
+
+
+def grammar_that_does_not_parse(lab: Lab) -> Evidence:
+    """Slips of syntax, a missing rule, left recursion, and a token that the model lacks."""
+    slips = [
+        "root ::= (",
+        'rot ::= "a"',
+        "root ::= other",
+        'root ::= root "a"',
+        "root ::= <no such>",
+    ]
+    with serve(lab) as server:
+        for grammar in slips:
+            reply = server.complete("Go", grammar=grammar, max_tokens=2)
+            yield Check(f"{grammar} gets 400", reply.status == 400, str(reply))
+
+
+def large_bound(lab: Lab) -> Evidence:
+    """Bounds of 2000 and more, alone and as the product of two."""
+    grammars = {
+        'root ::= "-"{0,2100} "a"': 2100,
+        'root ::= "-"{2500} "a"': 2500,
+        'root ::= ("-"{0,700}){3} "a"': 2100,
+        'root ::= "-"{0,100000} "a"': 3200,
+    }
+    with serve(lab) as server:
+        biases = {token_id(server, DASHES): 60, token_id(server, "-"): 30}
+        for grammar, length in grammars.items():
+            reply = server.complete("Go", grammar=grammar, max_tokens=100, logit_bias=biases)
+            found = re.fullmatch("(-*)a?", reply.text)
+            yield Check.equal(f"{grammar} allows this many", found and len(found[1]), length)
+
+
+def _as_json(server: LiveServer, schema: Any, biases: dict[str, int], **settings: Any) -> Reply:
+    wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    biases = {token_id(server, text): bias for text, bias in biases.items()}
+    body = {"max_tokens": 150, "temperature": 0, "logit_bias": biases, **settings}
+    return server.chat(ASK, response_format=wanted, **body)
+
+
+def _holding(value: Any) -> dict[str, Any]:
+    properties = {"properties": {"a": value}, "required": ["a"], "additionalProperties": False}
+    return {"type": "object", **properties}
+
+
+def large_bounds_in_a_schema(lab: Lab) -> Evidence:
+    """A string's length and a pattern's bound, deep in a schema, are enforced exactly."""
+    strings = {
+        "maxLength": {"type": "string", "maxLength": 2100},
+        "minLength and maxLength": {"type": "string", "minLength": 2100, "maxLength": 2100},
+        "pattern": {"type": "string", "pattern": "^[-]{0,2100}$"},
+    }
+    with serve(lab) as server:
+        for name, string in strings.items():
+            listed = {"type": "array", "items": {"$ref": "#/$defs/s"}, "minItems": 1, "maxItems": 1}
+            schema = _holding(listed) | {"$defs": {"s": string}}
+            reply = _as_json(
+                server, schema, {DASHES: 90, "-": 60, '"': 30, "{": 30, "]": 30, "}": 30}
+            )
+            length = len(re.findall("-", reply.text)) if reply.ok else str(reply)
+            yield Check.equal(f"{name} of 2100 gives a string this long", length, 2100)
+
+
+def bound_that_is_relaxed(lab: Lab) -> Evidence:
+    """An array's bound cannot be rewritten, so the reply is checked against it."""
+    short = {"]": 60, "}": 60, "{": 60, '"': 30}
+    with serve(lab) as server:
+        reply = _as_json(
+            server,
+            _holding({"type": "array", "items": {"type": "null"}, "maxItems": 100_000}),
+            short,
+        )
+        yield Check(
+            "a reply within it is delivered",
+            reply.ok and "[]" in "".join(reply.text.split()),
+            str(reply),
+        )
+        for stream in (False, True):
+            schema = _holding({"type": "array", "items": {"type": "null"}, "minItems": 2500})
+            reply = _as_json(server, schema, short, stream=stream)
+            told = "minItems" in str(reply.error) and not any(
+                c["finish_reason"] for c in reply.choices
+            )
+            yield Check(f"a violation is reported (stream: {stream})", told, str(reply))
+
+
+def large_bound_in_a_tool(lab: Lab) -> Evidence:
+    """A tool with a long string, as coding agents have. Then a call that breaks its bound."""
+    with serve(lab, *TOOLS_FLAGS) as server:
+
+        def call(string: dict[str, Any], biases: dict[str, int]) -> Reply:
+            function = {"name": "write", "parameters": _holding({"type": "string", **string})}
+            weights = {token_id(server, text): bias for text, bias in biases.items()}
+            tools = [{"type": "function", "function": function}]
+            settings = {
+                "tool_choice": "required",
+                "parallel_tool_calls": False,
+                "max_tokens": 80,
+                "temperature": 0,
+            }
+            return server.chat(ASK, tools=tools, logit_bias=weights, **settings)
+
+        short = CALL_AT_ONCE
+        reply = call({"maxLength": 100_000}, short)
+        calls = reply.choices[0]["message"].get("tool_calls", ()) if reply.ok else ()
+        arguments = [json.loads(made["function"]["arguments"]) for made in calls]
+        yield Check("the call is made", arguments == [{"a": ""}], f"{reply} {arguments}")
+        reply = call({"minLength": 2500}, short)
+        yield Check("a violation is reported", "minLength" in str(reply.error), str(reply))
+
+
+CASES = [
+    Case(FIX, grammar_that_does_not_parse),
+    Case(FIX, large_bound),
+    Case(FIX, large_bounds_in_a_schema),
+    Case(FIX, bound_that_is_relaxed),
+    Case(FIX, large_bound_in_a_tool),
+]

@@ -1,0 +1,40 @@
+"""How the gateway runs llama-cpp-python's server."""
+
+from typing import Any
+
+from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
+from fixserve.interpreter import ask
+
+_NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile")
+# In the server's Python, which has PyYAML. A file that does not load is for the server to report.
+_READ_CONFIG = """
+try:
+    with open(sys.argv[1], "rb") as file:
+        is_yaml = sys.argv[1].endswith((".yaml", ".yml"))
+        config = __import__("yaml").safe_load(file) if is_yaml else json.load(file)
+    answer = {name: config[name] for name in sys.argv[2:] if name in config}
+except Exception:
+    answer = {}
+"""
+
+
+class LlamaCpp(Backend):
+    default_host = "localhost"
+    default_port = 8000
+
+    def address(self) -> Address:
+        """HOST and PORT beat everything else, and a config file takes the place of all flags."""
+        given: dict[str, Any] = self.options(*_NAMES, "config_file")
+        if config := self.variables.get("CONFIG_FILE", given.get("config_file")):
+            given = ask(self.program[0], _READ_CONFIG, config, *_NAMES)
+        given = {k.lower(): v for k, v in self.variables.items() if k.lower() in _NAMES} | given
+        host = self.variables.get("HOST", given.get("host", self.default_host))
+        port = port_number(self.variables.get("PORT", given.get("port", self.default_port)))
+        certificate = given.get("ssl_certfile")
+        return Address(
+            [host], port, (certificate, given.get("ssl_keyfile")) if certificate else None
+        )
+
+    def command(self, port: int) -> tuple[list[str], dict[str, str]]:
+        private = {"HOST": LOOPBACK, "PORT": str(port)}
+        return [*self.program, *self.arguments], self.variables | private

@@ -1,0 +1,1 @@
+"""Fixes for llama.cpp's native server. All of them run in the gateway."""

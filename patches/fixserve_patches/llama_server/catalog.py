@@ -1,0 +1,52 @@
+"""The server and its fixes. Only the gateway imports the modules that they name."""
+
+from fixserve import Fix, Server
+from fixserve_patches.supervision import supervision
+
+NAME = "llama-server"
+_HERE = __name__.rpartition(".")[0]
+
+SERVER = Server(
+    name=NAME,
+    program="llama-server",
+    backend=f"{_HERE}.backend:LlamaServer",
+    oldest="8646",
+    newest_tested="1!1.0.0",
+)
+
+
+def _issue(number: int) -> str:
+    return f"https://github.com/ggml-org/llama.cpp/issues/{number}"
+
+
+# Earlier layers are outermost: a suspect gets the server to itself before it claims any of the
+# KV pool, and checkpoints are made within that claim.
+FIXES = (
+    Fix(
+        id=f"{NAME}.grammar-guard",
+        symptom="A bound of 2000 or more, or a slip in a grammar, gives unconstrained text or 500.",
+        remedy=(
+            "Rewrites bounds up to 100,000 exactly where that is possible, and elsewhere checks "
+            "the reply against the original schema. A grammar that does not parse gets 400."
+        ),
+        links=(_issue(27087),),
+        layers=(f"{_HERE}.grammar_guard:GrammarGuard",),
+    ),
+    supervision(NAME, streams="A stream goes on where it stopped."),
+    Fix(
+        id=f"{NAME}.graceful-decode",
+        symptom="Requests that overfill the KV cache together all fail, or abort the server.",
+        remedy=(
+            "Counts tokens against the shared pool, with room for the draft, and queues or "
+            "pauses requests. Delivers a reply that holds an invalid byte, with U+FFFD for it."
+        ),
+        layers=(f"{_HERE}.lone_bytes:LoneBytes", f"{_HERE}.kv_guard:KvGuard"),
+    ),
+    Fix(
+        id=f"{NAME}.checkpoint-rescue",
+        symptom="Hybrid and sliding-window models read the whole prompt again after an edit.",
+        remedy="Sends a new prompt turn by turn, so that the server keeps a checkpoint at each.",
+        links=(_issue(22746),),
+        layers=(f"{_HERE}.checkpoint_rescue:CheckpointRescue",),
+    ),
+)

@@ -1,0 +1,118 @@
+"""Has the server read a new prompt turn by turn. It keeps a checkpoint near each end."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
+
+from fixserve import record
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.child import Child
+from fixserve.gateway.exchange import Call, Head, Relay, Sink
+from fixserve.gateway.link import Link
+from fixserve_patches.checkpoints.tokens import pack, prefix
+from fixserve_patches.checkpoints.turns import Message, Turns
+from fixserve_patches.llama_server import usage
+from fixserve_patches.llama_server.continuation import choices_of
+from fixserve_patches.llama_server.dialects import DIALECTS
+from fixserve_patches.llama_server.priming_plan import SPACING, Planner
+from fixserve_patches.llama_server.prompts import Reader, prompt_of
+from fixserve_patches.llama_server.setup import Setup, setup_of
+
+T = TypeVar("T")
+
+# What decides the state, or the slot that holds it.
+_ALSO_FOR_A_PREFIX = ("id_slot", "lora")
+_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
+_ANSWER_SECONDS = 600
+# A prefix's one token is thrown away, so it had better be cheap and a whole character.
+_ONLY_READ = {
+    "n_predict": 0,
+    "temperature": 0,
+    "samplers": ["top_k"],
+    "top_k": 1,
+    "logit_bias": [["a", 1000]],
+    "grammar": "",
+    "response_fields": ["timings"],
+}
+
+
+class _TrueCounts(Sink):
+    def __init__(self, onward: Sink, primed: int) -> None:
+        super().__init__(onward)
+        self._primed = primed
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        await self.onward.whole(head, usage.after_priming(data, self._primed))
+
+    async def event(self, data: bytes) -> None:
+        await self.onward.event(usage.after_priming(data, self._primed))
+
+
+class CheckpointRescue(Layer):
+    per_attempt = True
+    # Later builds thin a full list of checkpoints out to one in 8192 tokens.
+    variables: ClassVar[Mapping[str, str]] = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "64"}
+
+    def __init__(self, link: Link, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        self._planners: WeakKeyDictionary[Child, Planner] = WeakKeyDictionary()
+        self._turns: Turns | None = None
+        self._loop = asyncio.get_running_loop()
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        cached = call.body.get("cache_prompt") is not False
+        if call.route in DIALECTS and cached and choices_of(call.body) == 1:
+            setup = await setup_of(self.link, call)
+            if setup.checkpoints > 0 and (primed := await self._prime(call, setup)):
+                sink = _TrueCounts(sink, primed)
+        await onward(call, sink)
+
+    async def _prime(self, call: Call, setup: Setup) -> int:
+        """Returns how many tokens that computed."""
+        child, prompt = await self.link.keeper.ready(), await prompt_of(self.link, call)
+        if len(prompt.tokens) < SPACING or prompt.size >= setup.context:
+            return 0
+        packed, reader = pack(prompt.tokens), Reader(self.link, call)
+        planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
+        plan = planner.plan(packed, *await self._read_turns(call, packed))
+        options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
+        held, computed = list(plan.kept), 0
+        for stop in plan.stops:
+            part = {"prompt": prompt.tokens[:stop], **_ONLY_READ, **options}
+            if not (timings := (await reader.ask("/completion", part)).get("timings")):
+                break
+            held = [at for at in held if at <= timings["cache_n"] + SPACING] + [stop]
+            computed += timings["prompt_n"]
+        planner.remember(packed, held)
+        if computed:
+            record(self.fix_id, "repaired", f"made checkpoints at {len(plan.stops)} turns")
+        return computed
+
+    async def _read_turns(self, call: Call, prompt: bytes) -> tuple[list[int], int | None]:
+        """The turn boundaries, and the end of the system prompt."""
+        self._reader = reader = Reader(self.link, call, blame=False)
+        if (turns := self._turns) is None:
+            child = await self.link.keeper.ready()
+            turns = await asyncio.to_thread(Turns, self._render, self._tokenize)
+            self._turns = None if child.ended.done() else turns
+        boundaries, dialect = turns.boundaries(prompt), DIALECTS[call.route]
+        if not dialect.is_chat:
+            return boundaries, None
+        chat = dialect.as_chat(call.body)
+        options = {name: chat[name] for name in _TEMPLATE_OPTIONS if name in chat}
+        # The policy tokenizes without the tokens that the model wants before a prompt.
+        lead = len(await reader.tokenize("", whole=True))
+        rest = prompt[len(prefix(prompt, lead)) :]
+        end = await asyncio.to_thread(turns.system_end, rest, chat["messages"], options)
+        return boundaries, end and end + lead
+
+    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+        return self._wait_for(self._reader.render({"messages": messages, **options})) or ""
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self._wait_for(self._reader.tokenize(text, whole=False))
+
+    def _wait_for(self, question: Coroutine[Any, Any, T]) -> T:
+        """The shared policy asks without awaiting, so it runs in a thread."""
+        return asyncio.run_coroutine_threadsafe(question, self._loop).result(_ANSWER_SECONDS)

@@ -1,0 +1,71 @@
+"""Builds the request that goes on from the text that a client already has."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fixserve.gateway.exchange import Call
+from fixserve.gateway.link import Link
+from fixserve_patches.llama_server.dialects import DIALECTS, Part
+from fixserve_patches.llama_server.prompts import Reader
+from fixserve_patches.llama_server.setup import setup_of
+
+_CONSTRAINTS = ("grammar", "json_schema", "response_format")
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """`same_tokens` says whether the text reads back as the very tokens that were generated."""
+
+    call: Call
+    tokens: int
+    same_tokens: bool
+
+
+def choices_of(body: Mapping[str, Any]) -> int:
+    """How many slots a request takes."""
+    prompt = body.get("prompt")
+    several = isinstance(prompt, list) and not any(type(item) is int for item in prompt)
+    copies = body.get("n_cmpl", body.get("n"))
+    return max(len(body["prompt"]) if several else 1, 1) * (
+        max(copies, 1) if type(copies) is int else 1
+    )
+
+
+async def continuation(link: Link, call: Call, said: Sequence[Part]) -> Continuation | None:
+    """None where the server has no way to go on: in a grammar or a tool call, for one."""
+    body, dialect, reader = call.body, DIALECTS[call.route], Reader(link, call, blame=False)
+    forced = body.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
+    if forced or choices_of(body) > 1 or any(body.get(name) for name in _CONSTRAINTS):
+        return None
+    setup = await setup_of(link, call)
+    if setup.has_grammar or not said or any(p.kind not in ("content", "reasoning") for p in said):
+        return None
+    if (before := await reader.source(body)) is None:
+        return None
+    reasoning, content = (
+        "".join(p.text for p in said if p.kind == k) for k in ("reasoning", "content")
+    )
+    if dialect.is_chat:
+        continued = dialect.prefilled(body, reasoning, content)
+        after = await reader.source(continued) if continued else None
+        # The template must add the text to the prompt as it stands, and do nothing else.
+        adds = isinstance(after, str) and after.startswith(str(before)) and reasoning in after
+        if continued is None or not adds or not str(after).endswith(content or reasoning):
+            return None
+    else:
+        after = before + content if isinstance(before, str) else [*before, content]
+        continued = {**body, "prompt": after}
+    start = len(await reader.tokenize(before, whole=True))
+    pieces = [
+        token["piece"] for token in await reader.tokenize(after, whole=True, with_pieces=True)
+    ]
+    same_tokens = pieces[start:] == [part.text for part in said]
+    limit = dialect.limit(body)
+    if (limit := setup.token_limit if limit is None else limit) is not None:
+        if limit <= len(said):
+            return None
+        continued = dialect.limited(continued, limit - len(said))
+    if not start or len(pieces) >= (setup.context or float("inf")) - 1:
+        return None
+    return Continuation(call.with_body(continued), len(said), same_tokens)

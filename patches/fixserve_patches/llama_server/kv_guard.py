@@ -1,0 +1,216 @@
+"""Requests that each fit the context all complete, however many arrive together."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fixserve import record
+from fixserve.events import refusal
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.exchange import Call, Head, InterruptedCallError, Relay, Sink
+from fixserve.gateway.link import Link
+from fixserve_patches.llama_server import usage
+from fixserve_patches.llama_server.continuation import choices_of
+from fixserve_patches.llama_server.dialects import DIALECTS
+from fixserve_patches.llama_server.kv_pool import SHORT_REPLY, Claim, Pool
+from fixserve_patches.llama_server.prompts import prompt_of, upper_bound
+from fixserve_patches.llama_server.setup import Setup, setup_of
+
+_OVERFLOW = b'"message":"Context size has been exceeded'
+_USES_THE_CACHE = ("embedding", "rerank", "audio")
+_ALONE, _FLOOR = "kv alone", "kv floor"
+
+
+@dataclass(eq=False)
+class _Entry:
+    call: Call
+    claim: Claim
+    counted: bool = False
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    task: "asyncio.Future[None] | None" = None
+
+
+class _Watch(Sink):
+    def __init__(
+        self, onward: Sink, entry: _Entry, fix_id: str, on_token: Callable[[], None]
+    ) -> None:
+        super().__init__(onward)
+        self._notes, self._claim = entry.call.errand.notes, entry.claim
+        self._fix_id = fix_id
+        self._on_token = on_token
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        self._check_overflow(data)
+        cap = self._claim.cap
+        capped = cap is not None and cap < self._claim.limit
+        # A reply that was cut in a tool call may come as an error.
+        if cap and capped and (head.status == 500 or (usage.generated(data) or 0) >= cap):
+            self._notes[_FLOOR] = 4 * cap
+            record(self._fix_id, "retried", f"a reply outgrew its share of {cap} tokens")
+            raise InterruptedCallError("the KV cache was too full")
+        await self.onward.whole(head, data)
+
+    async def event(self, data: bytes) -> None:
+        self._check_overflow(data)
+        await self.onward.event(data)
+        self._on_token()
+
+    def _check_overflow(self, data: bytes) -> None:
+        if _OVERFLOW in data[:200] and not self._claim.alone:
+            self._notes[_ALONE] = True
+            record(self._fix_id, "retried", "a request alone, after the KV cache overflowed")
+            raise InterruptedCallError("the KV cache overflowed")
+
+
+class KvGuard(Layer):
+    per_attempt = True
+
+    def __init__(self, link: Link, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        self._pool = Pool(0, 1)
+        self._entries: dict[Claim, _Entry] = {}
+        self._changed = asyncio.Event()
+        self._admitting = asyncio.ensure_future(self._keep_admitting())
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        if call.route not in DIALECTS and not any(name in call.route for name in _USES_THE_CACHE):
+            await onward(call, sink)
+            return
+        setup = await setup_of(self.link, call)
+        if setup.draft and call.route in DIALECTS:
+            call = await self._clear_of_the_end(call, setup)
+        if not setup.pool or (call.route not in DIALECTS and not self._entries):
+            await onward(call, sink)
+            return
+        if not self._entries:
+            self._pool = Pool(setup.pool, setup.slots)
+        entry = _Entry(call, self._claim(call, setup))
+        claim, self._entries[entry.claim] = entry.claim, entry
+        try:
+            first = len(self._entries) == len(self._pool.running) + 1
+            safe = not self._pool.running or self._pool.can_never_overflow(claim)
+            if not (first and safe and self._pool.admit(claim)):
+                self._changed.set()
+                await entry.admitted.wait()
+            await self._run(entry, sink, onward)
+        finally:
+            del self._entries[claim]
+            self._release(claim)
+
+    async def _clear_of_the_end(self, call: Call, setup: Setup) -> Call:
+        dialect = DIALECTS[call.route]
+        limit = _limit(call, setup)
+        if not setup.context or upper_bound(call) + limit + setup.draft < setup.context:
+            return call
+        prompt = await prompt_of(self.link, call)
+        room = setup.context - prompt.size - setup.draft - 1
+        if not prompt.exact or setup.shifts_context or limit <= room:
+            return call
+        if room < 1:
+            message = (
+                f"The prompt has {prompt.size} tokens and the draft needs {setup.draft} more, but "
+                f"the context holds {setup.context}. Shorten the prompt, or raise --ctx-size."
+            )
+            param = "messages" if dialect.is_chat else "prompt"
+            raise refusal(self.fix_id, param, message, code="context_length_exceeded")
+        return call.with_body(dialect.limited(call.body, room))
+
+    def _claim(self, call: Call, setup: Setup) -> Claim:
+        limit, notes = _limit(call, setup), call.errand.notes
+        slots = choices_of(call.body)
+        streams = bool(call.body.get("stream"))
+        short = limit <= SHORT_REPLY and limit < setup.context
+        return Claim(
+            call.errand.number,
+            min(upper_bound(call), setup.context),
+            limit,
+            streams,
+            draft=setup.draft,
+            slots=slots,
+            # With response_fields, a reply may not show that a cap has cut it.
+            whole=short or slots > 1 or (not streams and "response_fields" in call.body),
+            alone=notes.get(_ALONE, False),
+            floor=notes.get(_FLOOR, 0),
+        )
+
+    async def _run(self, entry: _Entry, sink: Sink, onward: Relay) -> None:
+        call, claim = entry.call, entry.claim
+        if claim.cap is not None and claim.cap < claim.limit:
+            call = call.with_body(DIALECTS[call.route].limited(call.body, claim.cap))
+        watch = _Watch(sink, entry, self.fix_id, lambda: self._advance(claim))
+        entry.task = task = asyncio.ensure_future(onward(call, watch))
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if task.cancelled() and claim not in self._pool.running:
+            raise InterruptedCallError("it was paused for lack of KV cache")
+        task.result()
+
+    def _advance(self, claim: Claim) -> None:
+        if claim not in self._pool.running or (paused := self._pool.advance(claim)) is None:
+            return
+        entry = self._entries[paused]
+        if not all(self._entries[running].counted for running in self._pool.running):
+            self._changed.set()  # the estimates are generous
+        elif entry.task is not None:
+            record(self.fix_id, "retried", "paused a stream until the KV cache has room")
+            entry.call.errand.notes[_FLOOR] = int(paused.generated) + 2 * self._pool.margin
+            entry.task.cancel()
+            self._release(paused)
+
+    def _release(self, claim: Claim) -> None:
+        if claim in self._pool.running:
+            self._pool.running.remove(claim)
+        self._changed.set()
+
+    async def _keep_admitting(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            while len(self._entries) > 1 and (entry := self._next_to_measure()):
+                await self._count(entry)
+            if self._waiting():
+                await self._observe()
+            for claim in self._waiting():
+                known = self._entries[claim].counted or not self._pool.running
+                if not (known and self._pool.admit(claim)):
+                    break
+                self._entries[claim].admitted.set()
+
+    def _waiting(self) -> list[Claim]:
+        waiting = (claim for claim in self._entries if claim not in self._pool.running)
+        fresh = (claim for claim in waiting if self._entries[claim].task is None)
+        return sorted(fresh, key=lambda claim: claim.number)
+
+    def _next_to_measure(self) -> _Entry | None:
+        claims = (*self._pool.running, *self._waiting()[: self._pool.slots])
+        return next((self._entries[c] for c in claims if not self._entries[c].counted), None)
+
+    async def _count(self, entry: _Entry) -> None:
+        claim, setup = entry.claim, await setup_of(self.link, entry.call)
+        if entry.call.route in DIALECTS:
+            claim.prompt = (await prompt_of(self.link, entry.call, blame=False)).size
+        if claim.prompt >= setup.context:  # the server refuses it at once, or it needs everything
+            claim.prompt = setup.context
+        claim.limit = min(claim.limit, setup.context - claim.prompt)
+        entry.counted = True
+
+    async def _observe(self) -> None:
+        """Find out how far the request has got that started alone and sends no events."""
+        for claim in [claim for claim in self._pool.running if claim.unseen]:
+            if self._pool.can_never_overflow(*self._waiting()[:1]):
+                return
+            slots = await self.link.look("/slots", self._entries[claim].call.headers)
+            if not isinstance(slots, list):
+                claim.whole = True
+                return
+            busy = (slot.get("next_token") or [{}] for slot in slots if slot.get("is_processing"))
+            claim.generated = max((state[0].get("n_decoded", 0) for state in busy), default=0)
+
+
+def _limit(call: Call, setup: Setup) -> int:
+    if call.route not in DIALECTS:
+        return 0
+    own = DIALECTS[call.route].limit(call.body)
+    return next(limit for limit in (own, setup.token_limit, setup.context) if limit is not None)

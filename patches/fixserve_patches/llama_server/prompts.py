@@ -1,0 +1,101 @@
+"""The tokens of a request's prompt, from the server's own template and tokenizer."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from fixserve.gateway.exchange import Call
+from fixserve.gateway.link import Link
+from fixserve_patches.llama_server.dialects import DIALECTS
+from fixserve_patches.llama_server.setup import setup_of
+
+# Only the server knows what an image takes. Where this is too little, the request runs again alone.
+_TOKENS_OF_A_PICTURE = 1024
+_PICTURE = re.compile(rb'"type": ?"(?:image|image_url|input_image|input_audio)"')
+_MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`tokens` are those that the prompt is known to begin with. `size` may be an estimate."""
+
+    tokens: list[int]
+    size: int
+
+    @property
+    def exact(self) -> bool:
+        return 0 < self.size == len(self.tokens)
+
+
+class Reader:
+    """With `blame`, a crash of the server over one of these questions counts against `call`."""
+
+    def __init__(self, link: Link, call: Call, *, blame: bool = True) -> None:
+        self._link = link
+        self._call = call
+        self._blame = blame
+
+    async def ask(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        if "model" in self._call.body:  # for a server that routes between models
+            body = {**body, "model": self._call.body["model"]}
+        if self._blame:
+            answer = await self._link.ask(self._call, route, body)
+        else:
+            answer = await self._link.look(route, self._call.headers, body)
+        return answer if isinstance(answer, dict) else {}
+
+    async def render(self, chat: Mapping[str, Any]) -> str | None:
+        text: str | None = (await self.ask("/apply-template", chat)).get("prompt")
+        return text
+
+    async def tokenize(self, content: object, *, whole: bool, **options: bool) -> list[Any]:
+        """A `whole` prompt gets the tokens that the model wants before it."""
+        answer = await self.ask("/tokenize", {"content": content, "add_special": whole, **options})
+        return list(answer.get("tokens", ()))
+
+    async def source(self, body: Mapping[str, Any]) -> str | list[Any] | None:
+        """The one prompt of a request, as text or as ids."""
+        dialect = DIALECTS[self._call.route]
+        try:
+            prompt = await self.render(dialect.as_chat(body)) if dialect.is_chat else body["prompt"]
+        except _MALFORMED:  # the server will say how
+            return None
+        is_ids = isinstance(prompt, list) and any(type(item) is int for item in prompt)
+        return (
+            prompt
+            if self._call.route != "/infill" and (isinstance(prompt, str) or is_ids)
+            else None
+        )
+
+
+_known: WeakKeyDictionary[Call, Prompt] = WeakKeyDictionary()
+
+
+def upper_bound(call: Call) -> int:
+    """No token is shorter than a byte, and a template adds at most a few paragraphs."""
+    dialect = DIALECTS.get(call.route)
+    return len(call.data) + (1024 if dialect and dialect.is_chat else 8)
+
+
+async def prompt_of(link: Link, call: Call, *, blame: bool = True) -> Prompt:
+    if call not in _known:
+        _known[call] = await _read(link, call, Reader(link, call, blame=blame))
+    return _known[call]
+
+
+async def _read(link: Link, call: Call, reader: Reader) -> Prompt:
+    if (source := await reader.source(call.body)) is None:
+        return Prompt([], len(call.data) // 2)
+    pictures = len(_PICTURE.findall(call.data))
+    tokens = await reader.tokenize(source, whole=True)
+    size = len(tokens) + pictures * _TOKENS_OF_A_PICTURE
+    if route := DIALECTS[call.route].counted_at:  # to see that it was converted as the server does
+        counted = (await reader.ask(route, call.body)).get("input_tokens", 0)
+        if counted != len(tokens):
+            return Prompt([], max(size, counted))
+    if pictures and isinstance(source, str):
+        before, marker, _ = source.partition((await setup_of(link, call)).media_marker)
+        tokens = await reader.tokenize(before, whole=True) if marker else []
+    return Prompt(tokens, size)

@@ -1,0 +1,34 @@
+"""Tells the version of a llama-server binary.
+
+Builds were numbered, and later ones have a release number. Those get the epoch `1!`, so that
+1!1.0.0 comes after 9222.
+"""
+
+import re
+import subprocess
+from pathlib import Path
+
+# A build from an archive or a shallow clone calls itself 0 or 1.
+_FIRST_REAL_NUMBER = 1000
+
+
+def output_of(binary: str, flag: str) -> str:
+    try:
+        done = subprocess.run(
+            [binary, flag], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return (done.stdout + done.stderr).decode(errors="replace")
+
+
+def version_of(binary: str) -> str | None:
+    found = re.search(r"^version: ([0-9]+(?:\.[0-9]+)*)", output_of(binary, "--version"), re.M)
+    if found and "." in found[1]:
+        return f"1!{found[1]}"
+    if found and int(found[1]) >= _FIRST_REAL_NUMBER:
+        return found[1]
+    for package in Path(binary).resolve().parent.parent.glob("conda-meta/llama.cpp-*.json"):
+        if (number := package.name.split("-")[1]).isdigit():
+            return number
+    return None

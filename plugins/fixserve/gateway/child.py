@@ -1,0 +1,89 @@
+"""One run of the server's process. Neither it nor its own children outlive the gateway."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from fixserve.errors import FixserveError
+from fixserve.gateway.backend import LOOPBACK
+
+# Leads the child's process group, and ends it when the gateway's end of the pipe closes. That
+# happens even on SIGKILL, and needs nothing that only Linux has.
+_WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
+# Stands in `working_on` for a small question: it must be answered, but is never to blame.
+QUESTION = -1
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def private_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def _prepare(group: int) -> None:
+    os.setpgid(0, group)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to the terminal from the background
+
+
+class Child:
+    """`ended` gets its exit status. `working_on` holds the numbers of the requests it has."""
+
+    def __init__(self, command: Sequence[str], variables: Mapping[str, str], port: int) -> None:
+        self.port = port
+        self.working_on: set[int] = set()
+        self.last_worked_on: frozenset[int] = frozenset()
+        self.served = False
+        self.stalled = False
+        self._watchdog = subprocess.Popen(
+            _WATCHDOG, stdin=subprocess.PIPE, preexec_fn=partial(_prepare, 0)
+        )
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                preexec_fn=partial(_prepare, self._watchdog.pid),
+            )
+        except OSError as error:
+            self._watchdog.communicate()
+            raise FixserveError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        self.pid = self._process.pid
+        self.ended = asyncio.ensure_future(self._wait())
+
+    async def _wait(self) -> int:
+        status = await asyncio.to_thread(self._process.wait)
+        self.last_worked_on = frozenset(self.working_on - {QUESTION})
+        self._watchdog.communicate()
+        return status
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        with suppress(psutil.Error):
+            own = psutil.Process(self.pid)
+            for process in (own, *own.children(recursive=True)):
+                total += sum(process.cpu_times()[:2])
+        return total
+
+    @property
+    def killed_from_outside(self) -> bool:
+        """By a person or by the system. No fault in the program itself ends it this way."""
+        status = self.ended.result()
+        return not self.stalled and (status == 0 or -status in _SENT_FROM_OUTSIDE)
+
+    def cause_of_death(self) -> str:
+        if self.stalled:
+            return "the server stopped making progress"
+        if (status := self.ended.result()) < 0:
+            return f"the server was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"the server exited with status {status}"

@@ -1,0 +1,48 @@
+"""The client's end of an exchange."""
+
+import asyncio
+import json
+
+from aiohttp import web
+
+from fixserve.errors import ApiError
+from fixserve.gateway.exchange import Head, Sink
+
+# More than any reply, so that a slow reader holds up neither the child nor other requests.
+_UNREAD_BYTES = 64 * 2**20
+
+
+def error_response(request: web.BaseRequest, error: ApiError) -> web.Response:
+    response = web.json_response(error.body(), status=error.status, dumps=json.dumps)
+    if "Origin" in request.headers:  # or a page could not read why it was refused
+        response.headers["Access-Control-Allow-Origin"] = "*"
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+class Client(Sink):
+    """`response` is None until something has been sent."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        self.response: web.StreamResponse | None = None
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        self.response = web.Response(status=head.status, headers=head.headers, body=data)
+
+    async def begin(self, head: Head) -> None:
+        if self._request.transport is not None:
+            self._request.transport.set_write_buffer_limits(_UNREAD_BYTES)
+        self.response = web.StreamResponse(status=head.status, headers=head.headers)
+        try:
+            await self.response.prepare(self._request)
+        except ConnectionError:
+            raise asyncio.CancelledError from None
+
+    async def event(self, data: bytes) -> None:
+        assert self.response is not None
+        try:
+            await self.response.write(data)
+        except ConnectionError:  # the client's, which must not be taken for the child's
+            raise asyncio.CancelledError from None

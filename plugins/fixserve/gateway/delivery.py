@@ -1,0 +1,65 @@
+"""Joins the attempts at a request into the one reply that its client sees."""
+
+from fixserve.errors import ApiError
+from fixserve.gateway import sse
+from fixserve.gateway.exchange import Call, Head, Relay, Sink
+from fixserve.gateway.exchange import InterruptedCallError as Interrupted
+
+_MAX_FRUITLESS_ATTEMPTS = 30
+
+
+def cannot_resume(why: Exception) -> ApiError:
+    message = f"The reply broke off because {why}, and cannot be resumed. Send the request again."
+    return ApiError(message, status=503, code="reply_interrupted")
+
+
+class Delivery(Sink):
+    """Tries again for as long as the client has got nothing. A subclass may resume a stream."""
+
+    def __init__(self, call: Call, onward: Sink) -> None:
+        super().__init__(onward)
+        self.call = call
+        self.begun = False
+        self.delivered = 0
+
+    async def run(self, relay: Relay) -> None:
+        attempt, fruitless = await self.first_attempt(), 0
+        while True:
+            before = self.delivered
+            try:
+                await relay(attempt, self)
+                await self.finish()
+                return
+            except Interrupted as why:
+                fruitless = fruitless + 1 if self.delivered == before else 0
+                if fruitless >= _MAX_FRUITLESS_ATTEMPTS:
+                    message = f"Gave up after {fruitless} attempts: {why}. See the server's log."
+                    raise ApiError(message, status=503, code="server_unavailable") from None
+                attempt = await self.next_attempt(why)
+
+    async def first_attempt(self) -> Call:
+        return self.call
+
+    async def next_attempt(self, why: Interrupted) -> Call:
+        if self.delivered:
+            raise cannot_resume(why)
+        return self.call
+
+    async def finish(self) -> None:
+        """The attempt ran to its end."""
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        if self.begun:
+            error = sse.json_object(data).get("error")
+            cause = error.get("message") if isinstance(error, dict) else error
+            raise ApiError(str(cause or "The server refused to go on."), status=head.status)
+        await self.onward.whole(head, data)
+
+    async def begin(self, head: Head) -> None:
+        if not self.begun:
+            self.begun = True
+            await self.onward.begin(head)
+
+    async def event(self, data: bytes) -> None:
+        self.delivered += sse.has_data(data)
+        await self.onward.event(data)

@@ -1,0 +1,75 @@
+"""A request on its way to the child, and the sink that its reply comes back through."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Headers = list[tuple[str, str]]
+
+
+@dataclass(eq=False)
+class Errand:
+    """What stays the same over all attempts at a request. Layers keep their state in `notes`."""
+
+    number: int
+    fingerprint: bytes
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`target` is sent to the child. `route` is its path without the server's prefix.
+
+    `body` is `data` parsed, and empty if that is not JSON.
+    """
+
+    errand: Errand
+    target: str
+    route: str
+    headers: Headers
+    data: bytes
+    body: Mapping[str, Any]
+
+    def with_body(self, body: Mapping[str, Any]) -> "Call":
+        return replace(self, body=body, data=json.dumps(body).encode())
+
+    def with_field(self, name: str, value: object) -> "Call":
+        """As `with_body`, but it spares encoding a long prompt again."""
+        body = {**self.body, name: value}
+        if name in self.body or not self.body or not self.data.startswith(b"{"):
+            return self.with_body(body)
+        added = json.dumps({name: value}).encode()[:-1]
+        return replace(self, body=body, data=b"%s,%s" % (added, self.data[1:]))
+
+
+@dataclass(frozen=True)
+class Head:
+    status: int
+    headers: Headers
+
+
+class Sink:
+    """Takes either one `whole` reply, or `begin` and then each server-sent event.
+
+    This one hands everything on. A layer overrides what it needs to see.
+    """
+
+    def __init__(self, onward: "Sink") -> None:
+        self.onward = onward
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        await self.onward.whole(head, data)
+
+    async def begin(self, head: Head) -> None:
+        await self.onward.begin(head)
+
+    async def event(self, data: bytes) -> None:
+        await self.onward.event(data)
+
+
+Relay = Callable[[Call, Sink], Awaitable[None]]
+
+
+class InterruptedCallError(Exception):
+    """This attempt is over, through no fault of the client. The gateway tries again."""

@@ -1,0 +1,97 @@
+"""Hands a request to the child and its reply to the client, both untouched."""
+
+import asyncio
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from fixserve.errors import ApiError
+from fixserve.gateway.door import MAX_BODY_BYTES
+from fixserve.gateway.exchange import Headers, InterruptedCallError
+from fixserve.gateway.link import BROKEN, Link, end_to_end
+
+# The others may have had an effect, such as running one of the server's built-in tools.
+_SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
+_TRIES = 3
+
+
+async def pass_through(
+    link: Link, request: web.BaseRequest, headers: Headers, data: bytes
+) -> web.StreamResponse:
+    tries = _TRIES if request.method in _SAFE_TO_REPEAT else 1
+    while True:
+        response = web.StreamResponse()
+        try:
+            async with link.open(request.method, request.raw_path, headers, data) as answer:
+                response.set_status(answer.status, answer.reason)
+                response.headers.extend(end_to_end(answer.headers))
+                if not await _copy(answer, request, response):
+                    _cut_off(request)
+            return response
+        except (InterruptedCallError, ApiError) as why:
+            tries -= 1
+            if response.prepared:
+                _cut_off(request)
+                return response
+            if isinstance(why, ApiError):
+                raise
+            if not tries:
+                message = f"No reply came, because {why}. Send the request again."
+                raise ApiError(message, status=503, code="server_unavailable") from None
+
+
+async def _copy(
+    answer: aiohttp.ClientResponse, request: web.BaseRequest, response: web.StreamResponse
+) -> bool:
+    """False if the client left."""
+    while True:
+        chunk = await answer.content.readany() if response.prepared else None
+        try:
+            if chunk is None:
+                await response.prepare(request)
+            elif chunk:
+                await response.write(chunk)
+            else:
+                return True
+        except ConnectionError:
+            return False
+
+
+def _cut_off(request: web.BaseRequest) -> None:
+    """So that half a reply does not look like a whole one."""
+    if request.transport is not None:
+        request.transport.close()
+
+
+async def pass_websocket(link: Link, request: web.BaseRequest) -> web.StreamResponse:
+    handshake = (f"sec-websocket-{name}" for name in ("key", "version", "extensions", "protocol"))
+    offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
+    try:
+        far = await link.session.ws_connect(
+            link.url(await link.keeper.ready(), request.raw_path),
+            headers=end_to_end(request.headers, *handshake),
+            protocols=offered,
+            max_msg_size=MAX_BODY_BYTES,
+        )
+    except BROKEN as error:
+        status = max(getattr(error, "status", 502), 400)
+        raise ApiError("The server refused the WebSocket.", status=status) from None
+    near = web.WebSocketResponse(
+        protocols=[far.protocol] if far.protocol else [], max_msg_size=MAX_BODY_BYTES
+    )
+    async with far:
+        await near.prepare(request)
+        await asyncio.gather(_pump(near, far), _pump(far, near), return_exceptions=True)
+    return near
+
+
+async def _pump(source: Any, target: Any) -> None:
+    try:
+        async for message in source:
+            if message.type is aiohttp.WSMsgType.TEXT:
+                await target.send_str(message.data)
+            elif message.type is aiohttp.WSMsgType.BINARY:
+                await target.send_bytes(message.data)
+    finally:
+        await target.close()
