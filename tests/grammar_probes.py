@@ -32,3 +32,12 @@ def accepted(path, grammar, limit):
             break
         native.llama_sampler_accept(sampler, letter)
     return lengths
+
+
+def parses(path, grammars):
+    native = importlib.import_module("llama_cpp.llama_cpp")
+    llama = load(path)
+    return [
+        bool(native.llama_sampler_init_grammar(llama._model.vocab, grammar.encode(), b"root"))
+        for grammar in grammars
+    ]

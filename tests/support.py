@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +20,7 @@ FIXSERVE = Path(sys.executable).with_name("fixserve")
 # The oldest, the last before 0.32's rewrite, and the newest. `make compat` runs them all.
 MLX_LM_RELEASES = os.environ.get("TEST_MLX_LM", "0.30.7 0.31.3 0.32.2").split()
 LLAMA_CPP_RELEASES = os.environ.get("TEST_LLAMA_CPP", "0.3.16 0.3.38").split()
+LLAMA_SERVER_RELEASES = os.environ.get("TEST_LLAMA_SERVER", "9222 1!1.0.0").split()
 
 
 def run(*command, env=None, **options):
@@ -90,3 +92,11 @@ def started(folder, *command, env=None, ready="/health"):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def eventually(condition, seconds=30, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(pause)
+    return value

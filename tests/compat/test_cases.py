@@ -1,16 +1,21 @@
 """The matrix itself, on the releases that every test run covers."""
 
 import pytest
-from support import LLAMA_CPP_RELEASES, MLX_LM_RELEASES
+from support import LLAMA_CPP_RELEASES, LLAMA_SERVER_RELEASES, MLX_LM_RELEASES
 
 from fixserve.registry import Registry
 from fixserve_compat.matrix import make_cell, run_case
 from fixserve_compat.plan import make_plan
 
-PLAN = make_plan(Registry.installed(), versions=[*MLX_LM_RELEASES, *LLAMA_CPP_RELEASES])
+RELEASES = [*LLAMA_SERVER_RELEASES, *MLX_LM_RELEASES, *LLAMA_CPP_RELEASES]
+PLAN = make_plan(Registry.installed(), versions=RELEASES)
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
+    "9222": [
+        *("full-cache", "full-cache-with-a-draft", "lone-byte", "hybrid-chat", "large-bound"),
+        *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
+    ],
     "0.3.16": ["hybrid-chat", "grammar-that-does-not-parse", "json-schema-format", "second-stream"],
     "0.3.38": [
         *("hybrid-chat", "grammar-that-does-not-parse", "long-string-in-a-schema"),

@@ -1,3 +1,5 @@
+import random
+
 import grammar_probes
 import pytest
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from support import LLAMA_CPP_RELEASES
 
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_patches.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.grammar.syntax import check_grammar
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,8 @@ def test_any_text_is_rewritten_for_good_or_refused(text):
         ('("a" | "b"){2001}', 2001, 2001),
         ('"a"{2400,}', 2400, None),
         ('("a"{2000}){2}', 4000, 4000),
+        ('"a"{50}{50}', 2500, 2500),
+        ('("a"{0,1500} "b"{0,1500})?', 0, 1500),
         ('"a"{0,100000}', 0, 100000),
     ],
 )
@@ -58,3 +63,54 @@ def test_the_real_parser_accepts_exactly_the_bound(testbed, version, repeated, l
         grammar = f'root ::= "<" {repeated} ">"'
         lengths = lab.call(grammar_probes.accepted, tiny_gguf("dense"), grammar, (high or 3000) + 2)
     assert lengths == list(range(low, (high or 3001) + 1))
+
+
+PIECES = [
+    *(
+        '"a"',
+        '""',
+        r'"\n"',
+        r'"\q"',
+        r'"\x4"',
+        '"',
+        "[a-z]",
+        "[^a]",
+        "[",
+        "]",
+        ".",
+        "<[5]>",
+        "<[x]>",
+    ),
+    *("root", "x", "x", "y", "_", "(", "(", ")", ")", "|", "|", "*", "+", "?", " ", "\n", "\r\n"),
+    *(
+        "{2}",
+        "{0}",
+        "{0,3}",
+        "{1,}",
+        "{,3}",
+        "{ 1 , 2 }",
+        "{",
+        "# c",
+        "::=",
+        "\nx ::= ",
+        "\ny ::= ",
+    ),
+]
+
+
+def test_the_syntax_check_agrees_with_the_real_parser(testbed):
+    chance = random.Random(0)
+    bodies = (chance.choices(PIECES, k=chance.randint(0, 7)) for _ in range(20_000))
+    grammars = ['x ::= "b" |\n"c"\ny ::= "d" | ""\nroot ::= ' + " ".join(body) for body in bodies]
+    with testbed(LLAMA_CPP_RELEASES[-1], "llama-cpp").unpatched() as lab:
+        verdicts = lab.call(grammar_probes.parses, tiny_gguf("dense"), grammars)
+
+    def passes(grammar):
+        try:
+            check_grammar(grammar)
+        except GrammarError:
+            return False
+        return True
+
+    assert 1000 < sum(verdicts) < 19_000
+    assert [(g, v) for g, v in zip(grammars, verdicts, strict=True) if passes(g) != v][:9] == []

@@ -14,7 +14,10 @@ _KINDS = {
     "sliding": ("gemma3", 6),
     "hybrid": ("lfm2", 4),
     "deltanet": ("qwen35", 4),
+    "caller": ("llama", 1),
 }
+# What the caller prefers, most of all first, wherever a grammar allows it: a short tool call.
+CALL_AT_ONCE = {"<|im_end|>": 95, "\\_": 90, '"': 60, "}": 45, "{": 30, ":": 30, ",": 30}
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -67,7 +70,7 @@ def _describe(writer: Any, architecture: str, layers: int) -> None:
         getattr(writer, f"add_{name}")(value)
 
 
-def _add_tokenizer(writer: Any) -> int:
+def _add_tokenizer(writer: Any) -> dict[str, int]:
     from huggingface_hub import hf_hub_download
 
     tokenizer, config = (
@@ -85,7 +88,7 @@ def _add_tokenizer(writer: Any) -> int:
     writer.add_eos_token_id(2)
     writer.add_add_bos_token(False)
     writer.add_chat_template(config["chat_template"])
-    return len(ids)
+    return dict(ids)
 
 
 def _weight(name: str, shape: tuple[int, ...]) -> Any:
@@ -105,7 +108,8 @@ def main(folder: str) -> None:
     for kind, (architecture, layers) in _KINDS.items():
         writer = gguf.GGUFWriter(Path(folder, f"{kind}.gguf"), architecture)
         _describe(writer, architecture, layers)
-        table = (_add_tokenizer(writer), _WIDTH)
+        ids = _add_tokenizer(writer)
+        table = (len(ids), _WIDTH)
         shapes: Shapes = {"token_embd": table}
         if architecture == "lfm2":
             shapes["token_embd_norm"] = (_WIDTH,)
@@ -117,7 +121,12 @@ def main(folder: str) -> None:
             }
         for name, shape in shapes.items():
             suffix = "" if name.endswith(("ssm_a", ".bias")) else ".weight"
-            writer.add_tensor(name + suffix, _weight(name, shape))
+            weight = _weight(name, shape)
+            if kind == "caller" and name in ("token_embd", "output"):
+                weight[:, 0] = 100 * (name == "token_embd")  # a constant feature, to act as a bias
+                for text, bias in CALL_AT_ONCE.items() if name == "output" else ():
+                    weight[ids[text], 0] = bias / 8
+            writer.add_tensor(name + suffix, weight)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -9,8 +9,6 @@ from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.workloads import ONLY_WORDS
 
 TOOLS_FLAGS = ("--chat-template-file", str(Path(__file__).with_name("tools.jinja")))
-# Biases by which that template's call is made at once, with empty strings.
-CALL_AT_ONCE = {"<|im_end|>": 95, "\\_": 90, '"': 60, "}": 45, "{": 30, ":": 30, ",": 30}
 GREEDY_WORDS: dict[str, Any] = {"logit_bias": ONLY_WORDS["logit_bias"], "temperature": 0}
 # A float32 cache keeps rounding from changing a random model's choice when batches differ.
 USUAL_FLAGS = ("-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-fit", "off")
@@ -42,7 +40,7 @@ def draft_flags(lab: Lab, kind: str, length: int) -> list[object]:
 
 def said(reply: Reply) -> str:
     """The text of a reply in any dialect, streamed or not."""
-    texts = [reply.text]
+    texts: list[Any] = [reply.text]
     for event in (event for event in reply.events if isinstance(event, dict)):
         content, delta = event.get("content"), event.get("delta")
         texts += (

@@ -81,17 +81,17 @@ class _Reader:
 
     def _body(self, name: str) -> list[Alternative]:
         groups: list[list[Alternative]] = [[[]]]
-        goes_on, has_item = True, False
+        goes_on, item_size = True, 0
         while token := self._next(across_lines=goes_on or len(groups) > 1):
             text, sequence, goes_on = token.group(), groups[-1][-1], False
             if token["newline"]:
                 break
             if token["repeat"]:
-                if not has_item or (len(groups) == 1 and re.search("[\r\n]", text)):
+                if not item_size or (len(groups) == 1 and re.search("[\r\n]", text)):
                     raise self._error("a repetition must follow an item, on its line")
-                has_item = self._repeat(name, sequence, token)
+                item_size = self._repeat(name, sequence, item_size, token)
                 continue
-            has_item = not (token["empty"] or text in ("(", "|"))
+            item_size = 0 if token["empty"] or text in ("(", "|") else 1
             if text == "(":
                 groups.append([[]])
             elif text == "|":
@@ -102,7 +102,7 @@ class _Reader:
                 groups[-1][-1].append(group)
             elif token["mark"]:
                 raise self._error(f"{text} is out of place")
-            elif has_item:
+            elif item_size:
                 sequence.append(token["name"])
                 if token["token"] and not text.lstrip("!").startswith("<["):
                     self.named_tokens.add(text.lstrip("!"))
@@ -110,19 +110,23 @@ class _Reader:
             raise self._error("a bracket is left open")
         return groups[0]
 
-    def _repeat(self, name: str, sequence: Alternative, token: re.Match[str]) -> bool:
-        """Spell a repetition out as far as left recursion can tell. False if nothing is left."""
-        text, item = token.group(), sequence[-1]
+    def _repeat(self, name: str, sequence: Alternative, size: int, token: re.Match[str]) -> int:
+        """Spell out a repetition of the last `size` symbols, as far as left recursion can tell.
+
+        Returns how many symbols stand in their place, which a further repetition takes in.
+        """
+        text, item = token.group(), sequence[-size:]
         low = int(token["low"] or text == "+")
         endless = text in "*+" or bool(token["comma"] and not token["high"])
         if not low:
-            sequence.pop()
+            del sequence[-size:]
+            size = 0
         if endless or text == "?" or int(token["high"] or 0) > low:
-            more = self._add(name, [[item], []])
-            self._rules[more][0] += [more] * endless
+            more = self._add(name, [item, []])
+            item += [more] * endless
             sequence.append(more)
-            return True
-        return bool(low)
+            size += 1
+        return size
 
     def _add(self, owner: str, alternatives: list[Alternative]) -> str:
         name = f"{owner} {self._at}"

@@ -60,6 +60,11 @@ async def continuation(link: Link, call: Call, said: Sequence[Part]) -> Continua
     pieces = [
         token["piece"] for token in await reader.tokenize(after, whole=True, with_pieces=True)
     ]
+    # Another dialect was rendered as a chat, and only the server can confirm that as its own way.
+    if dialect.counted_at and (await reader.ask(dialect.counted_at, continued)).get(
+        "input_tokens"
+    ) != len(pieces):
+        return None
     same_tokens = pieces[start:] == [part.text for part in said]
     limit = dialect.limit(body)
     if (limit := setup.token_limit if limit is None else limit) is not None:

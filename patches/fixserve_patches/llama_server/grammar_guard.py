@@ -133,10 +133,12 @@ class _Checked(Sink):
         for part in self._parts:
             texts[part.kind, part.owner] += part.text
         cut_short = any(part.kind == "end" and part.text == "length" for part in self._parts)
-        has_calls = any(kind == "call" for kind, _ in texts)
+        calls = [key for key in texts if key[0] == "call"]
+        if calls and cut_short:  # the server may have closed the last one's JSON itself
+            del texts[calls[-1]]
         for (kind, index), text in texts.items():
             tool = texts.get(("name", index)) if kind == "call" else None
-            if tool not in self._relaxed or kind != ("call" if has_calls else "content"):
+            if tool not in self._relaxed or kind != ("call" if calls else "content"):
                 continue
             problem = await violation(self._relaxed[tool], text)
             if problem and not (cut_short and problem == "it is not JSON"):

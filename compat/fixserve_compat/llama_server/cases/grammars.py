@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.llama_server.serving import CALL_AT_ONCE, TOOLS_FLAGS, serve, token_id
+from fixserve_compat.llama_server.serving import TOOLS_FLAGS, serve, token_id
 
 FIX = "llama-server.grammar-guard"
 ASK = [{"role": "user", "content": "Go"}]
@@ -65,8 +65,8 @@ def large_bounds_in_a_schema(lab: Lab) -> Evidence:
     }
     with serve(lab) as server:
         for name, string in strings.items():
-            listed = {"type": "array", "items": {"$ref": "#/$defs/s"}, "minItems": 1, "maxItems": 1}
-            schema = _holding(listed) | {"$defs": {"s": string}}
+            listed = {"type": "array", "items": {"anyOf": [string]}, "minItems": 1, "maxItems": 1}
+            schema = _holding(listed)
             reply = _as_json(
                 server, schema, {DASHES: 90, "-": 60, '"': 30, "{": 30, "]": 30, "}": 30}
             )
@@ -99,11 +99,10 @@ def bound_that_is_relaxed(lab: Lab) -> Evidence:
 
 def large_bound_in_a_tool(lab: Lab) -> Evidence:
     """A tool with a long string, as coding agents have. Then a call that breaks its bound."""
-    with serve(lab, *TOOLS_FLAGS) as server:
+    with serve(lab, *TOOLS_FLAGS, kind="caller") as server:
 
-        def call(string: dict[str, Any], biases: dict[str, int]) -> Reply:
+        def call(string: dict[str, Any]) -> Reply:
             function = {"name": "write", "parameters": _holding({"type": "string", **string})}
-            weights = {token_id(server, text): bias for text, bias in biases.items()}
             tools = [{"type": "function", "function": function}]
             settings = {
                 "tool_choice": "required",
@@ -111,14 +110,13 @@ def large_bound_in_a_tool(lab: Lab) -> Evidence:
                 "max_tokens": 80,
                 "temperature": 0,
             }
-            return server.chat(ASK, tools=tools, logit_bias=weights, **settings)
+            return server.chat(ASK, tools=tools, **settings)
 
-        short = CALL_AT_ONCE
-        reply = call({"maxLength": 100_000}, short)
+        reply = call({"maxLength": 100_000})
         calls = reply.choices[0]["message"].get("tool_calls", ()) if reply.ok else ()
         arguments = [json.loads(made["function"]["arguments"]) for made in calls]
         yield Check("the call is made", arguments == [{"a": ""}], f"{reply} {arguments}")
-        reply = call({"minLength": 2500}, short)
+        reply = call({"minLength": 2500})
         yield Check("a violation is reported", "minLength" in str(reply.error), str(reply))
 
 
