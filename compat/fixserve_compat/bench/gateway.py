@@ -19,7 +19,7 @@ from fixserve_compat.workloads import require, words
 # The newest build with a release's optimisation. The one from source is compiled in haste.
 BUILD = "9222"
 CLIENTS = (1, 4)
-_TOKENS = 128
+_TOKENS = 64
 _PAIRS_PER_START = 2
 _REQUESTS_PER_PAIR = 25
 _MOST_MEGABYTES = 100

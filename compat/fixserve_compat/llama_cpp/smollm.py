@@ -1,4 +1,4 @@
-"""A script that writes SmolLM2 as a GGUF in half precision: smollm.py FOLDER."""
+"""A script that writes SmolLM2 as a GGUF in Q8_0: smollm.py FOLDER."""
 
 import json
 import sys
@@ -44,8 +44,9 @@ def main(folder: str) -> None:
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # RoPE pairs neighbours here
             paired = weight.reshape(-1, 2, head // 2, weight.shape[1]).swapaxes(1, 2)
             weight = paired.reshape(weight.shape)
-        stored = weight.astype("float16") if weight.ndim == 2 else weight
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored)
+        kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim == 2 else "F32"]
+        stored = gguf.quantize(weight, kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

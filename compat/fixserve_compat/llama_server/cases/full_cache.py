@@ -1,7 +1,9 @@
 """Requests that overfill the KV cache together, and output that is not UTF-8."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
@@ -14,40 +16,41 @@ SHARED_POOL = ("-np", 4, "-kvu")
 LONE_BYTE = "117"
 
 
-def _together(server: LiveServer, label: str, clients: int = 4, **settings: Any) -> Evidence:
-    def ask(number: int) -> Reply:
+def _together(
+    lab: Lab, kind: str, flags: Sequence[object] = (), clients: int = 4, **settings: Any
+) -> Evidence:
+    def ask(server: LiveServer, number: int) -> Reply:
         body = {"prompt": words(61, number).split(" ", 1)[1] + " fig", "ignore_eos": True}
         return server.post("/completion", body | GREEDY_WORDS | settings)
 
-    with ThreadPoolExecutor(clients) as pool:
-        replies = list(pool.map(ask, range(clients)))
-    for number, reply in enumerate(replies):
-        holds = is_whole(reply) and said(reply) == said(ask(number))
-        seen = f"{reply}; {len(said(reply).split())} words"
-        yield Check(f"{label}: request {number} gets the reply that it gets alone", holds, seen)
-    yield Check.equal(f"{label}: restarts", restarts(server), 0)
+    start = partial(serve, lab, *SHARED_POOL, *flags, kind=kind, context=512)
+    with start() as server, ThreadPoolExecutor(clients) as pool:
+        replies = list(pool.map(partial(ask, server), range(clients)))
+        yield Check.equal(f"{kind}: restarts", restarts(server), 0)
+    yield Check(f"{kind}: all complete", all(map(is_whole, replies)), "; ".join(map(str, replies)))
+    if all(map(is_whole, replies)):
+        with start() as fresh:
+            for number, reply in enumerate(replies):
+                holds, seen = said(reply) == said(ask(fresh, number)), f"{len(said(reply))} letters"
+                yield Check(f"{kind}: request {number} gets its reply alone", holds, seen)
 
 
 def full_cache(lab: Lab) -> Evidence:
     """Four requests of 61 + 300 tokens share a pool of 512."""
     for kind in ("dense", "deltanet"):
-        with serve(lab, *SHARED_POOL, kind=kind, context=512) as server:
-            yield from _together(server, kind, n_predict=300)
+        yield from _together(lab, kind, n_predict=300)
 
 
 def full_cache_with_a_draft(lab: Lab) -> Evidence:
     """The same with a draft of three tokens, which a failed decode splits across two batches."""
     for kind in ("dense", "deltanet"):
-        with serve(lab, *SHARED_POOL, *draft_flags(lab, kind, 3), kind=kind, context=512) as server:
-            # On 8646 a cached prompt moves the drafts, and the last of them is cut short.
-            yield from _together(server, kind, n_predict=300, logit_bias={}, cache_prompt=False)
+        yield from _together(lab, kind, draft_flags(lab, kind, 3), n_predict=300, logit_bias={})
 
 
 def requests_without_a_limit(lab: Lab) -> Evidence:
     """Three requests each go on to the end of the context, streamed and not."""
-    with serve(lab, *SHARED_POOL, context=512) as server:
-        yield from _together(server, "streamed", 3, stream=True)
-        yield from _together(server, "not streamed", 3)
+    for stream in (True, False):
+        yield from _together(lab, "dense", clients=3, stream=stream)
 
 
 def short_request_beside_an_endless_one(lab: Lab) -> Evidence:
