@@ -26,6 +26,25 @@ def _mlx_lm(version: str, *, mlx: str) -> Upstream:
     )
 
 
+def _mlx_vlm(version: str, *pins: str, mlx: str) -> Upstream:
+    base = _mlx_lm(version, mlx=mlx)
+    return Upstream(
+        "mlx-vlm",
+        version,
+        pip=(f"mlx-vlm=={version}", *pins, *base.pip[1:]),
+        latest=("mlx-vlm", _MLX),
+        preload=(
+            *base.preload,
+            "fastapi",
+            "uvicorn",
+            "requests",
+            "PIL.Image",
+            "transformers.processing_utils",
+            "transformers.models.auto.processing_auto",
+        ),
+    )
+
+
 def _llama_cpp(version: str, *, prebuilt: bool = False) -> Upstream:
     # PyPI has only source. The image library is left out, to shorten the compile.
     source = (
@@ -54,6 +73,9 @@ UPSTREAMS = (
     _mlx_lm("0.32.0", mlx="0.32.5"),
     _mlx_lm("0.32.1", mlx="0.32.5"),
     _mlx_lm("0.32.2", mlx="0.32.5"),
+    _mlx_vlm("0.4.3", "mlx-lm==0.31.1", mlx="0.31.1"),
+    _mlx_vlm("0.6.17", mlx="0.32.5"),
+    _mlx_vlm("0.8.6", mlx="0.32.5"),
     _llama_cpp("0.3.16", prebuilt=sys.platform == "linux"),
     _llama_cpp("0.3.23"),
     _llama_cpp("0.3.38"),

@@ -25,7 +25,8 @@ class Seam:
 class Wrap(Seam):
     """A seam whose calls go to `wrapper(wrapped, instance, *args, **kwargs)`.
 
-    `instance` is None for a plain function, and `wrapped` is already bound to it otherwise.
+    `instance` is None for a plain function, and `wrapped` is already bound to it otherwise. A
+    property's wrapper is called when it is read.
     """
 
     wrapper: Callable[..., Any]

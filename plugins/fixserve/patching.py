@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -22,7 +23,8 @@ class Patch:
     def __init__(self, wrap: Wrap) -> None:
         self._owner, self._name = locate(wrap)
         self._original = inspect.getattr_static(self._owner, self._name)
-        if not callable(getattr(self._owner, self._name)):
+        is_property = isinstance(self._original, property)
+        if not (is_property or callable(getattr(self._owner, self._name))):
             raise SeamError(f"{wrap.target} is not callable")
         self._inherited = self._name not in vars(self._owner)
         self._enabled = True
@@ -33,7 +35,14 @@ class Patch:
                 return wrapper(wrapped, instance, *args, **kwargs)
             return wrapped(*args, **kwargs)
 
-        self._proxy = wrapt.FunctionWrapper(self._original, call)
+        def read(instance: Any) -> Any:
+            return call(partial(self._original.__get__, instance), instance, (), {})
+
+        self._proxy = (
+            self._original.getter(read)
+            if is_property
+            else wrapt.FunctionWrapper(self._original, call)
+        )
         self._replace(self._original, self._proxy)
         _in_place.append(self)
 

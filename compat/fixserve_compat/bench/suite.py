@@ -6,7 +6,7 @@ from typing import Any
 
 from fixserve.registry import Registry
 from fixserve_compat import environments
-from fixserve_compat.bench import checkpoints, gateway, startup, throughput
+from fixserve_compat.bench import checkpoints, gateway, startup, throughput, vision
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.plan import upstreams_of
 from fixserve_compat.testbed import Testbed
@@ -32,6 +32,8 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
     for model, clients in throughput.WORKLOADS:
         run = partial(on_newest, "mlx-lm", throughput.measure, model, clients)
         suite[f"throughput-{model}-{clients}"] = run
+    for name in vision.WORKLOADS:
+        suite[f"vision-{name}"] = partial(on_newest, "mlx-vlm", vision.measure, name)
     for clients in gateway.CLIENTS:
         run = partial(on_release, "llama-server", gateway.BUILD, gateway.throughput, clients)
         suite[f"gateway-throughput-{clients}"] = run

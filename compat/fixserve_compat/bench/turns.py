@@ -1,5 +1,6 @@
 """Times the same load on several servers."""
 
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -45,12 +46,11 @@ def seconds_in_turns(
 
 def _signal(server: LiveServer, number: int) -> None:
     assert server.process is not None
-    process = psutil.Process(server.process.pid)
-    for member in (process, *_children(process)):
-        member.send_signal(number)
+    for pid in _family(server.process.pid):
+        os.kill(pid, number)
 
 
 @cache
-def _children(process: psutil.Process) -> list[psutil.Process]:
-    """A gateway's. Looking for them takes longer than a turn may lose."""
-    return process.children()
+def _family(pid: int) -> list[int]:
+    """With a gateway's children. Looking for them takes longer than a turn may lose."""
+    return [pid, *(child.pid for child in psutil.Process(pid).children())]

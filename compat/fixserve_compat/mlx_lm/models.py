@@ -21,16 +21,17 @@ def tiny_model(lab: Lab, kind: str) -> str:
     from fixserve_compat.store import cached
 
     def build(folder: Path) -> None:
-        lab.call(tiny.write_models, str(folder), _download(lab, "tokenizer*.json"))
+        lab.call(tiny.write_models, str(folder), download(lab, "tokenizer*.json"))
 
     return str(cached("tiny-mlx", Path(tiny.__file__).read_text(), build) / kind)
 
 
 def smollm(lab: Lab) -> str:
-    return _download(lab, "*.json", "*.txt", "model*.safetensors")
+    return download(lab, "*.json", "*.txt", "model*.safetensors")
 
 
-def _download(lab: Lab, *patterns: str) -> str:
+def download(lab: Lab, *patterns: str) -> str:
+    """The folder of these files of SmolLM2."""
     command = [lab.environment.python, "-B", "-c", _DOWNLOAD, SMOLLM, *patterns]
     done = subprocess.run(command, env=plain_environment(), capture_output=True, text=True)
     if done.returncode != 0:

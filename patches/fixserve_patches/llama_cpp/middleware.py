@@ -1,20 +1,17 @@
 """Connects the server to the host: request hooks, errors in OpenAI's shape, and status routes."""
 
-import json
 import secrets
-from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import Any
 
-from fixserve import ApiError, Request, ServerFacts, Wrap, activation, metrics
+from fixserve import Request, ServerFacts, Wrap, activation
 from fixserve.body import parse_body
 from fixserve.request_hooks import run_hooks
+from fixserve_patches.asgi import REPORTS, Receive, read_body, send_report, with_body
 from fixserve_patches.llama_cpp.errors import as_api_error
 from fixserve_patches.llama_cpp.exchange import CURRENT, Exchange
-from fixserve_patches.llama_cpp.responder import Responder, send_whole
+from fixserve_patches.llama_cpp.responder import Responder
 from fixserve_patches.llama_cpp.upstream import APP, NAME, Wrapped
-
-Receive = Callable[[], Awaitable[dict[str, Any]]]
 
 
 class _Middleware:
@@ -27,8 +24,8 @@ class _Middleware:
             scope.get("method"),
             scope.get("path", "").removeprefix(scope.get("root_path", "")),
         )
-        if route in (("GET", "/fixserve/status"), ("GET", "/fixserve/metrics")):
-            await self._report(scope, route[1], send)
+        if route in REPORTS:
+            await send_report(send, route[1], admitted=self._admits(scope))
         elif route[0] == "POST" and route[1].endswith("/completions") and self._admits(scope):
             await self._complete(scope, route[1], receive, send)
         else:
@@ -40,29 +37,16 @@ class _Middleware:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return scheme.lower() == b"bearer" and secrets.compare_digest(given.strip(), key.encode())
 
-    async def _report(self, scope: dict[str, Any], path: str, send: Any) -> None:
-        if not self._admits(scope):
-            error = ApiError("Send the server's API key.", status=401, code="invalid_api_key")
-            await send_whole(send, 401, json.dumps(error.body()))
-        elif path == "/fixserve/status":
-            await send_whole(send, 200, json.dumps(activation.status()))
-        else:
-            await send_whole(send, 200, metrics.render(activation.status()), metrics.CONTENT_TYPE)
-
     async def _complete(
         self, scope: dict[str, Any], path: str, receive: Receive, send: Any
     ) -> None:
         exchange = Exchange({})
         responder, reset = Responder(send, exchange), CURRENT.set(exchange)
         try:
-            request = Request(path, parse_body(await _read(receive)))
+            request = Request(path, parse_body(await read_body(receive)))
             hooks = activation.request_hooks(NAME)
             exchange.body = run_hooks(hooks, request, self._facts()).body
-            data = json.dumps(dict(exchange.body)).encode()
-            replaced = {b"content-length": b"%d" % len(data), b"content-type": b"application/json"}
-            headers = [header for header in scope["headers"] if header[0] not in replaced]
-            scope = scope | {"headers": [*headers, *replaced.items()]}
-            await self._app(scope, _replaying(data, receive), responder.send)
+            await self._app(*with_body(scope, receive, exchange.body), responder.send)
         except Exception as error:
             await responder.fail(as_api_error(error))
         else:
@@ -77,22 +61,6 @@ class _Middleware:
             return ServerFacts(penalty_window=window)
         sizes = {"vocabulary_size": llama._n_vocab, "context_size": llama._n_ctx}
         return ServerFacts(**sizes, penalty_window=window)
-
-
-async def _read(receive: Receive) -> bytes:
-    chunks = [await receive()]
-    while chunks[-1].get("more_body"):
-        chunks.append(await receive())
-    return b"".join(chunk.get("body", b"") for chunk in chunks)
-
-
-def _replaying(data: bytes, receive: Receive) -> Receive:
-    waiting = [{"type": "http.request", "body": data, "more_body": False}]
-
-    async def replay() -> dict[str, Any]:
-        return waiting.pop() if waiting else await receive()
-
-    return replay
 
 
 def _create_app(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,16 +7,10 @@ import json
 from typing import Any
 
 from fixserve import ApiError
+from fixserve_patches.asgi import send_whole
 from fixserve_patches.llama_cpp.exchange import Exchange
 
 _DONE = b"data: [DONE]"
-
-
-async def send_whole(send: Any, status: int, text: str, kind: str = "application/json") -> None:
-    body = text.encode()
-    headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
 
 
 class Responder:

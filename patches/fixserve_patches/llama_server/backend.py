@@ -70,7 +70,7 @@ class LlamaServer(Backend):
             k: v for k, v in self.variables.items() if k not in public
         }
 
-    def is_ready(self, status: int) -> bool:
+    def is_ready(self, status: int, body: bytes) -> bool:
         return status != 503
 
     def computes(self, route: str) -> bool:

@@ -4,10 +4,10 @@ from typing import Any
 
 from fixserve import Fix, record
 from fixserve_patches.mlx_lm import cache_rows
-from fixserve_patches.mlx_lm.cache_shape import CacheMismatchError, find_flaw
 from fixserve_patches.mlx_lm.history import recall_tokens
 from fixserve_patches.mlx_lm.rows import Row, on_insert
 from fixserve_patches.mlx_lm.upstream import Wrapped, issue, on_single_path, on_store
+from fixserve_patches.mlx_shared.cache_shape import CacheMismatchError, find_flaw
 
 ID = "mlx-lm.cache-merge-guard"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from fixserve_patches.checkpoints.store import Saved
 from fixserve_patches.mlx_lm.cache_rows import plain_row
-from fixserve_patches.mlx_lm.cache_shape import layers_of
 from fixserve_patches.mlx_lm.upstream import Cache, caches, mx
+from fixserve_patches.mlx_shared.cache_shape import layers_of
 
 
 def always_trims(layer: Any) -> bool:

@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 from fixserve import Wrap
-from fixserve_patches.mlx_lm.cache_shape import CacheMismatchError, find_flaw
 from fixserve_patches.mlx_lm.upstream import CACHE, ONE_STAGE, Wrapped, caches, mx
+from fixserve_patches.mlx_shared.cache_shape import CacheMismatchError, extend_with_empty, find_flaw
 
 
 def _merge(wrapped: Wrapped, kind: Any, /, caches: list[Any]) -> Any:
@@ -31,20 +31,6 @@ def plain_row(row: Any) -> Any:
         plain.keys = row._temporal_order(row.keys)[..., -plain._idx :, :]
         plain.values = row._temporal_order(row.values)[..., -plain._idx :, :]
     return plain
-
-
-def _extend(wrapped: Wrapped, batch: Any, /, other: Any) -> None:
-    if batch.keys is None and other.keys is None:
-        batch.offset = mx.concatenate([batch.offset, other.offset])
-        batch.left_padding = mx.concatenate([batch.left_padding, other.left_padding])
-        return
-    for empty, filled in ((batch, other), (other, batch)):
-        if empty.keys is None:
-            empty.keys, empty.values = (
-                mx.zeros((empty.offset.size, like.shape[1], 0, like.shape[3]), like.dtype)
-                for like in (filled.keys, filled.values)
-            )
-    wrapped(other)
 
 
 def _extract(wrapped: Wrapped, batch: Any, /, idx: int) -> Any:
@@ -123,7 +109,7 @@ WRAPS = (
         for batch in (f"{CACHE}:BatchKVCache", f"{CACHE}:BatchRotatingKVCache")
         for wrap in (
             Wrap(f"{batch}.merge", _merge, parameters=("caches",)),
-            Wrap(f"{batch}.extend", _extend, parameters=("other",), versions="<0.32"),
+            Wrap(f"{batch}.extend", extend_with_empty, parameters=("other",), versions="<0.32"),
             Wrap(f"{batch}.extract", _extract, parameters=("idx",)),
         )
     ),

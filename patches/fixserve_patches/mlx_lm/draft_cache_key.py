@@ -4,8 +4,8 @@ import threading
 from typing import Any
 
 from fixserve import Fix, Wrap, record
-from fixserve_patches.mlx_lm.cache_shape import counting_layers
 from fixserve_patches.mlx_lm.upstream import RESPONDER, Wrapped, caches, on_store
+from fixserve_patches.mlx_shared.cache_shape import counting_layers
 
 ID = "mlx-lm.draft-cache-key"
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from fixserve import Fix, Wrap
 from fixserve_patches.mlx_lm.cache_parts import always_trims, needs_checkpoints
-from fixserve_patches.mlx_lm.cache_shape import layers_of
 from fixserve_patches.mlx_lm.upstream import CACHE, GENERATE, Cache, Wrapped, caches
+from fixserve_patches.mlx_shared.cache_shape import layers_of
 
 ID = "mlx-lm.draft-rollback"
 

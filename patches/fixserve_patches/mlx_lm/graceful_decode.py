@@ -7,9 +7,8 @@ from typing import Any
 from fixserve import ApiError, Fix, Seam, Wrap, record
 from fixserve.events import logger
 from fixserve_patches.mlx_lm import replies
-from fixserve_patches.mlx_lm.recovery.failure import ID, Failure
 from fixserve_patches.mlx_lm.recovery.scheduler import Scheduler
-from fixserve_patches.mlx_lm.recovery.ticket import Ticket
+from fixserve_patches.mlx_lm.recovery.ticket import ID, Ticket
 from fixserve_patches.mlx_lm.rows import around_insert
 from fixserve_patches.mlx_lm.upstream import (
     GENERATE,
@@ -20,6 +19,7 @@ from fixserve_patches.mlx_lm.upstream import (
     issue,
     on_store,
 )
+from fixserve_patches.mlx_shared.failure import Failure
 
 __all__ = ["FIX", "ID", "report_progress"]
 
@@ -58,7 +58,7 @@ def _run_loop(wrapped: Wrapped, responder: Any, /) -> None:
         except BaseException as error:  # the tokenizer's Rust panics are no Exception
             if not scheduler.started:
                 raise
-            failure = Failure.of(error)
+            failure = Failure.of(error, ID)
         if responder._stop:
             return
         scheduler.recover(failure)
@@ -143,7 +143,7 @@ def _handle_completion(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _refusal(error: Exception) -> ApiError:
-    failure = Failure.of(error)
+    failure = Failure.of(error, ID)
     record(ID, "refused", f"one request after a {failure.kind}")
     return failure.as_api_error()
 

@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from fixserve_patches.mlx_lm.cache_shape import is_empty, layers_of
 from fixserve_patches.mlx_lm.upstream import Cache, Wrapped
+from fixserve_patches.mlx_shared.cache_shape import is_empty, layers_of
 
 _RECORD = "_fixserve_history"
 _TOKEN_BYTES = array("q").itemsize

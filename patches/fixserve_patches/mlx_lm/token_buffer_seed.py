@@ -19,11 +19,11 @@ from fixserve_patches.mlx_lm.upstream import (
     STAGED,
     Cache,
     Wrapped,
-    mx,
     on_single_path,
     on_store,
     prompt_of,
 )
+from fixserve_patches.mlx_shared.processors import Seed
 
 ID = "mlx-lm.token-buffer-seed"
 _UNKNOWN = (
@@ -32,34 +32,6 @@ _UNKNOWN = (
 )
 
 _served = threading.local()
-
-
-class _Seed:
-    """Completes the tokens that upstream shows the processors of one sequence.
-
-    Each release and path shows its own tail of the prompt. The first call comes before any
-    output, so its length tells how much is missing.
-    """
-
-    def __init__(self, conversation: list[int]) -> None:
-        self._conversation: list[int] | None = conversation
-        self._missing: Any = None
-        self._shown: Any = None
-        self._whole: Any = None
-
-    def call(self, processor: Wrapped, _: Any, args: Any, kwargs: Any) -> Any:
-        tokens, *others = args
-        if self._conversation is not None:
-            if (count := len(self._conversation) - len(tokens)) > 0:
-                self._missing = mx.array(self._conversation[:count], dtype=tokens.dtype)
-                record(ID, "repaired", f"showed the penalties {count} earlier tokens")
-            self._conversation = None
-        if tokens is not self._shown:
-            self._shown = tokens
-            self._whole = (
-                tokens if self._missing is None else mx.concatenate([self._missing, tokens])
-            )
-        return processor(self._whole, *others, **kwargs)
 
 
 class _Carrier(list[Any]):
@@ -75,7 +47,7 @@ def _seeded(processors: Any, before: list[int] | None, prompt: list[int]) -> Any
         return processors
     if before is None:
         record(ID, "warned", _UNKNOWN, once=True)
-    seed = _Seed((before or []) + prompt)
+    seed = Seed((before or []) + prompt, ID)
     # A proxy, because hosts look for their own processors by type and call their methods.
     return [wrapt.FunctionWrapper(processor, seed.call) for processor in processors]
 

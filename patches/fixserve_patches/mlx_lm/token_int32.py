@@ -1,9 +1,6 @@
 """Token ids of any integer type work, and corrupt ones go nowhere."""
 
 import math
-import operator
-import threading
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,9 +8,8 @@ from weakref import WeakValueDictionary
 
 import wrapt
 
-from fixserve import Fix, Wrap, record
+from fixserve import Fix, Wrap
 from fixserve_patches.mlx_lm import graceful_decode
-from fixserve_patches.mlx_lm.recovery.failure import BadTokenError
 from fixserve_patches.mlx_lm.recovery.ticket import Ticket
 from fixserve_patches.mlx_lm.rows import Row, on_insert
 from fixserve_patches.mlx_lm.upstream import (
@@ -27,47 +23,14 @@ from fixserve_patches.mlx_lm.upstream import (
     mx,
     on_single_path,
 )
+from fixserve_patches.mlx_shared.failure import BadTokenError
+from fixserve_patches.mlx_shared.token_ids import Fence, as_ids, plain_ints
 
 ID = "mlx-lm.token-int32"
 
 
-class _Fence(threading.local):
-    """Keeps bad ids out of the model without waiting for the device.
-
-    A sampled id is fed to the next step before Python sees it, so it is clamped on the device
-    to the last id. Only when that id comes out are the recent raw ids read.
-    """
-
-    def __init__(self) -> None:
-        self._recent: deque[tuple[Any, int]] = deque(maxlen=1024)
-
-    def clamp(self, ids: Any, vocabulary_size: int) -> Any:
-        last = vocabulary_size - 1
-        self._recent.append((ids, last))
-        if ids.dtype == mx.uint32:
-            return mx.minimum(ids, last)
-        wide = ids.astype(mx.int64)
-        return mx.where((wide < 0) | (wide > last), last, wide).astype(mx.uint32)
-
-    def check(self, token: int, logprobs: Any, uid: int | None = None) -> None:
-        if token == logprobs.shape[-1] - 1:
-            recent = [(ids.reshape(-1).tolist(), last) for ids, last in self._recent]
-            self._recent.clear()
-            if any(not 0 <= raw <= last for ids, last in recent for raw in ids):
-                raise BadTokenError(ID, "a token id outside the vocabulary", uid)
-
-
-_fence = _Fence()
+_fence = Fence(ID)
 _stand_ins: WeakValueDictionary[int, Any] = WeakValueDictionary()
-
-
-def _as_ids(sampled: Any, logprobs: Any) -> Any:
-    if not isinstance(sampled, mx.array):
-        values = sampled.tolist() if hasattr(sampled, "tolist") else sampled
-        sampled = mx.array(values).reshape(logprobs.shape[:-1])
-    if not mx.issubdtype(sampled.dtype, mx.integer):
-        raise TypeError(f"A sampler must return integer token ids, not {sampled.dtype}.")
-    return sampled
 
 
 def _widened(sampler: Any) -> Any:
@@ -80,22 +43,14 @@ def _widened(sampler: Any) -> Any:
 
 
 def _sample_wide(sampler: Wrapped, _: Any, args: Any, kwargs: Any) -> Any:
-    ids = _as_ids(sampler(*args, **kwargs), args[0])
+    ids = as_ids(sampler(*args, **kwargs), args[0])
     return ids if ids.dtype == mx.uint32 else ids.astype(mx.int64)
 
 
-def _plain_ints(tokens: Any) -> Any:
-    if isinstance(tokens, list) and set(map(type, tokens)) <= {int}:
-        return tokens
-    record(ID, "repaired", "converted token ids to Python integers", once=True)
-    items = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-    return [operator.index(item.item() if hasattr(item, "item") else item) for item in items]
-
-
 def _convert_row(row: Row) -> None:
-    row.segments = [_plain_ints(segment) for segment in row.segments]
+    row.segments = [plain_ints(segment, ID) for segment in row.segments]
     if row.all_tokens is not None:
-        row.all_tokens = _plain_ints(row.all_tokens)
+        row.all_tokens = plain_ints(row.all_tokens, ID)
     row.sampler = _widened(row.sampler)
 
 
@@ -121,18 +76,18 @@ def _one_stage_step(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> A
 def _next(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
     step = wrapped(*args, **kwargs)
     for response in generated_in(step):
-        _fence.check(response.token, response.logprobs, response.uid)
+        _fence.check(response.token, response.logprobs.shape[-1], response.uid)
     return step
 
 
 def _generate(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     if (sampler := kwargs.get("sampler")) is not None:
         kwargs["sampler"] = lambda logprobs: _fence.clamp(
-            _as_ids(sampler(logprobs), logprobs), logprobs.shape[-1]
+            as_ids(sampler(logprobs), logprobs), logprobs.shape[-1]
         )
     with closing(wrapped(*args, **kwargs)) as steps:
         for step in steps:
-            _fence.check(step[0], step[1])
+            _fence.check(step[0], step[1].shape[-1])
             yield step
 
 
@@ -140,7 +95,7 @@ def _stream_generate(
     wrapped: Wrapped, _: None, /, model: Any, tokenizer: Any, prompt: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if not isinstance(prompt, (str, mx.array)):
-        prompt = _plain_ints(prompt)
+        prompt = plain_ints(prompt, ID)
     return wrapped(model, tokenizer, prompt, *args, **kwargs)
 
 

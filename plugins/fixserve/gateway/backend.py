@@ -81,7 +81,11 @@ class Backend:
         private = ["--host", LOOPBACK, "--port", str(port)]
         return [*self.program, *self.arguments, *private], self.variables
 
-    def is_ready(self, status: int) -> bool:
+    def own_headers(self) -> Headers:
+        """For GET /health, on a server that wants its key there too."""
+        return []
+
+    def is_ready(self, status: int, body: bytes) -> bool:
         """Judges the answer to GET /health."""
         return True
 

@@ -147,8 +147,10 @@ class Link:
     async def _answers(self, child: Child) -> bool:
         url = self.url(child, f"{self.backend.prefix}/health")
         try:
-            async with self.session.get(url, timeout=_PROBE_TIMEOUT) as response:
-                return self.backend.is_ready(response.status)
+            async with self.session.get(
+                url, headers=self.backend.own_headers(), timeout=_PROBE_TIMEOUT
+            ) as response:
+                return self.backend.is_ready(response.status, await response.read())
         except BROKEN:
             return False
 

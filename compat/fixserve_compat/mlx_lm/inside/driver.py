@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ def load(folder: str) -> Any:
 
 
 def cache_module() -> Any:
-    return import_module("mlx_lm.models.cache")
+    """mlx-vlm has had its own copy of these classes since it stopped depending on mlx-lm."""
+    return import_module(f"{'mlx_lm' if find_spec('mlx_lm') else 'mlx_vlm'}.models.cache")
 
 
 def new_store() -> Any:

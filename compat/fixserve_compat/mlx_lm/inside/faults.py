@@ -17,7 +17,7 @@ _LARGEST_STEP_THAT_FITS = 64
 _PAUSE_SECONDS = 0.025
 
 
-class _Injector:
+class Injector:
     def __init__(self, fault: str, once: bool) -> None:
         self._fault = fault
         self._once = once
@@ -63,7 +63,7 @@ class _Injector:
 
 def inject(fault: str, once: bool = False) -> None:
     """Prepare a server of the dense model. The fault "none" only slows it while it is armed."""
-    injector = _Injector(fault, once)
+    injector = Injector(fault, once)
     server: Any = import_module("mlx_lm.server")
     model = import_module("mlx_lm.models.llama").Model
     forward, make_sampler = model.__call__, server._make_sampler

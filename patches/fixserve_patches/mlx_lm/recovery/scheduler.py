@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fixserve import record
-from fixserve_patches.mlx_lm.recovery.failure import Failure
 from fixserve_patches.mlx_lm.recovery.health import Health
 from fixserve_patches.mlx_lm.recovery.ticket import Ticket
 from fixserve_patches.mlx_lm.upstream import empty_store, mx
+from fixserve_patches.mlx_shared.failure import Failure
 
 _DEFAULT_PREFILL_STEP = 2048
 _SMALLEST_PREFILL_STEP = 32

@@ -6,9 +6,11 @@ from typing import Any
 
 from fixserve import ApiError
 from fixserve.events import count_step
-from fixserve_patches.mlx_lm.recovery.failure import Failure
-from fixserve_patches.mlx_lm.upstream import Wrapped, mx
+from fixserve_patches.mlx_lm.upstream import Wrapped
+from fixserve_patches.mlx_shared.failure import Failure
+from fixserve_patches.mlx_shared.processors import steering
 
+ID = "mlx-lm.graceful-decode"
 _KEEPALIVE_TOKENS = 32
 
 
@@ -72,24 +74,13 @@ class Ticket:
 
     def replay_processor(self) -> Wrapped | None:
         """A logits processor that leaves no choice but the delivered tokens, while they last."""
-        delivered = list(self._delivered)
-        start: list[int] = []
-
-        def steer(tokens: Any, logits: Any) -> Any:
-            if not start:
-                start.append(len(tokens))
-            if (position := len(tokens) - start[0]) >= len(delivered):
-                return logits
-            chosen = mx.arange(logits.shape[-1]) == delivered[position]
-            return mx.where(chosen, mx.zeros_like(logits), -mx.inf)
-
-        return steer if delivered else None
+        return steering(self._delivered) if self._delivered else None
 
     def _put_error(self, error: Exception) -> None:
         if self._context is None:  # refused before generation began
             self.fail(error)
         else:  # the single path catches its own exceptions
-            self.failure = Failure.of(error)
+            self.failure = Failure.of(error, ID)
 
     def _put_token(self, response: Any) -> None:
         if self.inspect is not None:

@@ -1,9 +1,21 @@
-"""Reads how many tokens a prompt cache holds, without touching the device."""
+"""Reads how many tokens a prompt cache holds, and gives an empty one the shape of another."""
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fixserve_patches.mlx_lm.upstream import Cache, caches
+from fixserve_patches.lazy import LazyModule
+
+mx: Any = LazyModule("mlx.core")
+Cache = list[Any]
+
+# mlx-vlm has a copy of mlx-lm's classes.
+_HOMES = ("mlx_lm.models.cache", "mlx_vlm.models.cache")
+
+
+def _kinds(*names: str) -> tuple[type[Any], ...]:
+    found = (getattr(sys.modules.get(home), name, None) for home in _HOMES for name in names)
+    return tuple(kind for kind in found if kind is not None)
 
 
 class CacheMismatchError(ValueError):
@@ -13,7 +25,7 @@ class CacheMismatchError(ValueError):
 
 def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
     for layer in cache:
-        if isinstance(layer, caches.CacheList):
+        if isinstance(layer, _kinds("CacheList")):
             yield from layers_of(layer.caches)
         else:
             yield layer
@@ -24,7 +36,7 @@ def is_empty(cache: Cache | None) -> bool:
 
 
 def _holds_nothing(layer: Any) -> bool:
-    if isinstance(layer, caches.ArraysCache):
+    if isinstance(layer, _kinds("ArraysCache")):
         return all(state is None for state in layer.cache)
     offset = getattr(layer, "offset", None)
     return isinstance(offset, int) and offset == 0
@@ -32,7 +44,7 @@ def _holds_nothing(layer: Any) -> bool:
 
 def counting_layers(cache: Iterable[Any]) -> list[Any]:
     """The layers whose offset counts tokens. A subclass may count otherwise, so it is left out."""
-    known = (caches.KVCache, caches.RotatingKVCache, caches.QuantizedKVCache, caches.ChunkedKVCache)
+    known = _kinds("KVCache", "RotatingKVCache", "QuantizedKVCache", "ChunkedKVCache")
     return [layer for layer in layers_of(cache) if type(layer) in known]
 
 
@@ -58,6 +70,21 @@ def _stored_rows(layer: Any) -> int:
 
 
 def _needed_rows(layer: Any) -> int:
-    if isinstance(layer, caches.RotatingKVCache):
+    if isinstance(layer, _kinds("RotatingKVCache")):
         return int(max(min(layer.offset, layer.max_size), layer._idx))
     return int(layer.offset - getattr(layer, "start_position", 0))
+
+
+def extend_with_empty(wrapped: Callable[..., Any], batch: Any, /, other: Any) -> None:
+    """Upstream makes up the arrays of an empty side with the wrong type or number of rows."""
+    if batch.keys is None and other.keys is None:
+        batch.offset = mx.concatenate([batch.offset, other.offset])
+        batch.left_padding = mx.concatenate([batch.left_padding, other.left_padding])
+        return
+    for empty, filled in ((batch, other), (other, batch)):
+        if empty.keys is None:
+            empty.keys, empty.values = (
+                mx.zeros((empty.offset.size, like.shape[1], 0, like.shape[3]), like.dtype)
+                for like in (filled.keys, filled.values)
+            )
+    wrapped(other)

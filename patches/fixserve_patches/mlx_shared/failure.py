@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from fixserve import ApiError
 from fixserve.events import log_failure
 
-ID = "mlx-lm.graceful-decode"
-
 _OUT_OF_MEMORY = re.compile(
     r"malloc\]|bad_alloc|out ?of ?memory|insufficient memory|unable to allocate", re.IGNORECASE
 )
@@ -34,13 +32,13 @@ class Failure:
     fix_id: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException, fix_id: str) -> "Failure":
         kind = type(error).__name__
         log_failure("generating", error)
         if isinstance(error, BadTokenError):
             return cls(kind, str(error), False, True, error.uid, error.fix_id)
         memory = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-        return cls(kind, str(error), memory, False, None, ID)
+        return cls(kind, str(error), memory, False, None, fix_id)
 
     def as_api_error(self) -> ApiError:
         if self.out_of_memory:

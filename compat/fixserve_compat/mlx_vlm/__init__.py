@@ -1,0 +1,1 @@
+"""Models and cases for mlx-vlm."""

@@ -1,0 +1,5 @@
+"""Every case for mlx-vlm."""
+
+from fixserve_compat.mlx_vlm.cases import batches, library, requests, serving
+
+CASES = [*batches.CASES, *library.CASES, *serving.CASES, *requests.CASES]

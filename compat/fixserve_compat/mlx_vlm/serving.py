@@ -1,0 +1,53 @@
+"""Starts mlx-vlm's server on the tiny Gemma 4."""
+
+import base64
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fixserve_compat import Lab, LiveServer, Reply
+from fixserve_compat.mlx_lm.models import download
+from fixserve_compat.mlx_vlm import tiny
+from fixserve_compat.workloads import ONLY_WORDS
+
+GREEDY_WORDS: dict[str, Any] = {"temperature": 0, "logit_bias": ONLY_WORDS["logit_bias"]}
+
+
+def tiny_gemma(lab: Lab) -> str:
+    """The folder of the model and its images. Releases differ in the weights that they expect."""
+    from fixserve_compat.store import cached
+
+    def build(folder: Path) -> None:
+        lab.call(tiny.write_model, str(folder), download(lab, "tokenizer*.json"))
+
+    return str(
+        cached("tiny-gemma", lab.environment.version + Path(tiny.__file__).read_text(), build)
+    )
+
+
+@contextmanager
+def serve(lab: Lab, *flags: object, **options: Any) -> Iterator[LiveServer]:
+    with lab.serve("--host", "127.0.0.1", "--model", tiny_gemma(lab), *flags, **options) as server:
+        while "'preload_in_progress': True" in str(server.get("/health").events):
+            time.sleep(0.02)
+        yield server
+
+
+def data_url(data: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def question(lab: Lab, text: str, *images: str, **settings: Any) -> dict[str, Any]:
+    """An image is the name of one of the model's, or a URL."""
+    folder = tiny_gemma(lab)
+    urls = (data_url(Path(folder, i).read_bytes()) if i in tiny.IMAGES else i for i in images)
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    content = [*parts, {"type": "text", "text": text}] if parts else text
+    body = {"model": folder, "messages": [{"role": "user", "content": content}], "max_tokens": 8}
+    return body | GREEDY_WORDS | settings
+
+
+def ask(server: LiveServer, body: dict[str, Any], on_event: Any = None) -> Reply:
+    return server.post("/v1/chat/completions", body, on_event)

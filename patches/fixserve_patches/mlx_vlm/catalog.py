@@ -1,0 +1,55 @@
+"""The server and its fixes."""
+
+from fixserve import Server
+from fixserve_patches.mlx_vlm import (
+    batch_padding,
+    cache_merge_guard,
+    cache_sizes,
+    gemma4_rows,
+    graceful_decode,
+    image_guard,
+    middleware,
+    model_swap,
+    request_checks,
+    sequence_settings,
+    shared_batch,
+    stop_sequences,
+    stop_strings,
+    token_buffer_seed,
+    token_int32,
+)
+from fixserve_patches.mlx_vlm.upstream import NAME
+from fixserve_patches.mlx_vlm.upstream import SERVER as SERVING_MODULE
+from fixserve_patches.supervision import supervision
+
+SERVER = Server(
+    name=NAME,
+    distribution="mlx-vlm",
+    package="mlx_vlm",
+    serving_module=SERVING_MODULE,
+    launch=("-m", SERVING_MODULE),
+    backend="fixserve_patches.mlx_vlm.backend:MlxVlm",
+    oldest="0.4.3",
+    newest_tested="0.8.6",
+    wraps=middleware.WRAPS,
+)
+
+# Later fixes wrap earlier ones. So a bad id is caught before it is matched against a stop, and
+# graceful-decode adds its processor to the list that carries the request's sampler.
+FIXES = (
+    cache_sizes.FIX,
+    cache_merge_guard.FIX,
+    gemma4_rows.FIX,
+    batch_padding.FIX,
+    sequence_settings.FIX,
+    token_buffer_seed.FIX,
+    token_int32.FIX,
+    stop_sequences.FIX,
+    shared_batch.FIX,
+    graceful_decode.FIX,
+    request_checks.FIX,
+    model_swap.FIX,
+    image_guard.FIX,
+    stop_strings.FIX,
+    supervision(NAME),
+)

@@ -1,0 +1,132 @@
+"""Gemma 4 gives each row of a batch its own images and its own positions."""
+
+from typing import Any
+
+from fixserve import Fix, Wrap
+from fixserve_patches.mlx_vlm.upstream import (
+    OLD_GENERATE,
+    REPORT,
+    Wrapped,
+    before_stages,
+    mx,
+)
+
+ID = "mlx-vlm.gemma4-rows"
+
+_MODEL = "mlx_vlm.models.gemma4"
+
+
+class _BeforeUpdate:
+    """A cache whose offset stays what it was. A batch's is an array, and changes in place."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+        self.offset = cache.offset
+        cache.offset = mx.array(cache.offset)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+class _Unfilled:
+    """The cache of a layer that reads another's keys. Upstream's cannot be filtered or joined."""
+
+    offset = 0
+    state = ()
+    keys = None
+
+    def filter(self, rows: Any) -> None:
+        """The model sets its offset before each use."""
+
+    def extend(self, other: Any) -> None:
+        """As for `filter`."""
+
+
+def _attend(
+    wrapped: Wrapped,
+    layer: Any,
+    /,
+    x: Any,
+    mask: Any = None,
+    cache: Any = None,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    if not layer.is_kv_shared_layer and isinstance(getattr(cache, "offset", 0), mx.array):
+        cache = _BeforeUpdate(cache)
+    return wrapped(x, mask, cache, *args, **kw)
+
+
+def _prefill(wrapped: Wrapped, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    batch = wrapped(*args, **kwargs)
+    if type(generator.model).__module__.startswith(f"{_MODEL}."):
+        batch.cache = [_Unfilled() if cache.keys is None else cache for cache in batch.cache]
+    return batch
+
+
+def _see(wrapped: Wrapped, _: Any, /, pixel_values: Any) -> Any:
+    """Images of different sizes come as a list, which upstream tries to join."""
+    if not isinstance(pixel_values, list):
+        return wrapped(pixel_values)
+    images = (mx.array(image) for image in pixel_values)
+    return mx.concatenate([wrapped(i[None] if i.ndim == 3 else i) for i in images], axis=1)
+
+
+def _encode(wrapped: Wrapped, _: Any, /, hidden_states: Any, positions: Any, mask: Any) -> Any:
+    """A padding patch may attend to nothing, which gives NaN. It is zero, so it may see itself."""
+    return wrapped(
+        hidden_states, positions, mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)
+    )
+
+
+def _scatter(wrapped: Wrapped, _: None, /, input_tensor: Any, mask: Any, source: Any) -> Any:
+    """Upstream fills the places of all rows in one run, and starts over when it runs out."""
+    width = input_tensor.shape[-1]
+    places = mask[..., 0].sum(axis=-1).tolist()
+    if (
+        source.ndim == 3
+        and len(source) == len(places) > 1
+        and max(places) <= source.shape[1]
+        and source.size != sum(places) * width
+    ):
+        # Padded for each row, as audio is.
+        source = mx.concatenate([source[row, :count] for row, count in enumerate(places)])
+    features = source.size // width
+    if features < sum(places) or (features > sum(places) and len(places) > 1):
+        raise ValueError(
+            f"The prompts have {sum(places)} image or audio tokens for {features} features. "
+            "Give each prompt as many placeholders as it has images."
+        )
+    return wrapped(input_tensor, mask, source)
+
+
+def _new_model(wrapped: Wrapped, model: Any, /, config: Any) -> None:
+    wrapped(config)
+    # A prefill in steps cuts neither the per-layer inputs, nor spares the unfilled caches.
+    text = config.text_config
+    model.no_chunked_prefill = bool(text.hidden_size_per_layer_input or text.num_kv_shared_layers)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="In a batch, Gemma 4 can give a row another's image, and before 0.5 a wrong position.",
+    remedy=(
+        "Takes positions from the offset before the update, encodes images of different sizes "
+        "one by one, and refuses features that do not match their row's placeholders."
+    ),
+    links=(REPORT,),
+    wraps=(
+        Wrap(
+            f"{_MODEL}.gemma4:masked_scatter",
+            _scatter,
+            parameters=("input_tensor", "mask", "source"),
+        ),
+        before_stages(f"{_MODEL}.language:Attention.__call__", _attend, "x", "mask", "cache"),
+        before_stages(f"{_MODEL}.vision:VisionModel.__call__", _see, "pixel_values"),
+        before_stages(
+            f"{_MODEL}.vision:VisionTransformerModel.__call__", _encode, "positions", "mask"
+        ),
+        before_stages(f"{_MODEL}.gemma4:Model.__init__", _new_model, "config"),
+        before_stages(f"{OLD_GENERATE}:BatchGenerator._process_prompts", _prefill),
+    ),
+)

@@ -1,0 +1,80 @@
+"""Ordinary spellings work, and what would crash or be misread gets 400."""
+
+from typing import Any
+
+from fixserve import Fix, Request, RequestError, ServerFacts, Wrap
+from fixserve.events import refusal
+from fixserve_patches.checks import REQUEST_CHECKS, default_penalty_window
+from fixserve_patches.checks.fields import Fields
+from fixserve_patches.checks.sampling import check_sampling
+from fixserve_patches.mlx_shared.processors import additive_penalties
+from fixserve_patches.mlx_vlm.exchange import CURRENT
+from fixserve_patches.mlx_vlm.upstream import OLD_GENERATE, ONE_STAGE, RESPONDER, STAGED, Wrapped
+
+ID = "mlx-vlm.request-checks"
+
+
+def check_own_fields(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    fields = Fields(request.body)
+    if fields.get("n") not in (None, 1):
+        fields.refuse("n", "1 on this server")
+    if "max_completion_tokens" in fields.body:
+        fields.body["max_tokens"] = fields.body.pop("max_completion_tokens")
+    fields.number("top_n_sigma", 0, 1e9)
+    fields.number("typical_p", 1e-4, 1)
+    return fields.body
+
+
+def _fitted(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Any request may name another model, so its vocabulary is known only here."""
+    config = getattr(model.config, "text_config", None) or model.config
+    facts = ServerFacts(vocabulary_size=getattr(config, "vocab_size", None))
+    biases = {str(token): bias for token, bias in (settings.get("logit_bias") or {}).items()}
+    body = {"logit_bias": biases, "top_k": settings.get("top_k") or 0}
+    try:
+        checked = check_sampling(Request("", body), facts)
+    except RequestError as error:
+        raise refusal(ID, str(error.param), str(error)) from None
+    by_id = {int(token): bias for token, bias in checked["logit_bias"].items()}
+    return {"logit_bias": by_id or None, "top_k": checked["top_k"]}
+
+
+def _queue_request(wrapped: Wrapped, responder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    settings = kwargs.get("args") or next((a for a in args if hasattr(a, "logit_bias")), None)
+    if settings is not None:
+        responder.wait_until_ready()
+        vars(settings).update(_fitted(responder.model, vars(settings)))
+    return wrapped(*args, **kwargs)
+
+
+def _generate_step(
+    wrapped: Wrapped, _: None, /, input_ids: Any, model: Any, *args: Any, **kw: Any
+) -> Any:
+    """These releases pass on neither the penalties' windows nor two of the penalties."""
+    if (exchange := CURRENT.get()) is not None:
+        kw |= _fitted(model, kw)
+        if "repetition_context_size" in exchange.body:
+            kw["repetition_context_size"] = exchange.body["repetition_context_size"]
+        kw["logits_processors"] = additive_penalties(exchange.body) or None
+    return wrapped(input_ids, model, *args, **kw)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Ordinary parameters are refused or ignored, and bad ones end the server or a batch.",
+    remedy=(
+        "Accepts the spellings that clients use, such as repeat_penalty, null and -1. Anything "
+        "else that would crash or be misread gets 400 with the parameter and its range."
+    ),
+    serving=True,
+    request_hooks=(*REQUEST_CHECKS, check_own_fields, default_penalty_window),
+    wraps=(
+        Wrap(f"{RESPONDER}.generate", _queue_request, parameters=("args",), versions=STAGED),
+        Wrap(
+            f"{OLD_GENERATE}:generate_step",
+            _generate_step,
+            parameters=("input_ids", "model"),
+            versions=ONE_STAGE,
+        ),
+    ),
+)
