@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 # These cannot be left to the jobs. Models are downloaded beforehand, and glibc would spend a
-# fifth of a short job's time on returning memory to the system and taking it back.
+# fifth of a short job's time on returning memory to the system and taking it back, page by page.
 _READ_AT_START = {
     "HF_HUB_OFFLINE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
     "MALLOC_TOP_PAD_": str(2**24),

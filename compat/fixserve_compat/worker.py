@@ -7,6 +7,7 @@ Neither the server's package nor fixserve is imported until a job does so itself
 import gc
 import json
 import os
+import platform
 import runpy
 import signal
 import sys
@@ -98,6 +99,7 @@ def main() -> None:
             import_module(module)
     # Bytecode for the jobs goes to the cache: a user's own environment must stay as it is.
     sys.pycache_prefix, sys.dont_write_bytecode = sys.argv[1], False
+    platform.platform()  # mlx-lm asks on each start, and the first answer takes a process
     gc.freeze()
     running: set[int] = set()
     try:

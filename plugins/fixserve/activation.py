@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from fixserve import events
 from fixserve.boot._fixserve_boot import ImportWatcher
 from fixserve.boot.main_module import redirect_main
 from fixserve.errors import FixserveError
+from fixserve.patching import just_imported
 from fixserve.registry import Registry
 from fixserve.request_hooks import RequestHook
 from fixserve.selection import Decision, check_patterns, summary
@@ -82,7 +84,10 @@ def activate(
     start(Registry.installed(), load_settings(flags, config))
 
 
-def start(registry: Registry, settings: Settings, *, announce: bool = False) -> None:
+def start(
+    registry: Registry, settings: Settings, *, announce: bool = False, on_import: bool = False
+) -> None:
+    """`on_import` says that the import of a server has only just ended."""
     global _current
     with _lock:
         if _current is not None:
@@ -95,7 +100,8 @@ def start(registry: Registry, settings: Settings, *, announce: bool = False) -> 
         packages = {name for s in servers for name in (s.package, s.serving_module) if name}
         activation.watcher = ImportWatcher(packages - sys.modules.keys(), activation.patch)
         for package in sorted(packages & sys.modules.keys()):
-            activation.patch(package)
+            with just_imported(package) if on_import else nullcontext():
+                activation.patch(package)
 
 
 def check_setup(registry: Registry, settings: Settings) -> None:

@@ -2,8 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +65,7 @@ class Patch:
 
 
 _in_place: list[Patch] = []
+_older: dict[str, frozenset[str]] = {}
 
 
 def apply_all(seams: Iterable[Seam]) -> list[Patch]:
@@ -86,9 +89,21 @@ def undo_all(patches: list[Patch]) -> None:
         patches.pop().undo()
 
 
+@contextmanager
+def just_imported(package: str) -> Iterator[None]:
+    """No module that was loaded before this package can hold its names yet, so none is searched."""
+    names = list(sys.modules)
+    _older[package] = frozenset(takewhile(lambda name: name.partition(".")[0] != package, names))
+    try:
+        yield
+    finally:
+        del _older[package]
+
+
 def _rebind_imports(old: object, new: object) -> None:
     """Reach the names that modules took with `from ... import` before now."""
-    for module in list(sys.modules.values()):
+    older = _older.get(old.__module__.partition(".")[0], ())
+    for module in [module for name, module in list(sys.modules.items()) if name not in older]:
         # Neither call may touch the module's attributes, which would wake a lazy module.
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")

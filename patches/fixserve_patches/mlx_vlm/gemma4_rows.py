@@ -79,25 +79,19 @@ def _encode(wrapped: Wrapped, _: Any, /, hidden_states: Any, positions: Any, mas
     )
 
 
-def _scatter(wrapped: Wrapped, _: None, /, input_tensor: Any, mask: Any, source: Any) -> Any:
+def _scatter(wrapped: Wrapped, _: None, /, target: Any, mask: Any, source: Any, **kw: Any) -> Any:
     """Upstream fills the places of all rows in one run, and starts over when it runs out."""
-    width = input_tensor.shape[-1]
-    places = mask[..., 0].sum(axis=-1).tolist()
-    if (
-        source.ndim == 3
-        and len(source) == len(places) > 1
-        and max(places) <= source.shape[1]
-        and source.size != sum(places) * width
-    ):
-        # Padded for each row, as audio is.
+    places = (mask[..., 0] if mask.ndim == 3 else mask).sum(axis=-1).tolist()
+    features, several = source.size // target.shape[-1], len(places) > 1
+    by_row = several and source.ndim == 3 and len(source) == len(places)
+    if by_row and features > sum(places) and max(places) <= source.shape[1]:  # as audio is padded
         source = mx.concatenate([source[row, :count] for row, count in enumerate(places)])
-    features = source.size // width
-    if features < sum(places) or (features > sum(places) and len(places) > 1):
+    elif features < sum(places) or (several and features > sum(places)):
         raise ValueError(
             f"The prompts have {sum(places)} image or audio tokens for {features} features. "
             "Give each prompt as many placeholders as it has images."
         )
-    return wrapped(input_tensor, mask, source)
+    return wrapped(target, mask, source, **kw)
 
 
 def _new_model(wrapped: Wrapped, model: Any, /, config: Any) -> None:
@@ -116,16 +110,11 @@ FIX = Fix(
     ),
     links=(REPORT,),
     wraps=(
-        Wrap(
-            f"{_MODEL}.gemma4:masked_scatter",
-            _scatter,
-            parameters=("input_tensor", "mask", "source"),
-        ),
+        Wrap(f"{_MODEL}.gemma4:masked_scatter", _scatter, versions="<0.8"),
+        Wrap(f"{_MODEL}.gemma4:masked_scatter_mlx", _scatter, versions=">=0.8"),
         before_stages(f"{_MODEL}.language:Attention.__call__", _attend, "x", "mask", "cache"),
         before_stages(f"{_MODEL}.vision:VisionModel.__call__", _see, "pixel_values"),
-        before_stages(
-            f"{_MODEL}.vision:VisionTransformerModel.__call__", _encode, "positions", "mask"
-        ),
+        before_stages(f"{_MODEL}.vision:VisionTransformerModel.__call__", _encode, "mask"),
         before_stages(f"{_MODEL}.gemma4:Model.__init__", _new_model, "config"),
         before_stages(f"{OLD_GENERATE}:BatchGenerator._process_prompts", _prefill),
     ),
