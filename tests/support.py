@@ -17,8 +17,9 @@ from fixserve_compat.live import free_port
 ROOT = Path(__file__).parent.parent
 FIXSERVE = Path(sys.executable).with_name("fixserve")
 
-# The oldest, the last before 0.32's rewrite, and the newest. `make compat` runs them all.
-MLX_LM_RELEASES = os.environ.get("TEST_MLX_LM", "0.30.7 0.31.3 0.32.2").split()
+# An old release and the newest. `make compat` runs them all.
+MLX_LM_RELEASES = os.environ.get("TEST_MLX_LM", "0.30.7 0.32.2").split()
+MLX_VLM_RELEASES = os.environ.get("TEST_MLX_VLM", "0.4.3 0.8.6").split()
 LLAMA_CPP_RELEASES = os.environ.get("TEST_LLAMA_CPP", "0.3.16 0.3.38").split()
 LLAMA_SERVER_RELEASES = os.environ.get("TEST_LLAMA_SERVER", "9222 1!1.0.0").split()
 

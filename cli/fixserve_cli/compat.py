@@ -5,23 +5,13 @@ from pathlib import Path
 
 import click
 
-from fixserve import FixserveError
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
+from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, print_table, printable, progress_bar
 from fixserve_compat.matrix import run_matrix
 from fixserve_compat.plan import make_plan
 from fixserve_compat.render import as_html, as_markdown
 from fixserve_compat.results import Report
-
-
-def _writable(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
-    """Refuse a bad path now, not after the run."""
-    if path is not None and not os.access(path.absolute().parent, os.W_OK):
-        raise click.BadParameter(f"cannot write in {path.parent}; create that folder first")
-    return path
-
-
-_file = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command()
@@ -38,8 +28,8 @@ _file = click.Path(dir_okay=False, writable=True, path_type=Path)
     help="Cases to run at once.",
 )
 @json_option
-@click.option("--markdown", type=_file, callback=_writable, help="Also write a Markdown table.")
-@click.option("--html", type=_file, callback=_writable, help="Also write a page of all evidence.")
+@report_option("--markdown", "Also write a Markdown table.")
+@report_option("--html", "Also write a page of all evidence.")
 @pass_invocation
 def compat(
     invocation: Invocation,
@@ -71,12 +61,8 @@ def compat(
         print_json(report.as_json())
     else:
         _print_report(report)
-    for path, render in ((markdown, as_markdown), (html, as_html)):
-        if path is not None:
-            try:
-                path.write_text(render(report), encoding="utf-8", errors="backslashreplace")
-            except OSError as error:
-                raise FixserveError(f"Cannot write {path}: {error.strerror}.") from None
+    write_report(markdown, lambda: as_markdown(report))
+    write_report(html, lambda: as_html(report))
     if report.problems:
         raise SystemExit(1)
 

@@ -20,6 +20,8 @@ _COMMANDS = {
     "list": "fixes:list_fixes",
     "explain": "fixes:explain",
     "compat": "compat:compat",
+    "doctor": "doctor:doctor",
+    "soak": "soak:soak",
     "bench": "bench:bench",
 }
 

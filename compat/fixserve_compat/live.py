@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
+from fixserve.remote import base_url
 from fixserve_compat.spawner import Process
 
 # What Python prints when a thread dies. Waiting any longer for that server is pointless.
@@ -24,6 +26,7 @@ class Reply:
     status: int | None = None
     events: list[Any] = field(default_factory=list)
     broken: str | None = None
+    software: str = ""
 
     @property
     def error(self) -> Any:
@@ -43,11 +46,12 @@ class Reply:
         parts = (
             c.get("message") or c.get("delta") or {"content": c.get("text")} for c in self.choices
         )
-        return "".join(part.get("content") or "" for part in parts)
+        fields = ("reasoning_content", "content")
+        return "".join(part.get(name) or "" for part in parts for name in fields)
 
     @property
     def logprobs(self) -> list[dict[str, Any]]:
-        return [e for c in self.choices for e in (c.get("logprobs") or {}).get("content", ())]
+        return [e for c in self.choices for e in (c.get("logprobs") or {}).get("content") or ()]
 
     @property
     def tokens(self) -> list[int | None]:
@@ -60,7 +64,7 @@ class Reply:
 
     @property
     def cached_tokens(self) -> int | None:
-        count: int | None = self.usage.get("prompt_tokens_details", {}).get("cached_tokens")
+        count: int | None = (self.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return count
 
     @property
@@ -86,6 +90,13 @@ class LiveServer:
         self.timeout = timeout
         self.headers = {"Content-Type": "application/json"}
 
+    @classmethod
+    def at(cls, address: str, timeout: float) -> "LiveServer":
+        """A server that somebody else has started."""
+        server = cls(0, None, timeout)
+        server.url = base_url(address)
+        return server
+
     def complete(self, prompt: Any, **body: Any) -> Reply:
         return self.post("/v1/completions", {"prompt": prompt, **body})
 
@@ -108,13 +119,15 @@ class LiveServer:
         self, method: str, path: str, data: bytes | None, on_event: Callable[[], object] | None
     ) -> Reply:
         reply, done = Reply(), threading.Event()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.timeout)
+        url = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        connection = kind(url.netloc, timeout=self.timeout)
         try:
-            connection.request(method, path, data, self.headers)
+            connection.request(method, url.path + path, data, self.headers)
             arguments = (connection.sock, reply, done)
             threading.Thread(target=self._give_up_if_dead, args=arguments, daemon=True).start()
             with connection.getresponse() as response:
-                reply.status = response.status
+                reply.status, reply.software = response.status, response.getheader("Server", "")
                 _read_events(response, reply, on_event)
         except (OSError, http.client.HTTPException) as error:
             reply.broken = reply.broken or f"{type(error).__name__}: {error}"

@@ -2,7 +2,7 @@
 
 import inspect
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import fixserve
@@ -54,38 +54,51 @@ def make_cell(fix: Fix, version: str, cases: list[CaseResult]) -> Cell:
 
 
 def run_matrix(plan: Plan, *, jobs: int, progress: Progress = lambda *_: None) -> Report:
-    cells = [
-        cell for column in plan.columns for cell in _run(column, plan.registry, jobs, progress)
-    ]
+    cells: list[Cell] = []
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        # A release's cases are queued while the last one's still run, so that no core idles.
+        finish: Callable[[], list[Cell]] = list
+        for column in plan.columns:
+            following = _start(column, plan.registry, pool, progress)
+            cells += finish()
+            finish = following
+        cells += finish()
+    finally:
+        pool.shutdown(cancel_futures=True)
     machine = f"{platform.system()} {platform.machine()}"
     return Report(fixserve.__version__, machine, cells, plan.problems)
 
 
-def _run(column: Column, registry: Registry, jobs: int, progress: Progress) -> Sequence[Cell]:
+def _start(
+    column: Column, registry: Registry, pool: ThreadPoolExecutor, progress: Progress
+) -> Callable[[], list[Cell]]:
+    """Queue a release's cases, and return the function that waits for its cells."""
     label = f"{column.server.name} {column.version}"
     progress(f"installing {label}", 0)
     try:
-        environment = column.build()
+        testbed = Testbed(column.build(), registry)
     except FixserveError as error:
         progress(label, len(column.cases))
-        return [
+        failed = [
             Cell(fix.id, fix.server, column.version, True, "error", str(error))
             for fix in column.fixes
         ]
-    progress(label, 0)
+        return lambda: failed
 
     def run(case: Case) -> CaseResult:
         result = run_case(case, testbed)
         progress(label, 1)
         return result
 
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        with Testbed(environment, registry) as testbed:
-            results = list(zip(column.cases, pool.map(run, column.cases), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [
-        make_cell(fix, column.version, [result for case, result in results if case.fix == fix.id])
-        for fix in column.fixes
-    ]
+    pending = pool.map(run, column.cases)
+
+    def finish() -> list[Cell]:
+        with testbed:
+            results = list(zip(column.cases, pending, strict=True))
+        return [
+            make_cell(fix, column.version, [found for case, found in results if case.fix == fix.id])
+            for fix in column.fixes
+        ]
+
+    return finish

@@ -13,18 +13,28 @@ _TIMEOUT_SECONDS = 10
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
+def base_url(address: str) -> str:
     """`address` may be `host:port`, the server's URL, or the base URL that its clients use."""
     url = address if "://" in address else f"http://{address}"
     url = url.rstrip("/").removesuffix("/fixserve/status").removesuffix("/v1")
     try:
         parts = urllib.parse.urlsplit(url)
-        if parts.scheme not in ("http", "https"):
-            raise ValueError("only http and https are supported")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("it needs a host, and only http and https are supported")
+    except ValueError as error:
+        raise FixserveError(f"Cannot reach {url}: {error}. Check the address and port.") from None
+    return url
+
+
+def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
+    url = base_url(address)
+    try:
         request = urllib.request.Request(f"{url}/fixserve/status")
         if api_key:
             request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        proxies = urllib.request.ProxyHandler({} if parts.hostname in _LOOPBACK else None)
+        proxies = urllib.request.ProxyHandler(
+            {} if urllib.parse.urlsplit(url).hostname in _LOOPBACK else None
+        )
         with urllib.request.build_opener(proxies).open(request, timeout=_TIMEOUT_SECONDS) as reply:
             data = reply.read()
     except urllib.error.HTTPError as error:

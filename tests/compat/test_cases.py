@@ -1,17 +1,20 @@
 """The matrix itself, on the releases that every test run covers."""
 
 import pytest
-from support import LLAMA_CPP_RELEASES, LLAMA_SERVER_RELEASES, MLX_LM_RELEASES
+from support import LLAMA_CPP_RELEASES, LLAMA_SERVER_RELEASES, MLX_LM_RELEASES, MLX_VLM_RELEASES
 
 from fixserve.registry import Registry
 from fixserve_compat.matrix import make_cell, run_case
 from fixserve_compat.plan import make_plan
 
-RELEASES = [*LLAMA_SERVER_RELEASES, *MLX_LM_RELEASES, *LLAMA_CPP_RELEASES]
+RELEASES = [*LLAMA_SERVER_RELEASES, *MLX_LM_RELEASES, *MLX_VLM_RELEASES, *LLAMA_CPP_RELEASES]
 PLAN = make_plan(Registry.installed(), versions=RELEASES)
+# Two reported faults show only on releases in between.
+BETWEEN = make_plan(Registry.installed(), versions=["0.31.3"], fixes=["sequence-settings"])
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
+    "0.4.3": ["mixed-batches", "padded-prompts", "query-positions", "cache-sizes", "bad-images"],
     "9222": [
         *("full-cache", "full-cache-with-a-draft", "lone-byte", "hybrid-chat", "large-bound"),
         *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
@@ -42,7 +45,7 @@ MUST_SHOW = {
     ("column", "fix"),
     [
         pytest.param(column, fix, id=f"{fix.id}-{column.version}")
-        for column in PLAN.columns
+        for column in (*PLAN.columns, *BETWEEN.columns)
         for fix in column.fixes
     ],
 )

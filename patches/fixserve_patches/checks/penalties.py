@@ -15,25 +15,32 @@ _WHOLE = "the whole context"
 
 def check_penalties(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
+    if (penalty := repetition_penalty(fields)) is not None:
+        fields.body["repetition_penalty"] = penalty
+    fields.number("presence_penalty", -100, 1e9)
+    fields.number("frequency_penalty", -100, 1e9)
+
+    shared = fields.integer("repeat_last_n", 0, minus_one=_WHOLE)
+    for kind, name in _WINDOW_OF.items():
+        window = fields.integer(name, 0, minus_one=_WHOLE)
+        if window is None and shared == 0:  # llama.cpp's way to turn the penalties off
+            fields.drop(kind)
+        elif (window := shared if window is None else window) is not None:
+            fields.body[name] = _tokens_in(window)
+    fields.drop("repeat_penalty", "repeat_last_n")
+    return fields.body
+
+
+def repetition_penalty(fields: Fields) -> float | None:
+    """Under either of its names."""
     own = _repetition_penalty(fields, "repetition_penalty")
     if (alias := _repetition_penalty(fields, "repeat_penalty")) is not None:
         # 0 and 1 both mean "off", which is how clients fill in the name they do not use.
         if own not in (None, 0, 1) and alias not in (own, 0, 1):
             message = "repeat_penalty and repetition_penalty are one setting. Send one of them."
             raise RequestError("repeat_penalty", message)
-        fields.body["repetition_penalty"] = alias if own in (None, 0, 1) else own
-    fields.number("presence_penalty", -100, 1e9)
-    fields.number("frequency_penalty", -100, 1e9)
-
-    shared = fields.integer("repeat_last_n", 0, minus_one=_WHOLE)
-    for penalty, name in _WINDOW_OF.items():
-        window = fields.integer(name, 0, minus_one=_WHOLE)
-        if window is None and shared == 0:  # llama.cpp's way to turn the penalties off
-            fields.drop(penalty)
-        elif (window := shared if window is None else window) is not None:
-            fields.body[name] = _tokens_in(window)
-    fields.drop("repeat_penalty", "repeat_last_n")
-    return fields.body
+        return alias if own in (None, 0, 1) else own
+    return own
 
 
 def default_penalty_window(request: Request, facts: ServerFacts) -> dict[str, Any] | None:

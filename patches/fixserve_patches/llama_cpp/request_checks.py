@@ -48,13 +48,18 @@ def _use_own_names(fields: Fields, is_chat: bool) -> None:
     if "repetition_penalty" in body:
         body["repeat_penalty"] = body.pop("repetition_penalty") or 1.0
     if is_chat:
-        body["messages"] = [
-            m | {"content": ""} if m.get("content") is None else m for m in body["messages"]
-        ]
+        body["messages"] = [m | {"content": _as_text(m.get("content"))} for m in body["messages"]]
     elif "logprobs" in body:
         count = body.pop("top_logprobs", 0)
         if body.pop("logprobs"):
             body["logprobs"] = count
+
+
+def _as_text(content: Any) -> Any:
+    """Most templates cannot read a list of parts, which clients also send for plain text."""
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        return "".join(part["text"] for part in content)
+    return "" if content is None else content
 
 
 def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> None:

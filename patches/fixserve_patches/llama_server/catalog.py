@@ -1,6 +1,7 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
+from fixserve_patches.llama_server.request_checks import accept_spellings
 from fixserve_patches.supervision import supervision
 
 NAME = "llama-server"
@@ -22,6 +23,12 @@ def _issue(number: int) -> str:
 # Earlier layers are outermost: a suspect gets the server to itself before it claims any of the
 # KV pool, and checkpoints are made within that claim.
 FIXES = (
+    Fix(
+        id=f"{NAME}.request-checks",
+        symptom="repetition_penalty is silently ignored, and on older builds a lone stop string.",
+        remedy="Passes them on under the names and in the forms that the server reads.",
+        request_hooks=(accept_spellings,),
+    ),
     Fix(
         id=f"{NAME}.grammar-guard",
         symptom="A bound of 2000 or more, or a slip in a grammar, gives unconstrained text or 500.",

@@ -17,7 +17,7 @@ from fixserve_patches.llama_server.continuation import choices_of
 from fixserve_patches.llama_server.dialects import DIALECTS
 from fixserve_patches.llama_server.priming_plan import SPACING, Planner
 from fixserve_patches.llama_server.prompts import Reader, prompt_of
-from fixserve_patches.llama_server.setup import Setup, setup_of
+from fixserve_patches.llama_server.setup import setup_of
 
 T = TypeVar("T")
 
@@ -62,31 +62,52 @@ class CheckpointRescue(Layer):
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         cached = call.body.get("cache_prompt") is not False
-        if call.route in DIALECTS and cached and choices_of(call.body) == 1:
-            setup = await setup_of(self.link, call)
-            if setup.checkpoints > 0 and (primed := await self._prime(call, setup)):
-                sink = _TrueCounts(sink, primed)
-        await onward(call, sink)
-
-    async def _prime(self, call: Call, setup: Setup) -> int:
-        """Returns how many tokens that computed."""
+        wanted = call.route in DIALECTS and cached and choices_of(call.body) == 1
+        if not (wanted and (setup := await setup_of(self.link, call)).checkpoints > 0):
+            await onward(call, sink)
+            return
         child, prompt = await self.link.keeper.ready(), await prompt_of(self.link, call)
-        if len(prompt.tokens) < SPACING or prompt.size >= setup.context:
-            return 0
-        packed, reader = pack(prompt.tokens), Reader(self.link, call)
         planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
-        plan = planner.plan(packed, *await self._read_turns(call, packed))
+        packed, sent = pack(prompt.tokens), list[bytes]()
+        if prompt.tokens and prompt.size < setup.context:
+            sink = _TrueCounts(sink, await self._prime(call, prompt.tokens, planner, sent))
+        await onward(call, sink)
+        planner.endings.forget(sent)
+        planner.endings.add(packed)
+
+    async def _prime(
+        self, call: Call, tokens: list[int], planner: Planner, sent: list[bytes]
+    ) -> int:
+        """Returns how many tokens that computed, and adds the prefixes to `sent`."""
+        packed, reader = pack(tokens), Reader(self.link, call)
+        turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
+        plan = planner.plan(packed, *turns)
+        stops = list(plan.stops)
+        if (
+            packed in planner.endings
+            and not stops
+            and not self.link.backend.version.startswith("1!")
+        ):
+            stops.append(len(tokens) - 1)
         options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
         held, computed = list(plan.kept), 0
-        for stop in plan.stops:
-            part = {"prompt": prompt.tokens[:stop], **_ONLY_READ, **options}
+        for wanted in stops:
+            stop = next(
+                (n for n in range(wanted, 0, -1) if prefix(packed, n) not in planner.endings), 0
+            )
+            if not stop:
+                break
+            sent.append(prefix(packed, stop))
+            planner.endings.add(sent[-1])
+            part = {"prompt": tokens[:stop], **_ONLY_READ, **options}
             if not (timings := (await reader.ask("/completion", part)).get("timings")):
                 break
-            held = [at for at in held if at <= timings["cache_n"] + SPACING] + [stop]
+            held = [at for at in held if at <= timings["cache_n"] + SPACING]
+            held += [stop] * (wanted in plan.stops)
             computed += timings["prompt_n"]
         planner.remember(packed, held)
         if computed:
-            record(self.fix_id, "repaired", f"made checkpoints at {len(plan.stops)} turns")
+            record(self.fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")
         return computed
 
     async def _read_turns(self, call: Call, prompt: bytes) -> tuple[list[int], int | None]:

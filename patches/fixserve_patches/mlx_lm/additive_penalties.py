@@ -13,12 +13,14 @@ ID = "mlx-lm.additive-penalties"
 def _generate(
     wrapped: Wrapped, _: Any, /, request: Any, generation_args: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    generation_args.logits.additive = additive_penalties(current_body())
+    # Plain values, because the other ranks are sent a copy.
+    names = (name for name in current_body() if name.startswith(("presence_", "frequency_")))
+    generation_args.logits.additive = {name: current_body()[name] for name in names}
     return wrapped(request, generation_args, *args, **kwargs)
 
 
 def _make_processors(wrapped: Wrapped, _: None, /, args: Any) -> Any:
-    return wrapped(args) + getattr(args.logits, "additive", [])
+    return wrapped(args) + additive_penalties(getattr(args.logits, "additive", {}))
 
 
 FIX = Fix(

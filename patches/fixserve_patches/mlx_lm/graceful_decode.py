@@ -7,6 +7,7 @@ from typing import Any
 from fixserve import ApiError, Fix, Seam, Wrap, record
 from fixserve.events import logger
 from fixserve_patches.mlx_lm import replies
+from fixserve_patches.mlx_lm.recovery.ranks import Follower, Leader, until_all_stop
 from fixserve_patches.mlx_lm.recovery.scheduler import Scheduler
 from fixserve_patches.mlx_lm.recovery.ticket import ID, Ticket
 from fixserve_patches.mlx_lm.rows import around_insert
@@ -46,11 +47,8 @@ def report_progress(done: int, total: int) -> None:
 
 
 def _run_loop(wrapped: Wrapped, responder: Any, /) -> None:
-    if responder._is_distributed:
-        record(ID, "warned", "recovery is off with several ranks, which must stay in lockstep")
-        wrapped()
-        return
-    _thread.scheduler = responder.fixserve_scheduler = scheduler = Scheduler(responder)
+    kind = (Follower if responder._rank else Leader) if responder._is_distributed else Scheduler
+    _thread.scheduler = responder.fixserve_scheduler = scheduler = kind(responder)
     while True:
         try:
             wrapped()
@@ -99,7 +97,10 @@ def _insert(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _stream_generate(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Any:
     if (ticket := _admitted()) and ticket.prefill_step:
         kwargs["prefill_step_size"] = ticket.prefill_step
-    return wrapped(*args, **kwargs)
+    steps = wrapped(*args, **kwargs)
+    if ticket and ticket.in_lockstep and _thread.scheduler:
+        return until_all_stop(steps, _thread.scheduler.responder, ticket)
+    return steps
 
 
 def _fetch(wrapped: Wrapped, _: Any, /, model: Any, tokens: Any) -> Any:

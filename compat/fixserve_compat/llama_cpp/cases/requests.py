@@ -88,7 +88,21 @@ def ids_that_are_misread(lab: Lab) -> Evidence:
         yield Check(f"{prompt} {options} is refused", "from 0 to 49151" in outcome, outcome)
 
 
+def text_in_parts(lab: Lab) -> Evidence:
+    """A message's text comes as a list of parts."""
+    parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
+    with serve(lab) as server:
+        plain, listed = (
+            server.chat([{"role": "user", "content": content}], max_tokens=3, temperature=0)
+            for content in ("Hello", parts)
+        )
+    yield Check(
+        "it gets the plain text's answer", listed.ok and listed.text == plain.text, str(listed)
+    )
+
+
 CASES = [
+    Case("llama-cpp.request-checks", text_in_parts),
     Case("llama-cpp.queue-requests", second_stream),
     Case("llama-cpp.request-checks", ordinary_spellings),
     Case("llama-cpp.request-checks", bad_input),

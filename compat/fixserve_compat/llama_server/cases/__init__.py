@@ -1,5 +1,5 @@
 """The faults of llama-server."""
 
-from fixserve_compat.llama_server.cases import checkpoints, crashes, full_cache, grammars
+from fixserve_compat.llama_server.cases import checkpoints, crashes, full_cache, grammars, requests
 
-CASES = [*grammars.CASES, *crashes.CASES, *full_cache.CASES, *checkpoints.CASES]
+CASES = [*requests.CASES, *grammars.CASES, *crashes.CASES, *full_cache.CASES, *checkpoints.CASES]

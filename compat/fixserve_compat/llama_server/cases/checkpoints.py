@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import ALLOWANCE, Messages, scenes
-from fixserve_compat.llama_server.serving import is_whole, said, serve
+from fixserve_compat.chats import ALLOWANCE, Messages, computed_tokens, scenes
+from fixserve_compat.killing import restarts
+from fixserve_compat.llama_server.serving import GREEDY_WORDS, is_whole, said, serve
+from fixserve_compat.workloads import words
 
 FIX = "llama-server.checkpoint-rescue"
 # The server keeps no two checkpoints within 64 tokens, so the messages are longer than that.
@@ -70,7 +73,25 @@ def sliding_window_chat(lab: Lab) -> Evidence:
     return _chat(lab, "sliding", 4)
 
 
+def same_prompt_again(lab: Lab) -> Evidence:
+    """A hybrid model gets one prompt three times for one token, then four cold twins at once."""
+    with serve(lab, kind="hybrid") as server, ThreadPoolExecutor(4) as pool:
+        for size in (5, 200):
+            replies = [server.complete(words(size), max_tokens=1, **GREEDY_WORDS) for _ in range(3)]
+            computed = [computed_tokens(reply) for reply in replies[1:]]
+            holds = all(reply.ok for reply in replies) and max(computed) <= ALLOWANCE
+            yield Check(f"{size} tokens: little is computed", holds, f"{replies[-1]} {computed}")
+        twins = list(
+            pool.map(lambda _: server.chat(SCENES[0][1], max_tokens=3, **GREEDY_WORDS), range(4))
+        )
+        yield Check(
+            "the twins agree", all(t.ok and t.text == twins[0].text for t in twins), str(twins[-1])
+        )
+        yield Check.equal("restarts", restarts(server), 0)
+
+
 CASES = [
+    Case(FIX, same_prompt_again),
     Case(FIX, hybrid_chat),
     Case(FIX, hybrid_chat_in_four_slots),
     Case(FIX, sliding_window_chat),

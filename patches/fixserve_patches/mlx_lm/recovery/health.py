@@ -26,7 +26,8 @@ class Health:
 
     def probe(self) -> None:
         """Generate one token, to tell a bad request from a broken server."""
-        if self._provider.model is None:
+        # With several ranks, one cannot run the model by itself.
+        if self._provider.model is None or self._provider.is_distributed:
             return
         try:
             steps = generation.generate_step(mx.array([0]), self._provider.model, max_tokens=1)

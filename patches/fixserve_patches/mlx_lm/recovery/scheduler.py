@@ -20,18 +20,19 @@ class Scheduler:
     """Belongs to one generation thread."""
 
     def __init__(self, responder: Any) -> None:
-        self._responder = responder
+        self.responder = responder
         self._running: list[Ticket] = []
         self._waiting: deque[Ticket] = deque()
         self._generator: Callable[[], Any] = lambda: None
         self.started = False
+        self.stores_emptied = 0
         self.health = Health(responder.model_provider)
         # The server takes up one request at a time, so this is the one that it is setting up.
         self.admitted: Ticket | None = None
 
     @property
     def _usual_step(self) -> int:
-        return getattr(self._responder.cli_args, "prefill_step_size", _DEFAULT_PREFILL_STEP)
+        return getattr(self.responder.cli_args, "prefill_step_size", _DEFAULT_PREFILL_STEP)
 
     def next_request(self, receive: Callable[[], Any]) -> Any:
         self.started = True
@@ -66,7 +67,8 @@ class Scheduler:
         self._running, self.admitted = [], None
         if failure.out_of_memory or failure.corrupt:
             # A prompt's checkpoints are saved before its first token can show that they are bad.
-            empty_store(self._responder.prompt_cache)
+            empty_store(self.responder.prompt_cache)
+            self.stores_emptied += 1
         gc.collect()
         mx.clear_cache()
 

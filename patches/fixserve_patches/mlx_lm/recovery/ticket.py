@@ -37,6 +37,7 @@ class Ticket:
         self.interruptions = 0
         self.alone = False
         self.cold = False
+        self.in_lockstep = False
         self.prefill_step: int | None = None
 
     @property
@@ -51,6 +52,14 @@ class Ticket:
         # The server edits the messages as it reads them.
         return self, copy.deepcopy(self._request), self._arguments
 
+    def orders(self) -> tuple[Any, ...]:
+        """What another rank needs for the same attempt."""
+        return self.cold, self.prefill_step, self._delivered
+
+    def obey(self, orders: tuple[Any, ...]) -> None:
+        self.cold, self.prefill_step, self._delivered = orders
+        self.in_lockstep = True
+
     def fail(self, error: Exception) -> None:
         self._closed = True
         self._queue.put(error)
@@ -62,14 +71,16 @@ class Ticket:
         elif self._context is None:
             self._context = item
             if self._client_context is None:
-                self._client_context = item
-                self._queue.put(item)
+                # A client must not stop one rank's single path by itself.
+                self._client_context = copy.copy(item) if self.in_lockstep else item
+                self._queue.put(self._client_context)
         elif item is None or isinstance(item, tuple):  # the end, or progress
             self._closed |= item is None
             self._queue.put(item)
         else:
             self._put_token(item)
-        if self._context is not None and self.finished:
+        can_stop = self._context is not None and (self.uid is not None or not self.in_lockstep)
+        if can_stop and self.finished:
             self._context.stop()
 
     def replay_processor(self) -> Wrapped | None:

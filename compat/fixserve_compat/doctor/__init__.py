@@ -1,0 +1,1 @@
+"""Examines a running server over HTTP alone, whatever its model."""

@@ -1,0 +1,139 @@
+"""Does anything but the request decide a greedy answer?
+
+Rounding changes a close choice now and then, and a fault changes most answers. So each probe
+tries several prompts, and weighs a lone difference by how close that choice was.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fixserve_compat.doctor.findings import Finding, Verdict
+from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.live import Reply
+from fixserve_compat.workloads import words
+
+_TOPICS = ("rivers", "bread", "chess", "winter", "trains")
+# Half precision moves a log-probability by less than this.
+_CLOSE = 0.3
+# A penalty turned into a reward makes any model say what it has seen, so its history shows.
+_REWARDS = {
+    "repetition_penalty": 0.05,
+    "repeat_penalty": 0.05,
+    "presence_penalty": -30,
+    "frequency_penalty": -30,
+}
+
+Pair = tuple[Reply, Reply]
+
+
+def _prompts(patient: Patient) -> Iterator[list[dict[str, Any]]]:
+    return (patient.fresh(f"Write about {topic}.") for topic in _TOPICS)
+
+
+def _was_close(first: Reply, second: Reply) -> bool:
+    """Whether the two tokens at which the replies part were about as likely."""
+    for one, other in zip(first.logprobs, second.logprobs, strict=False):
+        if (one.get("id"), one.get("token")) != (other.get("id"), other.get("token")):
+            return bool(abs(one["logprob"] - other["logprob"]) < _CLOSE)
+    return False
+
+
+def _compare(question: str, pairs: list[Pair], how: str, cures: dict[str, str]) -> Finding:
+    if refused := next((first for first, _ in pairs if not first.ok), None):
+        return Finding(question, "cannot tell", [f"{how}: the request itself fails with {refused}"])
+    differing = [(a, b) for a, b in pairs if not b.ok or a.text.strip() != b.text.strip()]
+    unexplained = [pair for pair in differing if not pair[1].ok or not _was_close(*pair)]
+    verdict: Verdict = "cannot tell" if unexplained else "sound"
+    if any(not b.ok for _, b in differing) or (unexplained and 2 * len(differing) > len(pairs)):
+        verdict = "fault"
+    evidence = [f"{how}: {len(differing)} of {len(pairs)} answers differ"]
+    if len(differing) > len(unexplained):
+        evidence.append(f"{len(differing) - len(unexplained)} part at a near tie, as by rounding")
+    return Finding(
+        question, verdict, [*evidence, *(f"{a}, then {b}" for a, b in unexplained[:3])], cures
+    )
+
+
+def _scores(patient: Patient) -> dict[str, Any]:
+    """Asks for log-probabilities only where the server gives them."""
+    reply = patient.ask(patient.fresh("Hello"), max_tokens=1, logprobs=True)
+    return {"logprobs": True} if reply.ok and reply.logprobs else {}
+
+
+def cache_hits(patient: Patient) -> Iterator[Finding]:
+    pairs, scores = [], _scores(patient)
+    for messages in _prompts(patient):
+        cold = patient.ask(messages, **scores)
+        later = [{"role": "assistant", "content": words(80)}, {"role": "user", "content": "Go on."}]
+        patient.ask([*messages, *later], max_tokens=1)
+        pairs.append((cold, patient.ask(messages, **scores)))
+    how = "a new chat, one more turn, then the first request again"
+    yield _compare("Does a cache hit change the answer?", pairs, how, {"*": "checkpoint-rescue"})
+
+
+def penalties_on_cache_hits(patient: Patient) -> Iterator[Finding]:
+    # A seed sends mlx-lm down its other path.
+    for name, extra in (("with a penalty", {}), ("with a penalty and a seed", {"seed": 1})):
+        settings: dict[str, Any] = {"repetition_penalty": 0.05, **extra}
+        pairs = [
+            (patient.ask(m, **settings), patient.ask(m, **settings)) for m in _prompts(patient)
+        ]
+        how = f"the same request twice, with {json.dumps(settings)}"
+        yield _compare(
+            f"Does a cache hit change the answer {name}?", pairs, how, {"*": "token-buffer-seed"}
+        )
+
+
+def _beside(patient: Patient, ask: Callable[[], Reply]) -> tuple[Reply, Reply]:
+    """The reply to `ask`, and that of a hot stream which was running when it was sent."""
+    begun = threading.Event()
+    hot = {"temperature": 1.9, "max_tokens": 24, "stream": True}
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(
+            lambda: patient.ask(patient.fresh("Tell a long story."), begun.set, **hot)
+        )
+        stream.add_done_callback(lambda _: begun.set())
+        begun.wait()
+        return ask(), stream.result()
+
+
+def neighbours(patient: Patient) -> Iterator[Finding]:
+    pairs, streams, scores = [], [], _scores(patient)
+    for messages in _prompts(patient):
+        alone = patient.ask(messages, **scores)
+        together, stream = _beside(patient, lambda m=messages: patient.ask(m, **scores))  # type: ignore[misc]
+        pairs.append((alone, together))
+        streams.append(stream)
+    how = "alone, then beside a stream at temperature 1.9"
+    cures = {"mlx-vlm": "shared-batch", "mlx-lm": "prefill-alone", "*": "graceful-decode"}
+    yield _compare("Does a neighbour change the answer?", pairs, how, cures)
+    broken = [str(stream) for stream in streams if not stream.ok]
+    evidence = [f"{len(broken)} of {len(streams)} streams did not finish", *broken[:3]]
+    cures = {"llama-cpp": "queue-requests", "*": "graceful-decode"}
+    verdict: Verdict = "fault" if len(broken) > 1 else "cannot tell" if broken else "sound"
+    yield Finding("Does a second request break off a stream?", verdict, evidence, cures)
+
+
+def penalty_names(patient: Patient) -> Iterator[Finding]:
+    chats = list(_prompts(patient))[:3]
+    # Asked twice, so that all that are compared come from the cache.
+    plain = [[patient.ask(chat).text for _ in range(2)][1] for chat in chats]
+    ignored, evidence = [], []
+    for name, reward in _REWARDS.items():
+        outcome = "changes nothing"
+        for chat, text in zip(chats, plain, strict=True):
+            if not (reply := patient.ask(chat, None, **{name: reward})).ok or reply.text != text:
+                outcome = "works" if reply.ok else "is refused, and so not ignored"
+                break
+        evidence.append(f"{name} {reward} {outcome}")
+        ignored += [name] * (outcome == "changes nothing")
+    # If none changes the answer, the model may be one that no penalty can move.
+    verdict: Verdict = (
+        "cannot tell" if len(ignored) == len(_REWARDS) else "fault" if ignored else "sound"
+    )
+    yield Finding(
+        "Is a penalty ignored under one of its names?", verdict, evidence, {"*": "request-checks"}
+    )

@@ -1,0 +1,64 @@
+"""What the doctor found, and its reports."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from fixserve_compat.render import markdown_text
+
+Verdict = Literal["sound", "fault", "cannot tell"]
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`cures` name the fix for a fault on each kind of server. "*" stands for all the others."""
+
+    question: str
+    verdict: Verdict
+    evidence: list[str]
+    cures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    verdict: Verdict
+    evidence: list[str]
+    fix: str | None
+    command: str | None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    fixserve: str
+    server: str | None
+    patched: bool
+    model: str | None
+    answers: list[Answer]
+
+    @property
+    def faults(self) -> list[Answer]:
+        return [answer for answer in self.answers if answer.verdict == "fault"]
+
+    @property
+    def title(self) -> str:
+        how = "under" if self.patched else "without"
+        return f"{self.server or 'An unknown server'} {how} fixserve"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT_VERSION, **asdict(self)}
+
+    def as_markdown(self) -> str:
+        lines = [
+            f"# {self.title}",
+            "",
+            f"Model: {markdown_text(str(self.model))}. From `fixserve doctor` {self.fixserve}, "
+            "through `/v1/chat/completions` at temperature 0 unless a line says otherwise.",
+        ]
+        for answer in sorted(self.answers, key=lambda answer: answer.verdict != "fault"):
+            lines += ["", f"## {answer.question}", "", f"**{answer.verdict}**", ""]
+            lines += [f"- {markdown_text(line)}" for line in answer.evidence]
+            if answer.fix:
+                lines += ["", f"Cured by `{answer.fix}`: `{answer.command}`"]
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,66 @@
+"""Are large schemas obeyed, and does one request end the server?"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fixserve_compat.doctor.findings import Finding
+from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.live import Reply
+
+_KEY = "zqx"
+_START = f'{{"{_KEY}":"'
+_SECONDS_TO_RECOVER = 60
+# Each ends one of the servers. The fix that cures it is beside it.
+_KILLERS: list[tuple[dict[str, Any], str]] = [
+    ({"top_k": 10**7, "temperature": 0.7}, "request-checks"),
+    ({"stop": [1]}, "request-checks"),
+    ({"logit_bias": {"99999999": 5}}, "request-checks"),
+    ({"grammar": "root ::= ("}, "grammar-guard"),
+    ({"grammar": "%llguidance {}"}, "supervision"),
+]
+
+
+def _with_schema(patient: Patient, length: int) -> tuple[Reply, bool]:
+    """The reply, and whether it begins as only that schema could make it begin."""
+    string = {"type": "string", "maxLength": length}
+    schema = {
+        "type": "object",
+        "properties": {_KEY: string},
+        "required": [_KEY],
+        "additionalProperties": False,
+    }
+    wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    reply = patient.ask(patient.fresh("Say hello."), response_format=wanted, max_tokens=40)
+    text = re.sub(r"\s|^```(json)?", "", reply.text.strip())
+    return reply, reply.ok and bool(text) and _START.startswith(text[: len(_START)])
+
+
+def large_schemas(patient: Patient) -> Iterator[Finding]:
+    question, cures = "Is a schema with a large bound obeyed?", {"*": "grammar-guard"}
+    reply, obeyed = _with_schema(patient, 20)
+    if not obeyed:
+        crashed = (reply.status or 500) >= 500 and patient.kind == "llama-cpp"
+        evidence = [f"Not even a response_format with maxLength 20 is enforced: {reply}"]
+        yield Finding(question, "fault" if crashed else "cannot tell", evidence, cures)
+        return
+    reply, obeyed = _with_schema(patient, 3000)
+    yield Finding(
+        question, "sound" if obeyed else "fault", [f"with maxLength 3000: {reply}"], cures
+    )
+
+
+def killers(patient: Patient) -> Iterator[Finding]:
+    question, evidence = "Does one request end the server?", []
+    patient.server.timeout = _SECONDS_TO_RECOVER
+    for settings, cure in _KILLERS:
+        reply = patient.ask(patient.fresh("Hello"), None, **settings)
+        after = patient.ask(patient.fresh("Hello"), max_tokens=1)
+        evidence.append(f"{json.dumps(settings)}: {reply}")
+        if not after.ok:
+            yield Finding(
+                question, "fault", [evidence[-1], f"the next request: {after}"], {"*": cure}
+            )
+            return
+    yield Finding(question, "sound", evidence)

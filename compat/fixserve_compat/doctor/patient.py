@@ -1,0 +1,68 @@
+"""The server under examination: how to reach it, and which one it is."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from fixserve import FixserveError
+from fixserve_compat.chats import Messages
+from fixserve_compat.live import LiveServer, Reply
+
+# A large model on a slow machine may take minutes over a prompt.
+_TIMEOUT_SECONDS = 600
+
+
+class Patient:
+    """`kind` is the name of one of fixserve's servers, or None for another."""
+
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+        self.server = LiveServer.at(url, _TIMEOUT_SECONDS)
+        if api_key:
+            self.server.headers["Authorization"] = f"Bearer {api_key}"
+        models = self.server.get("/v1/models")
+        if models.status is None:
+            raise FixserveError(
+                f"Cannot reach {self.server.url}: {models.broken}. Check the address."
+            )
+        health = self._object("/health")
+        self.kind = self._kind(health, models)
+        self.patched = "fixserve" in self._object("/fixserve/status")
+        listed = models.events[0].get("data") if isinstance(models.events[0], dict) else None
+        loaded = "default_model" if self.kind == "mlx-lm" else health.get("loaded_model")
+        self.model = model or loaded or (listed[0].get("id") if listed else None)
+        reply = self.ask(self.fresh("Hello"), max_tokens=1)
+        if not reply.ok:
+            denied = reply.status in (401, 403)
+            remedy = "Pass its key with --api-key." if denied else "Name a model with --model."
+            raise FixserveError(
+                f"{self.server.url} does not answer a plain chat: {reply}. {remedy}"
+            )
+
+    def _object(self, path: str) -> dict[str, Any]:
+        reply = self.server.get(path)
+        return reply.events[0] if reply.status == 200 and isinstance(reply.events[0], dict) else {}
+
+    def _kind(self, health: dict[str, Any], models: Reply) -> str | None:
+        if "loaded_model" in health:
+            return "mlx-vlm"
+        if "llama.cpp" in self._object("/openapi.json").get("info", {}).get("title", ""):
+            return "llama-cpp"
+        names = {"llama.cpp": "llama-server", "BaseHTTP": "mlx-lm"}
+        return names.get(models.software.partition("/")[0])
+
+    def fresh(self, text: str) -> Messages:
+        """A chat that the server has in no cache."""
+        return [
+            {"role": "system", "content": f"{secrets.token_hex(2)} is the ticket."},
+            {"role": "user", "content": text},
+        ]
+
+    def ask(
+        self, messages: Messages, on_event: Callable[[], object] | None = None, **settings: Any
+    ) -> Reply:
+        body = {"messages": messages, "max_tokens": 5, "temperature": 0, **settings}
+        if self.kind == "llama-server" and "response_format" not in settings:
+            # On a hybrid model, a prompt that has ended at once aborts 9222 when sent again.
+            body |= {"ignore_eos": True, "max_tokens": max(body["max_tokens"], 2)}
+        named = {"model": self.model} if self.model else {}
+        return self.server.post("/v1/chat/completions", named | body, on_event)

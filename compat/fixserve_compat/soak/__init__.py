@@ -1,0 +1,1 @@
+"""Long, seeded traffic at a server that the soak starts itself."""

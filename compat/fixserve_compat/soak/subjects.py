@@ -1,0 +1,46 @@
+"""How each server is started for a soak."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from fixserve_compat import Lab, LiveServer
+from fixserve_compat.llama_cpp import serving as llama_cpp
+from fixserve_compat.llama_server import serving as llama_server
+from fixserve_compat.mlx_lm import serving as mlx_lm
+from fixserve_compat.mlx_vlm import serving as mlx_vlm
+
+Started = AbstractContextManager[LiveServer]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """With `cold_flags` and `cold_fields`, an unpatched server uses no cache.
+
+    One that `keeps_last_prompt` has to be sent an unrelated one before each cold run.
+    """
+
+    serve: Callable[..., Started]
+    flags: Sequence[object] = ()
+    cold_flags: Sequence[object] = ()
+    cold_fields: tuple[tuple[str, Any], ...] = ()
+    keeps_last_prompt: bool = False
+    kind: str | None = "hybrid"
+    model: Callable[[Lab], str] = lambda _: "default_model"
+
+    def start(self, lab: Lab, *, cold: bool = False) -> Started:
+        # Each cache has a budget that the first half of a run can fill.
+        options = {"gateway": True, "variables": {"FIXSERVE_CHECKPOINT_BYTES": "16MB"}}
+        kind = {"kind": self.kind} if self.kind else {}
+        return self.serve(lab, *self.flags, *(self.cold_flags if cold else ()), **kind, **options)
+
+
+SUBJECTS = {
+    "mlx-lm": Subject(mlx_lm.serve, cold_flags=("--prompt-cache-size", 0)),
+    "mlx-vlm": Subject(mlx_vlm.serve, kind=None, model=mlx_vlm.tiny_gemma),
+    "llama-cpp": Subject(llama_cpp.serve, keeps_last_prompt=True),
+    "llama-server": Subject(
+        llama_server.serve, ("-cram", 16), cold_fields=(("cache_prompt", False),)
+    ),
+}

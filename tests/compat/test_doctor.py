@@ -1,0 +1,73 @@
+"""The doctor finds the known faults of each unpatched server, and none under fixserve."""
+
+import json
+
+import pytest
+from support import FIXSERVE, run
+
+from fixserve_compat.doctor.answers import penalties_on_cache_hits
+from fixserve_compat.doctor.examine import examine, probes
+from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.live import free_port
+from fixserve_compat.llama_server.serving import serve
+from fixserve_compat.mlx_lm import serving as mlx_lm
+from fixserve_compat.soak.subjects import SUBJECTS
+
+KNOWN = {
+    ("mlx-lm", "0.32.2"): {"request-checks", "checkpoint-rescue"},
+    ("mlx-vlm", "0.8.6"): {"request-checks"},
+    ("llama-cpp", "0.3.38"): {"queue-requests", "request-checks", "grammar-guard"},
+    ("llama-server", "9222"): {
+        "request-checks",
+        "grammar-guard",
+        "checkpoint-rescue",
+        "supervision",
+    },
+}
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(("name", "version"), KNOWN)
+def test_it_finds_the_known_faults_and_no_others(testbed, registry, name, version, patched):
+    bed = testbed(version, name)
+    with bed.patched() if patched else bed.unpatched() as lab, SUBJECTS[name].start(lab) as server:
+        patient = Patient(f"{server.url}/v1/")
+        patient.server.process = server.process  # so that a dead thread is not waited for
+        diagnosis = examine(patient, registry, probes(destructive=True))
+    assert (diagnosis.server, diagnosis.patched) == (name, patched)
+    expected = set() if patched else {f"{name}.{fix}" for fix in KNOWN[name, version]}
+    assert {answer.fix for answer in diagnosis.faults} == expected, diagnosis.as_markdown()
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_it_sees_penalties_forget_a_cached_prompt(testbed, registry, patched):
+    with (
+        testbed().patched() if patched else testbed().unpatched() as lab,
+        mlx_lm.serve(lab) as server,
+    ):
+        diagnosis = examine(Patient(server.url), registry, [penalties_on_cache_hits])
+    assert [answer.verdict for answer in diagnosis.answers] == [
+        "sound",
+        "sound" if patched else "fault",
+    ]
+
+
+def test_the_command_takes_a_key_writes_reports_and_spares_the_server(testbed, tmp_path):
+    with testbed("9222", "llama-server").unpatched() as lab, serve(lab, "--api-key", "k") as server:
+        denied = run(FIXSERVE, "doctor", server.url)
+        report = tmp_path / "report.md"
+        done = run(FIXSERVE, "doctor", server.url, "--api-key", "k", "--json", "--markdown", report)
+        assert server.get("/health").status == 200
+    assert (denied.returncode, "--api-key" in denied.stderr) == (2, True)
+    fixes = [answer["fix"] for answer in json.loads(done.stdout)["answers"] if answer["fix"]]
+    assert (done.returncode, fixes) == (
+        1,
+        ["llama-server.request-checks", "llama-server.grammar-guard"],
+    )
+    assert "`fixserve llama-server ARGS`" in report.read_text()
+
+
+@pytest.mark.parametrize("address", ["ftp://127.0.0.1", "127.0.0.1:port", "", None])
+def test_a_bad_address_is_explained(address):
+    done = run(FIXSERVE, "doctor", f"127.0.0.1:{free_port()}" if address is None else address)
+    assert (done.returncode, "Check the address" in done.stderr) == (2, True)
