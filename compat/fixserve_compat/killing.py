@@ -19,6 +19,8 @@ Request = Callable[[], Reply]
 Outcome = Callable[[Reply], object]
 
 _WAIT_SECONDS = 90
+# A Python server takes seconds to start again, which the whole matrix cannot afford 100 times.
+PYTHON_KILLS = int(os.environ.get("COMPAT_KILLS", "1"))
 
 
 def server_pid(server: LiveServer) -> int:

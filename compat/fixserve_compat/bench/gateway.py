@@ -11,6 +11,7 @@ import psutil
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.killing import server_pid
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.testbed import Testbed
@@ -58,12 +59,9 @@ def latency(testbed: Testbed, pairs: int) -> list[Comparison]:
     chat = {"messages": [{"role": "user", "content": words(200)}], "max_tokens": 1}
     requests = {"health": ("/health", None), "chat": ("/v1/chat/completions", chat)}
     results = []
-    with (
-        testbed.unpatched() as bare,
-        testbed.patched() as fixed,
-        serve(bare) as first,
-        serve(fixed) as second,
-    ):
+    with testbed.patched() as lab, serve(lab) as second:
+        # Its own child, because two processes of one program differ by more than the gateway adds.
+        first = LiveServer(int(psutil.Process(server_pid(second)).cmdline()[-1]))
         for name, request in requests.items():
             result = Comparison(f"gateway-latency-{name}", "ms", "difference at most", 2)
             sides = (partial(_milliseconds, server, *request) for server in (first, second))

@@ -10,6 +10,7 @@ MAX_BOUND = 100_000
 MAX_NESTING = 1000
 NATIVE_LIMIT = 2000
 BLOCK = 400
+_MAX_ADDED_RULES = 100_000
 _SHORTHANDS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _TOKEN = re.compile(
@@ -62,6 +63,10 @@ def expand_large_bounds(grammar: str) -> str:
             if weight * times >= NATIVE_LIMIT:
                 name = f"{stem}{len(rules)}"
                 rules += _repetition_rules(name, "".join(pieces[item_start:]), low, high)
+                if len(rules) > _MAX_ADDED_RULES:
+                    raise GrammarError(
+                        "it has too many large bounds; put each in a rule and share it"
+                    )
                 del pieces[item_start:]
                 text, weight = f" {name} ", 1
             else:

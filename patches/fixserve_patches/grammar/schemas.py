@@ -99,7 +99,7 @@ def _expand_pattern(pattern: str) -> str | None:
             high = int(token["high"]) if token["high"] else None if token["comma"] else low
             if _is_large(max(low, high or 0)):
                 item = "".join(pieces[item_start:])
-                if not _can_count(low, high) or len(item) > _MAX_PATTERN_LENGTH:
+                if not _can_count(low, high) or max(len(item), len(pattern)) > _MAX_PATTERN_LENGTH:
                     return None
                 del pieces[item_start:]
                 text = _repeated(f"({item})", low, high)

@@ -71,9 +71,11 @@ class CheckpointRescue(Layer):
         packed, sent = pack(prompt.tokens), list[bytes]()
         if prompt.tokens and prompt.size < setup.context:
             sink = _TrueCounts(sink, await self._prime(call, prompt.tokens, planner, sent))
-        await onward(call, sink)
+        try:
+            await onward(call, sink)
+        finally:
+            planner.endings.add(packed)
         planner.endings.forget(sent)
-        planner.endings.add(packed)
 
     async def _prime(
         self, call: Call, tokens: list[int], planner: Planner, sent: list[bytes]

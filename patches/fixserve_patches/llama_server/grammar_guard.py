@@ -1,5 +1,6 @@
 """A grammar or a schema is obeyed or refused, never dropped."""
 
+import asyncio
 import copy
 import re
 from collections import defaultdict
@@ -50,11 +51,11 @@ class GrammarGuard(Layer):
     async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
         try:
             if self.link.backend.version.startswith("1!"):  # these refuse a bad grammar themselves
-                return expand_large_bounds(grammar)
+                return await asyncio.to_thread(expand_large_bounds, grammar)
             # Only later builds know this escape.
             grammar = _DASH_OR_OTHER_ESCAPE.sub(lambda e: r"\x2D" if e[1] == "-" else e[0], grammar)
-            expanded = expand_large_bounds(grammar)
-            named = sorted(check_grammar(grammar))
+            expanded = await asyncio.to_thread(expand_large_bounds, grammar)
+            named = sorted(await asyncio.to_thread(check_grammar, grammar))
             if len(named) > _MAX_NAMED_TOKENS:
                 raise GrammarError(f"it names over {_MAX_NAMED_TOKENS} tokens; write ids, as <[5]>")
             for name in named:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fixserve import record
-from fixserve.events import refusal
+from fixserve.events import log_failure, refusal
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.exchange import Call, Head, InterruptedCallError, Relay, Sink
 from fixserve.gateway.link import Link
@@ -138,6 +138,9 @@ class KvGuard(Layer):
         if claim.cap is not None and claim.cap < claim.limit:
             call = call.with_body(DIALECTS[call.route].limited(call.body, claim.cap))
         watch = _Watch(sink, entry, self.fix_id, lambda: self._advance(claim))
+        if not claim.streams:  # nothing pauses it
+            await onward(call, watch)
+            return
         entry.task = task = asyncio.ensure_future(onward(call, watch))
         try:
             await asyncio.wait([task])
@@ -162,21 +165,28 @@ class KvGuard(Layer):
     def _release(self, claim: Claim) -> None:
         if claim in self._pool.running:
             self._pool.running.remove(claim)
-        self._changed.set()
+        if self._entries:
+            self._changed.set()
 
     async def _keep_admitting(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            while len(self._entries) > 1 and (entry := self._next_to_measure()):
-                await self._count(entry)
-            if self._waiting():
-                await self._observe()
+            try:
+                await self._measure()
+            except Exception as error:  # or nobody would be admitted again
+                log_failure("measuring the KV cache", error)
             for claim in self._waiting():
                 known = self._entries[claim].counted or not self._pool.running
                 if not (known and self._pool.admit(claim)):
                     break
                 self._entries[claim].admitted.set()
+
+    async def _measure(self) -> None:
+        while len(self._entries) > 1 and (entry := self._next_to_measure()):
+            await self._count(entry)
+        if self._waiting():
+            await self._observe()
 
     def _waiting(self) -> list[Claim]:
         waiting = (claim for claim in self._entries if claim not in self._pool.running)

@@ -77,8 +77,10 @@ class Resumption(Delivery):
         return self._continuing.call if self._continuing else self.call
 
     async def whole(self, head: Head, data: bytes) -> None:
-        usage.count_prompt(data)
-        await super().whole(head, data)
+        try:
+            await super().whole(head, data)
+        finally:
+            usage.count_prompt(data)
 
     async def event(self, data: bytes) -> None:
         if not sse.has_data(data) or b'"prompt_progress":' in data:

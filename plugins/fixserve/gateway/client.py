@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from aiohttp import web
 
@@ -21,6 +23,15 @@ def error_response(request: web.BaseRequest, error: ApiError) -> web.Response:
     return response
 
 
+@contextmanager
+def _leaving() -> Iterator[None]:
+    """The client's broken connection must not be taken for the child's."""
+    try:
+        yield
+    except ConnectionError:
+        raise asyncio.CancelledError from None
+
+
 class Client(Sink):
     """`response` is None until something has been sent."""
 
@@ -30,19 +41,20 @@ class Client(Sink):
 
     async def whole(self, head: Head, data: bytes) -> None:
         self.response = web.Response(status=head.status, headers=head.headers, body=data)
+        with _leaving():  # now, and not once all layers have tidied up
+            await self.response.prepare(self._request)
+            await self.response.write_eof()
 
     async def begin(self, head: Head) -> None:
         if self._request.transport is not None:
             self._request.transport.set_write_buffer_limits(_UNREAD_BYTES)
         self.response = web.StreamResponse(status=head.status, headers=head.headers)
-        try:
+        with _leaving():
             await self.response.prepare(self._request)
-        except ConnectionError:
-            raise asyncio.CancelledError from None
 
     async def event(self, data: bytes) -> None:
         assert self.response is not None
         try:
             await self.response.write(data)
-        except ConnectionError:  # the client's, which must not be taken for the child's
+        except ConnectionError:  # as `_leaving`, which costs too much for each token
             raise asyncio.CancelledError from None

@@ -58,7 +58,9 @@ class Link:
         self.session = aiohttp.ClientSession(
             # An idle connection would hold one of the child's few threads. Its certificate is
             # for the public name, not for this private port.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=False),
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None
+            ),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=_ADDED_BY_AIOHTTP,
@@ -87,6 +89,7 @@ class Link:
                 data=data or None,
                 allow_redirects=False,
             ) as response:
+                child.served |= number > 0
                 yield response
         except BROKEN as error:
             if isinstance(error, aiohttp.ClientConnectorError):
@@ -104,14 +107,12 @@ class Link:
         opened = self.open("POST", call.target, call.headers, call.data, call.errand.number)
         async with opened as response:
             head = Head(response.status, end_to_end(response.headers, "content-length"))
+            self.heard += 1
             if response.content_type == "text/event-stream" and response.status == 200:
                 await sink.begin(head)
                 await self._stream(response, sink)
             else:
                 await sink.whole(head, await response.read())
-        self.heard += 1
-        assert self.keeper.child is not None
-        self.keeper.child.served = True
 
     async def _stream(self, response: aiohttp.ClientResponse, sink: Sink) -> None:
         splitter, last = sse.Splitter(), b""

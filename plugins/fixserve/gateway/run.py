@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+import uvloop
 from aiohttp import web
 
 from fixserve.errors import FixserveError
@@ -31,7 +32,7 @@ def run_gateway(
     if 0 < soft < _DESCRIPTORS:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (_DESCRIPTORS, hard))
-    return asyncio.run(_serve(server, backend, decisions, settings))
+    return uvloop.run(_serve(server, backend, decisions, settings))
 
 
 async def _serve(

@@ -1,14 +1,14 @@
 """The process dies."""
 
 from fixserve_compat import Case, Evidence, Lab
-from fixserve_compat.killing import killed_under_load, python_load
+from fixserve_compat.killing import PYTHON_KILLS, killed_under_load, python_load
 from fixserve_compat.mlx_lm.serving import serve
 
 
-def killed_while_serving(lab: Lab, kills: int = 1) -> Evidence:
-    """SIGKILL at a random moment, while clients stream and wait for whole replies."""
+def killed_while_serving(lab: Lab) -> Evidence:
+    """SIGKILL at random moments, while clients stream and wait for whole replies."""
     with serve(lab, gateway=True) as server:
-        yield from killed_under_load(server, python_load(server), kills, resumes=False)
+        yield from killed_under_load(server, python_load(server), PYTHON_KILLS, resumes=False)
 
 
 CASES = [Case("mlx-lm.supervision", killed_while_serving, injected=True)]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.killing import killed_under_load
+from fixserve_compat.killing import PYTHON_KILLS, killed_under_load
 from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.serving import ask, question, serve
@@ -120,12 +120,12 @@ def penalties_on_a_cache_hit(lab: Lab) -> Evidence:
             )
 
 
-def killed_while_serving(lab: Lab, kills: int = 1) -> Evidence:
-    """SIGKILL at a random moment, while clients stream and wait for whole replies."""
+def killed_while_serving(lab: Lab) -> Evidence:
+    """SIGKILL at random moments, while clients stream and wait for whole replies."""
     with serve(lab, gateway=True) as server:
         bodies = [question(lab, words(5, n), stream=n < 2) for n in range(3)]
         yield from killed_under_load(
-            server, [partial(ask, server, b) for b in bodies], kills, resumes=False
+            server, [partial(ask, server, b) for b in bodies], PYTHON_KILLS, resumes=False
         )
 
 
