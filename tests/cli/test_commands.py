@@ -223,3 +223,8 @@ def test_a_bad_setting_under_enable_is_reported_and_the_program_runs(echo):
     done = run(python, "-m", "echo", env={"FIXSERVE_ONLY": "echo.work"})
     assert done.stdout == "unpatched []\n"
     assert "Did you mean 'echo.works'" in done.stderr
+
+
+def test_the_shell_completes_commands():
+    words = {"_FIXSERVE_COMPLETE": "bash_complete", "COMP_WORDS": "fixserve ll", "COMP_CWORD": "1"}
+    assert run(FIXSERVE, env=words).stdout.split() == ["plain,llama-cpp", "plain,llama-server"]

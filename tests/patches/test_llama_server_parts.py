@@ -114,5 +114,5 @@ def test_only_keywords_are_rewritten_and_the_original_stays_whole():
 
 def test_counts_in_the_text_of_a_reply_are_left_alone():
     reply = {"content": '{"completion_tokens":1}', "usage": {"completion_tokens": 1}}
-    changed = usage.after_continuing(json.dumps(reply, separators=(",", ":")).encode(), 4)
+    changed = usage.after_continuing(json.dumps(reply, separators=(",", ":")).encode(), 4, 4)
     assert json.loads(changed) == reply | {"usage": {"completion_tokens": 5}}

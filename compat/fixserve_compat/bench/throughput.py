@@ -30,7 +30,7 @@ def measure(testbed: Testbed, model: str, clients: int, pairs: int) -> list[Comp
         folder = tiny_model(bare, "dense") if model == "tiny" else smollm(bare)
         while len(result.patched) < pairs:
             flags = ("--model", folder)
-            with bare.serve(*flags) as first, fixed.serve(*flags, gateway=True) as second:
+            with bare.serve(*flags) as first, fixed.serve(*flags) as second:
                 servers = (first, second)
                 seconds_in_turns(servers, partial(_load, clients, 1))
                 for _ in range(_PAIRS_PER_START):

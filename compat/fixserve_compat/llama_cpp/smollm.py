@@ -37,7 +37,8 @@ def main(folder: str) -> None:
     writer = gguf.GGUFWriter(Path(folder, "smollm2.gguf"), "llama")
     for ours, theirs in _SETTINGS.items():
         getattr(writer, f"add_{ours}")(config[theirs])
-    import_module("tiny")._add_tokenizer(writer)  # the script beside this one
+    tiny = import_module("tiny")  # the script beside this one
+    tiny.add_tokenizer(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head = config["hidden_size"] // config["num_attention_heads"]
     for name, weight in _weights(hf_hub_download(_REPOSITORY, "model.safetensors")):
@@ -47,10 +48,7 @@ def main(folder: str) -> None:
         kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim == 2 else "F32"]
         stored = gguf.quantize(weight, kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tiny.finish(writer)
 
 
 if __name__ == "__main__":

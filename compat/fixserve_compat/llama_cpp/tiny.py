@@ -70,7 +70,7 @@ def _describe(writer: Any, architecture: str, layers: int) -> None:
         getattr(writer, f"add_{name}")(value)
 
 
-def _add_tokenizer(writer: Any) -> dict[str, int]:
+def add_tokenizer(writer: Any) -> dict[str, int]:
     from huggingface_hub import hf_hub_download
 
     tokenizer, config = (
@@ -102,13 +102,20 @@ def _weight(name: str, shape: tuple[int, ...]) -> Any:
     return (random.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32)
 
 
+def finish(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def main(folder: str) -> None:
     import gguf
 
     for kind, (architecture, layers) in _KINDS.items():
         writer = gguf.GGUFWriter(Path(folder, f"{kind}.gguf"), architecture)
         _describe(writer, architecture, layers)
-        ids = _add_tokenizer(writer)
+        ids = add_tokenizer(writer)
         table = (len(ids), _WIDTH)
         shapes: Shapes = {"token_embd": table}
         if architecture == "lfm2":
@@ -127,10 +134,7 @@ def main(folder: str) -> None:
                 for text, bias in CALL_AT_ONCE.items() if name == "output" else ():
                     weight[ids[text], 0] = bias / 8
             writer.add_tensor(name + suffix, weight)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        finish(writer)
 
 
 if __name__ == "__main__":

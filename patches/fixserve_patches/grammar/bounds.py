@@ -64,9 +64,7 @@ def expand_large_bounds(grammar: str) -> str:
                 name = f"{stem}{len(rules)}"
                 rules += _repetition_rules(name, "".join(pieces[item_start:]), low, high)
                 if len(rules) > _MAX_ADDED_RULES:
-                    raise GrammarError(
-                        "it has too many large bounds; put each in a rule and share it"
-                    )
+                    raise GrammarError("it has too many large bounds; share them as rules")
                 del pieces[item_start:]
                 text, weight = f" {name} ", 1
             else:

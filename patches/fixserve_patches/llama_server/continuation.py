@@ -18,7 +18,8 @@ class Continuation:
     """`same_tokens` says whether the text reads back as the very tokens that were generated."""
 
     call: Call
-    tokens: int
+    generated: int
+    added_to_prompt: int
     same_tokens: bool
 
 
@@ -65,7 +66,8 @@ async def continuation(link: Link, call: Call, said: Sequence[Part]) -> Continua
         "input_tokens"
     ) != len(pieces):
         return None
-    same_tokens = pieces[start:] == [part.text for part in said]
+    # The parser drops space before reasoning, so what was generated there cannot be told.
+    same_tokens = not reasoning and pieces[start:] == [part.text for part in said]
     limit = dialect.limit(body)
     if (limit := setup.token_limit if limit is None else limit) is not None:
         if limit <= len(said):
@@ -73,4 +75,4 @@ async def continuation(link: Link, call: Call, said: Sequence[Part]) -> Continua
         continued = dialect.limited(continued, limit - len(said))
     if not start or len(pieces) >= (setup.context or float("inf")) - 1:
         return None
-    return Continuation(call.with_body(continued), len(said), same_tokens)
+    return Continuation(call.with_body(continued), len(said), len(pieces) - start, same_tokens)

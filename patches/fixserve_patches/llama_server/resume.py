@@ -125,7 +125,9 @@ class Resumption(Delivery):
             said = (part for sent in self._sent for part in self._parts(sent))
             text = json.dumps("".join(part.text for part in said if part.kind == "content"))
             event = _WHOLE_TEXT.sub(lambda _: b'"text":' + text.encode(), event)
-        return usage.after_continuing(event, self._continuing.tokens)
+        return usage.after_continuing(
+            event, self._continuing.generated, self._continuing.added_to_prompt
+        )
 
     def _first_identity(self, found: re.Match[bytes]) -> bytes:
         value = found[1] or found[2]

@@ -31,12 +31,13 @@ def generated(reply: bytes) -> int | None:
     return _first(_counts(reply), _GENERATED)
 
 
-def after_continuing(reply: bytes, tokens: int) -> bytes:
-    """These tokens were sent as part of the prompt, but are part of the reply."""
+def after_continuing(reply: bytes, tokens: int, read_as: int) -> bytes:
+    """The first `tokens` of the reply were sent as `read_as` more tokens of the prompt."""
     counts = _counts(reply)
-    changes = dict.fromkeys(_GENERATED, tokens) | dict.fromkeys(_PROMPT, -tokens)
+    changes = dict.fromkeys(_GENERATED, tokens) | dict.fromkeys(_PROMPT, -read_as)
+    changes[b"total_tokens"] = tokens - read_as
     if (prompt := _first(counts, _PROMPT)) is not None:
-        too_many = (_first(counts, _CACHED) or 0) - (prompt - tokens)
+        too_many = (_first(counts, _CACHED) or 0) - (prompt - read_as)
         changes |= dict.fromkeys(_CACHED, -max(too_many, 0))
     return _shifted(reply, changes)
 

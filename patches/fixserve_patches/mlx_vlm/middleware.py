@@ -1,10 +1,13 @@
 """Connects the server to the host: request hooks, errors in OpenAI's shape, and status routes."""
 
+import asyncio
 import json
 import os
 import secrets
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import wrapt
@@ -66,6 +69,9 @@ class _Responder:
         self._started = True
         while self._held:
             await self._send(self._held.pop(0))
+        if isinstance(_turn(), asyncio.Lock):
+            # That server generates in the event loop, and would never see its client leave.
+            await asyncio.sleep(0)
 
 
 def _error_in(data: bytes, status: int) -> ApiError:
@@ -82,6 +88,12 @@ def _error_in(data: bytes, status: int) -> ApiError:
     return ApiError(
         str(message), status=status, code=found.get("code") if isinstance(found, dict) else None
     )
+
+
+@cache
+def _turn() -> Any:
+    """A server without a batch has one detokenizer, so its replies must not interleave."""
+    return nullcontext() if hasattr(sys.modules[SERVER], "ResponseGenerator") else asyncio.Lock()
 
 
 def _admits(scope: dict[str, Any]) -> bool:
@@ -114,7 +126,8 @@ async def _generate(app: Wrapped, scope: dict[str, Any], receive: Receive, send:
             exchange.body = run_hooks(activation.request_hooks(NAME), request, facts).body
         changed, receive = with_body(scope, receive, exchange.body)
         scope.update(changed)
-        await app(scope, receive, responder.send)
+        async with _turn():
+            await app(scope, receive, responder.send)
     except ApiError as error:
         exchange.error = error
     finally:

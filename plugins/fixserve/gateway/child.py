@@ -2,17 +2,18 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 
 from fixserve.errors import FixserveError
-from fixserve.gateway.backend import LOOPBACK
 
 # Leads the child's process group, and ends it when the gateway's end of the pipe closes. That
 # happens even on SIGKILL, and needs nothing that only Linux has.
@@ -22,10 +23,23 @@ QUESTION = -1
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def private_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+@contextmanager
+def private_port() -> Iterator[int]:
+    """A port that no other program is given while the child starts.
+
+    The child can still bind it, on loopback and with SO_REUSEADDR as all servers do.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield int(holder.getsockname()[1])
+
+
+def _kills_for_memory() -> str:
+    """Linux's count of processes that it killed for lack of memory."""
+    with suppress(OSError):
+        return "".join(re.findall(r"oom_kill [0-9]+", Path("/proc/vmstat").read_text()))
+    return ""
 
 
 def _prepare(group: int) -> None:
@@ -42,6 +56,7 @@ class Child:
         self.last_worked_on: frozenset[int] = frozenset()
         self.served = False
         self.stalled = False
+        self.out_of_memory = False
         self._watchdog = subprocess.Popen(
             _WATCHDOG, stdin=subprocess.PIPE, preexec_fn=partial(_prepare, 0)
         )
@@ -59,7 +74,9 @@ class Child:
         self.ended = asyncio.ensure_future(self._wait())
 
     async def _wait(self) -> int:
+        before = _kills_for_memory()
         status = await asyncio.to_thread(self._process.wait)
+        self.out_of_memory = status == -signal.SIGKILL and _kills_for_memory() != before
         self.last_worked_on = frozenset(self.working_on - {QUESTION})
         self._watchdog.communicate()
         return status
@@ -77,9 +94,10 @@ class Child:
 
     @property
     def killed_from_outside(self) -> bool:
-        """By a person or by the system. No fault in the program itself ends it this way."""
+        """By a person or another program, as far as can be told."""
         status = self.ended.result()
-        return not self.stalled and (status == 0 or -status in _SENT_FROM_OUTSIDE)
+        own_fault = self.stalled or self.out_of_memory
+        return not own_fault and (status == 0 or -status in _SENT_FROM_OUTSIDE)
 
     def cause_of_death(self) -> str:
         if self.stalled:

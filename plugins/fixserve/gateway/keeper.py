@@ -52,9 +52,9 @@ class Keeper:
         """Returns the exit status of the last child."""
         failed_starts, pause = 0, 0.0
         while True:
-            port = private_port()
-            self.child = child = Child(*self._backend.command(port), port)
-            started = await self._start(child)
+            with private_port() as port:
+                self.child = child = Child(*self._backend.command(port), port)
+                started = await self._start(child)
             since = time.monotonic()
             status = await child.ended
             self._up.clear()

@@ -14,14 +14,16 @@ from fixserve.gateway.link import ChildDiedError, Link
 from fixserve.gateway.stall import StallWatch
 
 _STRIKES = 2
+_REPEATS = 10
 _REMEMBERED = 10_000
 
 
 @dataclass
 class _Record:
-    """`died_at` is how many events had come at the last death."""
+    """`died_at` is how many events had come at the last death, and at `repeats` in a row."""
 
     died_at: int | None = None
+    repeats: int = 0
     suspect: bool = False
     strikes: int = 0
 
@@ -94,12 +96,17 @@ class Supervision(Layer):
 
     def _note_death(self, call: Call, death: ChildDiedError, events: int) -> None:
         known = self._records.setdefault(call.errand.fingerprint, _Record())
-        # A kill from outside is nobody's fault, unless it comes at the same point again, as it
-        # does when a request makes the system run out of memory.
-        if not death.child.killed_from_outside or known.died_at == events:
-            known.suspect = True
-            known.strikes += len(death.child.last_worked_on) == 1
+        alone = len(death.child.last_worked_on) == 1
+        known.repeats = known.repeats + 1 if known.died_at == events else 1
         known.died_at = events
+        # A kill from outside is nobody's fault, unless it keeps coming at the same point.
+        known.suspect |= not death.child.killed_from_outside or known.repeats > _REPEATS // 2
+        known.strikes += alone and not death.child.killed_from_outside
+        if alone and known.repeats >= _REPEATS:
+            del self._records[call.errand.fingerprint]
+            record(self.fix_id, "refused", "a request during which the server is always killed")
+            message = f"The server was killed {_REPEATS} times at the same point of this request."
+            raise ApiError(f"{message} Check its memory.", status=503, code="server_unavailable")
         while len(self._records) > _REMEMBERED:
             self._records.popitem(last=False)
 
