@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from fixserve.remote import base_url
 from fixserve_compat.spawner import Process
 
 # What Python prints when a thread dies. Waiting any longer for that server is pointless.
@@ -91,10 +90,10 @@ class LiveServer:
         self.headers = {"Content-Type": "application/json"}
 
     @classmethod
-    def at(cls, address: str, timeout: float) -> "LiveServer":
+    def at(cls, url: str, timeout: float) -> "LiveServer":
         """A server that somebody else has started."""
         server = cls(0, None, timeout)
-        server.url = base_url(address)
+        server.url = url
         return server
 
     def complete(self, prompt: Any, **body: Any) -> Reply:

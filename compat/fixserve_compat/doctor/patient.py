@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fixserve import FixserveError
+from fixserve.remote import base_url
 from fixserve_compat.chats import Messages
 from fixserve_compat.live import LiveServer, Reply
 
@@ -16,7 +17,7 @@ class Patient:
     """`kind` is the name of one of fixserve's servers, or None for another."""
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
-        self.server = LiveServer.at(url, _TIMEOUT_SECONDS)
+        self.server = LiveServer.at(base_url(url), _TIMEOUT_SECONDS)
         if api_key:
             self.server.headers["Authorization"] = f"Bearer {api_key}"
         models = self.server.get("/v1/models")

@@ -18,6 +18,7 @@ from fixserve_patches.llama_server.dialects import DIALECTS
 from fixserve_patches.llama_server.priming_plan import SPACING, Planner
 from fixserve_patches.llama_server.prompts import Reader, prompt_of
 from fixserve_patches.llama_server.setup import setup_of
+from fixserve_patches.llama_server.version import is_numbered
 
 T = TypeVar("T")
 
@@ -85,11 +86,7 @@ class CheckpointRescue(Layer):
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
         stops = list(plan.stops)
-        if (
-            packed in planner.endings
-            and not stops
-            and not self.link.backend.version.startswith("1!")
-        ):
+        if packed in planner.endings and not stops and is_numbered(self.link.backend.version):
             stops.append(len(tokens) - 1)
         options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
         held, computed = list(plan.kept), 0

@@ -20,6 +20,7 @@ from fixserve_patches.grammar.syntax import check_grammar
 from fixserve_patches.grammar.validation import violation
 from fixserve_patches.llama_server.dialects import DIALECTS, Dialect, Part, Path
 from fixserve_patches.llama_server.prompts import Reader
+from fixserve_patches.llama_server.version import is_numbered
 
 # The schemas that the reply has to be checked against: its own under None, and those of tools.
 Relaxed = dict[str | None, Any]
@@ -39,7 +40,7 @@ class GrammarGuard(Layer):
             rewritten = await self._rewrite_grammar(call, grammar)
             body = body if rewritten == grammar else {**body, "grammar": rewritten}
         if body is not call.body:
-            record(self.fix_id, "repaired", "rewrote a large repetition bound")
+            record(self.fix_id, "repaired", "rewrote a grammar or a schema")
             call = call.with_body(body)
         if not relaxed:
             await onward(call, sink)
@@ -50,7 +51,7 @@ class GrammarGuard(Layer):
 
     async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
         try:
-            if self.link.backend.version.startswith("1!"):  # these refuse a bad grammar themselves
+            if not is_numbered(self.link.backend.version):  # these refuse a bad grammar themselves
                 return await asyncio.to_thread(expand_large_bounds, grammar)
             # Only later builds know this escape.
             grammar = _DASH_OR_OTHER_ESCAPE.sub(lambda e: r"\x2D" if e[1] == "-" else e[0], grammar)
@@ -146,7 +147,7 @@ class _Checked(Sink):
                 record(self._fix_id, "refused", "a reply that breaks its schema")
                 message = (
                     f"The reply does not match its schema: {problem}. The server could not "
-                    "enforce so large a bound. Send the request again, or lower the bound."
+                    "enforce all of it. Send the request again, or simplify the schema."
                 )
                 param = "response_format" if tool is None else "tools"
                 raise ApiError(message, status=422, param=param, code="schema_violation")

@@ -41,6 +41,7 @@ class Resumption(Delivery):
         self._seeded = self._dialect.takes_seed and call.body.get("seed") not in _RANDOM_SEEDS
         self._single = choices_of(call.body) == 1
         self._counted = False
+        self._resumed = False
         self._sent: list[bytes] = []  # parsed only if the stream breaks
         self._ending: list[bytes] = []
         self._expected: deque[bytes] = deque()
@@ -73,7 +74,7 @@ class Resumption(Delivery):
         self._continuing = found if (faithful or self._divergences) and not failed_last else None
         opening = next((index for index, some in enumerate(parts) if some), 0)
         self._expected = deque(self._sent[:opening] if self._continuing else self._sent)
-        self._ending, self._aliases = [], {}
+        self._ending, self._aliases, self._resumed = [], {}, bool(self._sent)
         return self._continuing.call if self._continuing else self.call
 
     async def whole(self, head: Head, data: bytes) -> None:
@@ -84,7 +85,7 @@ class Resumption(Delivery):
 
     async def event(self, data: bytes) -> None:
         if not sse.has_data(data) or b'"prompt_progress":' in data:
-            if not (self.delivered and sse.has_data(data)):
+            if not (self._resumed and sse.has_data(data)):
                 await self.onward.event(data)
         elif self._expected and not data.startswith(b'data: {"error"'):
             await self._hold_back(data)

@@ -12,6 +12,11 @@ from pathlib import Path
 _FIRST_REAL_NUMBER = 1000
 
 
+def is_numbered(version: str) -> bool:
+    """Whether it is from before release numbers, or may be."""
+    return not version.startswith("1!")
+
+
 def output_of(binary: str, flag: str) -> str:
     try:
         done = subprocess.run(

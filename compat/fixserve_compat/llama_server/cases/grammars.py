@@ -74,6 +74,16 @@ def large_bounds_in_a_schema(lab: Lab) -> Evidence:
             yield Check.equal(f"{name} of 2100 gives a string this long", length, 2100)
 
 
+def pattern_with_escapes(lab: Lab) -> Evidence:
+    """A pattern with `\\d` and the like, which the server cannot turn into a grammar."""
+    pattern = r"^\d{3}\-[\w\.]{2}\/x$"
+    with serve(lab) as server:
+        schema = {"type": "string", "pattern": pattern}
+        reply = server.complete("Go", json_schema=schema, max_tokens=12, temperature=0)
+    holds = reply.ok and re.match(pattern, reply.text.strip().strip('"')) is not None
+    yield Check("the reply matches it", holds, str(reply))
+
+
 def bound_that_is_relaxed(lab: Lab) -> Evidence:
     """An array's bound cannot be rewritten, so the reply is checked against it."""
     short = {"]": 60, "}": 60, "{": 60, '"': 30}
@@ -124,6 +134,7 @@ CASES = [
     Case(FIX, grammar_that_does_not_parse),
     Case(FIX, large_bound),
     Case(FIX, large_bounds_in_a_schema),
+    Case(FIX, pattern_with_escapes),
     Case(FIX, bound_that_is_relaxed),
     Case(FIX, large_bound_in_a_tool),
 ]
