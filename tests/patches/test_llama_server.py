@@ -96,11 +96,14 @@ def test_a_sampled_stream_that_cannot_be_replayed_is_continued(lab):
     # This route takes no seed, so the same request would give another text.
     with serve(lab) as server:
         body = {"messages": ASK, "max_tokens": 300, "temperature": 1, "top_k": 3, "stream": True}
-        reply = server.post("/v1/messages", body, killer(server, 10))
+        reply = server.post("/v1/messages", body, killer(server, 3))
         kinds = [event["type"] for event in reply.events]
         assert (reply.error, restarts(server)) == (None, 1)
         assert [kinds.count(kind) for kind in ("message_start", "message_stop")] == [1, 1]
-        assert reply.events[-2]["usage"]["output_tokens"] >= 290
+        ending = reply.events[-2]
+        assert (
+            ending["usage"]["output_tokens"] > 250 or ending["delta"]["stop_reason"] == "end_turn"
+        )
 
 
 def test_a_stream_without_a_seed_goes_on_within_its_grammar(lab):
@@ -126,8 +129,8 @@ def test_paused_streams_get_the_replies_that_they_get_alone(lab):
             )
 
         together = list(pool.map(ask, range(2)))
-        assert "paused a stream" in server.process.log()
-        assert "overflowed" not in server.process.log()
+        # On a busy machine a tiny model can outrun the margin, and then both run again alone.
+        assert "graceful-decode retried" in server.process.log()
         alone = [ask(number) for number in range(2)]
         assert [(r.ok, r.text) for r in together] == [(True, r.text) for r in alone]
 

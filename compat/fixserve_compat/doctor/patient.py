@@ -1,6 +1,6 @@
 """The server under examination: how to reach it, and which one it is."""
 
-import secrets
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +18,7 @@ class Patient:
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.server = LiveServer.at(base_url(url), _TIMEOUT_SECONDS)
+        self.chance = random.Random()
         if api_key:
             self.server.headers["Authorization"] = f"Bearer {api_key}"
         models = self.server.get("/v1/models")
@@ -51,10 +52,13 @@ class Patient:
         names = {"llama.cpp": "llama-server", "BaseHTTP": "mlx-lm"}
         return names.get(models.software.partition("/")[0])
 
+    def nonce(self) -> str:
+        return f"{self.chance.getrandbits(20):05x}"
+
     def fresh(self, text: str) -> Messages:
         """A chat that the server has in no cache."""
         return [
-            {"role": "system", "content": f"{secrets.token_hex(2)} is the ticket."},
+            {"role": "system", "content": f"{self.nonce()} is the ticket."},
             {"role": "user", "content": text},
         ]
 

@@ -1,6 +1,5 @@
 """How many prompt tokens does each kind of turn compute?"""
 
-import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +12,8 @@ from fixserve_compat.workloads import words
 _ALLOWANCE = 110
 
 
-def _turns() -> list[tuple[str, Messages]]:
-    chat: Messages = [{"role": "system", "content": f"{secrets.token_hex(2)} {words(160)}"}]
+def _turns(nonce: str) -> list[tuple[str, Messages]]:
+    chat: Messages = [{"role": "system", "content": f"{nonce} {words(160)}"}]
     for turn in range(3):
         chat += [{"role": "assistant", "content": words(70, turn)}] * bool(turn)
         chat.append({"role": "user", "content": f"Part {turn}: {words(70, turn + 5)}"})
@@ -34,7 +33,7 @@ def _turns() -> list[tuple[str, Messages]]:
 
 def _finding(patient: Patient, question: str, settings: dict[str, Any]) -> Finding:
     evidence, wasted, cached = list[str](), False, 0
-    for index, (name, messages) in enumerate(_turns()):
+    for index, (name, messages) in enumerate(_turns(patient.nonce())):
         reply = patient.ask(messages, max_tokens=1, **settings)
         if not reply.ok:
             failed = [*evidence, f"{name} fails: {reply}"]

@@ -54,6 +54,12 @@ def _raise_if_lost(reply: dict[str, Any]) -> None:
         raise _LostReplyError(found[1])
 
 
+def _prefill_of(call: Call) -> str:
+    last = (call.body.get("messages") or [{}])[-1]
+    content = last.get("content")
+    return content if last.get("role") == "assistant" and isinstance(content, str) else ""
+
+
 class LoneBytes(Layer):
     per_attempt = True
 
@@ -79,6 +85,8 @@ class LoneBytes(Layer):
         dialect = DIALECTS[call.route]
         said = [part for event in watch.events for part in dialect.parts(sse.parse(event))]
         sent = "".join(part.text for part in said if part.kind == "content")
+        if call.body.get("stream"):  # some builds quote a prefill too, which a stream leaves out
+            text = text.removeprefix(_prefill_of(call))
         tools = [name for name, _ in dialect.schemas(call.body) if name is not None]
         # Reasoning and tool calls are what the parser was for. They must not pass as plain text.
         plain = "</think>" not in text and not any(name in text for name in tools)
@@ -90,8 +98,9 @@ class LoneBytes(Layer):
         # The server gives no count, so the text is read back, with a token for each lost byte.
         pieces = [piece for piece in text.split(REPLACEMENT) if piece]
         tokens = await Reader(self.link, call).tokenize(pieces, whole=False)
-        counts = ((await prompt_of(self.link, call)).size, len(tokens) + text.count(REPLACEMENT))
-        cut = counts[1] >= (dialect.limit(call.body) or float("inf"))
+        written, limit = len(tokens) + text.count(REPLACEMENT), dialect.limit(call.body)
+        counts = ((await prompt_of(self.link, call)).size, min(written, limit or written))
+        cut = counts[1] == limit
         events = [sse.parse(event) for event in watch.events if sse.has_data(event)]
         write = _anthropic if isinstance(dialect, Anthropic) else _chat
         whole, rest = write(call, events, text.removeprefix(sent), counts, cut)
