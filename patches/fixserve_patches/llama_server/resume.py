@@ -111,7 +111,7 @@ class Resumption(Delivery):
         for new, old in zip(_IDENTITY.findall(event), _IDENTITY.findall(earlier), strict=False):
             self._aliases[b"".join(new)] = b"".join(old)
         if len(self._expected) % _KEEPALIVE_EVENTS == _KEEPALIVE_EVENTS - 1:
-            await self.onward.event(b":\n\n")
+            await self.onward.event(sse.KEEPALIVE)
 
     def _parts(self, event: bytes) -> list[Part]:
         return list(self._dialect.parts(sse.parse(event)))

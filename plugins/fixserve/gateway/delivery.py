@@ -31,11 +31,13 @@ class Delivery(Sink):
                 await self.finish()
                 return
             except Interrupted as why:
-                fruitless = fruitless + 1 if self.delivered == before else 0
+                fruitless = fruitless + why.counts if self.delivered == before else 0
                 if fruitless >= _MAX_FRUITLESS_ATTEMPTS:
                     message = f"Gave up after {fruitless} attempts: {why}. See the server's log."
                     raise ApiError(message, status=503, code="server_unavailable") from None
                 attempt = await self.next_attempt(why)
+                if self.begun:  # so that the client's own time limit starts anew
+                    await self.onward.event(sse.KEEPALIVE)
 
     async def first_attempt(self) -> Call:
         return self.call

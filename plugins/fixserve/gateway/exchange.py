@@ -73,3 +73,6 @@ Relay = Callable[[Call, Sink], Awaitable[None]]
 
 class InterruptedCallError(Exception):
     """This attempt is over, through no fault of the client. The gateway tries again."""
+
+    # Whether the request may have brought it about, so that trying forever would be wrong.
+    counts = True

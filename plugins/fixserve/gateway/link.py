@@ -44,6 +44,7 @@ class ChildDiedError(InterruptedCallError):
     def __init__(self, child: Child) -> None:
         super().__init__(child.cause_of_death())
         self.child = child
+        self.counts = not child.killed_from_outside
 
 
 class Link:

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+KEEPALIVE = b":\n\n"
+
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 _DATA = re.compile(rb"^data: ?(.*?)\r?$", re.MULTILINE)
 

@@ -14,7 +14,7 @@ from fixserve.gateway.link import ChildDiedError, Link
 from fixserve.gateway.stall import StallWatch
 
 _STRIKES = 2
-_REPEATS = 10
+_REPEATS = 20
 _REMEMBERED = 10_000
 
 

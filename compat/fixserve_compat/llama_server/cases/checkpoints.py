@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import ALLOWANCE, Messages, computed_tokens, scenes
+from fixserve_compat.chats import ALLOWANCE, Messages, computed_tokens, history, scenes
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, is_whole, said, serve
 from fixserve_compat.workloads import words
@@ -82,7 +82,9 @@ def same_prompt_again(lab: Lab) -> Evidence:
             holds = all(reply.ok for reply in replies) and max(computed) <= ALLOWANCE
             yield Check(f"{size} tokens: little is computed", holds, f"{replies[-1]} {computed}")
         twins = list(
-            pool.map(lambda _: server.chat(SCENES[0][1], max_tokens=3, **GREEDY_WORDS), range(4))
+            pool.map(
+                lambda _: server.chat(history(3, size=70), max_tokens=3, **GREEDY_WORDS), range(4)
+            )
         )
         yield Check(
             "the twins agree", all(t.ok and t.text == twins[0].text for t in twins), str(twins[-1])
