@@ -71,7 +71,7 @@ class CheckpointRescue(Layer):
         planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
         packed, sent = pack(prompt.tokens), list[bytes]()
         if prompt.tokens and prompt.size < setup.context:
-            sink = _TrueCounts(sink, await self._prime(call, prompt.tokens, planner, sent))
+            sink = _TrueCounts(sink, await self._prime(call, prompt.tokens, packed, planner, sent))
         try:
             await onward(call, sink)
         finally:
@@ -79,10 +79,10 @@ class CheckpointRescue(Layer):
         planner.endings.forget(sent)
 
     async def _prime(
-        self, call: Call, tokens: list[int], planner: Planner, sent: list[bytes]
+        self, call: Call, tokens: list[int], packed: bytes, planner: Planner, sent: list[bytes]
     ) -> int:
         """Returns how many tokens that computed, and adds the prefixes to `sent`."""
-        packed, reader = pack(tokens), Reader(self.link, call)
+        reader = Reader(self.link, call)
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
         stops = list(plan.stops)

@@ -1,17 +1,13 @@
 """How the gateway runs mlx-vlm's server."""
 
-from fixserve.gateway.backend import Backend
 from fixserve.gateway.exchange import Headers
 from fixserve.gateway.sse import json_object
+from fixserve_patches.mlx_lm.backend import MlxLm
 from fixserve_patches.mlx_vlm.upstream import API_KEY_VARIABLE
 
 
-class MlxVlm(Backend):
+class MlxVlm(MlxLm):
     default_host = "0.0.0.0"
-
-    def wants_gateway(self) -> bool:
-        # A rank that restarted alone would leave the others waiting for good.
-        return super().wants_gateway() and "MLX_RANK" not in self.variables
 
     def own_headers(self) -> Headers:
         key = self.options("api-key").get("api_key") or self.variables.get(API_KEY_VARIABLE)

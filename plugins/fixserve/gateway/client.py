@@ -1,7 +1,6 @@
 """The client's end of an exchange."""
 
 import asyncio
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,7 +14,7 @@ _UNREAD_BYTES = 64 * 2**20
 
 
 def error_response(request: web.BaseRequest, error: ApiError) -> web.Response:
-    response = web.json_response(error.body(), status=error.status, dumps=json.dumps)
+    response = web.json_response(error.body(), status=error.status)
     if "Origin" in request.headers:  # or a page could not read why it was refused
         response.headers["Access-Control-Allow-Origin"] = "*"
     if error.status in (429, 503):

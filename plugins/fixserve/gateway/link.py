@@ -130,20 +130,26 @@ class Link:
 
     async def ask(self, call: Call, route: str, body: object = None) -> Any:
         """A question on behalf of `call`, with its API key. None if the server declines."""
-        method, data = ("GET", b"") if body is None else ("POST", json.dumps(body).encode())
-        target = self.backend.prefix + route
-        async with self.open(method, target, call.headers, data, call.errand.number) as response:
-            self.heard += 1
-            return await _json_of(response)
+        answer = await self._question(route, call.headers, body, call.errand.number)
+        self.heard += 1
+        return answer
 
     async def look(self, route: str, headers: Headers, body: object = None) -> Any:
         """As `ask`, but no request is to blame for it. None also if the child dies."""
-        method, data = ("GET", b"") if body is None else ("POST", json.dumps(body).encode())
-        target = self.backend.prefix + route
         try:
-            async with self.open(method, target, headers, data, QUESTION) as response:
-                return await _json_of(response)
+            return await self._question(route, headers, body, QUESTION)
         except (ApiError, InterruptedCallError):
+            return None
+
+    async def _question(self, route: str, headers: Headers, body: object, number: int) -> Any:
+        method, data = ("GET", b"") if body is None else ("POST", json.dumps(body).encode())
+        async with self.open(
+            method, self.backend.prefix + route, headers, data, number
+        ) as response:
+            answer = await response.read()
+        try:
+            return json.loads(answer) if response.status == 200 else None
+        except ValueError:
             return None
 
     async def _answers(self, child: Child) -> bool:
@@ -155,11 +161,3 @@ class Link:
                 return self.backend.is_ready(response.status, await response.read())
         except BROKEN:
             return False
-
-
-async def _json_of(response: aiohttp.ClientResponse) -> Any:
-    data = await response.read()
-    try:
-        return json.loads(data) if response.status == 200 else None
-    except ValueError:
-        return None
