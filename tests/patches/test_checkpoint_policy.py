@@ -160,3 +160,19 @@ def test_any_traffic_stays_in_budget_and_restores_only_true_prefixes(budget, cha
     store = CheckpointStore(budget)
     for turns in chats:
         assert read(store, chat(*turns), size=40) < len(chat(*turns))
+
+
+def test_a_system_prompt_is_rendered_again_only_when_its_text_changes():
+    template, today, rendered = jinja2.Template(TEMPLATES["ChatML"]), ["Monday"], []
+
+    def render(messages):
+        rendered.append(messages)
+        return f"{today[0]} {template.render(messages=messages)}"
+
+    turns, ends = Turns(render, tokenize), []
+    for day in ("Monday", "Monday", "Shrove Tuesday"):
+        today[0] = day
+        prompt = pack(tokenize(render(CHAT)))
+        rendered.clear()
+        ends.append((turns.system_end(prompt, CHAT, {}), len(rendered)))
+    assert ends == [(ends[0][0], 1), (ends[0][0], 0), (ends[0][0] + 1, 1)]

@@ -5,6 +5,7 @@ conversation keeps them once, as its body. Recurrent and sliding-window state ca
 checkpoint holds a copy of that alone. A body and one of its checkpoints give the whole state.
 """
 
+import math
 import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -61,14 +62,15 @@ class CheckpointStore:
         size = self._checkpoint_bytes.get(model)
         return self.budget // (2 * size) if size else None
 
-    def nearest(self, model: Hashable, prompt: bytes) -> tuple[Conversation, int] | None:
+    def positions(self, model: Hashable, prompt: bytes) -> list[int]:
+        """Of all the checkpoints that `prompt` could start from."""
+        return sorted({position for _, position in self._usable(model, prompt)})
+
+    def nearest(
+        self, model: Hashable, prompt: bytes, at_most: float = math.inf
+    ) -> tuple[Conversation, int] | None:
         """The last checkpoint that `prompt` shares, short of its final token."""
-        found = [
-            (conversation, position)
-            for conversation, shared in self._sharing(model, prompt)
-            for position in conversation.checkpoints
-            if position <= min(shared, length(prompt) - 1)
-        ]
+        found = [usable for usable in self._usable(model, prompt) if usable[1] <= at_most]
         if not found:
             return None
         # Between equals, the smaller body is quicker to restore.
@@ -144,6 +146,11 @@ class CheckpointStore:
         for conversation in self._kept:
             if conversation.model == model:
                 yield conversation, common_length(conversation.tokens, prompt)
+
+    def _usable(self, model: Hashable, prompt: bytes) -> Iterator[tuple[Conversation, int]]:
+        for conversation, shared in self._sharing(model, prompt):
+            last = min(shared, length(prompt) - 1)
+            yield from ((conversation, at) for at in conversation.checkpoints if at <= last)
 
     def _evict(self) -> None:
         while len(self._kept) > _MAX_CONVERSATIONS:

@@ -1,5 +1,6 @@
 """Finds the turn boundaries of a prompt from the model's own chat template."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -31,6 +32,7 @@ _PROBES: list[list[Message]] = [
 ]
 # Marks this close together belong to one boundary.
 _SAME_TURN = 5
+_REMEMBERED_SYSTEM_PROMPTS = 16
 
 
 class Turns:
@@ -39,6 +41,7 @@ class Turns:
     def __init__(self, render: Render, tokenize: Tokenize) -> None:
         self._render = render
         self._tokenize = tokenize
+        self._system_prompts: OrderedDict[int, bytes] = OrderedDict()
         marks: list[Sequence[int]] = []
         for glue in (text for probe in _PROBES for text in self._glue(probe) if text.strip()):
             # Its first two tokens are alike whichever role comes next. Space may join either side.
@@ -74,8 +77,14 @@ class Turns:
         if not system and not options.get("tools"):
             return None
         with suppress(Exception):
-            text = self._render([*system, _say("user")], **options).partition(_PROBE)[0]
-            # The last token may merge with the user's first, which differs from chat to chat.
-            shared = pack(self._tokenize(text)[:-1])
+            key = hash(repr((system, options)))
+            shared = self._system_prompts.pop(key, b"")
+            if not (shared and prompt.startswith(shared)):  # a template may write the date
+                text = self._render([*system, _say("user")], **options).partition(_PROBE)[0]
+                # The last token may merge with the user's first, which differs from chat to chat.
+                shared = pack(self._tokenize(text)[:-1])
+            self._system_prompts[key] = shared
+            if len(self._system_prompts) > _REMEMBERED_SYSTEM_PROMPTS:
+                self._system_prompts.popitem(last=False)
             return common_length(prompt, shared) or None
         return None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -36,6 +37,8 @@ _ONLY_READ = {
     "grammar": "",
     "response_fields": ["timings"],
 }
+# The policy's thread inherits the reader of the request that it works for.
+_reader: ContextVar[Reader] = ContextVar("reader")
 
 
 class _TrueCounts(Sink):
@@ -58,7 +61,7 @@ class CheckpointRescue(Layer):
     def __init__(self, link: Link, fix_id: str) -> None:
         super().__init__(link, fix_id)
         self._planners: WeakKeyDictionary[Child, Planner] = WeakKeyDictionary()
-        self._turns: Turns | None = None
+        self._learnt: tuple[Turns, int] | None = None
         self._loop = asyncio.get_running_loop()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
@@ -111,27 +114,28 @@ class CheckpointRescue(Layer):
 
     async def _read_turns(self, call: Call, prompt: bytes) -> tuple[list[int], int | None]:
         """The turn boundaries, and the end of the system prompt."""
-        self._reader = reader = Reader(self.link, call, blame=False)
-        if (turns := self._turns) is None:
+        _reader.set(reader := Reader(self.link, call, blame=False))
+        if (learnt := self._learnt) is None:
             child = await self.link.keeper.ready()
             turns = await asyncio.to_thread(Turns, self._render, self._tokenize)
-            self._turns = None if child.ended.done() else turns
+            # The policy tokenizes without the tokens that the model wants before a prompt.
+            learnt = (turns, len(await reader.tokenize("", whole=True)))
+            self._learnt = None if child.ended.done() else learnt
+        turns, lead = learnt
         boundaries, dialect = turns.boundaries(prompt), DIALECTS[call.route]
         if not dialect.is_chat:
             return boundaries, None
         chat = dialect.as_chat(call.body)
         options = {name: chat[name] for name in _TEMPLATE_OPTIONS if name in chat}
-        # The policy tokenizes without the tokens that the model wants before a prompt.
-        lead = len(await reader.tokenize("", whole=True))
         rest = prompt[len(prefix(prompt, lead)) :]
         end = await asyncio.to_thread(turns.system_end, rest, chat["messages"], options)
         return boundaries, end and end + lead
 
     def _render(self, messages: Sequence[Message], **options: Any) -> str:
-        return self._wait_for(self._reader.render({"messages": messages, **options})) or ""
+        return self._wait_for(_reader.get().render({"messages": messages, **options})) or ""
 
     def _tokenize(self, text: str) -> list[int]:
-        return self._wait_for(self._reader.tokenize(text, whole=False))
+        return self._wait_for(_reader.get().tokenize(text, whole=False))
 
     def _wait_for(self, question: Coroutine[Any, Any, T]) -> T:
         """The shared policy asks without awaiting, so it runs in a thread."""

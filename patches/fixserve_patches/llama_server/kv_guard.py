@@ -41,10 +41,9 @@ class _Watch(Sink):
 
     async def whole(self, head: Head, data: bytes) -> None:
         self._check_overflow(data)
-        cap = self._claim.cap
-        capped = cap is not None and cap < self._claim.limit
+        cap = _cut_at(self._claim)
         # A reply that was cut in a tool call may come as an error.
-        if cap and capped and (head.status == 500 or (usage.generated(data) or 0) >= cap):
+        if cap and (head.status == 500 or (usage.generated(data) or 0) >= cap):
             self._notes[_FLOOR] = 4 * cap
             record(self._fix_id, "retried", f"a reply outgrew its share of {cap} tokens")
             raise InterruptedCallError("the KV cache was too full")
@@ -135,8 +134,8 @@ class KvGuard(Layer):
 
     async def _run(self, entry: _Entry, sink: Sink, onward: Relay) -> None:
         call, claim = entry.call, entry.claim
-        if claim.cap is not None and claim.cap < claim.limit:
-            call = call.with_body(DIALECTS[call.route].limited(call.body, claim.cap))
+        if (cap := _cut_at(claim)) is not None:
+            call = call.with_body(DIALECTS[call.route].limited(call.body, cap))
         watch = _Watch(sink, entry, self.fix_id, lambda: self._advance(claim))
         if not claim.streams:  # nothing pauses it
             await onward(call, watch)
@@ -217,6 +216,11 @@ class KvGuard(Layer):
                 return
             busy = (slot.get("next_token") or [{}] for slot in slots if slot.get("is_processing"))
             claim.generated = max((state[0].get("n_decoded", 0) for state in busy), default=0)
+
+
+def _cut_at(claim: Claim) -> int | None:
+    """Its share of the pool, if that is less than it asks for."""
+    return claim.cap if claim.cap is not None and claim.cap < claim.limit else None
 
 
 def _limit(call: Call, setup: Setup) -> int:

@@ -1,5 +1,6 @@
 """Finds the best state to start a request from, and plans the checkpoints that it will leave."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from fixserve_patches.checkpoints.store import CheckpointStore
 from fixserve_patches.checkpoints.tokens import pack
 from fixserve_patches.checkpoints.turns import Turns
 from fixserve_patches.mlx_lm import cache_parts, history
+from fixserve_patches.mlx_lm.peers import peers_of
 from fixserve_patches.mlx_lm.upstream import CHECKPOINTS, Cache, caches
 
 ID = "mlx-lm.checkpoint-rescue"
@@ -32,22 +34,11 @@ class Lookup:
     def improve(self, model: Any, tokens: list[int], cache: Any, rest: Any) -> tuple[Any, Any]:
         """Take upstream's hit, or a checkpoint if that is nearer."""
         store, prompt, start = self._store(), pack(tokens), len(tokens) - len(rest)
-        found = store.nearest(model, prompt)
-        if found and found[1] > start:
-            conversation, position = found
-            assert conversation.body is not None
-            try:
-                checkpoint = conversation.checkpoints[position]
-                cache = cache_parts.restore(
-                    self.blank_cache(), conversation.body, checkpoint, position
-                )
-            except Exception as error:
-                store.discard(conversation)
-                record(ID, "retried", f"dropped a checkpoint that raised {type(error).__name__}")
-            else:
-                record(ID, "repaired", f"resumed at token {position} in place of {start}")
-                history.remember_tokens(cache, tokens[:position])
-                start, rest = position, tokens[position:]
+        if resumed := self._resume(store, model, prompt, start):
+            record(ID, "repaired", f"resumed at token {resumed[1]} in place of {start}")
+            cache, start = resumed
+            history.remember_tokens(cache, tokens[:start])
+            rest = tokens[start:]
         turns = self._turns()
         system_end = None
         if self.request.request_type == "chat":
@@ -57,7 +48,32 @@ class Lookup:
         self.recording = Recording(
             store, model, prompt, start, turns.boundaries(prompt), system_end
         )
+        self.recording.stops = deque(self._of_all_ranks("its stops", [*self.recording.stops])[0])
         return cache, rest
+
+    def _resume(
+        self, store: CheckpointStore, model: Any, prompt: bytes, start: int
+    ) -> tuple[Cache, int] | None:
+        """Each rank has its own budget, so they go back to a checkpoint that all still have."""
+        held = self._of_all_ranks("its checkpoints", store.positions(model, prompt))
+        position = max(set.intersection(*map(set, held)), default=0)
+        found = store.nearest(model, prompt, at_most=position)
+        if found is None or position <= start:
+            return None
+        conversation, cache = found[0], None
+        assert conversation.body is not None
+        try:
+            checkpoint = conversation.checkpoints[position]
+            cache = cache_parts.restore(self.blank_cache(), conversation.body, checkpoint, position)
+        except Exception as error:
+            store.discard(conversation)
+            record(ID, "retried", f"dropped a checkpoint that raised {type(error).__name__}")
+        all_restored = all(self._of_all_ranks("a restore", cache is not None))
+        return (cache, position) if cache is not None and all_restored else None
+
+    def _of_all_ranks(self, topic: str, value: Any) -> list[Any]:
+        peers = peers_of(self.responder)
+        return peers.gather(topic, value) if peers else [value]
 
     def _store(self) -> CheckpointStore:
         held = vars(self.responder.prompt_cache)

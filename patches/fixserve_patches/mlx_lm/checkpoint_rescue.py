@@ -9,6 +9,7 @@ from fixserve import Fix, Wrap
 from fixserve_patches.checkpoints.recording import Recording
 from fixserve_patches.mlx_lm import cache_parts, graceful_decode, history, token_buffer_seed
 from fixserve_patches.mlx_lm.checkpoint_lookup import ID, Lookup
+from fixserve_patches.mlx_lm.peers import peers_of
 from fixserve_patches.mlx_lm.rows import Row, around_insert, on_insert
 from fixserve_patches.mlx_lm.upstream import (
     GENERATE,
@@ -37,9 +38,8 @@ _thread = _ThisThread()
 
 
 def _tokenize(wrapped: Wrapped, responder: Any, /, tokenizer: Any, request: Any, args: Any) -> Any:
-    # Ranks with different budgets would fall out of lockstep.
-    alone = not responder._is_distributed
-    _thread.lookup = Lookup(responder, tokenizer, request, args) if alone else None
+    can_agree = not responder._is_distributed or peers_of(responder)
+    _thread.lookup = Lookup(responder, tokenizer, request, args) if can_agree else None
     return wrapped(tokenizer, request, args)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from fixserve import ApiError, Fix, Seam, Wrap, record
 from fixserve.events import logger
 from fixserve_patches.mlx_lm import replies
+from fixserve_patches.mlx_lm.peers import leave
 from fixserve_patches.mlx_lm.recovery.ranks import Follower, Leader, until_all_stop
 from fixserve_patches.mlx_lm.recovery.scheduler import Scheduler
 from fixserve_patches.mlx_lm.recovery.ticket import ID, Ticket
@@ -63,7 +64,7 @@ def _run_loop(wrapped: Wrapped, responder: Any, /) -> None:
         time.sleep(_RESTART_PAUSE_SECONDS)
 
 
-def _load_default(wrapped: Wrapped, _: Any, /) -> None:
+def _load_default(wrapped: Wrapped, provider: Any, /) -> None:
     if _thread.scheduler is None:
         wrapped()
     elif not _thread.scheduler.started:  # a restart must keep the model that is in use
@@ -71,6 +72,8 @@ def _load_default(wrapped: Wrapped, _: Any, /) -> None:
             wrapped()
         except Exception as error:
             problem = f"the model did not load: {type(error).__name__}: {error}"
+            if provider.is_distributed:
+                leave(f"{problem}. Check --model", status=1)
             _thread.scheduler.health.problem = problem
             logger.error("fixserve: %s. Check --model.", problem)
 

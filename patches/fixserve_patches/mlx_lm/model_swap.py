@@ -9,33 +9,51 @@ from fixserve_patches.mlx_lm.upstream import SERVER, Wrapped, mx
 
 ID = "mlx-lm.model-swap"
 
-_swap = threading.local()
+
+class _Swap(threading.local):
+    """`before` is what the provider held, for as long as that can be put back."""
+
+    before: dict[str, Any] | None = None
+
+
+_swap = _Swap()
 
 
 def _load_lazily(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Any:
-    if getattr(_swap, "active", False):
+    if _swap.before is not None:
         kwargs["lazy"] = True
     return wrapped(*args, **kwargs)
 
 
+def _load_tokenizer(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Any:
+    """Several ranks cannot load lazily, but this is their last step before the weights."""
+    tokenizer = wrapped(*args, **kwargs)
+    if _swap.before is not None and _swap.before["is_distributed"]:
+        _let_go()
+    return tokenizer
+
+
+def _let_go() -> None:
+    _swap.before = None
+    gc.collect()
+    mx.clear_cache()
+
+
 def _load(wrapped: Wrapped, provider: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Build the new model without its weights first, so that two are never in memory."""
-    if provider.model is None or provider.is_distributed:
+    if provider.model is None:
         return wrapped(*args, **kwargs)
-    before = dict(vars(provider))
-    _swap.active = True
+    _swap.before, key = dict(vars(provider)), provider.model_key
     try:
         loaded = wrapped(*args, **kwargs)
     except Exception as error:
-        vars(provider).update(before)
-        record(ID, "refused", f"kept the loaded model after a {type(error).__name__}")
+        vars(provider).update(_swap.before or {})
+        record(ID, "refused", f"a model that raised {type(error).__name__} as it was opened")
         raise _not_loaded(error) from None
     finally:
-        _swap.active = False
-    if provider.model is not before["model"]:
-        del before
-        gc.collect()
-        mx.clear_cache()
+        _swap.before = None
+    if provider.model_key != key:
+        _let_go()
         _read_weights(provider)
     return loaded
 
@@ -67,6 +85,7 @@ FIX = Fix(
     ),
     wraps=(
         Wrap(f"{SERVER}:load", _load_lazily, parameters=("lazy",)),
+        Wrap("mlx_lm.utils:load_tokenizer", _load_tokenizer),
         Wrap(f"{SERVER}:ModelProvider.load", _load),
     ),
 )

@@ -19,6 +19,9 @@ RESPONDER = f"{SERVER}:ResponseGenerator"
 # The attribute of an LRUPromptCache under which its checkpoints live.
 CHECKPOINTS = "_fixserve_checkpoints"
 
+# The exit status of a rank that is to be started again with the others.
+OUT_OF_STEP = 75
+
 Wrapped = Callable[..., Any]
 Cache = list[Any]
 

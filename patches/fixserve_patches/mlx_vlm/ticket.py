@@ -8,6 +8,7 @@ from typing import Any
 from fixserve import ApiError
 from fixserve.events import count_step
 from fixserve_patches.mlx_shared.failure import Failure
+from fixserve_patches.mlx_shared.replay import Replay
 
 ID = "mlx-vlm.graceful-decode"
 
@@ -15,15 +16,14 @@ ID = "mlx-vlm.graceful-decode"
 _numbers = itertools.count(-1, -1)
 
 
-class Ticket:
-    """Stands in for the response queue. A later attempt is steered through `delivered`."""
+class Ticket(Replay):
+    """Stands in for the request's response queue."""
 
     def __init__(self, request: Any) -> None:
+        super().__init__()
         self._request = request
         self._announced = False
-        self._produced = 0
         self.number = next(_numbers)
-        self.delivered: list[int] = []
         self.uid: int | None = None
         self.failure: Failure | None = None
         self.finished = False
@@ -33,7 +33,7 @@ class Ticket:
     def attempt(self) -> Any:
         """A copy, since processors and the thinking budget keep state."""
         self.uid = self.failure = None
-        self._produced = 0
+        self.produced = 0
         self.attempts += 1
         args = copy.copy(self._request.args)
         args.fixserve_delivered = self.delivered
@@ -69,10 +69,8 @@ class Ticket:
             self._put_token(item)
 
     def _put_token(self, item: Any) -> None:
-        position, self._produced = self._produced, self._produced + 1
-        if position >= len(self.delivered):
-            self.delivered.append(item.token)
-            self._request.rqueue.put(item)
-        elif item.token != self.delivered[position]:
-            message = "The reply was interrupted and could not be resumed. Send the request again."
-            self.fail(ApiError(message, code="generation_failed"))
+        try:
+            if self.is_new(item.token):
+                self._request.rqueue.put(item)
+        except ApiError as error:
+            self.fail(error)

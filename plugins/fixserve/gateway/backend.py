@@ -63,6 +63,14 @@ class Backend:
     def wants_gateway(self) -> bool:
         return not {"-h", "--help"} & set(self.arguments)
 
+    def listens(self) -> bool:
+        """False for a process that only works for another machine's. It is just kept running."""
+        return True
+
+    def restarts_after(self, status: int) -> bool:
+        """Whether a child that had started is worth starting again after this exit status."""
+        return True
+
     def options(self, *names: str) -> dict[str, str]:
         """Those of the named flags that were given, read as argparse reads them."""
         parser = _QuietParser(add_help=False, argument_default=argparse.SUPPRESS)

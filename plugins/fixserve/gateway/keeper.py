@@ -60,7 +60,8 @@ class Keeper:
             self._up.clear()
             failed_starts = 0 if started else failed_starts + 1
             cannot_start = failed_starts >= (_MAX_FAILED_STARTS if self.restarts else 1)
-            if self._stopping.is_set() or cannot_start or self.supervisor is None:
+            hopeless = cannot_start or not self._backend.restarts_after(status)
+            if self._stopping.is_set() or hopeless or self.supervisor is None:
                 return status
             if child.served or time.monotonic() - since > _STABLE_SECONDS:
                 pause = 0.0

@@ -15,7 +15,9 @@ from aiohttp import web
 from fixserve.errors import FixserveError
 from fixserve.fix import Server
 from fixserve.gateway.backend import Address, Backend
+from fixserve.gateway.child import Child
 from fixserve.gateway.handler import Handler
+from fixserve.gateway.keeper import Keeper
 from fixserve.gateway.link import Link
 from fixserve.selection import Decision, summary
 from fixserve.settings import Settings
@@ -32,7 +34,26 @@ def run_gateway(
     if 0 < soft < _DESCRIPTORS:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (_DESCRIPTORS, hard))
+    if not backend.listens():
+        return uvloop.run(_keep_running(backend, decisions))
     return uvloop.run(_serve(server, backend, decisions, settings))
+
+
+async def _keep_running(backend: Backend, decisions: Sequence[Decision]) -> int:
+    async def has_started(_: Child) -> bool:
+        return True
+
+    keeper = Keeper(backend, has_started)
+    supervising = (d.fix.id for d in decisions if d.active and d.fix.name == "supervision")
+    keeper.supervisor = next(supervising, None)
+    _pass_signals_to(keeper)
+    return await keeper.run()
+
+
+def _pass_signals_to(keeper: Keeper) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, keeper.stop, number)
 
 
 async def _serve(
@@ -47,9 +68,7 @@ async def _serve(
     await runner.setup()
     try:
         await _listen(runner, address)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, link.keeper.stop, number)
+        _pass_signals_to(link.keeper)
         places = ", ".join(_describe(bound, address) for bound in runner.addresses)
         heading = f"fixserve gateway for {server.name} {backend.version}: listening on {places}"
         print(heading, *summary(decisions), sep="\n", file=sys.stderr, flush=True)

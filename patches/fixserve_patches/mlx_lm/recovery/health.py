@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from fixserve_patches.mlx_lm.upstream import generation, mx
+from fixserve_patches.mlx_lm.upstream import caches, mx
 
 _LOADING = "the model is loading"
 _PROBE_INTERVAL_SECONDS = 1.0
@@ -25,13 +25,12 @@ class Health:
             self.probe()
 
     def probe(self) -> None:
-        """Generate one token, to tell a bad request from a broken server."""
-        # With several ranks, one cannot run the model by itself.
-        if self._provider.model is None or self._provider.is_distributed:
+        """Run the model on one token, to tell a bad request from a broken server."""
+        if (model := self._provider.model) is None:
             return
         try:
-            steps = generation.generate_step(mx.array([0]), self._provider.model, max_tokens=1)
-            works = all(math.isfinite(logprobs[token].item()) for token, logprobs in steps)
+            logits = model(mx.array([[0]]), cache=caches.make_prompt_cache(model))
+            works = math.isfinite(mx.logsumexp(logits.astype(mx.float32)).item())
             self.problem = None if works else "the model's output is not numbers"
         except Exception as error:
             self.problem = f"the model fails on a test prompt with {type(error).__name__}: {error}"

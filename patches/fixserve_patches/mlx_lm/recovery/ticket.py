@@ -9,28 +9,24 @@ from fixserve.events import count_step
 from fixserve_patches.mlx_lm.upstream import Wrapped
 from fixserve_patches.mlx_shared.failure import Failure
 from fixserve_patches.mlx_shared.processors import steering
+from fixserve_patches.mlx_shared.replay import Replay
 
 ID = "mlx-lm.graceful-decode"
 _KEEPALIVE_TOKENS = 32
 
 
-class Ticket:
-    """Stands in for the request's response queue.
-
-    A later attempt is steered through the tokens that the client already has, and they are
-    held back here. That rebuilds the detokenizer, stop matching, penalties and the random
-    state exactly, without knowing how any release keeps them.
-    """
+class Ticket(Replay):
+    """Stands in for the request's response queue."""
 
     def __init__(self, queue: Any, request: Any, arguments: Any) -> None:
+        super().__init__()
         self._queue = queue
         self._request = request
         self._arguments = arguments
         self._client_context: Any = None
         self._context: Any = None
-        self._delivered: list[int] = []
         self._closed = False
-        self.produced = 0
+        self.refused = False
         self.uid: int | None = None
         self.failure: Failure | None = None
         self.inspect: Callable[[Ticket, Any], None] | None = None
@@ -54,10 +50,10 @@ class Ticket:
 
     def orders(self) -> tuple[Any, ...]:
         """What another rank needs for the same attempt."""
-        return self.cold, self.prefill_step, self._delivered
+        return self.cold, self.prefill_step, self.delivered
 
     def obey(self, orders: tuple[Any, ...]) -> None:
-        self.cold, self.prefill_step, self._delivered = orders
+        self.cold, self.prefill_step, self.delivered = orders
         self.in_lockstep = True
 
     def fail(self, error: Exception) -> None:
@@ -85,10 +81,11 @@ class Ticket:
 
     def replay_processor(self) -> Wrapped | None:
         """A logits processor that leaves no choice but the delivered tokens, while they last."""
-        return steering(self._delivered) if self._delivered else None
+        return steering(self.delivered) if self.delivered else None
 
     def _put_error(self, error: Exception) -> None:
         if self._context is None:  # refused before generation began
+            self.refused = True
             self.fail(error)
         else:  # the single path catches its own exceptions
             self.failure = Failure.of(error, ID)
@@ -96,14 +93,13 @@ class Ticket:
     def _put_token(self, response: Any) -> None:
         if self.inspect is not None:
             self.inspect(self, response)
-        position, self.produced = self.produced, self.produced + 1
+        position = self.produced
         if position == 0 and hasattr(self._context, "prompt_cache_count"):
             self._client_context.prompt_cache_count = self._context.prompt_cache_count
-        if position >= len(self._delivered):
-            self._delivered.append(response.token)
-            self._queue.put(response)
-        elif response.token != self._delivered[position]:
-            message = "The reply was interrupted and could not be resumed. Send the request again."
-            self.fail(ApiError(message, code="generation_failed"))
-        elif position % _KEEPALIVE_TOKENS == 0:
-            self._queue.put((position, len(self._delivered)))
+        try:
+            if self.is_new(response.token):
+                self._queue.put(response)
+            elif position % _KEEPALIVE_TOKENS == 0:
+                self._queue.put((position, len(self.delivered)))
+        except ApiError as error:
+            self.fail(error)
