@@ -52,10 +52,11 @@ def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=total)
+        task, said = bar.add_task("", total=total), set[str]()
 
         def advance(stage: str, done: int) -> None:
-            if not console.is_terminal and stage != bar.tasks[0].description:
+            if not console.is_terminal and stage not in said:
+                said.add(stage)
                 click.echo(printable(stage), err=True)
             bar.update(task, description=stage, advance=done)
 

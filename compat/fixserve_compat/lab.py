@@ -79,16 +79,18 @@ class Lab:
         variables: Mapping[str, str] | None = None,
         ready: str | None = "/health",
         gateway: bool = False,
+        fresh: bool = False,
     ) -> Iterator[LiveServer]:
         """Start the real server with its own flags, plus `--port`.
 
         `prepare` is a module-level function and its arguments, run in that process first.
         With `gateway`, a patched lab starts it by the launch command, as it does a native server.
+        With `fresh`, either lab starts it by its command, and not as a fork with imports made.
         """
         for remaining in reversed(range(_PORT_TRIES)):
             port = free_port()
             flags = [*map(str, arguments), "--port", str(port)]
-            if self.environment.binary or (gateway and self.patched):
+            if self.environment.binary or fresh or (gateway and self.patched):
                 process, _ = self._start((), (), variables or {}, [*self._program(), *flags])
             else:
                 launch = [*self.environment.server.launch, *flags]
@@ -111,8 +113,10 @@ class Lab:
 
     def _program(self) -> list[str]:
         binary, name = self.environment.binary, self.environment.server.name
-        if binary and not self.patched:
-            return [binary]
+        if not self.patched:
+            return (
+                [binary] if binary else [self.environment.python, *self.environment.server.launch]
+            )
         where = ("--binary", binary) if binary else ("--python", self.environment.python)
         return [sys.executable, "-m", "fixserve_cli", *where, name]
 

@@ -1,4 +1,5 @@
 import json
+from xml.etree import ElementTree
 
 from support import FIXSERVE, run
 
@@ -19,3 +20,26 @@ def test_benchmarks_run_and_report_paired_samples():
     assert [len(result["patched"]) for result in results] == [150, 150, 2]
     assert all(len(result["patched"]) == len(result["unpatched"]) for result in results)
     assert done.returncode == (not all(result["met"] for result in results))
+
+
+def test_computed_tokens_are_counted_on_both_sides():
+    done = run(FIXSERVE, "bench", "computed-tokens-llama-*-hybrid", "--json")
+    counts = {r["name"]: (*r["unpatched"], *r["patched"]) for r in json.loads(done.stdout)}
+    for server in ("llama-cpp", "llama-server"):
+        assert 7500 < min(counts[f"computed-tokens-{server}-hybrid cold"]) < 8500
+    unpatched, patched = counts["computed-tokens-llama-cpp-hybrid edit"]
+    assert (unpatched > 7000, patched < 100, done.returncode) == (True, True, 0)
+
+
+def test_the_chart_shows_what_was_measured(tmp_path):
+    chart, names = tmp_path / "chart.svg", ("first-token-llama-cpp-hybrid", "launch-llama-server")
+    done = run(FIXSERVE, "bench", *names, "--pairs", 2, "--json", "--svg", chart)
+    results = {result["name"]: result for result in json.loads(done.stdout)}
+    texts = [node.text for node in ElementTree.parse(chart).iter()]
+    assert f"{results[f'{names[0]} edit']['unpatched'][0]:,.0f} ms" in texts
+    assert results["launch-llama-server memory"]["target"] is None
+
+
+def test_a_chart_of_nothing_is_refused_before_the_run(tmp_path):
+    done = run(FIXSERVE, "bench", "startup-run", "--svg", tmp_path / "chart.svg")
+    assert (done.returncode, "first-token-mlx-lm-hybrid" in done.stderr) == (2, True)

@@ -11,14 +11,21 @@ Goal = Literal["ratio at least", "ratio at most", "difference at most", "peak ra
 
 @dataclass(frozen=True)
 class Comparison:
-    """Paired samples. The figure is the median over the pairs, which shrugs off a busy moment."""
+    """Paired samples. The figure is the median over the pairs, which shrugs off a busy moment.
+
+    One with no `target` is only reported.
+    """
 
     name: str
     unit: str
     goal: Goal
-    target: float
+    target: float | None
     unpatched: list[float] = field(default_factory=list)
     patched: list[float] = field(default_factory=list)
+
+    def add(self, unpatched: float, patched: float) -> None:
+        self.unpatched.append(unpatched)
+        self.patched.append(patched)
 
     def add_pairs(
         self, count: int, unpatched: Callable[[], float], patched: Callable[[], float]
@@ -46,6 +53,8 @@ class Comparison:
 
     @property
     def met(self) -> bool:
+        if self.target is None:
+            return True
         at_least = self.goal.endswith("least")
         return self.figure >= self.target if at_least else self.figure <= self.target
 

@@ -1,4 +1,4 @@
-"""What the gateway costs in front of llama-server."""
+"""What the gateway costs in front of the two servers that run llama.cpp."""
 
 import http.client
 import json
@@ -10,7 +10,7 @@ import psutil
 
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.bench.turns import add_speeds
 from fixserve_compat.killing import server_pid
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
@@ -21,7 +21,6 @@ from fixserve_compat.workloads import require, words
 BUILD = "9222"
 CLIENTS = (1, 4)
 _TOKENS = 64
-_PAIRS_PER_START = 2
 _REQUESTS_PER_PAIR = 25
 _MOST_MEGABYTES = 100
 
@@ -31,28 +30,38 @@ def throughput(testbed: Testbed, clients: int, pairs: int) -> list[Comparison]:
     memory = Comparison(f"gateway-memory-{clients}", "MB", "difference at most", _MOST_MEGABYTES)
     flags = ("-m", smollm_gguf(), "-c", 4096)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
-        while len(speed.patched) < pairs:
-            with bare.serve(*flags) as first, fixed.serve(*flags) as second:
-                seconds_in_turns((first, second), partial(_load, clients, 4))
-                for _ in range(_PAIRS_PER_START):
-                    times = seconds_in_turns((first, second), partial(_load, clients, _TOKENS))
-                    speed.unpatched.append(clients * _TOKENS / times[0])
-                    speed.patched.append(clients * _TOKENS / times[1])
-                assert second.process is not None
-                memory.unpatched.append(0)
-                memory.patched.append(psutil.Process(second.process.pid).memory_info().rss / 1e6)
+        starts = [partial(lab.serve, *flags) for lab in (bare, fixed)]
+        add_speeds(speed, pairs, starts, partial(_load, clients), _TOKENS)
+        with starts[1]() as server:
+            assert server.process is not None
+            _load(clients, _TOKENS, server)
+            memory.add(0, psutil.Process(server.process.pid).memory_info().rss / 1e6)
     return [speed, memory]
 
 
-def _load(clients: int, tokens: int, server: LiveServer) -> None:
+def llama_cpp_throughput(testbed: Testbed, pairs: int) -> list[Comparison]:
+    """That server answers one request at a time."""
+    result = Comparison("throughput-llama-cpp", "tokens/s", "ratio at least", 0.98)
+    flags = ("--host", "127.0.0.1", "--model", smollm_gguf(), "--verbose", False)
+    with testbed.unpatched() as bare, testbed.patched() as fixed:
+        starts = [partial(lab.serve, *flags, ready="/docs", fresh=True) for lab in (bare, fixed)]
+        add_speeds(result, pairs, starts, partial(_load, 1), _TOKENS)
+    return [result]
+
+
+def _load(clients: int, tokens: int, server: LiveServer) -> int:
+    # The bias bars an early end.
+    body = {"max_tokens": tokens, "temperature": 0, "logit_bias": {"0": -100, "2": -100}}
+
     def client(index: int) -> None:
         messages = [{"role": "user", "content": f"Tell a story of {words(3, index)}."}]
-        require(
-            server.chat(messages, max_tokens=tokens, temperature=0, ignore_eos=True, stream=True)
-        )
+        reply = require(server.chat(messages, stream=True, **body))
+        if reply.choices[-1]["finish_reason"] != "length":
+            raise RuntimeError(f"a reply ended early: {reply}")
 
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(client, range(clients)))
+    return clients * tokens
 
 
 def latency(testbed: Testbed, pairs: int) -> list[Comparison]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from fixserve.registry import Registry
 from fixserve_compat import environments
-from fixserve_compat.bench import checkpoints, gateway, startup, throughput, vision
+from fixserve_compat.bench import checkpoints, gateway, launch, scenes, startup, throughput, vision
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.plan import upstreams_of
+from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.testbed import Testbed
 
 Measure = Callable[..., list[Comparison]]
@@ -17,31 +18,31 @@ Measure = Callable[..., list[Comparison]]
 def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]]]:
     """Each takes the number of pairs to measure."""
 
-    def on_release(
-        server: str, version: str | None, measure: Measure, *arguments: Any
-    ) -> list[Comparison]:
+    def on(server: str, measure: Measure, *arguments: Any) -> list[Comparison]:
         known = [u for u in upstreams_of(registry) if u.server == server]
-        chosen = next((u for u in known if u.version == version), known[-1])
+        chosen = next((u for u in known if u.version == gateway.BUILD), known[-1])
         with Testbed(environments.build(registry.servers[server], chosen), registry) as testbed:
             return measure(testbed, *arguments)
 
-    def on_newest(server: str, measure: Measure, *arguments: Any) -> list[Comparison]:
-        return on_release(server, None, measure, *arguments)
-
     suite = {f"startup-{way}": partial(startup.measure, registry, way) for way in startup.WAYS}
+    for server in SUBJECTS:
+        suite[f"launch-{server}"] = partial(on, server, launch.measure)
     for model, clients in throughput.WORKLOADS:
-        run = partial(on_newest, "mlx-lm", throughput.measure, model, clients)
+        run = partial(on, "mlx-lm", throughput.measure, model, clients)
         suite[f"throughput-{model}-{clients}"] = run
+    suite["throughput-llama-cpp"] = partial(on, "llama-cpp", gateway.llama_cpp_throughput)
     for name in vision.WORKLOADS:
-        suite[f"vision-{name}"] = partial(on_newest, "mlx-vlm", vision.measure, name)
+        suite[f"vision-{name}"] = partial(on, "mlx-vlm", vision.measure, name)
     for clients in gateway.CLIENTS:
-        run = partial(on_release, "llama-server", gateway.BUILD, gateway.throughput, clients)
+        run = partial(on, "llama-server", gateway.throughput, clients)
         suite[f"gateway-throughput-{clients}"] = run
-    suite["gateway-latency"] = partial(on_release, "llama-server", gateway.BUILD, gateway.latency)
-    for name, setup in checkpoints.SETUPS.items():
-        suite[f"first-token-{name}"] = partial(
-            on_newest, setup.server, checkpoints.first_token, name
-        )
-        if not setup.extra:
-            suite[f"memory-{name}"] = partial(on_newest, setup.server, checkpoints.memory, name)
+    suite["gateway-latency"] = partial(on, "llama-server", gateway.latency)
+    for name, setup in scenes.SETUPS.items():
+        on_it = partial(on, setup.server)
+        for tokens in (scenes.SHORT, scenes.LONG):
+            run = partial(on_it, checkpoints.first_token, name, tokens)
+            suite[checkpoints.first_token_title(name, tokens)] = run
+        suite[f"computed-tokens-{name}"] = partial(on_it, checkpoints.computed_tokens, name)
+        if not setup.extra and setup.server != "llama-server":  # which keeps its own
+            suite[f"memory-{name}"] = partial(on_it, checkpoints.memory, name)
     return {**suite}

@@ -6,7 +6,7 @@ from functools import partial
 
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.bench.turns import add_speeds
 from fixserve_compat.mlx_lm.models import smollm, tiny_model
 from fixserve_compat.testbed import Testbed
 from fixserve_compat.workloads import require, words
@@ -18,29 +18,20 @@ WORKLOADS = {
     ("smollm2", 1): (16, 0.99),
     ("smollm2", 8): (8, 0.99),
 }
-# Two processes of one program differ in speed, so no pair of servers gets to decide.
-_PAIRS_PER_START = 2
 
 
 def measure(testbed: Testbed, model: str, clients: int, pairs: int) -> list[Comparison]:
     tokens, target = WORKLOADS[model, clients]
-    total = clients * tokens + _doorstop_tokens(clients, tokens)
     result = Comparison(f"throughput-{model}-{clients}", "tokens/s", "ratio at least", target)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         folder = tiny_model(bare, "dense") if model == "tiny" else smollm(bare)
-        while len(result.patched) < pairs:
-            flags = ("--model", folder)
-            with bare.serve(*flags) as first, fixed.serve(*flags) as second:
-                servers = (first, second)
-                seconds_in_turns(servers, partial(_load, clients, 1))
-                for _ in range(_PAIRS_PER_START):
-                    times = seconds_in_turns(servers, partial(_load, clients, tokens))
-                    result.unpatched.append(total / times[0])
-                    result.patched.append(total / times[1])
+        flags = ("--model", folder)
+        starts = [partial(lab.serve, *flags, fresh=True) for lab in (bare, fixed)]
+        add_speeds(result, pairs, starts, partial(_load, clients), tokens)
     return [result]
 
 
-def _load(clients: int, tokens: int, server: LiveServer) -> None:
+def _load(clients: int, tokens: int, server: LiveServer) -> int:
     # A penalty and a stream keep every per-token wrapper busy. The bias bars an early end.
     body = {"max_tokens": tokens, "repetition_penalty": 1.1, "logit_bias": {"2": -100}}
 
@@ -56,6 +47,7 @@ def _load(clients: int, tokens: int, server: LiveServer) -> None:
             pool.submit(server.post, "/v1/completions", doorstop, begun.set)
             begun.wait(server.timeout)
         list(pool.map(client, range(clients)))
+    return clients * tokens + count
 
 
 def _doorstop_tokens(clients: int, tokens: int) -> int:

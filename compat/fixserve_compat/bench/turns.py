@@ -5,13 +5,45 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, partial
 
 import psutil
 
 from fixserve_compat import LiveServer
+from fixserve_compat.bench.comparison import Comparison
 
 _TURN_SECONDS = 0.05
+# Two processes of one program differ in speed, so no pair of servers gets to decide.
+_PAIRS_PER_START = 2
+
+Start = Callable[[], AbstractContextManager[LiveServer]]
+
+
+def add_speeds(
+    result: Comparison,
+    pairs: int,
+    starts: Sequence[Start],
+    load: Callable[[int, LiveServer], int],
+    tokens: int,
+) -> None:
+    """`starts` give an unpatched and a patched server.
+
+    `load` asks for replies of a length, and returns how many tokens that made.
+    """
+    while len(result.patched) < pairs:
+        with starts[0]() as first, starts[1]() as second:
+            seconds_in_turns((first, second), partial(load, 2))
+            for _ in range(_PAIRS_PER_START):
+                made: dict[LiveServer, int] = {}
+                times = seconds_in_turns((first, second), partial(_note, made, load, tokens))
+                result.add(made[first] / times[0], made[second] / times[1])
+
+
+def _note(
+    made: dict[LiveServer, int], load: Callable[..., int], tokens: int, server: LiveServer
+) -> None:
+    made[server] = load(tokens, server)
 
 
 def seconds_in_turns(

@@ -6,7 +6,7 @@ from typing import Any
 
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.bench.turns import add_speeds
 from fixserve_compat.mlx_vlm.serving import ask, question, serve
 from fixserve_compat.testbed import Testbed
 from fixserve_compat.workloads import require, words
@@ -18,7 +18,6 @@ WORKLOADS = {
     "eight-temperatures": ([0.5 + client / 10 for client in range(8)], 0.98),
 }
 _TOKENS = 80
-_PAIRS_PER_START = 2
 
 
 def measure(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
@@ -29,16 +28,12 @@ def measure(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
             question(bare, words(6, client), "square.png", temperature=temperature, stream=True)
             for client, temperature in enumerate(temperatures)
         ]
-        while len(result.patched) < pairs:
-            with serve(bare) as first, serve(fixed, gateway=True) as second:
-                seconds_in_turns((first, second), partial(_load, bodies, 2))
-                for _ in range(_PAIRS_PER_START):
-                    times = seconds_in_turns((first, second), partial(_load, bodies, _TOKENS))
-                    result.unpatched.append(len(bodies) * _TOKENS / times[0])
-                    result.patched.append(len(bodies) * _TOKENS / times[1])
+        starts = [partial(serve, lab, fresh=True) for lab in (bare, fixed)]
+        add_speeds(result, pairs, starts, partial(_load, bodies), _TOKENS)
     return [result]
 
 
-def _load(bodies: list[dict[str, Any]], tokens: int, server: LiveServer) -> None:
+def _load(bodies: list[dict[str, Any]], tokens: int, server: LiveServer) -> int:
     with ThreadPoolExecutor(len(bodies)) as pool:
         list(pool.map(lambda body: require(ask(server, body | {"max_tokens": tokens})), bodies))
+    return len(bodies) * tokens

@@ -3,11 +3,13 @@
 import os
 from importlib import import_module
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from fixserve_compat.llama_cpp.serving import load
 
 ARMED = "armed"
+_DECODED = "decoded"
 _LARGEST_BATCH_THAT_FITS = 64
 
 
@@ -46,6 +48,24 @@ def cold_chats(path: str, conversations: list[Any], count: int) -> list[list[Any
     prompts = [chat_tokens(llama, messages) for messages in conversations]
     texts = (llama.detokenize(cold(llama, prompt, count)) for prompt in prompts)
     return [prompts, [text.decode(errors="ignore") for text in texts]]
+
+
+def count_prompt_tokens() -> None:
+    """Have the size of each batch noted, for `prompt_tokens_decoded`."""
+    native = import_module("llama_cpp.llama_cpp")
+    decode = native.llama_decode
+
+    def counting(context: Any, batch: Any) -> Any:
+        with open(_DECODED, "a") as sizes:
+            print(batch.n_tokens, file=sizes)
+        return decode(context, batch)
+
+    native.llama_decode = counting  # type: ignore[attr-defined]
+
+
+def prompt_tokens_decoded(folder: Path) -> int:
+    """For use outside the process. A batch of one token is taken for a generated one."""
+    return sum(size for size in map(int, (folder / _DECODED).read_text().split()) if size > 1)
 
 
 def inject(fault: str) -> None:

@@ -1,5 +1,6 @@
 """Starts llama-server on a tiny model, and reads its replies in every dialect."""
 
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,12 @@ def said(reply: Reply) -> str:
 
 def is_whole(reply: Reply) -> bool:
     return reply.status == 200 and not reply.error and not reply.broken
+
+
+def computed_so_far(server: LiveServer) -> int:
+    """By the server's own count, which takes in whatever the gateway sends. Needs --metrics."""
+    metrics = server.get("/metrics").events[0]
+    return int(float(re.findall(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.MULTILINE)[0]))
 
 
 def token_id(server: LiveServer, text: str) -> str:

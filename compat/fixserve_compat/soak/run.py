@@ -16,6 +16,7 @@ import psutil
 
 from fixserve_compat import Lab, LiveServer, Reply
 from fixserve_compat.killing import restarts
+from fixserve_compat.memory import megabytes
 from fixserve_compat.soak.subjects import Subject
 from fixserve_compat.soak.traffic import Order, orders
 from fixserve_compat.testbed import Testbed
@@ -113,10 +114,8 @@ class _Run:
             self.server = self._start()
 
     def measure_memory(self) -> None:
-        assert self.server.process is not None
         with suppress(psutil.Error):
-            own = psutil.Process(self.server.process.pid)
-            self.memory.append(sum(p.memory_info().rss for p in (own, *own.children())) / 1e6)
+            self.memory.append(megabytes(self.server))
 
 
 def soak(

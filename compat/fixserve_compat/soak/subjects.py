@@ -29,9 +29,9 @@ class Subject:
     kind: str | None = "hybrid"
     model: Callable[[Lab], str] = lambda _: "default_model"
 
-    def start(self, lab: Lab, *, cold: bool = False) -> Started:
+    def start(self, lab: Lab, *, cold: bool = False, **options: Any) -> Started:
         # Each cache has a budget that the first half of a run can fill.
-        options = {"gateway": True, "variables": {"FIXSERVE_CHECKPOINT_BYTES": "16MB"}}
+        options |= {"gateway": True, "variables": {"FIXSERVE_CHECKPOINT_BYTES": "16MB"}}
         kind = {"kind": self.kind} if self.kind else {}
         return self.serve(lab, *self.flags, *(self.cold_flags if cold else ()), **kind, **options)
 

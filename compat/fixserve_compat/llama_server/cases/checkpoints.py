@@ -1,24 +1,23 @@
 """Chats on models whose state cannot be rolled back."""
 
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.chats import ALLOWANCE, Messages, computed_tokens, history, scenes
 from fixserve_compat.killing import restarts
-from fixserve_compat.llama_server.serving import GREEDY_WORDS, is_whole, said, serve
+from fixserve_compat.llama_server.serving import (
+    GREEDY_WORDS,
+    computed_so_far,
+    is_whole,
+    said,
+    serve,
+)
 from fixserve_compat.workloads import words
 
 FIX = "llama-server.checkpoint-rescue"
 # The server keeps no two checkpoints within 64 tokens, so the messages are longer than that.
 SCENES = scenes(system=200, size=70)
-
-
-def _computed_so_far(server: LiveServer) -> int:
-    """By the server's own count, which takes in whatever the gateway sends."""
-    metrics = server.get("/metrics").events[0]
-    return int(float(re.findall(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.MULTILINE)[0]))
 
 
 def _ask(server: LiveServer, messages: Messages, route: str, **settings: object) -> Reply:
@@ -38,9 +37,9 @@ def _ask(server: LiveServer, messages: Messages, route: str, **settings: object)
 
 def _play(server: LiveServer, route: str) -> Iterator[tuple[Reply, int]]:
     for _, messages in SCENES:
-        before = _computed_so_far(server)
+        before = computed_so_far(server)
         reply = _ask(server, messages, route)
-        yield reply, _computed_so_far(server) - before
+        yield reply, computed_so_far(server) - before
 
 
 def _chat(lab: Lab, kind: str, slots: int, route: str = "/v1/chat/completions") -> Evidence:

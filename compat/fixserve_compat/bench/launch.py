@@ -1,0 +1,34 @@
+"""The time from a server's command to its first reply, and the memory that it then holds."""
+
+import time
+
+from fixserve_compat import Lab
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.memory import megabytes
+from fixserve_compat.soak.subjects import SUBJECTS
+from fixserve_compat.testbed import Testbed
+from fixserve_compat.workloads import require
+
+_PAIRS_PER_START = 2
+
+
+def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
+    name = testbed.environment.server.name
+    seconds = Comparison(f"launch-{name} time", "s", "difference at most", None)
+    memory = Comparison(f"launch-{name} memory", "MB", "difference at most", None)
+    with testbed.unpatched() as bare, testbed.patched() as fixed:
+        _start(name, fixed)  # fills the caches of files
+        for index in range(max(2, pairs // _PAIRS_PER_START)):
+            sides = {lab: _start(name, lab) for lab in (bare, fixed)[:: -1 if index % 2 else 1]}
+            seconds.add(sides[bare][0], sides[fixed][0])
+            memory.add(sides[bare][1], sides[fixed][1])
+    return [seconds, memory]
+
+
+def _start(name: str, lab: Lab) -> tuple[float, float]:
+    subject = SUBJECTS[name]
+    model, began = subject.model(lab), time.perf_counter()
+    with subject.start(lab, fresh=True) as server:
+        hello = [{"role": "user", "content": "Hello"}]
+        require(server.chat(hello, model=model, max_tokens=2, temperature=0))
+        return time.perf_counter() - began, megabytes(server)
