@@ -91,9 +91,8 @@ class _Run:
         answered = reply.status is not None and not reply.broken
         if reply.ok or order.kind == "leaves" or (order.kind == "wrong" and answered):
             if order.kind == "greedy":
-                self.answers[json.dumps(body | {"stream": False, "seed": 1})][
-                    reply.text.strip()
-                ] += 1
+                question = {name: body[name] for name in body.keys() - {"stream", "seed"}}
+                self.answers[json.dumps(question, sort_keys=True)][reply.text.strip()] += 1
             return
         with self._lock:
             self._note_failure(order, reply, server)

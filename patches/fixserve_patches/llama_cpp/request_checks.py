@@ -36,9 +36,20 @@ def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
     if fields.typed("grammar", str, "a GBNF grammar") == "":
         fields.drop("grammar")
     fields.integer("min_tokens", 0)
+    _check_tool_choice(fields)
     _use_own_names(fields, is_chat)
     _use_one_window(fields, request, facts)
     return fields.body
+
+
+def _check_tool_choice(fields: Fields) -> None:
+    def name_in(tool: Any) -> Any:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        return function.get("name") if isinstance(function, dict) else None
+
+    tools, chosen = fields.get("tools"), name_in(fields.get("tool_choice"))
+    if chosen and isinstance(tools, list) and chosen not in map(name_in, tools):
+        fields.refuse("tool_choice", "one of the request's tools")
 
 
 def _use_own_names(fields: Fields, is_chat: bool) -> None:

@@ -1,7 +1,7 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
-from fixserve_patches.llama_server.request_checks import accept_spellings
+from fixserve_patches.llama_server.request_checks import accept_spellings, clamp_mirostat
 from fixserve_patches.supervision import supervision
 
 NAME = "llama-server"
@@ -25,9 +25,12 @@ def _issue(number: int) -> str:
 FIXES = (
     Fix(
         id=f"{NAME}.request-checks",
-        symptom="repetition_penalty is silently ignored, and on older builds a lone stop string.",
-        remedy="Passes them on under the names and in the forms that the server reads.",
-        request_hooks=(accept_spellings,),
+        symptom="repetition_penalty is silently ignored, and mirostat 3 aborts older builds.",
+        remedy=(
+            "Passes parameters on under the names and in the forms that the server reads, and "
+            "holds mirostat between 0 and 2, as later builds do."
+        ),
+        request_hooks=(accept_spellings, clamp_mirostat),
     ),
     Fix(
         id=f"{NAME}.grammar-guard",

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
@@ -42,15 +43,19 @@ _reader: ContextVar[Reader] = ContextVar("reader")
 
 
 class _TrueCounts(Sink):
-    def __init__(self, onward: Sink, primed: int) -> None:
-        super().__init__(onward)
-        self._primed = primed
+    """`generated` is the reply's length, once it has told that."""
+
+    primed = 0
+    generated: int | None = None
 
     async def whole(self, head: Head, data: bytes) -> None:
-        await self.onward.whole(head, usage.after_priming(data, self._primed))
+        self.generated = usage.generated(data)
+        await self.onward.whole(head, usage.after_priming(data, self.primed))
 
     async def event(self, data: bytes) -> None:
-        await self.onward.event(usage.after_priming(data, self._primed))
+        if b'"predicted_n"' in data or b'"output_tokens"' in data:
+            self.generated = usage.generated(data)
+        await self.onward.event(usage.after_priming(data, self.primed))
 
 
 class CheckpointRescue(Layer):
@@ -65,21 +70,38 @@ class CheckpointRescue(Layer):
         self._loop = asyncio.get_running_loop()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        cached = call.body.get("cache_prompt") is not False
-        wanted = call.route in DIALECTS and cached and choices_of(call.body) == 1
-        if not (wanted and (setup := await setup_of(self.link, call)).checkpoints > 0):
+        if call.route not in DIALECTS or (setup := await setup_of(self.link, call)).checkpoints < 1:
             await onward(call, sink)
             return
         child, prompt = await self.link.keeper.ready(), await prompt_of(self.link, call)
-        planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
-        packed, sent = pack(prompt.tokens), list[bytes]()
-        if prompt.tokens and prompt.size < setup.context:
-            sink = _TrueCounts(sink, await self._prime(call, prompt.tokens, packed, planner, sent))
-        try:
+        if not prompt.tokens or prompt.size >= setup.context:
             await onward(call, sink)
-        finally:
-            planner.endings.add(packed)
-        planner.endings.forget(sent)
+            return
+        planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
+        packed, endings, sent = pack(prompt.tokens), planner.endings, list[bytes]()
+        is_brief = DIALECTS[call.route].limit(call.body) in (0, 1)
+        counts, choices = _TrueCounts(sink), choices_of(call.body)
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(endings.lock(packed))
+            if call.body.get("cache_prompt") is not False:
+                counts.primed = await self._prime(call, prompt.tokens, packed, planner, sent)
+                if packed in endings and self._aborts_on_a_repeat:
+                    record(self.fix_id, "repaired", "read a prompt anew, as a hit would abort")
+                    call = call.with_field("cache_prompt", False)
+            if not is_brief:
+                await turn.aclose()
+            try:
+                await onward(call, counts)
+            finally:
+                if is_brief or (counts.generated or 0) < 2 or choices > 1:
+                    is_certain = counts.generated is not None and (is_brief or choices == 1)
+                    endings.add(packed, choices if is_certain else 0)
+                if counts.generated is not None:  # a refused request leaves its prefixes
+                    endings.forget(sent)
+
+    @property
+    def _aborts_on_a_repeat(self) -> bool:
+        return is_numbered(self.link.backend.version)
 
     async def _prime(
         self, call: Call, tokens: list[int], packed: bytes, planner: Planner, sent: list[bytes]
@@ -89,8 +111,8 @@ class CheckpointRescue(Layer):
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
         stops = list(plan.stops)
-        if packed in planner.endings and not stops and is_numbered(self.link.backend.version):
-            stops.append(len(tokens) - 1)
+        if (one_copy := planner.endings.copies(packed) == 1) and self._aborts_on_a_repeat:
+            stops = stops or [len(tokens) - 1]
         options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
         held, computed = list(plan.kept), 0
         for wanted in stops:
@@ -107,6 +129,8 @@ class CheckpointRescue(Layer):
             held = [at for at in held if at <= timings["cache_n"] + SPACING]
             held += [stop] * (wanted in plan.stops)
             computed += timings["prompt_n"]
+        if one_copy and sent:
+            planner.endings.forget([packed])
         planner.remember(packed, held)
         if computed:
             record(self.fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from fixserve_patches.checkpoints import tokens
 from fixserve_patches.checkpoints.plan import INTERVAL, NEAR, choose_stops
+from fixserve_patches.llama_server.endings import Endings
 
 # The server keeps no checkpoint within 64 tokens of the one before, or of the start.
 SPACING = 69
 _REMEMBERED_PROMPTS = 32
-_REMEMBERED_ENDINGS = 1024
 _ROLE_TOKENS = 3
 
 
@@ -27,29 +27,6 @@ class Plan:
     start: int
     kept: list[int]
     stops: list[int]
-
-
-class Endings:
-    """The prompts that a slot may hold to the token, with nothing generated after them.
-
-    Sent again, such a prompt is read from its start, and aborts build 9222. A slightly shorter one
-    takes the slot back to a checkpoint first.
-    """
-
-    def __init__(self) -> None:
-        self._hashes: deque[int] = deque(maxlen=_REMEMBERED_ENDINGS)
-
-    def __contains__(self, prompt: bytes) -> bool:
-        return hash(prompt) in self._hashes
-
-    def add(self, prompt: bytes) -> None:
-        if prompt not in self:
-            self._hashes.append(hash(prompt))
-
-    def forget(self, prompts: Sequence[bytes]) -> None:
-        for prompt in prompts:
-            if prompt in self:
-                self._hashes.remove(hash(prompt))
 
 
 class Planner:

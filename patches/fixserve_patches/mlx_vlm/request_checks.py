@@ -22,7 +22,19 @@ def check_own_fields(request: Request, facts: ServerFacts) -> dict[str, Any]:
         fields.body["max_tokens"] = fields.body.pop("max_completion_tokens")
     fields.number("top_n_sigma", 0, 1e9)
     fields.number("typical_p", 1e-4, 1)
+    _check_response_format(fields)
     return fields.body
+
+
+def _check_response_format(fields: Fields) -> None:
+    wanted = fields.typed("response_format", dict, "an object") or {}
+    if wanted.get("type") not in (None, "text", "object", "json_object", "json_schema"):
+        fields.refuse("response_format", 'of type "text", "json_object" or "json_schema"')
+    described = wanted.get("json_schema") or wanted
+    if wanted.get("type") == "json_schema" and not (
+        isinstance(described, dict) and isinstance(described.get("schema"), (dict, str))
+    ):
+        fields.refuse("response_format", "an object whose json_schema holds a schema")
 
 
 def _fitted(model: Any, settings: dict[str, Any]) -> dict[str, Any]:

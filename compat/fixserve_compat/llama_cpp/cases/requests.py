@@ -67,6 +67,9 @@ def bad_input(lab: Lab) -> Evidence:
         for body, param in bodies:
             reply = server.post("/v1/completions", _PLAIN | body)
             yield refused(f"{body} gets 400 naming {param}", reply, param)
+        missing = {"type": "function", "function": {"name": "look"}}
+        reply = server.chat([{"role": "user", "content": "Hi"}], tools=[], tool_choice=missing)
+        yield refused("the choice of a missing tool gets 400", reply, "tool_choice")
 
 
 def detokenize_an_unknown_id(lab: Lab) -> Evidence:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.chats import ALLOWANCE, Messages, computed_tokens, history, scenes
@@ -91,7 +92,27 @@ def same_prompt_again(lab: Lab) -> Evidence:
         yield Check.equal("restarts", restarts(server), 0)
 
 
+def same_prompt_in_other_ways(lab: Lab) -> Evidence:
+    """A prompt that had a reply of one token comes again, after or with something unusual."""
+    brief: dict[str, Any] = {"max_tokens": 1, **GREEDY_WORDS}
+    ways: dict[str, list[dict[str, Any]]] = {
+        "for two choices": [{}, {"n": 2}, {}, {}, {}],
+        "after a run without the cache": [{"cache_prompt": False}, {}, {}],
+        "after a refusal": [{}, {"top_logprobs": 1}, {}, {}],
+    }
+    with serve(lab, kind="hybrid") as server, ThreadPoolExecutor(8) as pool:
+        for size, (way, changes) in enumerate(ways.items(), 3):
+            chat = history(1, system=size)
+            replies = [server.chat(chat, **brief, **change) for change in changes]
+            holds = replies[-1].ok and replies[-1].text == replies[0].text and not restarts(server)
+            yield Check(way, holds, f"{replies[-1]}, with {restarts(server)} restarts")
+        twins = list(pool.map(lambda _: server.complete(words(300), **brief), range(8)))
+        holds = all(twin.ok for twin in twins) and not restarts(server)
+        yield Check("eight at once", holds, f"{twins[-1]}, with {restarts(server)} restarts")
+
+
 CASES = [
+    Case(FIX, same_prompt_in_other_ways),
     Case(FIX, same_prompt_again),
     Case(FIX, hybrid_chat),
     Case(FIX, hybrid_chat_in_four_slots),

@@ -1,6 +1,7 @@
-"""Parameters that the server ignores."""
+"""Parameters that the server ignores, or that abort it."""
 
 from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.workloads import APPLE
 
@@ -15,4 +16,14 @@ def other_spellings(lab: Lab) -> Evidence:
         yield Check.equal("the stop cuts it", server.complete("Hi", stop="le", **body).text, " app")
 
 
-CASES = [Case("llama-server.request-checks", other_spellings)]
+def unknown_mirostat(lab: Lab) -> Evidence:
+    """There are two versions of that sampler."""
+    body = {"max_tokens": 1, "logit_bias": {str(APPLE): 100}}
+    with serve(lab) as server:
+        for version in (2, 3, -1, 1e30):
+            reply = server.complete("Hi", mirostat=version, **body)
+            yield Check(f"mirostat {version} is served", reply.text == " apple", str(reply))
+        yield Check.equal("restarts", restarts(server), 0)
+
+
+CASES = [Case("llama-server.request-checks", run) for run in (other_spellings, unknown_mirostat)]

@@ -19,6 +19,8 @@ INPUTS: list[tuple[dict[str, Any], str | None]] = [
     ({"stop": 5}, "stop"),
     ({"xtc_probability": 0.5, "xtc_threshold": 0.9, "temperature": 0.7}, "xtc_threshold"),
     ({"messages": []}, "messages"),
+    ({"response_format": {"type": "yaml"}}, "response_format"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "response_format"),
     ({"top_k": -1, "temperature": 0.7}, None),
     ({"max_tokens": -1, "logit_bias": {"2": 100}}, None),
     ({"max_tokens": None, "logit_bias": {"2": 100}}, None),
