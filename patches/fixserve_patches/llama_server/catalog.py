@@ -1,7 +1,8 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
-from fixserve_patches.llama_server.request_checks import accept_spellings, clamp_mirostat
+from fixserve_patches.llama_server.request_checks import accept_spellings
+from fixserve_patches.llama_server.sampler_bounds import bound_samplers
 from fixserve_patches.supervision import supervision
 
 NAME = "llama-server"
@@ -25,12 +26,12 @@ def _issue(number: int) -> str:
 FIXES = (
     Fix(
         id=f"{NAME}.request-checks",
-        symptom="repetition_penalty is silently ignored, and mirostat 3 aborts older builds.",
+        symptom="repetition_penalty is silently ignored, and odd samplers abort the server.",
         remedy=(
             "Passes parameters on under the names and in the forms that the server reads, and "
-            "holds mirostat between 0 and 2, as later builds do."
+            "bounds or refuses the values that would abort it or hold it up."
         ),
-        request_hooks=(accept_spellings, clamp_mirostat),
+        request_hooks=(accept_spellings, bound_samplers),
     ),
     Fix(
         id=f"{NAME}.grammar-guard",

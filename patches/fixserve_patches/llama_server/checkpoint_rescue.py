@@ -17,6 +17,7 @@ from fixserve_patches.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server import usage
 from fixserve_patches.llama_server.continuation import choices_of
 from fixserve_patches.llama_server.dialects import DIALECTS
+from fixserve_patches.llama_server.endings import Endings
 from fixserve_patches.llama_server.priming_plan import SPACING, Planner
 from fixserve_patches.llama_server.prompts import Reader, prompt_of
 from fixserve_patches.llama_server.setup import setup_of
@@ -84,10 +85,11 @@ class CheckpointRescue(Layer):
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(endings.lock(packed))
             if call.body.get("cache_prompt") is not False:
-                counts.primed = await self._prime(call, prompt.tokens, packed, planner, sent)
-                if packed in endings and self._aborts_on_a_repeat:
-                    record(self.fix_id, "repaired", "read a prompt anew, as a hit would abort")
+                if self._must_start_over(prompt.tokens, packed, endings, child):
+                    record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
                     call = call.with_field("cache_prompt", False)
+                else:
+                    counts.primed = await self._prime(call, prompt.tokens, packed, planner, sent)
             if not is_brief:
                 await turn.aclose()
             try:
@@ -99,20 +101,27 @@ class CheckpointRescue(Layer):
                 if counts.generated is not None:  # a refused request leaves its prefixes
                     endings.forget(sent)
 
-    @property
-    def _aborts_on_a_repeat(self) -> bool:
-        return is_numbered(self.link.backend.version)
+    def _may_abort(self, packed: bytes, endings: Endings) -> bool:
+        return packed in endings and is_numbered(self.link.backend.version)
+
+    def _must_start_over(
+        self, tokens: list[int], packed: bytes, endings: Endings, child: Child
+    ) -> bool:
+        # A short prompt has no checkpoint, so the server would start over in any case.
+        return self._may_abort(packed, endings) and not (
+            len(tokens) > SPACING and endings.can_take_back(packed, busy=bool(child.working_on))
+        )
 
     async def _prime(
         self, call: Call, tokens: list[int], packed: bytes, planner: Planner, sent: list[bytes]
     ) -> int:
         """Returns how many tokens that computed, and adds the prefixes to `sent`."""
-        reader = Reader(self.link, call)
+        reader, child = Reader(self.link, call), await self.link.keeper.ready()
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
         stops = list(plan.stops)
-        if (one_copy := planner.endings.copies(packed) == 1) and self._aborts_on_a_repeat:
-            stops = stops or [len(tokens) - 1]
+        if self._may_abort(packed, planner.endings) and not stops:
+            stops.append(len(tokens) - 1)
         options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
         held, computed = list(plan.kept), 0
         for wanted in stops:
@@ -121,16 +130,18 @@ class CheckpointRescue(Layer):
             )
             if not stop:
                 break
-            sent.append(prefix(packed, stop))
-            planner.endings.add(sent[-1])
             part = {"prompt": tokens[:stop], **_ONLY_READ, **options}
+            if child.working_on and is_numbered(self.link.backend.version):
+                # The next part may go to another slot, so this one must not stay as an ending.
+                part["n_predict"] = 2
+            else:
+                sent.append(prefix(packed, stop))
+                planner.endings.add(sent[-1])
             if not (timings := (await reader.ask("/completion", part)).get("timings")):
                 break
             held = [at for at in held if at <= timings["cache_n"] + SPACING]
             held += [stop] * (wanted in plan.stops)
             computed += timings["prompt_n"]
-        if one_copy and sent:
-            planner.endings.forget([packed])
         planner.remember(packed, held)
         if computed:
             record(self.fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")

@@ -1,9 +1,9 @@
-"""Spellings that llama-server would ignore in silence, and values that would abort it."""
+"""Spellings that other servers take, and that llama-server would ignore in silence."""
 
 from typing import Any
 
 from fixserve import Request, ServerFacts
-from fixserve_patches.checks.fields import Fields, is_number
+from fixserve_patches.checks.fields import Fields
 from fixserve_patches.checks.penalties import repetition_penalty
 
 _WITH_SAMPLING = ("/completion", "/completions", "/infill", "/responses")
@@ -22,10 +22,3 @@ def accept_spellings(request: Request, facts: ServerFacts) -> dict[str, Any] | N
     if isinstance(body.get("stop"), str) and not request.path.endswith("/chat/completions"):
         body["stop"] = [body["stop"]] if body["stop"] else []
     return body
-
-
-def clamp_mirostat(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
-    """As builds after 9222 do it themselves."""
-    if is_number(version := request.body.get("mirostat")) and not 0 <= version <= 2:
-        return {**request.body, "mirostat": 0 if version < 0 else 2}
-    return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
@@ -101,11 +102,13 @@ def same_prompt_in_other_ways(lab: Lab) -> Evidence:
         "after a refusal": [{}, {"top_logprobs": 1}, {}, {}],
     }
     with serve(lab, kind="hybrid") as server, ThreadPoolExecutor(8) as pool:
-        for size, (way, changes) in enumerate(ways.items(), 3):
-            chat = history(1, system=size)
+        for index, (size, (way, changes)) in enumerate(product((3, 100), ways.items())):
+            chat = history(1, system=size + index)
             replies = [server.chat(chat, **brief, **change) for change in changes]
             holds = replies[-1].ok and replies[-1].text == replies[0].text and not restarts(server)
-            yield Check(way, holds, f"{replies[-1]}, with {restarts(server)} restarts")
+            yield Check(
+                f"{size} words {way}", holds, f"{replies[-1]}, with {restarts(server)} restarts"
+            )
         twins = list(pool.map(lambda _: server.complete(words(300), **brief), range(8)))
         holds = all(twin.ok for twin in twins) and not restarts(server)
         yield Check("eight at once", holds, f"{twins[-1]}, with {restarts(server)} restarts")

@@ -3,7 +3,7 @@
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.workloads import APPLE
+from fixserve_compat.workloads import APPLE, refused
 
 
 def other_spellings(lab: Lab) -> Evidence:
@@ -26,4 +26,34 @@ def unknown_mirostat(lab: Lab) -> Evidence:
         yield Check.equal("restarts", restarts(server), 0)
 
 
-CASES = [Case("llama-server.request-checks", run) for run in (other_spellings, unknown_mirostat)]
+def samplers_against_a_grammar(lab: Lab) -> Evidence:
+    """Values with which a token wins that the grammar bars."""
+    body = {"max_tokens": 4, "seed": 1, "grammar": 'root ::= " fig"+'}
+    with serve(lab) as server:
+        reply = server.complete("fig fig fig.", repeat_penalty=0, **body)
+        yield Check("repeat_penalty 0 is off", reply.ok and " fig" in reply.text, str(reply))
+        for name in ("repeat_penalty", "typical_p"):
+            reply = server.complete("fig fig fig.", **body, **{name: -7.5})
+            yield refused(f"a negative {name} gets 400", reply, name)
+        yield Check.equal("restarts", restarts(server), 0)
+
+
+def window_beyond_the_context(lab: Lab) -> Evidence:
+    """The server allocates what is asked for. This asks for 400 MB, and a client could for 8 GB."""
+    with serve(lab) as server:
+        for name in ("repeat_last_n", "dry_penalty_last_n"):
+            body = {"prompt": "Hi", "n_predict": 0, "repeat_penalty": 1.1, "dry_multiplier": 0.8}
+            reply = server.post("/completion", body | {name: 10**8}).events[0]
+            window = reply.get("generation_settings", {}).get(name)
+            yield Check.equal(f"{name} is cut to the context", window, 4096)
+
+
+CASES = [
+    Case("llama-server.request-checks", run)
+    for run in (
+        other_spellings,
+        unknown_mirostat,
+        samplers_against_a_grammar,
+        window_beyond_the_context,
+    )
+]
