@@ -6,13 +6,16 @@ PORT ?= 8080
 UV := .venv-uv/bin/uv
 SUITABLE_PYTHON := >=3.11,<3.14
 
-.PHONY: serve test lint compat bench docs clean
+.PHONY: serve test test-slow lint compat bench docs clean
 
 serve: .venv-serve/ready
 	.venv-serve/bin/fixserve mlx-lm --model "$(MODEL)" --port "$(PORT)"
 
 test: lint
 	.venv/bin/pytest -n 3 --dist worksteal
+
+test-slow: .venv/ready
+	.venv/bin/pytest -n 2 -m slow
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -8,9 +8,12 @@ from support import FIXSERVE, run
 from fixserve_compat.doctor.answers import penalties_on_cache_hits
 from fixserve_compat.doctor.examine import examine, probes
 from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.doctor.recomputing import judge_by_time
 from fixserve_compat.live import free_port
+from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.mlx_lm import serving as mlx_lm
+from fixserve_compat.mlx_lm.models import smollm
 from fixserve_compat.soak.subjects import SUBJECTS
 
 KNOWN = {
@@ -26,22 +29,67 @@ KNOWN = {
 }
 
 
+def check_diagnosis(server, registry, name, expected, *, patched):
+    patient = Patient(f"{server.url}/v1/")
+    patient.chance.seed(0)
+    patient.server.process = server.process  # so that a dead thread is not waited for
+    diagnosis = examine(patient, registry, probes(destructive=True))
+    assert (diagnosis.server, diagnosis.patched) == (name, patched)
+    expected = set() if patched else {f"{name}.{fix}" for fix in expected}
+    # A hot stream may write a byte that is not UTF-8, which unpatched 9222 breaks off at. And on a
+    # busy machine, even a tiny model is slow enough for its turns to be told apart by time.
+    by_chance = {"llama-server.graceful-decode", "llama-cpp.checkpoint-rescue"}
+    found = {answer.fix for answer in diagnosis.faults} - (set() if patched else by_chance)
+    assert found == expected, diagnosis.as_markdown()
+    assert all(answer.requests for answer in diagnosis.faults)
+
+
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize(("name", "version"), KNOWN)
 def test_it_finds_the_known_faults_and_no_others(testbed, registry, name, version, patched):
     bed = testbed(version, name)
     with bed.patched() if patched else bed.unpatched() as lab, SUBJECTS[name].start(lab) as server:
-        patient = Patient(f"{server.url}/v1/")
-        patient.chance.seed(0)
-        patient.server.process = server.process  # so that a dead thread is not waited for
-        diagnosis = examine(patient, registry, probes(destructive=True))
-    assert (diagnosis.server, diagnosis.patched) == (name, patched)
-    expected = set() if patched else {f"{name}.{fix}" for fix in KNOWN[name, version]}
-    # A hot stream may write a byte that is not UTF-8, which unpatched 9222 breaks off at.
-    by_chance = set() if patched else {"llama-server.graceful-decode"}
-    assert {answer.fix for answer in diagnosis.faults} - by_chance == expected, (
-        diagnosis.as_markdown()
-    )
+        check_diagnosis(server, registry, name, KNOWN[name, version], patched=patched)
+
+
+def serve_smollm(lab, name):
+    if name == "llama-server":
+        return lab.serve("-m", smollm_gguf(), "-t", 1)
+    if name == "llama-cpp":
+        flags = ("--model", smollm_gguf(), "--n_threads", 1, "--n_threads_batch", 1)
+        return lab.serve("--host", "127.0.0.1", *flags, ready="/docs", gateway=True)
+    return lab.serve("--host", "127.0.0.1", "--model", smollm(lab), gateway=True)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(
+    ("name", "version", "expected"),
+    [
+        ("llama-cpp", "0.3.38", {"queue-requests", "request-checks", "grammar-guard"}),
+        ("llama-server", "9222", {"request-checks", "grammar-guard", "supervision"}),
+        pytest.param(
+            "mlx-lm", "0.32.2", {"request-checks", "token-buffer-seed"}, marks=pytest.mark.slow
+        ),
+        pytest.param("mlx-vlm", "0.8.6", {"request-checks"}, marks=pytest.mark.slow),
+    ],
+)
+def test_it_does_so_on_a_trained_model(testbed, registry, name, version, expected, patched):
+    bed = testbed(version, name)
+    with bed.patched() if patched else bed.unpatched() as lab, serve_smollm(lab, name) as server:
+        check_diagnosis(server, registry, name, expected, patched=patched)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"),
+    [
+        ([5, 5.2, 5.1, 4.4, 1.6], "fault"),
+        ([5, 0.3, 0.1, 0.2, 0.2], "sound"),
+        ([5, 0.3, 6, 0.2, 0.2], "cannot tell"),
+        ([0.5, 0.5, 0.5, 0.4, 0.2], "cannot tell"),
+    ],
+)
+def test_without_counts_it_goes_by_time_where_that_is_clear(seconds, verdict):
+    assert judge_by_time(dict(enumerate(seconds)), least=0.1)[0] == verdict
 
 
 @pytest.mark.parametrize("patched", [False, True])
@@ -69,6 +117,8 @@ def test_the_command_takes_a_key_writes_reports_and_spares_the_server(testbed, t
     fixes = [answer["fix"] for answer in json.loads(done.stdout)["answers"] if answer["fix"]]
     assert (done.returncode, "llama-server.request-checks" in fixes) == (1, True)
     assert "`fixserve llama-server ARGS`" in report.read_text()
+    bodies = [json.loads(line) for line in report.read_text().splitlines() if line[:5] == "    {"]
+    assert any("repetition_penalty" in body for body in bodies)
 
 
 @pytest.mark.parametrize("address", ["ftp://127.0.0.1", "127.0.0.1:port", "", None])

@@ -24,6 +24,11 @@ def test_the_soak_can_fail(testbed):
     assert not outcome.passed
 
 
+def test_it_notices_wrong_answers_and_deaths(testbed):
+    outcome = soak(SUBJECTS["mlx-lm"], testbed(), patched=False, requests=500, clients=8, seed=0)
+    assert (outcome.faults["wrong answers"] > 0, outcome.faults["deaths"] > 0) == (True, True)
+
+
 def test_a_seed_fixes_the_traffic():
     first, again, other = (list(itertools.islice(orders(seed, 0), 300)) for seed in (0, 0, 1))
     assert first == again != other

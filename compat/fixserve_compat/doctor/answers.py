@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fixserve_compat.doctor.findings import Finding, Verdict
-from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.doctor.patient import Asked, Patient
 from fixserve_compat.live import Reply
 from fixserve_compat.workloads import words
 
@@ -26,7 +26,8 @@ _REWARDS = {
     "frequency_penalty": -30,
 }
 
-Pair = tuple[Reply, Reply]
+# Exchanges in order, of which the first and the last should have the same answer.
+Trial = tuple[Asked, ...]
 
 
 def _prompts(patient: Patient) -> Iterator[list[dict[str, Any]]]:
@@ -41,20 +42,19 @@ def _was_close(first: Reply, second: Reply) -> bool:
     return False
 
 
-def _compare(question: str, pairs: list[Pair], how: str, cures: dict[str, str]) -> Finding:
-    if refused := next((first for first, _ in pairs if not first.ok), None):
+def _compare(question: str, trials: list[Trial], how: str, cures: dict[str, str]) -> Finding:
+    if refused := next((trial[0] for trial in trials if not trial[0].ok), None):
         return Finding(question, "cannot tell", [f"{how}: the request itself fails with {refused}"])
-    differing = [(a, b) for a, b in pairs if not b.ok or a.text.strip() != b.text.strip()]
-    unexplained = [pair for pair in differing if not pair[1].ok or not _was_close(*pair)]
+    differing = [t for t in trials if not t[-1].ok or t[0].text.strip() != t[-1].text.strip()]
+    unexplained = [t for t in differing if not t[-1].ok or not _was_close(t[0], t[-1])]
     verdict: Verdict = "cannot tell" if unexplained else "sound"
-    if any(not b.ok for _, b in differing) or (unexplained and 2 * len(differing) > len(pairs)):
+    if any(not t[-1].ok for t in differing) or (unexplained and 2 * len(differing) > len(trials)):
         verdict = "fault"
-    evidence = [f"{how}: {len(differing)} of {len(pairs)} answers differ"]
+    evidence = [f"{how}: {len(differing)} of {len(trials)} answers differ"]
     if len(differing) > len(unexplained):
         evidence.append(f"{len(differing) - len(unexplained)} part at a near tie, as by rounding")
-    return Finding(
-        question, verdict, [*evidence, *(f"{a}, then {b}" for a, b in unexplained[:3])], cures
-    )
+    evidence += (f"{trial[0]}, then {trial[-1]}" for trial in unexplained[:3])
+    return Finding(question, verdict, evidence, cures, next(iter(unexplained), ()))
 
 
 def _scores(patient: Patient) -> dict[str, Any]:
@@ -64,30 +64,30 @@ def _scores(patient: Patient) -> dict[str, Any]:
 
 
 def cache_hits(patient: Patient) -> Iterator[Finding]:
-    pairs, scores = [], _scores(patient)
+    trials, scores = list[Trial](), _scores(patient)
     for messages in _prompts(patient):
         cold = patient.ask(messages, **scores)
         later = [{"role": "assistant", "content": words(80)}, {"role": "user", "content": "Go on."}]
-        patient.ask([*messages, *later], max_tokens=1)
-        pairs.append((cold, patient.ask(messages, **scores)))
+        longer = patient.ask([*messages, *later], max_tokens=1)
+        trials.append((cold, longer, patient.ask(messages, **scores)))
     how = "a new chat, one more turn, then the first request again"
-    yield _compare("Does a cache hit change the answer?", pairs, how, {"*": "checkpoint-rescue"})
+    yield _compare("Does a cache hit change the answer?", trials, how, {"*": "checkpoint-rescue"})
 
 
 def penalties_on_cache_hits(patient: Patient) -> Iterator[Finding]:
     # A seed sends mlx-lm down its other path.
     for name, extra in (("with a penalty", {}), ("with a penalty and a seed", {"seed": 1})):
         settings: dict[str, Any] = {"repetition_penalty": 0.05, **extra}
-        pairs = [
+        trials: list[Trial] = [
             (patient.ask(m, **settings), patient.ask(m, **settings)) for m in _prompts(patient)
         ]
         how = f"the same request twice, with {json.dumps(settings)}"
         yield _compare(
-            f"Does a cache hit change the answer {name}?", pairs, how, {"*": "token-buffer-seed"}
+            f"Does a cache hit change the answer {name}?", trials, how, {"*": "token-buffer-seed"}
         )
 
 
-def _beside(patient: Patient, ask: Callable[[], Reply]) -> tuple[Reply, Reply]:
+def _beside(patient: Patient, ask: Callable[[], Asked]) -> tuple[Asked, Asked]:
     """The reply to `ask`, and that of a hot stream which was running when it was sent."""
     begun = threading.Event()
     hot = {"temperature": 1.9, "max_tokens": 24, "stream": True}
@@ -101,39 +101,41 @@ def _beside(patient: Patient, ask: Callable[[], Reply]) -> tuple[Reply, Reply]:
 
 
 def neighbours(patient: Patient) -> Iterator[Finding]:
-    pairs, streams, scores = [], [], _scores(patient)
+    trials, streams, scores = list[Trial](), list[Asked](), _scores(patient)
     for messages in _prompts(patient):
         alone = patient.ask(messages, **scores)
         together, stream = _beside(patient, lambda m=messages: patient.ask(m, **scores))  # type: ignore[misc]
-        pairs.append((alone, together))
+        trials.append((alone, stream, together))
         streams.append(stream)
     how = "alone, then beside a stream at temperature 1.9"
     cures = {"mlx-vlm": "shared-batch", "mlx-lm": "prefill-alone", "*": "graceful-decode"}
-    yield _compare("Does a neighbour change the answer?", pairs, how, cures)
+    yield _compare("Does a neighbour change the answer?", trials, how, cures)
     broken = [str(stream) for stream in streams if not stream.ok]
     evidence = [f"{len(broken)} of {len(streams)} streams did not finish", *broken[:3]]
     cures = {"llama-cpp": "queue-requests", "*": "graceful-decode"}
     verdict: Verdict = "fault" if len(broken) > 1 else "cannot tell" if broken else "sound"
-    yield Finding("Does a second request break off a stream?", verdict, evidence, cures)
+    yield Finding(
+        "Does a second request break off a stream?", verdict, evidence, cures, trials[0][1:]
+    )
 
 
 def penalty_names(patient: Patient) -> Iterator[Finding]:
     chats = list(_prompts(patient))[:3]
     # Asked twice, so that all that are compared come from the cache.
-    plain = [[patient.ask(chat).text for _ in range(2)][1] for chat in chats]
-    ignored, evidence = [], []
+    plain = [[patient.ask(chat) for _ in range(2)][1] for chat in chats]
+    ignored, evidence = list[Asked](), []
     for name, reward in _REWARDS.items():
         outcome = "changes nothing"
-        for chat, text in zip(chats, plain, strict=True):
-            if not (reply := patient.ask(chat, None, **{name: reward})).ok or reply.text != text:
+        for chat, usual in zip(chats, plain, strict=True):
+            reply = patient.ask(chat, None, **{name: reward})
+            if not reply.ok or reply.text != usual.text:
                 outcome = "works" if reply.ok else "is refused, and so not ignored"
                 break
         evidence.append(f"{name} {reward} {outcome}")
-        ignored += [name] * (outcome == "changes nothing")
+        ignored += [reply] * (outcome == "changes nothing")
     # If none changes the answer, the model may be one that no penalty can move.
     verdict: Verdict = (
         "cannot tell" if len(ignored) == len(_REWARDS) else "fault" if ignored else "sound"
     )
-    yield Finding(
-        "Is a penalty ignored under one of its names?", verdict, evidence, {"*": "request-checks"}
-    )
+    question, cures = "Is a penalty ignored under one of its names?", {"*": "request-checks"}
+    yield Finding(question, verdict, evidence, cures, [plain[-1], *ignored])

@@ -37,13 +37,24 @@ def examine(
         found += probe(patient)
         progress(stage, 1)
     replies = [_with_cure(finding, patient, registry) for finding in found]
-    return Diagnosis(fixserve.__version__, patient.kind, patient.patched, patient.model, replies)
+    return Diagnosis(
+        fixserve.__version__,
+        patient.kind,
+        patient.patched,
+        patient.model,
+        replies,
+        patient.software,
+    )
 
 
 def _with_cure(finding: Finding, patient: Patient, registry: Registry) -> Answer:
     fix = f"{patient.kind}.{finding.cures.get(patient.kind or '*', finding.cures.get('*'))}"
-    if finding.verdict != "fault" or fix not in registry.fixes:
-        return Answer(finding.question, finding.verdict, finding.evidence, None, None)
+    found = (finding.question, finding.verdict, finding.evidence)
+    if finding.verdict != "fault":
+        return Answer(*found, None, None)
+    requests = [asked.request for asked in finding.shown_by]
+    if fix not in registry.fixes:
+        return Answer(*found, None, None, requests)
     start = f"fixserve {patient.kind} ARGS"
     command = f"fixserve status {patient.server.url}" if patient.patched else start
-    return Answer(finding.question, finding.verdict, finding.evidence, fix, command)
+    return Answer(*found, fix, command, requests)

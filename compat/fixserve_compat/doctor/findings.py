@@ -1,8 +1,11 @@
 """What the doctor found, and its reports."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from fixserve_compat.doctor.patient import Asked
 from fixserve_compat.render import markdown_text
 
 Verdict = Literal["sound", "fault", "cannot tell"]
@@ -12,12 +15,16 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Finding:
-    """`cures` name the fix for a fault on each kind of server. "*" stands for all the others."""
+    """`cures` name the fix for a fault on each kind of server. "*" stands for all the others.
+
+    `shown_by` are the exchanges that would reproduce it, in order.
+    """
 
     question: str
     verdict: Verdict
     evidence: list[str]
     cures: dict[str, str] = field(default_factory=dict)
+    shown_by: Sequence[Asked] = ()
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Answer:
     evidence: list[str]
     fix: str | None
     command: str | None
+    requests: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Diagnosis:
     patched: bool
     model: str | None
     answers: list[Answer]
+    software: str = ""
 
     @property
     def faults(self) -> list[Answer]:
@@ -53,12 +62,16 @@ class Diagnosis:
         lines = [
             f"# {self.title}",
             "",
+            f"Server: {markdown_text(self.software or 'it does not say')}. "
             f"Model: {markdown_text(str(self.model))}. From `fixserve doctor` {self.fixserve}, "
             "through `/v1/chat/completions` at temperature 0 unless a line says otherwise.",
         ]
         for answer in sorted(self.answers, key=lambda answer: answer.verdict != "fault"):
             lines += ["", f"## {answer.question}", "", f"**{answer.verdict}**", ""]
             lines += [f"- {markdown_text(line)}" for line in answer.evidence]
+            if answer.requests:
+                lines += ["", "To reproduce it, POST these bodies in order:", ""]
+                lines += [f"    {json.dumps(request)}" for request in answer.requests]
             if answer.fix:
                 lines += ["", f"Cured by `{answer.fix}`: `{answer.command}`"]
         return "\n".join(lines) + "\n"

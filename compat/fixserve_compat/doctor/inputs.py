@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fixserve_compat.doctor.findings import Finding
-from fixserve_compat.doctor.patient import Patient
-from fixserve_compat.live import Reply
+from fixserve_compat.doctor.patient import Asked, Patient
 
 _KEY = "zqx"
 _START = f'{{"{_KEY}":"'
@@ -22,7 +21,7 @@ _KILLERS: list[tuple[dict[str, Any], str]] = [
 ]
 
 
-def _with_schema(patient: Patient, length: int) -> tuple[Reply, bool]:
+def _with_schema(patient: Patient, length: int) -> tuple[Asked, bool]:
     """The reply, and whether it begins as only that schema could make it begin."""
     string = {"type": "string", "maxLength": length}
     schema = {
@@ -43,11 +42,11 @@ def large_schemas(patient: Patient) -> Iterator[Finding]:
     if not obeyed:
         crashed = (reply.status or 500) >= 500 and patient.kind == "llama-cpp"
         evidence = [f"Not even a response_format with maxLength 20 is enforced: {reply}"]
-        yield Finding(question, "fault" if crashed else "cannot tell", evidence, cures)
+        yield Finding(question, "fault" if crashed else "cannot tell", evidence, cures, [reply])
         return
     reply, obeyed = _with_schema(patient, 3000)
     yield Finding(
-        question, "sound" if obeyed else "fault", [f"with maxLength 3000: {reply}"], cures
+        question, "sound" if obeyed else "fault", [f"with maxLength 3000: {reply}"], cures, [reply]
     )
 
 
@@ -60,7 +59,11 @@ def killers(patient: Patient) -> Iterator[Finding]:
         evidence.append(f"{json.dumps(settings)}: {reply}")
         if not after.ok:
             yield Finding(
-                question, "fault", [evidence[-1], f"the next request: {after}"], {"*": cure}
+                question,
+                "fault",
+                [evidence[-1], f"the next request: {after}"],
+                {"*": cure},
+                [reply, after],
             )
             return
     yield Finding(question, "sound", evidence)

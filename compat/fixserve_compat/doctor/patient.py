@@ -1,7 +1,9 @@
 """The server under examination: how to reach it, and which one it is."""
 
 import random
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve import FixserveError
@@ -11,6 +13,14 @@ from fixserve_compat.live import LiveServer, Reply
 
 # A large model on a slow machine may take minutes over a prompt.
 _TIMEOUT_SECONDS = 600
+
+
+@dataclass
+class Asked(Reply):
+    """A reply, with the request that got it."""
+
+    request: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0
 
 
 class Patient:
@@ -39,6 +49,7 @@ class Patient:
             raise FixserveError(
                 f"{self.server.url} does not answer a plain chat: {reply}. {remedy}"
             )
+        self.software = str(reply.events[0].get("system_fingerprint") or reply.software)
 
     def _object(self, path: str) -> dict[str, Any]:
         reply = self.server.get(path)
@@ -64,10 +75,11 @@ class Patient:
 
     def ask(
         self, messages: Messages, on_event: Callable[[], object] | None = None, **settings: Any
-    ) -> Reply:
+    ) -> Asked:
         body = {"messages": messages, "max_tokens": 5, "temperature": 0, **settings}
         if self.kind == "llama-server" and "response_format" not in settings:
             # On a hybrid model, a prompt that has ended at once aborts 9222 when sent again.
             body |= {"ignore_eos": True, "max_tokens": max(body["max_tokens"], 2)}
-        named = {"model": self.model} if self.model else {}
-        return self.server.post("/v1/chat/completions", named | body, on_event)
+        body, began = ({"model": self.model} if self.model else {}) | body, time.monotonic()
+        reply = self.server.post("/v1/chat/completions", body, on_event)
+        return Asked(**vars(reply), request=body, seconds=time.monotonic() - began)

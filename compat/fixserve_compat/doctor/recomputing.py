@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from fixserve_compat.chats import Messages, computed_tokens, edited
-from fixserve_compat.doctor.findings import Finding
-from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.doctor.findings import Finding, Verdict
+from fixserve_compat.doctor.patient import Asked, Patient
 from fixserve_compat.workloads import words
 
 # For a template's own tokens, and for servers that keep their state only every 64 tokens.
 _ALLOWANCE = 110
+_LONG_ENOUGH_SECONDS = 1.0
 
 
 def _turns(nonce: str) -> list[tuple[str, Messages]]:
@@ -32,24 +33,41 @@ def _turns(nonce: str) -> list[tuple[str, Messages]]:
 
 
 def _finding(patient: Patient, question: str, settings: dict[str, Any]) -> Finding:
-    evidence, wasted, cached = list[str](), False, 0
-    for index, (name, messages) in enumerate(_turns(patient.nonce())):
-        reply = patient.ask(messages, max_tokens=1, **settings)
+    cures, turns = {"*": "checkpoint-rescue"}, dict[str, Asked]()
+    for name, messages in _turns(patient.nonce()):
+        turns[name] = reply = patient.ask(messages, max_tokens=1, **settings)
         if not reply.ok:
-            failed = [*evidence, f"{name} fails: {reply}"]
-            return Finding(
-                question, "fault" if index else "cannot tell", failed, {"*": "checkpoint-rescue"}
-            )
-        if reply.cached_tokens is None:
-            return Finding(question, "cannot tell", ["Replies do not say how much was cached."])
-        computed, cached = computed_tokens(reply), cached + reply.cached_tokens
-        evidence.append(f"{name}: {computed} of {reply.usage['prompt_tokens']} tokens")
-        wasted |= index > 0 and computed > _ALLOWANCE
-    if patient.kind == "mlx-vlm" and not cached:
+            verdict: Verdict = "fault" if len(turns) > 1 else "cannot tell"
+            return Finding(question, verdict, [f"{name} fails: {reply}"], cures, [*turns.values()])
+    if patient.kind == "mlx-vlm" and not any(reply.cached_tokens for reply in turns.values()):
         return Finding(
             question, "cannot tell", ["Its prompt cache is off. APC_ENABLED=1 turns it on."]
         )
-    return Finding(question, "fault" if wasted else "sound", evidence, {"*": "checkpoint-rescue"})
+    if any(reply.cached_tokens is None for reply in turns.values()):
+        least = patient.ask(patient.fresh("Hi"), max_tokens=1, **settings).seconds
+        verdict, evidence = judge_by_time({n: reply.seconds for n, reply in turns.items()}, least)
+    else:
+        computed = [computed_tokens(reply) for reply in turns.values()]
+        verdict = "fault" if max(computed[1:]) > _ALLOWANCE else "sound"
+        evidence = [
+            f"{name}: {computed_tokens(reply)} of {reply.usage['prompt_tokens']} tokens"
+            for name, reply in turns.items()
+        ]
+    return Finding(question, verdict, evidence, cures, [*turns.values()])
+
+
+def judge_by_time(seconds: dict[str, float], least: float) -> tuple[Verdict, list[str]]:
+    """The first turn is cold, and `least` is the time of a very short chat."""
+    cold, *later = seconds.values()
+    silent = "Replies do not say how much was cached"
+    if cold < max(_LONG_ENOUGH_SECONDS, 5 * least):
+        return "cannot tell", [f"{silent}, and come too soon to tell by their time."]
+    # One slow reply may be another client's doing.
+    slow = sum(time > 0.6 * cold for time in later)
+    quick = all(time < least + 0.2 * cold for time in later)
+    evidence = [f"{name}: {time:.2f} s" for name, time in seconds.items()]
+    verdict: Verdict = "fault" if slow > 1 else "sound" if quick else "cannot tell"
+    return verdict, [f"{silent}, so this goes by their time.", *evidence]
 
 
 def recomputed_tokens(patient: Patient) -> Iterator[Finding]:
