@@ -46,7 +46,7 @@ def launch_command(server: Server) -> click.Command:
             )
         _become([*program, *arguments], variables)
 
-    purpose = f"Start {server.name}'s server, fixed. All arguments are its own."
+    purpose = f"Start {server.name} with the fixes. All arguments are the server's own."
     return _ServerCommand(server.name, callback=launch, help=purpose, add_help_option=False)
 
 

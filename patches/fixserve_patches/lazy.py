@@ -1,7 +1,11 @@
 """Lets a fix name its server's modules in an environment that does not have them."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
+
+# An upstream function, whose signature is not known here.
+Wrapped = Callable[..., Any]
 
 
 class LazyModule:

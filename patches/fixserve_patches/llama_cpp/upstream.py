@@ -1,9 +1,9 @@
 """Where things live in llama-cpp-python. Importing this does not import it."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fixserve_patches.lazy import LazyModule
+from fixserve_patches.lazy import Wrapped as Wrapped
 
 NAME = "llama-cpp"
 
@@ -11,6 +11,5 @@ LLAMA = "llama_cpp.llama:Llama"
 INTERNALS = "llama_cpp._internals"
 APP = "llama_cpp.server.app"
 
-Wrapped = Callable[..., Any]
 
 native: Any = LazyModule("llama_cpp.llama_cpp")

@@ -20,7 +20,7 @@ from fixserve_patches.llama_server.dialects import DIALECTS
 from fixserve_patches.llama_server.endings import Endings
 from fixserve_patches.llama_server.priming_plan import SPACING, Planner
 from fixserve_patches.llama_server.prompts import Reader, prompt_of
-from fixserve_patches.llama_server.setup import setup_of
+from fixserve_patches.llama_server.setup import Setup, setup_of
 from fixserve_patches.llama_server.version import is_numbered
 
 T = TypeVar("T")
@@ -68,28 +68,37 @@ class CheckpointRescue(Layer):
         super().__init__(link, fix_id)
         self._planners: WeakKeyDictionary[Child, Planner] = WeakKeyDictionary()
         self._learnt: tuple[Turns, int] | None = None
+        self._aborts_at_endings = False
         self._loop = asyncio.get_running_loop()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         if call.route not in DIALECTS or (setup := await setup_of(self.link, call)).checkpoints < 1:
             await onward(call, sink)
             return
-        child, prompt = await self.link.keeper.ready(), await prompt_of(self.link, call)
-        if not prompt.tokens or prompt.size >= setup.context:
-            await onward(call, sink)
-            return
+        self._aborts_at_endings = setup.recurrent and is_numbered(self.link.backend.version)
+        # A run without the cache matters only for the ending that it may leave.
+        if call.body.get("cache_prompt") is not False or self._aborts_at_endings:
+            prompt = await prompt_of(self.link, call)
+            if prompt.tokens and prompt.size < setup.context:
+                await self._rescue(call, prompt.tokens, setup, _TrueCounts(sink), onward)
+                return
+        await onward(call, sink)
+
+    async def _rescue(
+        self, call: Call, tokens: list[int], setup: Setup, counts: _TrueCounts, onward: Relay
+    ) -> None:
+        child, choices = await self.link.keeper.ready(), choices_of(call.body)
         planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
-        packed, endings, sent = pack(prompt.tokens), planner.endings, list[bytes]()
+        packed, endings, sent = pack(tokens), planner.endings, list[bytes]()
         is_brief = DIALECTS[call.route].limit(call.body) in (0, 1)
-        counts, choices = _TrueCounts(sink), choices_of(call.body)
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(endings.lock(packed))
             if call.body.get("cache_prompt") is not False:
-                if self._must_start_over(prompt.tokens, packed, endings, child):
+                if self._must_start_over(tokens, packed, endings, child):
                     record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
                     call = call.with_field("cache_prompt", False)
                 else:
-                    counts.primed = await self._prime(call, prompt.tokens, packed, planner, sent)
+                    counts.primed = await self._prime(call, tokens, packed, planner, sent)
             if not is_brief:
                 await turn.aclose()
             try:
@@ -101,16 +110,14 @@ class CheckpointRescue(Layer):
                 if counts.generated is not None:  # a refused request leaves its prefixes
                     endings.forget(sent)
 
-    def _may_abort(self, packed: bytes, endings: Endings) -> bool:
-        return packed in endings and is_numbered(self.link.backend.version)
-
     def _must_start_over(
         self, tokens: list[int], packed: bytes, endings: Endings, child: Child
     ) -> bool:
+        if not (self._aborts_at_endings and packed in endings):
+            return False
         # A short prompt has no checkpoint, so the server would start over in any case.
-        return self._may_abort(packed, endings) and not (
-            len(tokens) > SPACING and endings.can_take_back(packed, busy=bool(child.working_on))
-        )
+        busy = bool(child.working_on)
+        return len(tokens) <= SPACING or not endings.can_take_back(packed, busy=busy)
 
     async def _prime(
         self, call: Call, tokens: list[int], packed: bytes, planner: Planner, sent: list[bytes]
@@ -120,7 +127,7 @@ class CheckpointRescue(Layer):
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
         stops = list(plan.stops)
-        if self._may_abort(packed, planner.endings) and not stops:
+        if self._aborts_at_endings and packed in planner.endings and not stops:
             stops.append(len(tokens) - 1)
         options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
         held, computed = list(plan.kept), 0
@@ -131,7 +138,7 @@ class CheckpointRescue(Layer):
             if not stop:
                 break
             part = {"prompt": tokens[:stop], **_ONLY_READ, **options}
-            if child.working_on and is_numbered(self.link.backend.version):
+            if child.working_on and self._aborts_at_endings:
                 # The next part may go to another slot, so this one must not stay as an ending.
                 part["n_predict"] = 2
             else:

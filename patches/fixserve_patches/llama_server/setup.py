@@ -32,6 +32,7 @@ class Setup:
     micro_batch: int
     shifts_context: bool
     media_marker: str
+    recurrent: bool = False
 
 
 _known: WeakKeyDictionary[Child, Setup] = WeakKeyDictionary()
@@ -65,7 +66,8 @@ def _read(flags: Flags, props: dict[str, object]) -> Setup:
     limit = flags.number("-n --predict --n-predict N_PREDICT", -1)
     checkpoints = flags.number("-ctxcp --ctx-checkpoints --swa-checkpoints CTX_CHECKPOINTS", 32)
     caches = flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is not False
-    needs_them = caches and _needs_checkpoints(str(props.get("model_path", "")), flags)
+    recurrent, sliding = _kinds_of_state(str(props.get("model_path", "")))
+    needs_them = caches and (recurrent or (sliding and not flags.switch("--swa-full SWA_FULL")))
     return Setup(
         context=context,
         pool=pool if shared and context and slots > 1 else 0,
@@ -78,6 +80,7 @@ def _read(flags: Flags, props: dict[str, object]) -> Setup:
         micro_batch=flags.number("-ub --ubatch-size UBATCH", 512),
         shifts_context=bool(flags.switch("--context-shift CONTEXT_SHIFT", "--no-context-shift")),
         media_marker=str(props.get("media_marker", "<__media__>")),
+        recurrent=recurrent,
     )
 
 
@@ -97,13 +100,14 @@ def _draft_length(flags: Flags) -> int:
     return length
 
 
-def _needs_checkpoints(model_path: str, flags: Flags) -> bool:
+def _kinds_of_state(model_path: str) -> tuple[bool, bool]:
+    """Whether the model has recurrent layers, and whether it has a sliding window."""
     try:
         with open(model_path, "rb") as model:
             header = model.read(2**16)
             if b"tokenizer.ggml.tokens" not in header:
                 header += model.read(_HEADER_BYTES)
     except OSError:
-        return False
+        return False, False
     found = _CANNOT_ROLL_BACK.findall(header.partition(b"tokenizer.ggml.tokens")[0])
-    return any(recurrent or not flags.switch("--swa-full SWA_FULL") for recurrent, _ in found)
+    return any(recurrent for recurrent, _ in found), any(sliding for _, sliding in found)

@@ -1,10 +1,13 @@
 """Where things live in each mlx-lm release. Importing this does not import MLX."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fixserve import Wrap
 from fixserve_patches.lazy import LazyModule
+from fixserve_patches.lazy import Wrapped as Wrapped
+from fixserve_patches.mlx_shared.core import Cache as Cache
+from fixserve_patches.mlx_shared.core import generated_in as generated_in
+from fixserve_patches.mlx_shared.core import mx as mx
 
 # 0.31.2 replaced the one-stage batch generator with prompt and generation stages.
 ONE_STAGE = "<0.31.2"
@@ -22,11 +25,7 @@ CHECKPOINTS = "_fixserve_checkpoints"
 # The exit status of a rank that is to be started again with the others.
 OUT_OF_STEP = 75
 
-Wrapped = Callable[..., Any]
-Cache = list[Any]
 
-
-mx: Any = LazyModule("mlx.core")
 caches: Any = LazyModule(CACHE)
 generation: Any = LazyModule(GENERATE)
 
@@ -67,9 +66,3 @@ def empty_store(store: Any) -> None:
 def prompt_of(tokenized: Any) -> Any:
     """The tokens in what `ResponseGenerator._tokenize` returned."""
     return tokenized[0] if isinstance(tokenized, tuple) else tokenized
-
-
-def generated_in(step: Any) -> list[Any]:
-    """The token responses in what `BatchGenerator._next` returned."""
-    responses: list[Any] = step[1] if isinstance(step, tuple) else step
-    return responses

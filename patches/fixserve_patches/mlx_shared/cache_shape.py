@@ -4,10 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fixserve_patches.lazy import LazyModule
-
-mx: Any = LazyModule("mlx.core")
-Cache = list[Any]
+from fixserve_patches.mlx_shared.core import Cache, mx
 
 # mlx-vlm has a copy of mlx-lm's classes.
 _HOMES = ("mlx_lm.models.cache", "mlx_vlm.models.cache")

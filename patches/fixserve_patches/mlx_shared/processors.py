@@ -1,14 +1,12 @@
 """Logits processors that fixes add, and one way to wrap those of others."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fixserve import record
 from fixserve_patches.checks.fields import Fields
-from fixserve_patches.lazy import LazyModule
-
-mx: Any = LazyModule("mlx.core")
-Wrapped = Callable[..., Any]
+from fixserve_patches.lazy import Wrapped
+from fixserve_patches.mlx_shared.core import mx
 
 _DEFAULT_WINDOW = 20
 

@@ -6,10 +6,8 @@ from collections import deque
 from typing import Any
 
 from fixserve import record
-from fixserve_patches.lazy import LazyModule
+from fixserve_patches.mlx_shared.core import mx
 from fixserve_patches.mlx_shared.failure import BadTokenError
-
-mx: Any = LazyModule("mlx.core")
 
 
 class Fence(threading.local):

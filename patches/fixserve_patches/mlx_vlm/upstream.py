@@ -1,10 +1,11 @@
 """Where things live in each mlx-vlm release. Importing this does not import MLX."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fixserve import Wrap
-from fixserve_patches.lazy import LazyModule
+from fixserve_patches.lazy import Wrapped as Wrapped
+from fixserve_patches.mlx_shared.core import generated_in as generated_in
+from fixserve_patches.mlx_shared.core import mx as mx
 
 NAME = "mlx-vlm"
 
@@ -21,10 +22,6 @@ SERVER = "mlx_vlm.server"
 RESPONDER = f"{SERVER}.generation:ResponseGenerator"
 API_KEY_VARIABLE = "MLX_VLM_SERVER_API_KEY"
 REPORT = "https://github.com/Blaizzy/mlx-vlm/issues/911"
-
-Wrapped = Callable[..., Any]
-
-mx: Any = LazyModule("mlx.core")
 
 
 def before_stages(target: str, wrapper: Wrapped, *parameters: str) -> Wrap:
@@ -45,11 +42,6 @@ def on_batch_steps(wrapper: Wrapped) -> tuple[Wrap, ...]:
         *on_generate("BatchGenerator.next", wrapper),
         Wrap(f"{GENERATE}:BatchGenerator.decode_step", wrapper, versions=">=0.8"),
     )
-
-
-def generated_in(step: Any) -> list[Any]:
-    responses: list[Any] = step[1] if isinstance(step, tuple) else step
-    return responses
 
 
 def is_staged(generator: Any) -> bool:
