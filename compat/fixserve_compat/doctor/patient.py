@@ -13,6 +13,11 @@ from fixserve_compat.live import LiveServer, Reply
 
 # A large model on a slow machine may take minutes over a prompt.
 _TIMEOUT_SECONDS = 600
+_LOADING_SECONDS = 60
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((401, 403), "Pass its key with --api-key."),
+    503: "Wait until it has loaded its model, or see its log.",
+}
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Patient:
         self.chance = random.Random()
         if api_key:
             self.server.headers["Authorization"] = f"Bearer {api_key}"
+        self._wait_while_loading()
         models = self.server.get("/v1/models")
         if models.status is None:
             raise FixserveError(
@@ -44,12 +50,19 @@ class Patient:
         self.model = model or loaded or (listed[0].get("id") if listed else None)
         reply = self.ask(self.fresh("Hello"), max_tokens=1)
         if not reply.ok:
-            denied = reply.status in (401, 403)
-            remedy = "Pass its key with --api-key." if denied else "Name a model with --model."
+            remedy = _REMEDIES.get(reply.status, "Name a model with --model.")
             raise FixserveError(
                 f"{self.server.url} does not answer a plain chat: {reply}. {remedy}"
             )
         self.software = str(reply.events[0].get("system_fingerprint") or reply.software)
+
+    def _wait_while_loading(self) -> None:
+        deadline = time.monotonic() + _LOADING_SECONDS
+        while time.monotonic() < deadline:
+            health = self.server.get("/health")
+            if health.status != 503 and "'preload_in_progress': True" not in str(health.events):
+                return
+            time.sleep(0.2)
 
     def _object(self, path: str) -> dict[str, Any]:
         reply = self.server.get(path)
