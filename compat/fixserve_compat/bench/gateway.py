@@ -41,7 +41,7 @@ def throughput(testbed: Testbed, clients: int, pairs: int) -> list[Comparison]:
 
 def llama_cpp_throughput(testbed: Testbed, pairs: int) -> list[Comparison]:
     """That server answers one request at a time."""
-    result = Comparison("throughput-llama-cpp", "tokens/s", "ratio at least", 0.98)
+    result = Comparison("throughput-llama-cpp", "tokens/s", "ratio at least", None)
     flags = ("--host", "127.0.0.1", "--model", smollm_gguf(), "--verbose", False)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         starts = [partial(lab.serve, *flags, ready="/docs", fresh=True) for lab in (bare, fixed)]

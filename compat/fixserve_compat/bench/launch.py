@@ -17,7 +17,8 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     seconds = Comparison(f"launch-{name} time", "s", "difference at most", None)
     memory = Comparison(f"launch-{name} memory", "MB", "difference at most", None)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
-        _start(name, fixed)  # fills the caches of files
+        for lab in (bare, fixed):  # fills the caches of files and of bytecode
+            _start(name, lab)
         for index in range(max(2, pairs // _PAIRS_PER_START)):
             sides = {lab: _start(name, lab) for lab in (bare, fixed)[:: -1 if index % 2 else 1]}
             seconds.add(sides[bare][0], sides[fixed][0])
@@ -28,7 +29,8 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
 def _start(name: str, lab: Lab) -> tuple[float, float]:
     subject = SUBJECTS[name]
     model, began = subject.model(lab), time.perf_counter()
-    with subject.start(lab, fresh=True) as server:
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(lab.directory)}
+    with subject.start(lab, fresh=True, variables=bytecode) as server:
         hello = [{"role": "user", "content": "Hello"}]
         require(server.chat(hello, model=model, max_tokens=2, temperature=0))
         return time.perf_counter() - began, megabytes(server)

@@ -31,7 +31,8 @@ class Subject:
 
     def start(self, lab: Lab, *, cold: bool = False, **options: Any) -> Started:
         # Each cache has a budget that the first half of a run can fill.
-        options |= {"gateway": True, "variables": {"FIXSERVE_CHECKPOINT_BYTES": "16MB"}}
+        variables = {"FIXSERVE_CHECKPOINT_BYTES": "16MB", **options.get("variables", {})}
+        options |= {"gateway": True, "variables": variables}
         kind = {"kind": self.kind} if self.kind else {}
         return self.serve(lab, *self.flags, *(self.cold_flags if cold else ()), **kind, **options)
 

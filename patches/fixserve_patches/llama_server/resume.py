@@ -27,6 +27,12 @@ _ENDS = re.compile(
 )
 _WHOLE_TEXT = re.compile(rb'(?<!\\)"text":"(?:[^"\\]|\\.)*"')
 _KEEPALIVE_EVENTS = 64
+_GOES_ON = b'data: {"choices":[{"finish_reason":null,'
+
+
+def _is_plain_token(event: bytes) -> bool:
+    """A quick test for most events of a chat, which need none of the closer looks."""
+    return event.startswith(_GOES_ON) and b'"cache' not in event
 
 
 class _DivergedError(InterruptedCallError):
@@ -84,7 +90,11 @@ class Resumption(Delivery):
             usage.count_prompt(data)
 
     async def event(self, data: bytes) -> None:
-        if not sse.has_data(data) or b'"prompt_progress":' in data:
+        if not (self._resumed or self._ending) and _is_plain_token(data):
+            self._sent.append(data)
+            self.delivered += 1
+            await self.onward.event(data)
+        elif not sse.has_data(data) or b'"prompt_progress":' in data:
             if not (self._resumed and sse.has_data(data)):
                 await self.onward.event(data)
         elif self._expected and not data.startswith(b'data: {"error"'):

@@ -37,6 +37,8 @@ class Client(Sink):
     def __init__(self, request: web.BaseRequest) -> None:
         self._request = request
         self.response: web.StreamResponse | None = None
+        # Once aiohttp has sent a first chunk, later ones skip its layers. Each token pays for them.
+        self._open: asyncio.Transport | None = None
 
     async def whole(self, head: Head, data: bytes) -> None:
         self.response = web.Response(status=head.status, headers=head.headers, body=data)
@@ -52,8 +54,13 @@ class Client(Sink):
             await self.response.prepare(self._request)
 
     async def event(self, data: bytes) -> None:
+        if (socket := self._open) and not (socket.is_closing() or socket.get_write_buffer_size()):
+            socket.write(b"%x\r\n%s\r\n" % (len(data), data) if data else b"")
+            return
         assert self.response is not None
         try:
             await self.response.write(data)
+            if data and self.response.headers.get("Transfer-Encoding") == "chunked":
+                self._open = self._request.transport
         except ConnectionError:  # as `_leaving`, which costs too much for each token
             raise asyncio.CancelledError from None

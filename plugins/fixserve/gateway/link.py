@@ -117,7 +117,7 @@ class Link:
 
     async def _stream(self, response: aiohttp.ClientResponse, sink: Sink) -> None:
         splitter, last = sse.Splitter(), b""
-        async for chunk in response.content.iter_any():
+        while chunk := await response.content.readany():
             self.heard += 1
             for last in splitter.feed(chunk):
                 await sink.event(last)

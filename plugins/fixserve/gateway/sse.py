@@ -7,6 +7,7 @@ from typing import Any
 KEEPALIVE = b":\n\n"
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
+_NEWLINE = ord("\n")
 _DATA = re.compile(rb"^data: ?(.*?)\r?$", re.MULTILINE)
 
 
@@ -17,6 +18,8 @@ class Splitter:
         self.rest = b""
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        if not self.rest and chunk.find(b"\n") == len(chunk) - 2 >= 0 and chunk[-1] == _NEWLINE:
+            return [chunk]  # one event of one line, as nearly every token comes
         data, events, start = self.rest + chunk, [], 0
         for end in _BLANK_LINE.finditer(data, max(len(self.rest) - 3, 0)):
             events.append(data[start : end.end()])
