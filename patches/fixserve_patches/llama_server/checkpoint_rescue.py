@@ -88,7 +88,8 @@ class CheckpointRescue(Layer):
         self, call: Call, tokens: list[int], setup: Setup, counts: _TrueCounts, onward: Relay
     ) -> None:
         child, choices = await self.link.keeper.ready(), choices_of(call.body)
-        planner = self._planners.setdefault(child, Planner(setup.checkpoints, setup.micro_batch))
+        new = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
+        planner = self._planners.setdefault(child, new)
         packed, endings, sent = pack(tokens), planner.endings, list[bytes]()
         is_brief = DIALECTS[call.route].limit(call.body) in (0, 1)
         async with AsyncExitStack() as turn:

@@ -32,7 +32,8 @@ class Plan:
 class Planner:
     """`capacity` is how many checkpoints a slot holds. Past that, it drops the oldest."""
 
-    def __init__(self, capacity: int, micro_batch: int) -> None:
+    def __init__(self, capacity: int, micro_batch: int, recurrent: bool = True) -> None:
+        self._recurrent = recurrent
         self.endings = Endings()
         self._capacity = capacity
         self._micro_batch = micro_batch
@@ -50,6 +51,9 @@ class Planner:
         start = shared if goes_on else max(kept, default=0)
         # After a prompt comes its reply, which the server holds too. A stop in it would undo it.
         earliest = min((at for at in boundaries if at > start), default=length) if goes_on else 0
+        if not (goes_on or self._recurrent) and shared - start <= self._micro_batch:
+            # A window's checkpoint holds a micro-batch of spare rows: the next may reach here.
+            earliest = shared - NEAR
         # A long stretch leaves a second checkpoint, one micro-batch before its end.
         spare = min((length - start) // (self._micro_batch + SPACING), self._capacity // 2 - 1)
         stops = choose_stops(
