@@ -23,7 +23,8 @@ def test_benchmarks_run_and_report_paired_samples():
 
 
 def test_computed_tokens_are_counted_on_both_sides():
-    done = run(FIXSERVE, "bench", "computed-tokens-llama-*-hybrid", "--json")
+    names = ("computed-tokens-llama-cpp-hybrid", "computed-tokens-llama-server-*")
+    done = run(FIXSERVE, "bench", *names, "--json")
     counts = {r["name"]: (*r["unpatched"], *r["patched"]) for r in json.loads(done.stdout)}
     for server in ("llama-cpp", "llama-server"):
         assert 7500 < min(counts[f"computed-tokens-{server}-hybrid cold"]) < 8500

@@ -66,7 +66,12 @@ def serve_smollm(lab, name):
     ("name", "version", "expected"),
     [
         ("llama-cpp", "0.3.38", {"queue-requests", "request-checks", "grammar-guard"}),
-        ("llama-server", "9222", {"request-checks", "grammar-guard", "supervision"}),
+        pytest.param(
+            "llama-server",
+            "9222",
+            {"request-checks", "grammar-guard", "supervision"},
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "mlx-lm", "0.32.2", {"request-checks", "token-buffer-seed"}, marks=pytest.mark.slow
         ),

@@ -82,7 +82,12 @@ def on_both(fault):
 
 
 @pytest.mark.parametrize(
-    ("version", "fault"), [(MLX_LM_RELEASES[0], "exception"), (None, "memory"), (None, "nan")]
+    ("version", "fault"),
+    [
+        (MLX_LM_RELEASES[0], "exception"),
+        (None, "memory"),
+        pytest.param(None, "nan", marks=pytest.mark.slow),
+    ],
 )
 def test_both_ranks_go_on_after_a_failure_of_both(two_ranks, tmp_path, version, fault):
     server = two_ranks(setups=on_both(fault), version=version)
@@ -130,7 +135,7 @@ def on_one(rank):
     return tuple(f"inject({'memory' if other == rank else 'none'!r})" for other in range(2))
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_failure_of_one_rank_restarts_both(two_ranks, tmp_path, rank):
     server = two_ranks(setups=on_one(rank))
     right = server.complete(CULPRIT, max_tokens=4, **ONLY_WORDS)
