@@ -148,6 +148,22 @@ def test_a_failure_of_one_rank_restarts_both(two_ranks, tmp_path, rank):
     assert restarts(server) == 1
 
 
+@pytest.mark.slow
+def test_a_request_that_always_fails_on_one_rank_is_refused(two_ranks, tmp_path):
+    server = two_ranks(setups=on_one(1))
+    (tmp_path / faults.ARMED).touch()
+    assert server.complete(CULPRIT, max_tokens=4).error["code"] == "request_kills_server"
+    assert server.complete("Hi", max_tokens=2).ok
+
+
+@pytest.mark.slow
+def test_ranks_that_cannot_connect_say_so_and_serve(two_ranks):
+    blocked = "import socket; socket.create_connection = lambda *_: open('/no/such/line')"
+    server = two_ranks(setups=("", blocked))
+    assert server.complete("Hi", max_tokens=2).ok
+    assert "the ranks cannot connect" in server.process.log()
+
+
 def test_a_killed_rank_comes_back(two_ranks):
     server = two_ranks()
     right = server.post("/v1/completions", NEIGHBOUR)

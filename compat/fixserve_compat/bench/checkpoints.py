@@ -18,7 +18,7 @@ def first_token_title(name: str, tokens: int) -> str:
     return f"first-token-{name}" if tokens == LONG else f"first-token-{tokens}-{name}"
 
 
-def first_token(testbed: Testbed, name: str, tokens: int, pairs: int) -> list[Comparison]:
+def first_token(testbed: Testbed, name: str, pairs: int, tokens: int = LONG) -> list[Comparison]:
     """The time of a request for two tokens. It takes long, so a round stands for four pairs."""
     setup, steps, title = SETUPS[name], script(tokens), first_token_title(name, tokens)
     targets = {"cold": 1.10, **dict.fromkeys(setup.recomputing, 0.10)} if tokens == LONG else {}

@@ -40,7 +40,7 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
     for name, setup in scenes.SETUPS.items():
         on_it = partial(on, setup.server)
         for tokens in (scenes.SHORT, scenes.LONG):
-            run = partial(on_it, checkpoints.first_token, name, tokens)
+            run = partial(on_it, partial(checkpoints.first_token, tokens=tokens), name)
             suite[checkpoints.first_token_title(name, tokens)] = run
         suite[f"computed-tokens-{name}"] = partial(on_it, checkpoints.computed_tokens, name)
         if not setup.extra and setup.server != "llama-server":  # which keeps its own
