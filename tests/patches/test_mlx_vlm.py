@@ -6,6 +6,7 @@ from support import FIXSERVE, MLX_VLM_RELEASES, eventually, started
 
 from fixserve_compat.killing import restarts
 from fixserve_compat.mlx_vlm.serving import ask, question, tiny_gemma
+from fixserve_patches.mlx_vlm.backend import MlxVlm
 
 
 @pytest.mark.parametrize("version", MLX_VLM_RELEASES)
@@ -35,3 +36,8 @@ def test_every_fix_applies_and_the_openai_client_works(testbed, tmp_path, versio
             assert restarts(server) == 0
             seen = [None]
             eventually(lambda: seen.append(steps()) or seen[-1] == seen[-2], pause=0.5)
+
+
+def test_a_rank_gets_no_gateway():
+    assert MlxVlm([], [], {}).wants_gateway()
+    assert not MlxVlm([], [], {"MLX_RANK": "0"}).wants_gateway()
