@@ -32,6 +32,10 @@ def edited(messages: Messages, role: str, number: int) -> Messages:
     return [*messages[:index], messages[index] | {"content": "Never mind that."}]
 
 
+def text_only(messages: Messages) -> Messages:
+    return [{"role": message["role"], "content": message["content"]} for message in messages]
+
+
 def scenes(**sizes: Any) -> list[tuple[str, Messages]]:
     """Requests in order, to a cold server."""
     resumed = history(9, **sizes)

@@ -47,9 +47,14 @@ class Lab:
     def log(self) -> str:
         return "".join(process.log() for process in self._processes)
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        variables: Mapping[str, str] | None = None,
+    ) -> Any:
         """Run a module-level function in a fresh upstream process. Values travel as JSON."""
-        process, result = self._start((function, *arguments), (), {})
+        process, result = self._start((function, *arguments), (), variables or {})
         deadline = time.monotonic() + _CALL_TIMEOUT_SECONDS
         while (status := process.poll()) is None:
             if time.monotonic() > deadline:
@@ -64,10 +69,10 @@ class Lab:
             raise CallError(outcome["error"])
         return outcome["value"]
 
-    def attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def attempt(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """As `call`, but an error there comes back as its text."""
         try:
-            return self.call(function, *arguments)
+            return self.call(function, *arguments, **options)
         except CallError as error:
             return str(error)
 

@@ -1,0 +1,1 @@
+"""Checks that a model gives its cold answer: alone, cached, and in a batch."""

@@ -1,0 +1,34 @@
+"""What a model said, step by step, and how far two such answers lie apart."""
+
+import math
+from typing import TypedDict
+
+# How many of the likeliest tokens a server is asked for, and how many a cold run keeps.
+ASKED = 5
+KEPT = 20
+
+
+class Step(TypedDict):
+    """The greedy token, and the log-probabilities of it and its rivals. Tokens are ids or texts."""
+
+    token: str
+    logprobs: dict[str, float]
+
+
+def gap(answer: list[Step], cold: list[Step]) -> float:
+    """The largest difference in log-probability, up to the first token in which they differ.
+
+    Two tokens that are all but tied give a small gap, whichever of them wins.
+    """
+    gaps = [] if answer and cold else [0.0 if answer == cold else math.inf]
+    for ours, theirs in zip(answer, cold, strict=False):
+        right = theirs["logprobs"]
+        least = min(right.values())
+        gaps += (
+            abs(value - right[token]) if token in right else max(value - least, 0.0)
+            for token, value in ours["logprobs"].items()
+        )
+        if ours["token"] != theirs["token"]:
+            gaps.append(right[theirs["token"]] - right.get(ours["token"], least))
+            break
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)

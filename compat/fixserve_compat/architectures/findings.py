@@ -1,0 +1,109 @@
+"""What the check found for each model, and the rule that turns gaps into verdicts."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from fixserve_compat.results import FORMAT_VERSION
+
+Verdict = Literal["right", "rounding", "wrong", "fails"]
+_WORST_FIRST: tuple[Verdict, ...] = ("fails", "wrong", "rounding", "right")
+
+# Reordering sums in float32 moves a log-probability by far less than this.
+EXACT = 0.001
+
+
+@dataclass(frozen=True)
+class Scene:
+    """`gap` is None where the request failed with `error`, or gave no numbers."""
+
+    name: str
+    verdict: Verdict
+    gap: float | None
+    computed_tokens: int | None = None
+    error: str = ""
+
+
+def judge(gap: float, rounding: float) -> Verdict:
+    return "right" if gap <= EXACT else "rounding" if gap <= rounding else "wrong"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All scenes on one server. `notes` are what fixserve's status says that it turned off."""
+
+    scenes: list[Scene]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        return min((scene.verdict for scene in self.scenes), key=_WORST_FIRST.index)
+
+    @property
+    def faults(self) -> list[Scene]:
+        return [scene for scene in self.scenes if scene.verdict in ("wrong", "fails")]
+
+    def __str__(self) -> str:
+        largest = max((scene.gap or 0.0 for scene in self.scenes), default=math.nan)
+        if not self.faults:
+            return self.verdict if self.verdict == "right" else f"rounding, gap {largest:.2g}"
+        count = f"{self.verdict} in {len(self.faults)} of {len(self.scenes)}"
+        return count if self.verdict == "fails" else f"{count}, gap {largest:.2g}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    model: str
+    layout: str
+    rounding: float
+    bare: Outcome
+    patched: Outcome
+
+    @property
+    def worse_than_bare(self) -> list[str]:
+        faulty = {scene.name for scene in self.bare.faults}
+        return [scene.name for scene in self.patched.faults if scene.name not in faulty]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One release of one server. `unchecked` has the reason for each model that was left out."""
+
+    server: str
+    version: str
+    findings: list[Finding]
+    unchecked: dict[str, str]
+
+    @property
+    def problems(self) -> list[str]:
+        where = f"{self.server} {self.version}"
+        faulty = [finding for finding in self.findings if finding.patched.faults]
+        return [
+            *([] if self.findings else [f"{where}: no model could be checked"]),
+            *(
+                f"{finding.model} on {where}: {scene.name}: "
+                + (scene.error or f"gap {scene.gap}")
+                + (" (worse than bare)" if scene.name in finding.worse_than_bare else "")
+                for finding in faulty
+                for scene in finding.patched.faults
+            ),
+        ]
+
+
+def as_json(surveys: list[Survey]) -> dict[str, Any]:
+    problems = [problem for survey in surveys for problem in survey.problems]
+    return {"format": FORMAT_VERSION, "problems": problems, "surveys": list(map(asdict, surveys))}
+
+
+def from_json(saved: dict[str, Any]) -> list[Survey]:
+    def outcome(fields: dict[str, Any]) -> Outcome:
+        return Outcome([Scene(**scene) for scene in fields["scenes"]], fields["notes"])
+
+    def finding(fields: dict[str, Any]) -> Finding:
+        sides = {side: outcome(fields[side]) for side in ("bare", "patched")}
+        return Finding(**(fields | sides))
+
+    return [
+        Survey(**(survey | {"findings": list(map(finding, survey["findings"]))}))
+        for survey in saved["surveys"]
+    ]

@@ -1,0 +1,148 @@
+"""The requests that a model is checked with, and the order in which a server gets them."""
+
+import http.client
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from fixserve_compat.chats import Messages
+from fixserve_compat.live import LiveServer, Reply
+
+ROUTE = "/v1/chat/completions"
+LONGEST_REPLY = 8
+_SENTENCE = "Pack my box with five dozen jugs of olive oil, then quiz the lazy fox about it. "
+_ARRIVAL_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Client:
+    """How to talk to one server. A message may have `images`, as numbers, for `body` to fill in.
+
+    `paths` are the settings that send a request down each of the server's paths. With the
+    settings in `doorstop`, a request holds the server until those after it have all arrived.
+    """
+
+    server: LiveServer
+    body: Callable[[Messages], dict[str, Any]]
+    paths: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"alone": {}})
+    doorstop: Mapping[str, Any] | None = None
+    # Characters for each unit of a message's length, which should be about one token.
+    scale: int = 1
+
+
+@dataclass(frozen=True)
+class Exchange:
+    scene: str
+    messages: Messages
+    reply: Reply
+
+
+def play(client: Client) -> list[Exchange]:
+    """Run every scene on a server that has just started."""
+    stage = _Stage(client)
+    _batches(stage)
+    for number, (path, settings) in enumerate(client.paths.items()):
+        _one_chat(stage, path, "STUV"[number], settings)
+    return stage.exchanges
+
+
+def _one_chat(stage: "_Stage", path: str, tag: str, settings: Mapping[str, Any]) -> None:
+    def ask(name: str, messages: Messages) -> Reply:
+        return stage.ask(f"{path}: {name}", messages, settings)
+
+    first = stage.chat(tag, 40, 20, 20, 15, 10, 10)
+    second = [*first, _say("assistant", ask("cold", first).text), _say("user", "Go on.")]
+    ask("next turn", second)
+    ask("regenerate", second)
+    ask("next turn, reply rewritten", [*first, _say("assistant", "Yes."), _say("user", "Why?")])
+    cut = first[5] | {"content": f"{first[5]['content'][:-3]}?"}
+    ask("edit the last message", [*first[:5], cut])
+    ask("edit", [*first[:3], _say("user", "Otherwise.")])
+    ask("new chat", [first[0], _say("user", "A new chat.", 2)])
+
+
+def _batches(stage: "_Stage") -> None:
+    unequal = [stage.chat("A", 30, 10, 25, 20), stage.chat("B", 4, 3), stage.chat("C", 15, 45)]
+    # The bare server pads nothing here, but their turns end in different places.
+    lengths = ((15, 10, 10, 35), (15, 35, 10, 10), (25, 15, 20, 10))
+    equal = [stage.chat(tag, *turns) for tag, turns in zip("DEF", lengths, strict=True)]
+    for kind, chats in (("unequal", unequal), ("equal", equal)):
+        replies = stage.together(f"{kind} batch, cold", chats)
+        warm = [
+            [*chats[0][:3], _say("user", "Edit.")],
+            [chats[1][0], _say("user", "A longer question than before.", 1)],
+            [*chats[2], _say("assistant", replies[2].text), _say("user", "Why?")],
+        ]
+        if kind == "equal":
+            warm = [[*chat, _say("assistant", "Yes."), _say("user", "Why?")] for chat in chats]
+        stage.together(f"{kind} batch, warm", warm)
+        for row, messages in enumerate(warm, 1):
+            stage.ask(f"{kind} batch, row {row} alone afterwards", messages, {})
+
+
+def _say(role: str, content: str, *images: int) -> dict[str, Any]:
+    return {"role": role, "content": content, **({"images": list(images)} if images else {})}
+
+
+class _Stage:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._hung: Reply | None = None
+        self.exchanges: list[Exchange] = []
+
+    def chat(self, tag: str, *lengths: int) -> Messages:
+        """A system prompt, then user and assistant in turn. Its first question has an image."""
+        roles = ["system", *["user", "assistant"] * len(lengths)]
+        sizes = (length * self._client.scale for length in lengths)
+        texts = (f"{tag} {_SENTENCE[ord(tag) % 7 + 3 * n :]}{_SENTENCE * 4}" for n in range(99))
+        return [
+            _say(role, text[:size].rstrip().ljust(size, "."), *[ord(tag) % 4] * (turn == 1))
+            for turn, (role, text, size) in enumerate(zip(roles, texts, sizes, strict=False))
+        ]
+
+    def ask(self, scene: str, messages: Messages, settings: Mapping[str, Any]) -> Reply:
+        reply = self._send(messages, {"max_tokens": 6, **settings})
+        self.exchanges.append(Exchange(scene, messages, reply))
+        return reply
+
+    def together(self, scene: str, chats: list[Messages]) -> list[Reply]:
+        """Their replies differ in length, so that rows leave a batch that goes on."""
+        limits = [{"max_tokens": LONGEST_REPLY - 2 * row} for row in range(len(chats))]
+        with ThreadPoolExecutor(len(chats)) as pool:
+            with self._held():
+                pending = pool.map(self._send, chats, limits)
+            replies = list(pending)
+        for row, (messages, reply) in enumerate(zip(chats, replies, strict=True), 1):
+            self.exchanges.append(Exchange(f"{scene}, row {row}", messages, reply))
+        return replies
+
+    def _send(self, messages: Messages, settings: Mapping[str, Any]) -> Reply:
+        if self._hung:
+            return self._hung
+        reply = self._client.server.post(ROUTE, {**self._client.body(messages), **settings})
+        if (reply.broken or "").startswith(("TimeoutError", "hangs")):
+            self._hung = reply
+        return reply
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """The server streams a reply with no end, until this hangs up."""
+        if (doorstop := self._client.doorstop) is None or self._hung:
+            yield
+            return
+        server = self._client.server
+        body = self._client.body([_say("user", "Wait.")]) | {"stream": True, **doorstop}
+        connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=server.timeout)
+        with closing(connection):
+            response = None
+            with suppress(OSError, http.client.HTTPException):  # the scene will show a dead server
+                connection.request("POST", ROUTE, json.dumps(body), server.headers)
+                response = connection.getresponse()
+            yield
+            time.sleep(_ARRIVAL_SECONDS)
+            if response:
+                response.close()

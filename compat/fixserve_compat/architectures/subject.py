@@ -1,0 +1,46 @@
+"""What the check needs to know of each server."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from fixserve_compat.architectures.answers import Step
+from fixserve_compat.architectures.scenes import Client
+from fixserve_compat.chats import Messages
+from fixserve_compat.lab import Lab
+from fixserve_compat.live import Reply
+
+
+@dataclass(frozen=True)
+class Model:
+    """`path` is what the server is started with, and `layout` names the kinds of its state."""
+
+    name: str
+    path: str
+    layout: str = ""
+    own: bool = False
+
+
+@dataclass(frozen=True)
+class ColdRuns:
+    """`rounding` is the largest gap that the model's precision explains."""
+
+    answers: list[list[Step]]
+    rounding: float = 0.0
+
+
+# Writes the models of one architecture, or raises.
+Recipe = Callable[[Lab], list[Model]]
+
+
+class Subject(Protocol):
+    """A module for one server. Each lab is unpatched, except the one to serve in."""
+
+    def recipes(self, lab: Lab) -> dict[str, Recipe]: ...
+
+    def serve(self, lab: Lab, model: Model) -> AbstractContextManager[Client]: ...
+
+    def steps(self, reply: Reply) -> list[Step]: ...
+
+    def cold_runs(self, lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns: ...

@@ -1,0 +1,106 @@
+"""mlx-lm, for the check of architectures: a tiny model for each config in its own tests."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fixserve_compat import Lab, Reply
+from fixserve_compat.architectures.answers import ASKED, Step
+from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
+from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
+from fixserve_compat.chats import Messages, text_only
+from fixserve_compat.mlx_lm.serving import PATHS
+from fixserve_compat.mlx_lm.zoo import cold_runs as library
+from fixserve_compat.mlx_lm.zoo import random_models, upstream_configs
+
+# On the CPU, MLX runs a C++ compiler for each function that it compiles.
+VARIABLES = {"MLX_DISABLE_COMPILE": "1"} if sys.platform == "linux" else {}
+# These are also checked as they are published: in bfloat16, at 4 bits.
+_ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "qwen3_moe")
+_ZOO_SOURCE = "".join(
+    file.read_text() for file in sorted(Path(random_models.__file__).parent.glob("*.py"))
+)
+
+
+def recipes(lab: Lab) -> dict[str, Recipe]:
+    configs = _test_configs(lab)
+    found = {name: partial(_build, name, configs[name], None) for name in configs}
+    quantised = (name for name in _ALSO_QUANTISED if configs.get(name))
+    return {**found, **{f"{n}-4bit": partial(_build, n, configs[n], 4) for n in quantised}}
+
+
+def tiny_architecture(lab: Lab, name: str) -> str:
+    """The folder of an architecture's first model, for a case."""
+    return recipes(lab)[name](lab)[0].path
+
+
+def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
+    from fixserve_compat.sdists import Sdist
+    from fixserve_compat.store import cached
+
+    version = lab.environment.version
+
+    def fill(folder: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix="fixserve-") as scratch:
+            tests = Sdist.find([f"mlx-lm=={version}"]).unpack(Path(scratch)) / "tests"
+            configs = lab.call(upstream_configs.collect, str(tests))
+        (folder / "configs.json").write_text(json.dumps(configs))
+
+    folder = cached("mlx-lm-configs", version + Path(upstream_configs.__file__).read_text(), fill)
+    return dict(json.loads((folder / "configs.json").read_text()))
+
+
+def _build(architecture: str, configs: list[Any], bits: int | None, lab: Lab) -> list[Model]:
+    from fixserve_compat.store import cached
+
+    if not configs:
+        raise RuntimeError("mlx-lm's tests have no config for it")
+    name = f"{architecture}-{bits}bit" if bits else architecture
+
+    def fill(folder: Path) -> None:
+        layouts = lab.call(random_models.tiny_configs, architecture, configs, variables=VARIABLES)
+        for number, config in enumerate(layouts.values()):
+            (target := folder / str(number)).mkdir()
+            lab.call(random_models.write_model, str(target), config, bits, variables=VARIABLES)
+        (folder / "layouts.json").write_text(json.dumps(list(layouts)))
+
+    folder = cached(f"zoo-{name}", repr((lab.environment.version, configs, _ZOO_SOURCE)), fill)
+    return [
+        Model(f"{name} ({number + 1})" if number else name, str(folder / str(number)), layout)
+        for number, layout in enumerate(json.loads((folder / "layouts.json").read_text()))
+    ]
+
+
+@contextmanager
+def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
+    def body(messages: Messages) -> dict[str, Any]:
+        settings = {"temperature": 0, "logprobs": True, "top_logprobs": ASKED}
+        return {"messages": text_only(messages), **settings}
+
+    with lab.serve("--model", model.path, *flags, variables=VARIABLES) as server:
+        doorstop = {"max_tokens": 3000, **PATHS["single"]}
+        yield Client(server, body, PATHS, doorstop, scale=4 if model.own else 1)
+
+
+def steps(reply: Reply) -> list[Step]:
+    """An entry's own id is just one of its top tokens. Of equals, the lowest id is sampled."""
+    tops = (
+        sorted(entry["top_logprobs"], key=lambda top: (-top["logprob"], top["id"]))
+        for entry in reply.logprobs
+    )
+    return [
+        {"token": str(top[0]["id"]), "logprobs": {str(e["id"]): e["logprob"] for e in top}}
+        for top in tops
+    ]
+
+
+def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:
+    plain = [text_only(chat) for chat in chats]
+    return ColdRuns(
+        *lab.call(library.cold_runs, model.path, plain, LONGEST_REPLY, variables=VARIABLES)
+    )

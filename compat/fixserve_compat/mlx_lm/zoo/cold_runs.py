@@ -1,0 +1,53 @@
+"""Answers from the library's own generator, each from an empty cache."""
+
+from importlib import import_module
+from typing import Any
+
+from fixserve_compat.architectures.answers import KEPT, Step, gap
+
+# Rounding gaps are a small sample of a wide spread.
+_SPREAD = 3
+# The part of a log-probability that rounding can reach, in units of the type's precision.
+_FEWEST_UNITS, _MOST_UNITS = 2, 16
+
+
+def step_of(token: int, logprobs: Any) -> Step:
+    import mlx.core as mx
+
+    logprobs = logprobs.reshape(-1)
+    likeliest = mx.argsort(-logprobs)[:KEPT]
+    pairs = zip(map(str, likeliest.tolist()), logprobs[likeliest].tolist(), strict=True)
+    return {"token": str(token), "logprobs": dict(pairs)}
+
+
+def rounding_of(logits: Any, pairs: list[tuple[list[Step], list[Step]]]) -> float:
+    """From `pairs` of runs that differ only in the order of their sums.
+
+    A fault can part those too, so the precision of `logits` bounds what they may excuse.
+    """
+    import mlx.core as mx
+
+    size = max(mx.abs(logits).max().item(), mx.abs(logits - mx.logsumexp(logits)).min().item())
+    unit = mx.finfo(logits.dtype).eps * size
+    seen = _SPREAD * max(gap(*pair) for pair in pairs)
+    return float(min(max(seen, _FEWEST_UNITS * unit), _MOST_UNITS * unit))
+
+
+def cold_runs(path: str, chats: list[Any], count: int) -> tuple[list[list[Step]], float]:
+    import mlx.core as mx
+
+    model, tokenizer = import_module("mlx_lm").load(path)
+    generate = import_module("mlx_lm.generate").generate_step
+
+    def run(prompt: list[int], **options: Any) -> list[Step]:
+        steps = generate(mx.array(prompt), model, max_tokens=count, **options)
+        return [step_of(*step) for step in steps]
+
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True) for chat in chats]
+    answers = [run(prompt) for prompt in prompts]
+    cache = import_module("mlx_lm.models.cache").make_prompt_cache(model)
+    logits = model(mx.array(prompts[:1]), cache=cache)[0, -1]
+    if logits.dtype == mx.float32:
+        return answers, 0.0
+    again = [run(prompt, prefill_step_size=7) for prompt in prompts[:4]]
+    return answers, rounding_of(logits, list(zip(again, answers, strict=False)))

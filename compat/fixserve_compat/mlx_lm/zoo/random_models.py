@@ -1,0 +1,116 @@
+"""Writes a tiny model with random weights from an architecture's config."""
+
+import copy
+import dataclasses
+import json
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from fixserve_compat.mlx_lm.zoo.characters import write_tokenizer
+from fixserve_compat.mlx_lm.zoo.shrinking import VOCABULARY, Config, for_the_scenes, shrunk
+
+_MOST_PARAMETERS = 4_000_000
+# The least that an earlier token must move a log-probability, or a damaged cache would not show.
+_LEAST_EFFECT = 0.005
+
+
+def _model(config: Config) -> Any:
+    module = import_module(f"mlx_lm.models.{config['model_type']}")
+    return module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
+
+
+def _new_cache(model: Any) -> list[Any]:
+    cache: list[Any] = import_module("mlx_lm.models.cache").make_prompt_cache(model)
+    return cache
+
+
+def layout_of(cache: Any) -> str:
+    """The kinds of cache in a model's layers, such as `Arrays + KV`."""
+    names = {
+        f"({layout_of(layer.caches)})"
+        if hasattr(layer, "caches")
+        else type(layer).__name__.removesuffix("Cache")
+        for layer in cache
+    }
+    return " + ".join(sorted(names))
+
+
+def _checked_layout(config: Config) -> str:
+    """MLX is lazy, so this checks every shape and computes nothing."""
+    import mlx.core as mx
+
+    model = _model(config)
+    cache = _new_cache(model)
+    for length in (3, 1):
+        logits = model(mx.zeros((1, length), mx.int32), cache=cache)
+    if logits.shape != (1, 1, VOCABULARY):
+        raise ValueError(f"its logits have the shape {logits.shape}")
+    return layout_of(cache)
+
+
+def tiny_configs(architecture: str, configs: list[Config]) -> dict[str, Config]:
+    """The first config that runs, for each layout of caches that the architecture has."""
+    fields = dataclasses.fields(import_module(f"mlx_lm.models.{architecture}").ModelArgs)
+    defaults = {field.name: field.default for field in fields if type(field.default) is int}
+    chosen: dict[str, Config] = {}
+    errors: list[Exception] = []
+    for given in configs:
+        config = for_the_scenes(defaults | given | {"model_type": architecture})
+        try:
+            chosen.setdefault(_checked_layout(config), config)
+        except Exception as error:
+            errors.append(error)
+    if not chosen:
+        raise errors[0]
+    return {layout: _smallest(config, layout) for layout, config in chosen.items()}
+
+
+def _smallest(config: Config, layout: str) -> Config:
+    def keeps_its_nature(smaller: Config) -> bool:
+        try:
+            return _checked_layout(smaller) == layout
+        except Exception:
+            return False
+
+    return shrunk(config, keeps_its_nature)
+
+
+def uneven(weight: Any) -> Any:
+    """A weight that starts as all 0 or all 1 can hide the state that passes through it."""
+    import mlx.core as mx
+
+    if mx.issubdtype(weight.dtype, mx.floating) and weight.size and weight.min() == weight.max():
+        return weight + (0.2 * mx.random.normal(weight.shape)).astype(weight.dtype)
+    return weight
+
+
+def write_model(folder: str, config: Config, bits: int | None = None) -> None:
+    """In float32, or with `bits` as published models are: quantised, and in bfloat16."""
+    import mlx.core as mx
+    from mlx.utils import tree_flatten, tree_map
+
+    mx.random.seed(0)
+    model, target = _model(config), Path(folder)
+    if (size := sum(w.size for _, w in tree_flatten(model.parameters()))) > _MOST_PARAMETERS:
+        raise ValueError(f"it has {size:,} parameters at its smallest")
+    model.update(tree_map(uneven, model.parameters()))
+    model.set_dtype(mx.bfloat16 if bits else mx.float32)
+    config = config | {"eos_token_id": VOCABULARY}
+    if bits:
+        model, config = import_module("mlx_lm.utils").quantize_model(model, config, 32, bits)
+    mx.save_safetensors(str(target / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    (target / "config.json").write_text(json.dumps(config))
+    write_tokenizer(target)
+    _check_that_context_counts(import_module("mlx_lm").load(folder)[0])
+
+
+def _check_that_context_counts(model: Any) -> None:
+    import mlx.core as mx
+
+    first, second = (
+        model(mx.array([[*range(start, start + 8), 20, 21]]), cache=_new_cache(model))[0, -1]
+        for start in (30, 60)
+    )
+    if not (effect := mx.abs(first - second).max().item()) > _LEAST_EFFECT:
+        raise ValueError(f"earlier tokens move its logits by only {effect:.1g}")
