@@ -23,6 +23,8 @@ def status(url: str, api_key: str | None, as_json: bool) -> None:
             for fix in server["fixes"]
         )
         print_table(f"{server['name']} {server['version']}", ("fix", "state", "activity"), rows)
+        for fix in (fix for fix in server["fixes"] if fix.get("note")):
+            click.echo(printable(f"{fix['id']}: {fix['note']}"))
     click.echo(printable(f"prompt tokens: {_counts(report['prompt_tokens'])}"))
     if sizes := report.get("checkpoint_bytes"):
         click.echo(printable(f"checkpoint bytes: {_counts(sizes)}"))

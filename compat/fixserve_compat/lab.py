@@ -1,6 +1,7 @@
 """What a case works with: one upstream environment, patched or not."""
 
 import json
+import math
 import sys
 import tempfile
 import time
@@ -52,13 +53,14 @@ class Lab:
         function: Callable[..., Any],
         *arguments: Any,
         variables: Mapping[str, str] | None = None,
+        seconds: float | None = _CALL_TIMEOUT_SECONDS,
     ) -> Any:
         """Run a module-level function in a fresh upstream process. Values travel as JSON."""
         process, result = self._start((function, *arguments), (), variables or {})
-        deadline = time.monotonic() + _CALL_TIMEOUT_SECONDS
+        deadline = time.monotonic() + (seconds or math.inf)
         while (status := process.poll()) is None:
             if time.monotonic() > deadline:
-                raise TimeoutError(f"{function.__name__} ran for over {_CALL_TIMEOUT_SECONDS} s")
+                raise TimeoutError(f"{function.__name__} ran for over {seconds} s")
             time.sleep(0.01)
         if status < 0:
             raise CallError(f"the process was killed by signal {-status}")

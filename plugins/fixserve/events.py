@@ -16,6 +16,7 @@ _lock = threading.Lock()
 _actions: Counter[tuple[str, str]] = Counter()
 _prompt_tokens = {"reused": 0, "computed": 0}
 _checkpoint_bytes: dict[str, int] = {}
+_notes: dict[str, str] = {}
 _said: set[tuple[str, str]] = set()
 _steps = 0
 
@@ -33,6 +34,18 @@ def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> N
             _said.add((fix_id, detail))
     level = logging.INFO if action == "repaired" else logging.WARNING
     logger.log(level, "fixserve: %s %s: %s", fix_id, action, detail)
+
+
+def set_note(fix_id: str, note: str) -> None:
+    """Tell the status what a fix has turned off for the loaded model, and why. "" is nothing."""
+    with _lock:
+        changed, _notes[fix_id] = _notes.get(fix_id) != note, note
+    if note and changed:
+        record(fix_id, "warned", note)
+
+
+def note_of(fix_id: str) -> str:
+    return _notes.get(fix_id, "")
 
 
 def refusal(fix_id: str, param: str, message: str, *, code: str = "invalid_value") -> RequestError:

@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from fixserve.errors import FixserveError, suggestion
-from fixserve.events import actions_of
+from fixserve.events import actions_of, note_of
 from fixserve.fix import Fix, Server
 from fixserve.settings import Settings
 
@@ -28,8 +28,13 @@ class Decision:
         return self.state in ("on", "untested")
 
     def status(self) -> dict[str, object]:
-        acted = actions_of(self.fix.id)
-        return {"id": self.fix.id, "state": self.state, "reason": self.reason, "events": acted}
+        return {
+            "id": self.fix.id,
+            "state": self.state,
+            "reason": self.reason,
+            "note": note_of(self.fix.id),
+            "events": actions_of(self.fix.id),
+        }
 
 
 def summary(decisions: Sequence[Decision]) -> list[str]:

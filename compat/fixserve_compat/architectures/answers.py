@@ -1,7 +1,7 @@
 """What a model said, step by step, and how far two such answers lie apart."""
 
 import math
-from typing import TypedDict
+from typing import Any, TypedDict
 
 # How many of the likeliest tokens a server is asked for, and how many a cold run keeps.
 ASKED = 5
@@ -13,6 +13,16 @@ class Step(TypedDict):
 
     token: str
     logprobs: dict[str, float]
+
+
+def steps_by_text(entries: list[dict[str, Any]]) -> list[Step]:
+    """From a reply's log-probabilities in OpenAI's shape. Of equal texts, the likeliest counts."""
+
+    def step(entry: dict[str, Any]) -> Step:
+        known = sorted((entry, *(entry.get("top_logprobs") or ())), key=lambda e: e["logprob"])
+        return {"token": entry["token"], "logprobs": {e["token"]: e["logprob"] for e in known}}
+
+    return list(map(step, entries))
 
 
 def gap(answer: list[Step], cold: list[Step]) -> float:

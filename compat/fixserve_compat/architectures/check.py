@@ -8,8 +8,6 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import cast
 
-from fixserve import FixserveError
-from fixserve.errors import suggestion
 from fixserve_compat.architectures.answers import gap
 from fixserve_compat.architectures.findings import Finding, Outcome, Scene, Survey, judge
 from fixserve_compat.architectures.scenes import Exchange, play
@@ -88,9 +86,8 @@ def check_model(testbed: Testbed, model: Model) -> Finding:
 
 
 def _played(subject: Subject, lab: Lab, model: Model) -> tuple[list[Exchange], list[str]]:
-    with lab:
-        with subject.serve(lab, model) as client:
-            return play(client), notes_of(client.server) if lab.patched else []
+    with lab, subject.serve(lab, model) as client:
+        return play(client), notes_of(client.server) if lab.patched else []
 
 
 def notes_of(server: LiveServer) -> list[str]:

@@ -19,7 +19,8 @@ class Model:
     name: str
     path: str
     layout: str = ""
-    own: bool = False
+    # About how many characters make one of its tokens.
+    scale: int = 1
 
 
 @dataclass(frozen=True)

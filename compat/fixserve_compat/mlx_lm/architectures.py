@@ -15,15 +15,15 @@ from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
 from fixserve_compat.chats import Messages, text_only
 from fixserve_compat.mlx_lm.serving import PATHS
+from fixserve_compat.mlx_lm.zoo import characters, random_models, shrinking, upstream_configs
 from fixserve_compat.mlx_lm.zoo import cold_runs as library
-from fixserve_compat.mlx_lm.zoo import random_models, upstream_configs
 
 # On the CPU, MLX runs a C++ compiler for each function that it compiles.
 VARIABLES = {"MLX_DISABLE_COMPILE": "1"} if sys.platform == "linux" else {}
 # These are also checked as they are published: in bfloat16, at 4 bits.
 _ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "qwen3_moe")
-_ZOO_SOURCE = "".join(
-    file.read_text() for file in sorted(Path(random_models.__file__).parent.glob("*.py"))
+ZOO_SOURCE = "".join(
+    Path(module.__file__).read_text() for module in (characters, random_models, shrinking)
 )
 
 
@@ -69,7 +69,7 @@ def _build(architecture: str, configs: list[Any], bits: int | None, lab: Lab) ->
             lab.call(random_models.write_model, str(target), config, bits, variables=VARIABLES)
         (folder / "layouts.json").write_text(json.dumps(list(layouts)))
 
-    folder = cached(f"zoo-{name}", repr((lab.environment.version, configs, _ZOO_SOURCE)), fill)
+    folder = cached(f"zoo-{name}", repr((lab.environment.version, configs, ZOO_SOURCE)), fill)
     return [
         Model(f"{name} ({number + 1})" if number else name, str(folder / str(number)), layout)
         for number, layout in enumerate(json.loads((folder / "layouts.json").read_text()))
@@ -84,7 +84,7 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
 
     with lab.serve("--model", model.path, *flags, variables=VARIABLES) as server:
         doorstop = {"max_tokens": 3000, **PATHS["single"]}
-        yield Client(server, body, PATHS, doorstop, scale=4 if model.own else 1)
+        yield Client(server, body, PATHS, doorstop, scale=model.scale)
 
 
 def steps(reply: Reply) -> list[Step]:
@@ -101,6 +101,5 @@ def steps(reply: Reply) -> list[Step]:
 
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:
     plain = [text_only(chat) for chat in chats]
-    return ColdRuns(
-        *lab.call(library.cold_runs, model.path, plain, LONGEST_REPLY, variables=VARIABLES)
-    )
+    arguments = (model.path, plain, LONGEST_REPLY)
+    return ColdRuns(*lab.call(library.cold_runs, *arguments, variables=VARIABLES, seconds=None))

@@ -30,10 +30,12 @@ def smollm(lab: Lab) -> str:
     return download(lab, "*.json", "*.txt", "model*.safetensors")
 
 
-def download(lab: Lab, *patterns: str) -> str:
-    """The folder of these files of SmolLM2."""
-    command = [lab.environment.python, "-B", "-c", _DOWNLOAD, SMOLLM, *patterns]
+def download(lab: Lab, *patterns: str, repository: str = SMOLLM) -> str:
+    """The folder of these files of a model."""
+    command = [lab.environment.python, "-B", "-c", _DOWNLOAD, repository, *patterns]
     done = subprocess.run(command, env=plain_environment(), capture_output=True, text=True)
     if done.returncode != 0:
-        raise RuntimeError(f"cannot download {SMOLLM}; check the network:\n{done.stderr[-600:]}")
+        raise RuntimeError(
+            f"cannot download {repository}; check the network:\n{done.stderr[-600:]}"
+        )
     return done.stdout.splitlines()[-1]

@@ -28,8 +28,9 @@ def tiny_gemma(lab: Lab) -> str:
 
 
 @contextmanager
-def serve(lab: Lab, *flags: object, **options: Any) -> Iterator[LiveServer]:
-    with lab.serve("--host", "127.0.0.1", "--model", tiny_gemma(lab), *flags, **options) as server:
+def serve(lab: Lab, *flags: object, model: str = "", **options: Any) -> Iterator[LiveServer]:
+    flags = ("--host", "127.0.0.1", "--model", model or tiny_gemma(lab), *flags)
+    with lab.serve(*flags, **options) as server:
         while "'preload_in_progress': True" in str(server.get("/health").events):
             time.sleep(0.02)
         yield server

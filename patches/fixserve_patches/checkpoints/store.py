@@ -27,8 +27,11 @@ def default_budget() -> int:
 
 @dataclass(eq=False)
 class Saved:
+    """A checkpoint fits only a body of its `kind`, such as quantised or not."""
+
     state: Any
     nbytes: int
+    kind: Hashable = None
 
 
 @dataclass(eq=False)
@@ -116,14 +119,19 @@ class CheckpointStore:
     def finish(self, conversation: Conversation, covered: int, body: Saved) -> None:
         """Keep a conversation, whose `body` holds its first `covered` tokens."""
         self.discard(conversation)
-        usable = {at: saved for at, saved in conversation.checkpoints.items() if at <= covered}
+        usable = {
+            at: saved
+            for at, saved in conversation.checkpoints.items()
+            if at <= covered and saved.kind == body.kind
+        }
         if not usable:
             return
         conversation.checkpoints, conversation.body = usable, body
         conversation.anchor = conversation.anchor or max(usable)
         conversation.tokens = prefix(conversation.tokens, covered)
         for earlier, shared in list(self._sharing(conversation.model, conversation.tokens)):
-            if not earlier.is_system and shared >= earlier.anchor:
+            is_alike = earlier.body is None or earlier.body.kind == body.kind
+            if is_alike and not earlier.is_system and shared >= earlier.anchor:
                 self._kept.remove(earlier)
         self._kept.append(conversation)
         self._evict()

@@ -7,6 +7,7 @@ from typing import Any
 from fixserve_patches.checkpoints.store import Saved
 from fixserve_patches.mlx_lm.cache_rows import plain_row
 from fixserve_patches.mlx_lm.upstream import Cache, caches, mx
+from fixserve_patches.mlx_shared.cache_arrays import arrays_in, unpin
 from fixserve_patches.mlx_shared.cache_shape import layers_of
 
 
@@ -18,14 +19,25 @@ def needs_checkpoints(cache: Cache) -> bool:
     return not all(map(always_trims, layers_of(cache)))
 
 
+def can_be_read_in_parts(cache: Cache) -> bool:
+    """Before 0.32 a chunked cache drops rows that it needs, and where depends on the steps."""
+    if not any(type(layer) is caches.ChunkedKVCache for layer in layers_of(cache)):
+        return True
+    trial, row = caches.ChunkedKVCache(2), mx.zeros((1, 1, 1, 1))
+    trial.update_and_fetch(row, row)
+    trial.maybe_trim_front()
+    return not trial.start_position
+
+
 def save_checkpoint(cache: Cache, row: int | None = None) -> Saved:
     """Copy the layers that cannot be trimmed, from a cache or from one `row` of a batch's."""
     layers = [layer for layer in layers_of(cache) if not always_trims(layer)]
-    return _saved(_compact(_own_copy(layer, row)) for layer in layers)
+    return _saved(cache, (_compact(_own_copy(layer, row)) for layer in layers))
 
 
 def save_body(cache: Cache, row: int | None = None) -> Saved:
-    return _saved(_own_copy(layer, row) for layer in layers_of(cache) if always_trims(layer))
+    layers = filter(always_trims, layers_of(cache))
+    return _saved(cache, (_own_copy(layer, row) for layer in layers))
 
 
 def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cache:
@@ -63,20 +75,14 @@ def _compact(layer: Any) -> Any:
     """A slice would keep the whole prefill buffer alive, unseen by the budget."""
     if type(layer) is caches.RotatingKVCache and layer.keys is not None and not layer.keep:
         layer = plain_row(layer)
-        layer.keys, layer.values = mx.contiguous(layer.keys), mx.contiguous(layer.values)
-    elif isinstance(layer, caches.ArraysCache):
-        layer.cache = [state if state is None else mx.contiguous(state) for state in layer.cache]
+    unpin(layer)
     return layer
 
 
-def _saved(layers: Iterable[Any]) -> Saved:
+def _saved(cache: Cache, layers: Iterable[Any]) -> Saved:
     state = list(layers)
-    arrays = [array for layer in state for array in _arrays_in(list(vars(layer).values()))]
+    arrays = arrays_in(state)
     mx.eval(arrays)
-    return Saved(state, sum(array.nbytes for array in arrays))
-
-
-def _arrays_in(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple)):
-        return [array for item in value for array in _arrays_in(item)]
-    return [value] if isinstance(value, mx.array) else []
+    # Rows that were read before the cache was quantised cannot be had back from it.
+    is_quantised = any(isinstance(layer, caches.QuantizedKVCache) for layer in layers_of(cache))
+    return Saved(state, sum(array.nbytes for array in arrays), is_quantised)

@@ -25,6 +25,7 @@ class Lookup:
     request: Any
     arguments: Any
     recording: Recording | None = None
+    resumed: bool = False
 
     def blank_cache(self) -> Cache:
         provider = self.responder.model_provider
@@ -36,7 +37,7 @@ class Lookup:
         store, prompt, start = self._store(), pack(tokens), len(tokens) - len(rest)
         if resumed := self._resume(store, model, prompt, start):
             record(ID, "repaired", f"resumed at token {resumed[1]} in place of {start}")
-            cache, start = resumed
+            (cache, start), self.resumed = resumed, True
             history.remember_tokens(cache, tokens[:start])
             rest = tokens[start:]
         turns = self._turns()

@@ -1,29 +1,31 @@
 """Hybrid and sliding-window models resume from the nearest checkpoint."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
 from fixserve import Fix, Wrap
+from fixserve.events import set_note
 from fixserve_patches.checkpoints.recording import Recording
-from fixserve_patches.mlx_lm import cache_parts, graceful_decode, history, token_buffer_seed
+from fixserve_patches.mlx_lm import cache_parts, graceful_decode, token_buffer_seed
 from fixserve_patches.mlx_lm.checkpoint_lookup import ID, Lookup
 from fixserve_patches.mlx_lm.peers import peers_of
+from fixserve_patches.mlx_lm.read_ahead import ReadAhead, take_checkpoint
 from fixserve_patches.mlx_lm.rows import Row, around_insert, on_insert
 from fixserve_patches.mlx_lm.upstream import (
     GENERATE,
     RESPONDER,
     STAGED,
-    Cache,
     Wrapped,
-    generation,
-    mx,
     on_single_path,
     on_store,
 )
 
-_DEFAULT_PREFILL_STEP = 2048
+_NO_CHECKPOINTS = (
+    "This model takes no checkpoints, because this mlx-lm's chunked attention depends on how a "
+    "prompt is cut. mlx-lm 0.32 mends that."
+)
 _ROWS = "_fixserve_recordings"
 
 
@@ -47,55 +49,20 @@ def _fetch(wrapped: Wrapped, _: Any, /, model: Any, tokens: Any) -> Any:
     cache, rest = wrapped(model, tokens)
     lookup = _thread.lookup
     # Negative ids stand for images, which are read from embeddings.
-    if (
-        lookup
-        and cache_parts.needs_checkpoints(lookup.blank_cache())
-        and min(tokens, default=-1) >= 0
-    ):
+    if lookup and _takes_checkpoints(lookup.blank_cache()) and min(tokens, default=-1) >= 0:
         return lookup.improve(model, tokens, cache, rest)
     return cache, rest
+
+
+def _takes_checkpoints(blank: list[Any]) -> bool:
+    is_possible = cache_parts.can_be_read_in_parts(blank)
+    set_note(ID, "" if is_possible else _NO_CHECKPOINTS)
+    return is_possible and cache_parts.needs_checkpoints(blank)
 
 
 def _claim() -> tuple[Lookup, Recording] | None:
     lookup, _thread.lookup = _thread.lookup, None
     return (lookup, lookup.recording) if lookup and lookup.recording else None
-
-
-def _take(recording: Recording, cache: Cache, row: int | None = None) -> None:
-    position = recording.stops[0]
-    recording.take(
-        cache_parts.save_checkpoint(cache, row), lambda: cache_parts.save_body(cache, row)
-    )
-    if not recording.stops:
-        recording.finish(position, cache_parts.save_body(cache, row))
-
-
-def _read_ahead(
-    lookup: Lookup,
-    recording: Recording,
-    cache: Cache,
-    rest: list[int],
-    step: int,
-    after_step: Callable[[int], object],
-) -> int:
-    """Read `rest` up to the last stop, where upstream cannot be made to pause. Return how much."""
-    provider, before, done = lookup.responder.model_provider, history.recall_tokens(cache), 0
-    while recording.stops:
-        while (count := min(step, recording.stops[0] - recording.start - done)) > 0:
-            chunk = mx.array(rest[done : done + count])[None]
-            if provider.draft_model is None:
-                provider.model(chunk, cache=cache)
-            else:
-                provider.model(chunk, cache=cache[: len(provider.model.layers)])
-                provider.draft_model(chunk, cache=cache[len(provider.model.layers) :])
-            done += count
-            after_step(done)
-            mx.eval([layer.state for layer in cache])
-        _take(recording, cache)
-    if done and before is not None:
-        history.remember_tokens(cache, before + rest[:done])
-    mx.clear_cache()
-    return done
 
 
 def _generate(wrapped: Wrapped, _: None, /, prompt: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,21 +77,10 @@ def _generate(wrapped: Wrapped, _: None, /, prompt: Any, *args: Any, **kwargs: A
 def _single(
     wrapped: Wrapped, lookup: Lookup, recording: Recording, prompt: Any, args: Any, options: Any
 ) -> Iterator[Any]:
-    cache, total = options["prompt_cache"], len(prompt)
-    report = options.get("prompt_progress_callback")
-
-    def after_step(done: int) -> None:
-        if options.get("kv_bits") is not None:
-            settings = (
-                options[name] for name in ("quantized_kv_start", "kv_group_size", "kv_bits")
-            )
-            generation.maybe_quantize_kv_cache(cache, *settings)
-        if report:
-            report(done, total)
-
-    step = options.get("prefill_step_size", _DEFAULT_PREFILL_STEP)
-    done = _read_ahead(lookup, recording, cache, prompt.tolist(), step, after_step)
-    if report:
+    total, report = len(prompt), options.get("prompt_progress_callback") or (lambda *_: None)
+    reader = ReadAhead(lookup, recording, options["prompt_cache"], prompt.tolist())
+    done = reader.read(options, lambda done: report(done, total))
+    if options.get("prompt_progress_callback"):
         options["prompt_progress_callback"] = lambda read, _: report(done + read, total)
     yield from wrapped(prompt[done:], *args, **options)
 
@@ -140,11 +96,11 @@ def _enter(row: Row) -> None:
         def report(done: int) -> None:
             graceful_decode.report_progress(done, len(rest))
 
-        step = _thread.generator.prefill_step_size
-        row.segments = [rest[_read_ahead(lookup, recording, row.cache, rest, step, report) :]]
+        options = {"prefill_step_size": _thread.generator.prefill_step_size}
+        row.segments = [rest[ReadAhead(lookup, recording, row.cache, rest).read(options, report) :]]
         return
     if recording.stops and recording.stops[0] == recording.start and row.cache is not None:
-        _take(recording, row.cache)
+        take_checkpoint(recording, row.cache)
     own_ends = {*accumulate(map(len, row.segments)), len(rest) - 1}
     ends = sorted({0, *own_ends, *(stop - recording.start for stop in recording.stops)})
     row.segments = [rest[begin:end] for begin, end in pairwise(ends)]
@@ -169,7 +125,7 @@ def _next(wrapped: Wrapped, generator: Any, /) -> Any:
         for response in step[0]:
             recording, own_ends = rows.get(response.uid, (None, ()))
             if recording and recording.start + response.progress[0] == recording.stops[0]:
-                _take(recording, batch.prompt_cache, batch.uids.index(response.uid))
+                take_checkpoint(recording, batch.prompt_cache, batch.uids.index(response.uid))
                 # At the end of a segment the server stores a whole copy of the cache.
                 response.end_of_segment = response.progress[0] in own_ends
                 if not recording.stops:

@@ -13,12 +13,10 @@ from fixserve_patches.mlx_lm import history
 from fixserve_patches.mlx_lm.rows import Row, on_insert
 from fixserve_patches.mlx_lm.upstream import (
     CACHE,
-    GENERATE,
-    ONE_STAGE,
     RESPONDER,
-    STAGED,
     Cache,
     Wrapped,
+    on_extract,
     on_single_path,
     on_store,
     prompt_of,
@@ -140,14 +138,7 @@ FIX = Fix(
         *on_single_path(_generate),
         *on_store("fetch_nearest_cache", _fetch),
         Wrap(f"{RESPONDER}._tokenize", _tokenize),
-        *(
-            Wrap(f"{GENERATE}:{batch}.extract_cache", _extract_cache, versions=versions)
-            for batch, versions in (
-                ("Batch", ONE_STAGE),
-                ("PromptProcessingBatch", STAGED),
-                ("GenerationBatch", STAGED),
-            )
-        ),
+        *on_extract(_extract_cache),
         *(
             Wrap(f"{CACHE}:{kind}KVCache.trim", history.trim)
             for kind in ("", "Rotating", "Quantized", "Chunked", "Concatenate")

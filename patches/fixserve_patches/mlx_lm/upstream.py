@@ -54,6 +54,20 @@ def on_single_path(wrapper: Wrapped) -> tuple[Wrap, Wrap]:
     )
 
 
+def on_extract(wrapper: Wrapped) -> tuple[Wrap, ...]:
+    """Wrap each method that takes one row's cache out of a batch."""
+    batches = {"Batch": ONE_STAGE, "PromptProcessingBatch": STAGED, "GenerationBatch": STAGED}
+    return tuple(
+        Wrap(f"{GENERATE}:{batch}.extract_cache", wrapper, versions=versions)
+        for batch, versions in batches.items()
+    )
+
+
+def cache_length(model: Any) -> int:
+    """How many entries its cache has. Layers that share another's rows have none."""
+    return len(caches.make_prompt_cache(model))
+
+
 def empty_store(store: Any) -> None:
     if checkpoints := getattr(store, CHECKPOINTS, None):
         checkpoints.clear()

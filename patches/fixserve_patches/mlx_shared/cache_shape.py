@@ -20,6 +20,19 @@ class CacheMismatchError(ValueError):
         super().__init__(f"The prompt cache is damaged: {flaw}. Drop it and send the whole prompt.")
 
 
+class BeforeUpdate:
+    """A cache whose offset stays what it was. A batch's is an array, and changes in place."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+        self.offset = cache.offset
+        if isinstance(cache.offset, mx.array):
+            cache.offset = mx.array(cache.offset)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
 def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
     for layer in cache:
         if isinstance(layer, _kinds("CacheList")):
@@ -43,6 +56,29 @@ def counting_layers(cache: Iterable[Any]) -> list[Any]:
     """The layers whose offset counts tokens. A subclass may count otherwise, so it is left out."""
     known = _kinds("KVCache", "RotatingKVCache", "QuantizedKVCache", "ChunkedKVCache")
     return [layer for layer in layers_of(cache) if type(layer) in known]
+
+
+def holds_only_attention(cache: Cache) -> bool:
+    """Padding can be masked or cut out of such rows, and out of no other state."""
+    return all(type(layer) in _kinds("KVCache", "RotatingKVCache") for layer in layers_of(cache))
+
+
+def attention_layers(cache: Cache) -> list[Any]:
+    """Those that hold rows."""
+    kinds = _kinds("KVCache", "RotatingKVCache")
+    return [c for c in layers_of(cache) if isinstance(c, kinds) and c.keys is not None]
+
+
+def lengthen(cache: Cache, extra: int) -> None:
+    """Repeat each layer's first row, as if that many more tokens had been read."""
+    for layer in attention_layers(cache):
+        layer.offset += extra
+        rows = min(layer.offset, getattr(layer, "max_size", layer.offset))
+        layer.keys, layer.values = (
+            mx.repeat(array[..., :1, :], rows, axis=-2) for array in (layer.keys, layer.values)
+        )
+        if hasattr(layer, "_idx"):
+            layer._idx = rows
 
 
 def find_flaw(cache: Iterable[Any], token_count: int | None = None) -> str | None:

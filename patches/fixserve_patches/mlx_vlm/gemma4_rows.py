@@ -3,6 +3,7 @@
 from typing import Any
 
 from fixserve import Fix, Wrap
+from fixserve_patches.mlx_shared.cache_shape import BeforeUpdate
 from fixserve_patches.mlx_vlm.upstream import (
     OLD_GENERATE,
     REPORT,
@@ -14,18 +15,6 @@ from fixserve_patches.mlx_vlm.upstream import (
 ID = "mlx-vlm.gemma4-rows"
 
 _MODEL = "mlx_vlm.models.gemma4"
-
-
-class _BeforeUpdate:
-    """A cache whose offset stays what it was. A batch's is an array, and changes in place."""
-
-    def __init__(self, cache: Any) -> None:
-        self._cache = cache
-        self.offset = cache.offset
-        cache.offset = mx.array(cache.offset)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
 
 
 class _Unfilled:
@@ -53,7 +42,7 @@ def _attend(
     **kw: Any,
 ) -> Any:
     if not layer.is_kv_shared_layer and isinstance(getattr(cache, "offset", 0), mx.array):
-        cache = _BeforeUpdate(cache)
+        cache = BeforeUpdate(cache)
     return wrapped(x, mask, cache, *args, **kw)
 
 

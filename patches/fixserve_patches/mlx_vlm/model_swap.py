@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from fixserve import ApiError, Fix, Wrap, record
+from fixserve import ApiError, Fix, record
 from fixserve_patches.lazy import LazyModule
 from fixserve_patches.mlx_vlm.exchange import CURRENT, noting_errors
-from fixserve_patches.mlx_vlm.upstream import ONE_STAGE, SERVER, STAGED, Wrapped
+from fixserve_patches.mlx_vlm.upstream import Wrapped, on_get_model
 
 ID = "mlx-vlm.model-swap"
 
@@ -47,15 +47,5 @@ FIX = Fix(
     symptom="An unknown model name unloads the current model, and fails requests that use it.",
     remedy="Looks for the model first, and answers 404 if there is none.",
     serving=True,
-    wraps=(
-        Wrap(
-            f"{SERVER}:get_cached_model", _get_model, parameters=("model_path",), versions=ONE_STAGE
-        ),
-        Wrap(
-            f"{SERVER}.app:get_cached_model",
-            _get_model,
-            parameters=("model_path",),
-            versions=STAGED,
-        ),
-    ),
+    wraps=on_get_model(_get_model),
 )

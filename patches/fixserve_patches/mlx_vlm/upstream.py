@@ -1,5 +1,7 @@
 """Where things live in each mlx-vlm release. Importing this does not import MLX."""
 
+import sys
+from importlib import import_module
 from typing import Any
 
 from fixserve import Wrap
@@ -42,6 +44,25 @@ def on_batch_steps(wrapper: Wrapped) -> tuple[Wrap, ...]:
         *on_generate("BatchGenerator.next", wrapper),
         Wrap(f"{GENERATE}:BatchGenerator.decode_step", wrapper, versions=">=0.8"),
     )
+
+
+def on_get_model(wrapper: Wrapped) -> tuple[Wrap, Wrap]:
+    """Wrap the function by which every route gets its model, and loads it if need be."""
+    parameters = ("model_path", "adapter_path")
+    return (
+        Wrap(f"{SERVER}:get_cached_model", wrapper, parameters=parameters, versions=ONE_STAGE),
+        Wrap(f"{SERVER}.app:get_cached_model", wrapper, parameters=parameters, versions=STAGED),
+    )
+
+
+def new_cache(model: Any) -> list[Any]:
+    cache: list[Any] = import_module(CACHE).make_prompt_cache(model)
+    return cache
+
+
+def has_ranks() -> bool:
+    runtime = getattr(sys.modules.get(f"{SERVER}.runtime"), "runtime", None)
+    return getattr(runtime, "distributed_worker", None) is not None
 
 
 def is_staged(generator: Any) -> bool:

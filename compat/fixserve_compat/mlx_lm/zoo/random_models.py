@@ -10,7 +10,8 @@ from typing import Any
 from fixserve_compat.mlx_lm.zoo.characters import write_tokenizer
 from fixserve_compat.mlx_lm.zoo.shrinking import VOCABULARY, Config, for_the_scenes, shrunk
 
-_MOST_PARAMETERS = 4_000_000
+_MOST_PARAMETERS = 8_000_000
+_EMPTY_CONFIG = "config.0.json"
 # The least that an earlier token must move a log-probability, or a damaged cache would not show.
 _LEAST_EFFECT = 0.005
 
@@ -96,7 +97,9 @@ def write_model(folder: str, config: Config, bits: int | None = None) -> None:
         raise ValueError(f"it has {size:,} parameters at its smallest")
     model.update(tree_map(uneven, model.parameters()))
     model.set_dtype(mx.bfloat16 if bits else mx.float32)
-    config = config | {"eos_token_id": VOCABULARY}
+    # transformers is stricter about a config than mlx-lm, so it is pointed to an empty one.
+    config = config | {"eos_token_id": VOCABULARY, "configuration_files": [_EMPTY_CONFIG]}
+    (target / _EMPTY_CONFIG).write_text("{}")
     if bits:
         model, config = import_module("mlx_lm.utils").quantize_model(model, config, 32, bits)
     mx.save_safetensors(str(target / "model.safetensors"), dict(tree_flatten(model.parameters())))

@@ -28,7 +28,9 @@ def _at_most(pattern: str, limit: int) -> Rule:
 
 
 def _halved(pattern: str, least: int) -> Rule:
-    return _numbers(pattern, lambda value: value // 2 if value % 2 == 0 and value > least else value)
+    return _numbers(
+        pattern, lambda value: value // 2 if value % 2 == 0 and value > least else value
+    )
 
 
 def _applied(rule: Rule, config: Config) -> Config:

@@ -1,4 +1,4 @@
-"""Collects the model configs in mlx-lm's own tests, by running each test until it builds a model."""
+"""Collects the model configs in mlx-lm's own tests, by running each until it builds a model."""
 
 import copy
 import dataclasses
@@ -74,15 +74,14 @@ def _stop_at_model(
 
 
 def _tests(folder: Path) -> Iterator[unittest.TestCase]:
-    """An architecture's tests are in test_models.py, or in a file under its name."""
-    models = Path(import_module("mlx_lm.models").__path__[0])
     sys.path.insert(0, str(folder))
-    for file in sorted(folder.glob("test_*.py")):
-        if file.stem == "test_models" or (models / file.name.removeprefix("test_")).exists():
-            for kind in vars(import_module(file.stem)).values():
-                if isinstance(kind, type) and issubclass(kind, unittest.TestCase):
-                    tests = map(kind, unittest.defaultTestLoader.getTestCaseNames(kind))
-                    yield from (test for test in tests if "model" in _source(test).lower())
+    for file in sorted(folder.glob("test_*.py"), key=lambda file: file.stem != "test_models"):
+        if "ModelArgs" in file.read_text(encoding="utf-8"):
+            with suppress(ImportError):  # some need packages for training
+                for kind in vars(import_module(file.stem)).values():
+                    if isinstance(kind, type) and issubclass(kind, unittest.TestCase):
+                        tests = map(kind, unittest.defaultTestLoader.getTestCaseNames(kind))
+                        yield from (test for test in tests if "model" in _source(test).lower())
 
 
 def _source(test: unittest.TestCase) -> str:

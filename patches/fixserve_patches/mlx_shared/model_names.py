@@ -1,0 +1,24 @@
+"""Tells whether two names stand for one model."""
+
+import os
+from contextlib import suppress
+from importlib import import_module
+
+
+def _folder_of(name: str) -> str:
+    """A folder, or a repository's copy on this machine."""
+    if not os.path.exists(name):
+        with suppress(ValueError):  # no repository has such a name
+            found = import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
+            if isinstance(found, str):
+                return os.path.dirname(found)
+    return name
+
+
+def is_same_model(first: str, second: str) -> bool:
+    if first == second:
+        return True
+    try:
+        return os.path.samefile(_folder_of(first), _folder_of(second))
+    except (OSError, ValueError):
+        return False

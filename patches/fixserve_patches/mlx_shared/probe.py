@@ -1,0 +1,130 @@
+"""Runs a few tokens through a loaded model, to see whether caching or batching changes them."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fixserve_patches.lazy import LazyModule
+from fixserve_patches.mlx_shared.block_attention import picks_blocks
+from fixserve_patches.mlx_shared.cache_shape import attention_layers, lengthen
+from fixserve_patches.mlx_shared.core import Cache, mx
+
+_TEXT = "The first day of the week is"
+_PROMPT, _STEPS = 4, 2
+# A neighbour is as much longer as fits in this share of the weights' memory, within these bounds.
+# Odd numbers keep the padding from lining up with any block of rows.
+_MEMORY_SHARE, _LEAST_MEMORY, _LEAST_PADDING, _MOST_PADDING = 0.005, 2**21, 67, 4099
+
+_tree: Any = LazyModule("mlx.utils")
+
+# The logits of each pass, in the order in which several ranks must compute them.
+Passes = list[Any]
+
+
+class Probe:
+    """Each `flaw` is a reason, or "". With several ranks, all must ask together."""
+
+    def __init__(
+        self, model: Any, new_cache: Callable[[], Cache], tokenizer: Any, is_distributed: bool
+    ) -> None:
+        self._model = model
+        self._new_cache = new_cache
+        self._tokenizer = tokenizer
+        self._is_distributed = is_distributed
+        self._weights = [array for _, array in _tree.tree_flatten(model.parameters())]
+        self._alone, self.failure = self._compute(lambda: self._in_parts(_PROMPT))
+
+    def flaw_when_cut(self) -> str:
+        """A cache hit and a checkpoint both cut the prompt, and go on from a copy."""
+        if self.failure:  # its requests will tell, with the model's own error
+            return ""
+        return self._judge(lambda: self._in_parts(_PROMPT // 2), "a prompt is read in parts")
+
+    def flaw_in_a_batch(self) -> str:
+        if self.failure:
+            return f"the model raised {self.failure} when it was tried"
+        if self._anywhere(picks_blocks(self._model, self._new_cache)):
+            return "its sparse attention picks blocks of rows, which a batch's padding shifts"
+        return self._judge(self._beside_a_longer_row, "a longer request shares its batch")
+
+    @property
+    def _tokens(self) -> list[int]:
+        return list(self._tokenizer.encode(_TEXT) * (_PROMPT + _STEPS))[: _PROMPT + _STEPS]
+
+    def _in_parts(self, cut: int) -> Passes:
+        cache, prompt = self._new_cache(), self._tokens[:_PROMPT]
+        passes = [self._feed([prompt[:cut]], cache)]
+        if prompt[cut:]:
+            cache = copy.deepcopy(cache)
+            passes.append(self._feed([prompt[cut:]], cache))
+        return passes + self._decode(1, cache)
+
+    def _beside_a_longer_row(self) -> Passes:
+        prompt, batch = self._tokens[:_PROMPT], _merged([self._new_cache(), self._new_cache()])
+        prefill = self._feed([prompt[::-1], prompt], batch)
+        neighbour, own = ([layer.extract(row) for layer in batch] for row in range(2))
+        lengthen(neighbour, self._padding(neighbour))
+        return [prefill, *self._decode(2, _merged([neighbour, own]))]
+
+    def _padding(self, cache: Cache) -> int:
+        held = sum(layer.keys.nbytes + layer.values.nbytes for layer in attention_layers(cache))
+        memory = max(_MEMORY_SHARE * sum(array.nbytes for array in self._weights), _LEAST_MEMORY)
+        return min(max(int(memory * _PROMPT / max(held, 1)) | 1, _LEAST_PADDING), _MOST_PADDING)
+
+    def _feed(self, rows: list[list[int]], cache: Cache) -> Any:
+        """The last row's last logits."""
+        output = self._model(mx.array(rows), cache=cache)
+        return getattr(output, "logits", output)[-1, -1]
+
+    def _decode(self, rows: int, cache: Cache) -> Passes:
+        return [self._feed([[token]] * rows, cache) for token in self._tokens[_PROMPT:]]
+
+    def _compute(self, run: Callable[[], Passes]) -> tuple[Passes, str]:
+        """The logits of the decoding steps, or the name of the error."""
+        passes, failure = [], ""
+        try:
+            passes = run()
+        except Exception as error:
+            failure = type(error).__name__
+        if self._anywhere(bool(failure)):
+            return [], failure or "an error on another rank"
+        try:
+            for logits in passes if self._is_distributed else passes[-_STEPS:]:
+                mx.eval(logits)
+        except Exception as error:
+            return [], type(error).__name__
+        finally:
+            mx.clear_cache()
+        return passes[-_STEPS:], ""
+
+    def _judge(self, run: Callable[[], Passes], when: str) -> str:
+        steps, failure = self._compute(run)
+        if failure:
+            return f"the model raises {failure} when {when}"
+        # A fault shows in every step. Rounding can tip the choice of an expert in one.
+        self.change = min(map(_relative_change, steps, self._alone))
+        if self._anywhere(not self.change <= self._rounding()):
+            return f"its logits change by {self.change:.2%} when {when}"
+        return ""
+
+    def _rounding(self) -> float:
+        """What reordered sums do to the logits. It adds up over the layers like a random walk."""
+        if any(array.dtype in (mx.bfloat16, mx.float16) for array in self._weights):
+            precision = 2 * 2**-7
+        else:  # a GPU may multiply float32 with 10 bits
+            precision = 2**-15 if mx.default_device() == mx.cpu else 2**-9
+        return precision * math.sqrt(max(len(getattr(self._model, "layers", ())), 4))
+
+    def _anywhere(self, holds: bool) -> bool:
+        return bool(mx.distributed.all_sum(int(holds)).item()) if self._is_distributed else holds
+
+
+def _merged(rows: list[Cache]) -> Cache:
+    return [layers[0].merge(list(layers)) for layers in zip(*rows, strict=True)]
+
+
+def _relative_change(logits: Any, right: Any) -> float:
+    # Some models bar tokens with an infinite logit.
+    ours, theirs = (mx.where(mx.isinf(right), 0, x.astype(mx.float32)) for x in (logits, right))
+    return float(mx.std(ours - theirs).item() / max(mx.std(theirs).item(), 1e-30))

@@ -1,0 +1,66 @@
+"""A model that would answer otherwise in a batch is served one request at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fixserve import Fix, Wrap
+from fixserve.events import set_note
+from fixserve_patches.mlx_shared.probe import Probe
+from fixserve_patches.mlx_vlm.upstream import GENERATE, STAGED, Wrapped, has_ranks, new_cache
+
+ID = "mlx-vlm.batch-probe"
+
+_FLAW = "_fixserve_batch_flaw"
+
+
+@contextmanager
+def _state_kept(model: Any) -> Iterator[None]:
+    """Models with positions in three dimensions keep the last prompt's on themselves."""
+    items, attributes = dict(model), dict(vars(model))
+    try:
+        yield
+    finally:
+        for held, before in ((model, items), (vars(model), attributes)):
+            held.clear()
+            held.update(before)
+
+
+def _flaw_of(model: Any, processor: Any) -> str:
+    if has_ranks() or not all(hasattr(layer, "merge") for layer in new_cache(model)):
+        return ""
+    with _state_kept(model):
+        tokenizer = getattr(processor, "tokenizer", processor)
+        probe = Probe(model, lambda: new_cache(model), tokenizer, is_distributed=False)
+        # Some language models here cannot run on tokens alone, which says nothing of a batch.
+        return "" if probe.failure else probe.flaw_in_a_batch()
+
+
+def _new_generator(
+    wrapped: Wrapped, _: Any, /, model: Any, processor: Any, *args: Any, **kwargs: Any
+) -> None:
+    if _FLAW not in vars(model):
+        found = _flaw_of(model, processor)
+        vars(model)[_FLAW] = found
+    flaw = vars(model)[_FLAW]
+    set_note(ID, f"Serves one request at a time, because {flaw}." if flaw else "")
+    if flaw:
+        kwargs |= {"completion_batch_size": 1, "prefill_batch_size": 1}
+    wrapped(model, processor, *args, **kwargs)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Some architectures give another answer beside a longer request.",
+    remedy=(
+        "Tries a few tokens alone and in a batch, before a model's first request. One that "
+        "differs is served one request at a time, and the status says why."
+    ),
+    affects=STAGED,
+    serving=True,
+    wraps=(
+        Wrap(
+            f"{GENERATE}:BatchGenerator.__init__", _new_generator, parameters=("model", "processor")
+        ),
+    ),
+)
