@@ -1,11 +1,14 @@
 """What a model said, step by step, and how far two such answers lie apart."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, TypedDict
 
 # How many of the likeliest tokens a server is asked for, and how many a cold run keeps.
 ASKED = 5
 KEPT = 20
+# The gaps between a few runs are a small sample of a wide spread.
+_SPREAD = 3
 
 
 class Step(TypedDict):
@@ -23,6 +26,14 @@ def steps_by_text(entries: list[dict[str, Any]]) -> list[Step]:
         return {"token": entry["token"], "logprobs": {e["token"]: e["logprob"] for e in known}}
 
     return list(map(step, entries))
+
+
+def rounding(pairs: Iterable[tuple[list[Step], list[Step]]], least: float, most: float) -> float:
+    """The largest gap that rounding explains, from runs that differ in the order of their sums.
+
+    A fault can part such runs too, so `most` bounds what they may excuse.
+    """
+    return min(max(_SPREAD * max(gap(*pair) for pair in pairs), least), most)
 
 
 def gap(answer: list[Step], cold: list[Step]) -> float:

@@ -30,7 +30,7 @@ class Client:
     body: Callable[[Messages], dict[str, Any]]
     paths: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"alone": {}})
     doorstop: Mapping[str, Any] | None = None
-    # Characters for each unit of a message's length, which should be about one token.
+    # Characters for each unit of a message's length.
     scale: int = 1
 
 
@@ -98,7 +98,8 @@ class _Stage:
         """A system prompt, then user and assistant in turn. Its first question has an image."""
         roles = ["system", *["user", "assistant"] * len(lengths)]
         sizes = (length * self._client.scale for length in lengths)
-        texts = (f"{tag} {_SENTENCE[ord(tag) % 7 + 3 * n :]}{_SENTENCE * 4}" for n in range(99))
+        words = _SENTENCE * self._client.scale
+        texts = (f"{tag} {_SENTENCE[ord(tag) % 7 + 3 * n :]}{words}" for n in range(len(lengths)))
         return [
             _say(role, text[:size].rstrip().ljust(size, "."), *[ord(tag) % 4] * (turn == 1))
             for turn, (role, text, size) in enumerate(zip(roles, texts, sizes, strict=False))

@@ -19,8 +19,10 @@ class Model:
     name: str
     path: str
     layout: str = ""
-    # About how many characters make one of its tokens.
+    # How much longer than usual the messages are, in characters.
     scale: int = 1
+    # A user's model runs with the server's own settings, which may round.
+    is_own: bool = False
 
 
 @dataclass(frozen=True)

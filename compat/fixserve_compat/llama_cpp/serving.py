@@ -23,14 +23,14 @@ OPTIONS = {
 
 def tiny_gguf(kind: str) -> str:
     """The dense, sliding, hybrid (LFM2) or deltanet (Qwen3.5) model, with SmolLM2's tokenizer."""
-    return str(_written("tiny-gguf", tiny) / f"{kind}.gguf")
+    return str(written("tiny-gguf", tiny) / f"{kind}.gguf")
 
 
 def smollm_gguf() -> str:
-    return str(_written("smollm-gguf", smollm) / "smollm2.gguf")
+    return str(written("smollm-gguf", smollm) / "smollm2.gguf")
 
 
-def _written(name: str, script: ModuleType) -> Path:
+def written(name: str, script: ModuleType) -> Path:
     from fixserve_compat.environments import install
     from fixserve_compat.store import cached
 
@@ -42,15 +42,15 @@ def _written(name: str, script: ModuleType) -> Path:
         if done.returncode != 0:
             raise RuntimeError(f"cannot write the GGUF models:\n{done.stderr[-600:]}")
 
-    return cached(name, source.read_text(), build)
+    return cached(name, source.read_text() + Path(tiny.__file__).read_text(), build)
 
 
 def serve(
-    lab: Lab, *flags: object, kind: str = "dense", **options: Any
+    lab: Lab, *flags: object, kind: str = "dense", model: str = "", **options: Any
 ) -> AbstractContextManager[LiveServer]:
     usual = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]
-    model = ("--host", "127.0.0.1", "--model", tiny_gguf(kind))
-    return lab.serve(*model, *usual, *flags, ready="/docs", **options)
+    where = ("--host", "127.0.0.1", "--model", model or tiny_gguf(kind))
+    return lab.serve(*where, *usual, *flags, ready="/docs", **options)
 
 
 def load(path: str, **options: Any) -> Any:

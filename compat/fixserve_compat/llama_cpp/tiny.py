@@ -21,7 +21,7 @@ CALL_AT_ONCE = {"<|im_end|>": 95, "\\_": 90, '"': 60, "}": 45, "{": 30, ":": 30,
 Shapes = dict[str, tuple[int, ...]]
 
 
-def _layer(architecture: str, index: int) -> Shapes:
+def layer_shapes(architecture: str, index: int) -> Shapes:
     vector, square = (_WIDTH,), (_WIDTH, _WIDTH)
     shapes: Shapes = {"attn_norm": vector, "ffn_down": (_WIDTH, _HIDDEN)}
     shapes |= dict.fromkeys(("ffn_gate", "ffn_up"), (_HIDDEN, _WIDTH))
@@ -42,7 +42,7 @@ def _layer(architecture: str, index: int) -> Shapes:
     return shapes | ({"attn_q": (2 * _WIDTH, _WIDTH)} if architecture == "qwen35" else {})
 
 
-def _describe(writer: Any, architecture: str, layers: int) -> None:
+def describe(writer: Any, architecture: str, layers: int) -> None:
     settings: dict[str, Any] = {
         "context_length": 32768,
         "embedding_length": _WIDTH,
@@ -91,7 +91,7 @@ def add_tokenizer(writer: Any) -> dict[str, int]:
     return dict(ids)
 
 
-def _weight(name: str, shape: tuple[int, ...]) -> Any:
+def random_weight(name: str, shape: tuple[int, ...]) -> Any:
     import numpy as np
 
     if name.endswith("ssm_a"):  # a slow decay, so that old tokens still matter
@@ -114,7 +114,7 @@ def main(folder: str) -> None:
 
     for kind, (architecture, layers) in _KINDS.items():
         writer = gguf.GGUFWriter(Path(folder, f"{kind}.gguf"), architecture)
-        _describe(writer, architecture, layers)
+        describe(writer, architecture, layers)
         ids = add_tokenizer(writer)
         table = (len(ids), _WIDTH)
         shapes: Shapes = {"token_embd": table}
@@ -124,11 +124,11 @@ def main(folder: str) -> None:
             shapes |= {"output_norm": (_WIDTH,), "output": table}
         for index in range(layers):
             shapes |= {
-                f"blk.{index}.{n}": shape for n, shape in _layer(architecture, index).items()
+                f"blk.{index}.{n}": shape for n, shape in layer_shapes(architecture, index).items()
             }
         for name, shape in shapes.items():
             suffix = "" if name.endswith(("ssm_a", ".bias")) else ".weight"
-            weight = _weight(name, shape)
+            weight = random_weight(name, shape)
             if kind == "caller" and name in ("token_embd", "output"):
                 weight[:, 0] = 100 * (name == "token_embd")  # a constant feature, to act as a bias
                 for text, bias in CALL_AT_ONCE.items() if name == "output" else ():

@@ -2,8 +2,10 @@
 
 from fixserve import Server
 from fixserve_patches.llama_cpp import (
+    adapter_cache,
     cached_tokens,
     checkpoint_rescue,
+    fresh_randomness,
     graceful_decode,
     grammar_guard,
     middleware,
@@ -34,6 +36,8 @@ FIXES = (
     token_int32.FIX,
     grammar_guard.FIX,
     cached_tokens.FIX,
+    adapter_cache.FIX,
+    fresh_randomness.FIX,
     request_checks.FIX,
     queue_requests.FIX,
     supervision(NAME),

@@ -54,6 +54,17 @@ FIXES = (
         layers=(f"{_HERE}.lone_bytes:LoneBytes", f"{_HERE}.kv_guard:KvGuard"),
     ),
     Fix(
+        id=f"{NAME}.adapter-cache",
+        symptom="With LoRA adapters, a request is answered from another adapter's cached prompt.",
+        remedy=(
+            "Names each request's adapters to the server, and has a prompt read anew if the "
+            "server could take its start from another adapter's."
+        ),
+        affects="<1!0",
+        links=(_issue(26207),),
+        layers=(f"{_HERE}.adapter_cache:AdapterCache",),
+    ),
+    Fix(
         id=f"{NAME}.checkpoint-rescue",
         symptom="Hybrid and sliding-window models read the whole prompt again after an edit.",
         remedy="Sends a new prompt turn by turn, so that the server keeps a checkpoint at each.",

@@ -19,7 +19,7 @@ from fixserve_patches.llama_server.continuation import choices_of
 from fixserve_patches.llama_server.dialects import DIALECTS
 from fixserve_patches.llama_server.endings import Endings
 from fixserve_patches.llama_server.priming_plan import SPACING, Planner
-from fixserve_patches.llama_server.prompts import Reader, prompt_of
+from fixserve_patches.llama_server.prompts import ONLY_READ, Reader, prompt_of
 from fixserve_patches.llama_server.setup import Setup, setup_of
 from fixserve_patches.llama_server.version import is_numbered
 
@@ -29,16 +29,6 @@ T = TypeVar("T")
 _ALSO_FOR_A_PREFIX = ("id_slot", "lora")
 _TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 _ANSWER_SECONDS = 600
-# A prefix's one token is thrown away, so it had better be cheap and a whole character.
-_ONLY_READ = {
-    "n_predict": 0,
-    "temperature": 0,
-    "samplers": ["top_k"],
-    "top_k": 1,
-    "logit_bias": [["a", 1000]],
-    "grammar": "",
-    "response_fields": ["timings"],
-}
 # The policy's thread inherits the reader of the request that it works for.
 _reader: ContextVar[Reader] = ContextVar("reader")
 
@@ -138,7 +128,7 @@ class CheckpointRescue(Layer):
             )
             if not stop:
                 break
-            part = {"prompt": tokens[:stop], **_ONLY_READ, **options}
+            part = {"prompt": tokens[:stop], **ONLY_READ, **options}
             if child.working_on and self._aborts_at_endings:
                 # The next part may go to another slot, so this one must not stay as an ending.
                 part["n_predict"] = 2

@@ -33,6 +33,8 @@ class Dialect:
 
     limit_names: ClassVar[tuple[str, ...]] = ("n_predict", "max_completion_tokens", "max_tokens")
     takes_seed = True
+    # Whether the server's own fields, such as `lora`, reach it on this route.
+    passes_on_fields = True
     is_chat = False
     counted_at = ""
 
@@ -112,7 +114,7 @@ class _Typed(Dialect):
 
 class Anthropic(_Typed):
     limit_names = ("max_tokens",)
-    takes_seed = False
+    takes_seed = passes_on_fields = False
     schema_name = "input_schema"
     counted_at = "/v1/messages/count_tokens"
 

@@ -15,6 +15,16 @@ from fixserve_patches.llama_server.setup import setup_of
 _TOKENS_OF_A_PICTURE = 1024
 _PICTURE = re.compile(rb'"type": ?"(?:image|image_url|input_image|input_audio)"')
 _MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
+# A prefix's one token is thrown away, so it had better be cheap and a whole character.
+ONLY_READ = {
+    "n_predict": 0,
+    "temperature": 0,
+    "samplers": ["top_k"],
+    "top_k": 1,
+    "logit_bias": [["a", 1000]],
+    "grammar": "",
+    "response_fields": ["timings"],
+}
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fixserve_patches.lazy import LazyModule
 from fixserve_patches.mlx_shared.block_attention import picks_blocks
-from fixserve_patches.mlx_shared.cache_shape import attention_layers, lengthen
+from fixserve_patches.mlx_shared.cache_shape import attention_layers, layers_of, lengthen
 from fixserve_patches.mlx_shared.core import Cache, mx
 
 _TEXT = "The first day of the week is"
@@ -39,6 +40,8 @@ class Probe:
         """A cache hit and a checkpoint both cut the prompt, and go on from a copy."""
         if self.failure:  # its requests will tell, with the model's own error
             return ""
+        if self._anywhere(self._looks_past_its_window()):
+            return "its attention looks further back than its sliding window keeps"
         return self._judge(lambda: self._in_parts(_PROMPT // 2), "a prompt is read in parts")
 
     def flaw_in_a_batch(self) -> str:
@@ -47,6 +50,20 @@ class Probe:
         if self._anywhere(picks_blocks(self._model, self._new_cache)):
             return "its sparse attention picks blocks of rows, which a batch's padding shifts"
         return self._judge(self._beside_a_longer_row, "a longer request shares its batch")
+
+    def _looks_past_its_window(self) -> bool:
+        """Then a token sees more rows inside a step of a prefill than at the start of one."""
+        cache, too_wide = self._new_cache(), list[bool]()
+
+        def watched(layer: Any, make_mask: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            too_wide.append((kwargs.get("window_size") or 0) > layer.max_size)
+            return make_mask(*args, **kwargs)
+
+        for layer in layers_of(cache):
+            if hasattr(layer, "max_size") and hasattr(layer, "make_mask"):
+                layer.make_mask = partial(watched, layer, layer.make_mask)
+        self._feed([self._tokens[:_PROMPT]], cache)  # never evaluated
+        return any(too_wide)
 
     @property
     def _tokens(self) -> list[int]:

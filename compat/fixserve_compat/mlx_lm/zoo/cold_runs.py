@@ -3,10 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from fixserve_compat.architectures.answers import KEPT, Step, gap
+from fixserve_compat.architectures.answers import KEPT, Step, rounding
 
-# Rounding gaps are a small sample of a wide spread.
-_SPREAD = 3
 # The part of a log-probability that rounding can reach, in units of the type's precision.
 _FEWEST_UNITS, _MOST_UNITS = 2, 16
 
@@ -21,16 +19,11 @@ def step_of(token: int, logprobs: Any) -> Step:
 
 
 def rounding_of(logits: Any, pairs: list[tuple[list[Step], list[Step]]]) -> float:
-    """From `pairs` of runs that differ only in the order of their sums.
-
-    A fault can part those too, so the precision of `logits` bounds what they may excuse.
-    """
     import mlx.core as mx
 
     size = max(mx.abs(logits).max().item(), mx.abs(logits - mx.logsumexp(logits)).min().item())
     unit = mx.finfo(logits.dtype).eps * size
-    seen = _SPREAD * max(gap(*pair) for pair in pairs)
-    return float(min(max(seen, _FEWEST_UNITS * unit), _MOST_UNITS * unit))
+    return rounding(pairs, _FEWEST_UNITS * unit, _MOST_UNITS * unit)
 
 
 def cold_runs(path: str, chats: list[Any], count: int) -> tuple[list[list[Step]], float]:

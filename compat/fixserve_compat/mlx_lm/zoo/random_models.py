@@ -28,13 +28,13 @@ def _new_cache(model: Any) -> list[Any]:
 
 def layout_of(cache: Any) -> str:
     """The kinds of cache in a model's layers, such as `Arrays + KV`."""
-    names = {
-        f"({layout_of(layer.caches)})"
-        if hasattr(layer, "caches")
-        else type(layer).__name__.removesuffix("Cache")
-        for layer in cache
-    }
-    return " + ".join(sorted(names))
+
+    def name(layer: Any) -> str:
+        if hasattr(layer, "caches"):
+            return f"({', '.join(map(name, layer.caches))})"
+        return type(layer).__name__.removesuffix("Cache")
+
+    return " + ".join(sorted(set(map(name, cache))))
 
 
 def _checked_layout(config: Config) -> str:
@@ -95,6 +95,10 @@ def write_model(folder: str, config: Config, bits: int | None = None) -> None:
     model, target = _model(config), Path(folder)
     if (size := sum(w.size for _, w in tree_flatten(model.parameters()))) > _MOST_PARAMETERS:
         raise ValueError(f"it has {size:,} parameters at its smallest")
+    for name, ids in tree_flatten(dict(model)):
+        # It would write past the end of its logits.
+        if "token" in name and getattr(ids, "dtype", None) == mx.int32 and ids.max() >= VOCABULARY:
+            raise ValueError("its code has the token ids of its real vocabulary")
     model.update(tree_map(uneven, model.parameters()))
     model.set_dtype(mx.bfloat16 if bits else mx.float32)
     # transformers is stricter about a config than mlx-lm, so it is pointed to an empty one.

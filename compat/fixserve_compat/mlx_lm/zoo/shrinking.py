@@ -59,6 +59,7 @@ def for_the_scenes(config: Config) -> Config:
                 r"max_position_embeddings|n_positions|n_ctx", lambda size: max(size, _POSITIONS)
             ),
             _at_most(r"\w*window\w*|attention_chunk_size|index_topk", _WINDOW),
+            _at_most(r"\w+_topk_blocks|(index|sparse)_block_size", 4),
         ),
         config,
     )
@@ -68,7 +69,7 @@ def _steps() -> Iterator[Rule]:
     yield _at_most(r"\w*(intermediate|ffn_hidden|ff)_(size|dim)\w*|n_inner", 64)
     yield _at_most(r"(share_expert|block_ff)_dim|block_multiple_of", 64)
     # Metal's kernels for recurrent layers take multiples of 32.
-    yield _at_most(r"\w*(lora_rank|d_state|state_size|per_layer_input)", 32)
+    yield _at_most(r"\w*(lora_rank|d_state|state_size|hidden_size_per_layer_input)", 32)
     yield _at_most(r"\w*expand", 2)
     for _ in range(7):
         yield _both(_halved(_WIDTH, 64), _halved(_HEADS, 4))
