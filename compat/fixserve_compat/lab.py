@@ -114,6 +114,11 @@ class Lab:
         finally:
             process.kill()
 
+    def unpatched_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """As `call`, with every fix off."""
+        options["variables"] = {**options.get("variables", {}), "FIXSERVE_DISABLE": "*"}
+        return self.call(function, *arguments, **options)
+
     @property
     def patched(self) -> bool:
         return "_FIXSERVE_WATCH" in self._variables

@@ -1,6 +1,7 @@
 """Requests that several cases share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fixserve_compat import Check, LiveServer, Reply
@@ -55,6 +56,17 @@ def same_answer(claim: str, reply: Reply, reference: Reply) -> Check:
 def still_serves(server: LiveServer) -> Iterator[Check]:
     reply = server.complete("Is anybody there?", max_tokens=2)
     yield Check("the next request is served", reply.ok, str(reply))
+
+
+def unseeded_replies_differ(ask: Callable[..., Reply]) -> Iterator[Check]:
+    """`ask` samples a long reply with the settings that it is given."""
+    in_turn = [require(ask()).text for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        together = [require(reply).text for reply in pool.map(lambda _: ask(), range(2))]
+    seeded, after = zip(*((ask(seed=7), ask()) for _ in range(2)), strict=True)
+    yield Check.equal("four replies without a seed differ", len({*in_turn, *together}), 4)
+    yield Check.equal("so do two after the same seed", len({require(r).text for r in after}), 2)
+    yield Check.equal("two with one seed are equal", len({require(r).text for r in seeded}), 1)
 
 
 def long_chat(

@@ -23,6 +23,10 @@ class Scene:
     computed_tokens: int | None = None
     error: str = ""
 
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict in ("wrong", "fails")
+
 
 def judge(gap: float, rounding: float) -> Verdict:
     return "right" if gap <= EXACT else "rounding" if gap <= rounding else "wrong"
@@ -41,7 +45,7 @@ class Outcome:
 
     @property
     def faults(self) -> list[Scene]:
-        return [scene for scene in self.scenes if scene.verdict in ("wrong", "fails")]
+        return [scene for scene in self.scenes if scene.is_fault]
 
     def __str__(self) -> str:
         largest = max((scene.gap or 0.0 for scene in self.scenes), default=math.nan)

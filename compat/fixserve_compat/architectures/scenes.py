@@ -41,11 +41,12 @@ class Exchange:
     reply: Reply
 
 
-def play(client: Client) -> list[Exchange]:
-    """Run every scene on a server that has just started."""
+def play(client: Client, *, batches: bool = True, chats: bool = True) -> list[Exchange]:
+    """Run the scenes on a server that has just started."""
     stage = _Stage(client)
-    _batches(stage)
-    for number, (path, settings) in enumerate(client.paths.items()):
+    if batches:
+        _batches(stage)
+    for number, (path, settings) in enumerate(client.paths.items() if chats else ()):
         _one_chat(stage, path, "STUV"[number], settings)
     return stage.exchanges
 

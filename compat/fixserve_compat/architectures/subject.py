@@ -23,6 +23,7 @@ class Model:
     scale: int = 1
     # A user's model runs with the server's own settings, which may round.
     is_own: bool = False
+    sees_images: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Subject(Protocol):
 
     def recipes(self, lab: Lab) -> dict[str, Recipe]: ...
 
-    def serve(self, lab: Lab, model: Model) -> AbstractContextManager[Client]: ...
+    def serve(self, lab: Lab, model: Model, *flags: object) -> AbstractContextManager[Client]: ...
 
     def steps(self, reply: Reply) -> list[Step]: ...
 

@@ -34,9 +34,9 @@ def recipes(lab: Lab) -> dict[str, Recipe]:
     return {**found, **{f"{n}-4bit": partial(_build, n, configs[n], 4) for n in quantised}}
 
 
-def tiny_architecture(lab: Lab, name: str) -> str:
-    """The folder of an architecture's first model, for a case."""
-    return recipes(lab)[name](lab)[0].path
+def tiny_architecture(lab: Lab, name: str) -> Model:
+    """An architecture's first model, for a case."""
+    return recipes(lab)[name](lab)[0]
 
 
 def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
@@ -48,7 +48,7 @@ def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="fixserve-") as scratch:
             tests = Sdist.find([f"mlx-lm=={version}"]).unpack(Path(scratch)) / "tests"
-            configs = lab.call(upstream_configs.collect, str(tests))
+            configs = lab.unpatched_call(upstream_configs.collect, str(tests))
         (folder / "configs.json").write_text(json.dumps(configs))
 
     folder = cached("mlx-lm-configs", version + Path(upstream_configs.__file__).read_text(), fill)
@@ -63,10 +63,14 @@ def _build(architecture: str, configs: list[Any], bits: int | None, lab: Lab) ->
     name = f"{architecture}-{bits}bit" if bits else architecture
 
     def fill(folder: Path) -> None:
-        layouts = lab.call(random_models.tiny_configs, architecture, configs, variables=VARIABLES)
+        layouts = lab.unpatched_call(
+            random_models.tiny_configs, architecture, configs, variables=VARIABLES
+        )
         for number, config in enumerate(layouts.values()):
             (target := folder / str(number)).mkdir()
-            lab.call(random_models.write_model, str(target), config, bits, variables=VARIABLES)
+            lab.unpatched_call(
+                random_models.write_model, str(target), config, bits, variables=VARIABLES
+            )
         (folder / "layouts.json").write_text(json.dumps(list(layouts)))
 
     folder = cached(f"zoo-{name}", repr((lab.environment.version, configs, ZOO_SOURCE)), fill)
@@ -102,4 +106,6 @@ def steps(reply: Reply) -> list[Step]:
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:
     plain = [text_only(chat) for chat in chats]
     arguments = (model.path, plain, LONGEST_REPLY)
-    return ColdRuns(*lab.call(library.cold_runs, *arguments, variables=VARIABLES, seconds=None))
+    return ColdRuns(
+        *lab.unpatched_call(library.cold_runs, *arguments, variables=VARIABLES, seconds=None)
+    )

@@ -11,7 +11,7 @@ from fixserve_compat import Lab, Reply
 from fixserve_compat.architectures.answers import ASKED, Step, steps_by_text
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
-from fixserve_compat.chats import Messages
+from fixserve_compat.chats import Messages, text_only
 from fixserve_compat.mlx_lm.architectures import VARIABLES, ZOO_SOURCE
 from fixserve_compat.mlx_lm.models import download
 from fixserve_compat.mlx_vlm import cold_runs as library
@@ -21,7 +21,7 @@ _GATHER_SECONDS = 0.1
 
 
 def recipes(lab: Lab) -> dict[str, Recipe]:
-    folders = {name: partial(tiny_family, name=name) for name in families.FAMILIES}
+    folders = {name: partial(tiny_family, name=name) for name in families.VISION}
 
     def model(name: str, folder: Any, lab: Lab) -> list[Model]:
         path = folder(lab)
@@ -55,6 +55,10 @@ def _image_files(lab: Lab) -> list[str]:
     return [str(Path(serving.tiny_gemma(lab), name)) for name in tiny.IMAGES]
 
 
+def _as_seen(model: Model, messages: Messages) -> Messages:
+    return messages if model.sees_images else text_only(messages)
+
+
 @contextmanager
 def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
     if covers("<0.6", lab.environment.version):
@@ -67,7 +71,7 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
         return {"role": message["role"], "content": [*images, text]}
 
     def body(messages: Messages) -> dict[str, Any]:
-        parts = [with_images(each) if "images" in each else each for each in messages]
+        parts = [with_images(m) if "images" in m else m for m in _as_seen(model, messages)]
         settings = {"temperature": 0, "logprobs": True, "top_logprobs": ASKED}
         return {"model": model.path, "messages": parts, "enable_thinking": False, **settings}
 
@@ -81,5 +85,12 @@ def steps(reply: Reply) -> list[Step]:
 
 
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:
-    arguments = (model.path, chats, LONGEST_REPLY, _image_files(lab))
-    return ColdRuns(*lab.call(library.cold_runs, *arguments, variables=VARIABLES, seconds=None))
+    arguments = (
+        model.path,
+        [_as_seen(model, chat) for chat in chats],
+        LONGEST_REPLY,
+        _image_files(lab),
+    )
+    return ColdRuns(
+        *lab.unpatched_call(library.cold_runs, *arguments, variables=VARIABLES, seconds=None)
+    )

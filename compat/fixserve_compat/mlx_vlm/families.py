@@ -96,7 +96,7 @@ def _family(name: str, text: Settings, vision: Settings, **extra: Any) -> Settin
 _DEEPSTACK = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
 _GEMMA = {"boi_token": "<start_of_image>", "image_token": "<soft>", "eoi_token": "<end_of_image>"}
 _LFM = ("<|image_start|>", "<|image_end|>", "<|img_thumbnail|>")
-FAMILIES = {
+VISION = {
     "qwen2_vl": _qwen("qwen2_vl", {}, embed_dim=32, hidden_size=64),
     "qwen2_5_vl": _qwen("qwen2_5_vl", {}, window_size=32, fullatt_block_indexes=[1]),
     "qwen3_vl": _qwen("qwen3_vl", {}, **_DEEPSTACK),
@@ -139,6 +139,17 @@ FAMILIES = {
             )
         },
     ),
+}
+# A text model that cannot be batched.
+_AFM = {
+    "hidden_dim": 64,
+    "num_layers": 4,
+    "num_kv_reuse_layers": 2,
+    "num_heads": 2,
+    "num_kv_heads": 2,
+}
+FAMILIES = VISION | {
+    "afm7": Family({"model_type": "afm7", "vocab_size": VOCABULARY, **_AFM}, {}, "", {}, {}, {})
 }
 
 

@@ -22,8 +22,8 @@ def _state_kept(model: Any) -> Iterator[None]:
         yield
     finally:
         for held, before in ((model, items), (vars(model), attributes)):
-            held.clear()
-            held.update(before)
+            dict.clear(held)
+            dict.update(held, before)  # a module has an `update` of its own
 
 
 def _flaw_of(model: Any, processor: Any) -> str:

@@ -1,5 +1,5 @@
 """Every case for llama-cpp-python."""
 
-from fixserve_compat.llama_cpp.cases import crashes, grammars, requests, state
+from fixserve_compat.llama_cpp.cases import adapters, crashes, grammars, requests, state
 
-CASES = [*state.CASES, *grammars.CASES, *requests.CASES, *crashes.CASES]
+CASES = [*state.CASES, *grammars.CASES, *requests.CASES, *adapters.CASES, *crashes.CASES]

@@ -1,5 +1,19 @@
 """The faults of llama-server."""
 
-from fixserve_compat.llama_server.cases import checkpoints, crashes, full_cache, grammars, requests
+from fixserve_compat.llama_server.cases import (
+    adapters,
+    checkpoints,
+    crashes,
+    full_cache,
+    grammars,
+    requests,
+)
 
-CASES = [*requests.CASES, *grammars.CASES, *crashes.CASES, *full_cache.CASES, *checkpoints.CASES]
+CASES = [
+    *requests.CASES,
+    *grammars.CASES,
+    *crashes.CASES,
+    *full_cache.CASES,
+    *checkpoints.CASES,
+    *adapters.CASES,
+]

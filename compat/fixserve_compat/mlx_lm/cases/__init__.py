@@ -5,10 +5,13 @@ from functools import wraps
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.cases import (
+    adapters,
+    architectures,
     batching,
     caches,
     checkpoints,
     crashes,
+    graphs,
     penalties,
     recovery,
     requests,
@@ -30,6 +33,9 @@ def _without_rescue(case: Case) -> Case:
 
 CASES = [
     case if case.injected else _without_rescue(case)
-    for module in (requests, penalties, caches, checkpoints, batching, recovery, token_ids, crashes)
+    for module in (
+        *(requests, penalties, caches, checkpoints, batching, architectures, graphs, adapters),
+        *(recovery, token_ids, crashes),
+    )
     for case in module.CASES
 ]

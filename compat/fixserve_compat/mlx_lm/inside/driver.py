@@ -27,6 +27,11 @@ def some_tokens(count: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(100, 49000), k=count)
 
 
+def some_characters(count: int, seed: int = 0) -> list[int]:
+    """For the models whose tokens are characters."""
+    return random.Random(seed).choices(range(4, 128), k=count)
+
+
 def prefilled(model: Any, tokens: Sequence[int]) -> list[Any]:
     import mlx.core as mx
 
@@ -82,6 +87,14 @@ class Host:
             if response.finish_reason:
                 self.caches[response.uid] = response.prompt_cache
                 self.open.remove(response.uid)
+
+    def live_cache(self) -> list[Any]:
+        generator = self.generator
+        return list(
+            generator._generation_batch.prompt_cache
+            if self.staged
+            else generator.active_batch.cache
+        )
 
     def cancel(self, uid: int) -> None:
         self.generator.remove([uid])

@@ -1,5 +1,19 @@
 """Every case for mlx-vlm."""
 
-from fixserve_compat.mlx_vlm.cases import batches, library, requests, serving
+from fixserve_compat.mlx_vlm.cases import (
+    adapters,
+    architectures,
+    batches,
+    library,
+    requests,
+    serving,
+)
 
-CASES = [*batches.CASES, *library.CASES, *serving.CASES, *requests.CASES]
+CASES = [
+    *batches.CASES,
+    *library.CASES,
+    *serving.CASES,
+    *requests.CASES,
+    *architectures.CASES,
+    *adapters.CASES,
+]

@@ -1,0 +1,121 @@
+"""Architectures whose answer changes in a batch, after a trim, with a draft or with --kv-bits."""
+
+from importlib import import_module
+from typing import Any
+
+from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.architectures.judging import scenes_hold
+from fixserve_compat.mlx_lm import architectures
+from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
+from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, new_store, prefilled
+from fixserve_compat.mlx_lm.inside.driver import some_characters as characters
+from fixserve_compat.workloads import matches_alone
+
+_WITH_GEMMA_4 = ">=0.31.2"
+
+
+def _attempt(lab: Lab, function: Any, architecture: str) -> Any:
+    return lab.attempt(function, tiny_architecture(lab, architecture).path, variables=VARIABLES)
+
+
+def start_together(folder: str) -> list[Any]:
+    model, prompts = load(folder), [characters(count, count) for count in (40, 5, 23, 24)]
+    host = Host(model)
+    uids = [host.insert(prompt, 8) for prompt in prompts]
+    host.finish()
+    return [[host.output[uid] for uid in uids], [alone(model, prompt, 8) for prompt in prompts]]
+
+
+def recurrent_prompts_of_unequal_length(lab: Lab) -> Evidence:
+    """Four prompts start together on Jamba, whose state takes no notice of padding."""
+    yield matches_alone("each gets its answer alone", _attempt(lab, start_together, "jamba"))
+
+
+def gemma3n_in_a_batch(lab: Lab) -> Evidence:
+    """Four prompts start together."""
+    yield matches_alone("each gets its answer alone", _attempt(lab, start_together, "gemma3n"))
+
+
+def trim_each_way(folder: str) -> list[float]:
+    """For each place to leave a stored prompt, how far the logits then are from a cold run's."""
+    import mlx.core as mx
+
+    model, tokens, store = load(folder), characters(260), new_store()
+    stored = prefilled(model, tokens[:253])
+    model(mx.array([tokens[253:]]), cache=stored)
+    store.insert_cache("model", tokens, stored)
+
+    def gap(prompt: list[int]) -> float:
+        cache, rest = store.fetch_nearest_cache("model", prompt)
+        cold = model(mx.array([prompt]), cache=None)[0, -1]
+        warm = model(mx.array([rest]), cache=cache)[0, -1]
+        return float(mx.abs(warm - cold).max().item())
+
+    return [gap([*tokens[:kept], 3]) for kept in range(240, 260)]
+
+
+def edit_inside_a_chunk(lab: Lab) -> Evidence:
+    """Llama 4 keeps one chunk's worth of rows, and a prompt leaves it at each of 20 places."""
+    gaps = _attempt(lab, trim_each_way, "llama4")
+    holds = not isinstance(gaps, str) and max(gaps) < 1e-3
+    yield Check("each gets the cold logits", holds, str(gaps)[:300])
+
+
+def positions_from_the_cache_length(lab: Lab) -> Evidence:
+    """AFM 7 takes a row's position from the length of its batch's cache, padding included."""
+    return scenes_hold(architectures, lab, tiny_architecture(lab, "afm7"), chats=False)
+
+
+def _with_a_draft(lab: Lab, architecture: str) -> Evidence:
+    draft = ("--draft-model", tiny_architecture(lab, "llama").path)
+    model = tiny_architecture(lab, architecture)
+    return scenes_hold(architectures, lab, model, *draft, batches=False)
+
+
+def gemma3n_with_a_draft(lab: Lab) -> Evidence:
+    """Its last layers read the rows of earlier ones, and have no cache."""
+    return _with_a_draft(lab, "gemma3n")
+
+
+def gemma4_with_a_draft(lab: Lab) -> Evidence:
+    """The same in Gemma 4."""
+    return _with_a_draft(lab, "gemma4_text")
+
+
+def generate_quantised(folder: str) -> list[Any]:
+    import mlx.core as mx
+
+    model, prompt = load(folder), characters(40)
+    cache = import_module("mlx_lm.models.cache").make_prompt_cache(model)
+    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prompt_cache": cache}
+    generate = import_module("mlx_lm.generate").generate_step
+    exact, rounded = (
+        next(generate(mx.array(prompt), model, **given))[1] for given in ({}, options)
+    )
+    return [mx.abs(exact - rounded).max().item(), sorted({type(c).__name__ for c in cache})]
+
+
+def quantised_beside_a_window(lab: Lab) -> Evidence:
+    """Gemma 3 has full layers, which can be quantised, and sliding ones, which cannot."""
+    outcome = _attempt(lab, generate_quantised, "gemma3_text")
+    holds = not isinstance(outcome, str) and outcome[0] < 0.1 and "QuantizedKVCache" in outcome[1]
+    yield Check("the full layers are quantised, and the answer is near", holds, str(outcome))
+
+
+def gemma4_with_kv_bits(lab: Lab) -> Evidence:
+    """The server, with layers that read another's rows."""
+    flags = ("--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0)
+    model = tiny_architecture(lab, "gemma4_text")
+    return scenes_hold(architectures, lab, model, *flags, within=0.1, batches=False)
+
+
+CASES = [
+    Case("mlx-lm.unpadded-prefill", recurrent_prompts_of_unequal_length),
+    Case("mlx-lm.gemma3n-batches", gemma3n_in_a_batch),
+    Case("mlx-lm.safe-trim", edit_inside_a_chunk),
+    Case("mlx-lm.batch-probe", positions_from_the_cache_length),
+    Case("mlx-lm.draft-cache-split", gemma3n_with_a_draft, versions="<0.31.2"),
+    Case("mlx-lm.draft-cache-split", gemma4_with_a_draft, versions=_WITH_GEMMA_4),
+    Case("mlx-lm.kv-bits-layers", quantised_beside_a_window),
+    Case("mlx-lm.kv-bits-layers", gemma4_with_kv_bits, versions=">=0.32"),
+]

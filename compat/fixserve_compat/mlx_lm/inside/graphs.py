@@ -1,0 +1,73 @@
+"""Counts the operations that MLX has yet to run, and the memory that caches keep alive."""
+
+import gc
+import io
+from importlib import import_module
+from typing import Any
+
+from fixserve_compat.mlx_lm.inside.driver import Host, cache_module, load, some_characters
+
+
+def _arrays(value: Any) -> list[Any]:
+    import mlx.core as mx
+
+    if isinstance(value, (list, tuple)):
+        return [array for item in value for array in _arrays(item)]
+    if isinstance(value, mx.array):
+        return [value]
+    return _arrays(list(vars(value).values())) if hasattr(value, "__dict__") else []
+
+
+def pending_nodes(value: Any) -> int:
+    import mlx.core as mx
+
+    mx.export_to_dot(graph := io.StringIO(), *_arrays(value))
+    return graph.getvalue().count("shape=rectangle")
+
+
+def most_pending(folder: str, steps: int, path: str) -> int:
+    """In any one layer's cache, or in the tokens that processors see, over the last steps."""
+    import mlx.core as mx
+
+    model, prompt, seen = load(folder), some_characters(9), list[Any]()
+
+    def ignore_tokens(tokens: Any, logits: Any) -> Any:
+        seen[:] = [tokens]
+        return logits
+
+    if path == "batch":
+        host = Host(model)
+        host.insert(prompt, steps + 9, logits_processors=[ignore_tokens])
+        step = host.step
+    else:
+        models, generation = [model] * (1 + (path == "draft")), import_module("mlx_lm.generate")
+        cache = [layer for each in models for layer in cache_module().make_prompt_cache(each)]
+        generate = generation.speculative_generate_step if models[1:] else generation.generate_step
+        options = {"prompt_cache": cache, "logits_processors": [ignore_tokens]}
+        step = generate(mx.array(prompt), *models, max_tokens=steps + 9, **options).__next__
+    counts = []
+    for number in range(steps):
+        step()
+        if number >= steps - 20:
+            held = host.live_cache() if path == "batch" else cache
+            counts += map(pending_nodes, (*held, seen))
+    return max(counts)
+
+
+def bytes_of_a_finished_row(folder: str) -> list[int]:
+    """What one row's cache says that it holds, and what goes when it is dropped."""
+    import mlx.core as mx
+
+    host = Host(load(folder))
+    uids = [host.insert(some_characters(300, row), 2) for row in range(8)]
+    host.finish()
+    cache = host.caches[uids[0]]
+    declared = sum(array.nbytes for array in _arrays(cache))
+    del host
+    sizes = []
+    for _ in range(2):
+        gc.collect()
+        mx.synchronize()
+        sizes.append(mx.get_active_memory())
+        cache.clear()
+    return [declared, sizes[0] - sizes[1]]

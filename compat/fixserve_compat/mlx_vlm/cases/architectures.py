@@ -1,0 +1,72 @@
+"""Families whose inputs or positions go wrong in a batch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.architectures.judging import scenes_hold
+from fixserve_compat.architectures.subject import Model
+from fixserve_compat.mlx_lm.architectures import VARIABLES
+from fixserve_compat.mlx_vlm import architectures
+from fixserve_compat.mlx_vlm.host import Host
+from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
+from fixserve_compat.workloads import matches_alone, require, words
+
+_ID = "mlx-vlm.own-prefill"
+_WITH_A_BATCH, _WITHOUT = ">=0.5", "<0.5"
+
+
+def _family(lab: Lab, name: str) -> Model:
+    return Model(name, architectures.tiny_family(lab, name))
+
+
+def deepstack_in_a_batch(lab: Lab) -> Evidence:
+    """Qwen3-VL, with prefill steps so short that they end inside images."""
+    flags = ("--prefill-step-size", 20)
+    return scenes_hold(architectures, lab, _family(lab, "qwen3_vl"), *flags, chats=False)
+
+
+def generate_at_once(folder: str, images: list[str]) -> list[Any]:
+    host, texts = Host(folder), ["Say.", "What is in this picture?"]
+    options = {"max_tokens": 8, "group_by_shape": False}
+    batch = host.vlm.batch_generate(host.model, host.processor, images, prompts=texts, **options)
+    alone = [
+        host.vlm.generate(host.model, host.processor, host.prompt(text, 1), [image], max_tokens=8)
+        for text, image in zip(texts, images, strict=True)
+    ]
+    return [[text.strip() for text in batch.texts], [result.text.strip() for result in alone]]
+
+
+def deepstack_in_batch_generate(lab: Lab) -> Evidence:
+    """The library embeds two prompts with their images in one call."""
+    images = [f"{tiny_gemma(lab)}/{name}" for name in ("wide.jpg", "square.png")]
+    outcome = lab.attempt(
+        generate_at_once, _family(lab, "qwen3_vl").path, images, variables=VARIABLES
+    )
+    yield matches_alone("each row gets its answer alone", outcome)
+
+
+def positions_from_the_cache_length(lab: Lab) -> Evidence:
+    """AFM 7 takes a row's position from the length of its batch's cache."""
+    model = Model("afm7", architectures.tiny_family(lab, "afm7"), sees_images=False)
+    return scenes_hold(architectures, lab, model, chats=False)
+
+
+def images_in_turn(lab: Lab) -> Evidence:
+    """A server that has no batch gets three image requests at once."""
+    images = ("square.png", "wide.jpg", "tall.png")
+    bodies = [question(lab, words(2 + 5 * n, n), image) for n, image in enumerate(images)]
+    with serve(lab) as server, ThreadPoolExecutor(len(bodies)) as pool:
+        alone = [require(ask(server, body)).text for body in bodies]
+        together = [reply.text for reply in pool.map(partial(ask, server), bodies)]
+    yield Check.equal("each gets its answer alone", together, alone)
+
+
+CASES = [
+    Case(_ID, deepstack_in_a_batch, versions=_WITH_A_BATCH),
+    Case(_ID, deepstack_in_batch_generate, versions=_WITH_A_BATCH),
+    Case(_ID, images_in_turn, versions=_WITHOUT),
+    Case("mlx-vlm.batch-probe", positions_from_the_cache_length, versions=_WITH_A_BATCH),
+    Case("mlx-vlm.batch-probe", images_in_turn, versions=_WITHOUT),
+]
