@@ -1,13 +1,18 @@
 """`fixserve compat`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+from fixserve_cli.architectures import check_architectures
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
 from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, print_table, printable, progress_bar
+from fixserve_compat.architectures.own_model import own_model
+from fixserve_compat.architectures.plan import newest_columns
+from fixserve_compat.architectures.subject import Model
 from fixserve_compat.matrix import run_matrix
 from fixserve_compat.plan import make_plan
 from fixserve_compat.render import as_html, as_markdown
@@ -19,6 +24,13 @@ from fixserve_compat.results import Report
 @click.option("--version", "versions", multiple=True, metavar="GLOB", help="Only these releases.")
 @click.option("--fix", "fixes", multiple=True, metavar="GLOB", help="Only these fixes.")
 @click.option("--latest", is_flag=True, help="Run on the newest release in the package index.")
+@click.option(
+    "--architectures",
+    is_flag=True,
+    help="Check tiny models of all architectures, or of those that match NAMES, against cold runs.",
+)
+@click.option("--model", metavar="PATH", help="Check your own model in the same way.")
+@click.argument("names", nargs=-1)
 @python_option
 @click.option("--binary", metavar="PATH", help="Run on this llama-server.")
 @click.option(
@@ -37,6 +49,9 @@ def compat(
     versions: tuple[str, ...],
     fixes: tuple[str, ...],
     latest: bool,
+    architectures: bool,
+    model: str | None,
+    names: tuple[str, ...],
     python: str | None,
     binary: str | None,
     jobs: int,
@@ -45,7 +60,20 @@ def compat(
     html: Path | None,
 ) -> None:
     """Prove each fix on real installs of each upstream release."""
+    if names and not architectures:
+        raise click.UsageError(f"Got the extra argument {names[0]!r}. Add --architectures.")
+    if (architectures or model is not None) and (fixes or html or (architectures and model)):
+        raise click.UsageError(
+            "--architectures and --model go without each other, --fix and --html."
+        )
     own = invocation.python(python) if python or invocation.python_option else None
+    choice: Sequence[str] | Model = names
+    binary = binary or invocation.binary
+    if model is not None:
+        choice, able = own_model(model)
+        if set(servers) - set(able):
+            raise click.UsageError(f"This model needs --server {' or '.join(able)}.")
+        servers = servers or (able if own or binary else able[:1])
     plan = make_plan(
         invocation.registry,
         servers=servers,
@@ -53,8 +81,12 @@ def compat(
         fixes=fixes,
         latest=latest,
         python=own,
-        binary=binary or invocation.binary,
+        binary=binary,
     )
+    if architectures or model is not None:
+        columns = plan.columns if versions else newest_columns(plan)
+        check_architectures(plan, columns, choice, jobs=jobs, as_json=as_json, markdown=markdown)
+        return
     with progress_bar(sum(len(column.cases) for column in plan.columns)) as progress:
         report = run_matrix(plan, jobs=jobs, progress=progress)
     if as_json:

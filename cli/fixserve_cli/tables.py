@@ -14,6 +14,7 @@ from rich.text import Text
 _STYLES = {
     "on": "green",
     "fixed": "green",
+    "right": "green",
     "untested": "yellow",
     "skipped": "red",
     "broken": "bold red",

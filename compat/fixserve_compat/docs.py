@@ -1,4 +1,7 @@
-"""Writes the generated parts of the docs: `python -m fixserve_compat.docs MATRIX.json`."""
+"""Writes the generated parts of the docs: `python -m fixserve_compat.docs REPORT.json...`.
+
+A report is what `fixserve compat --json` prints, with or without `--architectures`.
+"""
 
 import json
 import re
@@ -6,10 +9,12 @@ import sys
 from pathlib import Path
 
 from fixserve.registry import Registry
+from fixserve_compat.architectures import findings, tables
 from fixserve_compat.render import as_markdown, markdown_table, markdown_text
 from fixserve_compat.results import Cell, Report
 
 PAGE = Path("docs", "fixes.md")
+ARCHITECTURES = Path("docs", "architecture-results.md")
 
 
 def fix_list(registry: Registry) -> str:
@@ -25,19 +30,30 @@ def fix_list(registry: Registry) -> str:
     return markdown_table(("fix", "releases", "symptom", "remedy"), rows) + "\n"
 
 
+def _with(page: str, name: str, text: str) -> str:
+    before, _, after = re.split(f"<!-- /?generated: {name} -->\n", page)
+    return f"{before}<!-- generated: {name} -->\n{text}<!-- /generated: {name} -->\n{after}"
+
+
 def updated(page: str, registry: Registry, report: Report) -> str:
-    for name, text in (("fixes", fix_list(registry)), ("matrix", as_markdown(report))):
-        before, _, after = re.split(f"<!-- /?generated: {name} -->\n", page)
-        page = f"{before}<!-- generated: {name} -->\n{text}<!-- /generated: {name} -->\n{after}"
-    return page
+    return _with(_with(page, "fixes", fix_list(registry)), "matrix", as_markdown(report))
 
 
-def main(matrix: str) -> None:
-    saved = json.loads(Path(matrix).read_text(encoding="utf-8"))
-    cells = [Cell(**(cell | {"cases": []})) for cell in saved["cells"]]
-    report = Report(saved["fixserve"], saved["platform"], cells, saved["notes"])
-    page = updated(PAGE.read_text(encoding="utf-8"), Registry.installed(), report)
-    PAGE.write_text(page, encoding="utf-8")
+def main(*reports: str) -> None:
+    surveys = []
+    for saved in (json.loads(Path(name).read_text(encoding="utf-8")) for name in reports):
+        if "surveys" in saved:
+            surveys += findings.from_json(saved)
+            continue
+        cells = [Cell(**(cell | {"cases": []})) for cell in saved["cells"]]
+        report = Report(saved["fixserve"], saved["platform"], cells, saved["notes"])
+        page = updated(PAGE.read_text(encoding="utf-8"), Registry.installed(), report)
+        PAGE.write_text(page, encoding="utf-8")
+    if surveys:
+        page = _with(
+            ARCHITECTURES.read_text(encoding="utf-8"), "results", tables.as_markdown(surveys)
+        )
+        ARCHITECTURES.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -87,11 +87,13 @@ class Lab:
         ready: str | None = "/health",
         gateway: bool = False,
         fresh: bool = False,
+        seconds: float = 90,
     ) -> Iterator[LiveServer]:
         """Start the real server with its own flags, plus `--port`.
 
         `prepare` is a module-level function and its arguments, run in that process first.
         With `gateway`, a patched lab starts it by the launch command, as it does a native server.
+        `seconds` is how long its start, or a reply, may take.
         With `fresh`, either lab starts it by its command, and not as a fork with imports made.
         """
         for remaining in reversed(range(_PORT_TRIES)):
@@ -102,7 +104,7 @@ class Lab:
             else:
                 launch = [*self.environment.server.launch, *flags]
                 process, _ = self._start(prepare, launch, variables or {})
-            server = LiveServer(port, process)
+            server = LiveServer(port, process, seconds)
             try:
                 server.wait_until_ready(ready)
                 break

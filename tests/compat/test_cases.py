@@ -9,15 +9,19 @@ from fixserve_compat.plan import make_plan
 
 RELEASES = [*LLAMA_SERVER_RELEASES, *MLX_LM_RELEASES, *MLX_VLM_RELEASES, *LLAMA_CPP_RELEASES]
 PLAN = make_plan(Registry.installed(), versions=RELEASES)
-# Two reported faults show only on releases in between.
-BETWEEN = make_plan(Registry.installed(), versions=["0.31.3"], fixes=["sequence-settings"])
+# Some reported faults show only on releases in between.
+BETWEEN = make_plan(
+    Registry.installed(), versions=["0.31.3"], fixes=["sequence-settings", "gemma3n-batches"]
+)
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
     "0.4.3": ["mixed-batches", "padded-prompts", "query-positions", "cache-sizes", "bad-images"],
+    "0.8.6": ["deepstack-in-a-batch", "replies-without-a-seed", "adapter-under-every-name"],
     "9222": [
         *("full-cache", "full-cache-with-a-draft", "lone-byte", "hybrid-chat", "large-bound"),
         *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
+        *("stored-prompt-of-another-adapter", "slot-of-another-adapter"),
     ],
     "0.3.16": ["hybrid-chat", "grammar-that-does-not-parse", "json-schema-format", "second-stream"],
     "0.3.38": [
@@ -32,8 +36,9 @@ MUST_SHOW = {
         *("host-without-all-tokens", "huge-id", "id-past-the-vocabulary", "nan-logits"),
         *("row-shorter-than-its-offset", "one-request-raises"),
         *("hybrid-chat-on-the-batch-path", "hybrid-chat-on-the-single-path"),
+        *("gemma4-with-a-draft", "gemma4-with-kv-bits", "long-reply", "row-of-a-finished-batch"),
     ],
-    "0.31.3": ["processor-joins-a-prefill", "processor-joins-after-a-finish"],
+    "0.31.3": ["processor-joins-a-prefill", "processor-joins-after-a-finish", "gemma3n-in-a-batch"],
     "0.30.7": [
         *("penalties-on-the-batch-path", "numpy-integers", "chat-past-the-window"),
         *("wrapped-over-long-and-empty-rows", "row-shorter-than-its-offset"),

@@ -1,8 +1,7 @@
 """Plays the scenes bare and patched, and compares each reply with a cold, unpatched run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import cast
 
@@ -11,6 +10,7 @@ from fixserve_compat.architectures.judging import Judge, notes_of
 from fixserve_compat.architectures.scenes import Exchange, play
 from fixserve_compat.architectures.subject import Model, Recipe, Subject
 from fixserve_compat.lab import CallError, Lab
+from fixserve_compat.live import Reply
 from fixserve_compat.testbed import Testbed
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp", "llama-server")
@@ -19,16 +19,6 @@ _CANNOT_RUN = (CallError, RuntimeError, TimeoutError)
 
 def subject_of(server: str) -> Subject:
     return cast(Subject, import_module(f"fixserve_compat.{server.replace('-', '_')}.architectures"))
-
-
-def recipes_of(testbed: Testbed, patterns: Sequence[str] = ()) -> dict[str, Recipe]:
-    with testbed.unpatched() as lab:
-        recipes = subject_of(testbed.environment.server.name).recipes(lab)
-    return {
-        name: recipe
-        for name, recipe in recipes.items()
-        if any(fnmatchcase(name, pattern) for pattern in patterns or ["*"])
-    }
 
 
 def survey(
@@ -72,5 +62,11 @@ def check_model(testbed: Testbed, model: Model) -> Finding:
 
 
 def _played(subject: Subject, lab: Lab, model: Model) -> tuple[list[Exchange], list[str]]:
-    with lab, subject.serve(lab, model) as client:
-        return play(client), notes_of(client.server) if lab.patched else []
+    try:
+        with lab, subject.serve(lab, model) as client:
+            return play(client), notes_of(client.server) if lab.patched else []
+    except RuntimeError as error:
+        if not lab.patched:
+            raise
+        # It did start bare, so this is a fault and no reason to leave the model out.
+        return [Exchange("start", [], Reply(broken=str(error)[-300:]))], []

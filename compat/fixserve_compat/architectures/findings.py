@@ -104,7 +104,7 @@ def from_json(saved: dict[str, Any]) -> list[Survey]:
         return Outcome([Scene(**scene) for scene in fields["scenes"]], fields["notes"])
 
     def finding(fields: dict[str, Any]) -> Finding:
-        sides = {side: outcome(fields[side]) for side in ("bare", "patched")}
+        sides: dict[str, Any] = {side: outcome(fields[side]) for side in ("bare", "patched")}
         return Finding(**(fields | sides))
 
     return [

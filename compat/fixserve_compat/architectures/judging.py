@@ -18,7 +18,7 @@ class Judge:
     """Makes one cold run of each chat in `exchanges`."""
 
     def __init__(self, subject: Subject, lab: Lab, model: Model, exchanges: list[Exchange]) -> None:
-        chats = {json.dumps(each.messages): each.messages for each in exchanges}
+        chats = {json.dumps(each.messages): each.messages for each in exchanges if each.messages}
         cold = subject.cold_runs(lab, model, list(chats.values()))
         self._subject = subject
         self._answers = dict(zip(chats, cold.answers, strict=True))

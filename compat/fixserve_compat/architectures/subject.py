@@ -25,6 +25,11 @@ class Model:
     is_own: bool = False
     sees_images: bool = True
 
+    @property
+    def seconds(self) -> float:
+        """How long its server may take to start, or to reply. A user's model may be huge."""
+        return 1800 if self.is_own else 300
+
 
 @dataclass(frozen=True)
 class ColdRuns:

@@ -6,7 +6,16 @@ from typing import Any
 
 from fixserve.registry import Registry
 from fixserve_compat import environments
-from fixserve_compat.bench import checkpoints, gateway, launch, scenes, startup, throughput, vision
+from fixserve_compat.bench import (
+    checkpoints,
+    cold_batch,
+    gateway,
+    launch,
+    scenes,
+    startup,
+    throughput,
+    vision,
+)
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.plan import upstreams_of
 from fixserve_compat.soak.subjects import SUBJECTS
@@ -30,6 +39,8 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
     for model, clients in throughput.WORKLOADS:
         run = partial(on, "mlx-lm", throughput.measure, model, clients)
         suite[f"throughput-{model}-{clients}"] = run
+    for shape in cold_batch.SHAPES:
+        suite[f"cold-batch-{shape}"] = partial(on, "mlx-lm", cold_batch.measure, shape)
     suite["throughput-llama-cpp"] = partial(on, "llama-cpp", gateway.llama_cpp_throughput)
     for name in vision.WORKLOADS:
         suite[f"vision-{name}"] = partial(on, "mlx-vlm", vision.measure, name)

@@ -54,7 +54,7 @@ def _options(model: Model) -> dict[str, Any]:
 def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
     options = [word for name, value in _options(model).items() for word in (f"--{name}", value)]
     where = ("--host", "127.0.0.1", "--model", model.path)
-    with lab.serve(*where, *options, *flags, ready="/docs") as server:
+    with lab.serve(*where, *options, *flags, ready="/docs", seconds=model.seconds) as server:
         yield Client(server, body, scale=model.scale)
 
 

@@ -21,7 +21,7 @@ _SLOTS = 4
 def serve(lab: Lab, model: Model, *flags: object, slots: int = _SLOTS) -> Iterator[Client]:
     sizes = ("-c", slots * context_of(model), "-np", slots, "-kvu")
     exact = () if model.is_own else USUAL_FLAGS
-    with lab.serve("-m", model.path, *sizes, *exact, *flags) as server:
+    with lab.serve("-m", model.path, *sizes, *exact, *flags, seconds=model.seconds) as server:
         # Its choices fill every slot.
         doorstop = {"n": slots, "max_tokens": 500, "ignore_eos": True}
         yield Client(server, body, doorstop=doorstop, scale=model.scale)

@@ -1,5 +1,6 @@
 """mlx-lm, for the check of architectures: a tiny model for each config in its own tests."""
 
+import inspect
 import json
 import sys
 import tempfile
@@ -21,10 +22,8 @@ from fixserve_compat.mlx_lm.zoo import cold_runs as library
 # On the CPU, MLX runs a C++ compiler for each function that it compiles.
 VARIABLES = {"MLX_DISABLE_COMPILE": "1"} if sys.platform == "linux" else {}
 # These are also checked as they are published: in bfloat16, at 4 bits.
-_ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "qwen3_moe")
-ZOO_SOURCE = "".join(
-    Path(module.__file__).read_text() for module in (characters, random_models, shrinking)
-)
+_ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "afm7")
+ZOO_SOURCE = "".join(inspect.getsource(module) for module in (characters, random_models, shrinking))
 
 
 def recipes(lab: Lab) -> dict[str, Recipe]:
@@ -86,7 +85,8 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
         settings = {"temperature": 0, "logprobs": True, "top_logprobs": ASKED}
         return {"messages": text_only(messages), **settings}
 
-    with lab.serve("--model", model.path, *flags, variables=VARIABLES) as server:
+    options: dict[str, Any] = {"variables": VARIABLES, "seconds": model.seconds}
+    with lab.serve("--model", model.path, *flags, **options) as server:
         doorstop = {"max_tokens": 3000, **PATHS["single"]}
         yield Client(server, body, PATHS, doorstop, scale=model.scale)
 

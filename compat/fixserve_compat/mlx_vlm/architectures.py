@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fixserve.selection import covers
 from fixserve_compat import Lab, Reply
 from fixserve_compat.architectures.answers import ASKED, Step, steps_by_text
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
@@ -61,6 +60,8 @@ def _as_seen(model: Model, messages: Messages) -> Messages:
 
 @contextmanager
 def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
+    from fixserve.selection import covers
+
     if covers("<0.6", lab.environment.version):
         raise RuntimeError("this release's server gives no log-probabilities")
     urls = [serving.data_url(Path(file).read_bytes()) for file in _image_files(lab)]
@@ -75,7 +76,8 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
         settings = {"temperature": 0, "logprobs": True, "top_logprobs": ASKED}
         return {"model": model.path, "messages": parts, "enable_thinking": False, **settings}
 
-    options = {"prepare": (library.gather_requests, _GATHER_SECONDS), "variables": VARIABLES}
+    options: dict[str, Any] = {"variables": VARIABLES, "seconds": model.seconds}
+    options["prepare"] = (library.gather_requests, _GATHER_SECONDS)
     with serving.serve(lab, "--top-logprobs-k", ASKED, *flags, model=model.path, **options) as live:
         yield Client(live, body, scale=model.scale)
 

@@ -8,19 +8,15 @@ from fixserve_compat.mlx_lm.zoo.cold_runs import rounding_of, step_of
 
 
 def _chat(messages: list[Any]) -> list[Any]:
-    """As the server hands it to the library."""
-    return [
-        {
-            "role": message["role"],
-            "content": [
-                *({"type": "image"} for _ in message["images"]),
-                {"type": "text", "text": message["content"]},
-            ]
-            if message.get("images")
-            else message["content"],
-        }
-        for message in messages
-    ]
+    """As the server hands it to the library. Older ones move all images to the last question."""
+    in_place = hasattr(import_module("mlx_vlm.prompt_utils"), "normalize_image_content")
+
+    def content(message: dict[str, Any]) -> Any:
+        images = [{"type": "image"} for _ in message.get("images", ()) if in_place]
+        text = message["content"]
+        return [*images, {"type": "text", "text": text}] if images else text
+
+    return [{"role": message["role"], "content": content(message)} for message in messages]
 
 
 def cold_runs(

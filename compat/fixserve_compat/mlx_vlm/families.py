@@ -140,17 +140,13 @@ VISION = {
         },
     ),
 }
-# A text model that cannot be batched.
-_AFM = {
-    "hidden_dim": 64,
-    "num_layers": 4,
-    "num_kv_reuse_layers": 2,
-    "num_heads": 2,
-    "num_kv_heads": 2,
+# A text model that cannot be batched here.
+_BAILING = {
+    **{"model_type": "bailing_moe_linear", **_TEXT, **_EXPERTS, "num_key_value_heads": 2},
+    **{"norm_topk_prob": True, "num_shared_experts": 1, "first_k_dense_replace": 0},
+    **{"layer_group_size": 2, "group_norm_size": 1},
 }
-FAMILIES = VISION | {
-    "afm7": Family({"model_type": "afm7", "vocab_size": VOCABULARY, **_AFM}, {}, "", {}, {}, {})
-}
+FAMILIES = VISION | {"bailing_moe_linear": Family(_BAILING, {}, "", {}, {}, {})}
 
 
 def _template(image: str) -> str:

@@ -106,6 +106,11 @@ class Host:
             if response.finish_reason:
                 self.endings[response.uid] = response.finish_reason
 
+    def live_cache(self) -> list[Any]:
+        if self.staged:
+            return list(self.generator._generation_batch.prompt_cache)
+        return list(self.generator.active_batch.cache)
+
     def finish(self) -> None:
         for _ in range(1000):
             if self.endings.keys() == self.output.keys():

@@ -2,6 +2,7 @@
 
 from fixserve import Server
 from fixserve_patches.mlx_lm import (
+    adapter_cache,
     additive_penalties,
     batch_probe,
     cache_merge_guard,
@@ -65,6 +66,7 @@ FIXES = (
     xtc_tokens.FIX,
     fresh_randomness.FIX,
     default_adapter.FIX,
+    adapter_cache.FIX,
     model_swap.FIX,
     batch_probe.FIX,
     graceful_decode.FIX,

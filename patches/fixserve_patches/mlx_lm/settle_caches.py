@@ -1,7 +1,5 @@
 """No lazy graph grows with the reply, and a finished row does not keep its batch alive."""
 
-from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 from fixserve import Fix, Wrap
@@ -16,7 +14,7 @@ from fixserve_patches.mlx_lm.upstream import (
     on_extract,
     on_single_path,
 )
-from fixserve_patches.mlx_shared.cache_arrays import Settler, arrays_in, settler_of, unpin
+from fixserve_patches.mlx_shared.cache_arrays import arrays_in, settle_steps, settler_of, unpin
 
 ID = "mlx-lm.settle-caches"
 
@@ -32,22 +30,6 @@ def _one_stage_next(wrapped: Wrapped, generator: Any, /) -> Any:
     if (batch := generator.active_batch) is not None:
         settler_of(generator).step(batch.cache, batch.tokens)
     return responses
-
-
-def _generate(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    if processors := kwargs.get("logits_processors"):
-        kwargs["logits_processors"] = [*processors, Settler().process]
-    settler = Settler()
-    with closing(wrapped(*args, **kwargs)) as steps:
-        for step in steps:
-            # Where the caller passed no cache, upstream has made one.
-            settler.step(kwargs.get("prompt_cache") or _own_caches(steps))
-            yield step
-
-
-def _own_caches(steps: Any) -> list[Any]:
-    names = getattr(getattr(steps, "gi_frame", None), "f_locals", {})
-    return [names.get(name) for name in ("prompt_cache", "model_cache", "draft_cache")]
 
 
 def _extract_states(wrapped: Wrapped, _: Any, /, idx: int) -> Any:
@@ -74,7 +56,7 @@ FIX = Fix(
     wraps=(
         Wrap(f"{GENERATE}:GenerationBatch._step", _staged_step, versions=STAGED),
         Wrap(f"{GENERATE}:BatchGenerator._next", _one_stage_next, versions=ONE_STAGE),
-        *on_single_path(_generate),
+        *on_single_path(settle_steps),
         Wrap(f"{CACHE}:ArraysCache.extract", _extract_states, parameters=("idx",)),
         *on_extract(_extract_cache),
     ),

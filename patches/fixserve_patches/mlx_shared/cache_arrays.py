@@ -1,7 +1,10 @@
 """Finds the arrays in a cache of any class, so that none stays pending or pins a larger one."""
 
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
+from fixserve_patches.lazy import Wrapped
 from fixserve_patches.mlx_shared.core import mx
 
 # A step leaves at most about ten pending nodes in a cache.
@@ -55,3 +58,20 @@ def settler_of(owner: Any) -> Settler:
         owner.fixserve_settler = Settler()
     settler: Settler = owner.fixserve_settler
     return settler
+
+
+def settle_steps(wrapped: Wrapped, _: None, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Wraps a generator of one sequence's tokens."""
+    if processors := kwargs.get("logits_processors"):
+        kwargs["logits_processors"] = [*processors, Settler().process]
+    settler = Settler()
+    with closing(wrapped(*args, **kwargs)) as steps:
+        for step in steps:
+            # Where the caller passed no cache, upstream has made one.
+            settler.step(kwargs.get("prompt_cache") or _own_caches(steps))
+            yield step
+
+
+def _own_caches(steps: Any) -> list[Any]:
+    names = getattr(getattr(steps, "gi_frame", None), "f_locals", {})
+    return [names.get(name) for name in ("prompt_cache", "model_cache", "draft_cache")]

@@ -16,6 +16,7 @@ from fixserve_patches.mlx_vlm import (
     own_prefill,
     request_checks,
     sequence_settings,
+    settle_caches,
     shared_batch,
     stop_sequences,
     stop_strings,
@@ -41,6 +42,7 @@ SERVER = Server(
 # Later fixes wrap earlier ones. So a bad id is caught before it is matched against a stop, and
 # graceful-decode adds its processor to the list that carries the request's sampler.
 FIXES = (
+    settle_caches.FIX,
     cache_sizes.FIX,
     cache_merge_guard.FIX,
     gemma4_rows.FIX,

@@ -1,6 +1,6 @@
 """A prompt is prefilled beside others only where upstream can join their inputs rightly."""
 
-from itertools import accumulate, pairwise, takewhile
+from itertools import takewhile
 from typing import Any
 
 from fixserve import Fix, Wrap
@@ -23,7 +23,7 @@ class _Deepstack(list[Any]):
 
 def _is_compact(inputs: dict[str, Any]) -> bool:
     """Whether it has features as [layers, image tokens, width]."""
-    features, places = inputs.get(_FEATURES), inputs.get(_PLACES)
+    features, places = inputs.get(_FEATURES, ()), inputs.get(_PLACES)
     if places is None or type(features) not in (list, mx.array):
         return False
     is_dense = isinstance(features, mx.array) and features.shape[:2] == places.shape
@@ -57,16 +57,6 @@ def _insert(
 ) -> Any:
     inputs = prompt_kwargs and list(map(_packed, prompt_kwargs))
     return wrapped(prompts, max_tokens, inputs, *args, **kwargs)
-
-
-def _split_rows(wrapped: Wrapped, _: None, /, prompt_kwargs: Any, batch_size: int) -> Any:
-    """`batch_generate` embeds all its prompts at once."""
-    rows = wrapped(prompt_kwargs, batch_size)
-    if len(rows) > 1 and _is_compact(prompt_kwargs or {}):
-        ends = accumulate(prompt_kwargs[_PLACES].sum(axis=1).tolist(), initial=0)
-        for row, (first, last) in zip(rows, pairwise(ends), strict=True):
-            row[_FEATURES] = [layer[first:last] for layer in prompt_kwargs[_FEATURES]]
-    return rows
 
 
 def _inputs_for_step(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,11 +115,6 @@ FIX = Fix(
             f"{GENERATE}:BatchGenerator.insert",
             _insert,
             parameters=("prompts", "max_tokens", "prompt_kwargs"),
-        ),
-        Wrap(
-            f"{GENERATE}:_split_prompt_kwargs_per_row",
-            _split_rows,
-            parameters=("prompt_kwargs", "batch_size"),
         ),
         Wrap(f"{GENERATE}:BatchGenerator.next", _admit),
         Wrap(f"{GENERATE}:BatchGenerator.prefill_step", _admit, versions=">=0.8"),

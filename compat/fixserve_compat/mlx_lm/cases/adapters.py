@@ -1,6 +1,7 @@
 """Answers that depend on the wrong thing: the model's name, or an earlier request's seed."""
 
 import json
+import shutil
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -9,7 +10,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.inside.driver import alone
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import ONLY_WORDS, unseeded_replies_differ, words
+from fixserve_compat.workloads import ONLY_WORDS, require, unseeded_replies_differ, words
 
 _PROMPT = words(12)
 _LORA = {"rank": 4, "scale": 20.0, "dropout": 0.0, "keys": ["self_attn.v_proj"]}
@@ -51,6 +52,19 @@ def adapter_under_every_name(lab: Lab) -> Evidence:
         yield Check("another model does not get it", reply.ok, str(reply))
 
 
+def adapter_with_new_weights(lab: Lab) -> Evidence:
+    """While the base model is in use, the adapter's file is replaced."""
+    folder = tiny_model(lab, "dense")
+    _, other, _ = lab.unpatched_call(write_adapters, folder, ["own", "other"])
+    with serve(lab) as server:
+        ask = partial(server.complete, _PROMPT, model=folder, max_tokens=6, logprobs=True)
+        require(ask(adapters="own"))
+        require(ask())
+        weights = "adapters.safetensors"
+        shutil.copyfile(lab.directory / "other" / weights, lab.directory / "own" / weights)
+        yield Check.equal("it gives the new weights' answer", ask(adapters="own").tokens, other)
+
+
 def replies_without_a_seed(lab: Lab) -> Evidence:
     """Alone, together, and after a request with a seed."""
     with serve(lab) as server:
@@ -59,6 +73,7 @@ def replies_without_a_seed(lab: Lab) -> Evidence:
 
 
 CASES = [
+    Case("mlx-lm.adapter-cache", adapter_with_new_weights),
     Case("mlx-lm.default-adapter", adapter_under_every_name),
     Case("mlx-lm.fresh-randomness", replies_without_a_seed),
 ]

@@ -1,13 +1,22 @@
 """Architectures whose answer changes in a batch, after a trim, with a draft or with --kv-bits."""
 
+import json
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.architectures.judging import scenes_hold
 from fixserve_compat.mlx_lm import architectures
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
-from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, new_store, prefilled
+from fixserve_compat.mlx_lm.inside.driver import (
+    Host,
+    alone,
+    cache_module,
+    load,
+    new_store,
+    prefilled,
+)
 from fixserve_compat.mlx_lm.inside.driver import some_characters as characters
 from fixserve_compat.workloads import matches_alone
 
@@ -19,7 +28,7 @@ def _attempt(lab: Lab, function: Any, architecture: str) -> Any:
 
 
 def start_together(folder: str) -> list[Any]:
-    model, prompts = load(folder), [characters(count, count) for count in (40, 5, 23, 24)]
+    model, prompts = load(folder), [characters(count, count) for count in (40, 2, 23, 24)]
     host = Host(model)
     uids = [host.insert(prompt, 8) for prompt in prompts]
     host.finish()
@@ -27,8 +36,10 @@ def start_together(folder: str) -> list[Any]:
 
 
 def recurrent_prompts_of_unequal_length(lab: Lab) -> Evidence:
-    """Four prompts start together on Jamba, whose state takes no notice of padding."""
-    yield matches_alone("each gets its answer alone", _attempt(lab, start_together, "jamba"))
+    """Four prompts start together, on models whose state takes no notice of padding."""
+    for name in ("jamba", "baichuan_m1"):
+        outcome = _attempt(lab, start_together, name)
+        yield matches_alone(f"{name}: each gets its answer alone", outcome)
 
 
 def gemma3n_in_a_batch(lab: Lab) -> Evidence:
@@ -40,9 +51,13 @@ def trim_each_way(folder: str) -> list[float]:
     """For each place to leave a stored prompt, how far the logits then are from a cold run's."""
     import mlx.core as mx
 
-    model, tokens, store = load(folder), characters(260), new_store()
-    stored = prefilled(model, tokens[:253])
-    model(mx.array([tokens[253:]]), cache=stored)
+    # Before 0.32, a chunk must be longer than the 256 rows by which a cache grows.
+    text = json.loads(Path(folder, "config.json").read_text())["text_config"]
+    longer = {"text_config": text | {"attention_chunk_size": 384}}
+    model = import_module("mlx_lm.utils").load_model(Path(folder), model_config=longer)[0]
+    tokens, store = characters(520), new_store()
+    stored = prefilled(model, tokens[:512])
+    model(mx.array([tokens[512:]]), cache=stored)
     store.insert_cache("model", tokens, stored)
 
     def gap(prompt: list[int]) -> float:
@@ -51,11 +66,11 @@ def trim_each_way(folder: str) -> list[float]:
         warm = model(mx.array([rest]), cache=cache)[0, -1]
         return float(mx.abs(warm - cold).max().item())
 
-    return [gap([*tokens[:kept], 3]) for kept in range(240, 260)]
+    return [gap([*tokens[:kept], 3]) for kept in (100, 200, 382, 384, 500, 519)]
 
 
 def edit_inside_a_chunk(lab: Lab) -> Evidence:
-    """Llama 4 keeps one chunk's worth of rows, and a prompt leaves it at each of 20 places."""
+    """Llama 4 keeps one chunk's worth of rows, and a prompt leaves it at six places."""
     gaps = _attempt(lab, trim_each_way, "llama4")
     holds = not isinstance(gaps, str) and max(gaps) < 1e-3
     yield Check("each gets the cold logits", holds, str(gaps)[:300])
@@ -66,27 +81,36 @@ def positions_from_the_cache_length(lab: Lab) -> Evidence:
     return scenes_hold(architectures, lab, tiny_architecture(lab, "afm7"), chats=False)
 
 
-def _with_a_draft(lab: Lab, architecture: str) -> Evidence:
-    draft = ("--draft-model", tiny_architecture(lab, "llama").path)
-    model = tiny_architecture(lab, architecture)
-    return scenes_hold(architectures, lab, model, *draft, batches=False)
+def draft_for_itself(folder: str) -> list[Any]:
+    import mlx.core as mx
+
+    model, prompt = load(folder), characters(20)
+    cache = [layer for _ in range(2) for layer in cache_module().make_prompt_cache(model)]
+    generate = import_module("mlx_lm.generate").speculative_generate_step
+    steps = list(generate(mx.array(prompt), model, model, max_tokens=9, prompt_cache=cache))
+    # Of every three tokens, two are drafts.
+    right = zip(alone(model, prompt, 9), [True, True, False] * 3, strict=True)
+    return [[(token, drafted) for token, _, drafted in steps], list(right)]
 
 
-def gemma3n_with_a_draft(lab: Lab) -> Evidence:
+def gemma3n_as_its_own_draft(lab: Lab) -> Evidence:
     """Its last layers read the rows of earlier ones, and have no cache."""
-    return _with_a_draft(lab, "gemma3n")
+    outcome = _attempt(lab, draft_for_itself, "gemma3n")
+    yield matches_alone("it says what it says alone, and accepts every draft", outcome)
 
 
 def gemma4_with_a_draft(lab: Lab) -> Evidence:
-    """The same in Gemma 4."""
-    return _with_a_draft(lab, "gemma4_text")
+    """The server, on Gemma 4 with such layers."""
+    draft = ("--draft-model", tiny_architecture(lab, "llama").path)
+    model = tiny_architecture(lab, "gemma4_text")
+    return scenes_hold(architectures, lab, model, *draft, batches=False)
 
 
 def generate_quantised(folder: str) -> list[Any]:
     import mlx.core as mx
 
     model, prompt = load(folder), characters(40)
-    cache = import_module("mlx_lm.models.cache").make_prompt_cache(model)
+    cache = cache_module().make_prompt_cache(model)
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prompt_cache": cache}
     generate = import_module("mlx_lm.generate").generate_step
     exact, rounded = (
@@ -114,7 +138,7 @@ CASES = [
     Case("mlx-lm.gemma3n-batches", gemma3n_in_a_batch),
     Case("mlx-lm.safe-trim", edit_inside_a_chunk),
     Case("mlx-lm.batch-probe", positions_from_the_cache_length),
-    Case("mlx-lm.draft-cache-split", gemma3n_with_a_draft, versions="<0.31.2"),
+    Case("mlx-lm.draft-cache-split", gemma3n_as_its_own_draft),
     Case("mlx-lm.draft-cache-split", gemma4_with_a_draft, versions=_WITH_GEMMA_4),
     Case("mlx-lm.kv-bits-layers", quantised_beside_a_window),
     Case("mlx-lm.kv-bits-layers", gemma4_with_kv_bits, versions=">=0.32"),

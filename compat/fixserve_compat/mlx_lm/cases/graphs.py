@@ -4,7 +4,6 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
 from fixserve_compat.mlx_lm.inside import graphs
 
-MOST_PENDING = 300
 _STEPS = 400
 
 
@@ -13,7 +12,9 @@ def long_reply(lab: Lab) -> Evidence:
     folder = tiny_architecture(lab, "jamba").path
     for path in ("batch", "single"):
         count = lab.call(graphs.most_pending, folder, _STEPS, path, variables=VARIABLES)
-        yield Check(f"{path}: few nodes are pending", count <= MOST_PENDING, f"{count} nodes")
+        yield Check(
+            f"{path}: few nodes are pending", count <= graphs.MOST_PENDING, f"{count} nodes"
+        )
 
 
 def row_of_a_finished_batch(lab: Lab) -> Evidence:

@@ -7,6 +7,8 @@ from typing import Any
 
 from fixserve_compat.mlx_lm.inside.driver import Host, cache_module, load, some_characters
 
+MOST_PENDING = 300
+
 
 def _arrays(value: Any) -> list[Any]:
     import mlx.core as mx
@@ -45,7 +47,7 @@ def most_pending(folder: str, steps: int, path: str) -> int:
         generate = generation.speculative_generate_step if models[1:] else generation.generate_step
         options = {"prompt_cache": cache, "logits_processors": [ignore_tokens]}
         step = generate(mx.array(prompt), *models, max_tokens=steps + 9, **options).__next__
-    counts = []
+    counts: list[int] = []
     for number in range(steps):
         step()
         if number >= steps - 20:

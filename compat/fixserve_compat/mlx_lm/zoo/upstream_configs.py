@@ -36,7 +36,8 @@ def collect(tests_folder: str) -> dict[str, list[Config]]:
 def _architectures() -> Iterator[tuple[str, Any]]:
     package = import_module("mlx_lm.models")
     for entry in pkgutil.iter_modules(package.__path__):
-        with suppress(ImportError, SystemExit):  # one needs a package of its own, and exits
+        # Some need Metal to be imported, and one exits for want of a package.
+        with suppress(ImportError, RuntimeError, SystemExit):
             module = import_module(f"{package.__name__}.{entry.name}")
             model = getattr(module, "Model", None)
             if hasattr(module, "ModelArgs") and getattr(model, "__module__", "") == module.__name__:

@@ -1,6 +1,7 @@
 """Families whose inputs or positions go wrong in a batch."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,9 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.architectures.judging import scenes_hold
 from fixserve_compat.architectures.subject import Model
 from fixserve_compat.mlx_lm.architectures import VARIABLES
+from fixserve_compat.mlx_lm.inside.graphs import MOST_PENDING, pending_nodes
 from fixserve_compat.mlx_vlm import architectures
-from fixserve_compat.mlx_vlm.host import Host
+from fixserve_compat.mlx_vlm.host import Host, generation
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
 from fixserve_compat.workloads import matches_alone, require, words
 
@@ -39,7 +41,7 @@ def generate_at_once(folder: str, images: list[str]) -> list[Any]:
 
 
 def deepstack_in_batch_generate(lab: Lab) -> Evidence:
-    """The library embeds two prompts with their images in one call."""
+    """The library embeds two prompts with their images in one call, and has to keep them so."""
     images = [f"{tiny_gemma(lab)}/{name}" for name in ("wide.jpg", "square.png")]
     outcome = lab.attempt(
         generate_at_once, _family(lab, "qwen3_vl").path, images, variables=VARIABLES
@@ -47,9 +49,9 @@ def deepstack_in_batch_generate(lab: Lab) -> Evidence:
     yield matches_alone("each row gets its answer alone", outcome)
 
 
-def positions_from_the_cache_length(lab: Lab) -> Evidence:
-    """AFM 7 takes a row's position from the length of its batch's cache."""
-    model = Model("afm7", architectures.tiny_family(lab, "afm7"), sees_images=False)
+def positions_in_a_batch(lab: Lab) -> Evidence:
+    """Ring's linear attention gives a row of a batch another's position."""
+    model = replace(_family(lab, "bailing_moe_linear"), sees_images=False)
     return scenes_hold(architectures, lab, model, chats=False)
 
 
@@ -63,10 +65,38 @@ def images_in_turn(lab: Lab) -> Evidence:
     yield Check.equal("each gets its answer alone", together, alone)
 
 
+def most_pending(folder: str, steps: int) -> list[int]:
+    """In a layer's cache or the processors' tokens: on the single path, and in a batch."""
+    import mlx.core as mx
+
+    host, seen = Host(folder), list[Any]()
+
+    def ignore_tokens(tokens: Any, logits: Any) -> Any:
+        seen[:] = [tokens]
+        return logits
+
+    cache = host.model.language_model.make_cache()
+    options = {"prompt_cache": cache, "logits_processors": [ignore_tokens], "max_tokens": steps + 9}
+    single = generation().generate_step(mx.array([[5, 6, 7]]), host.model, None, None, **options)
+    host.start()
+    host.insert([("One", []), ("Two", [])], [steps + 9] * 2)
+    for _ in range(steps):
+        next(single)
+        host.step()
+    return [max(map(pending_nodes, held)) for held in ([*cache, seen], host.live_cache())]
+
+
+def long_reply(lab: Lab) -> Evidence:
+    """400 steps. On Metal, each pending node holds one of 499,000 buffers."""
+    counts = lab.call(most_pending, tiny_gemma(lab), 400, variables=VARIABLES)
+    yield Check("few nodes are pending", max(counts) <= MOST_PENDING, f"{counts} nodes")
+
+
 CASES = [
+    Case("mlx-vlm.settle-caches", long_reply),
     Case(_ID, deepstack_in_a_batch, versions=_WITH_A_BATCH),
-    Case(_ID, deepstack_in_batch_generate, versions=_WITH_A_BATCH),
+    Case("mlx-vlm.batch-padding", deepstack_in_batch_generate, versions=_WITH_A_BATCH),
     Case(_ID, images_in_turn, versions=_WITHOUT),
-    Case("mlx-vlm.batch-probe", positions_from_the_cache_length, versions=_WITH_A_BATCH),
+    Case("mlx-vlm.batch-probe", positions_in_a_batch, versions=_WITH_A_BATCH),
     Case("mlx-vlm.batch-probe", images_in_turn, versions=_WITHOUT),
 ]

@@ -1,0 +1,59 @@
+"""The time for eight cold prompts that reach a hybrid model together."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fixserve_compat import LiveServer, chats
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.mlx_lm.serving import serve
+from fixserve_compat.testbed import Testbed
+from fixserve_compat.workloads import require, words
+
+_CLIENTS = 8
+_DOORSTOP_TOKENS = 20
+# For each client, the words of its four messages.
+SHAPES: dict[str, Callable[[int], tuple[int, ...]]] = {
+    # The bare server pads nothing here, while the turns end in other places in each.
+    "equal": lambda n: (200, 20 + 13 * n, 150 - 7 * n, 150 - 6 * n),
+    "unequal": lambda n: (100 + 30 * n, 20 + 13 * n, 90, 40 + 11 * n),
+}
+
+
+def _chat(shape: str, client: int) -> chats.Messages:
+    roles, sizes = ("system", "user", "assistant", "user"), SHAPES[shape](client)
+    return [
+        {"role": role, "content": f"{client} {words(size, client)}"}
+        for role, size in zip(roles, sizes, strict=True)
+    ]
+
+
+def measure(testbed: Testbed, shape: str, pairs: int) -> list[Comparison]:
+    result = Comparison(f"cold-batch-{shape}", "ms", "ratio at most", 1.10)
+    for _ in range(pairs):
+        with (
+            testbed.unpatched() as bare,
+            testbed.patched() as fixed,
+            serve(bare, kind="hybrid", gateway=True) as first,
+            serve(fixed, kind="hybrid", gateway=True) as second,
+        ):
+            for server in (first, second):
+                require(server.complete("Warm up. " * 9, max_tokens=2))
+            seconds = seconds_in_turns((first, second), partial(_load, shape))
+        result.add(seconds[0] * 1000, seconds[1] * 1000)
+    return [result]
+
+
+def _load(shape: str, server: LiveServer) -> None:
+    def client(index: int) -> None:
+        require(server.chat(_chat(shape, index), max_tokens=2))
+
+    # A seeded reply holds the server until all clients are in its queue.
+    doorstop = {"prompt": "Wait", "max_tokens": _DOORSTOP_TOKENS, "stream": True, "seed": 1}
+    with ThreadPoolExecutor(_CLIENTS + 1) as pool:
+        begun = threading.Event()
+        pool.submit(server.post, "/v1/completions", doorstop, begun.set)
+        begun.wait(server.timeout)
+        list(pool.map(client, range(_CLIENTS)))
