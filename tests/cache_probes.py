@@ -18,9 +18,8 @@ SLACK = 8 * 2**14
 def checkpoint_bytes(folder):
     import mlx.core as mx
 
-    from fixserve_patches.mlx_lm import cache_parts
-
     model = load(folder)
+    cache_parts = import_module("fixserve_patches.mlx_lm.cache_parts")  # once mlx-lm is patched
     cache = prefilled(model, some_characters(1500))
     mx.eval([layer.state for layer in cache])
     saved = cache_parts.save_checkpoint(cache)

@@ -58,7 +58,7 @@ def test_a_quantised_bfloat16_model_only_rounds_and_is_still_batched(testbed):
     assert findings.EXACT < finding.rounding < 0.5
 
 
-@pytest.mark.parametrize("name", ["jamba", "gemma3n", "llama4"])
+@pytest.mark.parametrize("name", ["mamba", "llama4"])
 def test_an_old_release_is_no_worse_than_bare(testbed, name):
     assert check(testbed(MLX_LM_RELEASES[0]), name).worse_than_bare == []
 
@@ -91,7 +91,7 @@ def test_the_command_lists_what_it_could_not_build(tmp_path):
 
 def test_an_own_model_with_a_fault_is_told_from_rounding(testbed, tmp_path):
     with testbed().unpatched() as lab:
-        (own := tmp_path / "my <model>").symlink_to(tiny_architecture(lab, "afm7-4bit").path)
+        (own := tmp_path / "my <model>").symlink_to(tiny_architecture(lab, "olmo_hybrid-4bit").path)
     done = run(FIXSERVE, "compat", "--model", own, "--json")
     (finding,) = findings.from_json(json.loads(done.stdout))[0].findings
     assert (finding.bare.verdict, finding.patched.faults, done.returncode) == ("wrong", [], 0)

@@ -13,7 +13,14 @@ from fixserve_compat.mlx_lm.inside import graphs
 
 
 @pytest.mark.parametrize("version", [*MLX_LM_RELEASES, "0.31.2"])
-@pytest.mark.parametrize(("name", "path"), [("lfm2", "batch"), ("baichuan_m1", "single")])
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("lfm2", "batch"),
+        pytest.param("baichuan_m1", "single", marks=pytest.mark.slow),
+        pytest.param("jamba", "draft", marks=pytest.mark.slow),
+    ],
+)
 def test_few_nodes_are_pending_after_5000_steps(testbed, version, name, path):
     with testbed(version).patched() as lab:
         folder = tiny_architecture(lab, name).path

@@ -22,7 +22,7 @@ from fixserve_compat.mlx_lm.zoo import cold_runs as library
 # On the CPU, MLX runs a C++ compiler for each function that it compiles.
 VARIABLES = {"MLX_DISABLE_COMPILE": "1"} if sys.platform == "linux" else {}
 # These are also checked as they are published: in bfloat16, at 4 bits.
-_ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "afm7")
+_ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "olmo_hybrid")
 ZOO_SOURCE = "".join(inspect.getsource(module) for module in (characters, random_models, shrinking))
 
 
@@ -87,7 +87,8 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
 
     options: dict[str, Any] = {"variables": VARIABLES, "seconds": model.seconds}
     with lab.serve("--model", model.path, *flags, **options) as server:
-        doorstop = {"max_tokens": 3000, **PATHS["single"]}
+        # Old releases write all of it, whether or not its client is there.
+        doorstop = {"max_tokens": 300, **PATHS["single"]}
         yield Client(server, body, PATHS, doorstop, scale=model.scale)
 
 

@@ -120,9 +120,9 @@ class Probe:
         if failure:
             return f"the model raises {failure} when {when}"
         # A fault shows in every step. Rounding can tip the choice of an expert in one.
-        self.change = min(map(_relative_change, steps, self._alone))
-        if self._anywhere(not self.change <= self._rounding()):
-            return f"its logits change by {self.change:.2%} when {when}"
+        change = min(map(_relative_change, steps, self._alone))
+        if self._anywhere(not change <= self._rounding()):
+            return f"its logits change by {change:.2%} when {when}"
         return ""
 
     def _rounding(self) -> float:
