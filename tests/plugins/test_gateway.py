@@ -110,7 +110,7 @@ def test_status_and_metrics_count_the_work(server):
     assert {name: after[name] - before[name] for name in after} == {"computed": 4, "reused": 2}
     families = text_string_to_metric_families(server.get("/fixserve/metrics").events[0])
     active = next(family for family in families if family.name == "fixserve_fix_active")
-    assert [sample.value for sample in active.samples] == [1] * 5
+    assert [sample.value for sample in active.samples] == [1] * 6
     assert "supervision" in run(FIXSERVE, "status", server.url, "--api-key", "sesame").stdout
     assert "One two" not in server.process.log()
 

@@ -18,15 +18,19 @@ from fixserve_compat.mlx_lm.cases import (
     token_ids,
 )
 
+_PROBE = "mlx-lm.batch-probe"
+
 
 def _without_rescue(case: Case) -> Case:
-    """graceful-decode retries its way past many faults, which would hide a broken fix."""
+    """graceful-decode and batch-probe find ways past many faults, and would hide a broken fix."""
 
     @wraps(case.run)
     def run(lab: Lab) -> Evidence:
         yield from case.run(lab)
         if rescues := lab.log().count("while generating, at:"):
             yield Check("no request needed a rescue", False, f"{rescues} exceptions were caught")
+        if case.fix != _PROBE and f"{_PROBE} warned" in lab.log():
+            yield Check("the model is served in batches", False, "the probe turned them off")
 
     return replace(case, run=run)
 

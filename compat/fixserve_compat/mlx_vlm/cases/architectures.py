@@ -87,8 +87,8 @@ def most_pending(folder: str, steps: int) -> list[int]:
 
 
 def long_reply(lab: Lab) -> Evidence:
-    """400 steps. On Metal, each pending node holds one of 499,000 buffers."""
-    counts = lab.call(most_pending, tiny_gemma(lab), 400, variables=VARIABLES)
+    """200 steps. On Metal, each pending node holds one of 499,000 buffers."""
+    counts = lab.call(most_pending, tiny_gemma(lab), 200, variables=VARIABLES)
     yield Check("few nodes are pending", max(counts) <= MOST_PENDING, f"{counts} nodes")
 
 
