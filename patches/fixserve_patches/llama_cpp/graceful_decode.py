@@ -99,6 +99,12 @@ def _sample(wrapped: Wrapped, _: Any, /, ctx: Any, idx: int = -1) -> Any:
     return wrapped(ctx, idx)
 
 
+def _add_sequence(wrapped: Wrapped, _: Any, /, batch: Any, *args: Any, **kwargs: Any) -> None:
+    """For an empty text, upstream marks token -1 as an output, which corrupts the heap."""
+    if len(batch):
+        wrapped(batch, *args, **kwargs)
+
+
 FIX = Fix(
     id=ID,
     symptom="After one failed llama_decode, later requests fail or read a stale cache.",
@@ -112,5 +118,6 @@ FIX = Fix(
         Wrap(f"{LLAMA}.eval", _eval, parameters=("tokens",)),
         Wrap(f"{LLAMA}.generate", _generate, parameters=("tokens", "reset")),
         Wrap(f"{INTERNALS}:LlamaSampler.sample", _sample, parameters=("ctx", "idx")),
+        Wrap(f"{INTERNALS}:LlamaBatch.add_sequence", _add_sequence, parameters=("batch",)),
     ),
 )

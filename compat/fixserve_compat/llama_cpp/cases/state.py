@@ -1,6 +1,7 @@
 """State that cannot be trimmed, is saved, or is left behind by a failed decode."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -123,7 +124,24 @@ def cached_tokens(lab: Lab) -> Evidence:
     yield Check.equal("a stream ends with its usage", replies[2].usage.get("completion_tokens"), 5)
 
 
+def byte_before_the_batch(path: str) -> list[int]:
+    llama = load(path, embedding=True)
+    outputs = llama._batch.batch.logits
+    before = outputs[-1]
+    with suppress(RuntimeError):
+        llama.embed("")
+    after, outputs[-1] = outputs[-1], before
+    return [after, before]
+
+
+def embedding_of_nothing(lab: Lab) -> Evidence:
+    """An empty text. A stray write there aborts the process later, now and then."""
+    outcome = lab.call(byte_before_the_batch, tiny_gguf("dense"))
+    yield Check.equal("the memory before the batch is untouched", *outcome)
+
+
 CASES = [
+    Case("llama-cpp.graceful-decode", embedding_of_nothing),
     Case("llama-cpp.checkpoint-rescue", hybrid_chat),
     Case("llama-cpp.checkpoint-rescue", deltanet_chat, versions=">0.3.16"),
     Case("llama-cpp.checkpoint-rescue", sliding_chat),
