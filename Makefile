@@ -31,7 +31,7 @@ bench: .venv/ready
 docs: .venv/ready
 	.venv/bin/fixserve compat --json > .venv/matrix.json
 	.venv/bin/fixserve compat --architectures --json > .venv/newest.json
-	.venv/bin/fixserve compat --architectures --version 0.31.3 --version 9222 --json > .venv/older.json
+	.venv/bin/fixserve compat --architectures --version 0.31.3 --json > .venv/older.json
 	.venv/bin/python -m fixserve_compat.docs .venv/matrix.json .venv/newest.json .venv/older.json
 
 $(UV):

@@ -27,6 +27,7 @@ LAYOUTS = [
     ("baichuan_m1", "(Arrays, KV) + (Arrays, RotatingKV)", True, ""),
     ("falcon_h1", "(Arrays, KV)", False, ""),
     ("longcat_flash_ngram", "(KV, KV) + Arrays", True, ""),
+    ("minimax_m3_vl", "(KV)", False, ""),
     ("deepseek_v32", "(KV, KV)", False, ""),
     ("llama4", "ChunkedKV + KV", True, ""),
     ("deepseek_v41", "Layer", False, ""),
@@ -149,4 +150,4 @@ def test_harm_is_a_problem_and_a_saved_report_reads_back():
 def test_every_layout_in_the_docs_is_tested():
     newest = (ROOT / docs.ARCHITECTURES).read_text().split("### mlx-lm ")[1].split("| not check")[0]
     layouts = {line.split(" | ")[1] for line in newest.splitlines() if line.startswith("| ")}
-    assert layouts - {"state", "---", "(KV)"} == {layout for _, layout, _, _ in LAYOUTS}
+    assert layouts - {"state", "---"} == {layout for _, layout, _, _ in LAYOUTS}
