@@ -10,7 +10,7 @@ import click
 
 from fixserve import FixserveError, Server
 from fixserve.interpreter import installed_versions
-from fixserve.launch import activating_environment
+from fixserve.launch import activating_environment, launch_arguments
 from fixserve.native import binary_version, find_binary
 from fixserve.selection import decide, summary
 from fixserve_cli.context import Invocation, fail, pass_invocation
@@ -57,7 +57,7 @@ def _in_python(server: Server, invocation: Invocation) -> tuple[list[str], str]:
             f"{server.distribution} is not installed for {python}. Install it there, or "
             f"name its environment: fixserve --python PATH {server.name} ..."
         )
-    return [python, *server.launch], version
+    return [python, *launch_arguments(server)], version
 
 
 def _native(server: Server, invocation: Invocation) -> tuple[list[str], str]:

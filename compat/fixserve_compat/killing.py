@@ -31,6 +31,15 @@ def server_pid(server: LiveServer) -> int:
     return int(child["pid"] if child else server.process.pid)
 
 
+def child_of(gateway: LiveServer) -> LiveServer:
+    """The gateway's llama-server, on its private socket."""
+    import psutil
+
+    child, command = LiveServer(0), psutil.Process(server_pid(gateway)).cmdline()
+    child.unix_socket = command[command.index("--host") + 1]
+    return child
+
+
 def restarts(server: LiveServer) -> int:
     status = server.get("/fixserve/status")
     return int(status.events[0].get("child", {}).get("restarts", 0)) if status.status == 200 else 0

@@ -81,7 +81,22 @@ class Reply:
         return " ".join(filter(None, parts))
 
 
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, path: str, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._path)
+
+
 class LiveServer:
+    """One with a `unix_socket` is reached there."""
+
+    unix_socket: str | None = None
+
     def __init__(self, port: int, process: Process | None = None, timeout: float = 90) -> None:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
@@ -95,6 +110,13 @@ class LiveServer:
         server = cls(0, None, timeout)
         server.url = url
         return server
+
+    def connection(self) -> http.client.HTTPConnection:
+        if self.unix_socket:
+            return _UnixConnection(self.unix_socket, self.timeout)
+        url = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        return kind(url.netloc, timeout=self.timeout)
 
     def complete(self, prompt: Any, **body: Any) -> Reply:
         return self.post("/v1/completions", {"prompt": prompt, **body})
@@ -118,11 +140,9 @@ class LiveServer:
         self, method: str, path: str, data: bytes | None, on_event: Callable[[], object] | None
     ) -> Reply:
         reply, done = Reply(), threading.Event()
-        url = urlsplit(self.url)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(url.netloc, timeout=self.timeout)
+        connection = self.connection()
         try:
-            connection.request(method, url.path + path, data, self.headers)
+            connection.request(method, urlsplit(self.url).path + path, data, self.headers)
             arguments = (connection.sock, reply, done)
             threading.Thread(target=self._give_up_if_dead, args=arguments, daemon=True).start()
             with connection.getresponse() as response:

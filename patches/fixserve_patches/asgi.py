@@ -18,12 +18,20 @@ async def read_body(receive: Receive) -> bytes:
     return b"".join(chunk.get("body", b"") for chunk in chunks)
 
 
+def _forgot_the_type(headers: Mapping[bytes, bytes]) -> bool:
+    """As `curl -d` does. A web page must not pass as that: it could send it to any origin."""
+    kind = headers.get(b"content-type", b"")
+    return b"origin" not in headers and kind in (b"", b"application/x-www-form-urlencoded")
+
+
 def with_body(
     scope: dict[str, Any], receive: Receive, body: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Receive]:
     """The request as if it had come with this body."""
     data = json.dumps(dict(body)).encode()
-    replaced = {b"content-length": b"%d" % len(data), b"content-type": b"application/json"}
+    replaced = {b"content-length": b"%d" % len(data)}
+    if _forgot_the_type(dict(reversed(scope["headers"]))):
+        replaced[b"content-type"] = b"application/json"
     headers = [header for header in scope["headers"] if header[0] not in replaced]
     waiting = [{"type": "http.request", "body": data, "more_body": False}]
 

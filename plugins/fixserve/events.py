@@ -7,6 +7,8 @@ from collections import Counter
 from typing import Literal
 
 from fixserve.errors import RequestError
+from fixserve.progress import count_step as count_step
+from fixserve.progress import steps as steps
 
 Action = Literal["repaired", "retried", "refused", "warned"]
 
@@ -18,7 +20,6 @@ _prompt_tokens = {"reused": 0, "computed": 0}
 _checkpoint_bytes: dict[str, int] = {}
 _notes: dict[str, str] = {}
 _said: set[tuple[str, str]] = set()
-_steps = 0
 
 
 def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> None:
@@ -59,16 +60,6 @@ def log_failure(activity: str, error: BaseException) -> None:
     frames = "".join(traceback.format_tb(error.__traceback__, limit=-4)).rstrip()
     logger.warning("fixserve: %s while %s, at:\n%s", type(error).__name__, activity, frames)
     logger.debug("fixserve: its message: %s", error)
-
-
-def count_step() -> None:
-    """The model has done some work. By this the gateway tells a slow server from a hung one."""
-    global _steps
-    _steps += 1
-
-
-def steps() -> int:
-    return _steps
 
 
 def count_prompt_tokens(*, reused: int, computed: int) -> None:

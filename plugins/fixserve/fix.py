@@ -72,6 +72,8 @@ class Server:
 
     With a `backend`, a `fixserve.gateway.backend.Backend` written `module:Class`, it is launched
     behind the gateway. A native server has a `program` in place of a package and a launch.
+    `gateway_wraps` go on only behind the gateway, each if it can: see `fixserve.progress` and
+    `fixserve.private_socket`.
     """
 
     name: str
@@ -84,6 +86,7 @@ class Server:
     oldest: str = "0"
     newest_tested: str | None = None
     wraps: Sequence[Wrap] = ()
+    gateway_wraps: Sequence[Wrap] = ()
 
     def runs_in_gateway(self, fix: Fix) -> bool:
         return bool(self.program or fix.layers)

@@ -11,7 +11,9 @@ from fixserve.errors import FixserveError
 from fixserve.fix import Server
 
 _PRELUDE = """
-import json, sys
+import sys
+sys.path[:] = filter(None, sys.path)
+import json
 if sys.version_info < (3, 10):
     sys.exit("it is Python %d.%d, and fixserve needs 3.10 or newer" % sys.version_info[:2])
 """
@@ -38,11 +40,14 @@ def resolve_python(name: str) -> str:
 
 
 def ask(python: str, program: str, *arguments: str) -> Any:
-    """Run `program` there, and return the value that it leaves in `answer`."""
+    """Run `program` there, in the root folder, and return the value that it leaves in `answer`."""
+    python = os.path.abspath(python) if os.sep in python else python
     source = f"{_PRELUDE}{program}\nprint('\\n' + json.dumps(answer))"
     try:
         done = subprocess.run(
             [python, "-B", "-c", source, *arguments],
+            # `-c` imports from the current folder, where any file could stand for a module.
+            cwd=os.path.abspath(os.sep),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

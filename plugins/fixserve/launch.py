@@ -6,10 +6,18 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from fixserve.fix import Server
 from fixserve.registry import Registry, entry_points
 from fixserve.settings import Settings
 
 BOOT_DIRECTORY = str(Path(__file__).parent / "boot")
+
+
+def launch_arguments(server: Server) -> list[str]:
+    """What follows `python` in the command that starts a server."""
+    if server.launch[0] != "-m":
+        return list(server.launch)
+    return [os.path.join(BOOT_DIRECTORY, "run_module.py"), *server.launch[1:]]
 
 
 def watched_packages(registry: Registry) -> list[str]:

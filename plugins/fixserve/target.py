@@ -5,8 +5,11 @@ from typing import Any
 
 from packaging.version import Version
 
+from fixserve import progress
+from fixserve.events import logger
 from fixserve.fix import Fix, Seam, Server
 from fixserve.patching import Patch, apply_all, undo_all
+from fixserve.private_socket import private_folder
 from fixserve.request_hooks import RequestHook
 from fixserve.seams import SeamError
 from fixserve.selection import Decision, covers, decide
@@ -32,6 +35,8 @@ class Target:
         for fix in self._fixes:
             if imported == (serving_module if fix.serving else self.server.package):
                 self.decisions.append(self._decide(fix))
+        if imported == self.server.package:
+            self._connect_gateway()
         if imported == serving_module and any(decision.active for decision in self.decisions):
             decided = decided if self._connect_server() else 0
         return self.decisions[decided:]
@@ -71,6 +76,14 @@ class Target:
                 Decision(d.fix, "skipped", failure) if d.active else d for d in self.decisions
             ]
         return not failure
+
+    def _connect_gateway(self) -> None:
+        if (folder := private_folder()) is None or not folder.is_dir():
+            return
+        progress.share(folder)
+        for wrap in self.server.gateway_wraps:
+            if failure := self._apply([wrap]):
+                logger.warning("fixserve: the gateway does without a wrap: %s", failure)
 
     def _apply(self, seams: list[Seam]) -> str | None:
         needed = [seam for seam in seams if covers(seam.versions, self.version or "0")]

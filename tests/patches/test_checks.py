@@ -48,7 +48,10 @@ def check(body, path="/v1/chat/completions"):
         ({"logit_bias": {"7": False, "8": 1e39}}, {"logit_bias": {"7": -math.inf, "8": 3e4}}),
         ({"stop": ["", "x"]}, {"stop": ["x"]}),
         ({"logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
-        ({"n": 1, "echo": False}, {"n": 1, "echo": False}),
+        ({"n": 2, "echo": False}, {"n": 2, "echo": False}),
+        # The bare server does not read these, so a bad one is no reason to refuse.
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, {"repetition_penalty": 1.2}),
+        ({"repeat_penalty": 1e-40, "repeat_last_n": "all", "stream_options": 1}, {}),
     ],
 )
 def test_ordinary_spellings(body, expected):
@@ -68,11 +71,9 @@ def test_ordinary_spellings(body, expected):
         ({"logit_bias": {"1000": 1}}, "logit_bias", "0 to 999"),
         ({"logit_bias": {"-1": 1}}, "logit_bias", "0 to 999"),
         ({"logit_bias": {"1": None}}, "logit_bias", "numbers"),
-        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty", "one setting"),
-        ({"repeat_penalty": 1e-40}, "repeat_penalty", "from 0.01"),
+        ({"repetition_penalty": 1e-40}, "repetition_penalty", "from 0.01"),
         ({"stream": "yes"}, "stream", "true or false"),
         ({"stop": ["\ud83d"]}, "stop", "surrogate"),
-        ({"suffix": "x"}, "suffix", "left out"),
         ({"messages": []}, "messages", "at least one"),
         ({"messages": [USER, {"content": "x"}]}, "messages[1].role", "a string"),
         ({"messages": [USER | {"content": 5}]}, "messages[0].content", "list of parts"),
@@ -87,6 +88,12 @@ def test_refusals_name_the_parameter_and_its_range(body, param, words):
     with pytest.raises(RequestError, match=words) as refusal:
         check(body)
     assert refusal.value.param == param
+
+
+def test_a_suffix_is_refused_only_where_it_means_something():
+    assert check({"suffix": "x"}) == {"suffix": "x"}
+    with pytest.raises(RequestError, match="left out"):
+        check({"prompt": "a", "suffix": "x"}, "/v1/completions")
 
 
 @settings(max_examples=600)

@@ -1,6 +1,5 @@
 """What the gateway costs in front of the two servers that run llama.cpp."""
 
-import http.client
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import psutil
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import add_speeds
-from fixserve_compat.killing import server_pid
+from fixserve_compat.killing import child_of
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.testbed import Testbed
@@ -70,7 +69,7 @@ def latency(testbed: Testbed, pairs: int) -> list[Comparison]:
     results = []
     with testbed.patched() as lab, serve(lab) as second:
         # Its own child, because two processes of one program differ by more than the gateway adds.
-        first = LiveServer(int(psutil.Process(server_pid(second)).cmdline()[-1]))
+        first = child_of(second)
         for name, request in requests.items():
             result = Comparison(f"gateway-latency-{name}", "ms", "difference at most", 2)
             sides = (partial(_milliseconds, server, *request) for server in (first, second))
@@ -80,7 +79,7 @@ def latency(testbed: Testbed, pairs: int) -> list[Comparison]:
 
 
 def _milliseconds(server: LiveServer, path: str, body: object) -> float:
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection = server.connection()
     data = None if body is None else json.dumps(body).encode()
     start = time.perf_counter()
     connection.request("POST" if data else "GET", path, data, server.headers)

@@ -21,16 +21,7 @@ _RESERVED_TEMPLATE_ARGUMENTS = frozenset(
         "truncation",
     ]
 )
-_TEXT_FIELDS = (
-    "prompt",
-    "suffix",
-    "grammar",
-    "messages",
-    "tools",
-    "stop",
-    "model",
-    "chat_template_kwargs",
-)
+_TEXT_FIELDS = ("prompt", "suffix", "grammar", "stop", "model")
 
 
 def check_content(request: Request, facts: ServerFacts) -> dict[str, Any]:
@@ -43,12 +34,18 @@ def check_content(request: Request, facts: ServerFacts) -> dict[str, Any]:
     else:
         _check_prompt(fields)
     for name in _TEXT_FIELDS:
+        _check_characters(name, fields.body.get(name))
+    return fields.body
+
+
+def _check_characters(name: str, texts: object) -> None:
+    for text in texts if isinstance(texts, list) else [texts]:
         try:
-            json.dumps(fields.body.get(name), ensure_ascii=False).encode()
+            if isinstance(text, str) and not text.isascii():
+                text.encode()
         except UnicodeEncodeError:
             message = f"{name} holds half of a UTF-16 surrogate pair. Send whole characters."
             raise RequestError(name, message) from None
-    return fields.body
 
 
 def _check_prompt(fields: Fields) -> None:
@@ -61,8 +58,8 @@ def _check_prompt(fields: Fields) -> None:
 
 def _check_messages(fields: Fields) -> None:
     messages = fields.get("messages")
-    if not isinstance(messages, list) or not messages:
-        fields.refuse("messages", "a list of at least one message")
+    if not isinstance(messages, list):
+        fields.refuse("messages", "a list of messages")
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         if not isinstance(message, dict):
@@ -70,11 +67,18 @@ def _check_messages(fields: Fields) -> None:
         if not isinstance(message.get("role"), str):
             refuse(f"{where}.role", 'a string such as "user"', message.get("role"))
         _check_message_content(f"{where}.content", message.get("content"))
-        _check_tool_calls(f"{where}.tool_calls", message.get("tool_calls") or [])
+
+
+def check_tool_calls(request: Request, facts: ServerFacts) -> None:
+    """For a server that parses the arguments of earlier calls. It follows `check_content`."""
+    if request.path.endswith("/chat/completions"):
+        for index, message in enumerate(request.body["messages"]):
+            _check_tool_calls(f"messages[{index}].tool_calls", message.get("tool_calls") or [])
 
 
 def _check_message_content(where: str, content: object) -> None:
     if content is None or isinstance(content, str):
+        _check_characters("messages", content)
         return
     if not isinstance(content, list):
         refuse(where, "a string, a list of parts, or null", content)
@@ -83,6 +87,7 @@ def _check_message_content(where: str, content: object) -> None:
             refuse(f"{where}[{index}]", 'an object with a "type"', part)
         if part["type"] == "text" and not isinstance(part.get("text"), str):
             refuse(f"{where}[{index}].text", "a string", part.get("text"))
+        _check_characters("messages", part.get("text"))
 
 
 def _check_tool_calls(where: str, calls: object) -> None:

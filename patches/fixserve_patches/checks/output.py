@@ -16,8 +16,7 @@ def check_output(request: Request, facts: ServerFacts) -> dict[str, Any]:
             fields.body[name] = (facts.context_size or MAX_INT) if limit == -1 else limit
     fields.boolean("stream")
     if (options := fields.typed("stream_options", dict, "an object")) is not None:
-        usage = Fields({"stream_options.include_usage": options.get("include_usage")})
-        include_usage = bool(usage.boolean("stream_options.include_usage"))
+        include_usage = options.get("include_usage") not in (None, 0, "false")
         fields.body["stream_options"] = options | {"include_usage": include_usage}
     _check_stop(fields)
     _check_logprobs(fields)

@@ -11,14 +11,17 @@ _WINDOW_OF = {
     "frequency_penalty": "frequency_context_size",
 }
 _WHOLE = "the whole context"
+# Enough to force a token. Much more, times its count, would overflow half precision.
+_LARGEST_REWARD = -100.0
 
 
 def check_penalties(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
     if (penalty := repetition_penalty(fields)) is not None:
         fields.body["repetition_penalty"] = penalty
-    fields.number("presence_penalty", -100, 1e9)
-    fields.number("frequency_penalty", -100, 1e9)
+    for name in ("presence_penalty", "frequency_penalty"):
+        if (penalty := fields.number(name, -1e30, 1e30)) is not None:
+            fields.body[name] = max(penalty, _LARGEST_REWARD)
 
     shared = fields.integer("repeat_last_n", 0, minus_one=_WHOLE)
     for kind, name in _WINDOW_OF.items():
@@ -59,7 +62,7 @@ def _tokens_in(window: int) -> int:
 
 
 def _repetition_penalty(fields: Fields, name: str) -> float | None:
-    penalty = fields.number(name, 0, 1e9)
+    penalty = fields.number(name, 0, 1e30)
     if penalty and penalty < 0.01:  # logits are divided by it
-        fields.refuse(name, "0 for none, or a number from 0.01 to 1e+09")
+        fields.refuse(name, "0 for none, or a number from 0.01 to 1e+30")
     return penalty

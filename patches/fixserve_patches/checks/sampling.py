@@ -14,7 +14,7 @@ _LARGEST_BIAS = 3e4
 
 def check_sampling(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
-    temperature = fields.number("temperature", 0, 1e9)
+    temperature = fields.number("temperature", 0, 1e30)
     if temperature is not None and temperature < _GREEDY_BELOW:
         fields.body["temperature"] = temperature = 0.0
     top_k = fields.integer("top_k", 0, 2**63, minus_one="no limit")

@@ -4,25 +4,29 @@ llama.cpp refuses a bound of 2000 or more, or drops it in silence, depending on 
 """
 
 import re
+import secrets
 
 MAX_BOUND = 100_000
+MAX_GRAMMAR_LENGTH = 2**20
 # The native parser recurses once for each level, on a thread's stack.
 MAX_NESTING = 1000
 NATIVE_LIMIT = 2000
 BLOCK = 400
-_MAX_ADDED_RULES = 100_000
+_MAX_ADDED_LENGTH = 8 * 2**20
 _SHORTHANDS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
+# An item that is left open runs to the end. Or else each opening would be read to the end anew.
 _TOKEN = re.compile(
     r"""
       (?P<skip> \s+ | \#[^\r\n]* )
-    | (?P<item> "(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])*\] | !?<[^>]*> | [A-Za-z0-9_-]+ | \. )
-    | (?P<bound> \{ \s* (?P<low>[0-9]+) \s* (?P<comma>,)? \s* (?P<high>[0-9]*) \s* \} )
+    | (?P<item> "[^"\\]*(?:\\.[^"\\]*)*"? | \[[^\]\\]*(?:\\.[^\]\\]*)*\]? | !?<[^>]*>?
+        | [A-Za-z0-9_-]+ | \. )
+    | (?P<bound> \{ \s* (?P<low>[0-9]+) \s* (?: (?P<comma>,) \s* (?: (?P<high>[0-9]+) \s* )? )? \} )
     | (?P<other> . )
     """,
     re.VERBOSE | re.DOTALL,
 )
-_COMMENTS_IN_BOUND = re.compile(r"\{[^}]*#")
+_COMMENTS_IN_BOUND = re.compile(r"\{[^{}#]*#")
 
 
 class GrammarError(ValueError):
@@ -33,15 +37,13 @@ def expand_large_bounds(grammar: str) -> str:
     """Return the grammar unchanged if it has no large bound. Syntax is for the server to judge."""
     if "\0" in grammar:  # the native parser would stop reading there
         raise GrammarError(r"it holds a NUL character; write that as \x00")
-    stem = "bound"
-    while stem in grammar:
-        stem += "x"
+    stem = "bound" if "bound" not in grammar else f"bound{secrets.token_hex(8)}x"
     pieces: list[str] = []
     rules: list[str] = []
     # The parser also limits a bound times the number of rules that it makes of the item.
     opened: list[tuple[int, int]] = []
     item_start: int | None = None
-    made = weight = 0
+    made = weight = added = 0
     for token in _TOKEN.finditer(grammar):
         text = token.group()
         if token["item"]:
@@ -62,8 +64,9 @@ def expand_large_bounds(grammar: str) -> str:
             made += 1 if high is None else high - low
             if weight * times >= NATIVE_LIMIT:
                 name = f"{stem}{len(rules)}"
-                rules += _repetition_rules(name, "".join(pieces[item_start:]), low, high)
-                if len(rules) > _MAX_ADDED_RULES:
+                new = _repetition_rules(name, "".join(pieces[item_start:]), low, high)
+                rules += new
+                if (added := added + sum(map(len, new))) > _MAX_ADDED_LENGTH:
                     raise GrammarError("it has too many large bounds; share them as rules")
                 del pieces[item_start:]
                 text, weight = f" {name} ", 1

@@ -6,9 +6,10 @@ from fixserve_patches.grammar.bounds import BLOCK, MAX_BOUND, NATIVE_LIMIT
 
 # The converter wraps a bound in a few rules of its own, which count towards the parser's limit.
 _LARGE = NATIVE_LIMIT - 5
+# A class that is left open runs to the end. Or else each `[` would be read to the end anew.
 _PATTERN_TOKEN = re.compile(
     r"""\{(?P<low>[0-9]{0,9})(?P<comma>,)?(?P<high>[0-9]{0,9})\}
-      | \[(?:\\.|[^\]\\])*\] | \\u[0-9a-fA-F]{4} | \\x[0-9a-fA-F]{2} | \\. | .""",
+      | \[[^\]\\]*(?:\\.[^\]\\]*)*\]? | \\u[0-9a-fA-F]{4} | \\x[0-9a-fA-F]{2} | \\. | .""",
     re.VERBOSE | re.DOTALL,
 )
 _MAX_PATTERN_LENGTH = 100_000
@@ -57,7 +58,7 @@ def expand_pattern(pattern: str) -> str | None:
     """None if a bound in it is beyond rewriting."""
     pieces: list[str] = []
     opened: list[int] = []
-    item_start = total = 0
+    item_start = total = written = 0
     for token in _PATTERN_TOKEN.finditer(pattern):
         text = token.group()
         if token["low"] is None:
@@ -69,10 +70,11 @@ def expand_pattern(pattern: str) -> str | None:
             total += 3 * BLOCK if is_large(max(low, high or 0)) else max(low, high or 0)
             if is_large(max(low, high or 0)):
                 item = "".join(pieces[item_start:])
-                if not can_count(low, high) or max(len(item), len(pattern)) > _MAX_PATTERN_LENGTH:
+                if not can_count(low, high) or max(written, len(pattern)) > _MAX_PATTERN_LENGTH:
                     return None
                 del pieces[item_start:]
                 text = repeated(f"({item})", low, high)
+                written += len(text)
         pieces.append(text)
     # The rules for all bounds in a group add up, once that group is repeated or optional.
     return None if is_large(total) and re.search(r"\)[?*+]", pattern) else "".join(pieces)

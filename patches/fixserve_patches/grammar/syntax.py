@@ -17,11 +17,14 @@ _TOKEN = re.compile(
     | (?P<token> !?<(?: \[[0-9]+\] | (?!\[)[^>]* )> )
     | (?P<name> [A-Za-z0-9-]+ )
     | (?P<repeat> [*+?] | \{{ {_SPACE} (?P<low>[0-9]+) {_SPACE}
-        (?: (?P<comma>,) {_SPACE} (?P<high>[0-9]*) {_SPACE} )? \}} )
+        (?: (?P<comma>,) {_SPACE} (?: (?P<high>[0-9]+) {_SPACE} )? )? \}} )
     | (?P<mark> ::= | [()|] )
     """,
     re.VERBOSE,
 )
+
+# The server's own rules grow with the square of this.
+_MAX_STACKED = 16
 
 # A symbol is the name of a rule, or None for anything that reads text.
 Alternative = list[str | None]
@@ -38,20 +41,21 @@ def check_grammar(grammar: str) -> set[str]:
         if symbol is not None and symbol not in rules:
             raise GrammarError(f"the rule {symbol[:40]} is used but not defined")
     try:
-        graphlib.TopologicalSorter({name: _leftmost(rules, name) for name in rules}).prepare()
+        empty = {name for name, rule in rules.items() if [] in rule}
+        graphlib.TopologicalSorter({n: _leftmost(rules[n], empty) for n in rules}).prepare()
     except graphlib.CycleError as error:
         name = error.args[1][0].partition(" ")[0]
         raise GrammarError(f"the rule {name[:40]} can begin with itself; rewrite it") from None
     return reader.named_tokens
 
 
-def _leftmost(rules: Rules, name: str) -> Iterator[str]:
-    for alternative in rules[name]:
+def _leftmost(rule: list[Alternative], may_be_empty: set[str]) -> Iterator[str]:
+    for alternative in rule:
         for symbol in alternative:
             if symbol is None:
                 break
             yield symbol
-            if [] not in rules[symbol]:
+            if symbol not in may_be_empty:
                 break
 
 
@@ -126,6 +130,8 @@ class _Reader:
             item += [more] * endless
             sequence.append(more)
             size += 1
+        if size > _MAX_STACKED:
+            raise self._error(f"over {_MAX_STACKED} repetitions follow each other; leave them out")
         return size
 
     def _add(self, owner: str, alternatives: list[Alternative]) -> str:

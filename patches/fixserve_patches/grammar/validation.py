@@ -1,30 +1,84 @@
-"""Checks a reply against a schema, in a process of its own: a client's pattern can take forever."""
+"""Checks a reply for the keywords that were relaxed, and for no others.
+
+It does so in a process of its own, since a client's pattern can take forever.
+"""
 
 import asyncio
 import json
+import os
 import sys
 from contextlib import suppress
 from typing import Any
 
-_TIMEOUT_SECONDS = 20
+_TIMEOUT_SECONDS = 5
+_NICENESS = 5
+_CHECKED = ("pattern", "minLength", "maxLength", "minItems", "maxItems")
+# These lead to a relaxed keyword, or tell which branch of a union a value belongs to.
+_STRUCTURE = (
+    *("properties", "additionalProperties", "items", "prefixItems", "allOf", "anyOf", "$ref"),
+    *("type", "const", "enum"),
+)
 
 
-async def violation(schema: Any, text: str) -> str | None:
-    """What is wrong with `text` as JSON of this schema, without quoting it."""
+class UncheckedError(Exception):
+    """The check could not run."""
+
+
+async def violation(relaxed: Any, text: str) -> str | None:
+    """Which relaxed keyword `text` breaks, without quoting it. Text that is no JSON breaks none."""
+    if not any(f'"x-{name}"' in json.dumps(relaxed) for name in _CHECKED):
+        return None
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, __file__, stdin=pipe, stdout=pipe
-    )
     try:
-        asked = process.communicate(json.dumps([schema, text]).encode())
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, __file__, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL
+        )
+    except OSError as error:
+        raise UncheckedError(f"its process did not start ({error.strerror})") from None
+    try:
+        asked = process.communicate(json.dumps([relaxed, text]).encode())
         output, _ = await asyncio.wait_for(asked, _TIMEOUT_SECONDS)
         found: str | None = json.loads(output)
-    except (asyncio.TimeoutError, ValueError):
-        return f"it could not be checked within {_TIMEOUT_SECONDS} s"
+    except asyncio.TimeoutError:
+        raise UncheckedError(f"it took over {_TIMEOUT_SECONDS} s") from None
+    except ValueError:
+        raise UncheckedError("the schema cannot be applied") from None
     finally:
         with suppress(ProcessLookupError):
             process.kill()
     return found
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Any:
+    import jsonschema
+    import regress
+
+    if isinstance(value, str):
+        try:
+            expression = regress.Regex(pattern, "u")
+        except regress.RegressError:  # as with `\-`, which only the older syntax allows
+            expression = regress.Regex(pattern)
+        if expression.find(value) is None:
+            yield jsonschema.ValidationError("pattern")
+
+
+def _items(validator: Any, items: Any, value: Any, schema: Any) -> Any:
+    import jsonschema
+
+    usual = jsonschema.Draft202012Validator.VALIDATORS
+    return usual["prefixItems" if isinstance(items, list) else "items"](
+        validator, items, value, schema
+    )
+
+
+def _is_due_to_relaxing(error: Any) -> bool:
+    """For a union: some branch would fit but for its relaxed keywords."""
+    if not error.context:
+        return str(error.validator).startswith("x-")
+    branches: dict[int, list[Any]] = {}
+    for inner in error.context:
+        branches.setdefault(inner.relative_schema_path[0], []).append(inner)
+    return any(all(map(_is_due_to_relaxing, errors)) for errors in branches.values())
 
 
 def _find(schema: Any, text: str) -> str | None:
@@ -34,20 +88,30 @@ def _find(schema: Any, text: str) -> str | None:
     try:
         value = json.loads(text)
     except ValueError:
-        return "it is not JSON"
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    try:
-        # With an empty registry, a $ref is never fetched.
-        error = next(kind(schema, registry=referencing.Registry()).iter_errors(value), None)
-    except Exception as failure:
-        return f"the schema cannot be applied to it ({type(failure).__name__})"
-    if error is None:
         return None
-    return f"{error.json_path} breaks {error.validator} {json.dumps(error.validator_value)[:80]}"
+    usual: dict[str, Any] = jsonschema.Draft202012Validator.VALIDATORS
+    keywords = {name: usual[name] for name in _STRUCTURE} | {"oneOf": usual["anyOf"]}
+    keywords |= {f"x-{name}": usual[name] for name in _CHECKED}
+    keywords |= {"x-pattern": _pattern, "items": _items}
+    kind = jsonschema.validators.create({}, keywords)
+    # A `$schema` would bring the usual keywords back. With an empty registry, no $ref is fetched.
+    plain = json.loads(json.dumps(schema), object_hook=_without_dialect)
+    errors = kind(plain, registry=referencing.Registry()).iter_errors(value)
+    if (error := next(filter(_is_due_to_relaxing, errors), None)) is None:
+        return None
+    while error.context:
+        error = next(filter(_is_due_to_relaxing, error.context))
+    keyword = str(error.validator).removeprefix("x-")
+    return f"{error.json_path} breaks {keyword} {json.dumps(error.validator_value)[:80]}"
+
+
+def _without_dialect(node: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in node.items() if k != "$schema" or not isinstance(v, str)}
 
 
 if __name__ == "__main__":
     import signal
 
-    signal.alarm(_TIMEOUT_SECONDS)  # in case the gateway is gone by then
+    os.nice(_NICENESS)
+    signal.alarm(2 * _TIMEOUT_SECONDS)  # in case the gateway is gone by then
     print(json.dumps(_find(*json.load(sys.stdin))))

@@ -1,11 +1,16 @@
 """How the gateway runs llama-cpp-python's server."""
 
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
+from fixserve.gateway.exchange import Call
 from fixserve.interpreter import ask
 
-_NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile")
+_NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile", "api_key")
 # In the server's Python, which has PyYAML. A file that does not load is for the server to report.
 _READ_CONFIG = """
 try:
@@ -21,13 +26,27 @@ except Exception:
 class LlamaCpp(Backend):
     default_host = "localhost"
     default_port = 8000
+    compute_error = re.compile(rb"llama_decode returned -[2-9]")
 
-    def address(self) -> Address:
-        """HOST and PORT beat everything else, and a config file takes the place of all flags."""
+    @cached_property
+    def _given(self) -> dict[str, Any]:
+        """A config file takes the place of all flags."""
         given: dict[str, Any] = self.options(*_NAMES, "config_file")
         if config := self.variables.get("CONFIG_FILE", given.get("config_file")):
-            given = ask(self.program[0], _READ_CONFIG, config, *_NAMES)
-        given = {k.lower(): v for k, v in self.variables.items() if k.lower() in _NAMES} | given
+            given = ask(self.program[0], _READ_CONFIG, os.path.abspath(config), *_NAMES)
+        return {k.lower(): v for k, v in self.variables.items() if k.lower() in _NAMES} | given
+
+    def keys(self) -> Sequence[str]:
+        return [] if (key := self._given.get("api_key")) is None else [str(key)]
+
+    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
+        if call.route.endswith("/embeddings"):
+            return [(call.route, {"input": "a"})]
+        return [("/v1/completions", {"prompt": "a", "max_tokens": 1})]
+
+    def address(self) -> Address:
+        """HOST and PORT beat everything else."""
+        given = self._given
         host = self.variables.get("HOST", given.get("host", self.default_host))
         port = port_number(self.variables.get("PORT", given.get("port", self.default_port)))
         certificate = given.get("ssl_certfile")

@@ -1,6 +1,7 @@
 """The server and its fixes."""
 
-from fixserve import Server
+from fixserve import Server, Wrap, private_socket, progress
+from fixserve_patches.choices import choices
 from fixserve_patches.llama_cpp import (
     adapter_cache,
     cached_tokens,
@@ -13,7 +14,7 @@ from fixserve_patches.llama_cpp import (
     request_checks,
     token_int32,
 )
-from fixserve_patches.llama_cpp.upstream import APP, NAME
+from fixserve_patches.llama_cpp.upstream import APP, INTERNALS, LLAMA, NAME
 from fixserve_patches.supervision import supervision
 
 SERVER = Server(
@@ -26,6 +27,12 @@ SERVER = Server(
     oldest="0.3.16",
     newest_tested="0.3.38",
     wraps=middleware.WRAPS,
+    gateway_wraps=(
+        private_socket.FOR_UVICORN,
+        Wrap(f"{LLAMA}.generate", progress.generating),
+        Wrap(f"{LLAMA}.embed", progress.computing),
+        Wrap(f"{INTERNALS}:LlamaContext.decode", progress.step),
+    ),
 )
 
 # Later fixes wrap earlier ones: the rescue acts before graceful-decode would start over, and the
@@ -41,4 +48,5 @@ FIXES = (
     request_checks.FIX,
     queue_requests.FIX,
     supervision(NAME),
+    choices(NAME, requires=(f"{NAME}.supervision",)),
 )

@@ -21,6 +21,8 @@ def as_api_error(error: BaseException) -> ApiError:
     if found := _TOO_LONG.search(str(error)):
         message = f"The prompt has {found[1]} tokens and the context holds {found[2]}. Shorten it."
         return RequestError("messages", message, code="context_length_exceeded")
+    if isinstance(error, UnicodeEncodeError):
+        return RequestError(None, "The request holds half of a UTF-16 surrogate pair. Remove it.")
     if type(error).__module__.startswith("jinja2"):
         return RequestError("messages", f"The model cannot read these messages: {error}")
     log_failure("generating", error)

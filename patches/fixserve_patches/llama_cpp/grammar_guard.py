@@ -1,14 +1,16 @@
 """A grammar is obeyed or refused. It never ends the process and is never dropped."""
 
 import ctypes
+import json
 import math
 import threading
 import weakref
 from typing import Any
 
-from fixserve import Fix, Request, RequestError, ServerFacts, Wrap, record
+from fixserve import Fix, Request, RequestError, Seam, ServerFacts, Wrap, record
 from fixserve.events import refusal
 from fixserve_patches.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.lazy import LazyModule
 from fixserve_patches.llama_cpp.upstream import INTERNALS, LLAMA, Wrapped, native
 
 ID = "llama-cpp.grammar-guard"
@@ -16,7 +18,10 @@ ID = "llama-cpp.grammar-guard"
 # Upstream spells a bound out as one bracket inside the other, which the parser cannot follow.
 _LARGEST_SPELLED_OUT = 500
 
+_OF_A_TOOL = "fixserve_of_a_tool"
+
 _chats = threading.local()
+_grammars: Any = LazyModule("llama_cpp.llama_grammar")
 
 
 class _Unconvertible(BaseException):
@@ -27,18 +32,24 @@ def _refusal(param: str, why: str) -> RequestError:
     return refusal(ID, param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
 
 
+def _compile(model: Any, grammar: str, root: str) -> Any:
+    if (text := expand_large_bounds(grammar)) != grammar:
+        record(ID, "repaired", "rewrote a large repetition bound")
+    if sampler := native.llama_sampler_init_grammar(model.vocab, text.encode(), root.encode()):
+        return sampler
+    why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
+    raise GrammarError(why)
+
+
 def _add_grammar(wrapped: Wrapped, chain: Any, /, model: Any, grammar: Any) -> None:
     """Keep the grammar outside the chain, which would abort on a token that it does not allow."""
     try:
-        text = expand_large_bounds(grammar._grammar)
+        sampler = _compile(model, grammar._grammar, grammar._root)
     except GrammarError as error:
-        raise _refusal("grammar", str(error)) from None
-    if text != grammar._grammar:
-        record(ID, "repaired", "rewrote a large repetition bound")
-    sampler = native.llama_sampler_init_grammar(model.vocab, text.encode(), grammar._root.encode())
-    if not sampler:
-        why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
-        raise _refusal("grammar", why)
+        if not getattr(grammar, _OF_A_TOOL, False):
+            raise _refusal("grammar", str(error)) from None
+        record(ID, "repaired", "relaxed a tool's schema to any JSON")
+        sampler = _compile(model, _grammars.JSON_GBNF, "root")
     weakref.finalize(chain, native.llama_sampler_free, sampler)
     chain.add_custom(lambda candidates: native.llama_sampler_apply(sampler, candidates))
     chain.fixserve_grammar = sampler
@@ -74,26 +85,33 @@ def _repetition(
     return f"({item_rule} ({separator_rule} {item_rule}){{{bound}}}){'' if min_items else '?'}"
 
 
-def _from_schema(wrapped: Wrapped, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _from_schema(wrapped: Wrapped, _: Any, /, json_schema: Any, *args: Any, **kwargs: Any) -> Any:
+    in_chat = hasattr(_chats, "reply_schema")
+    of_a_tool = in_chat and json_schema != _chats.reply_schema
     try:
-        return wrapped(*args, **kwargs)
+        grammar = wrapped(json_schema, *args, **kwargs)
     except Exception as error:
-        if not getattr(_chats, "active", False):
+        if of_a_tool:  # upstream goes on with any JSON
+            record(ID, "repaired", "relaxed a tool's schema to any JSON")
+        if of_a_tool or not in_chat:
             raise
         raise _Unconvertible(f"{type(error).__name__}: {error}") from None
+    setattr(grammar, _OF_A_TOOL, of_a_tool)
+    return grammar
 
 
 def _chat(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Any:
     if wanted := kwargs.get("response_format"):
         kwargs["response_format"] = as_json_object(wanted)
-    _chats.active = True
+    schema = (kwargs.get("response_format") or {}).get("schema")
+    _chats.reply_schema = json.dumps(schema)
     try:
         return wrapped(*args, **kwargs)
     except _Unconvertible as error:
-        param = "tools" if isinstance(kwargs.get("tool_choice"), dict) else "response_format"
-        raise _refusal(param, f"its schema gives no grammar ({error}); simplify it") from None
+        why = f"its schema gives no grammar ({error}); simplify it"
+        raise _refusal("response_format", why) from None
     finally:
-        _chats.active = False
+        del _chats.reply_schema
 
 
 def as_json_object(response_format: Any) -> Any:
@@ -118,10 +136,12 @@ FIX = Fix(
     id=ID,
     symptom="A grammar that does not parse ends the process, and large bounds are dropped.",
     remedy=(
-        "Refuses a grammar that does not parse or allows no token, and a schema that gives no "
-        "grammar. Rewrites repetition bounds up to 100,000 exactly. Accepts json_schema."
+        "Refuses a grammar that does not parse or allows no token, and a reply's schema that "
+        "gives no grammar. Relaxes a tool's. Rewrites repetition bounds up to 100,000 exactly. "
+        "Accepts json_schema."
     ),
     request_hooks=(accept_json_schema,),
+    seams=(Seam("llama_cpp.llama_grammar:JSON_GBNF"),),
     wraps=(
         Wrap(
             f"{INTERNALS}:LlamaSampler.add_grammar", _add_grammar, parameters=("model", "grammar")
@@ -132,7 +152,11 @@ FIX = Fix(
             _repetition,
             parameters=("item_rule", "min_items", "max_items", "separator_rule"),
         ),
-        Wrap("llama_cpp.llama_grammar:LlamaGrammar.from_json_schema", _from_schema),
+        Wrap(
+            "llama_cpp.llama_grammar:LlamaGrammar.from_json_schema",
+            _from_schema,
+            parameters=("json_schema",),
+        ),
         Wrap(f"{LLAMA}.create_chat_completion", _chat, parameters=("response_format",)),
     ),
 )

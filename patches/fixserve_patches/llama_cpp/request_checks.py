@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fixserve import Fix, Request, RequestError, ServerFacts, Wrap
+from fixserve import Fix, Request, ServerFacts, Wrap
 from fixserve.events import refusal
 from fixserve_patches.checks import REQUEST_CHECKS
-from fixserve_patches.checks.fields import Fields
+from fixserve_patches.checks.fields import Fields, is_number
+from fixserve_patches.checks.tolerance import as_pydantic_reads, tolerant
+from fixserve_patches.choices import warn_of_one_choice
 from fixserve_patches.llama_cpp.exchange import current_exchange
 from fixserve_patches.llama_cpp.upstream import LLAMA, Wrapped
 
@@ -14,14 +16,21 @@ ID = "llama-cpp.request-checks"
 
 _WINDOWS = ("repetition_context_size", "presence_context_size", "frequency_context_size")
 _LOWEST_BIAS = -1e9
+_UNREAD = (
+    *(*_WINDOWS, "repeat_last_n", "repetition_penalty", "max_completion_tokens"),
+    *("xtc_probability", "xtc_threshold", "chat_template_kwargs", "stream_options"),
+)
+# It has a meaning for these beyond the usual range, or refuses them itself.
+_ITS_OWN = ("temperature", "seed", "repeat_penalty", "logprobs", "top_logprobs", "tools")
 
 
 def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
     """Run the shared checks, between translations from this server's dialect and back to it."""
     body = dict(request.body)
     is_chat = request.path.endswith("/chat/completions")
-    if "max_tokens" in body and body["max_tokens"] in (None, 0) and body["max_tokens"] is not False:
-        body["max_tokens"] = -1  # here both mean "no limit"
+    if (limit := body.get("max_tokens", 1)) is None or (is_number(limit) and limit <= 0):
+        body["max_tokens"] = -1  # here all mean "no limit"
+    body.setdefault(*(("messages", []) if is_chat else ("prompt", "")))
     by_text = body.pop("logit_bias", None) if body.get("logit_bias_type") == "tokens" else None
     for check in REQUEST_CHECKS:
         body = check(Request(request.path, body), facts)
@@ -30,9 +39,7 @@ def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
         fields.body["logit_bias"] = by_text
     elif biases := fields.get("logit_bias"):
         fields.body["logit_bias"] = {key: max(bias, _LOWEST_BIAS) for key, bias in biases.items()}
-    for name in ("n", "best_of"):
-        if fields.get(name) not in (None, 1):
-            fields.refuse(name, "1 on this server")
+    warn_of_one_choice(ID, body)
     if fields.typed("grammar", str, "a GBNF grammar") == "":
         fields.drop("grammar")
     fields.integer("min_tokens", 0)
@@ -75,13 +82,11 @@ def _as_text(content: Any) -> Any:
 
 def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> None:
     windows = {fields.body.pop(name) for name in _WINDOWS if name in fields.body}
-    if len(windows) > 1:
-        message = "This server has one window for all penalties. Send repeat_last_n alone."
-        raise RequestError("repeat_last_n", message)
+    widest = -1 if 0 in windows else max(windows, default=facts.penalty_window)
     if request.body.get("repeat_last_n") == 0:
         fields.body["repeat_last_n"] = 0
-    elif (window := next(iter(windows), facts.penalty_window)) is not None:
-        fields.body["repeat_last_n"] = window if window > 0 else -1
+    elif widest is not None:
+        fields.body["repeat_last_n"] = widest
 
 
 def _init_sampler(wrapped: Wrapped, llama: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +130,7 @@ FIX = Fix(
         "Anything else that would crash or be misread gets 400 with the parameter and its range."
     ),
     serving=True,
-    request_hooks=(check_request,),
+    request_hooks=(as_pydantic_reads, tolerant(check_request, unread=_UNREAD, its_own=_ITS_OWN)),
     wraps=(
         Wrap(f"{LLAMA}._init_sampler", _init_sampler),
         Wrap(f"{LLAMA}._create_completion", _complete, parameters=("logprobs", "logits_processor")),

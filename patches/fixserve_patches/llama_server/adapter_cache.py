@@ -16,9 +16,8 @@ from fixserve.gateway.exchange import Call, Relay, Sink
 from fixserve.gateway.link import Link
 from fixserve_patches.checkpoints.tokens import common_length, length, pack
 from fixserve_patches.llama_server.dialects import DIALECTS
-from fixserve_patches.llama_server.flags import Flags
 from fixserve_patches.llama_server.prompts import ONLY_READ, Reader, prompt_of
-from fixserve_patches.llama_server.setup import setup_of
+from fixserve_patches.llama_server.setup import flags_of, setup_of
 
 # The scale of each adapter that is on, by its id.
 Scales = frozenset[tuple[int, float]]
@@ -90,7 +89,7 @@ class AdapterCache(Layer):
 
     def __init__(self, link: Link, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        flags = Flags(link.backend.arguments, link.backend.variables)
+        flags = flags_of(link)
         self._has_adapters = flags.matches("--lora(-scaled)?")
         self._stores_prompts = flags.number("-cram --cache-ram CACHE_RAM", -1) != 0
         self._histories: WeakKeyDictionary[Child, _History] = WeakKeyDictionary()

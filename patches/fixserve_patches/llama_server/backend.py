@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 
-from fixserve import ApiError, ServerFacts
+from fixserve import ApiError, ServerFacts, private_socket
 from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
 from fixserve.gateway.delivery import Delivery
 from fixserve.gateway.exchange import Call, Headers, Sink
 from fixserve.gateway.link import Link
-from fixserve_patches.llama_server import version
+from fixserve_patches.llama_server import exposure, version
 from fixserve_patches.llama_server.dialects import DIALECTS
-from fixserve_patches.llama_server.flags import Flags
+from fixserve_patches.llama_server.flags import Flags, read_config
+from fixserve_patches.llama_server.progress import SlotWatch
+from fixserve_patches.llama_server.prompts import ONLY_READ
 from fixserve_patches.llama_server.resume import Resumption
 from fixserve_patches.llama_server.setup import setup_of
 
@@ -21,54 +25,112 @@ _ALSO_COMPUTE = re.compile(
     r"(/v1)?/(embeddings?|rerank(ing)?|audio/(transcriptions|speech)|tts|(de)?tokenize"
     r"|apply-template|.*/(count|input)_tokens)"
 )
+_TLS_FLAGS = ("--ssl-key-file", "--ssl-cert-file")
+_FLAG_OF_VARIABLE = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "-cms --checkpoint-min-step"}
 
 
 class LlamaServer(Backend):
+    compute_error = re.compile(rb'"message":"[^"]*Compute error')
+
     def __init__(
         self, program: Sequence[str], arguments: Sequence[str], variables: Mapping[str, str]
     ) -> None:
         super().__init__(program, arguments, variables)
-        self.flags = Flags(arguments, variables)
+        self.flags = Flags(arguments, variables, read_config(self._config_files()))
         self.prefix = self.flags.value("--api-prefix API_PREFIX") or ""
-        self._probes = 0
+        self._slots = SlotWatch()
+        self._host_rule = exposure.HostRule()
 
     @classmethod
     def version_of(cls, binary: str) -> str | None:
         return version.version_of(binary)
 
+    @cached_property
+    def _usage(self) -> str:
+        return version.output_of(self.program[0], "--help")
+
+    def _config_files(self) -> list[str]:
+        """Only later builds read them."""
+        home = self.variables.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+        places = (Path(folder, "llama.cpp", "config.ini") for folder in ("/etc", home))
+        found = [str(path) for path in places if path.is_file()]
+        return found if found and version.reads_config_files(self.program[0]) else []
+
     def wants_gateway(self) -> bool:
-        return not self.flags.switch(_ONLY_PRINTS)
+        return not Flags(self.arguments, {}).switch(_ONLY_PRINTS)
 
     def address(self) -> Address:
-        hosts = (self.flags.value("--host HOST") or LOOPBACK).split(",")
+        named = (host.strip() for host in (self.flags.value("--host HOST") or "").split(","))
+        hosts = [host for host in named if host] or [LOOPBACK]
         key = self.flags.value("--ssl-key-file SSL_KEY_FILE")
         certificate = self.flags.value("--ssl-cert-file SSL_CERT_FILE")
         return Address(
-            [host.strip() for host in hosts if host.strip()] or [LOOPBACK],
-            port_number(self.flags.value("--port PORT") or self._default_port()),
+            hosts,
+            port_number(self._port_on_vertex() or self.flags.value("--port PORT") or self._port()),
             (certificate, key) if certificate and key else None,
             bool(self.flags.switch("--reuse-port REUSE_PORT")),
+            dual_stack=sum(not host.endswith(".sock") for host in hosts) == 1,
         )
 
-    def _default_port(self) -> object:
-        """It differs between builds."""
-        usage = version.output_of(self.program[0], "--help")
-        found = re.search(r"^--port .*\(default: ([0-9]+)\)", usage, re.MULTILINE)
+    def _port_on_vertex(self) -> str | None:
+        is_there = self.variables.get("AIP_MODE") == "PREDICTION"
+        return self.variables.get("AIP_HTTP_PORT") or "8080" if is_there else None
+
+    def _port(self) -> object:
+        """The default differs between builds."""
+        found = re.search(r"^--port .*\(default: ([0-9]+)\)", self._usage, re.MULTILINE)
         return found[1] if found else self.default_port
 
+    def refusal_to_start(self) -> int | None:
+        hosts = self.address().hosts
+        return exposure.refusal_to_start(self.program, self.flags, self.variables, hosts)
+
+    async def check_host(self, link: Link, host: str, *, wait: bool) -> None:
+        await self._host_rule.check(link, host, wait=wait)
+
+    def add_defaults(self, variables: Mapping[str, str]) -> None:
+        # A variable would beat config.ini.
+        names = {name: f"{name} {_FLAG_OF_VARIABLE.get(name, '')}" for name in variables}
+        super().add_defaults({n: variables[n] for n in names if not self.flags.values(names[n])})
+
     def command(self, port: int) -> tuple[list[str], dict[str, str]]:
-        # Last, because a preset such as --gpt-oss-20b-default sets a port too.
-        arguments = [
-            *self.flags.without("--host", "--port"),
-            "--host",
-            LOOPBACK,
-            "--port",
-            str(port),
-        ]
+        return self._command(LOOPBACK, port)
+
+    def private_command(self, port: int, folder: Path | None) -> tuple[list[str], dict[str, str]]:
+        if folder is None or not self._knows_sockets():
+            return self.command(port)
+        socket = str(folder / private_socket.FILE_NAME)
+        if self.flags.switch("--connect CONNECT"):  # its tunnel needs a port
+            return self._command(f"{socket},{LOOPBACK}", port, without_tls=True)
+        return self._command(socket, port, without_tls=True)
+
+    def _knows_sockets(self) -> bool:
+        return version.is_known(self.version) or ".sock" in self._usage
+
+    def _command(
+        self, host: str, port: int, *, without_tls: bool = False
+    ) -> tuple[list[str], dict[str, str]]:
+        arguments = self.flags.without("--host", "--port")
+        if without_tls and self.address().tls:  # it ends at the gateway
+            arguments = self.flags.without("--host", "--port", *_TLS_FLAGS)
+            arguments += [word for flag in _TLS_FLAGS for word in (flag, "")]
+        # As a default of the server's own, this reaches the routes that pass on no such field.
+        if (window := self.settings.penalty_window or 0) > 0:
+            arguments = ["--repeat-last-n", str(window), *arguments]
         public = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")
-        return [*self.program, *arguments], {
-            k: v for k, v in self.variables.items() if k not in public
-        }
+        variables = {name: value for name, value in self.variables.items() if name not in public}
+        # Last, because a preset such as --gpt-oss-20b-default sets a port too.
+        return [*self.program, *arguments, "--host", host, "--port", str(port)], variables
+
+    def keys(self) -> Sequence[str] | None:
+        listed = self.flags.values("--api-key LLAMA_API_KEY")
+        keys = [key for row in listed for key in row.split(",")]
+        try:
+            for path in self.flags.values("--api-key-file API_KEY_FILE"):
+                keys += (line for line in Path(path).read_text().splitlines() if line[:1] != "#")
+        except (OSError, UnicodeError):
+            return None
+        return [key for key in keys if key]
 
     def is_ready(self, status: int, body: bytes) -> bool:
         return status != 503
@@ -76,15 +138,21 @@ class LlamaServer(Backend):
     def computes(self, route: str) -> bool:
         return route in DIALECTS or bool(_ALSO_COMPUTE.fullmatch(route))
 
+    def outlives_client(self, call: Call) -> bool:
+        """The web UI names its conversation, and takes the stream up again after a reload."""
+        names_it = any(name.lower() == "x-conversation-id" and v for name, v in call.headers)
+        return names_it and bool(call.body.get("stream")) and not version.is_numbered(self.version)
+
     async def progress(self, link: Link, headers: Headers) -> object:
-        """The main loop answers /slots between two batches, so any answer is progress."""
-        if await link.look("/slots", headers) is None:
-            return None
-        self._probes += 1
-        return self._probes
+        return await self._slots.progress(link, headers)
+
+    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
+        completion = {**ONLY_READ, "prompt": "a", "n_predict": 2, "cache_prompt": False}
+        return [("/completion", completion), ("/embedding", {"content": "a"})]
 
     async def facts(self, link: Link, call: Call) -> ServerFacts:
-        return ServerFacts(context_size=(await setup_of(link, call)).context or None)
+        context = (await setup_of(link, call)).context or None
+        return ServerFacts(context_size=context, penalty_window=link.settings.penalty_window)
 
     def delivery(self, link: Link, call: Call, sink: Sink) -> Delivery:
         return Resumption(link, call, sink) if call.route in DIALECTS else Delivery(call, sink)

@@ -1,6 +1,7 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
+from fixserve_patches.choices import choices
 from fixserve_patches.llama_server.request_checks import accept_spellings
 from fixserve_patches.llama_server.sampler_bounds import bound_samplers
 from fixserve_patches.supervision import supervision
@@ -33,12 +34,18 @@ FIXES = (
         ),
         request_hooks=(accept_spellings, bound_samplers),
     ),
+    choices(
+        NAME,
+        symptom="A request whose `n` is above the number of slots is refused.",
+        layer=f"{_HERE}.choices:ChoicesBeyondSlots",
+    ),
     Fix(
         id=f"{NAME}.grammar-guard",
         symptom="A bound of 2000 or more, or a slip in a grammar, gives unconstrained text or 500.",
         remedy=(
             "Rewrites bounds up to 100,000 exactly where that is possible, and elsewhere checks "
-            "the reply against the original schema. A grammar that does not parse gets 400."
+            "the reply for what was relaxed. Relaxes a tool's schema that does not compile. A "
+            "grammar that does not parse gets 400."
         ),
         links=(_issue(27087),),
         layers=(f"{_HERE}.grammar_guard:GrammarGuard",),

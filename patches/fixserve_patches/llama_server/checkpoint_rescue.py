@@ -1,6 +1,7 @@
 """Has the server read a new prompt turn by turn. It keeps a checkpoint near each end."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
@@ -8,10 +9,12 @@ from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
 from fixserve import record
+from fixserve.events import set_note
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.child import Child
 from fixserve.gateway.exchange import Call, Head, Relay, Sink
 from fixserve.gateway.link import Link
+from fixserve.gateway.offload import off_loop
 from fixserve_patches.checkpoints.tokens import pack, prefix
 from fixserve_patches.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server import usage
@@ -27,26 +30,34 @@ T = TypeVar("T")
 
 # What decides the state, or the slot that holds it.
 _ALSO_FOR_A_PREFIX = ("id_slot", "lora")
-_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
+_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
 _ANSWER_SECONDS = 600
+_MAX_MISSES = 2
 # The policy's thread inherits the reader of the request that it works for.
 _reader: ContextVar[Reader] = ContextVar("reader")
 
 
 class _TrueCounts(Sink):
-    """`generated` is the reply's length, once it has told that."""
+    """`generated` is the reply's length, and `cached` what the server reused, once it has told."""
 
     primed = 0
     generated: int | None = None
+    cached: int | None = None
 
     async def whole(self, head: Head, data: bytes) -> None:
-        self.generated = usage.generated(data)
-        await self.onward.whole(head, usage.after_priming(data, self.primed))
+        corrected = await off_loop(len(data) > usage.LARGE_REPLY_BYTES, self._correct, data)
+        await self.onward.whole(head, corrected)
 
     async def event(self, data: bytes) -> None:
-        if b'"predicted_n"' in data or b'"output_tokens"' in data:
-            self.generated = usage.generated(data)
-        await self.onward.event(usage.after_priming(data, self.primed))
+        has_counts = b'"cache' in data or b'"predicted_n"' in data or b'"output_tokens"' in data
+        await self.onward.event(self._correct(data) if has_counts else data)
+
+    def _correct(self, data: bytes) -> bytes:
+        if (generated := usage.generated(data)) is not None:
+            self.generated = generated
+        if self.primed and self.cached is None:
+            self.cached = usage.cached(data)
+        return usage.after_priming(data, self.primed)
 
 
 class CheckpointRescue(Layer):
@@ -59,6 +70,7 @@ class CheckpointRescue(Layer):
         self._planners: WeakKeyDictionary[Child, Planner] = WeakKeyDictionary()
         self._learnt: tuple[Turns, int] | None = None
         self._aborts_at_endings = False
+        self._misses: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
@@ -81,6 +93,7 @@ class CheckpointRescue(Layer):
         new = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
         planner = self._planners.setdefault(child, new)
         packed, endings, sent = pack(tokens), planner.endings, list[bytes]()
+        is_alone = not child.working_on
         is_brief = DIALECTS[call.route].limit(call.body) in (0, 1)
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(endings.lock(packed))
@@ -88,7 +101,7 @@ class CheckpointRescue(Layer):
                 if self._must_start_over(tokens, packed, endings, child):
                     record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
                     call = call.with_field("cache_prompt", False)
-                else:
+                elif self._misses[call.route] < _MAX_MISSES:
                     counts.primed = await self._prime(call, tokens, packed, planner, sent)
             if not is_brief:
                 await turn.aclose()
@@ -100,6 +113,17 @@ class CheckpointRescue(Layer):
                     endings.add(packed, choices if is_certain else 0)
                 if counts.generated is not None:  # a refused request leaves its prefixes
                     endings.forget(sent)
+        if is_alone and not child.working_on and DIALECTS[call.route].counted_at:
+            self._check_conversion(call.route, counts)
+
+    def _check_conversion(self, route: str, counts: _TrueCounts) -> None:
+        """For these routes the server tells only how many tokens it reads, and not which."""
+        if counts.cached is None:
+            return
+        has_missed = 2 * counts.cached < counts.primed - 2 * SPACING
+        self._misses[route] = self._misses[route] + 1 if has_missed else 0
+        if self._misses[route] >= _MAX_MISSES:
+            set_note(self.fix_id, f"off for {route}, whose prompts the server renders otherwise")
 
     def _must_start_over(
         self, tokens: list[int], packed: bytes, endings: Endings, child: Child

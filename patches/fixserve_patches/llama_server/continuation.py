@@ -6,8 +6,8 @@ from typing import Any
 
 from fixserve.gateway.exchange import Call
 from fixserve.gateway.link import Link
-from fixserve_patches.llama_server.dialects import DIALECTS, Part
-from fixserve_patches.llama_server.prompts import Reader
+from fixserve_patches.llama_server.dialects import DIALECTS, Part, at
+from fixserve_patches.llama_server.prompts import Reader, prompts_of
 from fixserve_patches.llama_server.setup import setup_of
 
 _CONSTRAINTS = ("grammar", "json_schema", "response_format")
@@ -25,19 +25,21 @@ class Continuation:
 
 def choices_of(body: Mapping[str, Any]) -> int:
     """How many slots a request takes."""
-    prompt = body.get("prompt")
-    several = isinstance(prompt, list) and not any(type(item) is int for item in prompt)
     copies = body.get("n_cmpl", body.get("n"))
-    return max(len(body["prompt"]) if several else 1, 1) * (
-        max(copies, 1) if type(copies) is int else 1
-    )
+    return prompts_of(body) * (max(copies, 1) if type(copies) is int else 1)
+
+
+def is_constrained(body: Mapping[str, Any]) -> bool:
+    """Whether a grammar holds for the whole reply."""
+    forced = body.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
+    formatted = at(body, ("text", "format", "type")) not in (None, "text")
+    return forced or formatted or any(body.get(name) for name in _CONSTRAINTS)
 
 
 async def continuation(link: Link, call: Call, said: Sequence[Part]) -> Continuation | None:
     """None where the server has no way to go on: in a grammar or a tool call, for one."""
     body, dialect, reader = call.body, DIALECTS[call.route], Reader(link, call, blame=False)
-    forced = body.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
-    if forced or choices_of(body) > 1 or any(body.get(name) for name in _CONSTRAINTS):
+    if is_constrained(body) or choices_of(body) > 1:
         return None
     setup = await setup_of(link, call)
     if setup.has_grammar or not said or any(p.kind not in ("content", "reasoning") for p in said):

@@ -4,10 +4,14 @@ A slip here costs time and never changes a reply: the client's own request is wh
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 Body = Mapping[str, Any]
+
+# Claude Code stamps each request, and the server holds the stamp still.
+_BILLING_STAMP = re.compile(r"\A(x-anthropic-billing-header:(?:(?!cch=).){0,999}cch=).{5};", re.S)
 
 
 def _text(content: Any) -> str:
@@ -24,14 +28,20 @@ def _call(identifier: str, name: str, arguments: str) -> Body:
     }
 
 
-def _chat(body: Body, messages: list[Any], functions: list[Body]) -> Body:
+def _chat(body: Body, messages: list[Any], functions: list[Body], reasoning: Any) -> Body:
     chat = {"messages": messages, "chat_template_kwargs": body.get("chat_template_kwargs") or {}}
+    if effort := (reasoning or {}).get("effort") or body.get("reasoning_effort"):
+        chat["reasoning_effort"] = effort
     tools = [{"type": "function", "function": function} for function in functions]
     return chat | ({"tools": tools} if tools else {})
 
 
 def anthropic_as_chat(body: Body) -> Body:
-    messages = [{"role": "system", "content": _text(body["system"])}] if body.get("system") else []
+    messages = []
+    if (system := body.get("system")) is not None:
+        texts = [system] if isinstance(system, str) else [_text([block]) for block in system]
+        text = "".join(_BILLING_STAMP.sub(r"\1fffff;", text) for text in texts)
+        messages.append({"role": "system", "content": text})
     turns = [turn for message in body["messages"] for turn in _anthropic_turns(message)]
     functions: list[Body] = [
         {
@@ -41,7 +51,8 @@ def anthropic_as_chat(body: Body) -> Body:
         }
         for tool in body.get("tools") or ()
     ]
-    return _chat(body, [*messages, *turns], functions)
+    chat = _chat(body, [*messages, *turns], functions, body.get("output_config"))
+    return {**chat, **(body.get("extra_params") or {})}
 
 
 def _anthropic_turns(message: Body) -> Iterator[Body]:
@@ -94,4 +105,4 @@ def responses_as_chat(body: Body) -> Body:
         for tool in body.get("tools") or ()
         if tool.get("type") == "function"
     ]
-    return _chat(body, messages, functions)
+    return _chat(body, messages, functions, body.get("reasoning"))

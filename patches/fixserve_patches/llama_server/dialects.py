@@ -1,7 +1,10 @@
 """The APIs in which llama-server generates text, as far as the fixes have to read them."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from fixserve import ApiError
@@ -18,6 +21,21 @@ class Part(NamedTuple):
     kind: Literal["content", "reasoning", "name", "call", "fragment", "end"]
     text: str
     owner: object = 0
+
+
+def at(node: Any, path: Path) -> Any:
+    try:
+        return reduce(getitem, path, node)
+    except (KeyError, TypeError):
+        return None
+
+
+def replaced(node: Any, path: Path, value: Any) -> Any:
+    if not path:
+        return value
+    changed = copy.copy(node)
+    changed[path[0]] = replaced(node[path[0]], path[1:], value)
+    return changed
 
 
 def _some(kind: Any, text: object, index: object = 0) -> list[Part]:
@@ -158,6 +176,9 @@ class Responses(_Typed):
         if kind in self._DELTAS:
             yield from _some(self._DELTAS[kind], reply.get("delta"))
         for index, item in enumerate(_listed(reply.get("response", reply).get("output"))):
+            if item.get("type") == "message" and "response" not in reply:
+                for block in _listed(item.get("content")):
+                    yield from _some("content", block.get("text"))
             if item.get("type") == "function_call":
                 yield Part("name", item["name"], index)
                 yield Part("call", item["arguments"], index)
@@ -166,6 +187,10 @@ class Responses(_Typed):
 
     def as_chat(self, body: Body) -> Body:
         return responses_as_chat(body)
+
+    def schemas(self, body: Body) -> Iterator[tuple[str | None, Path]]:
+        yield None, ("text", "format", "schema")
+        yield from super().schemas(body)
 
     def prefilled(self, body: Body, reasoning: str, content: str) -> Body | None:
         if reasoning:

@@ -1,33 +1,84 @@
-"""Reads llama-server's command line and its LLAMA_ARG_* variables, as it does itself."""
+"""Reads llama-server's command line, LLAMA_ARG_* variables and config.ini, as it does itself."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 _YES = ("1", "on", "true", "enabled")
+# A preset stands for these flags, at its place on the command line. The server tells none of them.
+_PRESETS = {
+    "--embd-.*-default": "--port 8011 -np 32 -c 65536 -ub 2048",
+    "--fim-.*-(default|spec)": "--port 8012 -c 0 -ub 1024",
+    "--gpt-oss-.*-default": "--port 8013 -np 2 -c 262144 -ub 2048",
+    "--vision-.*-default": "--port 8014 -c 0",
+    "--spec-default": "--spec-type ngram-mod --spec-ngram-mod-n-max 64",
+}
+_SECTION = re.compile(r"\[[ \t]*([^\]]+)\]")
+_SETTING = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=([^;#]*)")
+
+Config = Sequence[tuple[str, str]]
 
 
 def _spelled(argument: str) -> str:
     return argument.replace("_", "-") if argument.startswith("--") else argument
 
 
+def _with_presets(arguments: Iterable[str]) -> list[str]:
+    spelled_out = []
+    for argument in arguments:
+        implied = (
+            flags for name, flags in _PRESETS.items() if re.fullmatch(name, _spelled(argument))
+        )
+        spelled_out += [argument, *next(implied, "").split()]
+    return spelled_out
+
+
+def read_config(paths: Iterable[str]) -> Config:
+    """The settings that apply to every model. A later one beats an earlier one."""
+    config: list[tuple[str, str]] = []
+    for path in paths:
+        sections: dict[str, list[tuple[str, str]]] = {"*": [], "default": []}
+        current = sections["default"]
+        # configparser reads none of: keys before a section, `key=a;comment`, a repeated section.
+        for line in Path(path).read_text(encoding="utf-8", errors="replace").splitlines():
+            if heading := _SECTION.match(line):
+                current = sections[heading[1]] = []
+            elif setting := _SETTING.match(line):
+                current.append((setting[1], setting[2].strip()))
+        for key, value in (*sections["*"], *sections["default"]):
+            implied = [word.lstrip("-") for word in _with_presets([f"--{key}"])[1:]]
+            config += [(key, value), *zip(implied[::2], implied[1::2], strict=True)]
+    return config
+
+
 class Flags:
     """Names are separated by spaces. One in capitals is a variable, without its prefix.
 
-    The last flag counts, and a variable only where no flag is given.
+    The last flag counts, then a variable, then `config`.
     """
 
-    def __init__(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
-        self._arguments = list(arguments)
-        self._names = [_spelled(argument) for argument in arguments]
+    def __init__(
+        self, arguments: Sequence[str], variables: Mapping[str, str], config: Config = ()
+    ) -> None:
+        self._given = list(arguments)
+        self._arguments = _with_presets(arguments)
+        self._names = [_spelled(argument) for argument in self._arguments]
         self._variables = variables
+        self._config = config
+
+    def values(self, names: str) -> list[str]:
+        """All that were given, the one that counts last."""
+        wanted = names.split()
+        variables = (_variable(name) for name in reversed(wanted) if name.isupper())
+        pairs = zip(self._names, self._arguments[1:], strict=False)
+        return [
+            *(value for key, value in self._config if key in _keys(wanted)),
+            *(self._variables[name] for name in variables if name in self._variables),
+            *(value for name, value in pairs if name in wanted and name.startswith("-")),
+        ]
 
     def value(self, names: str) -> str | None:
-        wanted = names.split()
-        for index in reversed(range(len(self._names) - 1)):
-            if self._names[index] in wanted and self._names[index].startswith("-"):
-                return self._arguments[index + 1]
-        found = (self._variables.get(f"LLAMA_ARG_{name}") for name in wanted if name.isupper())
-        return next((value for value in found if value is not None), None)
+        return next(reversed(self.values(names)), None)
 
     def number(self, names: str, default: int) -> int:
         found = re.match(r"\s*([+-]?[0-9]{1,10})", self.value(names) or "")
@@ -43,18 +94,34 @@ class Flags:
                 return False
             if (value := self._variables.get(f"LLAMA_ARG_{variable}")) is not None:
                 return value in _YES
+        for key, value in reversed(self._config):
+            if key in _keys((*on.split(), *off.split())):
+                return (value in _YES) == (key in _keys(on.split()))
         return None
 
     def matches(self, pattern: str) -> bool:
-        return any(re.fullmatch(pattern, name) for name in self._names)
+        """Whether such a flag is given, or a variable or a key that is named after one."""
+        variables = (name for name in self._variables if name.startswith("LLAMA_ARG_"))
+        others = (*variables, *(key for key, _ in self._config))
+        as_flags = (_spelled("--" + name.removeprefix("LLAMA_ARG_").lower()) for name in others)
+        short = (f"-{key}" for key, _ in self._config)
+        return any(re.fullmatch(pattern, name) for name in (*self._names, *as_flags, *short))
 
     def without(self, *names: str) -> list[str]:
         """The arguments, less these flags and their values."""
         kept, index = [], 0
-        while index < len(self._names):
-            if self._names[index] in names and index + 1 < len(self._names):
+        while index < len(self._given):
+            if _spelled(self._given[index]) in names and index + 1 < len(self._given):
                 index += 1
             else:
-                kept.append(self._arguments[index])
+                kept.append(self._given[index])
             index += 1
         return kept
+
+
+def _variable(name: str) -> str:
+    return name if name.startswith("LLAMA_") else f"LLAMA_ARG_{name}"
+
+
+def _keys(names: Iterable[str]) -> list[str]:
+    return [_variable(name) if name.isupper() else name.lstrip("-") for name in names]

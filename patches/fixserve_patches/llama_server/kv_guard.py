@@ -9,6 +9,7 @@ from fixserve.events import log_failure, refusal
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.exchange import Call, Head, InterruptedCallError, Relay, Sink
 from fixserve.gateway.link import Link
+from fixserve.gateway.offload import off_loop
 from fixserve_patches.llama_server import usage
 from fixserve_patches.llama_server.continuation import choices_of
 from fixserve_patches.llama_server.dialects import DIALECTS
@@ -26,6 +27,7 @@ class _Entry:
     call: Call
     claim: Claim
     counted: bool = False
+    counting: "asyncio.Future[None] | None" = None
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     task: "asyncio.Future[None] | None" = None
 
@@ -43,11 +45,17 @@ class _Watch(Sink):
         self._check_overflow(data)
         cap = _cut_at(self._claim)
         # A reply that was cut in a tool call may come as an error.
-        if cap and (head.status == 500 or (usage.generated(data) or 0) >= cap):
+        if cap and (head.status == 500 or await self._has_reached(cap, data)):
             self._notes[_FLOOR] = 4 * cap
             record(self._fix_id, "retried", f"a reply outgrew its share of {cap} tokens")
             raise InterruptedCallError("the KV cache was too full")
         await self.onward.whole(head, data)
+
+    async def _has_reached(self, cap: int, data: bytes) -> bool:
+        if self._claim.slots > 1:  # the counts are of one choice only
+            return b'"finish_reason":"length"' in data or b'"stop_type":"limit"' in data
+        written = await off_loop(len(data) > usage.LARGE_REPLY_BYTES, usage.generated, data)
+        return (written or 0) >= cap
 
     async def event(self, data: bytes) -> None:
         self._check_overflow(data)
@@ -93,6 +101,8 @@ class KvGuard(Layer):
                 await entry.admitted.wait()
             await self._run(entry, sink, onward)
         finally:
+            if entry.counting is not None:
+                entry.counting.cancel()
             del self._entries[claim]
             self._release(claim)
 
@@ -116,18 +126,21 @@ class KvGuard(Layer):
 
     def _claim(self, call: Call, setup: Setup) -> Claim:
         limit, notes = _limit(call, setup), call.errand.notes
-        slots = choices_of(call.body)
-        streams = bool(call.body.get("stream"))
+        # Closing its connection does not stop one that outlives its client, so it cannot pause.
+        streams = bool(call.body.get("stream")) and not self.link.backend.outlives_client(call)
         short = limit <= SHORT_REPLY and limit < setup.context
+        # With a draft, an overflow aborts the server. Without, it costs a second attempt.
+        hopeful = not setup.draft
+        can_cap = not call.body.get("stream") and "response_fields" not in call.body
         return Claim(
             call.errand.number,
             min(upper_bound(call), setup.context),
             limit,
             streams,
             draft=setup.draft,
-            slots=slots,
-            # With response_fields, a reply may not show that a cap has cut it.
-            whole=short or slots > 1 or (not streams and "response_fields" in call.body),
+            slots=min(choices_of(call.body), setup.slots),
+            whole=short or not (streams or hopeful or can_cap),
+            hopeful=hopeful,
             alone=notes.get(_ALONE, False),
             floor=notes.get(_FLOOR, 0),
         )
@@ -172,50 +185,69 @@ class KvGuard(Layer):
             await self._changed.wait()
             self._changed.clear()
             try:
-                await self._measure()
+                await self._observe()
             except Exception as error:  # or nobody would be admitted again
                 log_failure("measuring the KV cache", error)
-            for claim in self._waiting():
-                known = self._entries[claim].counted or not self._pool.running
-                if not (known and self._pool.admit(claim)):
-                    break
-                self._entries[claim].admitted.set()
+            self._admit()
 
-    async def _measure(self) -> None:
-        while len(self._entries) > 1 and (entry := self._next_to_measure()):
-            await self._count(entry)
-        if self._waiting():
-            await self._observe()
+    def _admit(self) -> None:
+        """Where an estimate is not enough, a prompt is counted while the others go on."""
+        running = self._pool.running
+        if len(self._entries) > 1:
+            for claim in running:
+                self._have_counted(claim)
+        # A cap is a share of what is free, so it needs true counts.
+        is_known = all(self._entries[claim].counted for claim in running)
+        waiting = (
+            claim
+            for claim in self._waiting()
+            if claim.hopeful or not running or (self._have_counted(claim) and is_known)
+        )
+        for claim, is_in in self._pool.admit_in_turn(waiting):
+            if is_in:
+                self._entries[claim].admitted.set()
+            else:
+                self._have_counted(claim)
 
     def _waiting(self) -> list[Claim]:
         waiting = (claim for claim in self._entries if claim not in self._pool.running)
         fresh = (claim for claim in waiting if self._entries[claim].task is None)
         return sorted(fresh, key=lambda claim: claim.number)
 
-    def _next_to_measure(self) -> _Entry | None:
-        claims = (*self._pool.running, *self._waiting()[: self._pool.slots])
-        return next((self._entries[c] for c in claims if not self._entries[c].counted), None)
+    def _have_counted(self, claim: Claim) -> bool:
+        """Whether its prompt has been counted. If not, that is begun."""
+        entry = self._entries[claim]
+        entry.counting = entry.counting or asyncio.ensure_future(self._count(entry))
+        return entry.counted
 
     async def _count(self, entry: _Entry) -> None:
-        claim, setup = entry.claim, await setup_of(self.link, entry.call)
-        if entry.call.route in DIALECTS:
-            claim.prompt = (await prompt_of(self.link, entry.call, blame=False)).size
-        if claim.prompt >= setup.context:  # the server refuses it at once, or it needs everything
-            claim.prompt = setup.context
-        claim.limit = min(claim.limit, setup.context - claim.prompt)
+        try:
+            claim, setup = entry.claim, await setup_of(self.link, entry.call)
+            if entry.call.route in DIALECTS:
+                claim.prompt = (await prompt_of(self.link, entry.call, blame=False)).size
+            if claim.prompt >= setup.context:  # the server refuses it at once, or it is a guess
+                claim.prompt = 0 if claim.hopeful else setup.context
+            claim.limit = min(claim.limit, setup.context - claim.prompt)
+        except Exception as error:
+            log_failure("counting a prompt", error)
         entry.counted = True
+        self._changed.set()
 
     async def _observe(self) -> None:
-        """Find out how far the request has got that started alone and sends no events."""
-        for claim in [claim for claim in self._pool.running if claim.unseen]:
-            if self._pool.can_never_overflow(*self._waiting()[:1]):
-                return
-            slots = await self.link.look("/slots", self._entries[claim].call.headers)
-            if not isinstance(slots, list):
-                claim.whole = True
-                return
-            busy = (slot.get("next_token") or [{}] for slot in slots if slot.get("is_processing"))
-            claim.generated = max((state[0].get("n_decoded", 0) for state in busy), default=0)
+        """Find out how far the requests have got that send no events."""
+        unseen, waiting = [claim for claim in self._pool.running if claim.unseen], self._waiting()
+        if not (unseen and waiting) or self._pool.can_never_overflow(*waiting[: self._pool.slots]):
+            return
+        slots = await self.link.look("/slots", self._entries[unseen[0]].call.headers)
+        if not isinstance(slots, list):
+            for claim in unseen:
+                claim.whole = not claim.hopeful
+            return
+        busy = (slot.get("next_token") or [{}] for slot in slots if slot.get("is_processing"))
+        # The oldest has got furthest. Taking the highest counts for them errs on the safe side.
+        counts = sorted((state[0].get("n_decoded", 0) for state in busy), reverse=True)
+        for claim, count in zip(unseen, counts, strict=False):
+            claim.generated = count
 
 
 def _cut_at(claim: Claim) -> int | None:

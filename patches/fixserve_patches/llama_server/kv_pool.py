@@ -1,10 +1,12 @@
-"""Shares one KV cache between requests, oldest first, so that it never overflows.
+"""Shares one KV cache between requests, oldest first.
 
 A short request reserves all that it may need. A long or endless one holds only what it has
-reached, and a margin. If that is a stream, it is paused when the pool runs out. Otherwise the
-server would not stop it in time, so it runs with a cap on its tokens, unless it starts alone.
+reached, and a margin. If that is a stream, it is paused when the pool runs out. The server would
+not stop any other in time. That runs on the hope that it fits, as it would on the bare server, or
+else with a cap on its tokens, unless it starts alone.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 SHORT_REPLY = 1024
@@ -12,7 +14,10 @@ SHORT_REPLY = 1024
 
 @dataclass(eq=False)
 class Claim:
-    """`limit` is the most tokens that it can generate, and `floor` the room it is known to need."""
+    """`limit` is the most tokens that it can generate, and `floor` the room it is known to need.
+
+    `prompt` and `generated` are for each of its `slots`.
+    """
 
     number: int
     prompt: int
@@ -25,6 +30,7 @@ class Claim:
     floor: int = 0
     generated: float = 0
     cap: int | None = None
+    hopeful: bool = False
 
     @property
     def unseen(self) -> bool:
@@ -56,33 +62,55 @@ class Pool:
 
     def admit(self, claim: Claim) -> bool:
         """Let a request run, if it can. That may set its `cap` or make it `whole`."""
-        if self.running and not self._fits(claim):
+        claim.cap = None
+        if not self._fits(claim, self.running):
             return False
         self.running.append(claim)
         return True
 
-    def _fits(self, claim: Claim) -> bool:
-        free_slots = self.slots - sum(other.slots for other in self.running)
-        if free_slots < claim.slots or claim.alone or any(other.alone for other in self.running):
+    def admit_in_turn(self, waiting: Iterable[Claim]) -> Iterator[tuple[Claim, bool]]:
+        """Each request that had a chance, oldest first, and whether it was let in.
+
+        Younger ones pass a request only while it has to wait for older ones anyway.
+        """
+        for claim in waiting:
+            if self._free_slots(self.running) < 1:
+                return
+            yield claim, (is_in := self.admit(claim))
+            older = [other for other in self.running if other.number < claim.number]
+            if not is_in and self._fits(claim, older):
+                return
+
+    def _free_slots(self, running: list[Claim]) -> int:
+        is_taken = any(other.alone for other in running)
+        return 0 if is_taken else self.slots - sum(other.slots for other in running)
+
+    def _fits(self, claim: Claim, running: list[Claim]) -> bool:
+        if not running:
+            return True
+        # The server itself queues the prompts that find no slot.
+        if (free_slots := self._free_slots(running)) < 1 or claim.alone:
             return False
-        if claim.streams and not claim.whole:
-            return self._free([*self.running, claim]) >= 0
+        if (claim.streams or claim.hopeful) and not claim.whole:
+            return self._free([*running, claim]) >= 0
         # As a cap it counts towards the horizon. Its own limit is a cap that it cannot outgrow.
-        share = (self._free(self.running) - claim.prompt - claim.draft - 1) // (free_slots + 2)
+        room = self._free(running) / claim.slots - claim.prompt - claim.draft - 1
+        share = room // (free_slots + 2)
         for cap in (claim.limit, *(() if claim.whole else (int(share),))):
             claim.cap = cap
             enough = cap == claim.limit or cap >= max(claim.floor, self.margin)
-            if enough and self._free([*self.running, claim]) >= 0:
+            if enough and self._free([*running, claim]) >= 0:
                 return True
         claim.cap = None
         return False
 
     def advance(self, claim: Claim) -> Claim | None:
         """A stream has got a token. Returns the request that has to pause, if any."""
-        claim.generated += 1
+        claim.generated += 1 / claim.slots
         streams = [other for other in self.running if other.streams]
         for other in self.running:
-            other.generated += other.unseen / len(streams)
+            other.generated += other.unseen / sum(stream.slots for stream in streams)
         if len(self.running) == 1 or self._free(self.running) >= 0:
             return None
-        return max(streams, key=lambda other: other.number)
+        # A stream of several choices can only start over, so it is the last to pause.
+        return max(streams, key=lambda other: (other.slots == 1, other.number))

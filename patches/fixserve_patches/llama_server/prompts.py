@@ -14,6 +14,7 @@ from fixserve_patches.llama_server.setup import setup_of
 # Only the server knows what an image takes. Where this is too little, the request runs again alone.
 _TOKENS_OF_A_PICTURE = 1024
 _PICTURE = re.compile(rb'"type": ?"(?:image|image_url|input_image|input_audio)"')
+_MOST_LETTERS_A_TOKEN = 16
 _MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
 # A prefix's one token is thrown away, so it had better be cheap and a whole character.
 ONLY_READ = {
@@ -37,6 +38,12 @@ class Prompt:
     @property
     def exact(self) -> bool:
         return 0 < self.size == len(self.tokens)
+
+
+def prompts_of(body: Mapping[str, Any]) -> int:
+    prompt = body.get("prompt")
+    several = isinstance(prompt, list) and not any(type(item) is int for item in prompt)
+    return max(len(body["prompt"]), 1) if several else 1
 
 
 class Reader:
@@ -68,6 +75,8 @@ class Reader:
     async def source(self, body: Mapping[str, Any]) -> str | list[Any] | None:
         """The one prompt of a request, as text or as ids."""
         dialect = DIALECTS[self._call.route]
+        if self._call.bulk:
+            return None
         try:
             prompt = await self.render(dialect.as_chat(body)) if dialect.is_chat else body["prompt"]
         except _MALFORMED:  # the server will say how
@@ -97,7 +106,10 @@ async def prompt_of(link: Link, call: Call, *, blame: bool = True) -> Prompt:
 
 async def _read(link: Link, call: Call, reader: Reader) -> Prompt:
     if (source := await reader.source(call.body)) is None:
-        return Prompt([], len(call.data) // 2)
+        return Prompt([], len(call.data) // (2 * prompts_of(call.body)))
+    context = (await setup_of(link, call)).context
+    if context and len(source) > _MOST_LETTERS_A_TOKEN * context:  # spares parsing its tokens
+        return Prompt([], context)
     pictures = len(_PICTURE.findall(call.data))
     tokens = await reader.tokenize(source, whole=True)
     size = len(tokens) + pictures * _TOKENS_OF_A_PICTURE

@@ -14,9 +14,11 @@ from fixserve.gateway import sse
 from fixserve.gateway.delivery import Delivery, cannot_resume
 from fixserve.gateway.exchange import Call, Head, InterruptedCallError, Sink
 from fixserve.gateway.link import Link
+from fixserve.gateway.offload import off_loop
 from fixserve_patches.llama_server import usage
 from fixserve_patches.llama_server.continuation import Continuation, choices_of, continuation
 from fixserve_patches.llama_server.dialects import DIALECTS, Part
+from fixserve_patches.llama_server.prompts import prompts_of
 from fixserve_patches.llama_server.setup import setup_of
 
 _MAX_DIVERGENCES = 3
@@ -47,6 +49,7 @@ class Resumption(Delivery):
         self._seeded = self._dialect.takes_seed and call.body.get("seed") not in _RANDOM_SEEDS
         self._single = choices_of(call.body) == 1
         self._counted = False
+        self._whole = b""
         self._resumed = False
         self._sent: list[bytes] = []  # parsed only if the stream breaks
         self._ending: list[bytes] = []
@@ -56,7 +59,9 @@ class Resumption(Delivery):
         self._divergences = 0
 
     async def first_attempt(self) -> Call:
-        if self.call.body.get("stream") and self._dialect.takes_seed and not self._seeded:
+        # Several prompts would share the seed, and equal ones would get equal replies.
+        can_seed = self._dialect.takes_seed and prompts_of(self.call.body) == 1
+        if self.call.body.get("stream") and can_seed and not self._seeded:
             if (await setup_of(self._link, self.call)).random_seed:
                 self.call = self.call.with_field("seed", secrets.randbits(31))
             else:
@@ -84,10 +89,8 @@ class Resumption(Delivery):
         return self._continuing.call if self._continuing else self.call
 
     async def whole(self, head: Head, data: bytes) -> None:
-        try:
-            await super().whole(head, data)
-        finally:
-            usage.count_prompt(data)
+        self._whole = data
+        await super().whole(head, data)
 
     async def event(self, data: bytes) -> None:
         if not (self._resumed or self._ending) and _is_plain_token(data):
@@ -107,6 +110,7 @@ class Resumption(Delivery):
             await self._send(self._sent[-1])
 
     async def finish(self) -> None:
+        await off_loop(len(self._whole) > usage.LARGE_REPLY_BYTES, usage.count_prompt, self._whole)
         for event in self._ending:
             await self._send(event)
 

@@ -8,6 +8,7 @@ from fixserve_patches.checks.fields import is_number, refuse
 # The server allocates a window before it looks at the context: 8 GB for the largest.
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
 _LARGEST_WINDOW = 2**24
+_MAKE_A_GRAMMAR = ("grammar", "json_schema", "response_format", "tools", "text")
 
 
 def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
@@ -15,7 +16,7 @@ def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | Non
     changes: dict[str, Any] = {}
     # With these a token that the grammar bars can win, and the server then throws.
     for name in ("repeat_penalty", "typical_p"):
-        if numbers.get(name, 0) < 0:
+        if numbers.get(name, 0) < 0 and any(map(request.body.get, _MAKE_A_GRAMMAR)):
             refuse(name, "0 or more", numbers[name])
     if numbers.get("repeat_penalty") == 0:  # off, as for mlx-lm
         changes["repeat_penalty"] = 1.0

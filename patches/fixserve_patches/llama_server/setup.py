@@ -1,8 +1,8 @@
-"""What the fixes need to know of a running llama-server, from its flags and its /props."""
+"""What the fixes need to know of a running llama-server, from the server and its flags."""
 
 import asyncio
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from fixserve.gateway.child import Child
@@ -11,9 +11,14 @@ from fixserve.gateway.link import Link
 from fixserve_patches.llama_server.flags import Flags
 
 _RANDOM_SEED = 2**32 - 1
+_OWN_SLOTS = 4
 _USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
 # GGUF keys of a state that cannot be rolled back. They come before the vocabulary.
 _CANNOT_ROLL_BACK = re.compile(rb"\.(ssm\.|shortconv\.|wkv\.|kda\.)|(\.attention\.sliding_window)")
+# These architectures have such a state, and need no key for it.
+_ARCHITECTURE = re.compile(rb"general\.architecture.{12}([a-z0-9_-]+)", re.DOTALL)
+_ALWAYS_RECURRENT = (b"minimax-01", b"deepseek4")
+_ALWAYS_SLIDING = (b"llama4", b"gemma2", b"exaone-moe")
 _HEADER_BYTES = 16 * 2**20
 
 
@@ -46,12 +51,24 @@ async def setup_of(link: Link, call: Call) -> Setup:
         if child.ended.done():
             child = await link.keeper.ready()
             continue
-        flags = Flags(link.backend.arguments, link.backend.variables)
-        setup = await asyncio.to_thread(_read, flags, props or {})
+        setup = await asyncio.to_thread(_read, flags_of(link), props or {})
+        if not setup.draft and props and await _has_a_draft(link, call):
+            setup = replace(setup, draft=_USUAL_DRAFT)
         if props is None:  # declined for this caller only, perhaps
             return setup
         _known[child] = setup
     return _known[child]
+
+
+def flags_of(link: Link) -> Flags:
+    own = getattr(link.backend, "flags", None)
+    return own or Flags(link.backend.arguments, link.backend.variables)
+
+
+async def _has_a_draft(link: Link, call: Call) -> bool:
+    """As with a draft that came with a download. Nothing has run yet, so the answer is prompt."""
+    slots = await link.look("/slots", call.headers)
+    return isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
 
 
 def _read(flags: Flags, props: dict[str, object]) -> Setup:
@@ -60,7 +77,7 @@ def _read(flags: Flags, props: dict[str, object]) -> Setup:
     context, slots = int(defaults.get("n_ctx") or 0), int(str(props.get("total_slots", 1)))
     unified = flags.switch("-kvu --kv-unified KV_UNIFIED", "-no-kvu --no-kv-unified")
     # The server turns it on whenever it chooses the number of slots itself.
-    shared = unified or flags.number("-np --parallel N_PARALLEL", -1) < 0
+    shared = unified or (flags.number("-np --parallel N_PARALLEL", -1) < 0 and slots == _OWN_SLOTS)
     per_slot = flags.number("--kv-unified-per-slot KV_UNIFIED_PER_SLOT", 0)
     pool = max(context, flags.number("-c --ctx-size CTX_SIZE", 0) or slots * per_slot)
     limit = flags.number("-n --predict --n-predict N_PREDICT", -1)
@@ -85,17 +102,17 @@ def _read(flags: Flags, props: dict[str, object]) -> Setup:
 
 
 def _draft_length(flags: Flags) -> int:
-    kinds = flags.value("--spec-type SPEC_TYPE") or "none"
+    kinds = {kind for row in flags.values("--spec-type SPEC_TYPE") for kind in row.split(",")}
     model = flags.value(
         "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
         "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"
     )
-    if kinds == "none" and not model and not flags.matches("--spec-default|--fim-.*-spec"):
+    if kinds <= {"none"} and not model and not flags.matches("--fim-.*-spec"):
         return 0
     length = flags.number(
         "--spec-draft-n-max --draft --draft-n --draft-max SPEC_DRAFT_N_MAX DRAFT_MAX", _USUAL_DRAFT
     )
-    if "ngram" in kinds or flags.matches("--spec-default"):
+    if any("ngram" in kind for kind in kinds):
         return max(length, flags.number("--spec-ngram-mod-n-max", _NGRAM_DRAFT))
     return length
 
@@ -110,4 +127,8 @@ def _kinds_of_state(model_path: str) -> tuple[bool, bool]:
     except OSError:
         return False, False
     found = _CANNOT_ROLL_BACK.findall(header.partition(b"tokenizer.ggml.tokens")[0])
-    return any(recurrent for recurrent, _ in found), any(sliding for _, sliding in found)
+    name = named[1] if (named := _ARCHITECTURE.search(header)) else b""
+    return (
+        any(recurrent for recurrent, _ in found) or name.startswith(_ALWAYS_RECURRENT),
+        any(sliding for _, sliding in found) or name.startswith(_ALWAYS_SLIDING),
+    )

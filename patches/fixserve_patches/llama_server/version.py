@@ -17,6 +17,15 @@ def is_numbered(version: str) -> bool:
     return not version.startswith("1!")
 
 
+def is_known(version: str) -> bool:
+    return version[:1].isdigit()
+
+
+def reads_config_files(binary: str) -> bool:
+    """It tells only if there is one."""
+    return "using config file" in output_of(binary, "--version")
+
+
 def output_of(binary: str, flag: str) -> str:
     try:
         done = subprocess.run(

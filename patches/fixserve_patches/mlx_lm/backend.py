@@ -1,13 +1,44 @@
 """How the gateway runs mlx-lm's server."""
 
-from fixserve.gateway.backend import Backend
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fixserve.gateway.backend import Address, Backend
+from fixserve.gateway.exchange import Call
+from fixserve.gateway.link import Link
+from fixserve.gateway.sse import json_object
+from fixserve_patches.mlx_lm.recovery.health import LOADING, NOT_LOADED
 from fixserve_patches.mlx_lm.upstream import OUT_OF_STEP
+from fixserve_patches.mlx_shared.ranks import is_an_mpi_rank
 
 
 class MlxLm(Backend):
+    compute_error = re.compile(
+        rb'"(generation_failed|out_of_memory|invalid_model_output)"|generation thread died'
+    )
+
+    def wants_gateway(self) -> bool:
+        return super().wants_gateway() and not is_an_mpi_rank(self.variables)
+
     def listens(self) -> bool:
         return self.variables.get("MLX_RANK", "0") == "0"
 
     def restarts_after(self, status: int) -> bool:
         # A rank that cannot start has to end mlx.launch, or the others would wait for it.
         return "MLX_RANK" not in self.variables or status < 0 or status == OUT_OF_STEP
+
+    def address(self) -> Address:
+        return replace(super().address(), dual_stack=True)
+
+    def keys(self) -> Sequence[str]:
+        return ()
+
+    def is_ready(self, status: int, body: bytes) -> bool:
+        return json_object(body).get("reason") != LOADING
+
+    async def cannot_compute(self, link: Link, call: Call) -> bool:
+        """The server tries its model on one token before it fails a request."""
+        status, answer = await link.probe("/health", call.headers)
+        reason = str(json_object(answer).get("reason"))
+        return status == 503 and not reason.startswith((LOADING, NOT_LOADED))

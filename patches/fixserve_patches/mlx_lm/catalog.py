@@ -1,6 +1,7 @@
 """The server and its fixes."""
 
-from fixserve import Server
+from fixserve import Server, Wrap, private_socket, progress
+from fixserve_patches.choices import choices
 from fixserve_patches.mlx_lm import (
     adapter_cache,
     additive_penalties,
@@ -28,8 +29,10 @@ from fixserve_patches.mlx_lm import (
     token_buffer_seed,
     token_int32,
     unpadded_prefill,
+    untrusted_code,
     xtc_tokens,
 )
+from fixserve_patches.mlx_lm.upstream import GENERATE
 from fixserve_patches.supervision import supervision
 
 SERVER = Server(
@@ -41,6 +44,12 @@ SERVER = Server(
     oldest="0.30.7",
     newest_tested="0.32.2",
     wraps=exchange.WRAPS,
+    gateway_wraps=(
+        private_socket.FOR_HTTP_SERVER,
+        Wrap(f"{GENERATE}:BatchGenerator.next", progress.computing),
+        Wrap(f"{GENERATE}:stream_generate", progress.generating),
+        Wrap("mlx.core:eval", progress.step),  # each part of a prefill, on every path
+    ),
 )
 
 # Later fixes wrap earlier ones, and their request hooks run later. So the guard can hand the
@@ -67,10 +76,12 @@ FIXES = (
     fresh_randomness.FIX,
     default_adapter.FIX,
     adapter_cache.FIX,
+    untrusted_code.FIX,
     model_swap.FIX,
     batch_probe.FIX,
     graceful_decode.FIX,
     token_int32.FIX,
     cached_tokens.FIX,
     supervision(exchange.NAME),
+    choices(exchange.NAME, requires=(f"{exchange.NAME}.supervision",)),
 )

@@ -8,6 +8,7 @@ from fixserve import ApiError, Fix, Seam, Wrap, record
 from fixserve.events import logger
 from fixserve_patches.mlx_lm import replies
 from fixserve_patches.mlx_lm.peers import leave
+from fixserve_patches.mlx_lm.recovery.health import NOT_LOADED
 from fixserve_patches.mlx_lm.recovery.ranks import Follower, Leader, until_all_stop
 from fixserve_patches.mlx_lm.recovery.scheduler import Scheduler
 from fixserve_patches.mlx_lm.recovery.ticket import ID, Ticket
@@ -71,7 +72,7 @@ def _load_default(wrapped: Wrapped, provider: Any, /) -> None:
         try:
             wrapped()
         except Exception as error:
-            problem = f"the model did not load: {type(error).__name__}: {error}"
+            problem = f"{NOT_LOADED}: {type(error).__name__}: {error}"
             if provider.is_distributed:
                 leave(f"{problem}. Check --model", status=1)
             _thread.scheduler.health.problem = problem

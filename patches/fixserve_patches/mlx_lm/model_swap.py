@@ -49,7 +49,7 @@ def _load(wrapped: Wrapped, provider: Any, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:
         vars(provider).update(_swap.before or {})
         record(ID, "refused", f"a model that raised {type(error).__name__} as it was opened")
-        raise _not_loaded(error) from None
+        raise error if isinstance(error, ApiError) else _not_loaded(error) from None
     finally:
         _swap.before = None
     if provider.model_key != key:

@@ -5,7 +5,10 @@ from typing import Any
 from fixserve import ApiError, Fix, Request, ServerFacts, Wrap, record
 from fixserve.events import refusal
 from fixserve_patches.checks import REQUEST_CHECKS
+from fixserve_patches.checks.content import check_tool_calls
 from fixserve_patches.checks.fields import Fields
+from fixserve_patches.checks.tolerance import tolerant
+from fixserve_patches.choices import warn_of_one_choice
 from fixserve_patches.mlx_lm.facts import facts_of
 from fixserve_patches.mlx_lm.upstream import HANDLER, RESPONDER, Wrapped, prompt_of
 
@@ -13,7 +16,7 @@ ID = "mlx-lm.request-checks"
 
 _UPSTREAM_TOP_LOGPROBS = 10
 # mlx-lm reads none of these, so any other value would get the reply to a different question.
-_ONLY_VALUE = {"n": 1, "best_of": 1, "echo": False, "suffix": ""}
+_ONLY_VALUE = {"echo": False, "suffix": ""}
 # Apps send these as a hint beside their instructions, and would break if they were refused.
 _HINTS = {"response_format": {"type": "text"}, "tool_choice": "auto"}
 
@@ -27,13 +30,18 @@ def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
     roles = fields.typed("role_mapping", dict, "an object of strings") or {}
     if not all(isinstance(prefix, str) for prefix in roles.values()):
         fields.refuse("role_mapping", "an object of strings")
+    if request.path.endswith("/chat/completions"):
+        if not fields.get("messages"):
+            fields.refuse("messages", "a list of at least one message")
+        return fields.body
     for name, only in _ONLY_VALUE.items():
         if fields.get(name) not in (None, only):
-            fields.refuse(name, "1 on this server" if only else "left out on this server")
+            fields.refuse(name, "left out on this server")
     return fields.body
 
 
 def _validate(wrapped: Wrapped, handler: Any, /) -> None:
+    warn_of_one_choice(ID, handler.body)
     for name, default in _HINTS.items():
         if handler.body.get(name) not in (None, default):
             record(ID, "warned", f"mlx-lm does not enforce {name}", once=True)
@@ -72,7 +80,15 @@ FIX = Fix(
         "Accepts the spellings that clients use, such as repeat_penalty, null and -1. Anything "
         "else that would crash or be misread gets 400 with the parameter and its range."
     ),
-    request_hooks=(*REQUEST_CHECKS, check_mlx_lm),
+    request_hooks=(
+        tolerant(
+            *REQUEST_CHECKS,
+            check_tool_calls,
+            check_mlx_lm,
+            unread=("repeat_penalty", "repeat_last_n", "stream_options"),
+            its_own=("tools", "role_mapping"),  # only the template reads them
+        ),
+    ),
     wraps=(
         Wrap(f"{HANDLER}.validate_model_parameters", _validate),
         Wrap(f"{RESPONDER}._tokenize", _tokenize, parameters=("tokenizer", "request")),

@@ -1,24 +1,49 @@
 """How the gateway runs mlx-vlm's server."""
 
+import re
+from collections.abc import Mapping, Sequence
+
+from fixserve import ApiError
+from fixserve.gateway import sse
 from fixserve.gateway.backend import Backend
-from fixserve.gateway.exchange import Headers
-from fixserve.gateway.sse import json_object
+from fixserve.gateway.exchange import Call, Headers
+from fixserve_patches.mlx_shared.ranks import is_an_mpi_rank
 from fixserve_patches.mlx_vlm.upstream import API_KEY_VARIABLE
+
+_WITH_NAMED_EVENTS = ("/responses", "/messages")
 
 
 class MlxVlm(Backend):
     default_host = "0.0.0.0"
+    compute_error = re.compile(rb'"(generation_failed|out_of_memory)"|\[(METAL|metal::)')
 
     def wants_gateway(self) -> bool:
         # Its ranks cannot end together as mlx-lm's do, so one must not be restarted alone.
-        return super().wants_gateway() and "MLX_RANK" not in self.variables
+        is_a_rank = "MLX_RANK" in self.variables or is_an_mpi_rank(self.variables)
+        return super().wants_gateway() and not is_a_rank
+
+    def keys(self) -> Sequence[str]:
+        key = self.options("api-key").get("api_key") or self.variables.get(API_KEY_VARIABLE)
+        return [key] if key else []
 
     def own_headers(self) -> Headers:
-        key = self.options("api-key").get("api_key") or self.variables.get(API_KEY_VARIABLE)
-        return [("Authorization", f"Bearer {key}")] if key else []
+        return [("Authorization", f"Bearer {key}") for key in self.keys()]
 
     def is_ready(self, status: int, body: bytes) -> bool:
-        return not json_object(body).get("preload_in_progress")
+        return not sse.json_object(body).get("preload_in_progress")
 
     def computes(self, route: str) -> bool:
-        return super().computes(route) or route.endswith(("/responses", "/messages"))
+        return super().computes(route) or route.endswith(_WITH_NAMED_EVENTS)
+
+    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
+        if call.route.endswith("/embeddings"):
+            return [(call.route, {"input": "a"})]
+        # Under another adapter the server would load the model anew.
+        adapter = {name: call.body[name] for name in call.body.keys() & {"adapter_path"}}
+        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, **adapter}
+        return [("/v1/chat/completions", chat)]
+
+    def error_event(self, call: Call, error: ApiError) -> bytes:
+        if call.route.endswith(_WITH_NAMED_EVENTS):
+            return sse.encode({"type": "error", **error.body()}, named=True)
+        return super().error_event(call, error)

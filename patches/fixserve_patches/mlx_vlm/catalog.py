@@ -1,6 +1,7 @@
 """The server and its fixes."""
 
-from fixserve import Server
+from fixserve import Server, Wrap, private_socket, progress
+from fixserve_patches.choices import choices
 from fixserve_patches.mlx_vlm import (
     batch_padding,
     batch_probe,
@@ -22,8 +23,9 @@ from fixserve_patches.mlx_vlm import (
     stop_strings,
     token_buffer_seed,
     token_int32,
+    untrusted_code,
 )
-from fixserve_patches.mlx_vlm.upstream import NAME
+from fixserve_patches.mlx_vlm.upstream import GENERATE, NAME, on_batch_steps, on_generate
 from fixserve_patches.mlx_vlm.upstream import SERVER as SERVING_MODULE
 from fixserve_patches.supervision import supervision
 
@@ -37,6 +39,13 @@ SERVER = Server(
     oldest="0.4.3",
     newest_tested="0.8.6",
     wraps=middleware.WRAPS,
+    gateway_wraps=(
+        private_socket.FOR_UVICORN,
+        *on_batch_steps(progress.computing),
+        Wrap(f"{GENERATE}:BatchGenerator.prefill_step", progress.computing, versions=">=0.8"),
+        *on_generate("generate_step", progress.generating),
+        Wrap("mlx.core:eval", progress.step),  # each part of a prefill, on every path
+    ),
 )
 
 # Later fixes wrap earlier ones. So a bad id is caught before it is matched against a stop, and
@@ -57,9 +66,11 @@ FIXES = (
     shared_batch.FIX,
     graceful_decode.FIX,
     request_checks.FIX,
+    untrusted_code.FIX,
     model_swap.FIX,
     default_adapter.FIX,
     image_guard.FIX,
     stop_strings.FIX,
     supervision(NAME),
+    choices(NAME, requires=(f"{NAME}.supervision",)),
 )

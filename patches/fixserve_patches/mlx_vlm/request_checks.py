@@ -5,23 +5,38 @@ from typing import Any
 from fixserve import Fix, Request, RequestError, ServerFacts, Wrap
 from fixserve.events import refusal
 from fixserve_patches.checks import REQUEST_CHECKS, default_penalty_window
-from fixserve_patches.checks.fields import Fields
+from fixserve_patches.checks.fields import Fields, is_number
 from fixserve_patches.checks.sampling import check_sampling
+from fixserve_patches.checks.tolerance import as_pydantic_reads, tolerant
+from fixserve_patches.choices import warn_of_one_choice
 from fixserve_patches.mlx_shared.processors import additive_penalties
 from fixserve_patches.mlx_vlm.exchange import CURRENT
 from fixserve_patches.mlx_vlm.upstream import OLD_GENERATE, ONE_STAGE, RESPONDER, STAGED, Wrapped
 
 ID = "mlx-vlm.request-checks"
 
+# The server takes a value outside these ranges for "off".
+_OFF = {"top_p": (0, 1, 1), "typical_p": (1e-30, 1, 1), "top_n_sigma": (0, 1e30, 0)}
+_OFF |= {"top_k": (0, 1e30, 0)}
+
+
+def turn_off_samplers(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    body = dict(request.body)
+    for name, (low, high, off) in _OFF.items():
+        if is_number(body.get(name)) and not low <= body[name] <= high:
+            body[name] = off
+    return body
+
 
 def check_own_fields(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
-    if fields.get("n") not in (None, 1):
-        fields.refuse("n", "1 on this server")
+    warn_of_one_choice(ID, fields.body)
+    if not fields.get("messages"):
+        fields.refuse("messages", "a list of at least one message")
     if "max_completion_tokens" in fields.body:
         fields.body["max_tokens"] = fields.body.pop("max_completion_tokens")
-    fields.number("top_n_sigma", 0, 1e9)
-    fields.number("typical_p", 1e-4, 1)
+    if (typical := fields.number("typical_p", 0, 1)) is not None:
+        fields.body["typical_p"] = max(typical, 1e-4)  # less can leave no token at all
     _check_response_format(fields)
     return fields.body
 
@@ -79,7 +94,17 @@ FIX = Fix(
         "else that would crash or be misread gets 400 with the parameter and its range."
     ),
     serving=True,
-    request_hooks=(*REQUEST_CHECKS, check_own_fields, default_penalty_window),
+    request_hooks=(
+        as_pydantic_reads,
+        turn_off_samplers,
+        tolerant(
+            *REQUEST_CHECKS,
+            check_own_fields,
+            unread=("repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold"),
+            its_own=("seed", "tools", "chat_template_kwargs", "stream_options", "top_logprobs"),
+        ),
+        default_penalty_window,
+    ),
     wraps=(
         Wrap(f"{RESPONDER}.generate", _queue_request, parameters=("args",), versions=STAGED),
         Wrap(

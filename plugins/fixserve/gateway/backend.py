@@ -1,15 +1,19 @@
 """What a plugin tells the gateway: how its server is run, and what its fixes do on the way."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
+from fixserve import private_socket, progress
 from fixserve.errors import ApiError, FixserveError
 from fixserve.gateway import sse
 from fixserve.gateway.delivery import Delivery
 from fixserve.gateway.exchange import Call, Headers, Relay, Sink
 from fixserve.request_hooks import ServerFacts
+from fixserve.settings import Settings
 
 if TYPE_CHECKING:
     from fixserve.gateway.link import Link
@@ -20,12 +24,16 @@ STATUS_PATH = "/fixserve/status"
 
 @dataclass(frozen=True)
 class Address:
-    """A host that ends in `.sock` is a Unix socket. `tls` is a certificate's and a key's file."""
+    """A host that ends in `.sock` is a Unix socket. `tls` is a certificate's and a key's file.
+
+    With `dual_stack`, the host `::` takes IPv4 clients too.
+    """
 
     hosts: Sequence[str]
     port: int
     tls: tuple[str, str | None] | None = None
     reuse_port: bool = False
+    dual_stack: bool = False
 
 
 def port_number(value: object) -> int:
@@ -45,6 +53,9 @@ class Backend:
 
     default_host: ClassVar[str] = LOOPBACK
     default_port: ClassVar[int] = 8080
+    # Matches the errors after which the server may be unable to compute at all.
+    compute_error: ClassVar[re.Pattern[bytes] | None] = None
+    settings = Settings()
     prefix = ""
     version = ""
 
@@ -66,6 +77,10 @@ class Backend:
     def listens(self) -> bool:
         """False for a process that only works for another machine's. It is just kept running."""
         return True
+
+    def refusal_to_start(self) -> int | None:
+        """The exit status of a server that would not start on the public address. It says why."""
+        return None
 
     def restarts_after(self, status: int) -> bool:
         """Whether a child that had started is worth starting again after this exit status."""
@@ -89,6 +104,25 @@ class Backend:
         private = ["--host", LOOPBACK, "--port", str(port)]
         return [*self.program, *self.arguments, *private], self.variables
 
+    def private_command(self, port: int, folder: Path | None) -> tuple[list[str], dict[str, str]]:
+        """As `command`, but with a socket in `folder` in place of the port, if the server can."""
+        command, variables = self.command(port)
+        if folder is not None:
+            told = {private_socket.FOLDER_VARIABLE: folder, private_socket.PORT_VARIABLE: port}
+            variables = variables | {name: str(value) for name, value in told.items()}
+        return command, variables
+
+    def add_defaults(self, variables: Mapping[str, str]) -> None:
+        """For the child's environment, where the user has not chosen."""
+        self.variables = {**variables, **self.variables}
+
+    def keys(self) -> Sequence[str] | None:
+        """The API keys in its settings, for the time that it cannot be asked. None is unknown."""
+        return None
+
+    async def check_host(self, link: "Link", host: str, *, wait: bool) -> None:
+        """Raises ApiError for a `Host` that the server would refuse on a loopback address."""
+
     def own_headers(self) -> Headers:
         """For GET /health, on a server that wants its key there too."""
         return []
@@ -102,9 +136,31 @@ class Backend:
         return route.endswith(("/completions", "/embeddings")) or route.startswith("/extras/")
 
     async def progress(self, link: "Link", headers: Headers) -> object:
-        """A value that changes while the server works, or None if it cannot tell."""
-        status = await link.look(STATUS_PATH, headers)
-        return (status.get("steps") or None) if isinstance(status, dict) else None
+        """A value that changes with each step of the model.
+
+        None if the model is not at work, or if that cannot be told. The server is then left alone.
+        """
+        child = await link.keeper.ready()
+        return child.folder and progress.read(child.folder)
+
+    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
+        """Routes and bodies. Any model that `call` can name serves one of them."""
+        return ()
+
+    async def cannot_compute(self, link: "Link", call: Call) -> bool:
+        """Whether the server fails whatever it is asked, after `call` got a `compute_error`."""
+        model = {"model": call.body["model"]} if "model" in call.body else {}
+        for route, body in self.smallest_requests(call):
+            status, answer = await link.probe(route, call.headers, {**model, **body})
+            if status in (0, 200):
+                return False
+            if self.compute_error and self.compute_error.search(answer):
+                return True
+        return False
+
+    def outlives_client(self, call: Call) -> bool:
+        """Whether the server goes on with a request whose client has left."""
+        return False
 
     async def facts(self, link: "Link", call: Call) -> ServerFacts:
         """For the request hooks of a native server."""

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,11 +14,19 @@ from pathlib import Path
 
 import psutil
 
+from fixserve import private_socket, progress
 from fixserve.errors import FixserveError
 
 # Leads the child's process group, and ends it when the gateway's end of the pipe closes. That
-# happens even on SIGKILL, and needs nothing that only Linux has.
-_WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
+# happens even on SIGKILL, and needs nothing that only Linux has. A gateway that lives on sends a
+# line first, and so keeps its folder.
+_WATCHDOG = """
+trap '' HUP INT TERM
+read _ || [ -z "$1" ] || /bin/rm -rf -- "$1"
+kill -s KILL 0
+"""
+# A socket's path may have 104 bytes on macOS, and llama-server splits its --host at commas.
+_LONGEST_TEMPORARY_PATH = 70
 # Stands in `working_on` for a small question: it must be answered, but is never to blame.
 QUESTION = -1
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -35,6 +44,15 @@ def private_port() -> Iterator[int]:
         yield int(holder.getsockname()[1])
 
 
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """A folder that only this user can enter."""
+    usual = tempfile.gettempdir()
+    fits = len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_PATH and "," not in usual
+    with tempfile.TemporaryDirectory(prefix="fixserve-", dir=usual if fits else "/tmp") as folder:
+        yield Path(folder)
+
+
 def _kills_for_memory() -> str:
     """Linux's count of processes that it killed for lack of memory."""
     with suppress(OSError):
@@ -48,17 +66,36 @@ def _prepare(group: int) -> None:
 
 
 class Child:
-    """`ended` gets its exit status. `working_on` holds the numbers of the requests it has."""
+    """`ended` gets its exit status. `working_on` holds the numbers of the requests it has.
 
-    def __init__(self, command: Sequence[str], variables: Mapping[str, str], port: int) -> None:
+    One that `is_private` listens on the socket in `folder`, and not on `port`.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        port: int,
+        folder: Path | None = None,
+    ) -> None:
         self.port = port
+        self.folder = folder
+        self.listens = False
+        self.is_private = False
         self.working_on: set[int] = set()
         self.last_worked_on: frozenset[int] = frozenset()
+        self.ever_worked_on: set[int] = set()
         self.served = False
         self.stalled = False
+        self.is_sick = False
         self.out_of_memory = False
+        if folder is not None:
+            (folder / private_socket.FILE_NAME).unlink(missing_ok=True)
+            progress.reset(folder)
         self._watchdog = subprocess.Popen(
-            _WATCHDOG, stdin=subprocess.PIPE, preexec_fn=partial(_prepare, 0)
+            ("/bin/sh", "-c", _WATCHDOG, "fixserve-watchdog", folder or ""),
+            stdin=subprocess.PIPE,
+            preexec_fn=partial(_prepare, 0),
         )
         try:
             self._process = subprocess.Popen(
@@ -68,7 +105,7 @@ class Child:
                 preexec_fn=partial(_prepare, self._watchdog.pid),
             )
         except OSError as error:
-            self._watchdog.communicate()
+            self._watchdog.communicate(b"\n")
             raise FixserveError(f"Cannot run {command[0]}: {error.strerror}.") from None
         self.pid = self._process.pid
         self.ended = asyncio.ensure_future(self._wait())
@@ -78,8 +115,18 @@ class Child:
         status = await asyncio.to_thread(self._process.wait)
         self.out_of_memory = status == -signal.SIGKILL and _kills_for_memory() != before
         self.last_worked_on = frozenset(self.working_on - {QUESTION})
-        self._watchdog.communicate()
+        self._watchdog.communicate(b"\n")
         return status
+
+    def note_work(self, number: int) -> None:
+        """Two numbers are enough to tell that no one request had this child to itself."""
+        if len(self.ever_worked_on) < 2:
+            self.ever_worked_on.add(number)
+
+    def is_suspended(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
@@ -96,12 +143,14 @@ class Child:
     def killed_from_outside(self) -> bool:
         """By a person or another program, as far as can be told."""
         status = self.ended.result()
-        own_fault = self.stalled or self.out_of_memory
+        own_fault = self.stalled or self.is_sick or self.out_of_memory
         return not own_fault and (status == 0 or -status in _SENT_FROM_OUTSIDE)
 
     def cause_of_death(self) -> str:
         if self.stalled:
             return "the server stopped making progress"
+        if self.is_sick:
+            return "the server could no longer compute"
         if (status := self.ended.result()) < 0:
             return f"the server was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"the server exited with status {status}"

@@ -21,6 +21,15 @@ class Delivery(Sink):
         self.call = call
         self.begun = False
         self.delivered = 0
+        self._has_events = True
+
+    @property
+    def delivered(self) -> int:
+        return self.call.errand.delivered
+
+    @delivered.setter
+    def delivered(self, count: int) -> None:
+        self.call.errand.delivered = count
 
     async def run(self, relay: Relay) -> None:
         attempt, fruitless = await self.first_attempt(), 0
@@ -36,7 +45,9 @@ class Delivery(Sink):
                     message = f"Gave up after {fruitless} attempts: {why}. See the server's log."
                     raise ApiError(message, status=503, code="server_unavailable") from None
                 attempt = await self.next_attempt(why)
-                if self.begun:  # so that the client's own time limit starts anew
+                if (
+                    self.begun and self._has_events
+                ):  # so that the client's own time limit starts anew
                     await self.onward.event(sse.KEEPALIVE)
 
     async def first_attempt(self) -> Call:
@@ -59,9 +70,9 @@ class Delivery(Sink):
 
     async def begin(self, head: Head) -> None:
         if not self.begun:
-            self.begun = True
+            self.begun, self._has_events = True, head.has_events
             await self.onward.begin(head)
 
     async def event(self, data: bytes) -> None:
-        self.delivered += sse.has_data(data)
+        self.delivered += not self._has_events or sse.has_data(data)
         await self.onward.event(data)

@@ -1,5 +1,9 @@
 """What a request must pass before the gateway does any work for it: the API key and the limits."""
 
+import asyncio
+import hashlib
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,33 +12,44 @@ from aiohttp import web
 from fixserve.errors import ApiError
 from fixserve.gateway.backend import STATUS_PATH
 from fixserve.gateway.child import QUESTION
-from fixserve.gateway.exchange import InterruptedCallError
+from fixserve.gateway.client import CORS
+from fixserve.gateway.exchange import CREDENTIALS, Headers, InterruptedCallError
 from fixserve.gateway.link import Link, end_to_end
 
 MAX_BODY_BYTES = 100 * 2**20
-MAX_REQUESTS = 256
+MAX_REQUESTS = 4096
 MAX_HELD_BYTES = 2**30
+# A body may pause for this long, and gets this long more for each MiB that has come.
+BODY_SECONDS = 60.0
+# The key under which a request holds the hash of its body.
+DIGEST = "digest"
 
-_CREDENTIALS = ("Authorization", "X-Api-Key")
-_MAX_KNOWN_KEYS = 1024
+# What a server judges a request by before it looks at the route.
+_JUDGED = (*CREDENTIALS, "origin", "host", "sec-fetch-site", "sec-fetch-mode")
+_MAX_KNOWN_CALLERS = 1024
+# A body that is smaller is taken even when large ones have used up the memory for bodies.
+_SMALL_BYTES = 2**18
+_PROMPT_SECONDS = 0.5
 
 
 class Door:
+    """`requests` counts those that have a place."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._accepted: set[tuple[str | None, ...]] = set()
-        self._requests = 0
+        self._accepted: dict[tuple[str | None, ...], Headers] = {}
+        self.requests = 0
         self._bytes = 0
 
     async def refusal(self, request: web.BaseRequest) -> web.Response | None:
-        """The server's own answer to a wrong key.
+        """The server's own answer to a wrong key or origin.
 
-        The server is asked once for each key, so its ways of setting one need not be known here.
+        The server is asked once for each, so its ways of setting them need not be known here.
         """
-        key = tuple(request.headers.get(name) for name in _CREDENTIALS)
-        if key in self._accepted:
+        if (caller := _caller(request)) in self._accepted:
+            request[CORS] = self._accepted[caller]
             return None
-        headers = end_to_end(request.headers, "content-length", "content-encoding", "expect")
+        headers = [pair for pair in request.headers.items() if pair[0].lower() in _JUDGED]
         while True:
             try:
                 target = self._link.backend.prefix + STATUS_PATH
@@ -43,47 +58,97 @@ class Door:
                 break
             except InterruptedCallError:
                 continue
+        own = end_to_end(answer.headers, "content-length")
         if answer.status in (401, 403):
-            own = end_to_end(answer.headers, "content-length")
             return web.Response(status=answer.status, headers=own, body=data)
-        if len(self._accepted) >= _MAX_KNOWN_KEYS:
+        if len(self._accepted) >= _MAX_KNOWN_CALLERS:
             self._accepted.clear()
-        self._accepted.add(key)
+        cors = [pair for pair in own if pair[0].lower().startswith(("access-control-", "vary"))]
+        self._accepted[caller] = request[CORS] = cors
+        return None
+
+    async def refusal_at_once(self, request: web.BaseRequest) -> web.Response | None:
+        """As `refusal`. While the server cannot be asked, the keys in its settings decide."""
+        if self._link.keeper.is_ready:
+            try:
+                return await asyncio.wait_for(self.refusal(request), _PROMPT_SECONDS)
+            except asyncio.TimeoutError:
+                pass
+        given = _caller(request)[: len(CREDENTIALS)]
+        if any(known[: len(given)] == given for known in self._accepted):
+            return None
+        if (keys := self._link.backend.keys()) is None:
+            message = "The server cannot check your key now. Try again shortly."
+            raise ApiError(message, status=503, code="server_unavailable")
+        offered = [_bytes(value.removeprefix("Bearer ")) for value in given if value]
+        if keys and not any(secrets.compare_digest(o, _bytes(k)) for o in offered for k in keys):
+            raise ApiError("Send the server's API key.", status=401, code="invalid_api_key")
         return None
 
     @contextmanager
     def place(self, request: web.BaseRequest) -> Iterator[None]:
-        """A place among the requests that run or wait."""
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise _too_large()
-        if self._requests >= MAX_REQUESTS:
+        """A place among the requests that run or wait. Only a whole request takes one."""
+        if self.requests >= MAX_REQUESTS:
             raise _too_many(f"{MAX_REQUESTS} requests")
-        self._requests += 1
+        self.requests += 1
         try:
             yield
         finally:
-            self._requests -= 1
-            self._bytes -= request.get("held", 0)
+            self.requests -= 1
+
+    @contextmanager
+    def memory(self, request: web.BaseRequest) -> Iterator[None]:
+        """For as long as the body that `read_chunks` gives is held."""
+        try:
+            yield
+        finally:
+            self._bytes -= request.pop("held", 0)
 
     async def read(self, request: web.BaseRequest) -> bytes:
-        """The body of a request that has a place."""
+        return b"".join(await self.read_chunks(request))
+
+    async def read_chunks(self, request: web.BaseRequest) -> list[bytes]:
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise _too_large()
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0
-        chunks, request["held"] = [], 0
+        chunks, digest, request["held"] = [], hashlib.sha256(), 0
+        deadline = time.monotonic() + BODY_SECONDS
         try:
-            async for chunk in request.content.iter_any():
+            while chunk := await _next_chunk(request, deadline):
                 chunks.append(chunk)
+                digest.update(chunk)
                 request["held"] += len(chunk)
                 self._bytes += len(chunk)
+                deadline += BODY_SECONDS * len(chunk) / 2**20
                 if request["held"] > MAX_BODY_BYTES:
                     raise _too_large()
-                if self._bytes > MAX_HELD_BYTES:
+                if self._bytes > MAX_HELD_BYTES and request["held"] > _SMALL_BYTES:
                     raise _too_many(f"{MAX_HELD_BYTES // 2**20} MiB of requests")
         except web.RequestPayloadError:
             message = "The body does not match its Content-Encoding or its length."
             raise ApiError(message, status=400, code="invalid_body") from None
-        return b"".join(chunks)
+        except asyncio.TimeoutError:
+            message = "The body came too slowly. Check its Content-Length, and send it again."
+            raise ApiError(message, status=408, code="body_too_slow") from None
+        request[DIGEST] = digest.digest()
+        return chunks
+
+
+async def _next_chunk(request: web.BaseRequest, deadline: float) -> bytes:
+    if request.content.is_eof():  # as for most requests, which then need no timer
+        return request.content.read_nowait()
+    seconds = min(deadline - time.monotonic(), BODY_SECONDS)
+    return await asyncio.wait_for(request.content.readany(), seconds)
+
+
+def _caller(request: web.BaseRequest) -> tuple[str | None, ...]:
+    return tuple(request.headers.get(name) for name in _JUDGED)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _too_large() -> ApiError:

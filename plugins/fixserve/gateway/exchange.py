@@ -1,27 +1,39 @@
 """A request on its way to the child, and the sink that its reply comes back through."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from fixserve.gateway import sse
+
+if TYPE_CHECKING:
+    from fixserve.gateway.child import Child
 
 Headers = list[tuple[str, str]]
+CREDENTIALS = ("authorization", "x-api-key")
 
 
 @dataclass(eq=False)
 class Errand:
-    """What stays the same over all attempts at a request. Layers keep their state in `notes`."""
+    """What stays the same over all attempts at a request. Layers keep their state in `notes`.
+
+    `delivered` counts the events that its client has, and `child` got its latest attempt.
+    """
 
     number: int
     fingerprint: bytes
     notes: dict[str, Any] = field(default_factory=dict)
+    delivered: int = 0
+    child: "Child | None" = None
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     """`target` is sent to the child. `route` is its path without the server's prefix.
 
-    `body` is `data` parsed, and empty if that is not JSON.
+    `body` is `data` parsed. Of a very large request they hold only the small fields, and `bulk`
+    the rest of its text. An upload is all `bulk`.
     """
 
     errand: Errand
@@ -30,6 +42,13 @@ class Call:
     headers: Headers
     data: bytes
     body: Mapping[str, Any]
+    bulk: Sequence[bytes] = ()
+
+    def payload(self) -> Sequence[bytes]:
+        """The body that the child gets, in pieces."""
+        if not (self.bulk and self.data):
+            return self.bulk or [self.data]
+        return [self.data[:-1] + b"," * bool(self.body), *self.bulk]
 
     def with_body(self, body: Mapping[str, Any]) -> "Call":
         return replace(self, body=body, data=json.dumps(body).encode())
@@ -48,9 +67,15 @@ class Head:
     status: int
     headers: Headers
 
+    @property
+    def has_events(self) -> bool:
+        """False for a stream of plain bytes, such as speech."""
+        kinds = (value for name, value in self.headers if name.lower() == "content-type")
+        return next(kinds, sse.CONTENT_TYPE).startswith(sse.CONTENT_TYPE)
+
 
 class Sink:
-    """Takes either one `whole` reply, or `begin` and then each server-sent event.
+    """Takes either one `whole` reply, or `begin` and then each event or piece of a stream.
 
     This one hands everything on. A layer overrides what it needs to see.
     """

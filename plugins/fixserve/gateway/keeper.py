@@ -5,7 +5,9 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 
+from fixserve.errors import ApiError
 from fixserve.events import record
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.child import Child, private_port
@@ -14,61 +16,92 @@ _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
 _MAX_FAILED_STARTS = 12
 _STABLE_SECONDS = 10.0
-_GRACE_SECONDS = 10.0
+
+
+def shutting_down() -> ApiError:
+    message = "The server is shutting down. Send the request again once it is back."
+    return ApiError(message, status=503, code="server_unavailable")
 
 
 class Keeper:
-    """Restarts the child only once `supervisor` holds the id of the fix that asks for that."""
+    """Restarts the child only once `supervisor` holds the id of the fix that asks for that.
 
-    def __init__(self, backend: Backend, answers: Callable[[Child], Awaitable[bool]]) -> None:
+    With a private `folder`, the child is asked to listen on a socket in it.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        answers: Callable[[Child], Awaitable[bool]],
+        folder: Path | None = None,
+    ) -> None:
         self._backend = backend
         self._answers = answers
-        self._up = asyncio.Event()
-        self._stopping = asyncio.Event()
+        self._folder = folder
+        self._changed = asyncio.Event()
+        self._is_up = self.has_ended = False
+        self.stopping = asyncio.Event()
         self.child: Child | None = None
         self.supervisor: str | None = None
         self.restarts = 0
 
     @property
     def is_ready(self) -> bool:
-        return self._up.is_set() and self.child is not None and not self.child.ended.done()
+        return self._is_up and self.child is not None and not self.child.ended.done()
 
-    async def ready(self) -> Child:
-        while not self.is_ready:
-            self._up.clear()
-            await self._up.wait()
+    @property
+    def takes_reads(self) -> bool:
+        """A first child answers while it loads, as the bare server does. A later one is awaited."""
+        is_first = not self.restarts and self.child is not None and not self.child.ended.done()
+        return self.is_ready or bool(is_first and self.child and self.child.listens)
+
+    async def ready(self, *, for_reads: bool = False) -> Child:
+        while not (self.takes_reads if for_reads else self.is_ready):
+            if self.has_ended:
+                raise shutting_down()
+            await self._changed.wait()
         assert self.child is not None
         return self.child
 
     def stop(self, number: int) -> None:
-        """Hand a signal to the child. A second one, or its dawdling, kills it."""
+        """Hand a signal to the child, which takes the time that it would alone.
+
+        A second Ctrl-C kills it.
+        """
         if self.child is not None:
-            self.child.send_signal(signal.SIGKILL if self._stopping.is_set() else number)
-            loop = asyncio.get_running_loop()
-            loop.call_later(_GRACE_SECONDS, self.child.send_signal, signal.SIGKILL)
-        self._stopping.set()
+            insists = self.stopping.is_set() and number == signal.SIGINT
+            self.child.send_signal(signal.SIGKILL if insists else number)
+        self.stopping.set()
 
     async def run(self) -> int:
         """Returns the exit status of the last child."""
+        try:
+            return await self._keep_running()
+        finally:
+            self.has_ended = True
+            self._announce()
+
+    async def _keep_running(self) -> int:
         failed_starts, pause = 0, 0.0
         while True:
             with private_port() as port:
-                self.child = child = Child(*self._backend.command(port), port)
+                command = self._backend.private_command(port, self._folder)
+                self.child = child = Child(*command, port, self._folder)
                 started = await self._start(child)
             since = time.monotonic()
             status = await child.ended
-            self._up.clear()
+            self._is_up = False
             failed_starts = 0 if started else failed_starts + 1
             cannot_start = failed_starts >= (_MAX_FAILED_STARTS if self.restarts else 1)
             hopeless = cannot_start or not self._backend.restarts_after(status)
-            if self._stopping.is_set() or hopeless or self.supervisor is None:
+            if self.stopping.is_set() or hopeless or self.supervisor is None:
                 return status
             if child.served or time.monotonic() - since > _STABLE_SECONDS:
                 pause = 0.0
             record(self.supervisor, "retried", f"restart in {pause:g} s: {child.cause_of_death()}")
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
-            if self._stopping.is_set():
+                await asyncio.wait_for(self.stopping.wait(), pause)
+            if self.stopping.is_set():
                 return status
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             self.restarts += 1
@@ -76,8 +109,14 @@ class Keeper:
     async def _start(self, child: Child) -> bool:
         began = time.monotonic()
         while not child.ended.done():
-            if await self._answers(child):
-                self._up.set()
+            self._is_up = await self._answers(child)
+            if child.listens or self._is_up:
+                self._announce()
+            if self._is_up:
                 return True
             await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 50, 0.5))
         return False
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -2,24 +2,29 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 from yarl import URL
 
+from fixserve import private_socket
 from fixserve.errors import ApiError
+from fixserve.events import logger
 from fixserve.gateway import sse
 from fixserve.gateway.backend import LOOPBACK, Backend
 from fixserve.gateway.child import QUESTION, Child
-from fixserve.gateway.exchange import Call, Head, Headers, InterruptedCallError, Sink
-from fixserve.gateway.keeper import Keeper
+from fixserve.gateway.exchange import CREDENTIALS, Call, Head, Headers, InterruptedCallError, Sink
+from fixserve.gateway.keeper import Keeper, shutting_down
 from fixserve.settings import Settings
 
 _HOP_BY_HOP = frozenset(
     [
         "connection",
+        "http2-settings",
         "keep-alive",
         "proxy-connection",
         "te",
@@ -31,8 +36,15 @@ _HOP_BY_HOP = frozenset(
 _ADDED_BY_AIOHTTP = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 # The sockets of a process close before it has given back its memory and can be waited for.
 _DYING_SECONDS = 5.0
+# A Unix socket whose queue is full refuses a connection, where a port would let it wait.
+_FULL_QUEUE_SECONDS = 60.0
+_FULL_QUEUE_PAUSE_SECONDS = 0.05
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_LONGEST_HEADER = 2**17
+_COMMENT = ord(":")
 BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
+
+Payload = bytes | Sequence[bytes]
 
 
 def end_to_end(headers: Mapping[str, str], *without: str) -> Headers:
@@ -47,54 +59,78 @@ class ChildDiedError(InterruptedCallError):
         self.counts = not child.killed_from_outside
 
 
-class Link:
-    """`heard` counts the pieces of replies that have come, as a sign of progress."""
+def _session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=_ADDED_BY_AIOHTTP,
+        auto_decompress=False,
+        max_field_size=_LONGEST_HEADER,
+    )
 
-    def __init__(self, backend: Backend, settings: Settings, *, tls: bool) -> None:
+
+async def _in_pieces(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
+
+
+class Link:
+    """`heard` counts the pieces of streams that have come, as a sign of progress.
+
+    `folder` is the private one, for the child's socket.
+    """
+
+    def __init__(
+        self, backend: Backend, settings: Settings, *, tls: bool, folder: Path | None = None
+    ) -> None:
         self.backend = backend
-        self.settings = settings
-        self.keeper = Keeper(backend, self._answers)
+        self.settings = backend.settings = settings
+        self.keeper = Keeper(backend, self._answers, folder)
         self.heard = 0
         self._scheme = "https" if tls else "http"
-        self.session = aiohttp.ClientSession(
-            # An idle connection would hold one of the child's few threads. Its certificate is
-            # for the public name, not for this private port.
-            connector=aiohttp.TCPConnector(
-                limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None
-            ),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=_ADDED_BY_AIOHTTP,
-            auto_decompress=False,
+        self._socket = folder and folder / private_socket.FILE_NAME
+        # An idle connection would hold one of the child's few threads. Its certificate is for the
+        # public name, not for this private port.
+        self.session = _session(
+            aiohttp.TCPConnector(limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None)
         )
+        self._local = _session(aiohttp.UnixConnector(str(self._socket), limit=0, force_close=True))
+
+    async def close(self) -> None:
+        await self.session.close()
+        await self._local.close()
+
+    def session_for(self, child: Child) -> aiohttp.ClientSession:
+        return self._local if child.is_private else self.session
 
     def url(self, child: Child, target: str) -> URL:
-        return URL(f"{self._scheme}://{LOOPBACK}:{child.port}{target}", encoded=True)
+        scheme = "http" if child.is_private else self._scheme
+        return URL(f"{scheme}://{LOOPBACK}:{child.port}{target}", encoded=True)
 
     @asynccontextmanager
     async def open(
-        self, method: str, target: str, headers: Headers, data: bytes = b"", number: int = 0
+        self, method: str, target: str, headers: Headers, data: Payload = b"", number: int = 0
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Waits for a ready child. Leaving closes the connection, which cancels its work.
 
         `number` is that of the request which is to blame if the child dies of this.
         """
-        child = await self.keeper.ready()
+        only_reads = method in ("GET", "HEAD", "OPTIONS")
+        child = await self.keeper.ready(for_reads=only_reads and not number)
         if number:
             child.working_on.add(number)
+        if number > 0 or not (number or only_reads):
+            child.note_work(number)
         try:
-            async with self.session.request(
-                method,
-                self.url(child, target),
-                headers=headers,
-                data=data or None,
-                allow_redirects=False,
-            ) as response:
+            async with await self._request(child, method, target, headers, data) as response:
                 child.served |= number > 0
                 yield response
         except BROKEN as error:
             if isinstance(error, aiohttp.ClientConnectorError):
                 child.working_on.discard(number)
+                if self.keeper.stopping.is_set():
+                    raise shutting_down() from None
             await asyncio.wait([child.ended], timeout=_DYING_SECONDS)
             if child.ended.done():
                 raise ChildDiedError(child) from None
@@ -103,22 +139,52 @@ class Link:
         finally:
             child.working_on.discard(number)
 
+    async def _request(
+        self, child: Child, method: str, target: str, headers: Headers, data: Payload
+    ) -> aiohttp.ClientResponse:
+        pieces = [data] if isinstance(data, bytes) else data
+        if len(pieces) > 1:  # joining a large body would hold up the loop
+            headers = [*headers, ("Content-Length", str(sum(map(len, pieces))))]
+        deadline = time.monotonic() + _FULL_QUEUE_SECONDS
+        while True:
+            try:
+                return await self.session_for(child).request(
+                    method,
+                    self.url(child, target),
+                    headers=headers,
+                    data=_in_pieces(pieces) if len(pieces) > 1 else b"".join(pieces) or None,
+                    allow_redirects=False,
+                )
+            except aiohttp.ClientConnectorError:
+                await asyncio.wait([child.ended], timeout=_FULL_QUEUE_PAUSE_SECONDS)
+                is_gone = child.ended.done() or self.keeper.stopping.is_set()
+                if is_gone or time.monotonic() > deadline:
+                    raise
+
     async def send(self, call: Call, sink: Sink) -> None:
         """One attempt at a request."""
-        opened = self.open("POST", call.target, call.headers, call.data, call.errand.number)
+        call.errand.child = await self.keeper.ready()
+        opened = self.open("POST", call.target, call.headers, call.payload(), call.errand.number)
         async with opened as response:
             head = Head(response.status, end_to_end(response.headers, "content-length"))
-            self.heard += 1
-            if response.content_type == "text/event-stream" and response.status == 200:
+            if response.status == 200 and response.content_type == sse.CONTENT_TYPE:
                 await sink.begin(head)
                 await self._stream(response, sink)
-            else:
-                await sink.whole(head, await response.read())
+                return
+            is_open_ended = response.status == 200 and response.content_length is None
+            if is_open_ended and response.content_type.startswith(("audio/", "application/octet")):
+                await sink.begin(head)
+                async for chunk in response.content.iter_any():
+                    self.heard += 1
+                    await sink.event(chunk)
+                return
+            data = await response.read()
+        await sink.whole(head, data)
 
     async def _stream(self, response: aiohttp.ClientResponse, sink: Sink) -> None:
         splitter, last = sse.Splitter(), b""
         while chunk := await response.content.readany():
-            self.heard += 1
+            self.heard += chunk[0] != _COMMENT  # a hung server may go on sending pings
             for last in splitter.feed(chunk):
                 await sink.event(last)
         # Without chunks, the end of a reply looks the same as the end of the process.
@@ -130,34 +196,50 @@ class Link:
 
     async def ask(self, call: Call, route: str, body: object = None) -> Any:
         """A question on behalf of `call`, with its API key. None if the server declines."""
-        answer = await self._question(route, call.headers, body, call.errand.number)
-        self.heard += 1
-        return answer
+        return _value(*await self._question(route, call.headers, body, call.errand.number))
 
     async def look(self, route: str, headers: Headers, body: object = None) -> Any:
         """As `ask`, but no request is to blame for it. None also if the child dies."""
+        return _value(*await self.probe(route, headers, body))
+
+    async def probe(self, route: str, headers: Headers, body: object = None) -> tuple[int, bytes]:
+        """As `look`, with the answer's status and bytes. The status is 0 if there is none."""
         try:
             return await self._question(route, headers, body, QUESTION)
         except (ApiError, InterruptedCallError):
-            return None
+            return 0, b""
 
-    async def _question(self, route: str, headers: Headers, body: object, number: int) -> Any:
+    async def _question(
+        self, route: str, headers: Headers, body: object, number: int
+    ) -> tuple[int, bytes]:
         method, data = ("GET", b"") if body is None else ("POST", json.dumps(body).encode())
-        async with self.open(
-            method, self.backend.prefix + route, headers, data, number
-        ) as response:
-            answer = await response.read()
-        try:
-            return json.loads(answer) if response.status == 200 else None
-        except ValueError:
-            return None
+        # The client's other headers speak of its own request.
+        own = [pair for pair in headers if pair[0].lower() in CREDENTIALS]
+        own += [("Content-Type", "application/json")] * bool(data)
+        async with self.open(method, self.backend.prefix + route, own, data, number) as response:
+            return response.status, await response.read()
 
     async def _answers(self, child: Child) -> bool:
+        child.is_private = self._socket is not None and self._socket.exists()
         url = self.url(child, f"{self.backend.prefix}/health")
         try:
-            async with self.session.get(
+            async with self.session_for(child).get(
                 url, headers=self.backend.own_headers(), timeout=_PROBE_TIMEOUT
             ) as response:
+                if not (child.is_private or child.listens or self.keeper.restarts):
+                    logger.warning(
+                        "fixserve: this server cannot use a private socket, so other users of "
+                        "this machine can reach it on port %d",
+                        child.port,
+                    )
+                child.listens = True
                 return self.backend.is_ready(response.status, await response.read())
         except BROKEN:
             return False
+
+
+def _value(status: int, answer: bytes) -> Any:
+    try:
+        return json.loads(answer) if status == 200 else None
+    except ValueError:
+        return None

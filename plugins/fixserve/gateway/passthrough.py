@@ -9,21 +9,27 @@ from aiohttp import web
 from fixserve.errors import ApiError
 from fixserve.gateway.door import MAX_BODY_BYTES
 from fixserve.gateway.exchange import Headers, InterruptedCallError
-from fixserve.gateway.link import BROKEN, Link, end_to_end
+from fixserve.gateway.link import BROKEN, Link, Payload, end_to_end
 
 # The others may have had an effect, such as running one of the server's built-in tools.
 _SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
 _TRIES = 3
 
 
+def target_of(request: web.BaseRequest) -> str:
+    """Its path and query as they were sent, without the host that may stand before them."""
+    is_absolute = request.raw_path.startswith(("http://", "https://"))
+    return request.rel_url.raw_path_qs if is_absolute else request.raw_path
+
+
 async def pass_through(
-    link: Link, request: web.BaseRequest, headers: Headers, data: bytes
+    link: Link, request: web.BaseRequest, headers: Headers, data: Payload
 ) -> web.StreamResponse:
     tries = _TRIES if request.method in _SAFE_TO_REPEAT else 1
     while True:
         response = web.StreamResponse()
         try:
-            async with link.open(request.method, request.raw_path, headers, data) as answer:
+            async with link.open(request.method, target_of(request), headers, data) as answer:
                 response.set_status(answer.status, answer.reason)
                 response.headers.extend(end_to_end(answer.headers))
                 if not await _copy(answer, request, response):
@@ -67,9 +73,10 @@ def _cut_off(request: web.BaseRequest) -> None:
 async def pass_websocket(link: Link, request: web.BaseRequest) -> web.StreamResponse:
     handshake = (f"sec-websocket-{name}" for name in ("key", "version", "extensions", "protocol"))
     offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
+    (child := await link.keeper.ready()).note_work(0)
     try:
-        far = await link.session.ws_connect(
-            link.url(await link.keeper.ready(), request.raw_path),
+        far = await link.session_for(child).ws_connect(
+            link.url(child, target_of(request)),
             headers=end_to_end(request.headers, *handshake),
             protocols=offered,
             max_msg_size=MAX_BODY_BYTES,

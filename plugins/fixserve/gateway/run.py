@@ -4,39 +4,61 @@ import asyncio
 import os
 import resource
 import signal
+import socket
 import ssl
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import uvloop
 from aiohttp import web
 
 from fixserve.errors import FixserveError
 from fixserve.fix import Server
+from fixserve.gateway import http_parsing
 from fixserve.gateway.backend import Address, Backend
-from fixserve.gateway.child import Child
+from fixserve.gateway.child import Child, private_folder
+from fixserve.gateway.door import MAX_REQUESTS
 from fixserve.gateway.handler import Handler
 from fixserve.gateway.keeper import Keeper
 from fixserve.gateway.link import Link
 from fixserve.selection import Decision, summary
 from fixserve.settings import Settings
 
-# Each request takes two descriptors, and macOS starts a process with 256.
-_DESCRIPTORS = 4096
+# Each request takes two descriptors. macOS starts a process with 256, and may allow no more.
+_DESCRIPTORS = (2**16, 10240)
+# How long a thread with a large job may keep the loop waiting, each time that it wakes.
+_SWITCH_SECONDS = 0.0002
+# How long clients may take to read what the child had written when it ended.
+_LAST_READ_SECONDS = 30
 
 
 def run_gateway(
     server: Server, backend: Backend, decisions: Sequence[Decision], settings: Settings
 ) -> int:
     """Returns the exit status of the last child, negative for a signal."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < _DESCRIPTORS:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (_DESCRIPTORS, hard))
+    _allow_many_descriptors()
     if not backend.listens():
         return uvloop.run(_keep_running(backend, decisions))
-    return uvloop.run(_serve(server, backend, decisions, settings))
+    if (status := backend.refusal_to_start()) is not None:
+        return status
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    http_parsing.take_what_servers_take()
+    with private_folder() as folder:
+        return uvloop.run(_serve(server, backend, decisions, settings, folder))
+
+
+def _allow_many_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _DESCRIPTORS:
+        with suppress(ValueError, OSError):
+            if 0 < soft < wanted:
+                allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
 
 
 async def _keep_running(backend: Backend, decisions: Sequence[Decision]) -> int:
@@ -57,27 +79,43 @@ def _pass_signals_to(keeper: Keeper) -> None:
 
 
 async def _serve(
-    server: Server, backend: Backend, decisions: Sequence[Decision], settings: Settings
+    server: Server,
+    backend: Backend,
+    decisions: Sequence[Decision],
+    settings: Settings,
+    folder: Path,
 ) -> int:
     address = backend.address()
-    link = Link(backend, settings, tls=address.tls is not None)
+    link = Link(backend, settings, tls=address.tls is not None, folder=folder)
     handler = Handler(server, decisions, link)
-    runner = web.ServerRunner(
-        web.Server(handler, handler_cancellation=True, access_log=None), shutdown_timeout=0.2
-    )
+    http = web.Server(handler, handler_cancellation=True, access_log=None, **http_parsing.LIMITS)
+    runner = web.ServerRunner(http, shutdown_timeout=0.2)
     await runner.setup()
+    closing = asyncio.ensure_future(_stop_listening(runner, link.keeper))
     try:
         await _listen(runner, address)
         _pass_signals_to(link.keeper)
         places = ", ".join(_describe(bound, address) for bound in runner.addresses)
         heading = f"fixserve gateway for {server.name} {backend.version}: listening on {places}"
         print(heading, *summary(decisions), sep="\n", file=sys.stderr, flush=True)
-        return await link.keeper.run()
+        status = await link.keeper.run()
+        deadline = time.monotonic() + _LAST_READ_SECONDS
+        while not handler.is_idle and status != -signal.SIGKILL and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        return status
     finally:
+        closing.cancel()
         if link.keeper.child is not None:
             link.keeper.child.send_signal(signal.SIGKILL)
         await runner.cleanup()
-        await link.session.close()
+        await link.close()
+
+
+async def _stop_listening(runner: web.ServerRunner, keeper: Keeper) -> None:
+    """As the servers do on a signal, so that the next one can start while replies finish."""
+    await keeper.stopping.wait()
+    for site in runner.sites:
+        await site.stop()
 
 
 async def _listen(runner: web.ServerRunner, address: Address) -> None:
@@ -90,18 +128,27 @@ async def _listen(runner: web.ServerRunner, address: Address) -> None:
             raise FixserveError(f"Cannot load the TLS certificate and key: {error}.") from None
     for host in address.hosts:
         try:
-            if host.endswith(".sock"):
-                await web.UnixSite(runner, host, ssl_context=context).start()
-            else:
-                await web.TCPSite(
-                    runner, host, address.port, ssl_context=context, reuse_port=address.reuse_port
-                ).start()
+            await _site(runner, host, address, ssl_context=context, backlog=MAX_REQUESTS).start()
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             cause = os.strerror(number) if number > 0 else error
             remedy = "Choose another --host or --port."
             message = f"Cannot listen on {host}:{address.port}: {cause}. {remedy}"
             raise FixserveError(message) from None
+
+
+def _site(runner: web.ServerRunner, host: str, address: Address, **options: Any) -> web.BaseSite:
+    if host.endswith(".sock"):
+        return web.UnixSite(runner, host, **options)
+    if host == "::" and address.dual_stack:
+        both = socket.create_server(
+            (host, address.port),
+            family=socket.AF_INET6,
+            reuse_port=address.reuse_port,
+            dualstack_ipv6=socket.has_dualstack_ipv6(),
+        )
+        return web.SockSite(runner, both, **options)
+    return web.TCPSite(runner, host, address.port, reuse_port=address.reuse_port, **options)
 
 
 def _describe(bound: str | tuple[str, int], address: Address) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+CONTENT_TYPE = "text/event-stream"
 KEEPALIVE = b":\n\n"
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")

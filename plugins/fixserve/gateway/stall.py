@@ -1,4 +1,4 @@
-"""Kills a child that has work and makes no progress."""
+"""Kills a child whose model is known to be in one step for too long."""
 
 import asyncio
 import signal
@@ -10,17 +10,23 @@ from fixserve.gateway.link import Link
 
 # An idle server that answers these probes stays far below this share of one core.
 _BUSY = 0.05
-# One step of a long prefill shows only as load. So does an endless loop, which must end too.
+# Load earns a step more time, since on a CPU it can take minutes. An endless loop must end too.
 _PATIENCE_WHILE_BUSY = 10
+_ROUNDS = 4
+_SUSPENDED = "suspended"
 
 
 class StallWatch:
-    """`headers` are those of a recent request, for their API key."""
+    """`headers` are those of a recent request, for their API key.
+
+    `patience` multiplies the time limit.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self._limit = link.settings.stall_seconds
         self.headers: Headers = []
+        self.patience = 1
 
     async def run(self) -> None:
         while True:
@@ -33,26 +39,28 @@ class StallWatch:
 
     async def _watch(self, child: Child) -> None:
         """Returns when the child has ended or stalled."""
-        interval = self._limit / 4
-        quiet = idle = 0  # counted in rounds, so that a laptop's sleep does not count
+        interval = self._limit / _ROUNDS
+        stuck = idle = 0  # counted in rounds, so that a laptop's sleep does not count
         mark: object = None
-        while idle < 4 and quiet < 4 * _PATIENCE_WHILE_BUSY:
+        while max(idle, stuck / _PATIENCE_WHILE_BUSY) < _ROUNDS * self.patience:
             heard, cpu, since = self._link.heard, child.cpu_seconds(), time.monotonic()
-            had_work = bool(child.working_on)
             await asyncio.wait([child.ended], timeout=interval / 2)
-            before, silent = mark, False
-            if child.working_on and heard == self._link.heard:
-                try:
-                    probe = self._link.backend.progress(self._link, self.headers)
-                    mark = await asyncio.wait_for(probe, interval / 2)
-                except asyncio.TimeoutError:
-                    silent = True
+            before, is_quiet = mark, child.working_on and heard == self._link.heard
+            mark = await self._progress(child, interval / 2) if is_quiet else None
             await asyncio.wait([child.ended], timeout=since + interval - time.monotonic())
             if child.ended.done():
                 return
-            if not (had_work and child.working_on) or heard != self._link.heard or mark != before:
-                quiet = idle = 0
-                continue
-            busy = child.cpu_seconds() - cpu > _BUSY * interval
-            idle = 0 if busy else idle + 1
-            quiet = 0 if busy and mark is None and not silent else quiet + 1
+            if mark is None or mark != before or heard != self._link.heard:
+                stuck = idle = 0
+            else:
+                stuck += 1
+                idle = 0 if child.cpu_seconds() - cpu > _BUSY * interval else idle + 1
+
+    async def _progress(self, child: Child, seconds: float) -> object:
+        if child.is_suspended():
+            return _SUSPENDED
+        try:
+            probe = self._link.backend.progress(self._link, self.headers)
+            return await asyncio.wait_for(probe, seconds)
+        except asyncio.TimeoutError:
+            return None

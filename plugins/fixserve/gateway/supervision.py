@@ -1,43 +1,62 @@
-"""Has a dead child restarted, and finds out which request killed it."""
+"""Has a dead, hung or sick child restarted, and finds out which request killed it."""
 
 import asyncio
-from collections import OrderedDict
+import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from fixserve.errors import ApiError
 from fixserve.events import record
 from fixserve.gateway.backend import Layer
-from fixserve.gateway.exchange import Call, Relay, Sink
+from fixserve.gateway.blame import Blame
+from fixserve.gateway.child import Child
+from fixserve.gateway.exchange import Call, Head, Relay, Sink
 from fixserve.gateway.link import ChildDiedError, Link
+from fixserve.gateway.sickness import SicknessCheck
 from fixserve.gateway.stall import StallWatch
 
-_STRIKES = 2
 _REPEATS = 20
-_REMEMBERED = 10_000
+_MAX_STALLS = 4
+_NOTE = "supervision"
 
 
 @dataclass
-class _Record:
-    """`died_at` is how many events had come at the last death, and at `repeats` in a row."""
+class _History:
+    """Of one request. It had got to `died_at` at the last `repeats` deaths."""
 
     died_at: int | None = None
     repeats: int = 0
-    suspect: bool = False
-    strikes: int = 0
+    stalls: int = 0
+
+    @property
+    def is_doubtful(self) -> bool:
+        # A kill from outside is nobody's fault, unless it keeps coming at the same point.
+        return self.stalls > 0 or self.repeats > _REPEATS // 2
 
 
-class _Counter(Sink):
-    events = 0
+class _ErrorWatch(Sink):
+    def __init__(self, onward: Sink, call: Call, sickness: SicknessCheck) -> None:
+        super().__init__(onward)
+        self._call = call
+        self._sickness = sickness
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        if head.status >= 400:
+            await self._sickness.after_error(self._call, data)
+        await self.onward.whole(head, data)
 
     async def event(self, data: bytes) -> None:
-        self.events += 1
+        if data.startswith((b'data: {"error"', b"event: error", b"event: response.failed")):
+            await self._sickness.after_error(self._call, data)
         await self.onward.event(data)
 
 
 class _Turnstile:
-    """Lets requests in, oldest first. One that must run alone has the child to itself."""
+    """Lets requests in, oldest first. One that must run alone has the child to itself.
+
+    Others pass it for as long as it has to wait for older ones anyway.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[int, tuple[bool, asyncio.Event]] = {}
@@ -58,13 +77,19 @@ class _Turnstile:
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
+        if not self._waiting or any(self._inside.values()):
+            return
         for number in sorted(self._waiting):
             alone, let_in = self._waiting[number]
-            if self._inside and (alone or any(self._inside.values())):
+            if alone and self._inside:
+                if min(self._inside) < number:
+                    continue
                 return
             del self._waiting[number]
             self._inside[number] = alone
             let_in.set()
+            if alone:
+                return
 
 
 class Supervision(Layer):
@@ -73,50 +98,66 @@ class Supervision(Layer):
     def __init__(self, link: Link, fix_id: str) -> None:
         super().__init__(link, fix_id)
         link.keeper.supervisor = fix_id
-        self._records: OrderedDict[bytes, _Record] = OrderedDict()
+        self._blame = Blame()
         self._turnstile = _Turnstile()
+        self._sickness = SicknessCheck(link, fix_id)
         self._watch = StallWatch(link)
-        self._watching = asyncio.ensure_future(self._watch.run())
+        self._watching = asyncio.ensure_future(self._watch_for_stalls())
+
+    async def _watch_for_stalls(self) -> None:
+        with suppress(ApiError):  # the gateway is shutting down
+            await self._watch.run()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        errand, counter = call.errand, _Counter(sink)
+        errand = call.errand
+        history: _History = errand.notes.setdefault(_NOTE, _History())
         self._watch.headers = call.headers
         self._refuse_if_guilty(call)
-        alone = self._records.get(errand.fingerprint, _Record()).suspect
+        alone = history.is_doubtful or self._blame.is_suspect(errand.fingerprint)
         async with self._turnstile.entered(errand.number, alone=alone):
             self._refuse_if_guilty(call)  # a twin may have been found guilty in the meantime
+            await self._sickness.before_attempt(call)
+            # The step may only have been slow. A request that stalled runs alone.
+            self._watch.patience = 2**history.stalls
             try:
-                await onward(call, counter)
+                await onward(call, _ErrorWatch(sink, call, self._sickness))
             except ChildDiedError as death:
                 if errand.number in death.child.last_worked_on:
-                    self._note_death(call, death, counter.events)
+                    self._note_death(call, death.child, history)
                 self._refuse_if_guilty(call)
                 raise
-        self._records.pop(errand.fingerprint, None)
+        self._blame.clear(errand.fingerprint)
 
-    def _note_death(self, call: Call, death: ChildDiedError, events: int) -> None:
-        known = self._records.setdefault(call.errand.fingerprint, _Record())
-        alone = len(death.child.last_worked_on) == 1
-        known.repeats = known.repeats + 1 if known.died_at == events else 1
-        known.died_at = events
-        # A kill from outside is nobody's fault, unless it keeps coming at the same point.
-        known.suspect |= not death.child.killed_from_outside or known.repeats > _REPEATS // 2
-        known.strikes += alone and not death.child.killed_from_outside
-        if alone and known.repeats >= _REPEATS:
-            del self._records[call.errand.fingerprint]
-            record(self.fix_id, "refused", "a request during which the server is always killed")
-            message = f"The server was killed {_REPEATS} times at the same point of this request."
-            raise ApiError(f"{message} Check its memory.", status=503, code="server_unavailable")
-        while len(self._records) > _REMEMBERED:
-            self._records.popitem(last=False)
+    def _note_death(self, call: Call, child: Child, history: _History) -> None:
+        errand, alone = call.errand, len(child.last_worked_on) == 1
+        advanced = history.died_at not in (None, errand.delivered)
+        history.repeats = 1 if advanced else history.repeats + 1
+        history.died_at = errand.delivered
+        if child.stalled:
+            history.stalls = 1 if advanced else history.stalls + 1
+        elif not child.killed_from_outside:
+            untouched = child.ever_worked_on == {errand.number}
+            self._blame.note_crash(
+                errand.fingerprint, alone=alone, untouched=untouched, advanced=advanced
+            )
+        if history.stalls >= _MAX_STALLS:
+            raise self._give_up(
+                f"seemed to hang {_MAX_STALLS} times on this request",
+                "If its steps are only slow, raise --stall-seconds.",
+            )
+        if alone and history.repeats >= _REPEATS:
+            why = f"was killed {_REPEATS} times at the same point of this request"
+            raise self._give_up(why, "Check its memory.")
+
+    def _give_up(self, why: str, remedy: str) -> ApiError:
+        record(self.fix_id, "warned", f"gave up, as the server {why}")
+        return ApiError(f"The server {why}. {remedy}", status=503, code="server_unavailable")
 
     def _refuse_if_guilty(self, call: Call) -> None:
-        known = self._records.get(call.errand.fingerprint)
-        if known and known.strikes >= _STRIKES:
-            self._records.move_to_end(call.errand.fingerprint)
+        if seconds := self._blame.seconds_refused(call.errand.fingerprint):
             record(self.fix_id, "refused", "a request that brought the server down twice")
             message = (
-                "This request brought the server down twice while it ran alone, so it is refused. "
-                "Change it, or restart fixserve. The server's log shows the crash."
+                "This request brought the server down twice while it ran alone, so it is refused "
+                f"for the next {math.ceil(seconds)} s. Change it. The server's log shows the crash."
             )
             raise ApiError(message, status=400, code="request_kills_server")

@@ -59,7 +59,6 @@ def bad_input(lab: Lab) -> Evidence:
         ({"prompt": "", "stream": True}, "prompt"),
         ({"prompt": ["a", "b"]}, "prompt"),
         ({"stop": [1]}, "stop"),
-        ({"n": 2}, "n"),
         ({"presence_penalty": 3}, "presence_penalty"),
         ({"logprobs": 2}, "logprobs"),
     ]

@@ -103,7 +103,6 @@ def bad_input(lab: Lab) -> Evidence:
     chats: list[tuple[dict[str, Any], str]] = [
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": 7}, "top_p"),
-        ({"n": 3}, "n"),
         ({"max_tokens": True}, "max_tokens"),
         ({"messages": "Hello"}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "messages"),

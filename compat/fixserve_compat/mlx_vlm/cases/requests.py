@@ -17,7 +17,7 @@ INPUTS: list[tuple[dict[str, Any], str | None]] = [
     ({"top_k": 100000, "temperature": 0.7}, None),
     ({"stop": [1]}, "stop"),
     ({"stop": 5}, "stop"),
-    ({"xtc_probability": 0.5, "xtc_threshold": 0.9, "temperature": 0.7}, "xtc_threshold"),
+    ({"xtc_probability": 0.5, "xtc_threshold": 0.9, "temperature": 0.7}, None),
     ({"messages": []}, "messages"),
     ({"response_format": {"type": "yaml"}}, "response_format"),
     ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "response_format"),

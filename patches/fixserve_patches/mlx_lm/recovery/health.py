@@ -6,7 +6,8 @@ from typing import Any
 
 from fixserve_patches.mlx_lm.upstream import caches, mx
 
-_LOADING = "the model is loading"
+LOADING = "the model is loading"
+NOT_LOADED = "the model did not load"
 _PROBE_INTERVAL_SECONDS = 1.0
 
 
@@ -16,10 +17,10 @@ class Health:
     def __init__(self, provider: Any) -> None:
         self._provider = provider
         self._probed_at = 0.0
-        self.problem: str | None = _LOADING
+        self.problem: str | None = LOADING
 
     def refresh(self) -> None:
-        if self.problem is _LOADING:
+        if self.problem is LOADING:
             self.problem = None
         elif self.problem and time.monotonic() - self._probed_at > _PROBE_INTERVAL_SECONDS:
             self.probe()

@@ -1,0 +1,51 @@
+"""Which requests are suspected of crashing the server, and which are refused for a while."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+FIRST_REFUSAL_SECONDS = 60
+LONGEST_REFUSAL_SECONDS = 3600
+_STRIKES = 2
+_REMEMBERED = 10_000
+
+
+@dataclass
+class _Record:
+    strikes: int = 0
+    refused_for: float = 0
+    refused_until: float = 0
+
+
+class Blame:
+    """A request is known by its fingerprint."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._records: OrderedDict[bytes, _Record] = OrderedDict()
+
+    def is_suspect(self, request: bytes) -> bool:
+        return request in self._records
+
+    def seconds_refused(self, request: bytes) -> float:
+        known = self._records.get(request)
+        return max(known.refused_until - self._clock(), 0) if known and known.refused_for else 0
+
+    def note_crash(self, request: bytes, *, alone: bool, untouched: bool, advanced: bool) -> None:
+        """An `untouched` server had no other work since it started, so nothing else is the cause.
+
+        A request that has `advanced` since the last crash did not cause that one.
+        """
+        known = self._records.setdefault(request, _Record())
+        self._records.move_to_end(request)
+        known.strikes = (0 if advanced else known.strikes) + alone
+        if known.strikes >= _STRIKES and untouched:
+            doubled = max(2 * known.refused_for, FIRST_REFUSAL_SECONDS)
+            known.refused_for = min(doubled, LONGEST_REFUSAL_SECONDS)
+            known.refused_until = self._clock() + known.refused_for
+        while len(self._records) > _REMEMBERED:
+            self._records.popitem(last=False)
+
+    def clear(self, request: bytes) -> None:
+        self._records.pop(request, None)

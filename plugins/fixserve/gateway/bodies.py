@@ -1,0 +1,77 @@
+"""Parses a body without holding up other clients, however large it is.
+
+Python's parser keeps the interpreter until it is done, so a large body goes to a process of its
+own. Only its small fields come back parsed. The others stay bytes.
+"""
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fixserve.body import parse_body
+from fixserve.errors import ApiError, RequestError
+from fixserve.gateway import outline
+
+LARGE_BYTES = 8 * 2**20
+_MANY_VALUES = 200_000
+_PIECE_BYTES = 2**18
+_NICENESS = 10
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """As the fields of a `Call` with these names."""
+
+    data: bytes
+    body: dict[str, Any]
+    bulk: Sequence[bytes] = ()
+
+
+class BodyParser:
+    def __init__(self) -> None:
+        self._processes = asyncio.Semaphore(2)
+
+    async def parse(self, chunks: list[bytes]) -> Parsed:
+        """Empties `chunks`, so that a large body is held only once."""
+        if sum(map(len, chunks)) <= LARGE_BYTES:
+            data = b"".join(chunks)
+            if len(data) <= _MANY_VALUES or data.count(b",") <= _MANY_VALUES:
+                chunks.clear()
+                return Parsed(data, parse_body(data))
+        async with self._processes:
+            return await _outline(chunks)
+
+
+async def _outline(chunks: list[bytes]) -> Parsed:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-I", "-S", outline.__file__, stdin=pipe, stdout=pipe, limit=LARGE_BYTES
+    )
+    assert process.stdin is not None
+    assert process.stdout is not None
+    try:
+        with suppress(OSError):  # if it has ended, its status says so below
+            os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
+        chunks.reverse()
+        with suppress(OSError, RuntimeError):
+            while chunks:
+                process.stdin.write(chunks.pop())
+                await process.stdin.drain()
+            process.stdin.close()
+        line, bulk = (await process.stdout.readline()).strip(), []
+        while piece := await process.stdout.read(_PIECE_BYTES):
+            bulk.append(piece)
+        if await process.wait():
+            message = "There is too little memory to read this body. Send less, or try again."
+            raise ApiError(message, status=503, code="server_unavailable")
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    if isinstance(small := json.loads(line), list):
+        raise RequestError(None, small[0], code=small[1])
+    return Parsed(line, small, bulk)

@@ -1,0 +1,80 @@
+"""A page of memory in which a Python server shows its gateway that the model is at work.
+
+The gateway can read it while the server answers nothing. Only time inside `computing` can count
+as a hang, so loading, downloading and waiting for a client never do.
+"""
+
+import mmap
+import threading
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+FILE_NAME = "progress"
+_STEPS, _COMPUTING = 0, 1
+_BYTES = 16
+
+_page = memoryview(bytearray(_BYTES)).cast("q")
+_lock = threading.Lock()
+
+
+def reset(folder: Path) -> None:
+    (folder / FILE_NAME).write_bytes(bytes(_BYTES))
+
+
+def read(folder: Path) -> int | None:
+    """The server's count of steps, or None unless its model is at work."""
+    try:
+        page = memoryview((folder / FILE_NAME).read_bytes()).cast("q")
+    except OSError:
+        return None
+    return page[_STEPS] if page[_COMPUTING] else None
+
+
+def share(folder: Path) -> None:
+    global _page
+    with (folder / FILE_NAME).open("r+b") as file:
+        _page = memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("q")
+
+
+def count_step() -> None:
+    """The model has done some work."""
+    _page[_STEPS] += 1
+
+
+def steps() -> int:
+    return _page[_STEPS]
+
+
+def step(wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for a call whose end is progress."""
+    result = wrapped(*args, **kwargs)
+    _page[_STEPS] += 1
+    return result
+
+
+def computing(wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for a call that waits for nothing but the model."""
+    with _lock:
+        _page[_COMPUTING] += 1
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        with _lock:
+            _page[_COMPUTING] -= 1
+            _page[_STEPS] += 1
+
+
+def generating(
+    wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any
+) -> Generator[Any, Any, None]:
+    """As `computing`, for a generator. The time between its items is the reader's."""
+    with closing(wrapped(*args, **kwargs)) as items:
+        sent = None
+        while True:
+            try:
+                item = computing(items.send, None, sent)
+            except StopIteration:
+                return
+            sent = yield item
