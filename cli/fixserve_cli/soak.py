@@ -4,7 +4,8 @@ import click
 
 from fixserve_cli.context import Invocation, json_option, pass_invocation
 from fixserve_cli.tables import print_json, print_table, printable, progress_bar
-from fixserve_compat.plan import make_plan
+from fixserve_compat.differential.run import compare
+from fixserve_compat.plan import Column, make_plan
 from fixserve_compat.soak import run
 from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.testbed import Testbed
@@ -19,10 +20,15 @@ from fixserve_compat.testbed import Testbed
     help="Only this server.",
 )
 @click.option("--version", metavar="RELEASE", help="This release in place of the newest.")
-@click.option("--requests", type=click.IntRange(1), default=10_000, show_default=True)
+@click.option("--requests", type=click.IntRange(1), help="10,000, or 3,000 with --differential.")
 @click.option("--clients", type=click.IntRange(1, 64), default=8, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--patched-only", is_flag=True, help="Leave out the unpatched run.")
+@click.option(
+    "--differential",
+    is_flag=True,
+    help="Send each request to the bare and the patched server, and compare the answers.",
+)
 @json_option
 @pass_invocation
 def soak(
@@ -31,6 +37,8 @@ def soak(
     servers: tuple[str, ...],
     version: str | None,
     patched_only: bool,
+    differential: bool,
+    requests: int | None,
     as_json: bool,
     **load: int,
 ) -> None:
@@ -41,6 +49,12 @@ def soak(
         versions=[version] if version else [],
     )
     newest = {column.server.name: column for column in plan.columns}
+    if differential:
+        if patched_only:
+            raise click.UsageError("--differential needs both sides. Leave out --patched-only.")
+        _compare(invocation, list(newest.values()), requests or 3000, load["seed"], as_json)
+        return
+    load["requests"] = requests or 10_000
     sides, outcomes = [True] if patched_only else [True, False], []
     with progress_bar(len(newest) * len(sides) * load["requests"]) as progress:
         for name, column in newest.items():
@@ -60,6 +74,34 @@ def soak(
         for example in (e for outcome in outcomes if outcome.patched for e in outcome.examples):
             click.echo(printable(example))
     if not all(outcome.passed for outcome in outcomes if outcome.patched):
+        raise SystemExit(1)
+
+
+def _compare(
+    invocation: Invocation, columns: list[Column], requests: int, seed: int, as_json: bool
+) -> None:
+    tallies = []
+    with progress_bar(len(columns) * requests) as progress:
+        for column in columns:
+            progress(f"installing {column.server.name} {column.version}", 0)
+            with Testbed(column.build(), invocation.registry) as testbed:
+                tallies.append(compare(testbed, requests=requests, seed=seed, progress=progress))
+    if as_json:
+        print_json([tally.as_json() for tally in tallies])
+    else:
+        rows = (
+            [
+                f"{tally.server} {tally.version}",
+                f"{tally.same} ({tally.served} served)",
+                ", ".join(f"{count} {fix}" for fix, count in tally.claimed.most_common()),
+                str(tally.unclaimed),
+            ]
+            for tally in tallies
+        )
+        print_table(f"{requests} requests each", ("server", "same", "claimed", "unclaimed"), rows)
+        for example in (example for tally in tallies for example in tally.examples):
+            click.echo("\n".join(map(printable, example.splitlines())))
+    if any(tally.unclaimed for tally in tallies):
         raise SystemExit(1)
 
 

@@ -6,7 +6,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Goal = Literal["ratio at least", "ratio at most", "difference at most", "peak ratio at most"]
+Goal = Literal[
+    "ratio at least",
+    "ratio at most",
+    "difference at most",
+    "peak ratio at most",
+    "excess over twice at most",
+]
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,10 @@ class Comparison:
 
     @property
     def figures(self) -> list[float]:
+        if "twice" in self.goal:
+            return [
+                ours - 2 * bare for ours, bare in zip(self.patched, self.unpatched, strict=True)
+            ]
         compare = operator.truediv if "ratio" in self.goal else operator.sub
         return list(map(compare, self.patched, self.unpatched))
 

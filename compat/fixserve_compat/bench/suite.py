@@ -12,6 +12,7 @@ from fixserve_compat.bench import (
     gateway,
     launch,
     scenes,
+    stalling,
     startup,
     throughput,
     vision,
@@ -48,6 +49,8 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
         run = partial(on, "llama-server", gateway.throughput, clients)
         suite[f"gateway-throughput-{clients}"] = run
     suite["gateway-latency"] = partial(on, "llama-server", gateway.latency)
+    for name in stalling.NUISANCES:
+        suite[f"beside-{name}"] = partial(on, "llama-server", stalling.measure, name)
     for name, setup in scenes.SETUPS.items():
         on_it = partial(on, setup.server)
         for tokens in (scenes.SHORT, scenes.LONG):

@@ -30,13 +30,18 @@ PLAIN: dict[str, Any] = {
     "recursion": {"$ref": "#/$defs/Node"},
     "letters": _TEXT | {"pattern": "^[a-z]*$"},
 }
-# Some builds fail the request for these, or drop its whole grammar.
-AWKWARD: dict[str, Any] = {
+# Builds up to 9222 drop the whole grammar over these, or allow no right value.
+LOSING: dict[str, Any] = {
     "long text": _TEXT | {"maxLength": 524288},
     "long list": {"type": "array", "items": {"enum": [1]}, "maxItems": 5000},
     "digits": _TEXT | {"pattern": r"^\d*(\.\d+)?$"},
     "unicode class": _TEXT | {"pattern": r"^[\p{L}_]*$"},
     "named group": _TEXT | {"pattern": r"^(?<n>\S*)$"},
+    "empty choice": _TEXT | {"enum": []},
+    "empty union": {"anyOf": []},
+}
+# One server or another fails the request for these.
+AWKWARD: dict[str, Any] = {
     "lookahead": _TEXT | {"pattern": r"^(?!\.)[a-z.]*$"},
     "unanchored": _TEXT | {"pattern": "[a-z]*"},
     "lazy": _TEXT | {"pattern": "^(?:[a-z]*?)$"},
@@ -44,8 +49,6 @@ AWKWARD: dict[str, Any] = {
     "anything": True,
     "no type": {"description": "Any value"},
     "unknown type": {"type": "any"},
-    "empty choice": _TEXT | {"enum": []},
-    "empty union": {"anyOf": []},
     "only a negation": {"not": {}},
     "list of anything": {"type": "array", "items": True},
     "lost reference": {"$ref": "#/components/schemas/Issue"},

@@ -108,9 +108,10 @@ class _Joined(Sink):
     def _usage(self) -> dict[str, Any]:
         if not (usages := list(self._usages.values())):
             return {}
-        written = sum(usage.get("completion_tokens", 0) for usage in usages)
-        total = usages[0].get("prompt_tokens", 0) + written
-        return {"usage": usages[0] | {"completion_tokens": written, "total_tokens": total}}
+        name = "completion_tokens" if "completion_tokens" in usages[0] else "output_tokens"
+        more = sum(usage.get(name, 0) for usage in usages[1:])
+        totals = {key: usages[0].get(key, 0) + more for key in (name, "total_tokens")}
+        return {"usage": usages[0] | totals}
 
 
 def _cause(reply: dict[str, Any]) -> object:

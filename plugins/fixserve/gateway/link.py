@@ -40,7 +40,7 @@ _DYING_SECONDS = 5.0
 _FULL_QUEUE_SECONDS = 60.0
 _FULL_QUEUE_PAUSE_SECONDS = 0.05
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_LONGEST_HEADER = 2**17
+_USUAL_HEADER, _LONGEST_HEADER = 2**13, 2**17
 _COMMENT = ord(":")
 BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
@@ -127,6 +127,8 @@ class Link:
                 child.served |= number > 0
                 yield response
         except BROKEN as error:
+            if isinstance(error, aiohttp.ClientResponseError):
+                _refuse_a_long_header(headers)
             if isinstance(error, aiohttp.ClientConnectorError):
                 child.working_on.discard(number)
                 if self.keeper.stopping.is_set():
@@ -236,6 +238,13 @@ class Link:
                 return self.backend.is_ready(response.status, await response.read())
         except BROKEN:
             return False
+
+
+def _refuse_a_long_header(headers: Headers) -> None:
+    """A server may refuse each part of one, and the replies then read as one that is garbled."""
+    for name, value in headers:
+        if len(value) > _USUAL_HEADER:
+            raise ApiError(f"The header {name[:40]} is too long for the server.", status=400)
 
 
 def _value(status: int, answer: bytes) -> Any:

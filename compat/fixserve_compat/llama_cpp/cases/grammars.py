@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, Reply
+from fixserve_compat.differential.tool_schemas import AWKWARD, LOSING, parameters
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
 from fixserve_compat.workloads import refused, still_serves
 
@@ -59,6 +60,16 @@ def schema_that_gives_no_grammar(lab: Lab) -> Evidence:
     yield refused("it gets 400", reply, "response_format")
 
 
+def tools_that_do_not_compile(lab: Lab) -> Evidence:
+    """A named tool with a schema such as MCP servers have."""
+    choice = {"type": "function", "function": {"name": "write"}}
+    with serve(lab, kind="caller") as server:
+        for name, shape in (AWKWARD | LOSING).items():
+            tool = choice | {"function": {"name": "write", "parameters": parameters(shape)}}
+            reply = server.chat(_USER, tools=[tool], tool_choice=choice, max_tokens=3)
+            yield Check(f"{name}: it is served", reply.ok, str(reply))
+
+
 def letters_under(path: str, grammar: str, favourite: str) -> int:
     """How many letters the model writes when it wants to go on, or to stop."""
     from llama_cpp import LlamaGrammar
@@ -89,6 +100,7 @@ CASES = [
         long_string_in_a_schema,
         json_schema_format,
         schema_that_gives_no_grammar,
+        tools_that_do_not_compile,
         large_bound,
     )
 ]

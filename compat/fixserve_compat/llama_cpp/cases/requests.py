@@ -2,11 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
-from fixserve_compat.workloads import APPLE, refused, still_serves
+from fixserve_compat.workloads import APPLE, ONLY_WORDS, refused, still_serves
 
 _PLAIN = {"prompt": "Hello", "max_tokens": 3, "temperature": 0}
 
@@ -103,7 +105,15 @@ def text_in_parts(lab: Lab) -> Evidence:
     )
 
 
+def several_choices(lab: Lab) -> Evidence:
+    """Chats with `n`, streamed and not."""
+    with serve(lab, gateway=True) as server:
+        chat = [{"role": "user", "content": "Hi"}]
+        yield from gives_n_choices(partial(server.chat, chat, logit_bias=ONLY_WORDS["logit_bias"]))
+
+
 CASES = [
+    Case("llama-cpp.choices", several_choices),
     Case("llama-cpp.request-checks", text_in_parts),
     Case("llama-cpp.queue-requests", second_stream),
     Case("llama-cpp.request-checks", ordinary_spellings),

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.differential.tool_schemas import AWKWARD, LOSING, parameters
 from fixserve_compat.llama_server.serving import TOOLS_FLAGS, serve, token_id
 
 FIX = "llama-server.grammar-guard"
@@ -130,7 +131,23 @@ def large_bound_in_a_tool(lab: Lab) -> Evidence:
         yield Check("a violation is reported", "minLength" in str(reply.error), str(reply))
 
 
+def tools_that_do_not_compile(lab: Lab) -> Evidence:
+    """Schemas such as MCP servers have. A sound tool beside each must stay as it is."""
+    sound = {"name": "read", "parameters": _holding({"type": "string", "pattern": "^[a-z]*$"})}
+    settings = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    with serve(lab, *TOOLS_FLAGS, kind="caller") as server:
+        for name, shape in (AWKWARD | LOSING).items():
+            functions = ({"name": "write", "parameters": parameters(shape)}, sound)
+            tools = [{"type": "function", "function": function} for function in functions]
+            reply = server.chat(ASK, tools=tools, max_tokens=30, **settings)
+            is_made = reply.ok and reply.choices[0]["message"].get("tool_calls")
+            shown = server.post("/apply-template", {"messages": ASK, "tools": tools}).events[0]
+            holds = is_made and '"pattern": "^[a-z]*$"' in shown.get("prompt", "")
+            yield Check(f"{name}: a call is made", holds, str(reply))
+
+
 CASES = [
+    Case(FIX, tools_that_do_not_compile),
     Case(FIX, grammar_that_does_not_parse),
     Case(FIX, large_bound),
     Case(FIX, large_bounds_in_a_schema),

@@ -1,9 +1,12 @@
 """Parameters that the server ignores, or that abort it."""
 
+from functools import partial
+
 from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.workloads import APPLE, refused
+from fixserve_compat.workloads import APPLE, ONLY_WORDS, refused
 
 
 def other_spellings(lab: Lab) -> Evidence:
@@ -48,6 +51,13 @@ def window_beyond_the_context(lab: Lab) -> Evidence:
             yield Check.equal(f"{name} is cut to the context", window, 4096)
 
 
+def several_choices(lab: Lab) -> Evidence:
+    """Chats with `n`, streamed and not, on two slots."""
+    with serve(lab, "-np", 2) as server:
+        chat = [{"role": "user", "content": "Hi"}]
+        yield from gives_n_choices(partial(server.chat, chat, logit_bias=ONLY_WORDS["logit_bias"]))
+
+
 CASES = [
     Case("llama-server.request-checks", run)
     for run in (
@@ -57,3 +67,4 @@ CASES = [
         window_beyond_the_context,
     )
 ]
+CASES.append(Case("llama-server.choices", several_choices))

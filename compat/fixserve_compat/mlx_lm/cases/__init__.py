@@ -15,6 +15,7 @@ from fixserve_compat.mlx_lm.cases import (
     penalties,
     recovery,
     requests,
+    serving,
     token_ids,
 )
 
@@ -39,7 +40,7 @@ CASES = [
     case if case.injected else _without_rescue(case)
     for module in (
         *(requests, penalties, caches, checkpoints, batching, architectures, graphs, adapters),
-        *(recovery, token_ids, crashes),
+        *(recovery, token_ids, crashes, serving),
     )
     for case in module.CASES
 ]

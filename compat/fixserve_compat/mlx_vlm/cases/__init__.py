@@ -7,6 +7,7 @@ from fixserve_compat.mlx_vlm.cases import (
     library,
     requests,
     serving,
+    untrusted,
 )
 
 CASES = [
@@ -16,4 +17,5 @@ CASES = [
     *requests.CASES,
     *architectures.CASES,
     *adapters.CASES,
+    *untrusted.CASES,
 ]

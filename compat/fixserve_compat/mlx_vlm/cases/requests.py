@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.cases.serving import beside
@@ -123,7 +124,17 @@ def stop_strings(lab: Lab) -> Evidence:
             )
 
 
+def several_choices(lab: Lab) -> Evidence:
+    """Chats with `n`, streamed and not."""
+    with serve(lab, gateway=True) as server:
+        yield from gives_n_choices(
+            lambda **settings: ask(server, question(lab, "Hi", **settings)),
+            reads_seeds=lab.environment.version != "0.4.3",
+        )
+
+
 CASES = [
+    Case("mlx-vlm.choices", several_choices),
     Case("mlx-vlm.request-checks", inputs_that_end_mlx_lm),
     Case("mlx-vlm.request-checks", penalty_names),
     Case("mlx-vlm.model-swap", unknown_model),

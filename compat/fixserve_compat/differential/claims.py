@@ -1,0 +1,159 @@
+"""The differences that fixes are meant to make. Any other is a harm.
+
+A claim is declared here, for a kind of request and a kind of change. That a fix has acted on a
+request excuses nothing.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from fixserve_compat.differential.answers import UNFINISHED, Answer
+from fixserve_compat.differential.wire import Question
+
+
+@dataclass
+class Difference:
+    """`ask_bare(question, cold)` asks the bare server again, or else a new one."""
+
+    question: Question
+    bare: Answer
+    patched: Answer
+    ask_bare: Callable[[Question, bool], Answer]
+    _cold: dict[bool, Answer] = field(default_factory=dict)
+
+    def cold(self, *, twin: bool = False) -> Answer:
+        if twin not in self._cold:
+            self._cold[twin] = self.ask_bare(self._twin() if twin else self.question, True)
+        return self._cold[twin]
+
+    def answers_to_the_twin(self) -> Iterator[Answer]:
+        """A new server is started only if the first answer does not do."""
+        yield self.ask_bare(self._twin(), False)
+        yield self.cold(twin=True)
+
+    def _twin(self) -> Question:
+        return replace(self.question, body=self.question.twin or self.question.body, manner="plain")
+
+    def equals(self, other: Answer) -> bool:
+        """Whether the patched server's answer is as good as the same."""
+        if (other.status, other.ok) != (self.patched.status, self.patched.ok):
+            return False
+        return not (self.question.greedy and other.differences(self.patched))
+
+
+Rule = Callable[[Difference], bool]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`fix` is a name. It counts where a server has it, and its name and version match `where`.
+
+    It claims only requests that have one of `traits`, if any are given.
+    """
+
+    fix: str
+    traits: tuple[str, ...]
+    rule: Rule
+    where: str = ""
+
+    def covers(self, release: str, difference: Difference) -> bool:
+        fits = not self.traits or difference.question.trait in self.traits
+        return fits and bool(re.match(self.where, release)) and self.rule(difference)
+
+
+def now_served(d: Difference) -> bool:
+    return d.patched.ok and not d.bare.ok
+
+
+def now_a_clear_error(d: Difference) -> bool:
+    """In place of a crash, of a stream that breaks off, or of a status that misleads."""
+    broke_off = d.bare.status in (None, 200) and d.patched.status == 500
+    return not d.bare.ok and (d.patched.status == 400 or broke_off)
+
+
+def now_refused(d: Difference) -> bool:
+    return d.patched.status == 400
+
+
+def both_served(d: Difference) -> bool:
+    return d.bare.ok and d.patched.ok
+
+
+def as_its_twin(d: Difference) -> bool:
+    return any(map(d.equals, d.answers_to_the_twin()))
+
+
+def as_a_cold_run(d: Difference) -> bool:
+    return d.patched.ok and d.equals(d.cold())
+
+
+def no_crash_when_cached(d: Difference) -> bool:
+    return now_served(d) and as_a_cold_run(d)
+
+
+def only_adds(places: str) -> Rule:
+    def rule(d: Difference) -> bool:
+        changed = d.bare.differences(d.patched)
+        return both_served(d) and all(
+            re.search(places, p) and p not in d.bare.values for p in changed
+        )
+
+    return rule
+
+
+def after_the_error(words: str) -> Rule:
+    return lambda d: now_served(d) and bool(re.search(words, d.bare.error))
+
+
+def each_choice_as_its_twin(d: Difference) -> bool:
+    def choice(answer: Answer, index: int) -> Answer:
+        mark = f".choices[{index}]"
+        own = {p.removeprefix(mark): v for p, v in answer.values.items() if p.startswith(mark)}
+        return Answer(answer.status, {p: v for p, v in own.items() if p != ".index"})
+
+    choices = [choice(d.patched, index) for index in range(d.question.body["n"])]
+    return d.patched.ok and any(
+        twin.ok and not any(choice(twin, 0).differences(each) for each in choices)
+        for twin in d.answers_to_the_twin()
+    )
+
+
+def cut_at_a_stop(d: Difference) -> bool:
+    def text(answer: Answer) -> str:
+        return "".join(v[0] for p, v in answer.values.items() if p.endswith((".content", ".text")))
+
+    stops, whole = d.question.body["stop"], text(d.bare)
+    first = re.split("|".join([stops] if isinstance(stops, str) else stops), f" {whole.strip()}")[0]
+    return both_served(d) and text(d.patched).strip() == first.strip() != whole.strip()
+
+
+_OLDER_BUILD = r"llama-server \d+$"
+_SPELLINGS = ("either penalty", "newer limit", "nulls", "text in parts")
+_UNUSUAL = ("loose value", "several prompts", "null content", "logprobs", "neutral")
+_UNREADABLE = (
+    *("wrong value", "ids", "image", "cut call", "text from a page", "no type", "as curl -d"),
+)
+_TOOLS = ("awkward tool", "tool that loses its grammar")
+
+# The cheap rules come first: a cold run takes a new server.
+CLAIMS = (
+    Claim("choices", ("n",), each_choice_as_its_twin),
+    Claim("request-checks", _UNUSUAL, now_served),
+    Claim("request-checks", (*_UNUSUAL, *_UNREADABLE), now_a_clear_error),
+    Claim("request-checks", ("wrong value",), now_refused),
+    Claim("request-checks", ("loose value",), only_adds(r"^\.end$"), "mlx-lm"),
+    Claim("request-checks", (*_SPELLINGS, "no type", "as curl -d"), as_its_twin),
+    Claim("cached-tokens", ("usage",), only_adds(r"^\.usage\."), "llama-cpp"),
+    Claim("stop-strings", ("stop",), cut_at_a_stop),
+    Claim("grammar-guard", _TOOLS, after_the_error("schema|grammar|generate parser")),
+    Claim("grammar-guard", ("schema",), after_the_error("response_format"), "llama-cpp"),
+    Claim("grammar-guard", (*_TOOLS, "tool"), now_served, "llama-cpp"),
+    Claim("grammar-guard", _TOOLS[1:], lambda d: d.patched.ok, _OLDER_BUILD),
+    Claim("graceful-decode", (), after_the_error(f"parse input|{UNFINISHED}"), _OLDER_BUILD),
+    # The gateway, which this fix brings, reads these forms of HTTP and passes on the usual one.
+    Claim("supervision", ("absolute target", "gzipped", "in chunks"), as_its_twin),
+    Claim("exact-cache-hit", (), no_crash_when_cached),
+    Claim("checkpoint-rescue", (), no_crash_when_cached, _OLDER_BUILD),
+    Claim("token-buffer-seed", ("penalty",), as_a_cold_run),
+)

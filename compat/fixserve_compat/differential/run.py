@@ -1,0 +1,132 @@
+"""Puts each question to the bare and the patched server, and accounts for every difference."""
+
+import itertools
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from fixserve_compat import Lab
+from fixserve_compat.differential.answers import Answer
+from fixserve_compat.differential.claims import CLAIMS, Difference
+from fixserve_compat.differential.stages import STAGES, Stage
+from fixserve_compat.differential.traffic import questions
+from fixserve_compat.differential.wire import Question, ask
+from fixserve_compat.killing import restarts
+from fixserve_compat.soak.subjects import SUBJECTS
+from fixserve_compat.testbed import Testbed
+
+_EXAMPLES = 40
+_LOG_TAIL = 2000
+
+
+@dataclass
+class Tally:
+    """`served` are those of the `same` that both served. `claimed` counts by fix."""
+
+    server: str
+    version: str
+    requests: int = 0
+    seconds: float = 0
+    same: int = 0
+    served: int = 0
+    claimed: Counter[str] = field(default_factory=Counter)
+    unclaimed: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {"claimed": dict(self.claimed), "passed": not self.unclaimed}
+        return asdict(replace(self, claimed=Counter())) | counts
+
+    def note(self, example: str) -> None:
+        self.unclaimed += 1
+        self.examples += [example] * (len(self.examples) < _EXAMPLES)
+
+
+class _Side:
+    def __init__(self, stage: Stage, lab: Lab, variables: Mapping[str, str]) -> None:
+        self._start = lambda: stage.start(lab, variables=variables)
+        self.stack = ExitStack()
+        self.restart()
+
+    def restart(self) -> None:
+        self.stack.close()
+        self.server = self.stack.enter_context(self._start())
+
+    def ask(self, question: Question) -> Answer:
+        return ask(self.server.port, question)
+
+    def ask_and_recover(self, question: Question) -> Answer:
+        """So that one crash of the bare server is one difference."""
+        answer = self.ask(question)
+        assert self.server.process is not None
+        if not answer.ok and (answer.status is None or self._has_lost_a_thread()):
+            self.restart()
+        return answer
+
+    def ask_again(self, question: Question, cold: bool) -> Answer:
+        if cold:
+            self.restart()
+        return self.ask_and_recover(question)
+
+    def _has_lost_a_thread(self) -> bool:
+        assert self.server.process is not None
+        log = self.server.process.log()
+        return "Exception in thread" in log or "generation thread died" in log
+
+
+def compare(
+    testbed: Testbed,
+    *,
+    requests: int,
+    seed: int,
+    variables: Mapping[str, str] | None = None,
+    progress: Callable[[str, int], object] = lambda *_: None,
+) -> Tally:
+    """`variables` are for the patched side."""
+    name, began = testbed.environment.server.name, time.monotonic()
+    tally = Tally(name, testbed.environment.version)
+    ends = [requests * s // 10 for s in itertools.accumulate(s.share for s in STAGES[name])]
+    for number, (stage, end) in enumerate(zip(STAGES[name], ends, strict=True)):
+        if end == tally.requests:
+            continue
+        with testbed.unpatched() as plain, testbed.patched() as fixed, ThreadPoolExecutor() as pool:
+            asked = questions(name, stage.routes, SUBJECTS[name].model(plain), f"{seed} {number}")
+            starting = pool.submit(_Side, stage, fixed, variables or {})
+            bare, patched = _Side(stage, plain, {}), starting.result()
+            with bare.stack, patched.stack:
+                for question in itertools.islice(asked, end - tally.requests):
+                    answering = pool.submit(patched.ask, question)
+                    answers = bare.ask_and_recover(question), answering.result()
+                    _account(tally, testbed, Difference(question, *answers, bare.ask_again))
+                    progress(name, 1)
+                if count := restarts(patched.server):
+                    tally.note(f"{count} restarts under fixserve: {fixed.log()[-_LOG_TAIL:]}")
+    tally.seconds = time.monotonic() - began
+    return tally
+
+
+def _account(tally: Tally, testbed: Testbed, difference: Difference) -> None:
+    tally.requests += 1
+    question, bare, patched = difference.question, difference.bare, difference.patched
+    if difference.equals(bare):
+        tally.same += 1
+        tally.served += bare.ok
+        return
+    release = f"{tally.server} {tally.version}"
+    for claim in CLAIMS:
+        fix = f"{tally.server}.{claim.fix}"
+        if fix in testbed.registry.fixes and claim.covers(release, difference):
+            tally.claimed[fix] += 1
+            return
+    places = bare.differences(patched) if bare.ok and patched.ok else []
+    short = {k: v for k, v in (question.body or {}).items() if len(str(v)) < 50 or k == "tools"}
+    tally.note(
+        f"request {tally.requests}, {question.trait or 'ordinary'}: {question.method} "
+        f"{question.path} {json.dumps(short)}\n  bare: {bare.describe(places)}\n"
+        f"  patched: {patched.describe(places)}"
+    )

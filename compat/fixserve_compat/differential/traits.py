@@ -1,0 +1,176 @@
+"""Ways for a request to be out of the ordinary. Each is a change to an ordinary body."""
+
+import base64
+import random
+import struct
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fixserve_compat.differential.bodies import Body, api_of, with_tool
+from fixserve_compat.differential.tool_schemas import AWKWARD, LOSING, PLAIN, parameters
+
+Change = Callable[[str, Body, random.Random], Body]
+_OPENAI, _CHATS = ("chat", "text"), ("chat", "anthropic", "responses")
+
+
+@dataclass(frozen=True)
+class Trait:
+    """`twin` says the same as the changed body, in terms that the named servers read."""
+
+    apis: tuple[str, ...]
+    change: Change
+    weight: int = 1
+    greedy: bool = True
+    twin: Callable[[str, Body], Body] | None = None
+
+
+def _one_of(*changes: Body) -> Change:
+    return lambda _, body, chance: body | chance.choice(changes)
+
+
+def _without(body: Body, *names: str) -> Body:
+    return {name: value for name, value in body.items() if name not in names}
+
+
+def _tool(*shapes: dict[str, Any]) -> Change:
+    def change(route: str, body: Body, chance: random.Random) -> Body:
+        return with_tool(route, body, chance, *(chance.choice(list(s.values())) for s in shapes))
+
+    return change
+
+
+def _history(content: Any, arguments: str) -> Change:
+    call = {"id": "call", "type": "function", "function": {"name": "run", "arguments": arguments}}
+    turns = [
+        {"role": "assistant", "content": content, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call", "content": "A fig."},
+    ]
+    return lambda _, body, chance: body | {"messages": [*body["messages"][:2], *turns]}
+
+
+def _png(shade: int) -> str:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        checksum = struct.pack(">I", zlib.crc32(kind + data))
+        return struct.pack(">I", len(data)) + kind + data + checksum
+
+    rows = b"".join(b"\0" + bytes((shade * x + y) % 256 for x in range(32)) for y in range(32))
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 32, 32, 8, 0, 0, 0, 0))
+    picture = b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows))
+    return base64.b64encode(picture + chunk(b"IEND", b"")).decode()
+
+
+def _image(route: str, body: Body, chance: random.Random) -> Body:
+    data = _png(chance.randrange(1, 9))
+    url, text = f"data:image/png;base64,{data}", {"type": "text", "text": "What is it?"}
+    parts: dict[str, list[Body]] = {
+        "chat": [{"type": "image_url", "image_url": {"url": url}}, text],
+        "responses": [{"type": "input_image", "image_url": url}, text | {"type": "input_text"}],
+        "anthropic": [
+            {
+                "type": "image",
+                "source": {"type": "base64", "media_type": "image/png", "data": data},
+            },
+            text,
+        ],
+    }
+    turns = [{"role": "user", "content": parts[api_of(route)]}]
+    return body | {"input" if "input" in body else "messages": turns}
+
+
+def _in_parts(_: str, body: Body, chance: random.Random) -> Body:
+    *earlier, last = body["messages"]
+    parts = [{"type": "text", "text": last["content"]}]
+    return body | {"messages": [*earlier, last | {"content": parts}]}
+
+
+def _as_text(_: str, body: Body) -> Body:
+    *earlier, last = body["messages"]
+    return body | {"messages": [*earlier, last | {"content": last["content"][0]["text"]}]}
+
+
+def _logprobs(route: str, body: Body, chance: random.Random) -> Body:
+    if api_of(route) == "text":
+        return body | {"logprobs": chance.choice([1, 3])}
+    return body | {"logprobs": True} | chance.choice([{}, {"top_logprobs": 3}])
+
+
+def _format(shapes: dict[str, Any]) -> Change:
+    def change(route: str, body: Body, chance: random.Random) -> Body:
+        described = {"name": "reply", "schema": parameters(chance.choice(list(shapes.values())))}
+        if api_of(route) == "responses":
+            return body | {"text": {"format": {"type": "json_schema", **described}}}
+        return body | {"response_format": {"type": "json_schema", "json_schema": described}}
+
+    return change
+
+
+def _own_penalty(server: str, body: Body) -> Body:
+    name = "repetition_penalty" if server.startswith("mlx") else "repeat_penalty"
+    return _without(body, "repeat_penalty", "repetition_penalty") | {name: 1.3}
+
+
+def _own_limit(_: str, body: Body) -> Body:
+    return _without(body, "max_completion_tokens") | {"max_tokens": body["max_completion_tokens"]}
+
+
+_NULLS = dict.fromkeys(("stop", "seed", "top_p", "n", "logprobs", "presence_penalty", "tools"))
+_SAMPLERS: list[Body] = [
+    {"temperature": 0.8, **more}
+    for more in ({"top_p": 0.9}, {"top_k": 5, "seed": 3}, {"min_p": 0.1}, {"seed": 2**31 + 1})
+]
+# Values of no effect, as clients fill them in, and fields of other servers.
+_NEUTRAL: list[Body] = [
+    {"n": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "user": "caf\u00e9"},
+    {"seed": 7},
+    {"store": False, "metadata": {"a": "b"}, "service_tier": "auto", "keep_alive": "5m"},
+    {"response_format": {"type": "text"}, "tools": []},
+    {"chat_template_kwargs": {"enable_thinking": False}},
+    {"typical_p": 1, "top_n_sigma": -1, "xtc_probability": 0.0, "xtc_threshold": 0.1},
+    {"repeat_penalty": 1, "repeat_last_n": 64, "mirostat": 0, "best_of": 1},
+]
+# One server or another serves each of these.
+_LOOSE: list[Body] = [
+    *({"seed": -5}, {"seed": -1}, {"seed": 2**40}, {"top_k": -1}, {"top_k": -2}, {"top_p": 1.5}),
+    *({"top_p": "0.9"}, {"top_k": "40"}, {"top_k": 40.0}, {"n": 0}, {"best_of": 2}),
+    *({"xtc_threshold": 7}, {"typical_p": 0}, {"typical_p": -1}, {"repeat_last_n": "all"}),
+    *({"repetition_context_size": -7}, {"stream_options": {}}, {"stop": []}, {"logit_bias": None}),
+    *({"chat_template_kwargs": {"padding": True}}, {"repeat_penalty": None}, {"logprobs": False}),
+]
+_WRONG: list[Body] = [
+    *({"temperature": "hot"}, {"stop": [1]}, {"max_tokens": "many"}, {"top_k": [1]}),
+    *({"logit_bias": {"9999999": 5}}, {"prompt": [[]], "messages": "Hi"}, {"top_p": {}}),
+]
+
+TRAITS = {
+    "neutral": Trait(_OPENAI, _one_of(*_NEUTRAL), 4),
+    "sampled": Trait(_OPENAI, _one_of(*_SAMPLERS), 2, greedy=False),
+    "tool": Trait(_CHATS, _tool(PLAIN), 5),
+    "awkward tool": Trait(_CHATS, _tool(AWKWARD, PLAIN), 5),
+    "tool that loses its grammar": Trait(_CHATS, _tool(LOSING, PLAIN), 4),
+    "earlier call": Trait(("chat",), _history("", '{"command":"ls"}')),
+    "cut call": Trait(("chat",), _history("", '{"command":"ls')),
+    "null content": Trait(("chat",), _history(None, "{}")),
+    "text in parts": Trait(("chat",), _in_parts, twin=_as_text),
+    "image": Trait(_CHATS, _image, 2),
+    "n": Trait(_OPENAI, _one_of({"n": 2}, {"n": 3}, {"n": 8}), 2, twin=lambda _, b: b | {"n": 1}),
+    "logprobs": Trait(_OPENAI, _logprobs, 3),
+    "usage": Trait(
+        _OPENAI, _one_of({"stream": True, "stream_options": {"include_usage": True}}), 2
+    ),
+    "stop": Trait(_OPENAI, _one_of({"stop": [" fig", " pear", " plum"]}, {"stop": " apple"})),
+    "penalty": Trait(_OPENAI, _one_of({"presence_penalty": 1.5}, {"frequency_penalty": 1.5})),
+    "either penalty": Trait(
+        _OPENAI, _one_of({"repeat_penalty": 1.3}, {"repetition_penalty": 1.3}), twin=_own_penalty
+    ),
+    "newer limit": Trait(("chat",), _one_of({"max_completion_tokens": 3}), twin=_own_limit),
+    "nulls": Trait(_OPENAI, _one_of(_NULLS), twin=lambda _, body: _without(body, *_NULLS)),
+    "loose value": Trait(_OPENAI, _one_of(*_LOOSE), 5),
+    "wrong value": Trait(_OPENAI, _one_of(*_WRONG)),
+    "several prompts": Trait(("text",), _one_of({"prompt": ["fig", "plum"]}, {"prompt": ["fig"]})),
+    "ids": Trait(("text",), _one_of({"prompt": [2335, 18526]})),
+    "schema": Trait(("chat", "responses"), _format(PLAIN), 2),
+    "JSON": Trait(("chat",), _one_of({"response_format": {"type": "json_object"}})),
+    "grammar": Trait(_OPENAI, _one_of({"grammar": 'root ::= (" fig" | " plum"){1,9}'})),
+}

@@ -1,0 +1,47 @@
+"""What a request can ask of the server as a whole: several choices, or another model's code."""
+
+from functools import partial
+
+from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.choices import gives_n_choices
+from fixserve_compat.mlx_lm.models import tiny_model
+from fixserve_compat.mlx_lm.serving import serve
+from fixserve_compat.untrusted import has_run, not_run, with_code
+from fixserve_compat.workloads import ONLY_WORDS, still_serves
+
+_LLAMA = "from mlx_lm.models.llama import Model, ModelArgs\n"
+
+
+def several_choices(lab: Lab) -> Evidence:
+    """Chats with `n`, streamed and not."""
+    with serve(lab, gateway=True) as server:
+        chat = [{"role": "user", "content": "Hi"}]
+        yield from gives_n_choices(partial(server.chat, chat, logit_bias=ONLY_WORDS["logit_bias"]))
+
+
+def model_with_code(lab: Lab) -> Evidence:
+    """A request names a folder whose config has a `model_file`, as its model or its draft."""
+    own, foreign = (
+        with_code(
+            tiny_model(lab, "dense"),
+            lab.directory / name,
+            "config.json",
+            {"model_file": "own.py"},
+            _LLAMA,
+        )
+        for name in ("own", "foreign")
+    )
+    # Later releases want the flag even for the command line's model.
+    is_older = lab.environment.version < "0.32"
+    with lab.serve("--model", own if is_older else tiny_model(lab, "dense")) as server:
+        for name in ("model", "draft_model"):
+            reply = server.complete("Hi", max_tokens=1, **{name: str(foreign)})
+            yield from not_run(name, foreign, reply)
+        yield from still_serves(server)
+        yield Check.equal("the command line's model runs its code", has_run(own), is_older)
+    with serve(lab, "--trust-remote-code") as server:
+        reply = server.complete("Hi", max_tokens=1, model=str(foreign))
+        yield Check("with the flag it is served", reply.ok and has_run(foreign), str(reply))
+
+
+CASES = [Case("mlx-lm.choices", several_choices), Case("mlx-lm.untrusted-code", model_with_code)]
