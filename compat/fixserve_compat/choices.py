@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from fixserve_compat import Check, Reply
+from fixserve_compat.workloads import WORDS
+
+# Strong enough for a high temperature.
+_ONLY_WORDS = dict.fromkeys(map(str, WORDS), 200)
 
 
 def texts_of(reply: Reply) -> dict[int, str]:
@@ -15,8 +19,8 @@ def texts_of(reply: Reply) -> dict[int, str]:
 
 
 def gives_n_choices(ask: Callable[..., Reply], *, reads_seeds: bool = True) -> Iterator[Check]:
-    """`ask` sends a chat that keeps to a few words, with the settings that it is given."""
-    sampled = {"temperature": 5, "max_tokens": 10, "min_p": 0}
+    """`ask` sends a chat with the settings that it is given."""
+    sampled = {"temperature": 5, "max_tokens": 10, "min_p": 0, "logit_bias": _ONLY_WORDS}
     whole = ask(n=8, **sampled)
     texts = texts_of(whole)
     yield Check("eight choices, all different", len(set(texts.values())) == 8, f"{whole} {texts}")

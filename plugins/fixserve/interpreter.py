@@ -10,6 +10,9 @@ from typing import Any
 from fixserve.errors import FixserveError
 from fixserve.fix import Server
 
+# `-c` imports from the current folder, where any file could stand for a module. Python 3.10 does
+# not know this variable, so a program also has to begin by taking that folder off its path.
+SAFE_PATH = {"PYTHONSAFEPATH": "1"}
 _PRELUDE = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -40,14 +43,12 @@ def resolve_python(name: str) -> str:
 
 
 def ask(python: str, program: str, *arguments: str) -> Any:
-    """Run `program` there, in the root folder, and return the value that it leaves in `answer`."""
-    python = os.path.abspath(python) if os.sep in python else python
+    """Run `program` there, and return the value that it leaves in `answer`."""
     source = f"{_PRELUDE}{program}\nprint('\\n' + json.dumps(answer))"
     try:
         done = subprocess.run(
             [python, "-B", "-c", source, *arguments],
-            # `-c` imports from the current folder, where any file could stand for a module.
-            cwd=os.path.abspath(os.sep),
+            env=os.environ | SAFE_PATH,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -11,7 +11,9 @@ RELEASES = [*LLAMA_SERVER_RELEASES, *MLX_LM_RELEASES, *MLX_VLM_RELEASES, *LLAMA_
 PLAN = make_plan(Registry.installed(), versions=RELEASES)
 # Some reported faults show only on releases in between.
 BETWEEN = make_plan(
-    Registry.installed(), versions=["0.31.3"], fixes=["sequence-settings", "gemma3n-batches"]
+    Registry.installed(),
+    versions=["0.31.3"],
+    fixes=["sequence-settings", "gemma3n-batches", "untrusted-code"],
 )
 
 # The faults that were measured or reported upstream, with a release on which each must show.
@@ -22,11 +24,13 @@ MUST_SHOW = {
         *("full-cache", "full-cache-with-a-draft", "lone-byte", "hybrid-chat", "large-bound"),
         *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
         *("stored-prompt-of-another-adapter", "slot-of-another-adapter"),
+        "tools-that-do-not-compile",
     ],
     "0.3.16": ["hybrid-chat", "grammar-that-does-not-parse", "json-schema-format", "second-stream"],
     "0.3.38": [
         *("hybrid-chat", "grammar-that-does-not-parse", "long-string-in-a-schema"),
         *("json-schema-format", "bad-input", "second-stream", "large-bound"),
+        "tools-that-do-not-compile",
     ],
     "0.32.2": [
         *("exact-hit", "empty-prompt", "top-k-above-the-vocabulary", "stop-list-of-numbers"),

@@ -22,16 +22,20 @@ CONTEXT = 8192
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, **GREEDY_WORDS}
 OPEN_BRACKETS = "[" * 20_000
 _SHORTEST_SECONDS = 0.5
+# A request that gets no answer counts as this long.
+_LONGEST_SECONDS = 5
 _ALLOWANCE_MS = 50
 
 
-def begin(server: LiveServer, body: Any, *, missing: int = 0, headers: str = "") -> socket.socket:
-    """Send a completion, less some bytes, and leave its reply unread."""
+def begin(
+    server: LiveServer, body: Any, *, missing: int = 0, headers: str = "", path: str = "/completion"
+) -> socket.socket:
+    """Send a request, less some bytes, and leave its reply unread."""
     data, connection = json.dumps(body).encode(), socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect(("127.0.0.1", server.port))
     length = f"Content-Length: {len(data) + missing}"
-    head = f"POST /completion HTTP/1.1\r\nHost: localhost\r\n{headers}{length}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}{length}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
 
@@ -96,10 +100,13 @@ def measure(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
 
 def _slowest(lab: Lab, nuisance: Nuisance) -> float:
     with serve(lab, context=CONTEXT) as server:
+        prober = LiveServer.at(server.url, _LONGEST_SECONDS)
 
         def milliseconds() -> float:
             start = time.perf_counter()
-            require(server.complete("Ho", max_tokens=1, **GREEDY_WORDS))
+            reply = prober.complete("Ho", max_tokens=1, **GREEDY_WORDS)
+            if "timed out" not in str(reply.broken):
+                require(reply)
             return (time.perf_counter() - start) * 1000
 
         milliseconds()

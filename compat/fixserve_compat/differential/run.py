@@ -4,10 +4,11 @@ import itertools
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from fixserve_compat import Lab
@@ -48,8 +49,8 @@ class Tally:
 
 
 class _Side:
-    def __init__(self, stage: Stage, lab: Lab, variables: Mapping[str, str]) -> None:
-        self._start = lambda: stage.start(lab, variables=variables)
+    def __init__(self, stage: Stage, lab: Lab) -> None:
+        self._start = partial(stage.start, lab)
         self.stack = ExitStack()
         self.restart()
 
@@ -84,10 +85,8 @@ def compare(
     *,
     requests: int,
     seed: int,
-    variables: Mapping[str, str] | None = None,
     progress: Callable[[str, int], object] = lambda *_: None,
 ) -> Tally:
-    """`variables` are for the patched side."""
     name, began = testbed.environment.server.name, time.monotonic()
     tally = Tally(name, testbed.environment.version)
     ends = [requests * s // 10 for s in itertools.accumulate(s.share for s in STAGES[name])]
@@ -96,8 +95,8 @@ def compare(
             continue
         with testbed.unpatched() as plain, testbed.patched() as fixed, ThreadPoolExecutor() as pool:
             asked = questions(name, stage.routes, SUBJECTS[name].model(plain), f"{seed} {number}")
-            starting = pool.submit(_Side, stage, fixed, variables or {})
-            bare, patched = _Side(stage, plain, {}), starting.result()
+            starting = pool.submit(_Side, stage, fixed)
+            bare, patched = _Side(stage, plain), starting.result()
             with bare.stack, patched.stack:
                 for question in itertools.islice(asked, end - tally.requests):
                     answering = pool.submit(patched.ask, question)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from fixserve_compat import Lab, LiveServer
 from fixserve_compat.differential.wire import KEY
@@ -24,9 +23,9 @@ class Stage:
     flags: Sequence[object] = ()
     kind: str | None = None
 
-    def start(self, lab: Lab, **options: Any) -> AbstractContextManager[LiveServer]:
+    def start(self, lab: Lab) -> AbstractContextManager[LiveServer]:
         kind = {"kind": self.kind} if self.kind else {}
-        return self.serve(lab, *self.flags, gateway=True, **kind, **options)
+        return self.serve(lab, *self.flags, gateway=True, **kind)
 
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -167,7 +167,7 @@ TRAITS = {
     "newer limit": Trait(("chat",), _one_of({"max_completion_tokens": 3}), twin=_own_limit),
     "nulls": Trait(_OPENAI, _one_of(_NULLS), twin=lambda _, body: _without(body, *_NULLS)),
     "loose value": Trait(_OPENAI, _one_of(*_LOOSE), 5),
-    "wrong value": Trait(_OPENAI, _one_of(*_WRONG)),
+    "wrong value": Trait(_OPENAI, _one_of(*_WRONG), greedy=False),
     "several prompts": Trait(("text",), _one_of({"prompt": ["fig", "plum"]}, {"prompt": ["fig"]})),
     "ids": Trait(("text",), _one_of({"prompt": [2335, 18526]})),
     "schema": Trait(("chat", "responses"), _format(PLAIN), 2),

@@ -11,7 +11,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_KINDS = ("dense", "sliding", "hybrid")
 
 _DOWNLOAD = """
-import sys, huggingface_hub
+import sys
+sys.path[:] = filter(None, sys.path)
+import huggingface_hub
 print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))
 """
 
@@ -32,8 +34,12 @@ def smollm(lab: Lab) -> str:
 
 def download(lab: Lab, *patterns: str, repository: str = SMOLLM) -> str:
     """The folder of these files of a model."""
+    from fixserve.interpreter import SAFE_PATH
+
     command = [lab.environment.python, "-B", "-c", _DOWNLOAD, repository, *patterns]
-    done = subprocess.run(command, env=plain_environment(), capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=plain_environment() | SAFE_PATH, capture_output=True, text=True
+    )
     if done.returncode != 0:
         raise RuntimeError(
             f"cannot download {repository}; check the network:\n{done.stderr[-600:]}"

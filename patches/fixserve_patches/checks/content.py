@@ -11,14 +11,10 @@ _RESERVED_TEMPLATE_ARGUMENTS = frozenset(
     [
         "add_generation_prompt",
         "conversation",
-        "max_length",
-        "padding",
         "return_assistant_tokens_mask",
         "return_tensors",
         "tokenize",
-        "tokenizer_kwargs",
         "tools",
-        "truncation",
     ]
 )
 _TEXT_FIELDS = ("prompt", "suffix", "grammar", "stop", "model")

@@ -6,12 +6,16 @@ It does so in a process of its own, since a client's pattern can take forever.
 import asyncio
 import json
 import os
+import re
+import string
 import sys
 from contextlib import suppress
 from typing import Any
 
 _TIMEOUT_SECONDS = 5
 _NICENESS = 5
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_SIGNS = f"{string.punctuation} "
 _CHECKED = ("pattern", "minLength", "maxLength", "minItems", "maxItems")
 # These lead to a relaxed keyword, or tell which branch of a union a value belongs to.
 _STRUCTURE = (
@@ -53,13 +57,10 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Any:
     import jsonschema
     import regress
 
-    if isinstance(value, str):
-        try:
-            expression = regress.Regex(pattern, "u")
-        except regress.RegressError:  # as with `\-`, which only the older syntax allows
-            expression = regress.Regex(pattern)
-        if expression.find(value) is None:
-            yield jsonschema.ValidationError("pattern")
+    # The older syntax would take these too, but it reads a `\p{Han}` or `\Z` as plain letters.
+    spelled = _ESCAPE.sub(lambda e: e[0] if e[1] not in _SIGNS else f"\\x{ord(e[1]):02X}", pattern)
+    if isinstance(value, str) and regress.Regex(spelled, "u").find(value) is None:
+        yield jsonschema.ValidationError("pattern")
 
 
 def _items(validator: Any, items: Any, value: Any, schema: Any) -> Any:

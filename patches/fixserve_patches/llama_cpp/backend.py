@@ -1,6 +1,5 @@
 """How the gateway runs llama-cpp-python's server."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -33,7 +32,7 @@ class LlamaCpp(Backend):
         """A config file takes the place of all flags."""
         given: dict[str, Any] = self.options(*_NAMES, "config_file")
         if config := self.variables.get("CONFIG_FILE", given.get("config_file")):
-            given = ask(self.program[0], _READ_CONFIG, os.path.abspath(config), *_NAMES)
+            given = ask(self.program[0], _READ_CONFIG, config, *_NAMES)
         return {k.lower(): v for k, v in self.variables.items() if k.lower() in _NAMES} | given
 
     def keys(self) -> Sequence[str]:

@@ -68,6 +68,8 @@ class GrammarGuard(Layer):
             if not await tools.relax_further(call):
                 await sink.whole(*first_error.reply)
                 return
+        if first_error:
+            tools.remember()
         if checked:
             await checked.finish()
 

@@ -126,12 +126,14 @@ class KvGuard(Layer):
 
     def _claim(self, call: Call, setup: Setup) -> Claim:
         limit, notes = _limit(call, setup), call.errand.notes
-        # Closing its connection does not stop one that outlives its client, so it cannot pause.
-        streams = bool(call.body.get("stream")) and not self.link.backend.outlives_client(call)
+        streams = bool(call.body.get("stream"))
         short = limit <= SHORT_REPLY and limit < setup.context
         # With a draft, an overflow aborts the server. Without, it costs a second attempt.
         hopeful = not setup.draft
-        can_cap = not call.body.get("stream") and "response_fields" not in call.body
+        # Closing its connection does not stop a stream that outlives its client.
+        can_pause = not self.link.backend.outlives_client(call)
+        # With response_fields, a reply may not show that a cap has cut it.
+        can_be_held_in = can_pause if streams else "response_fields" not in call.body
         return Claim(
             call.errand.number,
             min(upper_bound(call), setup.context),
@@ -139,7 +141,8 @@ class KvGuard(Layer):
             streams,
             draft=setup.draft,
             slots=min(choices_of(call.body), setup.slots),
-            whole=short or not (streams or hopeful or can_cap),
+            whole=short or not (hopeful or can_be_held_in),
+            can_pause=can_pause,
             hopeful=hopeful,
             alone=notes.get(_ALONE, False),
             floor=notes.get(_FLOOR, 0),

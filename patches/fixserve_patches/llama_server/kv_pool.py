@@ -31,6 +31,7 @@ class Claim:
     generated: float = 0
     cap: int | None = None
     hopeful: bool = False
+    can_pause: bool = True
 
     @property
     def unseen(self) -> bool:
@@ -109,8 +110,9 @@ class Pool:
         claim.generated += 1 / claim.slots
         streams = [other for other in self.running if other.streams]
         for other in self.running:
-            other.generated += other.unseen / sum(stream.slots for stream in streams)
+            other.generated += other.unseen / max(sum(stream.slots for stream in streams), 1)
         if len(self.running) == 1 or self._free(self.running) >= 0:
             return None
         # A stream of several choices can only start over, so it is the last to pause.
-        return max(streams, key=lambda other: (other.slots == 1, other.number))
+        pausing = (other for other in streams if other.can_pause)
+        return max(pausing, key=lambda other: (other.slots == 1, other.number), default=None)

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fixserve.gateway.exchange import Call
@@ -57,10 +57,10 @@ def _forms(schema: Any, drops_grammars: bool) -> list[_Form]:
 class Tools:
     """Those of one request. False if there are none."""
 
-    def __init__(self, link: Link, tools: list[_Tool]) -> None:
+    def __init__(self, link: Link, remembered: list[_Tool]) -> None:
         self._link = link
-        self._tools = tools
-        self._first = [tool.forms for tool in tools]
+        self._remembered = remembered
+        self._tools = [replace(tool) for tool in remembered]
 
     def __bool__(self) -> bool:
         return bool(self._tools)
@@ -83,10 +83,11 @@ class Tools:
         guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
         for tool in guilty or open_:
             tool.forms = tool.forms[1:]
-        if not open_:
-            for tool, forms in zip(self._tools, self._first, strict=True):
-                tool.forms = forms
         return bool(open_)
+
+    def remember(self) -> None:
+        """The server took these forms, so later requests start with them."""
+        self._remembered[:] = self._tools
 
 
 async def _converts(reader: Reader, tool: _Tool) -> bool:

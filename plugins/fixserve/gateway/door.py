@@ -5,16 +5,16 @@ import hashlib
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from aiohttp import web
+from aiohttp import ClientResponse, web
 
 from fixserve.errors import ApiError
 from fixserve.gateway.backend import STATUS_PATH
 from fixserve.gateway.child import QUESTION
 from fixserve.gateway.client import CORS
 from fixserve.gateway.exchange import CREDENTIALS, Headers, InterruptedCallError
-from fixserve.gateway.link import Link, end_to_end
+from fixserve.gateway.link import Link, end_to_end, target_of
 
 MAX_BODY_BYTES = 100 * 2**20
 MAX_REQUESTS = 4096
@@ -26,6 +26,7 @@ DIGEST = "digest"
 
 # What a server judges a request by before it looks at the route.
 _JUDGED = (*CREDENTIALS, "origin", "host", "sec-fetch-site", "sec-fetch-mode")
+_OF_CORS = ("access-control-", "vary")
 _MAX_KNOWN_CALLERS = 1024
 # A body that is smaller is taken even when large ones have used up the memory for bodies.
 _SMALL_BYTES = 2**18
@@ -41,6 +42,13 @@ class Door:
         self.requests = 0
         self._bytes = 0
 
+    async def refusal_on_its_route(self, request: web.BaseRequest) -> web.Response | None:
+        """As `refusal`, for a route that only computes. That may be open to all, or missing."""
+        if await self.refusal(request) is None:
+            return None
+        answer, data = await self._ask("POST", target_of(request), request)
+        return _as_response(answer, data) if answer.status in (401, 403, 404, 405) else None
+
     async def refusal(self, request: web.BaseRequest) -> web.Response | None:
         """The server's own answer to a wrong key or origin.
 
@@ -49,23 +57,23 @@ class Door:
         if (caller := _caller(request)) in self._accepted:
             request[CORS] = self._accepted[caller]
             return None
-        headers = [pair for pair in request.headers.items() if pair[0].lower() in _JUDGED]
-        while True:
-            try:
-                target = self._link.backend.prefix + STATUS_PATH
-                async with self._link.open("GET", target, headers, number=QUESTION) as answer:
-                    data = await answer.read()
-                break
-            except InterruptedCallError:
-                continue
-        own = end_to_end(answer.headers, "content-length")
+        answer, data = await self._ask("GET", self._link.backend.prefix + STATUS_PATH, request)
         if answer.status in (401, 403):
-            return web.Response(status=answer.status, headers=own, body=data)
+            return _as_response(answer, data)
         if len(self._accepted) >= _MAX_KNOWN_CALLERS:
             self._accepted.clear()
-        cors = [pair for pair in own if pair[0].lower().startswith(("access-control-", "vary"))]
+        cors = [pair for pair in answer.headers.items() if pair[0].lower().startswith(_OF_CORS)]
         self._accepted[caller] = request[CORS] = cors
         return None
+
+    async def _ask(
+        self, method: str, target: str, request: web.BaseRequest
+    ) -> tuple[ClientResponse, bytes]:
+        headers = [pair for pair in request.headers.items() if pair[0].lower() in _JUDGED]
+        while True:
+            with suppress(InterruptedCallError):
+                async with self._link.open(method, target, headers, number=QUESTION) as answer:
+                    return answer, await answer.read()
 
     async def refusal_at_once(self, request: web.BaseRequest) -> web.Response | None:
         """As `refusal`. While the server cannot be asked, the keys in its settings decide."""
@@ -141,6 +149,11 @@ async def _next_chunk(request: web.BaseRequest, deadline: float) -> bytes:
         return request.content.read_nowait()
     seconds = min(deadline - time.monotonic(), BODY_SECONDS)
     return await asyncio.wait_for(request.content.readany(), seconds)
+
+
+def _as_response(answer: ClientResponse, data: bytes) -> web.Response:
+    headers = end_to_end(answer.headers, "content-length")
+    return web.Response(status=answer.status, headers=headers, body=data)
 
 
 def _caller(request: web.BaseRequest) -> tuple[str | None, ...]:

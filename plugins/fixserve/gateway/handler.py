@@ -17,8 +17,8 @@ from fixserve.gateway.bodies import BodyParser, Parsed
 from fixserve.gateway.client import Client, error_response
 from fixserve.gateway.door import DIGEST, Door
 from fixserve.gateway.exchange import Call, Errand, Relay, Sink
-from fixserve.gateway.link import Link, end_to_end
-from fixserve.gateway.passthrough import pass_through, pass_websocket, target_of
+from fixserve.gateway.link import Link, end_to_end, target_of
+from fixserve.gateway.passthrough import pass_through, pass_websocket
 from fixserve.gateway.reports import METRICS_PATH, Reports
 from fixserve.request_hooks import Request, run_hooks
 from fixserve.selection import Decision
@@ -38,6 +38,7 @@ class Handler:
 
     def __init__(self, server: Server, decisions: Sequence[Decision], link: Link) -> None:
         self._link = link
+        self._is_native = bool(server.program)
         self._door = Door(link)
         self._parser = BodyParser()
         self._reports = Reports(server, decisions, link)
@@ -79,14 +80,21 @@ class Handler:
             return await pass_websocket(link, request)
         if request.method != "POST" and not request.body_exists:
             return await pass_through(link, request, headers, b"")
-        if (refusal := await self._door.refusal(request)) is not None:
+        computes = request.method == "POST" and link.backend.computes(route)
+        if (refusal := await self._refusal(request, computes)) is not None:
             return refusal
         with self._door.memory(request):
             chunks = await self._door.read_chunks(request)
             with self._door.place(request):
-                if request.method == "POST" and link.backend.computes(route):
+                if computes:
                     return await self._compute(request, route, chunks)
                 return await pass_through(link, request, headers, chunks)
+
+    async def _refusal(self, request: web.BaseRequest, computes: bool) -> web.Response | None:
+        if computes:
+            return await self._door.refusal_on_its_route(request)
+        # A Python server checks the key on each route that needs one, once it has read the body.
+        return await self._door.refusal(request) if self._is_native else None
 
     async def _compute(
         self, request: web.BaseRequest, route: str, chunks: list[bytes]

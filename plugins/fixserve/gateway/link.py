@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+from aiohttp import web
 from yarl import URL
 
 from fixserve import private_socket
@@ -50,6 +51,12 @@ Payload = bytes | Sequence[bytes]
 def end_to_end(headers: Mapping[str, str], *without: str) -> Headers:
     dropped = _HOP_BY_HOP.union(without)
     return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+
+
+def target_of(request: web.BaseRequest) -> str:
+    """Its path and query as they were sent, without the host that may stand before them."""
+    is_absolute = request.raw_path.startswith(("http://", "https://"))
+    return request.rel_url.raw_path_qs if is_absolute else request.raw_path
 
 
 class ChildDiedError(InterruptedCallError):

@@ -9,17 +9,11 @@ from aiohttp import web
 from fixserve.errors import ApiError
 from fixserve.gateway.door import MAX_BODY_BYTES
 from fixserve.gateway.exchange import Headers, InterruptedCallError
-from fixserve.gateway.link import BROKEN, Link, Payload, end_to_end
+from fixserve.gateway.link import BROKEN, Link, Payload, end_to_end, target_of
 
 # The others may have had an effect, such as running one of the server's built-in tools.
 _SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
 _TRIES = 3
-
-
-def target_of(request: web.BaseRequest) -> str:
-    """Its path and query as they were sent, without the host that may stand before them."""
-    is_absolute = request.raw_path.startswith(("http://", "https://"))
-    return request.rel_url.raw_path_qs if is_absolute else request.raw_path
 
 
 async def pass_through(

@@ -58,5 +58,5 @@ class Reports:
             asked = self._link.look(STATUS_PATH, headers)
             answer = await asyncio.wait_for(asked, _PROMPT_SECONDS)
             self._last_of_the_child = answer or self._last_of_the_child
-            return "ready"
+            return "ready" if self._link.keeper.is_ready else "starting"
         return "busy"

@@ -8,7 +8,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
-from fixserve_compat.workloads import APPLE, ONLY_WORDS, refused, still_serves
+from fixserve_compat.workloads import APPLE, refused, still_serves
 
 _PLAIN = {"prompt": "Hello", "max_tokens": 3, "temperature": 0}
 
@@ -109,7 +109,7 @@ def several_choices(lab: Lab) -> Evidence:
     """Chats with `n`, streamed and not."""
     with serve(lab, gateway=True) as server:
         chat = [{"role": "user", "content": "Hi"}]
-        yield from gives_n_choices(partial(server.chat, chat, logit_bias=ONLY_WORDS["logit_bias"]))
+        yield from gives_n_choices(partial(server.chat, chat))
 
 
 CASES = [

@@ -6,7 +6,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.workloads import APPLE, ONLY_WORDS, refused
+from fixserve_compat.workloads import APPLE, refused
 
 
 def other_spellings(lab: Lab) -> Evidence:
@@ -55,7 +55,7 @@ def several_choices(lab: Lab) -> Evidence:
     """Chats with `n`, streamed and not, on two slots."""
     with serve(lab, "-np", 2) as server:
         chat = [{"role": "user", "content": "Hi"}]
-        yield from gives_n_choices(partial(server.chat, chat, logit_bias=ONLY_WORDS["logit_bias"]))
+        yield from gives_n_choices(partial(server.chat, chat))
 
 
 CASES = [

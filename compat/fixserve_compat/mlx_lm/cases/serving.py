@@ -7,7 +7,7 @@ from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
 from fixserve_compat.untrusted import has_run, not_run, with_code
-from fixserve_compat.workloads import ONLY_WORDS, still_serves
+from fixserve_compat.workloads import still_serves
 
 _LLAMA = "from mlx_lm.models.llama import Model, ModelArgs\n"
 
@@ -16,7 +16,7 @@ def several_choices(lab: Lab) -> Evidence:
     """Chats with `n`, streamed and not."""
     with serve(lab, gateway=True) as server:
         chat = [{"role": "user", "content": "Hi"}]
-        yield from gives_n_choices(partial(server.chat, chat, logit_bias=ONLY_WORDS["logit_bias"]))
+        yield from gives_n_choices(partial(server.chat, chat))
 
 
 def model_with_code(lab: Lab) -> Evidence:

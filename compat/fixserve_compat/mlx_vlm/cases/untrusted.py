@@ -4,18 +4,23 @@ import json
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
 from fixserve_compat.untrusted import has_run, not_run, with_code
 
 FIX = "mlx-vlm.untrusted-code"
-_TOKENIZER = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+_MODEL_FILE: dict[str, Any] = {"model_file": "own.py"}
+_TOKENIZER: dict[str, Any] = {
+    "tokenizer_class": "Own",
+    "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]},
+}
 
 
 def model_with_code(lab: Lab) -> Evidence:
     """One folder has a `model_file`, and another a tokenizer of its own."""
-    changes = {"config.json": {"model_file": "own.py"}, "tokenizer_config.json": _TOKENIZER}
+    changes = {"config.json": _MODEL_FILE, "tokenizer_config.json": _TOKENIZER}
     body, modules = question(lab, "Hi", max_tokens=1), str(lab.directory / "modules")
     with serve(lab, variables={"HF_MODULES_CACHE": modules}) as server:
         for file, change in changes.items():

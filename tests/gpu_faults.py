@@ -1,0 +1,112 @@
+"""Injects what a GPU or a slow network does into the real servers, also behind the gateway.
+
+The file `fault` in the server's folder says what happens in each step of the model:
+
+- slow SECONDS: the step waits, with the CPU idle.
+- hang: one step never ends. The file is then removed.
+- error: this step and all later ones in this process fail, as after a Metal error. Removed too.
+- always: every step fails, in every process.
+- poison: as error, but only for a step of 100 tokens or more, and the file stays.
+
+The file `download` holds the seconds that loading a model waits.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+METAL_ERROR = "[METAL] Command buffer execution failed: Internal Error (injected)"
+
+_SITECUSTOMIZE = """
+import sys
+if "--port" in sys.orig_argv and "fixserve_cli" not in sys.orig_argv:
+    sys.path.append({tests!r})
+    __import__("gpu_faults").inject({server!r})
+"""
+# For builds whose libllama is a shared library.
+_SHIM = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+typedef struct { int n_tokens; void *arrays[6]; } llama_batch;
+int llama_decode(void *context, llama_batch batch) {
+    static int failed;
+    char fault[16] = "";
+    float seconds = 0;
+    FILE *file = fopen("fault", "r");
+    if (file) { fscanf(file, "%15s %f", fault, &seconds); fclose(file); }
+    usleep(seconds * 1e6);
+    if (!strcmp(fault, "hang")) { unlink("fault"); for (;;) pause(); }
+    if (!strcmp(fault, "error")) { unlink("fault"); failed = 1; }
+    if (!strcmp(fault, "poison") && batch.n_tokens >= 100) failed = 1;
+    if (failed || !strcmp(fault, "always")) return -3;
+    return ((int (*)(void *, llama_batch)) dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+}
+"""
+_failed = False
+
+
+def variables_for(lab):
+    """The variables with which `lab.serve` starts a server that obeys the files."""
+    folder, server = lab.directory / "injected", lab.environment.server.name
+    folder.mkdir(exist_ok=True)
+    if server == "llama-server":
+        compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-ldl", "-o", folder / "shim.so"]
+        subprocess.run(compiler, input=_SHIM, text=True, check=True, capture_output=True)
+        return {"LD_PRELOAD": str(folder / "shim.so")}
+    source = _SITECUSTOMIZE.format(tests=str(Path(__file__).parent), server=server)
+    (folder / "sitecustomize.py").write_text(source)
+    return {"PYTHONPATH": str(folder)}
+
+
+def set_fault(lab, fault):
+    (lab.directory / "fault").write_text(fault)
+
+
+def _step_fails():
+    global _failed
+    fault, *seconds = Path("fault").read_text().split() or [""] if os.path.exists("fault") else [""]
+    time.sleep(float(*seconds))
+    if fault in ("hang", "error"):
+        os.unlink("fault")
+    if fault == "hang":
+        time.sleep(10_000)
+    _failed |= fault == "error"
+    return _failed or fault == "always"
+
+
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    def changed(*args, **kwargs):
+        return action() or original(*args, **kwargs)
+
+    setattr(owner, name, changed)
+
+
+def _raise_if_failed():
+    if _step_fails():
+        raise RuntimeError(METAL_ERROR)
+
+
+def _download():
+    if os.path.exists("download"):
+        print("downloading (injected)", file=sys.stderr, flush=True)
+        time.sleep(float(Path("download").read_text()))
+
+
+def inject(server):
+    if server == "llama-cpp":
+        _before(import_module("llama_cpp.llama_cpp"), "llama_decode", lambda: -3 * _step_fails())
+    elif server == "mlx-lm":
+        _before(import_module("mlx_lm.models.llama").Model, "__call__", _raise_if_failed)
+        _before(import_module("mlx_lm.utils"), "load_model", _download)
+    else:
+        model = import_module("mlx_vlm.models.gemma4.language").LanguageModel
+        _before(model, "__call__", _raise_if_failed)
+        _before(import_module("mlx_vlm.utils"), "load_model", _download)
