@@ -145,6 +145,7 @@ CLAIMS = (
     Claim("request-checks", ("loose value",), only_adds(r"^\.end$"), "mlx-lm"),
     Claim("request-checks", (*_SPELLINGS, "no type", "as curl -d"), as_its_twin),
     Claim("cached-tokens", ("usage",), only_adds(r"^\.usage\."), "llama-cpp"),
+    Claim("request-checks", ("stop",), as_its_twin, "llama-server"),
     Claim("stop-strings", ("stop",), cut_at_a_stop),
     Claim("grammar-guard", _TOOLS, after_the_error("schema|grammar|generate parser")),
     Claim("grammar-guard", ("schema",), after_the_error("response_format"), "llama-cpp"),

@@ -111,6 +111,10 @@ def _own_penalty(server: str, body: Body) -> Body:
     return _without(body, "repeat_penalty", "repetition_penalty") | {name: 1.3}
 
 
+def _listed_stop(_: str, body: Body) -> Body:
+    return body | {"stop": [body["stop"]]} if isinstance(body["stop"], str) else body
+
+
 def _own_limit(_: str, body: Body) -> Body:
     return _without(body, "max_completion_tokens") | {"max_tokens": body["max_completion_tokens"]}
 
@@ -159,7 +163,11 @@ TRAITS = {
     "usage": Trait(
         _OPENAI, _one_of({"stream": True, "stream_options": {"include_usage": True}}), 2
     ),
-    "stop": Trait(_OPENAI, _one_of({"stop": [" fig", " pear", " plum"]}, {"stop": " apple"})),
+    "stop": Trait(
+        _OPENAI,
+        _one_of({"stop": [" fig", " pear", " plum"]}, {"stop": " apple"}),
+        twin=_listed_stop,
+    ),
     "penalty": Trait(_OPENAI, _one_of({"presence_penalty": 1.5}, {"frequency_penalty": 1.5})),
     "either penalty": Trait(
         _OPENAI, _one_of({"repeat_penalty": 1.3}, {"repetition_penalty": 1.3}), twin=_own_penalty
