@@ -19,7 +19,9 @@ def checkpoint_bytes(folder):
     import mlx.core as mx
 
     model = load(folder)
-    cache_parts = import_module("fixserve_patches.mlx_lm.cache_parts")  # once mlx-lm is patched
+    cache_parts = import_module(
+        "fixserve_patches.mlx_lm.adapter.cache_parts"
+    )  # once mlx-lm is patched
     cache = prefilled(model, some_characters(1500))
     mx.eval([layer.state for layer in cache])
     saved = cache_parts.save_checkpoint(cache)

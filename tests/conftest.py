@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from fixserve.registry import Registry
+from fixserve.host.registry import Registry
 from fixserve_compat import environments
 from fixserve_compat.plan import upstreams_of
 from fixserve_compat.testbed import Testbed

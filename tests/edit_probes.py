@@ -8,7 +8,7 @@ from fixserve_compat.llama_cpp.serving import load
 
 def sabotage(package, how):
     importlib.import_module(package)
-    store = importlib.import_module("fixserve_patches.checkpoints.store")
+    store = importlib.import_module("fixserve_patches.features.checkpoints.store")
     if how == "wrong checkpoint":  # every stored prompt passes for a prefix of the new one
         store.common_length = lambda first, second: min(len(first), len(second)) // 8
     elif how == "unreadable checkpoint":

@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from fixserve.interpreter import ask
+from fixserve.host.interpreter import ask
 from fixserve_compat import LiveServer
 from fixserve_compat.environments import uv
 from fixserve_compat.live import free_port

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import click
 
-from fixserve.activation import check_setup
-from fixserve.interpreter import resolve_python
-from fixserve.registry import Registry
-from fixserve.settings import Settings, load_settings
+from fixserve.host.activation import check_setup
+from fixserve.host.interpreter import resolve_python
+from fixserve.host.registry import Registry
+from fixserve.host.settings import Settings, load_settings
 
 
 @dataclass

@@ -9,7 +9,7 @@ from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, printable, progress_bar
 from fixserve_compat.doctor.examine import examine, probes
 from fixserve_compat.doctor.findings import Diagnosis
-from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.doctor.server_probe import ServerProbe
 
 _COLOURS = {"sound": "green", "fault": "red", "cannot tell": "yellow"}
 
@@ -32,9 +32,9 @@ def doctor(
     markdown: Path | None,
 ) -> None:
     """Examine any OpenAI-compatible server for the faults that fixserve cures."""
-    patient, chosen = Patient(url, api_key, model), probes(destructive=destructive)
+    probe, chosen = ServerProbe(url, api_key, model), probes(destructive=destructive)
     with progress_bar(len(chosen)) as progress:
-        diagnosis = examine(patient, invocation.registry, chosen, progress)
+        diagnosis = examine(probe, invocation.registry, chosen, progress)
     if as_json:
         print_json(diagnosis.as_json())
     else:

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from fixserve import Server
-from fixserve.interpreter import installed_versions
-from fixserve.native import binary_version, find_binary
-from fixserve.selection import check_patterns, decide, matches
+from fixserve.host.interpreter import installed_versions
+from fixserve.host.native import binary_version, find_binary
+from fixserve.host.selection import check_patterns, decide, matches
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
 from fixserve_cli.tables import print_json, print_table
 
@@ -63,7 +63,7 @@ def explain(invocation: Invocation, fix_id: str) -> None:
     check_patterns([fix_id], fixes)
     for fix in (fix for fix in fixes if matches(fix, [fix_id])):
         server = invocation.registry.servers[fix.server]
-        seams = (f"{seam.target} {seam.versions}" for seam in (*fix.seams, *fix.wraps))
+        seams = (f"{seam.target} {seam.versions}" for seam in fix.all_seams)
         sections = {
             "symptom": textwrap.wrap(fix.symptom, 68),
             "remedy": textwrap.wrap(fix.remedy, 68),

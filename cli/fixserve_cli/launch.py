@@ -9,10 +9,10 @@ from typing import NoReturn
 import click
 
 from fixserve import FixserveError, Server
-from fixserve.interpreter import installed_versions
-from fixserve.launch import activating_environment, launch_arguments
-from fixserve.native import binary_version, find_binary
-from fixserve.selection import decide, summary
+from fixserve.host.interpreter import installed_versions
+from fixserve.host.launch import activating_environment, launch_arguments
+from fixserve.host.native import binary_version, find_binary
+from fixserve.host.selection import decide, summary
 from fixserve_cli.context import Invocation, fail, pass_invocation
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import fixserve
-from fixserve.registry import Registry
+from fixserve.host.registry import Registry
 from fixserve_cli.context import Invocation, fail, python_option
 from fixserve_cli.launch import launch_command
 

@@ -2,8 +2,9 @@
 
 import click
 
-from fixserve import FixserveError, permanent
-from fixserve.interpreter import installed_versions
+from fixserve import FixserveError
+from fixserve.host import permanent
+from fixserve.host.interpreter import installed_versions
 from fixserve_cli.context import Invocation, pass_invocation, python_option
 
 

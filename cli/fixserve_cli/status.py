@@ -2,7 +2,7 @@
 
 import click
 
-from fixserve.remote import fetch_status
+from fixserve.status.remote import fetch_status
 from fixserve_cli.context import json_option
 from fixserve_cli.tables import print_json, print_table, printable
 

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from fixserve.registry import Registry
+from fixserve.host.registry import Registry
 from fixserve_compat.architectures import findings, tables
 from fixserve_compat.render import as_markdown, markdown_table, markdown_text
 from fixserve_compat.results import Cell, Report

@@ -13,9 +13,9 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from fixserve import FixserveError, Server
-from fixserve.interpreter import installed_versions
-from fixserve.native import binary_version, find_binary
-from fixserve.selection import UNKNOWN_VERSION
+from fixserve.host.interpreter import installed_versions
+from fixserve.host.native import binary_version, find_binary
+from fixserve.host.selection import UNKNOWN_VERSION
 from fixserve_compat.case import Upstream
 from fixserve_compat.store import cached
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import fixserve
 from fixserve import Fix, FixserveError
-from fixserve.registry import Registry
-from fixserve.selection import covers
+from fixserve.host.registry import Registry
+from fixserve.host.selection import covers
 from fixserve_compat.case import Case, Check
 from fixserve_compat.lab import Lab
 from fixserve_compat.plan import Column, Plan

@@ -10,8 +10,8 @@ from packaging.version import Version
 
 from fixserve import Fix, FixserveError, Server
 from fixserve.errors import suggestion
-from fixserve.registry import Registry
-from fixserve.selection import check_patterns, covers, matches
+from fixserve.host.registry import Registry
+from fixserve.host.selection import check_patterns, covers, matches
 from fixserve_compat import environments
 from fixserve_compat.case import Case, Upstream
 from fixserve_compat.environments import Environment

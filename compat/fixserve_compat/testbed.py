@@ -1,8 +1,8 @@
 """An upstream environment, ready to hand out patched and unpatched labs."""
 
-from fixserve.launch import activating_environment
-from fixserve.registry import Registry
-from fixserve.settings import Settings
+from fixserve.host.launch import activating_environment
+from fixserve.host.registry import Registry
+from fixserve.host.settings import Settings
 from fixserve_compat.environments import Environment
 from fixserve_compat.lab import Lab
 from fixserve_compat.spawner import Spawner, plain_environment

@@ -5,19 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 from fixserve.errors import ApiError, FixserveError, RequestError
 from fixserve.events import record
-from fixserve.fix import Fix, Seam, Server, Wrap
-from fixserve.request_hooks import Request, ServerFacts
+from fixserve.fix import Fix, Server
+from fixserve.moved import MOVED_MODULES
+from fixserve.protocol.chunk import Chunk
+from fixserve.protocol.request import Request
+from fixserve.seam import Seam, Wrap
+from fixserve.serving.pipeline import Exchange, ReplyEditor, ServerFacts
+from fixserve.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from fixserve.activation import activate, deactivate, status
     from fixserve.hookspecs import hookimpl
-
-__version__ = "0.1.0"
+    from fixserve.host.activation import activate, deactivate, status
 
 __all__ = [
     "ApiError",
+    "Chunk",
+    "Exchange",
     "Fix",
     "FixserveError",
+    "ReplyEditor",
     "Request",
     "RequestError",
     "Seam",
@@ -32,15 +38,17 @@ __all__ = [
 ]
 
 # These names bring in pluggy or wrapt, which are slow to import.
-_LAZY = {
-    "activate": "fixserve.activation",
-    "deactivate": "fixserve.activation",
-    "status": "fixserve.activation",
-    "hookimpl": "fixserve.hookspecs",
-}
+_LAZY = dict.fromkeys(("activate", "deactivate", "status"), "fixserve.host.activation")
+_LAZY["hookimpl"] = "fixserve.hookspecs"
+
+# A package takes its name here when it is first imported, and `status` is a function.
+import_module("fixserve.status")
+del globals()["status"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'fixserve' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    if name in MOVED_MODULES:
+        return import_module(f"fixserve.{name}")
+    raise AttributeError(f"module 'fixserve' has no attribute {name!r}")

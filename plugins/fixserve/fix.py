@@ -1,43 +1,22 @@
-"""What a plugin declares: fixes, the seams they use, and servers."""
+"""What a plugin declares: fixes and servers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fixserve.request_hooks import RequestHook
-
-
-@dataclass(frozen=True)
-class Seam:
-    """An upstream attribute that a fix relies on, written `module:name` or `module:Class.name`.
-
-    `parameters` are names that its signature must have, in that order. `versions` limits the
-    seam to some releases, as a specifier such as `<0.31.2`.
-    """
-
-    target: str
-    _: KW_ONLY
-    parameters: Sequence[str] = ()
-    versions: str = ""
-
-
-@dataclass(frozen=True)
-class Wrap(Seam):
-    """A seam whose calls go to `wrapper(wrapped, instance, *args, **kwargs)`.
-
-    `instance` is None for a plain function, and `wrapped` is already bound to it otherwise. A
-    property's wrapper is called when it is read.
-    """
-
-    wrapper: Callable[..., Any]
+from fixserve.seam import Seam as Seam
+from fixserve.seam import Step
+from fixserve.seam import Wrap as Wrap
+from fixserve.serving.pipeline import ReplyHook, RequestHook
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fix:
-    """One fault of one server, and its cure. Fixes apply in order: a later wrap is outermost.
+    """One fault of one server, and its cure: wraps, steps, hooks and layers, in any mix.
 
-    A `serving` fix waits until the server's `serving_module` is imported. A fix with `layers`
-    runs in the gateway; each is a `fixserve.gateway.backend.Layer`, written `module:Class`.
+    The hooks and layers of an earlier fix run first, steps in the order of their stage, and the
+    wrap of a later fix goes around an earlier one's. A `serving` fix waits until the server's
+    `serving_module` is imported. A fix with `layers` needs the gateway, and its hooks run there;
+    each is a `fixserve.gateway.backend.Layer`, written `module:Class`.
     """
 
     id: str
@@ -46,8 +25,9 @@ class Fix:
     affects: str = ""
     links: Sequence[str] = ()
     seams: Sequence[Seam] = ()
-    wraps: Sequence[Wrap] = ()
+    wraps: Sequence[Wrap | Step] = ()
     request_hooks: Sequence[RequestHook] = ()
+    reply_hooks: Sequence[ReplyHook] = ()
     requires: Sequence[str] = ()
     serving: bool = False
     layers: Sequence[str] = ()
@@ -60,6 +40,12 @@ class Fix:
     def name(self) -> str:
         return self.id.partition(".")[2]
 
+    @property
+    def all_seams(self) -> list[Seam]:
+        """Its own, and those of its stages."""
+        groups = (part.stage.seams if isinstance(part, Step) else [part] for part in self.wraps)
+        return [*self.seams, *(seam for group in groups for seam in group)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
@@ -67,13 +53,14 @@ class Server:
 
     Importing `package` triggers its fixes, and the version comes from `distribution`.
     `fixserve NAME ARGS` runs `python *launch ARGS`. `wraps` connect the server to the host
-    (request hooks, errors, status); they go on last, whenever any of its fixes is on. If its
-    web server is an optional part of the package, they wait for `serving_module` to be imported.
+    (hooks, errors, status); they go on last, whenever any of its fixes is on, and no fix applies
+    without them. Each of `optional_wraps` goes on if it can. If its web server is an optional
+    part of the package, both wait for `serving_module` to be imported.
 
     With a `backend`, a `fixserve.gateway.backend.Backend` written `module:Class`, it is launched
     behind the gateway. A native server has a `program` in place of a package and a launch.
-    `gateway_wraps` go on only behind the gateway, each if it can: see `fixserve.progress` and
-    `fixserve.private_socket`.
+    `gateway_wraps` go on only behind the gateway, up to the first that cannot: see
+    `fixserve.progress` and `fixserve.private_socket`.
     """
 
     name: str
@@ -85,8 +72,12 @@ class Server:
     launch: Sequence[str] = ()
     oldest: str = "0"
     newest_tested: str | None = None
-    wraps: Sequence[Wrap] = ()
-    gateway_wraps: Sequence[Wrap] = ()
+    wraps: Sequence[Seam | Step] = ()
+    optional_wraps: Sequence[Wrap | Step] = ()
+    gateway_wraps: Sequence[Wrap | Step] = ()
 
     def runs_in_gateway(self, fix: Fix) -> bool:
         return bool(self.program or fix.layers)
+
+    def runs_inside(self, fix: Fix) -> bool:
+        return not self.program and bool(fix.wraps or fix.seams or not fix.layers)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fixserve.fix import Wrap
+from fixserve.seam import Wrap
 
 FOLDER_VARIABLE = "_FIXSERVE_PRIVATE_FOLDER"
 PORT_VARIABLE = "_FIXSERVE_PRIVATE_PORT"
@@ -20,7 +20,7 @@ _PEER = ("127.0.0.1", 0)
 
 def private_folder() -> Path | None:
     """None in a process that no gateway started."""
-    return Path(folder) if (folder := os.environ.get(FOLDER_VARIABLE)) else None
+    return Path(folder) if os.path.isdir(folder := os.environ.get(FOLDER_VARIABLE, "")) else None
 
 
 def _in_place_of(port: object) -> str | None:

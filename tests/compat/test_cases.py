@@ -3,7 +3,7 @@
 import pytest
 from support import LLAMA_CPP_RELEASES, LLAMA_SERVER_RELEASES, MLX_LM_RELEASES, MLX_VLM_RELEASES
 
-from fixserve.registry import Registry
+from fixserve.host.registry import Registry
 from fixserve_compat.matrix import make_cell, run_case
 from fixserve_compat.plan import make_plan
 

@@ -2,7 +2,7 @@ import re
 
 from support import ROOT
 
-from fixserve.selection import covers
+from fixserve.host.selection import covers
 from fixserve_compat import docs
 from fixserve_compat.plan import make_plan
 from fixserve_compat.results import Cell, Report

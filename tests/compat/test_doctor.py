@@ -7,8 +7,8 @@ from support import FIXSERVE, run
 
 from fixserve_compat.doctor.answers import penalties_on_cache_hits
 from fixserve_compat.doctor.examine import examine, probes
-from fixserve_compat.doctor.patient import Patient
 from fixserve_compat.doctor.recomputing import judge_by_time
+from fixserve_compat.doctor.server_probe import ServerProbe
 from fixserve_compat.live import free_port
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
@@ -30,10 +30,10 @@ KNOWN = {
 
 
 def check_diagnosis(server, registry, name, expected, *, patched):
-    patient = Patient(f"{server.url}/v1/")
-    patient.chance.seed(0)
-    patient.server.process = server.process  # so that a dead thread is not waited for
-    diagnosis = examine(patient, registry, probes(destructive=True))
+    probe = ServerProbe(f"{server.url}/v1/")
+    probe.chance.seed(0)
+    probe.server.process = server.process  # so that a dead thread is not waited for
+    diagnosis = examine(probe, registry, probes(destructive=True))
     assert (diagnosis.server, diagnosis.patched) == (name, patched)
     expected = set() if patched else {f"{name}.{fix}" for fix in expected}
     # A hot stream may write a byte that is not UTF-8, which unpatched 9222 breaks off at. And on a
@@ -103,9 +103,9 @@ def test_it_sees_penalties_forget_a_cached_prompt(testbed, registry, patched):
         testbed().patched() if patched else testbed().unpatched() as lab,
         mlx_lm.serve(lab) as server,
     ):
-        patient = Patient(server.url)
-        patient.chance.seed(0)
-        diagnosis = examine(patient, registry, [penalties_on_cache_hits])
+        probe = ServerProbe(server.url)
+        probe.chance.seed(0)
+        diagnosis = examine(probe, registry, [penalties_on_cache_hits])
     assert [answer.verdict for answer in diagnosis.answers] == [
         "sound",
         "sound" if patched else "fault",

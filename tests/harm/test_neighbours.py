@@ -17,7 +17,7 @@ from fixserve_compat.bench.stalling import ENDLESS, begin
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, USUAL_FLAGS, serve
 from fixserve_compat.workloads import words
-from fixserve_patches.llama_server.kv_pool import Claim, Pool
+from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import Claim, Pool
 
 
 def busy_slots(server):
@@ -120,7 +120,7 @@ def test_2000_clients_may_wait(server):
 
 def test_past_the_limits_of_time_and_places_comes_a_refusal(testbed, tmp_path):
     lowered = (
-        "from fixserve.gateway import door; door.BODY_SECONDS, door.MAX_REQUESTS = 1, 2\n"
+        "from fixserve.gateway import request_gate as g; g.BODY_SECONDS, g.MAX_REQUESTS = 1, 2\n"
         "from fixserve_cli.main import main; main()"
     )
     binary = testbed("9222", "llama-server").environment.binary
@@ -156,9 +156,9 @@ import resource
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 from contextlib import suppress
-from fixserve_patches.grammar.bounds import GrammarError, expand_large_bounds
-from fixserve_patches.grammar.schemas import Rewriter
-from fixserve_patches.grammar.syntax import check_grammar
+from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.features.grammar.schemas import Rewriter
+from fixserve_patches.features.grammar.syntax import check_grammar
 units = ["[", '"', "<", "{", "{1 ", " ", "(", "\\\\", "x", "a+", "+", "a|", "bound", "{9999}", ")?"]
 for unit in units:
     text = unit * (200_000 // len(unit))

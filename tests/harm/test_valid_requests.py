@@ -21,11 +21,10 @@ from fixserve_compat.llama_server.serving import (
 from fixserve_compat.mlx_lm import serving as mlx_lm
 from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.workloads import words
-from fixserve_patches.grammar.schemas import Rewriter
-from fixserve_patches.grammar.validation import UncheckedError, violation
-from fixserve_patches.llama_server import usage
-from fixserve_patches.llama_server.continuation import is_constrained
-from fixserve_patches.llama_server.conversion import anthropic_as_chat, responses_as_chat
+from fixserve_patches.features.grammar.schemas import Rewriter
+from fixserve_patches.features.grammar.validation import UncheckedError, violation
+from fixserve_patches.llama_server.adapter.continuation import is_constrained
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 
 ASK = [{"role": "user", "content": "Go"}]
 LONG = {"type": "string", "maxLength": 5000}
@@ -118,8 +117,8 @@ def test_claude_codes_billing_line_costs_no_second_reading(labs, version):
 def test_the_reasoning_effort_and_a_text_format_are_seen():
     effort = {"effort": "low"}
     chats = [
-        anthropic_as_chat({"messages": ASK, "output_config": effort}),
-        responses_as_chat({"input": "Go", "reasoning": effort}),
+        DIALECTS["/v1/messages"].as_chat({"messages": ASK, "output_config": effort}),
+        DIALECTS["/v1/responses"].as_chat({"input": "Go", "reasoning": effort}),
     ]
     assert [chat["reasoning_effort"] for chat in chats] == ["low", "low"]
     formats = ({"text": {"format": {"type": kind}}} for kind in ("json_schema", "text"))
@@ -129,9 +128,9 @@ def test_the_reasoning_effort_and_a_text_format_are_seen():
 def test_a_tools_input_is_no_count_of_tokens():
     call = {"type": "tool_use", "input": {"input_tokens": 1000, "usage": {"cache_n": 500}}}
     reply = {"content": [call], "usage": {"cache_read_input_tokens": 300, "input_tokens": 5}}
-    changed = usage.after_priming(json.dumps(reply, separators=(",", ":")).encode(), 300)
+    changed = DIALECTS["/v1/messages"].shifted(reply, cached=-300)
     counts = {"cache_read_input_tokens": 0, "input_tokens": 305}
-    assert json.loads(changed) == reply | {"usage": counts}
+    assert changed == reply | {"usage": counts}
 
 
 def test_both_families_of_address_reach_the_host_that_means_all(labs):

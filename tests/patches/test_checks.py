@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from request_fields import FIELDS, VALUES
 
 from fixserve import Request, RequestError, ServerFacts
-from fixserve.request_hooks import run_hooks
-from fixserve_patches.mlx_lm.request_checks import FIX
+from fixserve.serving.pipeline import run_hooks
+from fixserve_patches.mlx_lm.fixes.request_checks import FIX
 
 FACTS = ServerFacts(vocabulary_size=1000, context_size=4096)
 USER = {"role": "user", "content": "Hi"}

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixserve import FixserveError
-from fixserve_patches.grammar.schemas import Rewriter
-from fixserve_patches.llama_server import usage
+from fixserve_patches.features.grammar.schemas import Rewriter
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.backend import LlamaServer
-from fixserve_patches.llama_server.flags import Flags
-from fixserve_patches.llama_server.kv_pool import Claim, Pool
+from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import Claim, Pool
 
 WORDS = st.sampled_from(
     ["--port", "--host", "-m", "--api_prefix", "--", "80", "", "a,b", "-1", "٣"]
@@ -114,5 +114,5 @@ def test_only_keywords_are_rewritten_and_the_original_stays_whole():
 
 def test_counts_in_the_text_of_a_reply_are_left_alone():
     reply = {"content": '{"completion_tokens":1}', "usage": {"completion_tokens": 1}}
-    changed = usage.after_continuing(json.dumps(reply, separators=(",", ":")).encode(), 4, 4)
-    assert json.loads(changed) == reply | {"usage": {"completion_tokens": 5}}
+    changed = DIALECTS["/v1/completions"].shifted(reply, prompt=-4, generated=4)
+    assert changed == reply | {"usage": {"completion_tokens": 5}}

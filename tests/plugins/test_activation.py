@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import fixserve
-from fixserve import Fix, FixserveError, Seam, Server, Wrap, activation, hookimpl
-from fixserve.registry import Registry
-from fixserve.settings import Settings
+from fixserve import Fix, FixserveError, Seam, Server, Wrap, hookimpl
+from fixserve.host import activation
+from fixserve.host.registry import Registry
+from fixserve.host.settings import Settings
 
 SERVER = Server(name="toy", distribution="toy", package="toy", oldest="1", newest_tested="2.0")
 SHOUT = Fix(

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from support import FIXSERVE, eventually, run, started
 
-from fixserve.gateway import door, sse
+from fixserve.gateway import request_gate
+from fixserve.protocol import sse
 from fixserve_compat.killing import child_of, restarts, server_pid
 from fixserve_compat.live import LiveServer, free_port
 from fixserve_compat.llama_cpp.serving import tiny_gguf
@@ -122,9 +123,9 @@ def test_a_client_that_leaves_cancels_its_work(server, stream):
 
 
 def test_what_is_past_a_limit_is_refused_at_once(server):
-    with begin(server, {}, door.MAX_BODY_BYTES + 1) as connection:
+    with begin(server, {}, request_gate.MAX_BODY_BYTES + 1) as connection:
         assert b" 413 " in connection.recv(100)
-    bomb = gzip.compress(b" " * (door.MAX_BODY_BYTES + 1), 1)
+    bomb = gzip.compress(b" " * (request_gate.MAX_BODY_BYTES + 1), 1)
     assert (
         exchange(server, "POST", "/completion", bomb, KEY | {"Content-Encoding": "gzip"})[0] == 413
     )

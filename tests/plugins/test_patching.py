@@ -3,8 +3,8 @@ import importlib
 import pytest
 
 from fixserve import Seam, Wrap
-from fixserve.patching import apply_all, undo_all
-from fixserve.seams import SeamError
+from fixserve.host.patching import apply_all, undo_all
+from fixserve.host.seams import SeamError
 
 
 def tag(label):

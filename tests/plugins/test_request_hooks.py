@@ -3,8 +3,9 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fixserve import ApiError, Request, RequestError, ServerFacts, events, metrics
-from fixserve.request_hooks import run_hooks
+from fixserve import ApiError, Request, RequestError, ServerFacts, events
+from fixserve.serving.pipeline import run_hooks
+from fixserve.status import metrics
 
 REQUEST = Request("/v1/completions", {"prompt": "a secret", "n": 1})
 

@@ -2,7 +2,7 @@ import pytest
 from support import write
 
 from fixserve import FixserveError
-from fixserve.settings import Settings, load_settings
+from fixserve.host.settings import Settings, load_settings
 
 FILE = 'disable = ["a", "b"]\nstrict = true\npenalty_window = 64\n'
 FROM_FILE = Settings(disable=("a", "b"), strict=True, penalty_window=64)

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from fixserve import permanent
-from fixserve.launch import activating_environment
-from fixserve.registry import Registry
-from fixserve.settings import Settings
+from fixserve.host import permanent
+from fixserve.host.launch import activating_environment
+from fixserve.host.registry import Registry
+from fixserve.host.settings import Settings
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.environments import uv
 from fixserve_compat.spawner import plain_environment

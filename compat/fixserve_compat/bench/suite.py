@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fixserve.registry import Registry
+from fixserve.host.registry import Registry
 from fixserve_compat import environments
 from fixserve_compat.bench import (
     checkpoints,

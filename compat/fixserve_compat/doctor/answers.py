@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fixserve_compat.doctor.findings import Finding, Verdict
-from fixserve_compat.doctor.patient import Asked, Patient
+from fixserve_compat.doctor.server_probe import Asked, ServerProbe
 from fixserve_compat.live import Reply
 from fixserve_compat.workloads import words
 
@@ -30,8 +30,8 @@ _REWARDS = {
 Trial = tuple[Asked, ...]
 
 
-def _prompts(patient: Patient) -> Iterator[list[dict[str, Any]]]:
-    return (patient.fresh(f"Write about {topic}.") for topic in _TOPICS)
+def _prompts(probe: ServerProbe) -> Iterator[list[dict[str, Any]]]:
+    return (probe.fresh(f"Write about {topic}.") for topic in _TOPICS)
 
 
 def _was_close(first: Reply, second: Reply) -> bool:
@@ -57,29 +57,29 @@ def _compare(question: str, trials: list[Trial], how: str, cures: dict[str, str]
     return Finding(question, verdict, evidence, cures, next(iter(unexplained), ()))
 
 
-def _scores(patient: Patient) -> dict[str, Any]:
+def _scores(probe: ServerProbe) -> dict[str, Any]:
     """Asks for log-probabilities only where the server gives them."""
-    reply = patient.ask(patient.fresh("Hello"), max_tokens=1, logprobs=True)
+    reply = probe.ask(probe.fresh("Hello"), max_tokens=1, logprobs=True)
     return {"logprobs": True} if reply.ok and reply.logprobs else {}
 
 
-def cache_hits(patient: Patient) -> Iterator[Finding]:
-    trials, scores = list[Trial](), _scores(patient)
-    for messages in _prompts(patient):
-        cold = patient.ask(messages, **scores)
+def cache_hits(probe: ServerProbe) -> Iterator[Finding]:
+    trials, scores = list[Trial](), _scores(probe)
+    for messages in _prompts(probe):
+        cold = probe.ask(messages, **scores)
         later = [{"role": "assistant", "content": words(80)}, {"role": "user", "content": "Go on."}]
-        longer = patient.ask([*messages, *later], max_tokens=1)
-        trials.append((cold, longer, patient.ask(messages, **scores)))
+        longer = probe.ask([*messages, *later], max_tokens=1)
+        trials.append((cold, longer, probe.ask(messages, **scores)))
     how = "a new chat, one more turn, then the first request again"
     yield _compare("Does a cache hit change the answer?", trials, how, {"*": "checkpoint-rescue"})
 
 
-def penalties_on_cache_hits(patient: Patient) -> Iterator[Finding]:
+def penalties_on_cache_hits(probe: ServerProbe) -> Iterator[Finding]:
     # A seed sends mlx-lm down its other path.
     for name, extra in (("with a penalty", {}), ("with a penalty and a seed", {"seed": 1})):
         settings: dict[str, Any] = {"repetition_penalty": 0.05, **extra}
         trials: list[Trial] = [
-            (patient.ask(m, **settings), patient.ask(m, **settings)) for m in _prompts(patient)
+            (probe.ask(m, **settings), probe.ask(m, **settings)) for m in _prompts(probe)
         ]
         how = f"the same request twice, with {json.dumps(settings)}"
         yield _compare(
@@ -87,24 +87,22 @@ def penalties_on_cache_hits(patient: Patient) -> Iterator[Finding]:
         )
 
 
-def _beside(patient: Patient, ask: Callable[[], Asked]) -> tuple[Asked, Asked]:
+def _beside(probe: ServerProbe, ask: Callable[[], Asked]) -> tuple[Asked, Asked]:
     """The reply to `ask`, and that of a hot stream which was running when it was sent."""
     begun = threading.Event()
     hot = {"temperature": 1.9, "max_tokens": 24, "stream": True}
     with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(
-            lambda: patient.ask(patient.fresh("Tell a long story."), begun.set, **hot)
-        )
+        stream = pool.submit(lambda: probe.ask(probe.fresh("Tell a long story."), begun.set, **hot))
         stream.add_done_callback(lambda _: begun.set())
         begun.wait()
         return ask(), stream.result()
 
 
-def neighbours(patient: Patient) -> Iterator[Finding]:
-    trials, streams, scores = list[Trial](), list[Asked](), _scores(patient)
-    for messages in _prompts(patient):
-        alone = patient.ask(messages, **scores)
-        together, stream = _beside(patient, lambda m=messages: patient.ask(m, **scores))  # type: ignore[misc]
+def neighbours(probe: ServerProbe) -> Iterator[Finding]:
+    trials, streams, scores = list[Trial](), list[Asked](), _scores(probe)
+    for messages in _prompts(probe):
+        alone = probe.ask(messages, **scores)
+        together, stream = _beside(probe, lambda m=messages: probe.ask(m, **scores))  # type: ignore[misc]
         trials.append((alone, stream, together))
         streams.append(stream)
     how = "alone, then beside a stream at temperature 1.9"
@@ -119,15 +117,15 @@ def neighbours(patient: Patient) -> Iterator[Finding]:
     )
 
 
-def penalty_names(patient: Patient) -> Iterator[Finding]:
-    chats = list(_prompts(patient))[:3]
+def penalty_names(probe: ServerProbe) -> Iterator[Finding]:
+    chats = list(_prompts(probe))[:3]
     # Asked twice, so that all that are compared come from the cache.
-    plain = [[patient.ask(chat) for _ in range(2)][1] for chat in chats]
+    plain = [[probe.ask(chat) for _ in range(2)][1] for chat in chats]
     ignored, evidence = list[Asked](), []
     for name, reward in _REWARDS.items():
         outcome = "changes nothing"
         for chat, usual in zip(chats, plain, strict=True):
-            reply = patient.ask(chat, None, **{name: reward})
+            reply = probe.ask(chat, None, **{name: reward})
             if not reply.ok or reply.text != usual.text:
                 outcome = "works" if reply.ok else "is refused, and so not ignored"
                 break

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 
 import fixserve
-from fixserve.registry import Registry
+from fixserve.host.registry import Registry
 from fixserve_compat.doctor import answers, inputs, recomputing
 from fixserve_compat.doctor.findings import Answer, Diagnosis, Finding
-from fixserve_compat.doctor.patient import Patient
+from fixserve_compat.doctor.server_probe import ServerProbe
 
-Probe = Callable[[Patient], Iterable[Finding]]
+Examination = Callable[[ServerProbe], Iterable[Finding]]
 
-_HARMLESS: list[Probe] = [
+_HARMLESS: list[Examination] = [
     answers.cache_hits,
     answers.penalties_on_cache_hits,
     answers.neighbours,
@@ -20,41 +20,41 @@ _HARMLESS: list[Probe] = [
 ]
 
 
-def probes(*, destructive: bool) -> list[Probe]:
+def probes(*, destructive: bool) -> list[Examination]:
     return [*_HARMLESS, *([inputs.killers] if destructive else [])]
 
 
 def examine(
-    patient: Patient,
+    probe: ServerProbe,
     registry: Registry,
-    chosen: Iterable[Probe],
+    chosen: Iterable[Examination],
     progress: Callable[[str, int], object] = lambda *_: None,
 ) -> Diagnosis:
     found: list[Finding] = []
-    for probe in chosen:
-        stage = probe.__name__.replace("_", " ")
+    for check in chosen:
+        stage = check.__name__.replace("_", " ")
         progress(stage, 0)
-        found += probe(patient)
+        found += check(probe)
         progress(stage, 1)
-    replies = [_with_cure(finding, patient, registry) for finding in found]
+    replies = [_with_cure(finding, probe, registry) for finding in found]
     return Diagnosis(
         fixserve.__version__,
-        patient.kind,
-        patient.patched,
-        patient.model,
+        probe.kind,
+        probe.patched,
+        probe.model,
         replies,
-        patient.software,
+        probe.software,
     )
 
 
-def _with_cure(finding: Finding, patient: Patient, registry: Registry) -> Answer:
-    fix = f"{patient.kind}.{finding.cures.get(patient.kind or '*', finding.cures.get('*'))}"
+def _with_cure(finding: Finding, probe: ServerProbe, registry: Registry) -> Answer:
+    fix = f"{probe.kind}.{finding.cures.get(probe.kind or '*', finding.cures.get('*'))}"
     found = (finding.question, finding.verdict, finding.evidence)
     if finding.verdict != "fault":
         return Answer(*found, None, None)
     requests = [asked.request for asked in finding.shown_by]
     if fix not in registry.fixes:
         return Answer(*found, None, None, requests)
-    start = f"fixserve {patient.kind} ARGS"
-    command = f"fixserve status {patient.server.url}" if patient.patched else start
+    start = f"fixserve {probe.kind} ARGS"
+    command = f"fixserve status {probe.server.url}" if probe.patched else start
     return Answer(*found, fix, command, requests)

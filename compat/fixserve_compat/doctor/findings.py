@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from fixserve_compat.doctor.patient import Asked
+from fixserve_compat.doctor.server_probe import Asked
 from fixserve_compat.render import markdown_text
 
 Verdict = Literal["sound", "fault", "cannot tell"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fixserve_compat.doctor.findings import Finding
-from fixserve_compat.doctor.patient import Asked, Patient
+from fixserve_compat.doctor.server_probe import Asked, ServerProbe
 
 _KEY = "zqx"
 _START = f'{{"{_KEY}":"'
@@ -21,7 +21,7 @@ _KILLERS: list[tuple[dict[str, Any], str]] = [
 ]
 
 
-def _with_schema(patient: Patient, length: int) -> tuple[Asked, bool]:
+def _with_schema(probe: ServerProbe, length: int) -> tuple[Asked, bool]:
     """The reply, and whether it begins as only that schema could make it begin."""
     string = {"type": "string", "maxLength": length}
     schema = {
@@ -31,31 +31,31 @@ def _with_schema(patient: Patient, length: int) -> tuple[Asked, bool]:
         "additionalProperties": False,
     }
     wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-    reply = patient.ask(patient.fresh("Say hello."), response_format=wanted, max_tokens=40)
+    reply = probe.ask(probe.fresh("Say hello."), response_format=wanted, max_tokens=40)
     text = re.sub(r"\s|^```(json)?", "", reply.text.strip())
     return reply, reply.ok and bool(text) and _START.startswith(text[: len(_START)])
 
 
-def large_schemas(patient: Patient) -> Iterator[Finding]:
+def large_schemas(probe: ServerProbe) -> Iterator[Finding]:
     question, cures = "Is a schema with a large bound obeyed?", {"*": "grammar-guard"}
-    reply, obeyed = _with_schema(patient, 20)
+    reply, obeyed = _with_schema(probe, 20)
     if not obeyed:
-        crashed = (reply.status or 500) >= 500 and patient.kind == "llama-cpp"
+        crashed = (reply.status or 500) >= 500 and probe.kind == "llama-cpp"
         evidence = [f"Not even a response_format with maxLength 20 is enforced: {reply}"]
         yield Finding(question, "fault" if crashed else "cannot tell", evidence, cures, [reply])
         return
-    reply, obeyed = _with_schema(patient, 3000)
+    reply, obeyed = _with_schema(probe, 3000)
     yield Finding(
         question, "sound" if obeyed else "fault", [f"with maxLength 3000: {reply}"], cures, [reply]
     )
 
 
-def killers(patient: Patient) -> Iterator[Finding]:
+def killers(probe: ServerProbe) -> Iterator[Finding]:
     question, evidence = "Does one request end the server?", []
-    patient.server.timeout = _SECONDS_TO_RECOVER
+    probe.server.timeout = _SECONDS_TO_RECOVER
     for settings, cure in _KILLERS:
-        reply = patient.ask(patient.fresh("Hello"), None, **settings)
-        after = patient.ask(patient.fresh("Hello"), max_tokens=1)
+        reply = probe.ask(probe.fresh("Hello"), None, **settings)
+        after = probe.ask(probe.fresh("Hello"), max_tokens=1)
         evidence.append(f"{json.dumps(settings)}: {reply}")
         if not after.ok:
             yield Finding(

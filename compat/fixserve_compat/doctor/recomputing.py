@@ -5,7 +5,7 @@ from typing import Any
 
 from fixserve_compat.chats import Messages, computed_tokens, edited
 from fixserve_compat.doctor.findings import Finding, Verdict
-from fixserve_compat.doctor.patient import Asked, Patient
+from fixserve_compat.doctor.server_probe import Asked, ServerProbe
 from fixserve_compat.workloads import words
 
 # For a template's own tokens, and for servers that keep their state only every 64 tokens.
@@ -32,19 +32,19 @@ def _turns(nonce: str) -> list[tuple[str, Messages]]:
     ]
 
 
-def _finding(patient: Patient, question: str, settings: dict[str, Any]) -> Finding:
+def _finding(probe: ServerProbe, question: str, settings: dict[str, Any]) -> Finding:
     cures, turns = {"*": "checkpoint-rescue"}, dict[str, Asked]()
-    for name, messages in _turns(patient.nonce()):
-        turns[name] = reply = patient.ask(messages, max_tokens=1, **settings)
+    for name, messages in _turns(probe.nonce()):
+        turns[name] = reply = probe.ask(messages, max_tokens=1, **settings)
         if not reply.ok:
             verdict: Verdict = "fault" if len(turns) > 1 else "cannot tell"
             return Finding(question, verdict, [f"{name} fails: {reply}"], cures, [*turns.values()])
-    if patient.kind == "mlx-vlm" and not any(reply.cached_tokens for reply in turns.values()):
+    if probe.kind == "mlx-vlm" and not any(reply.cached_tokens for reply in turns.values()):
         return Finding(
             question, "cannot tell", ["Its prompt cache is off. APC_ENABLED=1 turns it on."]
         )
     if any(reply.cached_tokens is None for reply in turns.values()):
-        least = patient.ask(patient.fresh("Hi"), max_tokens=1, **settings).seconds
+        least = probe.ask(probe.fresh("Hi"), max_tokens=1, **settings).seconds
         verdict, evidence = judge_by_time({n: reply.seconds for n, reply in turns.items()}, least)
     else:
         computed = [computed_tokens(reply) for reply in turns.values()]
@@ -70,7 +70,7 @@ def judge_by_time(seconds: dict[str, float], least: float) -> tuple[Verdict, lis
     return verdict, [f"{silent}, so this goes by their time.", *evidence]
 
 
-def recomputed_tokens(patient: Patient) -> Iterator[Finding]:
-    yield _finding(patient, "Are prompt tokens computed again without need?", {})
-    if patient.kind == "mlx-lm":
-        yield _finding(patient, "Are they, for requests with a seed?", {"seed": 1})
+def recomputed_tokens(probe: ServerProbe) -> Iterator[Finding]:
+    yield _finding(probe, "Are prompt tokens computed again without need?", {})
+    if probe.kind == "mlx-lm":
+        yield _finding(probe, "Are they, for requests with a seed?", {"seed": 1})

@@ -34,7 +34,7 @@ def smollm(lab: Lab) -> str:
 
 def download(lab: Lab, *patterns: str, repository: str = SMOLLM) -> str:
     """The folder of these files of a model."""
-    from fixserve.interpreter import SAFE_PATH
+    from fixserve.host.interpreter import SAFE_PATH
 
     command = [lab.environment.python, "-B", "-c", _DOWNLOAD, repository, *patterns]
     done = subprocess.run(

@@ -60,7 +60,7 @@ def _as_seen(model: Model, messages: Messages) -> Messages:
 
 @contextmanager
 def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
-    from fixserve.selection import covers
+    from fixserve.host.selection import covers
 
     if covers("<0.6", lab.environment.version):
         raise RuntimeError("this release's server gives no log-probabilities")

@@ -59,7 +59,7 @@ class Host:
             logits = step.logits[:, -1]
             for processor in processors:
                 logits = processor(mx.array(tokens + output), logits)
-            output.append((sampler(logits) if sampler else mx.argmax(logits)).item())
+            output.append(int((sampler(logits) if sampler else mx.argmax(logits)).item().real))
             step = language(mx.array([output[-1:]]), cache=cache)
         return output
 

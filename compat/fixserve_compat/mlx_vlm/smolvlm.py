@@ -30,5 +30,6 @@ def write_model(folder: str, source: str) -> None:
     for name, change in changes.items():
         (target / name).write_text(json.dumps(json.loads((target / name).read_text()) | change))
     weights = mx.load(str(Path(source, "model.safetensors")))
+    assert isinstance(weights, dict)
     exact = {name: weight.astype(mx.float32) for name, weight in weights.items()}
     mx.save_safetensors(str(target / "model.safetensors"), exact)

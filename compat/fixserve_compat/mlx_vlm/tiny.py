@@ -101,5 +101,5 @@ def write_model(folder: str, tokenizer_folder: str) -> None:
     mx.save_safetensors(str(target / "model.safetensors"), stored)
 
     for number, (name, size) in enumerate(IMAGES.items()):
-        pixels = mx.random.randint(0, 256, (48,), key=mx.random.key(number)).tolist()
-        Image.frombytes("RGB", (4, 4), bytes(pixels)).resize(size).save(target / name)
+        pixels = mx.random.randint(0, 256, (48,), key=mx.random.key(number))
+        Image.frombytes("RGB", (4, 4), bytes(map(int, pixels))).resize(size).save(target / name)

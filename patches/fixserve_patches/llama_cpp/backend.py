@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
-from fixserve.gateway.exchange import Call
-from fixserve.interpreter import ask
+from fixserve.gateway.call import Call
+from fixserve.host.interpreter import ask
 
 _NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile", "api_key")
 # In the server's Python, which has PyYAML. A file that does not load is for the server to report.
@@ -37,6 +37,9 @@ class LlamaCpp(Backend):
 
     def keys(self) -> Sequence[str]:
         return [] if (key := self._given.get("api_key")) is None else [str(key)]
+
+    def computes(self, route: str) -> bool:
+        return super().computes(route) or route.startswith("/extras/")
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         if call.route.endswith("/embeddings"):

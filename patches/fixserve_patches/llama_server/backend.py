@@ -5,18 +5,19 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fixserve import ApiError, ServerFacts, private_socket
+from fixserve import ServerFacts, private_socket
 from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
-from fixserve.gateway.delivery import Delivery
-from fixserve.gateway.exchange import Call, Headers, Sink
-from fixserve.gateway.link import Link
-from fixserve_patches.llama_server import exposure, version
-from fixserve_patches.llama_server.dialects import DIALECTS
-from fixserve_patches.llama_server.flags import Flags, read_config
-from fixserve_patches.llama_server.progress import SlotWatch
-from fixserve_patches.llama_server.prompts import ONLY_READ
-from fixserve_patches.llama_server.resume import Resumption
-from fixserve_patches.llama_server.setup import setup_of
+from fixserve.gateway.call import Call, Headers, Sink
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.retrying_response import RetryingResponse
+from fixserve.protocol.dialect import Dialect
+from fixserve_patches.llama_server.adapter import exposure, version
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.flags import Flags, read_config
+from fixserve_patches.llama_server.adapter.progress import SlotWatch
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
+from fixserve_patches.llama_server.adapter.resume import Resumption
+from fixserve_patches.llama_server.adapter.setup import setup_of
 
 _ONLY_PRINTS = (
     "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
@@ -85,7 +86,7 @@ class LlamaServer(Backend):
         hosts = self.address().hosts
         return exposure.refusal_to_start(self.program, self.flags, self.variables, hosts)
 
-    async def check_host(self, link: Link, host: str, *, wait: bool) -> None:
+    async def check_host(self, link: ChildClient, host: str, *, wait: bool) -> None:
         await self._host_rule.check(link, host, wait=wait)
 
     def add_defaults(self, variables: Mapping[str, str]) -> None:
@@ -135,29 +136,29 @@ class LlamaServer(Backend):
     def is_ready(self, status: int, body: bytes) -> bool:
         return status != 503
 
+    def dialect(self, route: str) -> Dialect:
+        return DIALECTS.get(route) or super().dialect(route)
+
     def computes(self, route: str) -> bool:
         return route in DIALECTS or bool(_ALSO_COMPUTE.fullmatch(route))
 
     def outlives_client(self, call: Call) -> bool:
         """The web UI names its conversation, and takes the stream up again after a reload."""
         names_it = any(name.lower() == "x-conversation-id" and v for name, v in call.headers)
-        return names_it and bool(call.body.get("stream")) and not version.is_numbered(self.version)
+        return names_it and call.request.streams and not version.is_numbered(self.version)
 
-    async def progress(self, link: Link, headers: Headers) -> object:
+    async def progress(self, link: ChildClient, headers: Headers) -> object:
         return await self._slots.progress(link, headers)
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         completion = {**ONLY_READ, "prompt": "a", "n_predict": 2, "cache_prompt": False}
         return [("/completion", completion), ("/embedding", {"content": "a"})]
 
-    async def facts(self, link: Link, call: Call) -> ServerFacts:
+    async def facts(self, link: ChildClient, call: Call) -> ServerFacts:
         context = (await setup_of(link, call)).context or None
-        return ServerFacts(context_size=context, penalty_window=link.settings.penalty_window)
+        return ServerFacts(context_size=context)
 
-    def delivery(self, link: Link, call: Call, sink: Sink) -> Delivery:
-        return Resumption(link, call, sink) if call.route in DIALECTS else Delivery(call, sink)
-
-    def error_event(self, call: Call, error: ApiError) -> bytes:
-        if dialect := DIALECTS.get(call.route):
-            return dialect.error_event(error)
-        return super().error_event(call, error)
+    def delivery(self, link: ChildClient, call: Call, sink: Sink) -> RetryingResponse:
+        return (
+            Resumption(link, call, sink) if call.route in DIALECTS else RetryingResponse(call, sink)
+        )

@@ -1,13 +1,13 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
-from fixserve_patches.choices import choices
-from fixserve_patches.llama_server.request_checks import accept_spellings
-from fixserve_patches.llama_server.sampler_bounds import bound_samplers
-from fixserve_patches.supervision import supervision
+from fixserve_patches.features.choices import choices
+from fixserve_patches.features.supervision import supervision
+from fixserve_patches.llama_server.fixes.request_checks import accept_spellings, bound_samplers
 
 NAME = "llama-server"
 _HERE = __name__.rpartition(".")[0]
+_FIXES = f"{_HERE}.fixes"
 
 SERVER = Server(
     name=NAME,
@@ -37,7 +37,7 @@ FIXES = (
     choices(
         NAME,
         symptom="A request whose `n` is above the number of slots is refused.",
-        layer=f"{_HERE}.choices:ChoicesBeyondSlots",
+        layer=f"{_FIXES}.choices:ChoicesBeyondSlots",
     ),
     Fix(
         id=f"{NAME}.grammar-guard",
@@ -48,7 +48,7 @@ FIXES = (
             "grammar that does not parse gets 400."
         ),
         links=(_issue(27087),),
-        layers=(f"{_HERE}.grammar_guard:GrammarGuard",),
+        layers=(f"{_FIXES}.grammar_guard:GrammarGuard",),
     ),
     supervision(NAME, streams="A stream goes on where it stopped."),
     Fix(
@@ -58,7 +58,7 @@ FIXES = (
             "Counts tokens against the shared pool, with room for the draft, and queues or "
             "pauses requests. Delivers a reply that holds an invalid byte, with U+FFFD for it."
         ),
-        layers=(f"{_HERE}.lone_bytes:LoneBytes", f"{_HERE}.kv_guard:KvGuard"),
+        layers=(f"{_FIXES}.graceful_decode:LoneBytes", f"{_FIXES}.graceful_decode:KvGuard"),
     ),
     Fix(
         id=f"{NAME}.adapter-cache",
@@ -69,13 +69,13 @@ FIXES = (
         ),
         affects="<1!0",
         links=(_issue(26207),),
-        layers=(f"{_HERE}.adapter_cache:AdapterCache",),
+        layers=(f"{_FIXES}.adapter_cache:AdapterCache",),
     ),
     Fix(
         id=f"{NAME}.checkpoint-rescue",
         symptom="Hybrid and sliding-window models read the whole prompt again after an edit.",
         remedy="Sends a new prompt turn by turn, so that the server keeps a checkpoint at each.",
         links=(_issue(22746),),
-        layers=(f"{_HERE}.checkpoint_rescue:CheckpointRescue",),
+        layers=(f"{_FIXES}.checkpoint_rescue:CheckpointRescue",),
     ),
 )

@@ -1,5 +1,5 @@
 """Fixes for mlx-lm."""
 
-from fixserve_patches.mlx_lm.history import remember_tokens
+from fixserve_patches.mlx_lm.adapter.history import remember_tokens
 
 __all__ = ["remember_tokens"]

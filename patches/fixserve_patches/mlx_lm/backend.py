@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fixserve.gateway.backend import Address, Backend
-from fixserve.gateway.exchange import Call
-from fixserve.gateway.link import Link
-from fixserve.gateway.sse import json_object
-from fixserve_patches.mlx_lm.recovery.health import LOADING, NOT_LOADED
-from fixserve_patches.mlx_lm.upstream import OUT_OF_STEP
-from fixserve_patches.mlx_shared.ranks import is_an_mpi_rank
+from fixserve.gateway.call import Call
+from fixserve.gateway.child_client import ChildClient
+from fixserve.protocol.sse import json_object
+from fixserve_patches.features.mlx.ranks import is_an_mpi_rank
+from fixserve_patches.mlx_lm.adapter.peers import OUT_OF_STEP
+from fixserve_patches.mlx_lm.fixes.graceful_decode.health import LOADING, NOT_LOADED
 
 
 class MlxLm(Backend):
@@ -37,7 +37,7 @@ class MlxLm(Backend):
     def is_ready(self, status: int, body: bytes) -> bool:
         return json_object(body).get("reason") != LOADING
 
-    async def cannot_compute(self, link: Link, call: Call) -> bool:
+    async def cannot_compute(self, link: ChildClient, call: Call) -> bool:
         """The server tries its model on one token before it fails a request."""
         status, answer = await link.probe("/health", call.headers)
         reason = str(json_object(answer).get("reason"))

@@ -3,14 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from fixserve import ApiError
-from fixserve.gateway import sse
 from fixserve.gateway.backend import Backend
-from fixserve.gateway.exchange import Call, Headers
-from fixserve_patches.mlx_shared.ranks import is_an_mpi_rank
-from fixserve_patches.mlx_vlm.upstream import API_KEY_VARIABLE
-
-_WITH_NAMED_EVENTS = ("/responses", "/messages")
+from fixserve.gateway.call import Call, Headers
+from fixserve.protocol import sse
+from fixserve_patches.features.mlx.ranks import is_an_mpi_rank
+from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE
 
 
 class MlxVlm(Backend):
@@ -33,7 +30,7 @@ class MlxVlm(Backend):
         return not sse.json_object(body).get("preload_in_progress")
 
     def computes(self, route: str) -> bool:
-        return super().computes(route) or route.endswith(_WITH_NAMED_EVENTS)
+        return super().computes(route) or self.dialect(route).is_chat
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         if call.route.endswith("/embeddings"):
@@ -42,8 +39,3 @@ class MlxVlm(Backend):
         adapter = {name: call.body[name] for name in call.body.keys() & {"adapter_path"}}
         chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, **adapter}
         return [("/v1/chat/completions", chat)]
-
-    def error_event(self, call: Call, error: ApiError) -> bytes:
-        if call.route.endswith(_WITH_NAMED_EVENTS):
-            return sse.encode({"type": "error", **error.body()}, named=True)
-        return super().error_event(call, error)

@@ -3,11 +3,11 @@
 `fixserve enable` copies the stub into other environments, so keep this function's name and call.
 """
 
-from fixserve.activation import start
 from fixserve.boot._fixserve_boot import Lender
 from fixserve.errors import FixserveError
-from fixserve.registry import Registry, entry_points
-from fixserve.settings import load_settings
+from fixserve.host.activation import start
+from fixserve.host.registry import Registry, entry_points
+from fixserve.host.settings import load_settings
 
 
 def activate_at_startup(lender: Lender, announce: bool) -> None:

@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fixserve.body import parse_body
 from fixserve.errors import ApiError, RequestError
 from fixserve.gateway import outline
+from fixserve.protocol.body import parse_body
 
 LARGE_BYTES = 8 * 2**20
 _MANY_VALUES = 200_000

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from fixserve import private_socket, progress
 from fixserve.errors import FixserveError
+from fixserve.private_socket import FILE_NAME
+from fixserve.progress import reset as reset_progress
 
 # Leads the child's process group, and ends it when the gateway's end of the pipe closes. That
 # happens even on SIGKILL, and needs nothing that only Linux has. A gateway that lives on sends a
@@ -66,7 +67,7 @@ def _prepare(group: int) -> None:
 
 
 class Child:
-    """`ended` gets its exit status. `working_on` holds the numbers of the requests it has.
+    """A server's process. `ended` gets its status, and `working_on` numbers its requests.
 
     One that `is_private` listens on the socket in `folder`, and not on `port`.
     """
@@ -90,8 +91,8 @@ class Child:
         self.is_sick = False
         self.out_of_memory = False
         if folder is not None:
-            (folder / private_socket.FILE_NAME).unlink(missing_ok=True)
-            progress.reset(folder)
+            (folder / FILE_NAME).unlink(missing_ok=True)
+            reset_progress(folder)
         self._watchdog = subprocess.Popen(
             ("/bin/sh", "-c", _WATCHDOG, "fixserve-watchdog", folder or ""),
             stdin=subprocess.PIPE,

@@ -7,7 +7,8 @@ from collections.abc import Awaitable
 from aiohttp import web
 
 from fixserve.errors import ApiError
-from fixserve.gateway.exchange import Head, Sink
+from fixserve.gateway.call import Head, Sink
+from fixserve.protocol.dialect import Dialect
 
 # The key under which a request holds the CORS headers that the server gives its origin.
 CORS = "cors"
@@ -16,15 +17,16 @@ MAX_UNREAD_SECONDS = 3600
 _NO_LIMIT = 2**30
 
 
-def error_response(request: web.BaseRequest, error: ApiError) -> web.Response:
-    response = web.json_response(error.body(), status=error.status, headers=request.get(CORS))
+def error_response(request: web.BaseRequest, error: ApiError, dialect: Dialect) -> web.Response:
+    body = dialect.error_body(error)
+    response = web.json_response(body, status=error.status, headers=request.get(CORS))
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     return response
 
 
 class Client(Sink):
-    """`response` is None until something has been sent.
+    """The last sink, which writes to the client. `response` is None until it has sent something.
 
     A client that leaves cancels the task that writes to it, unless the work `goes_on`.
     """

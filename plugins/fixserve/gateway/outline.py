@@ -18,8 +18,8 @@ def _compact(value: object) -> bytes:
 
 def main() -> None:
     sys.path.append(str(Path(__file__).parents[2]))
-    from fixserve.body import parse_body
     from fixserve.errors import RequestError
+    from fixserve.protocol.body import parse_body
 
     try:
         body = parse_body(sys.stdin.buffer.read())

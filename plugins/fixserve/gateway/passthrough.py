@@ -7,9 +7,9 @@ import aiohttp
 from aiohttp import web
 
 from fixserve.errors import ApiError
-from fixserve.gateway.door import MAX_BODY_BYTES
-from fixserve.gateway.exchange import Headers, InterruptedCallError
-from fixserve.gateway.link import BROKEN, Link, Payload, end_to_end, target_of
+from fixserve.gateway.call import Headers, InterruptedCallError
+from fixserve.gateway.child_client import BROKEN, ChildClient, Payload, end_to_end, target_of
+from fixserve.gateway.request_gate import MAX_BODY_BYTES
 
 # The others may have had an effect, such as running one of the server's built-in tools.
 _SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
@@ -17,7 +17,7 @@ _TRIES = 3
 
 
 async def pass_through(
-    link: Link, request: web.BaseRequest, headers: Headers, data: Payload
+    link: ChildClient, request: web.BaseRequest, headers: Headers, data: Payload
 ) -> web.StreamResponse:
     tries = _TRIES if request.method in _SAFE_TO_REPEAT else 1
     while True:
@@ -64,10 +64,10 @@ def _cut_off(request: web.BaseRequest) -> None:
         request.transport.close()
 
 
-async def pass_websocket(link: Link, request: web.BaseRequest) -> web.StreamResponse:
+async def pass_websocket(link: ChildClient, request: web.BaseRequest) -> web.StreamResponse:
     handshake = (f"sec-websocket-{name}" for name in ("key", "version", "extensions", "protocol"))
     offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
-    (child := await link.keeper.ready()).note_work(0)
+    (child := await link.supervisor.ready()).note_work(0)
     try:
         far = await link.session_for(child).ws_connect(
             link.url(child, target_of(request)),

@@ -20,13 +20,14 @@ from fixserve.errors import FixserveError
 from fixserve.fix import Server
 from fixserve.gateway import http_parsing
 from fixserve.gateway.backend import Address, Backend
+from fixserve.gateway.chain import restarting_fix
 from fixserve.gateway.child import Child, private_folder
-from fixserve.gateway.door import MAX_REQUESTS
+from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.handler import Handler
-from fixserve.gateway.keeper import Keeper
-from fixserve.gateway.link import Link
-from fixserve.selection import Decision, summary
-from fixserve.settings import Settings
+from fixserve.gateway.process_supervisor import ProcessSupervisor
+from fixserve.gateway.request_gate import MAX_REQUESTS
+from fixserve.host.selection import Decision, summary
+from fixserve.host.settings import Settings
 
 # Each request takes two descriptors. macOS starts a process with 256, and may allow no more.
 _DESCRIPTORS = (2**16, 10240)
@@ -65,17 +66,16 @@ async def _keep_running(backend: Backend, decisions: Sequence[Decision]) -> int:
     async def has_started(_: Child) -> bool:
         return True
 
-    keeper = Keeper(backend, has_started)
-    supervising = (d.fix.id for d in decisions if d.active and d.fix.name == "supervision")
-    keeper.supervisor = next(supervising, None)
-    _pass_signals_to(keeper)
-    return await keeper.run()
+    supervisor = ProcessSupervisor(backend, has_started)
+    supervisor.fix_id = restarting_fix([d.fix for d in decisions if d.active])
+    _pass_signals_to(supervisor)
+    return await supervisor.run()
 
 
-def _pass_signals_to(keeper: Keeper) -> None:
+def _pass_signals_to(supervisor: ProcessSupervisor) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, keeper.stop, number)
+            asyncio.get_running_loop().add_signal_handler(number, supervisor.stop, number)
 
 
 async def _serve(
@@ -86,34 +86,35 @@ async def _serve(
     folder: Path,
 ) -> int:
     address = backend.address()
-    link = Link(backend, settings, tls=address.tls is not None, folder=folder)
-    handler = Handler(server, decisions, link)
+    link = ChildClient(backend, settings, tls=address.tls is not None, folder=folder)
+    link.supervisor.fix_id = restarting_fix([d.fix for d in decisions if d.active])
+    handler = Handler(server, decisions, link, backend)
     http = web.Server(handler, handler_cancellation=True, access_log=None, **http_parsing.LIMITS)
     runner = web.ServerRunner(http, shutdown_timeout=0.2)
     await runner.setup()
-    closing = asyncio.ensure_future(_stop_listening(runner, link.keeper))
+    closing = asyncio.ensure_future(_stop_listening(runner, link.supervisor))
     try:
         await _listen(runner, address)
-        _pass_signals_to(link.keeper)
+        _pass_signals_to(link.supervisor)
         places = ", ".join(_describe(bound, address) for bound in runner.addresses)
         heading = f"fixserve gateway for {server.name} {backend.version}: listening on {places}"
         print(heading, *summary(decisions), sep="\n", file=sys.stderr, flush=True)
-        status = await link.keeper.run()
+        status = await link.supervisor.run()
         deadline = time.monotonic() + _LAST_READ_SECONDS
         while not handler.is_idle and status != -signal.SIGKILL and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         return status
     finally:
         closing.cancel()
-        if link.keeper.child is not None:
-            link.keeper.child.send_signal(signal.SIGKILL)
+        if link.supervisor.child is not None:
+            link.supervisor.child.send_signal(signal.SIGKILL)
         await runner.cleanup()
         await link.close()
 
 
-async def _stop_listening(runner: web.ServerRunner, keeper: Keeper) -> None:
+async def _stop_listening(runner: web.ServerRunner, supervisor: ProcessSupervisor) -> None:
     """As the servers do on a signal, so that the next one can start while replies finish."""
-    await keeper.stopping.wait()
+    await supervisor.stopping.wait()
     for site in runner.sites:
         await site.stop()
 

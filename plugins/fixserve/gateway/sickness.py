@@ -6,9 +6,10 @@ import time
 from contextlib import suppress
 
 from fixserve.events import record
+from fixserve.gateway.backend import Backend
+from fixserve.gateway.call import Call
 from fixserve.gateway.child import Child
-from fixserve.gateway.exchange import Call
-from fixserve.gateway.link import ChildDiedError, Link
+from fixserve.gateway.child_client import ChildClient, ChildDiedError
 
 # A server that cannot compute fails at once. One that takes longer is working on something.
 _PROBE_SECONDS = 5
@@ -17,7 +18,8 @@ _ERROR_BYTES = 4096
 
 
 class SicknessCheck:
-    def __init__(self, link: Link, fix_id: str) -> None:
+    def __init__(self, link: ChildClient, backend: Backend, fix_id: str) -> None:
+        self._backend = backend
         self._link = link
         self._fix_id = fix_id
         self._is_cure_untried = False
@@ -26,20 +28,20 @@ class SicknessCheck:
 
     async def after_error(self, call: Call, error: bytes) -> None:
         """Raises ChildDiedError in place of an error that only a restart can cure."""
-        link, sign = self._link, self._link.backend.compute_error
+        link, sign = self._link, self._backend.compute_error
         if sign is None or not sign.search(error[:_ERROR_BYTES]):
             return
-        child = call.errand.child
+        child = call.state.child
         assert child is not None
-        child.working_on.add(call.errand.number)
+        child.working_on.add(call.state.number)
         try:
             if not child.ended.done() and await self._needs_restart(call, child):
                 child.is_sick = self._is_cure_untried = True
                 child.send_signal(signal.SIGKILL)
                 await asyncio.wait([child.ended])
         finally:
-            child.working_on.discard(call.errand.number)
-        if child.ended.done() and not link.keeper.stopping.is_set():
+            child.working_on.discard(call.state.number)
+        if child.ended.done() and not link.supervisor.stopping.is_set():
             raise ChildDiedError(child)
 
     async def before_attempt(self, call: Call) -> None:
@@ -47,7 +49,7 @@ class SicknessCheck:
         if not self._is_cure_untried:
             return
         async with self._lock:
-            await self._link.keeper.ready()
+            await self._link.supervisor.ready()
             if self._is_cure_untried and await self._fails_the_probe(call):
                 record(self._fix_id, "warned", "the server cannot compute even after a restart")
                 self._no_restart_before = time.monotonic() + _SECONDS_BETWEEN_VAIN_RESTARTS
@@ -59,6 +61,6 @@ class SicknessCheck:
 
     async def _fails_the_probe(self, call: Call) -> bool:
         with suppress(asyncio.TimeoutError):
-            probe = self._link.backend.cannot_compute(self._link, call)
+            probe = self._backend.cannot_compute(self._link, call)
             return await asyncio.wait_for(probe, _PROBE_SECONDS)
         return False

@@ -4,9 +4,10 @@ import asyncio
 import signal
 import time
 
+from fixserve.gateway.backend import Backend
+from fixserve.gateway.call import Headers
 from fixserve.gateway.child import Child
-from fixserve.gateway.exchange import Headers
-from fixserve.gateway.link import Link
+from fixserve.gateway.child_client import ChildClient
 
 # An idle server that answers these probes stays far below this share of one core.
 _BUSY = 0.05
@@ -17,12 +18,10 @@ _SUSPENDED = "suspended"
 
 
 class StallWatch:
-    """`headers` are those of a recent request, for their API key.
+    """A watchdog. It asks with a recent request's `headers`, and `patience` scales its limit."""
 
-    `patience` multiplies the time limit.
-    """
-
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ChildClient, backend: Backend) -> None:
+        self._backend = backend
         self._link = link
         self._limit = link.settings.stall_seconds
         self.headers: Headers = []
@@ -30,7 +29,7 @@ class StallWatch:
 
     async def run(self) -> None:
         while True:
-            child = await self._link.keeper.ready()
+            child = await self._link.supervisor.ready()
             await self._watch(child)
             if not child.ended.done():
                 child.stalled = True
@@ -60,7 +59,7 @@ class StallWatch:
         if child.is_suspended():
             return _SUSPENDED
         try:
-            probe = self._link.backend.progress(self._link, self.headers)
+            probe = self._backend.progress(self._link, self.headers)
             return await asyncio.wait_for(probe, seconds)
         except asyncio.TimeoutError:
             return None

@@ -10,9 +10,9 @@ from fixserve.errors import ApiError
 from fixserve.events import record
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.blame import Blame
+from fixserve.gateway.call import Call, Head, Relay, Sink
 from fixserve.gateway.child import Child
-from fixserve.gateway.exchange import Call, Head, Relay, Sink
-from fixserve.gateway.link import ChildDiedError, Link
+from fixserve.gateway.child_client import ChildClient, ChildDiedError
 from fixserve.gateway.sickness import SicknessCheck
 from fixserve.gateway.stall import StallWatch
 
@@ -47,12 +47,12 @@ class _ErrorWatch(Sink):
         await self.onward.whole(head, data)
 
     async def event(self, data: bytes) -> None:
-        if data.startswith((b'data: {"error"', b"event: error", b"event: response.failed")):
+        if self._call.chunk(data).error:
             await self._sickness.after_error(self._call, data)
         await self.onward.event(data)
 
 
-class _Turnstile:
+class _Isolation:
     """Lets requests in, oldest first. One that must run alone has the child to itself.
 
     Others pass it for as long as it has to wait for older ones anyway.
@@ -93,15 +93,14 @@ class _Turnstile:
 
 
 class Supervision(Layer):
-    per_attempt = True
+    per_attempt = restarts_child = True
 
-    def __init__(self, link: Link, fix_id: str) -> None:
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        link.keeper.supervisor = fix_id
         self._blame = Blame()
-        self._turnstile = _Turnstile()
-        self._sickness = SicknessCheck(link, fix_id)
-        self._watch = StallWatch(link)
+        self._isolation = _Isolation()
+        self._sickness = SicknessCheck(link, self.backend, fix_id)
+        self._watch = StallWatch(link, self.backend)
         self._watching = asyncio.ensure_future(self._watch_for_stalls())
 
     async def _watch_for_stalls(self) -> None:
@@ -109,12 +108,12 @@ class Supervision(Layer):
             await self._watch.run()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        errand = call.errand
-        history: _History = errand.notes.setdefault(_NOTE, _History())
+        state = call.state
+        history: _History = state.notes.setdefault(_NOTE, _History())
         self._watch.headers = call.headers
         self._refuse_if_guilty(call)
-        alone = history.is_doubtful or self._blame.is_suspect(errand.fingerprint)
-        async with self._turnstile.entered(errand.number, alone=alone):
+        alone = history.is_doubtful or self._blame.is_suspect(state.fingerprint)
+        async with self._isolation.entered(state.number, alone=alone):
             self._refuse_if_guilty(call)  # a twin may have been found guilty in the meantime
             await self._sickness.before_attempt(call)
             # The step may only have been slow. A request that stalled runs alone.
@@ -122,23 +121,23 @@ class Supervision(Layer):
             try:
                 await onward(call, _ErrorWatch(sink, call, self._sickness))
             except ChildDiedError as death:
-                if errand.number in death.child.last_worked_on:
+                if state.number in death.child.last_worked_on:
                     self._note_death(call, death.child, history)
                 self._refuse_if_guilty(call)
                 raise
-        self._blame.clear(errand.fingerprint)
+        self._blame.clear(state.fingerprint)
 
     def _note_death(self, call: Call, child: Child, history: _History) -> None:
-        errand, alone = call.errand, len(child.last_worked_on) == 1
-        advanced = history.died_at not in (None, errand.delivered)
+        state, alone = call.state, len(child.last_worked_on) == 1
+        advanced = history.died_at not in (None, state.delivered)
         history.repeats = 1 if advanced else history.repeats + 1
-        history.died_at = errand.delivered
+        history.died_at = state.delivered
         if child.stalled:
             history.stalls = 1 if advanced else history.stalls + 1
         elif not child.killed_from_outside:
-            untouched = child.ever_worked_on == {errand.number}
+            untouched = child.ever_worked_on == {state.number}
             self._blame.note_crash(
-                errand.fingerprint, alone=alone, untouched=untouched, advanced=advanced
+                state.fingerprint, alone=alone, untouched=untouched, advanced=advanced
             )
         if history.stalls >= _MAX_STALLS:
             raise self._give_up(
@@ -154,7 +153,7 @@ class Supervision(Layer):
         return ApiError(f"The server {why}. {remedy}", status=503, code="server_unavailable")
 
     def _refuse_if_guilty(self, call: Call) -> None:
-        if seconds := self._blame.seconds_refused(call.errand.fingerprint):
+        if seconds := self._blame.seconds_refused(call.state.fingerprint):
             record(self.fix_id, "refused", "a request that brought the server down twice")
             message = (
                 "This request brought the server down twice while it ran alone, so it is refused "

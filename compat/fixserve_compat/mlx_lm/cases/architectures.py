@@ -64,7 +64,7 @@ def trim_each_way(folder: str) -> list[float]:
         cache, rest = store.fetch_nearest_cache("model", prompt)
         cold = model(mx.array([prompt]), cache=None)[0, -1]
         warm = model(mx.array([rest]), cache=cache)[0, -1]
-        return float(mx.abs(warm - cold).max().item())
+        return mx.abs(warm - cold).max().item().real
 
     return [gap([*tokens[:kept], 3]) for kept in (100, 200, 382, 384, 500, 519)]
 

@@ -57,7 +57,7 @@ def alone(
         logits = model(mx.array([unread[-1:]]), cache=cache)[:, -1]
         for processor in processors:
             logits = processor(mx.array(tokens), logits)
-        unread = [(sampler(logits) if sampler else mx.argmax(logits)).item()]
+        unread = [int((sampler(logits) if sampler else mx.argmax(logits)).item().real)]
         tokens += unread
     return tokens[len(prompt) :]
 

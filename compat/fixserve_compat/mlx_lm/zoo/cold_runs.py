@@ -14,14 +14,16 @@ def step_of(token: int, logprobs: Any) -> Step:
 
     logprobs = logprobs.reshape(-1)
     likeliest = mx.argsort(-logprobs)[:KEPT]
-    pairs = zip(map(str, likeliest.tolist()), logprobs[likeliest].tolist(), strict=True)
+    pairs = zip(
+        (str(token.item()) for token in likeliest), logprobs[likeliest].tolist(), strict=True
+    )
     return {"token": str(token), "logprobs": dict(pairs)}
 
 
 def rounding_of(logits: Any, pairs: list[tuple[list[Step], list[Step]]]) -> float:
     import mlx.core as mx
 
-    size = max(mx.abs(logits).max().item(), mx.abs(logits - mx.logsumexp(logits)).min().item())
+    size = mx.maximum(mx.abs(logits).max(), mx.abs(logits - mx.logsumexp(logits)).min()).item().real
     unit = mx.finfo(logits.dtype).eps * size
     return rounding(pairs, _FEWEST_UNITS * unit, _MOST_UNITS * unit)
 

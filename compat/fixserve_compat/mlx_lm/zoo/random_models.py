@@ -119,5 +119,5 @@ def _check_that_context_counts(model: Any) -> None:
         model(mx.array([[*range(start, start + 8), 20, 21]]), cache=_new_cache(model))[0, -1]
         for start in (30, 60)
     )
-    if not (effect := mx.abs(first - second).max().item()) > _LEAST_EFFECT:
+    if not (effect := mx.abs(first - second).max().item().real) > _LEAST_EFFECT:
         raise ValueError(f"earlier tokens move its logits by only {effect:.1g}")

@@ -1,0 +1,33 @@
+"""A reply hook that tells the client how much of its prompt was cached."""
+
+from collections.abc import Iterator
+
+from fixserve import Chunk, Exchange, ReplyEditor
+from fixserve.protocol.openai import usage_object, wants_usage
+from fixserve.protocol.paths import Body
+
+SYMPTOM = "Replies do not say how much of the prompt was cached."
+
+
+def report_cached_tokens(exchange: Exchange) -> ReplyEditor | None:
+    request = exchange.request
+    return _CachedTokens(exchange) if wants_usage(request.body) or not request.streams else None
+
+
+class _CachedTokens(ReplyEditor):
+    def __init__(self, exchange: Exchange) -> None:
+        self._usage = exchange.usage
+        self._last: Chunk | None = None
+
+    def edit(self, chunk: Chunk) -> Iterator[bytes]:
+        if chunk.usage:
+            chunk = chunk.edited(self._with_details)
+        elif chunk.is_done and self._last and not self._last.usage and self._usage.prompt:
+            used = {"choices": [], "usage": usage_object(self._usage)}
+            yield self._last.edited(lambda event: {**event, **used})
+        self._last = chunk if chunk.startswith(b"data: {") else self._last
+        yield chunk
+
+    def _with_details(self, reply: Body) -> Body:
+        details = {"prompt_tokens_details": {"cached_tokens": self._usage.cached or 0}}
+        return {**reply, "usage": reply["usage"] | details}

@@ -1,0 +1,98 @@
+"""Rewrites a schema's regular expression into one that llama.cpp can make a grammar of."""
+
+import re
+
+from fixserve_patches.features.grammar.bounds import BLOCK, MAX_BOUND, NATIVE_LIMIT
+
+# The converter wraps a bound in a few rules of its own, which count towards the parser's limit.
+_LARGE = NATIVE_LIMIT - 5
+# A class that is left open runs to the end. Or else each `[` would be read to the end anew.
+_PATTERN_TOKEN = re.compile(
+    r"""\{(?P<low>[0-9]{0,9})(?P<comma>,)?(?P<high>[0-9]{0,9})\}
+      | \[[^\]\\]*(?:\\.[^\]\\]*)*\]? | \\u[0-9a-fA-F]{4} | \\x[0-9a-fA-F]{2} | \\. | .""",
+    re.VERBOSE | re.DOTALL,
+)
+_MAX_PATTERN_LENGTH = 100_000
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_CLASSES = {"d": "0-9", "w": "A-Za-z0-9_", "s": " "}
+_KNOWN_TO_GRAMMARS = 'xutrn\\"[]'
+_KNOWN_TO_THE_CONVERTER = "^$.()|{}*+?"
+
+
+def plain_escapes(pattern: str) -> str | None:
+    """With an escape such as `\\d`, the converter drops the pattern or breaks the grammar.
+
+    None if it has one that cannot be spelled out.
+    """
+
+    def in_class(escape: re.Match[str]) -> str:
+        if escape[1] in _KNOWN_TO_GRAMMARS:
+            return escape[0]
+        if escape[1].isalnum() or not escape[1].isascii():
+            return _CLASSES[escape[1]]
+        return f"\\x{ord(escape[1]):02X}"
+
+    def spelled(token: re.Match[str]) -> str:
+        text = token.group()
+        if text.startswith("["):
+            return _ESCAPE.sub(in_class, text)
+        if not text.startswith("\\") or text[1:2] in _KNOWN_TO_GRAMMARS + _KNOWN_TO_THE_CONVERTER:
+            return text
+        return f"[{_ESCAPE.sub(in_class, text)}]"
+
+    try:
+        return _PATTERN_TOKEN.sub(spelled, pattern)
+    except KeyError:
+        return None
+
+
+def is_large(bound: object) -> bool:
+    return isinstance(bound, (int, float)) and bound >= _LARGE
+
+
+def can_count(low: int, high: int | None) -> bool:
+    return 0 <= low <= (MAX_BOUND if high is None else high) <= MAX_BOUND
+
+
+def expand_pattern(pattern: str) -> str | None:
+    """None if a bound in it is beyond rewriting."""
+    pieces: list[str] = []
+    opened: list[int] = []
+    item_start = total = written = 0
+    for token in _PATTERN_TOKEN.finditer(pattern):
+        text = token.group()
+        if token["low"] is None:
+            item_start = opened.pop() if text == ")" and opened else len(pieces)
+            opened += [len(pieces)] * (text == "(")
+        else:
+            low = int(token["low"] or 0)
+            high = int(token["high"]) if token["high"] else None if token["comma"] else low
+            total += 3 * BLOCK if is_large(max(low, high or 0)) else max(low, high or 0)
+            if is_large(max(low, high or 0)):
+                item = "".join(pieces[item_start:])
+                if not can_count(low, high) or max(written, len(pattern)) > _MAX_PATTERN_LENGTH:
+                    return None
+                del pieces[item_start:]
+                text = repeated(f"({item})", low, high)
+                written += len(text)
+        pieces.append(text)
+    # The rules for all bounds in a group add up, once that group is repeated or optional.
+    return None if is_large(total) and re.search(r"\)[?*+]", pattern) else "".join(pieces)
+
+
+def repeated(item: str, low: int, high: int | None) -> str:
+    """The converter gives each repeated group a rule of its own, so blocks of it can be counted."""
+
+    def times(what: str, least: int, most: int) -> str:
+        return f"{what}{{{least},{most}}}" if most else ""
+
+    block = f"({item}{{{BLOCK}}})"
+    blocks, left = divmod(low, BLOCK)
+    required = times(block, blocks, blocks) + times(item, left, left)
+    if high is None:
+        return f"({required}{item}*)"
+    blocks, left = divmod(high - low, BLOCK)
+    if not blocks:
+        return f"({required}{times(item, 0, left)})"
+    fewer = times(block, 0, blocks - 1) + times(item, 0, BLOCK - 1)
+    return f"({required}({fewer}|{times(block, blocks, blocks)}{times(item, 0, left)}))"

@@ -1,0 +1,91 @@
+"""Rewrites the large bounds of a JSON schema so that llama.cpp can make a grammar of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fixserve_patches.features.grammar.patterns import (
+    can_count,
+    expand_pattern,
+    is_large,
+    plain_escapes,
+    repeated,
+)
+
+RELAXED = "x-"
+
+# The converter reads no other subschemas.
+_ONE_SCHEMA = ("items", "additionalProperties")
+_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_NAMED = ("properties", "$defs", "definitions")
+# Patterns beyond this many characters in all, as read and as written, are only relaxed.
+_MAX_GROWTH = 400_000
+_BOUNDS = (("minLength", "maxLength"), ("minItems", "maxItems"))
+# The converter matches a pattern against the JSON text, so this is one character as JSON has it.
+_JSON_CHARACTER = r'([^"\\\x7F\x00-\x1F]|[\\](["\\bfnrt]|u[0-9a-fA-F]{4}))'
+
+
+def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy in which each direct subschema is changed."""
+    new = dict(schema)
+    for key, value in schema.items():
+        if key in _LISTS and isinstance(value, list):
+            new[key] = [change(item) for item in value]
+        elif key in _ONE_SCHEMA and not (key == "additionalProperties" and type(value) is bool):
+            new[key] = change(value)
+        elif key in _NAMED and isinstance(value, dict):
+            new[key] = {name: change(item) for name, item in value.items()}
+    return new
+
+
+class Rewriter:
+    """`relaxed` says afterwards whether a reply has to be checked for what was relaxed.
+
+    A tool's schema is also shown to the model, and its strings may not be written as JSON. So
+    there a bound is only relaxed, and stays readable under a name that the converter ignores.
+    """
+
+    def __init__(self, *, exact: bool) -> None:
+        self._exact = exact
+        self._room = _MAX_GROWTH
+        self.relaxed = False
+
+    def rewrite(self, schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        new = with_subschemas(schema, self.rewrite)
+        for key in ("enum", "anyOf", "oneOf"):
+            if new.get(key) == [] and not self._exact:  # older builds then allow no value at all
+                self._relax(new, key)
+        if isinstance(new.get("pattern"), str):
+            self._rewrite_pattern(new)
+        for low, high in _BOUNDS:
+            if is_large(new.get(low)) or is_large(new.get(high)):
+                self._rewrite_bound(new, low, high)
+        return new
+
+    def _rewrite_pattern(self, schema: dict[str, Any]) -> None:
+        self._room -= len(schema["pattern"])
+        pattern = plain_escapes(schema["pattern"]) if self._room > 0 else None
+        expanded = pattern and expand_pattern(pattern)
+        self._room -= len(expanded or "")
+        if expanded is not None and (self._exact or expanded == pattern):
+            schema["pattern"] = expanded
+        else:
+            self._relax(schema, "pattern")
+
+    def _rewrite_bound(self, schema: dict[str, Any], low_key: str, high_key: str) -> None:
+        low, high = schema.get(low_key, 0), schema.get(high_key)
+        plain = schema.get("type") == "string" and not {"pattern", "format"} & schema.keys()
+        whole = type(low) is int and type(high or 0) is int
+        if self._exact and plain and whole and low_key == "minLength" and can_count(low, high):
+            schema["pattern"] = f"^{repeated(_JSON_CHARACTER, low, high)}$"
+            schema.pop(low_key, None)
+            schema.pop(high_key, None)
+            return
+        for key in (low_key, high_key):
+            if is_large(schema.get(key)):
+                self._relax(schema, key)
+
+    def _relax(self, schema: dict[str, Any], key: str) -> None:
+        schema[RELAXED + key] = schema.pop(key)
+        self.relaxed = True

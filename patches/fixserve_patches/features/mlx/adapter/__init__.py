@@ -1,0 +1,1 @@
+"""What both MLX servers take from MLX and from mlx-lm's caches."""

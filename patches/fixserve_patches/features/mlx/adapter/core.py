@@ -1,0 +1,53 @@
+"""MLX, and the types that both servers take from it. Importing this does not import MLX."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from fixserve_patches.features.upstream import LazyModule
+
+if TYPE_CHECKING:
+    from mlx import core
+
+    mx = core
+else:
+    mx = LazyModule("mlx.core")
+
+Array: TypeAlias = "core.array"
+# A layer for each of the model's, of any class.
+Cache = list[Any]
+Sampler = Callable[[Array], Array]
+Processor = Callable[[Array, Array], Array]
+
+
+class Model(Protocol):
+    layers: Sequence[object]
+
+    def __call__(self, inputs: Array, cache: Cache) -> Array: ...
+    def parameters(self) -> dict[str, object]: ...
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+    def decode(self, tokens: list[int]) -> str: ...
+    def apply_chat_template(self, messages: object, **options: object) -> str: ...
+
+
+class Generated(Protocol):
+    """A token that a batch has generated for one of its rows."""
+
+    uid: int
+    token: int
+    logprobs: Array
+    finish_reason: str | None
+
+
+# What a step of a BatchGenerator returns. With stages, the progress of its prompts comes first.
+BatchStep = list[Generated] | tuple[list[Any], list[Generated]]
+
+
+def generated_in(step: BatchStep) -> list[Generated]:
+    return step[1] if isinstance(step, tuple) else step
+
+
+def as_list(tokens: Any) -> list[int]:
+    return list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)

@@ -1,0 +1,95 @@
+"""Hybrid and sliding-window models resume from the nearest checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import Any
+
+from fixserve import Fix
+from fixserve_patches.features.checkpoints.tokens import pack
+from fixserve_patches.features.checkpoints.turns import Message, Turns
+from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, start_over
+from fixserve_patches.llama_cpp.adapter.upstream import Llama
+from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ID, ContextSwitcher
+
+
+def _switcher_of(llama: Llama) -> ContextSwitcher | None:
+    def make() -> ContextSwitcher | None:
+        memory = Memory.of(llama)
+        # An image leaves no token that would tell it from another.
+        sees_images = hasattr(llama.chat_handler, "clip_model_path")
+        needed = (memory.recurrent or memory.window) and not sees_images
+        return ContextSwitcher(memory) if needed else None
+
+    return attached(llama, "switcher", make)
+
+
+def _turns_of(llama: Llama) -> Turns:
+    model, template = upstream.model_of(llama), llama.metadata.get("tokenizer.chat_template", "")
+    special = (llama.token_bos(), llama.token_eos())
+    bos, eos = (model.token_get_text(token) if token != -1 else "" for token in special)
+    formats = import_module("llama_cpp.llama_chat_format")
+    formatter = formats.Jinja2ChatFormatter(template=template, eos_token=eos, bos_token=bos)
+    return Turns(
+        lambda messages, **options: formatter(messages=messages, **options).prompt,
+        lambda text: model.tokenize(text.encode(), False, True),
+    )
+
+
+def _chat(
+    wrapped: Wrapped[object], llama: Llama, /, messages: list[Message], *args: object, **kw: object
+) -> object:
+    if switcher := _switcher_of(llama):
+        switcher.chat = (messages, {"tools": kw.get("tools")})
+    return wrapped(messages, *args, **kw)
+
+
+def _complete(
+    wrapped: Wrapped[Any], llama: Llama, /, *args: object, **kw: object
+) -> Iterator[object]:
+    if switcher := _switcher_of(llama):
+        switcher.wants_scores = bool(kw.get("echo")) and kw.get("logprobs") is not None
+    yield from wrapped(*args, **kw)
+
+
+def _generate(
+    wrapped: Wrapped[Any], llama: Llama, /, tokens: Sequence[int], *args: object, **kw: object
+) -> Iterator[object]:
+    if switcher := _switcher_of(llama):
+        chat, wants_scores = switcher.chat, switcher.wants_scores
+        switcher.chat, switcher.wants_scores = ((), {}), False
+        if len(tokens) and kw.get("reset", True):
+            tokens = [int(token) for token in tokens]
+            turns, prompt = attached(llama, "turns", lambda: _turns_of(llama)), pack(tokens)
+            places = (turns.boundaries(prompt), turns.system_end(prompt, *chat))
+            switcher.read_prompt(llama, tokens, *places)
+            if wants_scores and switcher.scores_are_stale:
+                start_over(llama)
+                switcher.scores_are_stale = False
+    yield from wrapped(tokens, *args, **kw)
+
+
+def _eval(wrapped: Wrapped[None], llama: Llama, /, tokens: Sequence[int]) -> None:
+    if switcher := getattr(llama, "fixserve_switcher", None):
+        switcher.before_eval(llama, len(tokens))
+    wrapped(tokens)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Hybrid and sliding-window models read the whole prompt again on each turn.",
+    remedy=(
+        "Saves the state that cannot be trimmed at each turn boundary, within a byte budget, "
+        "and resumes from the nearest checkpoint. A conversation that gives way to another is "
+        "copied out and comes back."
+    ),
+    requires=("llama-cpp.graceful-decode",),
+    seams=(*MEMORY, upstream.MODEL),
+    wraps=(
+        upstream.chatting(_chat),
+        upstream.completing(_complete),
+        upstream.generating(_generate),
+        upstream.evaluating(_eval),
+    ),
+)

@@ -1,0 +1,153 @@
+"""A grammar is obeyed or refused. It never ends the process and is never dropped."""
+
+import ctypes
+import json
+import math
+import weakref
+from typing import Any
+
+from fixserve import Fix, Request, RequestError, ServerFacts, record
+from fixserve.events import refusal
+from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.features.upstream import LazyModule, Scoped, Wrapped
+from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.llama_cpp.adapter.upstream import GRAMMARS, Llama, Model, native
+
+ID = "llama-cpp.grammar-guard"
+
+# Upstream spells a bound out as one bracket inside the other, which the parser cannot follow.
+_LARGEST_SPELLED_OUT = 500
+
+_OF_A_TOOL = "fixserve_of_a_tool"
+
+# While a chat is set up: the schema of its reply, as JSON.
+_reply_schema = Scoped[str]()
+_grammars: Any = LazyModule(GRAMMARS.path)
+
+
+class _Unconvertible(BaseException):
+    """Gets past upstream, which answers any Exception here with a grammar for all JSON."""
+
+
+def _refusal(param: str, why: str) -> RequestError:
+    return refusal(ID, param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
+
+
+def _compile(model: Model, grammar: str, root: str) -> Any:
+    if (text := expand_large_bounds(grammar)) != grammar:
+        record(ID, "repaired", "rewrote a large repetition bound")
+    if sampler := native.llama_sampler_init_grammar(model.vocab, text.encode(), root.encode()):
+        return sampler
+    why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
+    raise GrammarError(why)
+
+
+def _add_grammar(wrapped: Wrapped[object], chain: Any, /, model: Model, grammar: object) -> None:
+    """Keep the grammar outside the chain, which would abort on a token that it does not allow."""
+    try:
+        sampler = _compile(model, *upstream.text_and_root(grammar))
+    except GrammarError as error:
+        if not getattr(grammar, _OF_A_TOOL, False):
+            raise _refusal("grammar", str(error)) from None
+        record(ID, "repaired", "relaxed a tool's schema to any JSON")
+        sampler = _compile(model, _grammars.JSON_GBNF, "root")
+    weakref.finalize(chain, native.llama_sampler_free, sampler)
+    chain.add_custom(lambda candidates: native.llama_sampler_apply(sampler, candidates))
+    chain.fixserve_grammar = sampler
+
+
+def _sample(wrapped: Wrapped[object], chain: Any, /, *args: object, **kwargs: object) -> object:
+    token = wrapped(*args, **kwargs)
+    if (sampler := vars(chain).get("fixserve_grammar")) is not None:
+        candidate = native.llama_token_data(token, 0.0, 0.0)
+        candidates = native.llama_token_data_array(ctypes.pointer(candidate), 1, -1, False)
+        native.llama_sampler_apply(sampler, ctypes.byref(candidates))
+        if not math.isfinite(candidate.logit):
+            raise _refusal("grammar", "it allows no token here; check it against logit_bias")
+        native.llama_sampler_accept(sampler, token)
+    return token
+
+
+def _repetition(
+    wrapped: Wrapped[object],
+    _: None,
+    /,
+    item_rule: str,
+    min_items: int,
+    max_items: int | None,
+    separator_rule: str | None = None,
+    **kwargs: object,
+) -> object:
+    if max(min_items, max_items or 0) <= _LARGEST_SPELLED_OUT:
+        return wrapped(item_rule, min_items, max_items, separator_rule=separator_rule, **kwargs)
+    if not separator_rule:
+        return f"({item_rule}){{{min_items},{'' if max_items is None else max_items}}}"
+    bound = f"{max(min_items - 1, 0)},{'' if max_items is None else max_items - 1}"
+    return f"({item_rule} ({separator_rule} {item_rule}){{{bound}}}){'' if min_items else '?'}"
+
+
+def _from_schema(
+    wrapped: Wrapped[object], _: object, /, json_schema: object, *args: object, **kwargs: object
+) -> object:
+    in_chat = _reply_schema.get() is not None
+    of_a_tool = in_chat and json_schema != _reply_schema.get()
+    try:
+        grammar = wrapped(json_schema, *args, **kwargs)
+    except Exception as error:
+        if of_a_tool:  # upstream goes on with any JSON
+            record(ID, "repaired", "relaxed a tool's schema to any JSON")
+        if of_a_tool or not in_chat:
+            raise
+        raise _Unconvertible(f"{type(error).__name__}: {error}") from None
+    setattr(grammar, _OF_A_TOOL, of_a_tool)
+    return grammar
+
+
+def _chat(wrapped: Wrapped[object], llama: Llama, /, *args: object, **kwargs: Any) -> object:
+    if wanted := kwargs.get("response_format"):
+        kwargs["response_format"] = as_json_object(wanted)
+    schema = (kwargs.get("response_format") or {}).get("schema")
+    try:
+        with _reply_schema.set(json.dumps(schema)):
+            return wrapped(*args, **kwargs)
+    except _Unconvertible as error:
+        why = f"its schema gives no grammar ({error}); simplify it"
+        raise _refusal("response_format", why) from None
+
+
+def as_json_object(response_format: Any) -> Any:
+    """Turn OpenAI's `json_schema` format into the one that llama-cpp-python knows."""
+    if not isinstance(response_format, dict) or response_format.get("type") != "json_schema":
+        return response_format
+    described = response_format.get("json_schema")
+    schema = described.get("schema", {}) if isinstance(described, dict) else None
+    if not isinstance(schema, dict):
+        message = "response_format.json_schema must be an object that holds a schema."
+        raise RequestError("response_format", message)
+    return {"type": "json_object"} | ({"schema": schema} if schema else {})
+
+
+def accept_json_schema(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
+    if (wanted := request.body.get("response_format")) is None:
+        return None
+    return {**request.body, "response_format": as_json_object(wanted)}
+
+
+FIX = Fix(
+    id=ID,
+    symptom="A grammar that does not parse ends the process, and large bounds are dropped.",
+    remedy=(
+        "Refuses a grammar that does not parse or allows no token, and a reply's schema that "
+        "gives no grammar. Relaxes a tool's. Rewrites repetition bounds up to 100,000 exactly. "
+        "Accepts json_schema."
+    ),
+    request_hooks=(accept_json_schema,),
+    seams=(GRAMMARS.seam("JSON_GBNF"), *upstream.GRAMMAR_TEXT),
+    wraps=(
+        upstream.adding_grammar(_add_grammar),
+        upstream.sampling(_sample),
+        upstream.spelling_out_bound(_repetition),
+        GRAMMARS.wrap("LlamaGrammar.from_json_schema", _from_schema, "json_schema"),
+        upstream.chatting(_chat),
+    ),
+)

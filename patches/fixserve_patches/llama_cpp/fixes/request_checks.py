@@ -1,0 +1,148 @@
+"""Ordinary spellings work, and what would crash or be misread gets 400."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fixserve import Fix, Request, ServerFacts
+from fixserve.events import refusal
+from fixserve.serving.pipeline import current_exchange
+from fixserve_patches.features.checks import REQUEST_CHECKS
+from fixserve_patches.features.checks.fields import Fields, is_number
+from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
+from fixserve_patches.features.choices import warn_of_one_choice
+from fixserve_patches.features.upstream import Wrapped
+from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.llama_cpp.adapter.http import FACTS
+from fixserve_patches.llama_cpp.adapter.upstream import Llama
+
+ID = "llama-cpp.request-checks"
+
+_WINDOWS = ("repetition_context_size", "presence_context_size", "frequency_context_size")
+_LOWEST_BIAS = -1e9
+_UNREAD = (
+    *(*_WINDOWS, "repeat_last_n", "repetition_penalty", "max_completion_tokens"),
+    *("xtc_probability", "xtc_threshold", "chat_template_kwargs", "stream_options"),
+)
+# It has a meaning for these beyond the usual range, or refuses them itself.
+_ITS_OWN = ("temperature", "seed", "repeat_penalty", "logprobs", "top_logprobs", "tools")
+
+
+def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    """Run the shared checks, between translations from this server's dialect and back to it."""
+    body, is_chat = dict(request.body), request.is_chat
+    if (limit := body.get("max_tokens", 1)) is None or (is_number(limit) and limit <= 0):
+        body["max_tokens"] = -1  # here all mean "no limit"
+    body.setdefault(*(("messages", []) if is_chat else ("prompt", "")))
+    by_text = body.pop("logit_bias", None) if body.get("logit_bias_type") == "tokens" else None
+    for check in REQUEST_CHECKS:
+        body = check(request.with_body(body), facts)
+    fields = Fields(body)
+    if by_text is not None:
+        fields.body["logit_bias"] = by_text
+    elif biases := fields.get("logit_bias"):
+        fields.body["logit_bias"] = {key: max(bias, _LOWEST_BIAS) for key, bias in biases.items()}
+    warn_of_one_choice(ID, body)
+    if fields.typed("grammar", str, "a GBNF grammar") == "":
+        fields.drop("grammar")
+    fields.integer("min_tokens", 0)
+    _check_tool_choice(fields)
+    _use_own_names(fields, is_chat)
+    _use_one_window(fields, request, facts)
+    return fields.body
+
+
+def _check_tool_choice(fields: Fields) -> None:
+    def name_in(tool: Any) -> Any:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        return function.get("name") if isinstance(function, dict) else None
+
+    tools, chosen = fields.get("tools"), name_in(fields.get("tool_choice"))
+    if chosen and isinstance(tools, list) and chosen not in map(name_in, tools):
+        fields.refuse("tool_choice", "one of the request's tools")
+
+
+def _use_own_names(fields: Fields, is_chat: bool) -> None:
+    body = fields.body
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = body.pop("repetition_penalty") or 1.0
+    if is_chat:
+        body["messages"] = [m | {"content": _as_text(m.get("content"))} for m in body["messages"]]
+    elif "logprobs" in body:
+        count = body.pop("top_logprobs", 0)
+        if body.pop("logprobs"):
+            body["logprobs"] = count
+
+
+def _as_text(content: Any) -> Any:
+    """Most templates cannot read a list of parts, which clients also send for plain text."""
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        return "".join(part["text"] for part in content)
+    return "" if content is None else content
+
+
+def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> None:
+    windows = {fields.body.pop(name) for name in _WINDOWS if name in fields.body}
+    widest = -1 if 0 in windows else max(windows, default=facts.penalty_window)
+    if request.body.get("repeat_last_n") == 0:
+        fields.body["repeat_last_n"] = 0
+    elif widest is not None:
+        fields.body["repeat_last_n"] = widest
+
+
+def _init_sampler(
+    wrapped: Wrapped[object], llama: Llama, /, *args: object, **kwargs: object
+) -> object:
+    usual, exchange = llama.last_n_tokens_size, current_exchange()
+    if exchange and (window := exchange.request.body.get("repeat_last_n")) is not None:
+        llama.last_n_tokens_size = llama.n_ctx() if window < 0 else min(window, llama.n_ctx())
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        llama.last_n_tokens_size = usual
+
+
+class _Processors(list[Any]):
+    """Upstream keeps what `extend` returns, and so loses every processor when it adds a bias."""
+
+    def extend(self, more: Any) -> Any:
+        return [*self, *more]
+
+
+def _complete(
+    wrapped: Wrapped[Any], llama: Llama, /, *args: object, **kwargs: Any
+) -> Iterator[object]:
+    wants_logprobs = kwargs.get("logprobs") is not None and current_exchange()
+    if wants_logprobs and not upstream.keeps_all_logits(llama):
+        message = "logprobs needs a server that was started with --logits_all true."
+        raise refusal(ID, "logprobs", message)
+    if kwargs.get("logits_processor") is not None:
+        kwargs["logits_processor"] = _Processors(kwargs["logits_processor"])
+    yield from wrapped(*args, **kwargs)
+
+
+def _generate(
+    wrapped: Wrapped[object], _: object, /, tokens: Sequence[int], *args: object, **kwargs: object
+) -> object:
+    if not len(tokens) and current_exchange():
+        raise refusal(ID, "prompt", "prompt must hold at least one token, and is empty.")
+    return wrapped(tokens, *args, **kwargs)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Ordinary parameters get 500 or are ignored, and so does bad input.",
+    remedy=(
+        "Accepts the spellings that clients use, such as repetition_penalty, null and -1. "
+        "Anything else that would crash or be misread gets 400 with the parameter and its range."
+    ),
+    serving=True,
+    request_hooks=(as_pydantic_reads, tolerant(check_request, unread=_UNREAD, its_own=_ITS_OWN)),
+    seams=(upstream.LOGITS_ALL, *FACTS),
+    wraps=(
+        upstream.making_sampler(_init_sampler),
+        upstream.completing(_complete),
+        upstream.generating(_generate),
+    ),
+)

@@ -1,0 +1,1 @@
+"""What the fixes know of llama-server: its flags, its routes and its dialects."""

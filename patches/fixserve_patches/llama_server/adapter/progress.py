@@ -1,0 +1,38 @@
+"""Tells from the server's slots whether its model is getting on."""
+
+import asyncio
+from typing import Any
+
+from fixserve.gateway.call import Headers
+from fixserve.gateway.child_client import ChildClient
+
+_PREFILL_COUNTER = "n_prompt_tokens_processed"
+_IN_ONE_BATCH = "in one batch"
+
+
+class SlotWatch:
+    """With `--no-slots`, in router mode and while a model is loaded, it cannot tell."""
+
+    def __init__(self) -> None:
+        self._asking: asyncio.Future[Any] | None = None
+        self._answers = 0
+
+    async def progress(self, link: ChildClient, headers: Headers) -> object:
+        # The question stays open from one look to the next, since a batch may outlast them.
+        self._asking = asking = self._asking or asyncio.ensure_future(link.look("/slots", headers))
+        await asyncio.wait([asking], timeout=link.settings.stall_seconds / 16)
+        if not asking.done():
+            props = await link.look("/props", headers) or {}
+            is_awake = props.get("endpoint_slots") and not props.get("is_sleeping")
+            return (self._answers, _IN_ONE_BATCH) if is_awake else None
+        self._asking, self._answers = None, self._answers + 1
+        slots = asking.result() if isinstance(asking.result(), list) else []
+        busy = [slot for slot in slots if slot.get("is_processing")]
+        # Builds without the counter answer only between two batches. Later ones answer during one.
+        return [_counters(slot) for slot in busy if _PREFILL_COUNTER in slot] or None
+
+
+def _counters(slot: dict[str, Any]) -> list[object]:
+    return [
+        slot.get(name) for name in ("id_task", "n_prompt_tokens", _PREFILL_COUNTER, "next_token")
+    ]

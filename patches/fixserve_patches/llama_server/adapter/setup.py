@@ -1,0 +1,134 @@
+"""What the fixes need to know of a running llama-server, from the server and its flags."""
+
+import asyncio
+import re
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from fixserve.gateway.call import Call
+from fixserve.gateway.child import Child
+from fixserve.gateway.child_client import ChildClient
+from fixserve_patches.llama_server.adapter.flags import Flags
+
+_RANDOM_SEED = 2**32 - 1
+_OWN_SLOTS = 4
+_USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
+# GGUF keys of a state that cannot be rolled back. They come before the vocabulary.
+_CANNOT_ROLL_BACK = re.compile(rb"\.(ssm\.|shortconv\.|wkv\.|kda\.)|(\.attention\.sliding_window)")
+# These architectures have such a state, and need no key for it.
+_ARCHITECTURE = re.compile(rb"general\.architecture.{12}([a-z0-9_-]+)", re.DOTALL)
+_ALWAYS_RECURRENT = (b"minimax-01", b"deepseek4")
+_ALWAYS_SLIDING = (b"llama4", b"gemma2", b"exaone-moe")
+_HEADER_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`context` is what one slot may hold, and `pool` what all share. 0 is unknown or unshared."""
+
+    context: int
+    pool: int
+    slots: int
+    draft: int
+    token_limit: int | None
+    random_seed: bool
+    has_grammar: bool
+    checkpoints: int
+    micro_batch: int
+    shifts_context: bool
+    media_marker: str
+    recurrent: bool = False
+
+
+_known: WeakKeyDictionary[Child, Setup] = WeakKeyDictionary()
+
+
+async def setup_of(link: ChildClient, call: Call) -> Setup:
+    """Asked again after a restart, which may fit the context to the memory anew."""
+    child = await link.supervisor.ready()
+    while child not in _known:
+        props = await link.look("/props", call.headers)
+        if child.ended.done():
+            child = await link.supervisor.ready()
+            continue
+        setup = await asyncio.to_thread(_read, flags_of(link), props or {})
+        if not setup.draft and props and await _has_a_draft(link, call):
+            setup = replace(setup, draft=_USUAL_DRAFT)
+        if props is None:  # declined for this caller only, perhaps
+            return setup
+        _known[child] = setup
+    return _known[child]
+
+
+def flags_of(link: ChildClient) -> Flags:
+    own = getattr(link.backend, "flags", None)
+    return own or Flags(link.backend.arguments, link.backend.variables)
+
+
+async def _has_a_draft(link: ChildClient, call: Call) -> bool:
+    """As with a draft that came with a download. Nothing has run yet, so the answer is prompt."""
+    slots = await link.look("/slots", call.headers)
+    return isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
+
+
+def _read(flags: Flags, props: dict[str, object]) -> Setup:
+    defaults = props.get("default_generation_settings")
+    defaults = defaults if isinstance(defaults, dict) else {}
+    context, slots = int(defaults.get("n_ctx") or 0), int(str(props.get("total_slots", 1)))
+    unified = flags.switch("-kvu --kv-unified KV_UNIFIED", "-no-kvu --no-kv-unified")
+    # The server turns it on whenever it chooses the number of slots itself.
+    shared = unified or (flags.number("-np --parallel N_PARALLEL", -1) < 0 and slots == _OWN_SLOTS)
+    per_slot = flags.number("--kv-unified-per-slot KV_UNIFIED_PER_SLOT", 0)
+    pool = max(context, flags.number("-c --ctx-size CTX_SIZE", 0) or slots * per_slot)
+    limit = flags.number("-n --predict --n-predict N_PREDICT", -1)
+    checkpoints = flags.number("-ctxcp --ctx-checkpoints --swa-checkpoints CTX_CHECKPOINTS", 32)
+    caches = flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is not False
+    recurrent, sliding = _kinds_of_state(str(props.get("model_path", "")))
+    needs_them = caches and (recurrent or (sliding and not flags.switch("--swa-full SWA_FULL")))
+    return Setup(
+        context=context,
+        pool=pool if shared and context and slots > 1 else 0,
+        slots=slots,
+        draft=_draft_length(flags),
+        token_limit=limit if limit >= 0 else None,
+        random_seed=(defaults.get("params") or {}).get("seed", _RANDOM_SEED) == _RANDOM_SEED,
+        has_grammar=flags.matches("--grammar(-file)?|-jf?|--json-schema(-file)?"),
+        checkpoints=checkpoints if needs_them else 0,
+        micro_batch=flags.number("-ub --ubatch-size UBATCH", 512),
+        shifts_context=bool(flags.switch("--context-shift CONTEXT_SHIFT", "--no-context-shift")),
+        media_marker=str(props.get("media_marker", "<__media__>")),
+        recurrent=recurrent,
+    )
+
+
+def _draft_length(flags: Flags) -> int:
+    kinds = {kind for row in flags.values("--spec-type SPEC_TYPE") for kind in row.split(",")}
+    model = flags.value(
+        "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
+        "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"
+    )
+    if kinds <= {"none"} and not model and not flags.matches("--fim-.*-spec"):
+        return 0
+    length = flags.number(
+        "--spec-draft-n-max --draft --draft-n --draft-max SPEC_DRAFT_N_MAX DRAFT_MAX", _USUAL_DRAFT
+    )
+    if any("ngram" in kind for kind in kinds):
+        return max(length, flags.number("--spec-ngram-mod-n-max", _NGRAM_DRAFT))
+    return length
+
+
+def _kinds_of_state(model_path: str) -> tuple[bool, bool]:
+    """Whether the model has recurrent layers, and whether it has a sliding window."""
+    try:
+        with open(model_path, "rb") as model:
+            header = model.read(2**16)
+            if b"tokenizer.ggml.tokens" not in header:
+                header += model.read(_HEADER_BYTES)
+    except OSError:
+        return False, False
+    found = _CANNOT_ROLL_BACK.findall(header.partition(b"tokenizer.ggml.tokens")[0])
+    name = named[1] if (named := _ARCHITECTURE.search(header)) else b""
+    return (
+        any(recurrent for recurrent, _ in found) or name.startswith(_ALWAYS_RECURRENT),
+        any(sliding for _, sliding in found) or name.startswith(_ALWAYS_SLIDING),
+    )

@@ -1,0 +1,130 @@
+"""No request starts from a state that was computed with other LoRA adapters.
+
+Builds up to 9222 compare a request's adapters with its slot's only if it names some, and keep no
+record of them in the cache that they hold in memory beside the slots.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from fixserve import record
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.call import Call, Relay, Sink
+from fixserve.gateway.child import Child
+from fixserve.gateway.child_client import ChildClient
+from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Reader, prompt_of
+from fixserve_patches.llama_server.adapter.setup import flags_of, setup_of
+
+# The scale of each adapter that is on, by its id.
+Scales = frozenset[tuple[int, float]]
+
+_REMEMBERED_TOKENS = 2**23
+# A prompt that is sent turn by turn may be stored when it is only this long.
+_SHORTEST_PART = 64
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """`tokens` are those that the prompt is known to begin with."""
+
+    scales: Scales
+    tokens: bytes
+    exact: bool
+
+    def shared_with(self, other: "_Sent") -> float:
+        shared = common_length(self.tokens, other.tokens)
+        may_go_on = any(shared == length(sent.tokens) and not sent.exact for sent in (self, other))
+        return float("inf") if may_go_on else shared
+
+
+class _History:
+    """The prompts that one child may still hold."""
+
+    def __init__(self) -> None:
+        self._sent: deque[_Sent] = deque()
+        self._tokens = 0
+        self.running = 0
+        # The last request, if nothing ran beside it. Its state is still in its slot.
+        self.in_slot: _Sent | None = None
+
+    def add(self, sent: _Sent) -> None:
+        self._sent.append(sent)
+        self._tokens += length(sent.tokens) + _SHORTEST_PART
+        while self._tokens > _REMEMBERED_TOKENS:
+            self._tokens -= length(self._sent.popleft().tokens) + _SHORTEST_PART
+
+    def is_mixed(self, scales: Scales) -> bool:
+        return any(other.scales != scales for other in self._sent)
+
+    def may_load_another(self, sent: _Sent, in_parts: bool) -> bool:
+        """The server loads a stored prompt if it can keep a quarter, and its slot has less."""
+        others = ((o, sent.shared_with(o)) for o in self._sent if o.scales != sent.scales)
+        risks = [
+            shared
+            for other, shared in others
+            if 4 * shared >= (_SHORTEST_PART if in_parts else length(other.tokens))
+        ]
+        if not risks:
+            return False
+        if self.running or self.in_slot is None or self.in_slot.scales != sent.scales:
+            return True
+        own = common_length(self.in_slot.tokens, sent.tokens)
+        return own < max(risks) or 2 * own < length(sent.tokens)
+
+
+def _scales(adapters: Any) -> Scales | None:
+    try:
+        by_id = {int(each.get("id", -1)): float(each.get("scale", 0)) for each in adapters}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return None  # the server will say what is wrong
+    return frozenset(item for item in by_id.items() if item[1])
+
+
+class AdapterCache(Layer):
+    per_attempt = True
+
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        flags = flags_of(link)
+        self._has_adapters = flags.matches("--lora(-scaled)?")
+        self._stores_prompts = flags.number("-cram --cache-ram CACHE_RAM", -1) != 0
+        self._histories: WeakKeyDictionary[Child, _History] = WeakKeyDictionary()
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        if not self._has_adapters or call.route not in DIALECTS:
+            await onward(call, sink)
+            return
+        history = self._histories.setdefault(await self.link.supervisor.ready(), _History())
+        is_direct = DIALECTS[call.route].passes_on_fields
+        named = call.body.get("lora") if is_direct else None
+        adapters = named or await self.link.look("/lora-adapters", call.headers)
+        if (scales := _scales(adapters)) is None:
+            await onward(call, sink)
+            return
+        prompt, setup = await prompt_of(self.link, call), await setup_of(self.link, call)
+        sent = _Sent(scales, pack(prompt.tokens), prompt.exact)
+        fields: dict[str, Any] = {}
+        if history.is_mixed(scales):
+            fields["lora"] = [{"id": a.get("id"), "scale": a.get("scale")} for a in adapters]
+            if self._stores_prompts and history.may_load_another(sent, setup.checkpoints > 0):
+                record(self.fix_id, "repaired", "read a prompt anew, as another adapter read it")
+                fields["cache_prompt"] = False
+        history.add(sent)
+        history.in_slot = None if history.running else sent
+        history.running += 1
+        try:
+            if is_direct:
+                call = call.with_body({**call.body, **fields}) if fields else call
+            elif fields and len(prompt.tokens) > 1:  # this leaves the right state in a slot
+                start = {"prompt": prompt.tokens[:-1], **ONLY_READ, **fields}
+                await Reader(self.link, call).ask("/completion", start)
+            await onward(call, sink)
+        except BaseException:
+            history.in_slot = None
+            raise
+        finally:
+            history.running -= 1

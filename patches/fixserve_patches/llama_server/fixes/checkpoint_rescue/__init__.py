@@ -1,0 +1,205 @@
+"""Has the server read a new prompt turn by turn. It keeps a checkpoint near each end."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
+
+from fixserve import Chunk, record
+from fixserve.events import set_note
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.call import Call, Head, Relay, Sink
+from fixserve.gateway.child import Child
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.offload import off_loop
+from fixserve_patches.features.checkpoints.tokens import pack, prefix
+from fixserve_patches.features.checkpoints.turns import Message, Turns
+from fixserve_patches.llama_server.adapter.continuation import choices_of
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Reader, prompt_of
+from fixserve_patches.llama_server.adapter.setup import Setup, setup_of
+from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING, Planner
+
+T = TypeVar("T")
+
+# What decides the state, or the slot that holds it.
+_ALSO_FOR_A_PREFIX = ("id_slot", "lora")
+_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
+_ANSWER_SECONDS = 600
+_MAX_MISSES = 2
+# The policy's thread inherits the reader of the request that it works for.
+_reader: ContextVar[Reader] = ContextVar("reader")
+
+
+class _TrueCounts(Sink):
+    """Corrects a reply's counts, and keeps what it told of `generated` and `cached` tokens."""
+
+    def __init__(self, onward: Sink, call: Call) -> None:
+        super().__init__(onward)
+        self._call = call
+        self.primed = 0
+        self.generated: int | None = None
+        self.cached: int | None = None
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        chunk = self._call.chunk(data)
+        await self.onward.whole(head, await off_loop(chunk.is_large, self._correct, chunk))
+
+    async def event(self, data: bytes) -> None:
+        await self.onward.event(self._correct(self._call.chunk(data)))
+
+    def _correct(self, chunk: Chunk) -> Chunk:
+        """Primed tokens were in the cache only because they had been computed for this request."""
+        if (usage := chunk.usage) is None:
+            return chunk
+        self.generated = self.generated if usage.generated is None else usage.generated
+        if self.primed and self.cached is None:
+            self.cached = usage.cached
+        if not (primed := min(self.primed, usage.cached or 0)):
+            return chunk
+        return chunk.edited(lambda reply: chunk.dialect.shifted(reply, cached=-primed))
+
+
+class CheckpointRescue(Layer):
+    per_attempt = True
+    # Later builds thin a full list of checkpoints out to one in 8192 tokens.
+    variables: ClassVar[Mapping[str, str]] = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "64"}
+
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        self._planners: WeakKeyDictionary[Child, Planner] = WeakKeyDictionary()
+        self._learnt: tuple[Turns, int] | None = None
+        self._aborts_on_full_hit = False
+        self._misses: Counter[str] = Counter()
+        self._loop = asyncio.get_running_loop()
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        if call.route not in DIALECTS or (setup := await setup_of(self.link, call)).checkpoints < 1:
+            await onward(call, sink)
+            return
+        self._aborts_on_full_hit = setup.recurrent and is_numbered(self.link.backend.version)
+        # A run without the cache matters only for the fully cached prompt that it may leave.
+        if call.body.get("cache_prompt") is not False or self._aborts_on_full_hit:
+            prompt = await prompt_of(self.link, call)
+            if prompt.tokens and prompt.size < setup.context:
+                await self._rescue(call, prompt.tokens, setup, _TrueCounts(sink, call), onward)
+                return
+        await onward(call, sink)
+
+    async def _rescue(
+        self, call: Call, tokens: list[int], setup: Setup, counts: _TrueCounts, onward: Relay
+    ) -> None:
+        child, choices = await self.link.supervisor.ready(), choices_of(call.body)
+        new = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
+        planner = self._planners.setdefault(child, new)
+        packed, fully_cached, sent = pack(tokens), planner.fully_cached, list[bytes]()
+        is_alone = not child.working_on
+        is_brief = call.request.limit in (0, 1)
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(fully_cached.lock(packed))
+            if call.body.get("cache_prompt") is not False:
+                if self._must_start_over(tokens, packed, fully_cached, child):
+                    record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
+                    call = call.with_field("cache_prompt", False)
+                elif self._misses[call.route] < _MAX_MISSES:
+                    counts.primed = await self._prime(call, tokens, packed, planner, sent)
+            if not is_brief:
+                await turn.aclose()
+            try:
+                await onward(call, counts)
+            finally:
+                if is_brief or (counts.generated or 0) < 2 or choices > 1:
+                    is_certain = counts.generated is not None and (is_brief or choices == 1)
+                    fully_cached.add(packed, choices if is_certain else 0)
+                if counts.generated is not None:  # a refused request leaves its prefixes
+                    fully_cached.forget(sent)
+        if is_alone and not child.working_on and DIALECTS[call.route].counted_at:
+            self._check_conversion(call.route, counts)
+
+    def _check_conversion(self, route: str, counts: _TrueCounts) -> None:
+        """For these routes the server tells only how many tokens it reads, and not which."""
+        if counts.cached is None:
+            return
+        has_missed = 2 * counts.cached < counts.primed - 2 * SPACING
+        self._misses[route] = self._misses[route] + 1 if has_missed else 0
+        if self._misses[route] >= _MAX_MISSES:
+            set_note(self.fix_id, f"off for {route}, whose prompts the server renders otherwise")
+
+    def _must_start_over(
+        self, tokens: list[int], packed: bytes, fully_cached: FullyCachedPrompts, child: Child
+    ) -> bool:
+        if not (self._aborts_on_full_hit and packed in fully_cached):
+            return False
+        # A short prompt has no checkpoint, so the server would start over in any case.
+        busy = bool(child.working_on)
+        return len(tokens) <= SPACING or not fully_cached.can_take_back(packed, busy=busy)
+
+    async def _prime(
+        self, call: Call, tokens: list[int], packed: bytes, planner: Planner, sent: list[bytes]
+    ) -> int:
+        """Returns how many tokens that computed, and adds the prefixes to `sent`."""
+        reader, child = Reader(self.link, call), await self.link.supervisor.ready()
+        turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
+        plan = planner.plan(packed, *turns)
+        stops = list(plan.stops)
+        if self._aborts_on_full_hit and packed in planner.fully_cached and not stops:
+            stops.append(len(tokens) - 1)
+        options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
+        held, computed = list(plan.kept), 0
+        for wanted in stops:
+            stop = next(
+                (n for n in range(wanted, 0, -1) if prefix(packed, n) not in planner.fully_cached),
+                0,
+            )
+            if not stop:
+                break
+            part = {"prompt": tokens[:stop], **ONLY_READ, **options}
+            if child.working_on and self._aborts_on_full_hit:
+                # The next part may go to another slot, so this one must not stay fully cached.
+                part["n_predict"] = 2
+            else:
+                sent.append(prefix(packed, stop))
+                planner.fully_cached.add(sent[-1])
+            if not (timings := (await reader.ask("/completion", part)).get("timings")):
+                break
+            held = [at for at in held if at <= timings["cache_n"] + SPACING]
+            held += [stop] * (wanted in plan.stops)
+            computed += timings["prompt_n"]
+        planner.remember(packed, held)
+        if computed:
+            record(self.fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")
+        return computed
+
+    async def _read_turns(self, call: Call, prompt: bytes) -> tuple[list[int], int | None]:
+        """The turn boundaries, and the end of the system prompt."""
+        _reader.set(reader := Reader(self.link, call, blame=False))
+        if (learnt := self._learnt) is None:
+            child = await self.link.supervisor.ready()
+            turns = await asyncio.to_thread(Turns, self._render, self._tokenize)
+            # The policy tokenizes without the tokens that the model wants before a prompt.
+            learnt = (turns, len(await reader.tokenize("", whole=True)))
+            self._learnt = None if child.ended.done() else learnt
+        turns, lead = learnt
+        boundaries, dialect = turns.boundaries(prompt), DIALECTS[call.route]
+        if not dialect.is_chat:
+            return boundaries, None
+        chat = dialect.as_chat(call.body)
+        options = {name: chat[name] for name in _TEMPLATE_OPTIONS if name in chat}
+        rest = prompt[len(prefix(prompt, lead)) :]
+        end = await asyncio.to_thread(turns.system_end, rest, chat["messages"], options)
+        return boundaries, end and end + lead
+
+    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+        return self._wait_for(_reader.get().render({"messages": messages, **options})) or ""
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self._wait_for(_reader.get().tokenize(text, whole=False))
+
+    def _wait_for(self, question: Coroutine[Any, Any, T]) -> T:
+        """The shared policy asks without awaiting, so it runs in a thread."""
+        return asyncio.run_coroutine_threadsafe(question, self._loop).result(_ANSWER_SECONDS)

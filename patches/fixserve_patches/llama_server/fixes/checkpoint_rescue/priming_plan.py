@@ -1,0 +1,94 @@
+"""Chooses where to cut a prompt, from what llama-server is believed to hold."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fixserve_patches.features.checkpoints import tokens
+from fixserve_patches.features.checkpoints.plan import INTERVAL, NEAR, choose_stops
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
+
+# The server keeps no checkpoint within 64 tokens of the one before, or of the start.
+SPACING = 69
+_REMEMBERED_PROMPTS = 32
+_ROLE_TOKENS = 3
+
+
+@dataclass
+class _Known:
+    prompt: bytes
+    checkpoints: list[int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The server should go on from `start`. It holds `kept`, and is to stop at each of `stops`."""
+
+    start: int
+    kept: list[int]
+    stops: list[int]
+
+
+class Planner:
+    """`capacity` is how many checkpoints a slot holds. Past that, it drops the oldest."""
+
+    def __init__(self, capacity: int, micro_batch: int, recurrent: bool = True) -> None:
+        self._recurrent = recurrent
+        self.fully_cached = FullyCachedPrompts()
+        self._capacity = capacity
+        self._micro_batch = micro_batch
+        self._known: deque[_Known] = deque(maxlen=_REMEMBERED_PROMPTS)
+
+    def plan(self, prompt: bytes, boundaries: Sequence[int], system_end: int | None) -> Plan:
+        length = tokens.length(prompt)
+        shared, nearest = max(
+            ((tokens.common_length(prompt, known.prompt), known) for known in self._known),
+            key=lambda pair: pair[0],
+            default=(0, _Known(b"", [])),
+        )
+        kept = [at for at in nearest.checkpoints if at <= shared]
+        goes_on = shared > 0 and shared >= tokens.length(nearest.prompt) - NEAR
+        start = shared if goes_on else max(kept, default=0)
+        # After a prompt comes its reply, which the server holds too. A stop in it would undo it.
+        earliest = min((at for at in boundaries if at > start), default=length) if goes_on else 0
+        if not (goes_on or self._recurrent) and shared - start <= self._micro_batch:
+            # A window's checkpoint holds a micro-batch of spare rows: the next may reach here.
+            earliest = shared - NEAR
+        # A long stretch leaves a second checkpoint, one micro-batch before its end.
+        spare = min((length - start) // (self._micro_batch + SPACING), self._capacity // 2 - 1)
+        stops = choose_stops(
+            length,
+            start,
+            existing=[*kept, length - 1],
+            boundaries=_worth_a_checkpoint(prompt, boundaries),
+            system_end=system_end,
+            diverged_at=0 if goes_on else shared,
+            limit=self._capacity - spare - 2,
+        )
+        spaced = [max(kept, default=0)]
+        for stop in stops:
+            # The real request leaves a checkpoint at its own end.
+            on_a_turn = stop % INTERVAL or not boundaries or stop in boundaries
+            if stop >= max(spaced[-1] + SPACING, earliest) and stop < length - NEAR and on_a_turn:
+                spaced.append(stop)
+        return Plan(start, kept, spaced[1:])
+
+    def remember(self, prompt: bytes, checkpoints: Sequence[int]) -> None:
+        """`checkpoints` are those that the server held when it began on the rest of `prompt`."""
+        length = tokens.length(prompt)
+        last = [length] if length >= max(checkpoints, default=0) + SPACING else []
+        for known in [known for known in self._known if prompt.startswith(known.prompt)]:
+            self._known.remove(known)
+        self._known.appendleft(_Known(prompt, [*checkpoints, *last][-self._capacity :]))
+
+
+def _worth_a_checkpoint(prompt: bytes, boundaries: Sequence[int]) -> list[int]:
+    """Edits begin at a user's or a tool's turn, so an assistant's must not take their place."""
+
+    def role(at: int) -> bytes:
+        return tokens.prefix(prompt, at + _ROLE_TOKENS)[len(tokens.prefix(prompt, at)) :]
+
+    assistant = role(boundaries[-1]) if boundaries else b""
+    following = (*boundaries[1:], tokens.length(prompt) + SPACING)
+    pairs = zip(boundaries, following, strict=False)
+    return [at for at, after in pairs if role(at) != assistant or after - at >= SPACING]

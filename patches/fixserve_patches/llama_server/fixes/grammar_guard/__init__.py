@@ -1,0 +1,130 @@
+"""A grammar or a schema is obeyed or refused, never dropped. A tool's is relaxed if it must be."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fixserve import Chunk, record
+from fixserve.events import refusal
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.call import Call, Head, Relay, Sink
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.offload import off_loop
+from fixserve.protocol.dialect import Dialect
+from fixserve.protocol.paths import at, replaced
+from fixserve.protocol.request import PLAIN
+from fixserve_patches.features.grammar.bounds import (
+    MAX_GRAMMAR_LENGTH,
+    GrammarError,
+    expand_large_bounds,
+)
+from fixserve_patches.features.grammar.schemas import Rewriter
+from fixserve_patches.features.grammar.syntax import check_grammar
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.prompts import Reader
+from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.fixes.grammar_guard.checked_reply import CheckedReply, Relaxed
+from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import ToolSchemas
+
+_MAX_NAMED_TOKENS = 64
+_LARGE_LENGTH = 2000
+_DASH_OR_OTHER_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_DOES_NOT_COMPILE = re.compile("schema|grammar|generate parser", re.IGNORECASE)
+# These compile the tools too, though they generate nothing.
+_ONLY_RENDERS = re.compile(r"/(count|input)_tokens$")
+
+
+class _NoGrammarError(Exception):
+    def __init__(self, head: Head, data: bytes) -> None:
+        self.reply = head, data
+
+
+class _CompileWatch(Sink):
+    async def whole(self, head: Head, data: bytes) -> None:
+        error = Chunk.of(data, PLAIN).error if head.status in (400, 500) else None
+        if error and _DOES_NOT_COMPILE.search(error.message[:270]):
+            raise _NoGrammarError(head, data)
+        await self.onward.whole(head, data)
+
+
+class GrammarGuard(Layer):
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        self._tools = ToolSchemas(link)
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        route = _ONLY_RENDERS.sub("", call.route).replace("/apply-template", "/chat/completions")
+        if (dialect := DIALECTS.get(route)) is None:
+            await onward(call, sink)
+            return
+        relaxed: Relaxed = {}
+        if call.route in DIALECTS:
+            call, relaxed = await self._rewrite_constraints(call, dialect)
+        tools, first_error = await self._tools.of(call, dialect), None
+        while True:
+            if (body := tools.put_into(call.body)) is not call.body:
+                record(self.fix_id, "repaired", "relaxed a tool's schema")
+            attempt = call if body is call.body else call.with_body(body)
+            to_check = relaxed | tools.relaxed if call.route in DIALECTS else {}
+            checked = CheckedReply(sink, call, to_check, self.fix_id) if to_check else None
+            try:
+                await onward(attempt, _CompileWatch(checked or sink) if tools else checked or sink)
+                break
+            except _NoGrammarError as error:
+                first_error = first_error or error
+            if not await tools.relax_further(call):
+                await sink.whole(*first_error.reply)
+                return
+        if first_error:
+            tools.remember()
+        if checked:
+            await checked.finish()
+
+    async def _rewrite_constraints(self, call: Call, dialect: Dialect) -> tuple[Call, Relaxed]:
+        """The grammar and the schema of the reply itself."""
+        body: Mapping[str, Any] = call.body
+        relaxed: Relaxed = {}
+        for tool, path in dialect.schemas(body):
+            if tool is None and isinstance(schema := at(body, path), dict):
+                rewriter, is_large = Rewriter(exact=True), len(json.dumps(schema)) > _LARGE_LENGTH
+                if (rewritten := await off_loop(is_large, rewriter.rewrite, schema)) != schema:
+                    body = replaced(body, path, rewritten)
+                relaxed |= {None: rewritten} if rewriter.relaxed else {}
+        grammar = body.get("grammar")
+        if isinstance(grammar, str) and grammar and not grammar.startswith("%llguidance"):
+            rewritten = await self._rewrite_grammar(call, grammar)
+            body = body if rewritten == grammar else {**body, "grammar": rewritten}
+        if body is call.body:
+            return call, relaxed
+        record(self.fix_id, "repaired", "rewrote a grammar or a schema")
+        return call.with_body(body), relaxed
+
+    async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
+        if len(grammar) > MAX_GRAMMAR_LENGTH:
+            record(self.fix_id, "warned", "a grammar is too long to check, and goes on as it is")
+            return grammar
+        # Later builds refuse a bad grammar themselves.
+        rewrite = _checked if is_numbered(self.link.backend.version) else _expanded
+        try:
+            expanded, named = await off_loop(len(grammar) > _LARGE_LENGTH, rewrite, grammar)
+            if len(named) > _MAX_NAMED_TOKENS:
+                record(self.fix_id, "warned", "a grammar names too many tokens to check them all")
+            for name in sorted(named)[:_MAX_NAMED_TOKENS]:
+                if len(await Reader(self.link, call, blame=False).tokenize(name, whole=False)) > 1:
+                    raise GrammarError(f"{name[:40]} is not one token of this model; quote it")
+        except GrammarError as error:
+            message = f"The grammar cannot be used: {error}."
+            raise refusal(self.fix_id, "grammar", message, code="invalid_grammar") from None
+        return expanded
+
+
+def _expanded(grammar: str) -> tuple[str, set[str]]:
+    return expand_large_bounds(grammar), set()
+
+
+def _checked(grammar: str) -> tuple[str, set[str]]:
+    """Also the tokens that it names."""
+    # Only later builds know this escape.
+    grammar = _DASH_OR_OTHER_ESCAPE.sub(lambda e: r"\x2D" if e[1] == "-" else e[0], grammar)
+    return expand_large_bounds(grammar), check_grammar(grammar)

@@ -1,0 +1,76 @@
+"""Holds back the end of a reply until it has been checked for the keywords that were relaxed."""
+
+from collections import defaultdict
+from typing import Any
+
+from fixserve import ApiError, record
+from fixserve.gateway.call import Call, Head, Sink
+from fixserve.gateway.offload import off_loop
+from fixserve.protocol.events import Event, Finish, Text, ToolCall
+from fixserve_patches.features.grammar.validation import UncheckedError, violation
+
+# The schemas after relaxing: the reply's own under None, and those of tools under their names.
+Relaxed = dict[str | None, Any]
+
+
+class CheckedReply(Sink):
+    def __init__(self, onward: Sink, call: Call, relaxed: Relaxed, fix_id: str) -> None:
+        super().__init__(onward)
+        self._call = call
+        self._relaxed = relaxed
+        self._fix_id = fix_id
+        self._parts: list[Event] = []
+        self._ending: list[bytes] = []
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        if head.status == 200:
+            chunk = self._call.chunk(data)
+            self._parts = await off_loop(chunk.is_large, lambda: chunk.content)
+            await self._check()
+        await self.onward.whole(head, data)
+
+    async def event(self, data: bytes) -> None:
+        parts = self._call.chunk(data).content
+        self._parts += parts
+        if self._ending or Finish in map(type, parts):
+            self._ending.append(data)
+        else:
+            await self.onward.event(data)
+
+    async def finish(self) -> None:
+        if self._ending:
+            await self._check()
+        for event in self._ending:
+            await self.onward.event(event)
+
+    async def _check(self) -> None:
+        texts: dict[int, str] = defaultdict(str)
+        calls: dict[tuple[int, int], tuple[str, str]] = {}
+        for part in self._parts:
+            if isinstance(part, Text):
+                texts[part.choice] += part.text
+            elif isinstance(part, ToolCall) and part.index is not None:
+                name, arguments = calls.get((part.choice, part.index), ("", ""))
+                calls[part.choice, part.index] = (name + part.name, arguments + part.arguments)
+        replies: list[tuple[str | None, str]] = [*calls.values()]
+        replies = replies or [(None, text) for text in texts.values()]
+        if calls and any(isinstance(p, Finish) and p.reason == "length" for p in self._parts):
+            replies.pop()  # the server may have closed the last one's JSON itself
+        for tool, text in replies:
+            if tool in self._relaxed and text:
+                await self._check_one(tool, text)
+
+    async def _check_one(self, tool: str | None, text: str) -> None:
+        try:
+            problem = await violation(self._relaxed[tool], text)
+        except UncheckedError as why:
+            record(self._fix_id, "warned", f"let a reply pass unchecked, since {why}")
+            return
+        if problem:
+            record(self._fix_id, "refused", "a reply that breaks its schema")
+            message = (
+                f"The reply does not match its schema: {problem}. The server could not "
+                "enforce all of it. Send the request again, or simplify the schema."
+            )
+            param = "response_format" if tool is None else "tools"
+            raise ApiError(message, status=422, param=param, code="schema_violation")

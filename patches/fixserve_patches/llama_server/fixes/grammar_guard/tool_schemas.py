@@ -1,0 +1,124 @@
+"""Gives the server each tool's schema in the strictest form that it can compile.
+
+The model reads the schemas too, so one that the server takes as it is stays as it is.
+"""
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fixserve.gateway.call import Call
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.offload import off_loop
+from fixserve.protocol.dialect import Dialect
+from fixserve.protocol.paths import Path, at, replaced
+from fixserve_patches.features.grammar.loosening import loosened, names_only
+from fixserve_patches.features.grammar.schemas import Rewriter
+from fixserve_patches.llama_server.adapter.prompts import Reader
+from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.fixes.grammar_guard.checked_reply import Relaxed
+
+_REMEMBERED = 32
+_LARGE_LENGTH = 2000
+_MAX_ASKED = 256
+
+
+@dataclass(frozen=True)
+class _Form:
+    """`checked` is the schema that a call is checked by, if any keyword of it is relaxed."""
+
+    sent: Any
+    checked: Any = None
+
+
+@dataclass
+class _Tool:
+    """`forms` are those that are left to try, the strictest first."""
+
+    name: str
+    path: Path
+    original: Any
+    forms: list[_Form]
+
+
+def _forms(schema: Any, drops_grammars: bool) -> list[_Form]:
+    rewriter = Rewriter(exact=False)
+    rewritten = rewriter.rewrite(schema)
+    checked, loose = rewritten if rewriter.relaxed else None, loosened(rewritten)
+    # One build drops the whole grammar in silence over what another only leaves unenforced.
+    forms = [_Form(schema, checked)] * (not drops_grammars)
+    for form in (_Form(rewritten, checked), _Form(loose, loose), _Form(names_only(schema), loose)):
+        forms += [form] * (not forms or form.sent != forms[-1].sent)
+    return forms
+
+
+class Tools:
+    """Those of one request. False if there are none."""
+
+    def __init__(self, link: ChildClient, remembered: list[_Tool]) -> None:
+        self._link = link
+        self._remembered = remembered
+        self._tools = [replace(tool) for tool in remembered]
+
+    def __bool__(self) -> bool:
+        return bool(self._tools)
+
+    @property
+    def relaxed(self) -> Relaxed:
+        forms = ((tool.name, tool.forms[0]) for tool in self._tools)
+        return {name: form.checked for name, form in forms if form.checked is not None}
+
+    def put_into(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        for tool in self._tools:
+            if tool.forms[0].sent != tool.original:
+                body = replaced(body, tool.path, tool.forms[0].sent)
+        return body
+
+    async def relax_further(self, call: Call) -> bool:
+        """After the server failed to compile them. False if the tools are not to blame."""
+        open_ = [tool for tool in self._tools if len(tool.forms) > 1]
+        reader = Reader(self._link, call, blame=False)
+        guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
+        for tool in guilty or open_:
+            tool.forms = tool.forms[1:]
+        return bool(open_)
+
+    def remember(self) -> None:
+        """The server took these forms, so later requests start with them."""
+        self._remembered[:] = self._tools
+
+
+async def _converts(reader: Reader, tool: _Tool) -> bool:
+    function = {"name": tool.name, "description": "", "parameters": tool.forms[0].sent}
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    return bool(
+        await reader.render({**chat, "tools": [{"type": "function", "function": function}]})
+    )
+
+
+class ToolSchemas:
+    """Remembers the forms, since an agent sends the same tools on every turn."""
+
+    def __init__(self, link: ChildClient) -> None:
+        self._link = link
+        self._known: OrderedDict[bytes, list[_Tool]] = OrderedDict()
+
+    async def of(self, call: Call, dialect: Dialect) -> Tools:
+        places = ((name, path) for name, path in dialect.schemas(call.body) if name is not None)
+        found = [(name, path, at(call.body, path)) for name, path in places]
+        if not (found := [entry for entry in found if entry[2] is not None]):
+            return Tools(self._link, [])
+        text, drops = json.dumps(found), is_numbered(self._link.backend.version)
+        if (key := hashlib.sha256(text.encode()).digest()) not in self._known:
+            self._known[key] = await off_loop(
+                len(text) > _LARGE_LENGTH,
+                lambda: [_Tool(*entry, _forms(entry[2], drops)) for entry in found],
+            )
+        self._known.move_to_end(key)
+        tools = self._known[key]
+        while len(self._known) > _REMEMBERED:
+            self._known.popitem(last=False)
+        return Tools(self._link, tools)

@@ -1,0 +1,56 @@
+"""Spellings that llama-server would ignore work, and values that would abort it are bounded."""
+
+from typing import Any
+
+from fixserve import Request, ServerFacts
+from fixserve.protocol.openai import Chat
+from fixserve_patches.features.checks.fields import Fields, is_number, refuse
+from fixserve_patches.features.checks.penalties import repetition_penalty
+from fixserve_patches.features.checks.tolerance import tolerant
+
+_WITH_SAMPLING = ("/completion", "/completions", "/infill", "/responses")
+# The server allocates a window before it looks at the context: 8 GB for the largest.
+_WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
+_LARGEST_WINDOW = 2**24
+_MAKE_A_GRAMMAR = ("grammar", "json_schema", "response_format", "tools", "text")
+
+
+def _use_own_names(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
+    if not request.path.endswith(_WITH_SAMPLING):
+        return None
+    fields, body = Fields(request.body), dict(request.body)
+    if fields.get("repetition_penalty") is not None:
+        body["repeat_penalty"] = repetition_penalty(fields) or 1.0
+    window = fields.integer("repetition_context_size", 0, minus_one="the whole context")
+    if (window := facts.penalty_window if window is None else window) is not None:
+        tokens = facts.context_size if window < 0 else window
+        if body.get("repeat_last_n") is None and tokens is not None:
+            body["repeat_last_n"] = tokens
+    if isinstance(body.get("stop"), str) and not isinstance(request.dialect, Chat):
+        body["stop"] = [body["stop"]] if body["stop"] else []
+    return body
+
+
+accept_spellings = tolerant(
+    _use_own_names,
+    unread=("repetition_penalty", "repetition_context_size"),
+    its_own=("repeat_penalty",),
+)
+
+
+def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
+    """The server ignores values that are no numbers."""
+    numbers = {name: value for name, value in request.body.items() if is_number(value)}
+    changes: dict[str, Any] = {}
+    # With these a token that the grammar bars can win, and the server then throws.
+    for name in ("repeat_penalty", "typical_p"):
+        if numbers.get(name, 0) < 0 and any(map(request.body.get, _MAKE_A_GRAMMAR)):
+            refuse(name, "0 or more", numbers[name])
+    if numbers.get("repeat_penalty") == 0:  # off, as for mlx-lm
+        changes["repeat_penalty"] = 1.0
+    if not 0 <= (version := numbers.get("mirostat", 0)) <= 2:  # as builds after 9222 do it
+        changes["mirostat"] = 0 if version < 0 else 2
+    for name in _WINDOWS:
+        if numbers.get(name, 0) > _LARGEST_WINDOW:
+            changes[name] = facts.context_size or _LARGEST_WINDOW
+    return {**request.body, **changes} if changes else None

@@ -1,0 +1,89 @@
+"""Splits a prompt cache into what can be trimmed and what cannot, and joins it again."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fixserve_patches.features.checkpoints.store import Saved
+from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
+from fixserve_patches.features.mlx.adapter.core import Cache, mx
+from fixserve_patches.features.mlx.cache_arrays import arrays_in, unpin
+from fixserve_patches.mlx_lm.adapter.cache_rows import plain_row
+from fixserve_patches.mlx_lm.adapter.upstream import caches
+
+
+def always_trims(layer: Any) -> bool:
+    return type(layer) in (caches.KVCache, caches.QuantizedKVCache, caches.BatchKVCache)
+
+
+def needs_checkpoints(cache: Cache) -> bool:
+    return not all(map(always_trims, layers_of(cache)))
+
+
+def can_be_read_in_parts(cache: Cache) -> bool:
+    """Before 0.32 a chunked cache drops rows that it needs, and where depends on the steps."""
+    if not any(type(layer) is caches.ChunkedKVCache for layer in layers_of(cache)):
+        return True
+    trial, row = caches.ChunkedKVCache(2), mx.zeros((1, 1, 1, 1))
+    trial.update_and_fetch(row, row)
+    trial.maybe_trim_front()
+    return not trial.start_position
+
+
+def save_checkpoint(cache: Cache, row: int | None = None) -> Saved:
+    """Copy the layers that cannot be trimmed, from a cache or from one `row` of a batch's."""
+    layers = [layer for layer in layers_of(cache) if not always_trims(layer)]
+    return _saved(cache, (_compact(_own_copy(layer, row)) for layer in layers))
+
+
+def save_body(cache: Cache, row: int | None = None) -> Saved:
+    layers = filter(always_trims, layers_of(cache))
+    return _saved(cache, (_own_copy(layer, row) for layer in layers))
+
+
+def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cache:
+    """A cache shaped like `blank` that has read exactly `position` tokens."""
+    parts = {True: iter(body.state), False: iter(checkpoint.state)}
+
+    def fill(layer: Any) -> Any:
+        filled = copy.deepcopy(next(parts[always_trims(layer)]))
+        if always_trims(layer) and filled.keys is not None:
+            if filled.offset < position:
+                raise ValueError("the body is shorter than the checkpoint")
+            filled.trim(filled.offset - position)
+        return filled
+
+    return _map_layers(fill, blank)
+
+
+def _map_layers(change: Callable[[Any], Any], cache: Iterable[Any]) -> Cache:
+    return [
+        caches.CacheList(*_map_layers(change, layer.caches))
+        if isinstance(layer, caches.CacheList)
+        else change(layer)
+        for layer in cache
+    ]
+
+
+def _own_copy(layer: Any, row: int | None) -> Any:
+    # Copying an array shares its memory until one side is written to.
+    own = copy.deepcopy(layer) if row is None else layer.extract(row)
+    vars(own).pop("_fixserve_history", None)
+    return own
+
+
+def _compact(layer: Any) -> Any:
+    """A slice would keep the whole prefill buffer alive, unseen by the budget."""
+    if type(layer) is caches.RotatingKVCache and layer.keys is not None and not layer.keep:
+        layer = plain_row(layer)
+    unpin(layer)
+    return layer
+
+
+def _saved(cache: Cache, layers: Iterable[Any]) -> Saved:
+    state = list(layers)
+    arrays = arrays_in(state)
+    mx.eval(arrays)
+    # Rows that were read before the cache was quantised cannot be had back from it.
+    is_quantised = any(isinstance(layer, caches.QuantizedKVCache) for layer in layers_of(cache))
+    return Saved(state, sum(array.nbytes for array in arrays), is_quantised)

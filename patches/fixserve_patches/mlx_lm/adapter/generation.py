@@ -1,0 +1,79 @@
+"""The stages of generating, for one sequence and in a batch."""
+
+from collections.abc import Callable, Iterator
+
+from fixserve.seam import Step, WrapStage
+from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.features.upstream import Wrapped
+from fixserve_patches.mlx_lm.adapter.types import Batch, BatchGenerator
+from fixserve_patches.mlx_lm.adapter.upstream import CACHE, GENERATE, ONE_STAGE, STAGED
+
+_ALONE = "prompt model sampler logits_processors prompt_cache"
+_WITH_DRAFT = "prompt model draft_model num_draft_tokens sampler logits_processors prompt_cache"
+_ORDER_ALONE = (
+    "token-int32 kv-bits-layers checkpoint-rescue cache-merge-guard token-buffer-seed "
+    "draft-cache-split draft-rollback settle-caches"
+)
+GENERATOR = GENERATE / "BatchGenerator"
+PROMPT_BATCH = (GENERATE / "PromptProcessingBatch").on(STAGED)
+REPLY_BATCH = (GENERATE / "GenerationBatch").on(STAGED)
+
+streaming = WrapStage(
+    GENERATE.seam("stream_generate", "model tokenizer prompt"), order="token-int32 graceful-decode"
+)
+generating = WrapStage(GENERATE.seam("generate_step", _ALONE), order=_ORDER_ALONE)
+speculating = WrapStage(GENERATE.seam("speculative_generate_step", _WITH_DRAFT), order=_ORDER_ALONE)
+trimming = WrapStage(
+    CACHE.seam("trim_prompt_cache", "cache num_tokens"), order="draft-rollback safe-trim"
+)
+
+making_generator = WrapStage(
+    GENERATOR.seam("__init__", "sampler"), order="token-int32 graceful-decode"
+)
+advancing = WrapStage(GENERATOR.seam("next"))
+stepping = WrapStage(
+    GENERATOR.seam("_next"), order="token-int32 unpadded-prefill checkpoint-rescue settle-caches"
+)
+admitting = WrapStage(GENERATOR.on(STAGED).seam("_make_batch"))
+decoding = WrapStage(REPLY_BATCH.seam("_step"), order="token-int32 settle-caches")
+one_stage_prefill = WrapStage(
+    GENERATOR.on(ONE_STAGE).seam("_process_prompts", "prompts"),
+    order="unpadded-prefill prefill-alone",
+)
+one_stage_decoding = WrapStage(
+    GENERATOR.on(ONE_STAGE).seam("_step", "input_tokens"), order="token-int32 prefill-alone"
+)
+_BATCHES = ((GENERATE / "Batch").on(ONE_STAGE), PROMPT_BATCH, REPLY_BATCH)
+extracting_row = WrapStage(
+    *(batch.seam("extract_cache") for batch in _BATCHES), order="token-buffer-seed settle-caches"
+)
+extracting_states = WrapStage(
+    CACHE.seam("ArraysCache.extract", "idx"), order="cache-merge-guard settle-caches"
+)
+
+PROMPTS = GENERATOR.on(STAGED).seams("_prompt_batch _unprocessed_sequences _currently_processing")
+SAMPLED = REPLY_BATCH.seams("_next_tokens _next_logprobs")
+
+
+def alone(wrapper: Wrapped[object]) -> tuple[Step, Step]:
+    """A step of both token generators that serve one sequence. They take the prompt first."""
+    return generating(wrapper), speculating(wrapper)
+
+
+def prompt_batch(generator: BatchGenerator) -> Batch:
+    return generator._prompt_batch
+
+
+def has_prompts(generator: BatchGenerator) -> bool:
+    return bool(generator._currently_processing or generator._unprocessed_sequences)
+
+
+def unread_segments(generator: BatchGenerator) -> Iterator[list[list[int]]]:
+    """Of each prompt that is being read."""
+    return (row[0] for row in generator._currently_processing)
+
+
+def replace_sampled(batch: Batch, replace: Callable[[Array, int], Array]) -> Array:
+    """`replace` gets the ids that the next step will read, and the size of the vocabulary."""
+    batch._next_tokens = replace(batch._next_tokens, batch._next_logprobs[0].shape[-1])
+    return batch._next_tokens

@@ -1,0 +1,123 @@
+"""Connects mlx-lm's server to the pipeline of hooks."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fixserve import ApiError, Exchange, ServerFacts
+from fixserve.events import count_prompt_tokens
+from fixserve.host.activation import pipeline_of, status
+from fixserve.host.seams import are_present
+from fixserve.serving.http_server import HttpServerAdapter
+from fixserve.serving.pipeline import current_exchange
+from fixserve_patches.features.mlx.adapter.core import Model, mx
+from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve_patches.mlx_lm.adapter import server, store
+from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider
+from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache
+
+_MAX_KNOWN_MODELS = 64
+_known_facts: dict[str, ServerFacts] = {}
+
+
+class _StaleFactsError(ApiError):
+    """The hooks ran before the model was loaded, and have to run again with its facts."""
+
+    def __init__(self, facts: ServerFacts) -> None:
+        super().__init__("The model changed under this request. Send it again.", status=503)
+        self.facts = facts
+
+
+class _Escape(BaseException):
+    """Carries an error past the handler, which turns every Exception into a 404."""
+
+
+class _Adapter(HttpServerAdapter):
+    routes = ("/v1/completions", "/v1/chat/completions", "/chat/completions")
+
+    def add_headers(self, handler: object) -> None:
+        if are_present(server.CORS):
+            server.add_cors_headers(handler)
+
+    def respond(self, exchange: Exchange, run_handler: Callable[[], None]) -> None:
+        model = repr([exchange.request.body.get(name) for name in ("model", "draft_model")])
+        try:
+            _attempt(exchange, run_handler, _known_facts.get(model))
+        except _StaleFactsError as stale:
+            if len(_known_facts) >= _MAX_KNOWN_MODELS:
+                _known_facts.clear()
+            _known_facts[model] = stale.facts
+            _attempt(exchange, run_handler, stale.facts)
+
+
+def _attempt(exchange: Exchange, run: Callable[[], None], facts: ServerFacts | None) -> None:
+    exchange.check(facts or ServerFacts(), record_repairs=facts is not None)
+    _submission(exchange).checked_with = facts
+    try:
+        run()
+    except _Escape as escape:
+        raise escape.args[0] from None
+
+
+def _submission(exchange: Exchange) -> server.Submission:
+    return attached(exchange, "submission", lambda: server.Submission(None, exchange.usage))
+
+
+def _submit(
+    wrapped: Wrapped[object],
+    _: object,
+    /,
+    request: object,
+    generation_args: GenerationArguments,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    if (exchange := current_exchange()) is None:
+        return wrapped(request, generation_args, *args, **kwargs)
+    attached(generation_args, "submission", lambda: _submission(exchange))
+    try:
+        return wrapped(request, generation_args, *args, **kwargs)
+    except ApiError as error:
+        raise _Escape(error) from None
+
+
+def _check_facts(job: server.Job) -> None:
+    if job.submission and job.submission.checked_with != (facts := facts_of(job.provider)):
+        raise _StaleFactsError(facts)
+
+
+def _count(entry: store.Entry) -> None:
+    count_prompt_tokens(reused=entry.held, computed=len(entry.tokens) - entry.held)
+
+
+def facts_of(provider: ModelProvider) -> ServerFacts:
+    # A draft model gets the same sampler and biases, so the smaller vocabulary counts.
+    models = [model for model in (provider.model, provider.draft_model) if model is not None]
+    sizes = [size for model in models if (size := _vocabulary_size(model)) is not None]
+    context = _configured(provider.model, "max_position_embeddings")
+    return ServerFacts(vocabulary_size=min(sizes, default=None), context_size=context)
+
+
+def _vocabulary_size(model: Model) -> int | None:
+    def measure() -> int:  # MLX is lazy, so this computes nothing
+        return model(mx.array([[0]]), cache=new_cache(model)).shape[-1]
+
+    try:
+        return attached(model, "vocabulary", measure)
+    except Exception:
+        return _configured(model, "vocab_size")
+
+
+def _configured(model: Model | None, name: str) -> int | None:
+    for owner in (getattr(model, "language_model", None), model):
+        if isinstance(value := getattr(getattr(owner, "args", None), name, None), int):
+            return value
+    return None
+
+
+ADAPTER = _Adapter(partial(pipeline_of, NAME), status)
+WRAPS = (
+    HANDLER.wrap("do_POST", ADAPTER.do_post),
+    HANDLER.wrap("do_GET", ADAPTER.do_get),
+    server.submitting(_submit),
+)
+OPTIONAL_WRAPS = (server.taken_up(_check_facts), store.found(_count))

@@ -1,0 +1,137 @@
+"""The stages of a request in mlx-lm's server, from its handler to its generation thread."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from fixserve import ServerFacts
+from fixserve.protocol.events import Usage
+from fixserve.seam import Stage, WrapStage
+from fixserve_patches.features.checkpoints.recording import Recording
+from fixserve_patches.features.mlx.adapter.core import Tokenizer
+from fixserve_patches.features.upstream import Wrapped
+from fixserve_patches.mlx_lm.adapter import types
+from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, RESPONSE_GENERATOR, SERVER
+
+_PROVIDER = SERVER / "ModelProvider"
+
+
+@dataclass
+class Submission:
+    """What a handler attaches to a request's arguments. Other ranks are sent a copy."""
+
+    checked_with: ServerFacts | None
+    usage: Usage
+
+
+@dataclass
+class Job:
+    """The request that the generation thread is setting up, with the state that fixes share.
+
+    A `cold` one takes nothing from the store of prompt caches.
+    """
+
+    server: types.ResponseGenerator
+    tokenizer: Tokenizer
+    request: types.CompletionRequest
+    arguments: types.GenerationArguments
+    prompt: list[int] = field(default_factory=list)
+    cold: bool = False
+    recording: Recording | None = None
+    is_resumed: bool = False
+    report_progress: Callable[[int, int], object] = lambda done, total: None
+    check_response: Callable[[types.Response, int | None], object] = lambda response, uid: None
+
+    @property
+    def provider(self) -> types.ModelProvider:
+        return self.server.model_provider
+
+    @property
+    def submission(self) -> Submission | None:
+        found: Submission | None = getattr(self.arguments, "fixserve_submission", None)
+        return found
+
+
+_job: ContextVar[Job | None] = ContextVar("fixserve_job", default=None)
+# The latest one in the generation thread, which takes up one at a time. None in other threads.
+current_job = _job.get
+
+
+def _tokenize(
+    wrapped: Wrapped[Any],
+    server: types.ResponseGenerator,
+    /,
+    tokenizer: Tokenizer,
+    request: types.CompletionRequest,
+    args: types.GenerationArguments,
+) -> object:
+    _job.set(job := Job(server, tokenizer, request, args))
+    for step in taken_up.steps:
+        step(job)
+    try:
+        result = wrapped(tokenizer, request, args)
+    except Exception as error:
+        for explain in not_tokenized.steps:
+            explain(job, error)
+        raise
+    job.prompt = result[0] if isinstance(result, tuple) else result
+    for step in tokenized.steps:
+        step(job)
+    return result
+
+
+JOBS = (
+    RESPONSE_GENERATOR.wrap("_tokenize", _tokenize, "tokenizer request args"),
+    *RESPONSE_GENERATOR.seams_of(types.ResponseGenerator),
+    *_PROVIDER.seams_of(types.ModelProvider),
+    *(SERVER / "CompletionRequest").seams_of(types.CompletionRequest),
+    *(SERVER / "GenerationArguments").seams_of(types.GenerationArguments),
+)
+THREAD = RESPONSE_GENERATOR.seams("_stop _generation_thread")
+STOPPING = (SERVER / "GenerationContext").seams("stop _should_stop")
+CORS = HANDLER.seams("_set_cors_headers")
+
+# In the order in which a request comes to them. The first two are in its handler's thread.
+handling = WrapStage(HANDLER.seam("handle_completion"))
+submitting = WrapStage(
+    RESPONSE_GENERATOR.seam("generate", "request generation_args"),
+    order="graceful-decode additive-penalties",
+)
+generation_loop = WrapStage(RESPONSE_GENERATOR.seam("_generate"))
+receiving = WrapStage(RESPONSE_GENERATOR.seam("_next_request"))
+loading = WrapStage(
+    _PROVIDER.seam("load", "model_path adapter_path draft_model_path"),
+    order="batch-probe model-swap untrusted-code default-adapter",
+    needs=_PROVIDER.seams_of(types.ModelProvider),
+)
+serving_alone = WrapStage(
+    RESPONSE_GENERATOR.seam("_serve_single", "request"), order="fresh-randomness draft-cache-key"
+)
+taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
+not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
+tokenized: Stage[Callable[[Job], None]] = Stage(*JOBS)
+# For a fix that only reads `current_job`, or the job of an entry.
+with_job = taken_up(lambda job: None)
+making_sampler = WrapStage(SERVER.seam("_make_sampler", "args tokenizer"))
+making_processors = WrapStage(
+    SERVER.seam("_make_logits_processors", "args"), order="graceful-decode additive-penalties"
+)
+listing_top_logprobs = WrapStage(SERVER.seam("_format_top_logprobs", "logprobs top_logprobs"))
+
+
+def is_stopping(server: types.ResponseGenerator) -> bool:
+    return server._stop
+
+
+def is_generating(server: types.ResponseGenerator) -> bool:
+    return bool(server._generation_thread.is_alive())
+
+
+def has_left(context: types.GenerationContext) -> bool:
+    """Whether its client is done with the reply."""
+    return context._should_stop
+
+
+def add_cors_headers(handler: Any) -> None:
+    handler._set_cors_headers()

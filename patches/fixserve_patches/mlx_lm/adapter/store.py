@@ -1,0 +1,97 @@
+"""The stages of mlx-lm's store of prompt caches, which hosts use as well as its server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fixserve.seam import Stage
+from fixserve_patches.features.checkpoints.recording import new_store
+from fixserve_patches.features.checkpoints.store import CheckpointStore
+from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve_patches.mlx_lm.adapter.server import Job, current_job
+from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
+
+_STORES = ((SERVER / "LRUPromptCache").on(ONE_STAGE), (CACHE / "LRUPromptCache").on(STAGED))
+
+
+@dataclass
+class Entry:
+    """A cache that is found or stored, with its key. `job` is None outside the server."""
+
+    job: Job | None
+    model: object
+    tokens: list[int]
+    cache: Cache | None = None
+    # How many of the tokens a found cache holds.
+    held: int = 0
+
+    def miss(self) -> None:
+        self.cache, self.held = None, 0
+
+
+# Searches the store for these tokens, and makes the entry what it finds.
+Search = Callable[[list[int]], None]
+
+
+def _job_of(store: object) -> Job | None:
+    return job if (job := current_job()) and job.server.prompt_cache is store else None
+
+
+def _fetch(wrapped: Wrapped[Any], store: object, /, model: object, tokens: list[int]) -> object:
+    entry = Entry(_job_of(store), model, tokens)
+
+    def search_store(key: list[int]) -> None:
+        entry.cache, rest = wrapped(model, key)
+        entry.held = len(key) - len(rest)
+
+    search: Search = search_store
+    for step in reversed(searching.steps):
+        search = partial(step, entry, search)
+    if not (entry.job and entry.job.cold):
+        search(tokens)
+    for note in found.steps:
+        note(entry)
+    return entry.cache, tokens[entry.held :]
+
+
+def _insert(
+    wrapped: Wrapped[None],
+    store: object,
+    /,
+    model: object,
+    tokens: list[int],
+    prompt_cache: Cache,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    entry = Entry(_job_of(store), model, tokens, prompt_cache)
+    if all(step(entry) for step in storing.steps):
+        wrapped(model, entry.tokens, prompt_cache, *args, **kwargs)
+
+
+_FETCH = [store.wrap("fetch_nearest_cache", _fetch, "model tokens") for store in _STORES]
+# Each step calls the search of the next, and may mend what that finds.
+searching: Stage[Callable[[Entry, Search, list[int]], None]] = Stage(
+    *_FETCH, order="checkpoint-rescue exact-cache-hit cache-merge-guard safe-trim"
+)
+found: Stage[Callable[[Entry], None]] = Stage(*_FETCH)
+# A step returns whether to store the entry.
+storing: Stage[Callable[[Entry], bool]] = Stage(
+    *(store.wrap("insert_cache", _insert, "model tokens prompt_cache") for store in _STORES),
+    order="batch-probe draft-cache-key cache-merge-guard",
+)
+
+
+def checkpoints_of(store: object, at_most: int | None) -> CheckpointStore:
+    return attached(store, "checkpoints", lambda: new_store(at_most))
+
+
+def empty_store(store: Any) -> None:
+    if checkpoints := getattr(store, "fixserve_checkpoints", None):
+        checkpoints.clear()
+    if hasattr(store, "trim_to"):
+        store.trim_to(n_sequences=0)
+    else:
+        type(store).__init__(store, store.max_size)

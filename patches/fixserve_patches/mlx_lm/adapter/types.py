@@ -1,0 +1,110 @@
+"""mlx-lm's classes, as far as the fixes use them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from fixserve_patches.features.mlx.adapter.core import (
+    Array,
+    Cache,
+    Model,
+    Processor,
+    Sampler,
+    Tokenizer,
+)
+
+T = TypeVar("T")
+
+
+class Flags(Protocol):
+    model: str | None
+    draft_model: str | None
+    adapter_path: str | None
+    trust_remote_code: bool
+    chat_template_args: dict[str, object]
+
+
+class ModelProvider(Protocol):
+    cli_args: Flags
+    model: Model | None
+    draft_model: Model | None
+    model_key: tuple[str, str | None, str | None] | None
+    tokenizer: Tokenizer
+    is_batchable: bool
+    is_distributed: bool
+
+
+class CompletionRequest(Protocol):
+    request_type: str
+    messages: list[dict[str, Any]]
+    tools: object
+
+
+class GenerationArguments(Protocol):
+    seed: int | None
+    top_logprobs: int
+    chat_template_kwargs: dict[str, object] | None
+
+
+class GenerationContext(Protocol):
+    _should_stop: bool
+
+    def stop(self) -> None: ...
+
+
+class Response(Protocol):
+    token: int
+    logprob: float
+
+
+class ResponseQueue(Protocol):
+    def put(self, item: object, /) -> None: ...
+
+
+QueuedRequest = tuple[ResponseQueue, CompletionRequest, GenerationArguments]
+
+
+class ResponseGenerator(Protocol):
+    """The owner of the generation thread. `prompt_cache` is its store of prompt caches."""
+
+    model_provider: ModelProvider
+    prompt_cache: object
+    _is_distributed: bool
+    _rank: int
+    _stop: bool
+    _generation_thread: Any
+    _share_request: Callable[[Any], Any]
+
+    def _share_object(self, value: T) -> T: ...
+
+
+class Batch(Protocol):
+    """A batch of prompts or of replies, in a release with stages."""
+
+    uids: list[int]
+    prompt_cache: Cache
+    samplers: list[Sampler | None]
+    logits_processors: list[list[Processor] | None]
+    _next_tokens: Array
+    _next_logprobs: list[Array]
+
+
+class OneStageBatch(Protocol):
+    uids: list[int]
+    cache: Cache
+    tokens: list[Array]
+    samplers: list[Sampler | None]
+
+    def extend(self, other: "OneStageBatch") -> None: ...
+
+
+class BatchGenerator(Protocol):
+    """Only releases with stages have the private names, and only the others the last two."""
+
+    model: Model
+    prefill_step_size: int
+    logits_processors: list[Processor]
+    _prompt_batch: Batch
+    _unprocessed_sequences: Sequence[object]
+    _currently_processing: list[list[Any]]
+    active_batch: OneStageBatch | None
+    unprocessed_prompts: list[tuple[Any, ...]]

@@ -1,0 +1,134 @@
+"""Hybrid and sliding-window models resume from the nearest checkpoint."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+from fixserve import Fix
+from fixserve.events import set_note
+from fixserve_patches.features.checkpoints.recording import Recording
+from fixserve_patches.features.mlx.adapter.core import Array, as_list
+from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve_patches.mlx_lm.adapter import cache_parts, generation, peers
+from fixserve_patches.mlx_lm.adapter.cache_rows import PLAIN_ROWS
+from fixserve_patches.mlx_lm.adapter.rows import Row, entering
+from fixserve_patches.mlx_lm.adapter.server import Job, current_job, with_job
+from fixserve_patches.mlx_lm.adapter.store import Entry, Search, searching
+from fixserve_patches.mlx_lm.adapter.types import BatchGenerator
+from fixserve_patches.mlx_lm.adapter.upstream import STAGED, new_cache
+from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.read_ahead import ReadAhead, take_checkpoint
+from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.resuming import ID, resume
+
+_NO_CHECKPOINTS = (
+    "This model takes no checkpoints, because this mlx-lm's chunked attention depends on how a "
+    "prompt is cut. mlx-lm 0.32 mends that."
+)
+
+
+def _search(entry: Entry, search: Search, tokens: list[int]) -> None:
+    search(tokens)
+    if (job := entry.job) and (peers.rank_of(job.server) is None or peers.peers_of(job.server)):
+        blank = new_cache(job.provider.model, job.provider.draft_model)
+        # Negative ids stand for images, which are read from embeddings.
+        if _takes_checkpoints(blank) and min(tokens, default=-1) >= 0:
+            resume(job, entry)
+
+
+def _takes_checkpoints(blank: list[Any]) -> bool:
+    is_possible = cache_parts.can_be_read_in_parts(blank)
+    set_note(ID, "" if is_possible else _NO_CHECKPOINTS)
+    return is_possible and cache_parts.needs_checkpoints(blank)
+
+
+def _claim() -> tuple[Job, Recording] | None:
+    if (job := current_job()) is None or (recording := job.recording) is None:
+        return None
+    job.recording = None
+    return job, recording
+
+
+def _recordings(generator: BatchGenerator) -> dict[int, tuple[Recording, set[int]]]:
+    """For each row of a staged batch that takes checkpoints, with upstream's own segment ends."""
+    return attached(generator, "recordings", dict)
+
+
+def _generate(wrapped: Wrapped[Any], _: None, /, prompt: Array, *args: object, **kw: Any) -> object:
+    def read_in_parts(job: Job, recording: Recording) -> Iterator[object]:
+        total, report = len(prompt), kw.get("prompt_progress_callback") or (lambda *_: None)
+        reader = ReadAhead(job, recording, kw["prompt_cache"], as_list(prompt))
+        done = reader.read(kw, lambda done: report(done, total))
+        if kw.get("prompt_progress_callback"):
+            kw["prompt_progress_callback"] = lambda read, _: report(done + read, total)
+        yield from wrapped(prompt[done:], *args, **kw)
+
+    claimed = _claim() if kw.get("prompt_cache") is not None else None
+    return read_in_parts(*claimed) if claimed else wrapped(prompt, *args, **kw)
+
+
+def _enter(row: Row) -> None:
+    if not (claimed := _claim()):
+        return
+    (job, recording), rest = claimed, row.tokens
+    if not row.staged:
+        assert row.cache is not None
+        reader = ReadAhead(job, recording, row.cache, rest)
+        options = {"prefill_step_size": row.generator.prefill_step_size}
+        read = reader.read(options, lambda done: job.report_progress(done, len(rest)))
+        row.segments = [rest[read:]]
+        return
+    if recording.stops and recording.stops[0] == recording.start and row.cache is not None:
+        take_checkpoint(recording, row.cache)
+    own_ends = {*accumulate(map(len, row.segments)), len(rest) - 1}
+    ends = sorted({0, *own_ends, *(stop - recording.start for stop in recording.stops)})
+    row.segments = [rest[begin:end] for begin, end in pairwise(ends)]
+    if recording.stops:
+        rows = _recordings(row.generator)
+        row.on_entry.append(lambda uid: rows.update({uid: (recording, own_ends)}))
+
+
+def _next(wrapped: Wrapped[tuple[list[Any], object]], generator: BatchGenerator, /) -> object:
+    step = wrapped()
+    if rows := _recordings(generator):
+        batch = generation.prompt_batch(generator)
+        for response in step[0]:
+            recording, own_ends = rows.get(response.uid, (None, ()))
+            if recording and recording.start + response.progress[0] == recording.stops[0]:
+                take_checkpoint(recording, batch.prompt_cache, batch.uids.index(response.uid))
+                # At the end of a segment the server stores a whole copy of the cache.
+                response.end_of_segment = response.progress[0] in own_ends
+                if not recording.stops:
+                    del rows[response.uid]
+    return step
+
+
+def _remove(
+    wrapped: Wrapped[object],
+    generator: BatchGenerator,
+    /,
+    uids: list[int],
+    *args: object,
+    **kw: object,
+) -> object:
+    for uid in uids:
+        _recordings(generator).pop(uid, None)
+    return wrapped(uids, *args, **kw)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Hybrid and sliding-window models read the whole prompt again after an edit.",
+    remedy=(
+        "Saves the state that cannot be trimmed at each turn boundary, within a byte budget, "
+        "and resumes from the nearest checkpoint before the first changed token."
+    ),
+    requires=("mlx-lm.token-buffer-seed",),
+    seams=(*peers.RANKS, *generation.PROMPTS, *PLAIN_ROWS),
+    wraps=(
+        with_job,
+        searching(_search),
+        *generation.alone(_generate),
+        entering(_enter),
+        generation.stepping(_next, STAGED),
+        generation.GENERATOR.on(STAGED).wrap("remove", _remove, "uids"),
+    ),
+)

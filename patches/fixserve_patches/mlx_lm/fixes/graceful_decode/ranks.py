@@ -1,0 +1,127 @@
+"""Recovery with several ranks. The first decides, and sends its orders along with each request.
+
+After any error they first make sure that it has struck them all, at the same point.
+"""
+
+import copy
+import itertools
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+from fixserve_patches.features.mlx.adapter.core import mx
+from fixserve_patches.features.mlx.failure import Failure
+from fixserve_patches.mlx_lm.adapter import peers
+from fixserve_patches.mlx_lm.adapter.store import empty_store
+from fixserve_patches.mlx_lm.adapter.types import QueuedRequest, ResponseGenerator
+from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
+from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
+from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Receive, Scheduler
+
+_TOKENS_BETWEEN_VOTES = 8
+# Each rank looks for an unknown model by itself, perhaps on the network.
+_PATIENCE_WITH_A_REFUSAL_SECONDS = 60.0
+_PROBE = "probe"
+_PASSWORD = "in step"
+
+
+class _Rank(Scheduler):
+    def __init__(self, server: ResponseGenerator) -> None:
+        super().__init__(server)
+        self._peers = peers.peers_of(server)
+
+    def _meet(self, occasion: str, patience: float = peers.PATIENCE_SECONDS) -> None:
+        """Returns only if every rank is here, and no all-reduce of MLX waits for another."""
+        if self._peers is None:
+            return
+        loaded = self.server.model_provider.model is not None
+        self._peers.gather(f"{occasion} with {'a' if loaded else 'no'} model", patience=patience)
+        why = f"it did not finish an all-reduce after {occasion}"
+        alarm = threading.Timer(peers.PATIENCE_SECONDS, peers.leave, [why])
+        alarm.start()
+        try:
+            heard = peers.broadcast(self.server, _PASSWORD)
+        except Exception:
+            heard = None
+        self._peers.gather("a sound connection" if heard == _PASSWORD else "a garbled connection")
+        alarm.cancel()
+
+    def _meet_if_refused(self) -> None:
+        if self.admitted is not None and self.admitted.refused:
+            self._meet("a refusal", _PATIENCE_WITH_A_REFUSAL_SECONDS)
+
+    def _probe(self) -> None:
+        Health.probe(self.health)
+        if self.health.problem:
+            self._meet("a failed test of the model")
+
+
+class _SharedHealth(Health):
+    """No rank can run the model by itself, so a probe waits until the first can order it."""
+
+    due = False
+
+    def probe(self) -> None:
+        self.due = True
+
+
+class Leader(_Rank):
+    health: _SharedHealth
+
+    def __init__(self, server: ResponseGenerator) -> None:
+        super().__init__(server)
+        self.health = _SharedHealth(server.model_provider)
+
+    def next_request(self, receive: Receive) -> QueuedRequest | None:
+        self._meet_if_refused()
+        queued = super().next_request(lambda: peers.without_broadcast(self.server, receive))
+        if self.health.due:
+            self.health.due = False
+            peers.broadcast_request(self.server, (None, _PROBE, None))
+            self._probe()
+        if queued is not None and (request := self.admitted) is not None:
+            request.in_lockstep, arguments = True, copy.copy(queued[2])
+            vars(arguments)["fixserve_orders"] = (request.orders(), self.stores_emptied)
+            queued = (request, queued[1], arguments)
+        return peers.broadcast_request(self.server, queued)
+
+    def recover(self, failure: Failure) -> None:
+        self._meet("a failure")
+        super().recover(failure)
+
+
+class Follower(_Rank):
+    def next_request(self, receive: Receive) -> QueuedRequest | None:
+        self._meet_if_refused()
+        if self.admitted is not None and self.admitted.failure:
+            self.recover(self.admitted.failure)
+        self.started, self.admitted, self._running = True, None, []
+        while (queued := receive()) is not None and isinstance(queued[1], str):  # _PROBE
+            self._probe()
+        if queued is None:
+            return None
+        request = RetryableRequest(queued)
+        orders, stores_emptied = vars(queued[2])["fixserve_orders"]
+        request.obey(orders)
+        if stores_emptied != self.stores_emptied:
+            self.stores_emptied = stores_emptied
+            empty_store(self.server.prompt_cache)
+        return self._admit(request)
+
+    def recover(self, failure: Failure) -> None:
+        self._meet("a failure")
+        self.admitted = None
+        mx.clear_cache()
+
+
+def until_all_stop(
+    steps: Generator[object, None, None], server: ResponseGenerator, request: RetryableRequest
+) -> Iterator[object]:
+    """Only the first rank hears that a client has left, and has to tell the others."""
+    with closing(steps):
+        for count, step in zip(itertools.count(1), steps, strict=False):
+            yield step
+            if count % _TOKENS_BETWEEN_VOTES == 0:
+                mx.synchronize()
+                if peers.broadcast(server, request.finished or None):
+                    return

@@ -1,1 +1,0 @@
-"""How the server survives a failure: see docs/mlx-lm.md, "When generation fails"."""

@@ -1,0 +1,120 @@
+"""Connects mlx-vlm's server to the pipeline of hooks."""
+
+import asyncio
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any
+
+import wrapt
+
+from fixserve import ApiError, Chunk, Exchange, Request, ServerFacts, Wrap
+from fixserve.events import count_prompt_tokens
+from fixserve.host.activation import pipeline_of, status
+from fixserve.serving.asgi import App, AsgiAdapter, Message, Receive, Send
+from fixserve.serving.pipeline import current_exchange
+from fixserve_patches.features.upstream import Wrapped
+from fixserve_patches.mlx_vlm.adapter.generation import streaming
+from fixserve_patches.mlx_vlm.adapter.server import noting_errors, submitting
+from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE, NAME, SERVER
+
+_GENERATING = ("/chat/completions", "/responses", "/messages")
+
+
+class _Adapter(AsgiAdapter):
+    """The server's other dialects have their own checks and errors, and keep them."""
+
+    routes = (*_GENERATING, *(f"/v1{route}" for route in _GENERATING))
+
+    def admits(self, authorization: bytes) -> bool:
+        key = os.environ.get(API_KEY_VARIABLE)
+        return not key or secrets.compare_digest(authorization, f"Bearer {key}".encode())
+
+    def facts(self, request: Request) -> ServerFacts | None:
+        return None if request.dialect.names_events else ServerFacts()
+
+    def may_start(self, exchange: Exchange) -> bool:
+        return exchange.is_generating
+
+    def error_in(self, chunk: Chunk, status: int) -> ApiError | None:
+        if chunk.dialect.names_events:
+            return None
+        if isinstance(found := chunk.json.get("detail") or chunk.json.get("error"), list):
+            param = str([*found[0]["loc"], None][1])  # validation would also quote the input
+            return ApiError(f"{param} is not valid: {found[0]['msg']}.", status=400, param=param)
+        error = chunk.dialect.error({"error": found or "The request failed. See the server's log."})
+        return ApiError(error.message or str(found), status=status, code=error.code)
+
+
+_adapter = _Adapter(partial(pipeline_of, NAME), status)
+
+
+async def _route(app: App, router: object, /, scope: Message, receive: Receive, send: Send) -> None:
+    """The app is made on import, so its router is wrapped. That is inside its CORS middleware."""
+    module = sys.modules[SERVER]
+    if router is not getattr(getattr(module, "app", None), "router", None):
+        await app(scope, receive, send)
+    else:
+        has_batch = hasattr(module, "ResponseGenerator")
+        await _adapter.serve(app if has_batch else partial(_in_turn, app), scope, receive, send)
+
+
+async def _in_turn(app: App, scope: Message, receive: Receive, send: Send) -> None:
+    """A server without a batch has one detokenizer, so its replies must not interleave."""
+
+    async def send_and_yield(message: Message) -> None:
+        await send(message)
+        await asyncio.sleep(0)  # it generates in the event loop, and would not see a client leave
+
+    async with _turn() if current_exchange() else nullcontext():
+        await app(scope, receive, send_and_yield)
+
+
+_turn = cache(asyncio.Lock)
+
+
+class _Tokens(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """The server's iterator over a reply, which other threads go on reading."""
+
+    def __init__(self, tokens: object, exchange: Exchange | None, prompt_tokens: int) -> None:
+        super().__init__(tokens)
+        self._self_exchange = exchange
+        self._self_prompt_tokens = prompt_tokens
+
+    def __iter__(self) -> "_Tokens":
+        return self
+
+    def __next__(self) -> object:
+        with noting_errors(self._self_exchange):
+            item = next(self.__wrapped__)
+        if item.finish_reason:
+            reused = getattr(item, "cached_tokens", 0)
+            count_prompt_tokens(reused=reused, computed=self._self_prompt_tokens - reused)
+        return item
+
+
+def _submit(wrapped: Wrapped[Any], _: object, /, *args: object, **kwargs: object) -> object:
+    with noting_errors(exchange := current_exchange()):
+        context, tokens = wrapped(*args, **kwargs)
+    if exchange is not None:
+        exchange.is_generating = True
+    return context, _Tokens(tokens, exchange, context.prompt_tokens)
+
+
+def _stream(wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: object) -> Iterator[object]:
+    with noting_errors(exchange := current_exchange()):
+        for result in wrapped(*args, **kwargs):
+            if exchange is not None and not exchange.is_generating:
+                exchange.is_generating = True
+                count_prompt_tokens(reused=0, computed=result.prompt_tokens)
+            yield result
+
+
+WRAPS = (
+    Wrap("starlette.routing:Router.__call__", _route, parameters=("scope", "receive", "send")),
+    submitting(_submit),
+    streaming(_stream),
+)

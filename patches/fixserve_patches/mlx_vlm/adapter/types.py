@@ -1,0 +1,65 @@
+"""mlx-vlm's classes, as far as the fixes use them."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from fixserve_patches.features.mlx.adapter.core import Array, Cache, Sampler, Tokenizer
+
+
+class Batch(Protocol):
+    """A batch of prompts or of replies, in a release with stages."""
+
+    uids: list[int]
+    sampler: Sampler
+    greedy_sampling: bool
+    compute_logprobs: bool
+    top_logprobs_k: int
+    _prompt_kwargs: dict[str, Any]
+    _apc_meta: list[dict[str, Any] | None]
+    _token_context: list[list[int]]
+    _next_lps: Array
+    _next_top_idx: Array
+    _next_top_lp: Array
+
+    def __len__(self) -> int: ...
+
+
+class OneStageBatch(Protocol):
+    uids: list[int]
+    cache: Cache
+
+    def filter(self, keep: list[int]) -> None: ...
+
+
+class BatchGenerator(Protocol):
+    """Only releases with stages have the private names, and only the others `active_batch`."""
+
+    model: Any
+    tokenizer: Tokenizer
+    sampler: Sampler
+    prefill_batch_size: int
+    compute_logprobs: bool
+    top_logprobs_k: int
+    unprocessed_prompts: list[tuple[Any, ...]]
+    active_batch: OneStageBatch | None
+    _prompt_batch: Batch | None
+    _generation_batch: Batch
+    _unprocessed_sequences: Sequence[tuple[Any, ...]]
+
+    def remove(self, uid: int) -> object: ...
+
+
+class GenerationArguments(Protocol):
+    seed: int | None
+    logprobs: bool
+
+
+class ResponseGenerator(Protocol):
+    """The owner of the generation thread."""
+
+    model: Any
+    draft_model: object
+    top_logprobs_k: int
+
+    def wait_until_ready(self) -> None: ...
+    def _make_sampler(self, args: GenerationArguments) -> Sampler | None: ...

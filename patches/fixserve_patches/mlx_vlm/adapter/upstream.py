@@ -1,0 +1,35 @@
+"""Where things live in each mlx-vlm release. Importing this does not import MLX."""
+
+import sys
+from importlib import import_module
+
+from fixserve_patches.features.mlx.adapter import cache_shape
+from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.features.upstream import Namespace
+
+NAME = "mlx-vlm"
+
+# 0.5 brought prompt and generation stages, and a server that batches. 0.6 split the modules up.
+ONE_STAGE = "<0.5"
+STAGED = ">=0.5"
+# These keep a batch for each set of sampling settings, and can pick greedy tokens from raw logits.
+GROUPED = ">=0.7.12"
+
+OLD_GENERATE = Namespace("mlx_vlm.generate", ONE_STAGE)
+GENERATE = Namespace("mlx_vlm.generate.ar", STAGED)
+CACHE = Namespace("mlx_vlm.models.cache")
+UTILS = Namespace("mlx_vlm.utils")
+SERVER = "mlx_vlm.server"
+WRITE_POSITION = CACHE.seam(cache_shape.WRITE_POSITION)
+API_KEY_VARIABLE = "MLX_VLM_SERVER_API_KEY"
+REPORT = "https://github.com/Blaizzy/mlx-vlm/issues/911"
+
+
+def new_cache(model: object) -> Cache:
+    cache: Cache = import_module(CACHE.path).make_prompt_cache(model)
+    return cache
+
+
+def has_ranks() -> bool:
+    runtime = getattr(sys.modules.get(f"{SERVER}.runtime"), "runtime", None)
+    return getattr(runtime, "distributed_worker", None) is not None

@@ -1,0 +1,66 @@
+"""A model that would answer otherwise in a batch is served one request at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fixserve import Fix
+from fixserve.events import set_note
+from fixserve_patches.features.mlx.probe import Probe
+from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve_patches.mlx_vlm.adapter.generation import making_generator
+from fixserve_patches.mlx_vlm.adapter.upstream import STAGED, WRITE_POSITION, has_ranks, new_cache
+
+ID = "mlx-vlm.batch-probe"
+
+
+@contextmanager
+def _state_kept(model: Any) -> Iterator[None]:
+    """Models with positions in three dimensions keep the last prompt's on themselves."""
+    items, attributes = dict(model), dict(vars(model))
+    try:
+        yield
+    finally:
+        for held, before in ((model, items), (vars(model), attributes)):
+            dict.clear(held)
+            dict.update(held, before)  # a module has an `update` of its own
+
+
+def _flaw_of(model: Any, processor: Any) -> str:
+    if has_ranks() or not all(hasattr(layer, "merge") for layer in new_cache(model)):
+        return ""
+    with _state_kept(model):
+        tokenizer = getattr(processor, "tokenizer", processor)
+        probe = Probe(model, lambda: new_cache(model), tokenizer, is_distributed=False)
+        # Some language models here cannot run on tokens alone, which says nothing of a batch.
+        return "" if probe.failure else probe.flaw_in_a_batch()
+
+
+def _new_generator(
+    wrapped: Wrapped[object],
+    _: object,
+    /,
+    model: object,
+    processor: object,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    flaw = attached(model, "batch_flaw", lambda: _flaw_of(model, processor))
+    set_note(ID, f"Serves one request at a time, because {flaw}." if flaw else "")
+    if flaw:
+        kwargs |= {"completion_batch_size": 1, "prefill_batch_size": 1}
+    wrapped(model, processor, *args, **kwargs)
+
+
+FIX = Fix(
+    id=ID,
+    symptom="Some architectures give another answer beside a longer request.",
+    remedy=(
+        "Tries a few tokens alone and in a batch, before a model's first request. One that "
+        "differs is served one request at a time, and the status says why."
+    ),
+    affects=STAGED,
+    serving=True,
+    seams=(WRITE_POSITION,),
+    wraps=(making_generator(_new_generator),),
+)

@@ -1,0 +1,122 @@
+"""Starts the child, knows when it is ready, and starts it again."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fixserve.errors import ApiError
+from fixserve.events import record
+from fixserve.gateway.child import Child, private_port
+from fixserve.gateway.launcher import Launcher
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10.0
+_MAX_FAILED_STARTS = 12
+_STABLE_SECONDS = 10.0
+
+
+def shutting_down() -> ApiError:
+    message = "The server is shutting down. Send the request again once it is back."
+    return ApiError(message, status=503, code="server_unavailable")
+
+
+class ProcessSupervisor:
+    """Runs the child. It restarts it only once `fix_id` names the fix that asks for that.
+
+    With a private `folder`, the child is asked to listen on a socket in it.
+    """
+
+    def __init__(
+        self,
+        backend: Launcher,
+        answers: Callable[[Child], Awaitable[bool]],
+        folder: Path | None = None,
+    ) -> None:
+        self._backend = backend
+        self._answers = answers
+        self._folder = folder
+        self._changed = asyncio.Event()
+        self._is_up = self.has_ended = False
+        self.stopping = asyncio.Event()
+        self.child: Child | None = None
+        self.fix_id: str | None = None
+        self.restarts = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self._is_up and self.child is not None and not self.child.ended.done()
+
+    @property
+    def takes_reads(self) -> bool:
+        """A first child answers while it loads, as the bare server does. A later one is awaited."""
+        is_first = not self.restarts and self.child is not None and not self.child.ended.done()
+        return self.is_ready or bool(is_first and self.child and self.child.listens)
+
+    async def ready(self, *, for_reads: bool = False) -> Child:
+        while not (self.takes_reads if for_reads else self.is_ready):
+            if self.has_ended:
+                raise shutting_down()
+            await self._changed.wait()
+        assert self.child is not None
+        return self.child
+
+    def stop(self, number: int) -> None:
+        """Hand a signal to the child, which takes the time that it would alone.
+
+        A second Ctrl-C kills it.
+        """
+        if self.child is not None:
+            insists = self.stopping.is_set() and number == signal.SIGINT
+            self.child.send_signal(signal.SIGKILL if insists else number)
+        self.stopping.set()
+
+    async def run(self) -> int:
+        """Returns the exit status of the last child."""
+        try:
+            return await self._keep_running()
+        finally:
+            self.has_ended = True
+            self._announce()
+
+    async def _keep_running(self) -> int:
+        failed_starts, pause = 0, 0.0
+        while True:
+            with private_port() as port:
+                command = self._backend.private_command(port, self._folder)
+                self.child = child = Child(*command, port, self._folder)
+                started = await self._start(child)
+            since = time.monotonic()
+            status = await child.ended
+            self._is_up = False
+            failed_starts = 0 if started else failed_starts + 1
+            cannot_start = failed_starts >= (_MAX_FAILED_STARTS if self.restarts else 1)
+            hopeless = cannot_start or not self._backend.restarts_after(status)
+            if self.stopping.is_set() or hopeless or self.fix_id is None:
+                return status
+            if child.served or time.monotonic() - since > _STABLE_SECONDS:
+                pause = 0.0
+            record(self.fix_id, "retried", f"restart in {pause:g} s: {child.cause_of_death()}")
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), pause)
+            if self.stopping.is_set():
+                return status
+            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self.restarts += 1
+
+    async def _start(self, child: Child) -> bool:
+        began = time.monotonic()
+        while not child.ended.done():
+            self._is_up = await self._answers(child)
+            if child.listens or self._is_up:
+                self._announce()
+            if self._is_up:
+                return True
+            await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 50, 0.5))
+        return False
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,174 @@
+"""What a request must pass before the gateway does any work for it: the API key and the limits."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from aiohttp import ClientResponse, web
+
+from fixserve.errors import ApiError
+from fixserve.gateway.call import CREDENTIALS, Headers, InterruptedCallError
+from fixserve.gateway.child import QUESTION
+from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
+from fixserve.gateway.client import CORS
+from fixserve.status.snapshot import STATUS_PATH
+
+MAX_BODY_BYTES = 100 * 2**20
+MAX_REQUESTS = 4096
+MAX_HELD_BYTES = 2**30
+# A body may pause for this long, and gets this long more for each MiB that has come.
+BODY_SECONDS = 60.0
+# The key under which a request holds the hash of its body.
+DIGEST = "digest"
+
+# What a server judges a request by before it looks at the route.
+_JUDGED = (*CREDENTIALS, "origin", "host", "sec-fetch-site", "sec-fetch-mode")
+_OF_CORS = ("access-control-", "vary")
+_MAX_KNOWN_CALLERS = 1024
+# A body that is smaller is taken even when large ones have used up the memory for bodies.
+_SMALL_BYTES = 2**18
+_PROMPT_SECONDS = 0.5
+
+
+class RequestGate:
+    """Admits requests and reads their bodies. `requests` counts those that have a place."""
+
+    def __init__(self, link: ChildClient) -> None:
+        self._link = link
+        self._accepted: dict[tuple[str | None, ...], Headers] = {}
+        self.requests = 0
+        self._bytes = 0
+
+    async def refusal_on_its_route(self, request: web.BaseRequest) -> web.Response | None:
+        """As `refusal`, for a route that only computes. That may be open to all, or missing."""
+        if await self.refusal(request) is None:
+            return None
+        answer, data = await self._ask("POST", target_of(request), request)
+        return _as_response(answer, data) if answer.status in (401, 403, 404, 405) else None
+
+    async def refusal(self, request: web.BaseRequest) -> web.Response | None:
+        """The server's own answer to a wrong key or origin.
+
+        The server is asked once for each, so its ways of setting them need not be known here.
+        """
+        if (caller := _caller(request)) in self._accepted:
+            request[CORS] = self._accepted[caller]
+            return None
+        answer, data = await self._ask("GET", self._link.backend.prefix + STATUS_PATH, request)
+        if answer.status in (401, 403):
+            return _as_response(answer, data)
+        if len(self._accepted) >= _MAX_KNOWN_CALLERS:
+            self._accepted.clear()
+        cors = [pair for pair in answer.headers.items() if pair[0].lower().startswith(_OF_CORS)]
+        self._accepted[caller] = request[CORS] = cors
+        return None
+
+    async def _ask(
+        self, method: str, target: str, request: web.BaseRequest
+    ) -> tuple[ClientResponse, bytes]:
+        headers = [pair for pair in request.headers.items() if pair[0].lower() in _JUDGED]
+        while True:
+            with suppress(InterruptedCallError):
+                async with self._link.open(method, target, headers, number=QUESTION) as answer:
+                    return answer, await answer.read()
+
+    async def refusal_at_once(self, request: web.BaseRequest) -> web.Response | None:
+        """As `refusal`. While the server cannot be asked, the keys in its settings decide."""
+        if self._link.supervisor.is_ready:
+            try:
+                return await asyncio.wait_for(self.refusal(request), _PROMPT_SECONDS)
+            except asyncio.TimeoutError:
+                pass
+        given = _caller(request)[: len(CREDENTIALS)]
+        if any(known[: len(given)] == given for known in self._accepted):
+            return None
+        if (keys := self._link.backend.keys()) is None:
+            message = "The server cannot check your key now. Try again shortly."
+            raise ApiError(message, status=503, code="server_unavailable")
+        offered = [_bytes(value.removeprefix("Bearer ")) for value in given if value]
+        if keys and not any(secrets.compare_digest(o, _bytes(k)) for o in offered for k in keys):
+            raise ApiError("Send the server's API key.", status=401, code="invalid_api_key")
+        return None
+
+    @contextmanager
+    def place(self, request: web.BaseRequest) -> Iterator[None]:
+        """A place among the requests that run or wait. Only a whole request takes one."""
+        if self.requests >= MAX_REQUESTS:
+            raise _too_many(f"{MAX_REQUESTS} requests")
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    @contextmanager
+    def memory(self, request: web.BaseRequest) -> Iterator[None]:
+        """For as long as the body that `read_chunks` gives is held."""
+        try:
+            yield
+        finally:
+            self._bytes -= request.pop("held", 0)
+
+    async def read(self, request: web.BaseRequest) -> bytes:
+        return b"".join(await self.read_chunks(request))
+
+    async def read_chunks(self, request: web.BaseRequest) -> list[bytes]:
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise _too_large()
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        chunks, digest, request["held"] = [], hashlib.sha256(), 0
+        deadline = time.monotonic() + BODY_SECONDS
+        try:
+            while chunk := await _next_chunk(request, deadline):
+                chunks.append(chunk)
+                digest.update(chunk)
+                request["held"] += len(chunk)
+                self._bytes += len(chunk)
+                deadline += BODY_SECONDS * len(chunk) / 2**20
+                if request["held"] > MAX_BODY_BYTES:
+                    raise _too_large()
+                if self._bytes > MAX_HELD_BYTES and request["held"] > _SMALL_BYTES:
+                    raise _too_many(f"{MAX_HELD_BYTES // 2**20} MiB of requests")
+        except web.RequestPayloadError:
+            message = "The body does not match its Content-Encoding or its length."
+            raise ApiError(message, status=400, code="invalid_body") from None
+        except asyncio.TimeoutError:
+            message = "The body came too slowly. Check its Content-Length, and send it again."
+            raise ApiError(message, status=408, code="body_too_slow") from None
+        request[DIGEST] = digest.digest()
+        return chunks
+
+
+async def _next_chunk(request: web.BaseRequest, deadline: float) -> bytes:
+    if request.content.is_eof():  # as for most requests, which then need no timer
+        return request.content.read_nowait()
+    seconds = min(deadline - time.monotonic(), BODY_SECONDS)
+    return await asyncio.wait_for(request.content.readany(), seconds)
+
+
+def _as_response(answer: ClientResponse, data: bytes) -> web.Response:
+    headers = end_to_end(answer.headers, "content-length")
+    return web.Response(status=answer.status, headers=headers, body=data)
+
+
+def _caller(request: web.BaseRequest) -> tuple[str | None, ...]:
+    return tuple(request.headers.get(name) for name in _JUDGED)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _too_large() -> ApiError:
+    message = f"The body is over {MAX_BODY_BYTES // 2**20} MiB. Send fewer or smaller images."
+    return ApiError(message, status=413, code="body_too_large")
+
+
+def _too_many(what: str) -> ApiError:
+    message = f"The server already holds {what}. Try again shortly."
+    return ApiError(message, status=429, code="queue_full")

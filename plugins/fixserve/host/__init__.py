@@ -1,0 +1,1 @@
+"""The plugin host: it loads plugins, chooses their fixes and puts them on."""

@@ -1,0 +1,139 @@
+"""Turns the fixes on and off in this process."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from fixserve.boot._fixserve_boot import ImportWatcher
+from fixserve.boot.main_module import redirect_main
+from fixserve.errors import FixserveError
+from fixserve.events import logger
+from fixserve.host.patching import just_imported
+from fixserve.host.registry import Registry
+from fixserve.host.selection import Decision, check_patterns, summary
+from fixserve.host.settings import Settings, load_settings
+from fixserve.host.target import Target
+from fixserve.serving.pipeline import Pipeline, RequestHook
+from fixserve.status.snapshot import snapshot
+from fixserve.version import __version__
+
+
+@dataclass
+class _Activation:
+    registry: Registry
+    settings: Settings
+    announce: bool
+    watcher: ImportWatcher | None = None
+    targets: dict[str, Target] = field(default_factory=dict)
+
+    def patch(self, imported: str) -> None:
+        for server in self.registry.servers.values():
+            if imported == server.package and server.name not in self.targets:
+                fixes = self.registry.fixes_of(server.name)
+                self.targets[server.name] = Target(server, fixes, self.settings)
+            elif imported != server.serving_module:
+                continue
+            target = self.targets[server.name]
+            decisions = target.apply(imported)
+            for module in target.modules:
+                redirect_main(sys.modules[module])
+            self._report(target, decisions, heading=imported == server.package)
+
+    def _report(self, target: Target, decisions: list[Decision], *, heading: bool) -> None:
+        skipped = [decision for decision in decisions if decision.state == "skipped"]
+        if self.announce:
+            lines = [f"fixserve {__version__}: {target.server.name} {target.version}"] * heading
+            sys.stderr.writelines(f"{line}\n" for line in (*lines, *summary(decisions)))
+        else:
+            for decision in skipped:
+                logger.warning("fixserve: %s skipped: %s", decision.fix.id, decision.reason)
+        if skipped and self.settings.strict:
+            ids = ", ".join(decision.fix.id for decision in skipped)
+            raise FixserveError(f"Strict mode: {ids} did not apply. Disable those, or drop strict.")
+
+
+_lock = threading.RLock()
+_current: _Activation | None = None
+
+
+def activate(
+    *,
+    only: Sequence[str] = (),
+    disable: Sequence[str] = (),
+    strict: bool | None = None,
+    penalty_window: int | None = None,
+    checkpoint_bytes: int | str | None = None,
+    config: str | os.PathLike[str] | None = None,
+) -> None:
+    """Fix the servers that are imported, and the others when they are imported.
+
+    The arguments rank as flags do. Once active, a further call changes nothing.
+    """
+    flags: dict[str, object] = {"only": only, "disable": disable, "strict": strict}
+    flags |= {"penalty_window": penalty_window, "checkpoint_bytes": checkpoint_bytes}
+    start(Registry.installed(), load_settings(flags, config))
+
+
+def start(
+    registry: Registry, settings: Settings, *, announce: bool = False, on_import: bool = False
+) -> None:
+    """`on_import` says that the import of a server has only just ended."""
+    global _current
+    with _lock:
+        if _current is not None:
+            return
+        check_setup(registry, settings)
+        for problem in registry.problems:
+            logger.warning("fixserve: %s", problem)
+        _current = activation = _Activation(registry, settings, announce)
+        servers = registry.servers.values()
+        packages = {name for s in servers for name in (s.package, s.serving_module) if name}
+        activation.watcher = ImportWatcher(packages - sys.modules.keys(), activation.patch)
+        for package in sorted(packages & sys.modules.keys()):
+            with just_imported(package) if on_import else nullcontext():
+                activation.patch(package)
+
+
+def check_setup(registry: Registry, settings: Settings) -> None:
+    """Refuse an unknown fix id, and in strict mode a plugin that did not load."""
+    if registry.problems and settings.strict:
+        raise FixserveError(f"Strict mode: {registry.problems[0]}. Remove it, or drop strict.")
+    check_patterns((*settings.only, *settings.disable), registry.fixes.values())
+
+
+def deactivate() -> None:
+    """Take every fix off again."""
+    global _current
+    with _lock:
+        if _current is not None:
+            if _current.watcher is not None:
+                _current.watcher.stop()
+            for target in _current.targets.values():
+                target.undo()
+        _current = None
+
+
+def status() -> dict[str, Any]:
+    """The state of each fix in this process and how often it acted."""
+    targets = list(_current.targets.values()) if _current else []
+    return snapshot([target.status() for target in targets])
+
+
+def current_settings() -> Settings:
+    return _current.settings if _current else Settings()
+
+
+def pipeline_of(server: str) -> Pipeline:
+    """The hooks that run inside this server."""
+    target = _current.targets.get(server) if _current else None
+    decisions = target.decisions if target else ()
+    fixes = [d.fix for d in decisions if d.active and not d.fix.layers]
+    return Pipeline(fixes, current_settings().penalty_window)
+
+
+def request_hooks(server: str) -> list[tuple[str, RequestHook]]:
+    return pipeline_of(server).request_hooks

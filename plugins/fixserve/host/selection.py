@@ -1,0 +1,88 @@
+"""Decides, from the settings and a server's version alone, which fixes should apply."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from fixserve.errors import FixserveError, suggestion
+from fixserve.events import actions_of, note_of
+from fixserve.fix import Fix, Server
+from fixserve.host.settings import Settings
+
+State = Literal["on", "untested", "not needed", "disabled", "skipped"]
+UNKNOWN_VERSION = "(unknown version)"
+
+
+@dataclass(frozen=True)
+class Decision:
+    fix: Fix
+    state: State
+    reason: str = ""
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("on", "untested")
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "id": self.fix.id,
+            "state": self.state,
+            "reason": self.reason,
+            "note": note_of(self.fix.id),
+            "events": actions_of(self.fix.id),
+        }
+
+
+def summary(decisions: Sequence[Decision]) -> list[str]:
+    """A line for each, as shown when a server starts."""
+    width = max((len(decision.fix.id) for decision in decisions), default=0)
+    return [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}".rstrip() for d in decisions]
+
+
+@cache
+def covers(versions: str, version: str) -> bool:
+    # A development build counts as the release that it leads to.
+    return SpecifierSet(versions).contains(Version(version).base_version)
+
+
+def matches(fix: Fix, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns for name in (fix.id, fix.name))
+
+
+def check_patterns(patterns: Iterable[str], fixes: Iterable[Fix]) -> None:
+    fixes = list(fixes)
+    for pattern in patterns:
+        if pattern != "*" and not any(matches(fix, [pattern]) for fix in fixes):
+            hint = suggestion(pattern, [fix.id if "." in pattern else fix.name for fix in fixes])
+            raise FixserveError(f"No fix matches {pattern!r}.{hint} `fixserve list` shows them.")
+
+
+def decide(
+    fix: Fix, server: Server, version: str, settings: Settings, siblings: Sequence[Fix]
+) -> Decision:
+    if matches(fix, settings.disable):
+        return Decision(fix, "disabled", "turned off by the `disable` setting")
+    if settings.only and not _wanted(fix, settings.only, siblings):
+        return Decision(fix, "disabled", "left out by the `only` setting")
+    if version == UNKNOWN_VERSION:
+        return Decision(fix, "untested", "on, but the program does not tell its version")
+    if Version(version) < Version(server.oldest):
+        return Decision(fix, "skipped", f"needs {server.name} {server.oldest} or newer")
+    if not covers(fix.affects, version):
+        return Decision(fix, "not needed", f"affects {server.name} {fix.affects}")
+    for needed in (sibling for sibling in siblings if sibling.id in fix.requires):
+        if decide(needed, server, version, settings, siblings).state == "disabled":
+            return Decision(fix, "disabled", f"needs {needed.id}, which is disabled")
+    if server.newest_tested and Version(version) > Version(server.newest_tested):
+        return Decision(fix, "untested", f"on, but tested only up to {server.newest_tested}")
+    return Decision(fix, "on")
+
+
+def _wanted(fix: Fix, only: Sequence[str], siblings: Sequence[Fix]) -> bool:
+    dependents = (sibling for sibling in siblings if fix.id in sibling.requires)
+    return matches(fix, only) or any(_wanted(other, only, siblings) for other in dependents)

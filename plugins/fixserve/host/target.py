@@ -1,0 +1,132 @@
+"""The fixes of one imported server."""
+
+from collections.abc import Iterable
+from importlib import import_module, metadata
+from typing import Any
+
+from packaging.version import Version
+
+from fixserve.events import logger
+from fixserve.fix import Fix, Server
+from fixserve.host.patching import Patch, apply_all, undo_all
+from fixserve.host.seams import SeamError
+from fixserve.host.selection import Decision, covers, decide
+from fixserve.host.settings import Settings
+from fixserve.private_socket import private_folder
+from fixserve.progress import share
+from fixserve.seam import Seam, Step
+
+
+class Target:
+    """A server in this process. It applies what it can of `fixes`, and never raises."""
+
+    def __init__(self, server: Server, fixes: list[Fix], settings: Settings) -> None:
+        self.server = server
+        self.modules: set[str] = set()
+        self.decisions: list[Decision] = []
+        self._patches: list[Patch] = []
+        self._steps: list[Step] = []
+        self._gateway_folder = private_folder()
+        self.version = _version_of(server)
+        self._fixes = fixes
+        self._settings = settings
+
+    def apply(self, imported: str) -> list[Decision]:
+        """Apply the fixes that were waiting for this module, and return what became of them."""
+        serving_module = self.server.serving_module or self.server.package
+        decided = len(self.decisions)
+        for fix in self._fixes:
+            waits_for = serving_module if fix.serving else self.server.package
+            if imported == waits_for and self.server.runs_inside(fix):
+                self.decisions.append(self._decide(fix))
+        if imported == self.server.package:
+            self._connect_gateway()
+        if imported == serving_module and any(decision.active for decision in self.decisions):
+            decided = decided if self._connect_server() else 0
+        if imported == serving_module:
+            self._tell_gateway()
+        return self.decisions[decided:]
+
+    def _decide(self, fix: Fix) -> Decision:
+        if self.version is None:
+            return Decision(
+                fix, "skipped", f"cannot tell the version of {self.server.distribution}"
+            )
+        decision = decide(fix, self.server, self.version, self._settings, self._fixes)
+        if decision.active and fix.layers and self._gateway_folder is None:
+            return Decision(fix, "disabled", "its layers need the gateway")
+        return self._apply_fix(decision) if decision.active else decision
+
+    def undo(self) -> None:
+        undo_all(self._patches)
+        while self._steps:
+            self._steps.pop().stage.clear()
+
+    def status(self) -> dict[str, Any]:
+        fixes = [decision.status() for decision in self.decisions]
+        return {"name": self.server.name, "version": self.version, "fixes": fixes}
+
+    def _apply_fix(self, decision: Decision) -> Decision:
+        fix = decision.fix
+        for earlier in self.decisions:
+            if earlier.fix.id in fix.requires and earlier.state == "skipped":
+                return Decision(fix, "skipped", f"needs {earlier.fix.id}, which was skipped")
+        failure = self._apply([*fix.seams, *fix.wraps], fix.name)
+        return Decision(fix, "skipped", failure) if failure else decision
+
+    def _connect_server(self) -> bool:
+        """Without these wraps no hook runs and no error is delivered, so all fixes come off."""
+        if failure := self._apply(self.server.wraps):
+            self.undo()
+            self.decisions = [
+                Decision(d.fix, "skipped", failure) if d.active else d for d in self.decisions
+            ]
+            return False
+        for wrap in self.server.optional_wraps:
+            if failure := self._apply([wrap]):
+                logger.warning("fixserve: hooks and the status will know less: %s", failure)
+        return True
+
+    def _connect_gateway(self) -> None:
+        if self._gateway_folder is not None:
+            share(self._gateway_folder)
+            for wrap in self.server.gateway_wraps:
+                if failure := self._apply([wrap]):
+                    logger.warning("fixserve: the gateway cannot see a hang: %s", failure)
+                    return
+
+    def _tell_gateway(self) -> None:
+        """A fix's layers act only while a file says that its wraps are on."""
+        for decision in self.decisions:
+            if decision.active and decision.fix.layers and self._gateway_folder:
+                (self._gateway_folder / decision.fix.id).touch()
+
+    def _apply(self, parts: Iterable[Seam | Step], fix_name: str = "") -> str | None:
+        """Puts on all of them, or none and says why."""
+        version = self.version or "0"
+        needed = [part for part in parts if covers(part.versions, version)]
+        steps = [part for part in needed if isinstance(part, Step)]
+        placed = {id(seam) for step in self._steps for seam in step.stage.seams}
+        of_stages = {id(s): s for step in steps for s in step.stage.seams if id(s) not in placed}
+        seams = [seam for seam in of_stages.values() if covers(seam.versions, version)]
+        seams += [part for part in needed if isinstance(part, Seam)]
+        try:
+            self._patches += apply_all(seams)
+        except SeamError as error:
+            return str(error)
+        except Exception as error:
+            return f"could not be applied: {type(error).__name__}: {error}"
+        for step in steps:
+            step.stage.add(fix_name, step.function)
+        self._steps += steps
+        self.modules.update(seam.target.partition(":")[0] for seam in seams)
+        return None
+
+
+def _version_of(server: Server) -> str | None:
+    # The package's own word comes first: an app may bundle it without its metadata.
+    declared = getattr(import_module(server.package), "__version__", None)
+    try:
+        return str(Version(declared or metadata.version(server.distribution)))
+    except (metadata.PackageNotFoundError, ValueError, TypeError):
+        return None

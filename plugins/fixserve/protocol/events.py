@@ -1,0 +1,54 @@
+"""What a reply says, in any dialect. `choice` tells the `n` replies to one request apart."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    choice: int = 0
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+    choice: int = 0
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call, or a piece of one. The pieces of a call share their `index` and `choice`.
+
+    A piece with no `index` belongs to a call that a later event repeats whole.
+    """
+
+    index: int | None
+    name: str = ""
+    arguments: str = ""
+    choice: int = 0
+
+
+@dataclass
+class Usage:
+    """Token counts, None where they are not told. `prompt` takes in those that are `cached`."""
+
+    prompt: int | None = None
+    cached: int | None = None
+    generated: int | None = None
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The end of a choice, with "length" if a limit cut it. With no reason, the end of a block."""
+
+    reason: str = ""
+    choice: int = 0
+
+
+@dataclass(frozen=True)
+class Error:
+    message: str
+    code: str | None = None
+
+
+Event = Text | Reasoning | ToolCall | Usage | Finish | Error

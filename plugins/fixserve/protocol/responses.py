@@ -1,0 +1,89 @@
+"""OpenAI's responses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from fixserve.errors import ApiError
+from fixserve.protocol.dialect import Dialect, Schemas
+from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall
+from fixserve.protocol.openai import chat_request, tool_call
+from fixserve.protocol.paths import Body, Path, objects_in, text_of
+from fixserve.protocol.sse import encode
+
+_COUNTS = {("input_tokens",): "prompt", ("input_tokens_details", "cached_tokens"): "cached"}
+_COUNTS |= {("output_tokens",): "generated", ("total_tokens",): "total"}
+
+
+def _items(body: Body) -> list[Any]:
+    asked = body["input"]
+    return [{"role": "user", "content": asked}] if isinstance(asked, str) else list(asked)
+
+
+class Responses(Dialect):
+    is_chat = names_events = True
+    limit_names: ClassVar[Sequence[str]] = ("max_output_tokens",)
+    counts: ClassVar[Mapping[Path, str]] = {
+        (*outer, "usage", *path): _COUNTS[path] for outer in ((), ("response",)) for path in _COUNTS
+    }
+
+    def schemas(self, body: Body) -> Schemas:
+        yield None, ("text", "format", "schema")
+        for index, tool in enumerate(objects_in(body.get("tools"))):
+            yield str(tool.get("name")), ("tools", index, "parameters")
+
+    def as_chat(self, body: Body) -> Body:
+        messages: list[dict[str, Any]] = []
+        if body.get("instructions"):
+            messages.append({"role": "system", "content": body["instructions"]})
+        for item in _items(body):
+            kind = item.get("type", "message")
+            if kind == "function_call_output":
+                result = {"tool_call_id": item["call_id"], "content": text_of(item["output"])}
+                messages.append({"role": "tool", **result})
+            elif item.get("role", "assistant") != "assistant":
+                messages.append({"role": item["role"], "content": text_of(item["content"])})
+            else:
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": ""})
+                if kind == "function_call":
+                    call = tool_call(item["call_id"], item["name"], item["arguments"])
+                    messages[-1].setdefault("tool_calls", []).append(call)
+                elif kind == "reasoning":
+                    messages[-1]["reasoning_content"] = text_of(item.get("content"))
+                else:
+                    messages[-1]["content"] += text_of(item["content"])
+        functions: list[Body] = [
+            {name: value for name, value in tool.items() if name != "type"}
+            | {"strict": tool.get("strict", True)}
+            for tool in body.get("tools") or ()
+            if tool.get("type") == "function"
+        ]
+        return chat_request(body, messages, functions, body.get("reasoning"))
+
+    def prefilled(self, body: Body, reasoning: str, content: str) -> Body | None:
+        text = [{"type": "output_text", "text": content}]
+        message = {"type": "message", "role": "assistant", "content": text}
+        return None if reasoning else {**body, "input": [*_items(body), message]}
+
+    def content(self, reply: Body) -> Iterator[Event]:
+        kind, delta, response = str(reply.get("type")), reply.get("delta"), reply.get("response")
+        if delta and kind == "response.output_text.delta":
+            yield Text(delta)
+        elif delta and kind == "response.reasoning_text.delta":
+            yield Reasoning(delta)
+        elif delta and kind == "response.function_call_arguments.delta":
+            yield ToolCall(None, arguments=delta)
+        elif kind.endswith(".done"):
+            yield Finish()
+        elif "output" in (whole := response or reply) and whole.get("status") != "in_progress":
+            for index, item in enumerate(objects_in(whole["output"])):
+                if item.get("type") == "function_call":
+                    yield ToolCall(index, item["name"], item["arguments"])
+                elif not response and (text := text_of(item.get("content"))):
+                    yield Reasoning(text) if item.get("type") == "reasoning" else Text(text)
+            yield Finish("length" if whole.get("status") == "incomplete" else "stop")
+
+    def error_event(self, error: ApiError) -> bytes:
+        """The API has these fields on the event, and its clients look for them under `error`."""
+        body = error.body()
+        return encode({**body["error"], **body, "type": "error"}, named=True)

@@ -1,0 +1,1 @@
+"""The pipeline of request and reply hooks, and its adapters for Python web servers."""

@@ -1,0 +1,135 @@
+"""Runs the pipeline inside a server that is built on the standard library's `http.server`."""
+
+import io
+import json
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler as Handler
+from typing import Any, ClassVar
+
+from fixserve.errors import ApiError
+from fixserve.protocol.body import parse_body
+from fixserve.protocol.paths import Body
+from fixserve.protocol.request import Request
+from fixserve.protocol.sse import CONTENT_TYPE, Splitter
+from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
+from fixserve.status.snapshot import ROUTES, shown_at
+
+
+class HttpServerAdapter:
+    """A server's subclass names the `routes` that generate, and says how it differs.
+
+    `do_get` and `do_post` are wrappers for the methods of its handler.
+    """
+
+    routes: ClassVar[Collection[str]]
+
+    def __init__(self, pipeline: Callable[[], Pipeline], status: Callable[[], Body]) -> None:
+        self._pipeline = pipeline
+        self._status = status
+
+    def add_headers(self, handler: Any) -> None:
+        """Those that the server gives each reply, such as for CORS."""
+
+    def respond(self, exchange: Exchange, run_handler: Callable[[], None]) -> None:
+        exchange.check(ServerFacts())
+        run_handler()
+
+    def do_get(self, wrapped: Callable[[], None], handler: Handler, /) -> None:
+        if (path := handler.path.partition("?")[0]) in ROUTES:
+            self.send(handler, 200, *shown_at(path, self._status()))
+        else:
+            wrapped()
+
+    def do_post(self, wrapped: Callable[[], None], handler: Handler, /) -> None:
+        if handler.path not in self.routes:
+            wrapped()
+            return
+        reader, reply = handler.rfile, _Reply(handler.wfile)
+
+        def run_handler() -> None:
+            data = json.dumps(dict(exchange.request.body)).encode()
+            handler.headers.replace_header("Content-Length", str(len(data)))
+            reply.edited_by = exchange if exchange.wants_reply() else None
+            handler.rfile, handler.wfile = io.BytesIO(data), reply
+            wrapped()
+            reply.finish()
+
+        try:
+            exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
+            with exchange.as_current():
+                self.respond(exchange, run_handler)
+        except ApiError as error:
+            dialect = Request(handler.path, {}).dialect
+            handler.wfile = reply.socket
+            with suppress(OSError):  # the client has left
+                if reply.is_stream:
+                    handler.wfile.write(dialect.error_event(error))
+                else:
+                    self.send(handler, error.status, json.dumps(dialect.error_body(error)).encode())
+        finally:
+            handler.rfile, handler.wfile = reader, reply.socket
+
+    def send(
+        self, handler: Handler, code: int, body: bytes, kind: str = "application/json"
+    ) -> None:
+        # The server may have prepared the head of a 200, to send it with the finished reply.
+        socket, handler.wfile = handler.wfile, io.BytesIO()
+        handler.flush_headers()
+        handler.wfile = socket
+        handler.send_response(code)
+        handler.send_header("Content-Type", kind)
+        handler.send_header("Content-Length", str(len(body)))
+        self.add_headers(handler)
+        handler.end_headers()
+        handler.wfile.write(body)
+
+
+class _Reply(io.BufferedIOBase):
+    """Stands in for the handler's socket. The handler writes its head first, and in one piece."""
+
+    def __init__(self, socket: io.BufferedIOBase) -> None:
+        self.socket = socket
+        self.edited_by: Exchange | None = None
+        self.is_stream = False
+        self._head = b""
+        self._held: list[bytes] = []
+        self._splitter = Splitter()
+
+    def write(self, data: Any, /) -> int:
+        if not self._head:
+            self._head, self.is_stream = data, CONTENT_TYPE.encode() in data
+            self.edited_by = self.edited_by if data.split()[1:2] == [b"200"] else None
+            if self.is_stream or self.edited_by is None:
+                self.socket.write(data)
+        elif self.edited_by is None:
+            self.socket.write(data)
+        elif self.is_stream:
+            self.socket.write(b"".join(self.edited_by.edit(self._splitter.feed(data))))
+        else:
+            self._held.append(data)
+        return len(data)
+
+    def finish(self) -> None:
+        if self.edited_by is None or not self._head:
+            return
+        if self.is_stream:
+            data = b"".join([*self.edited_by.edit([], last=True), self._splitter.rest])
+        else:
+            body = b"".join(self.edited_by.edit([b"".join(self._held)]))
+            lines = self._head.rstrip().split(b"\r\n")
+            kept = [line for line in lines if not line.lower().startswith(b"content-length:")]
+            data = b"\r\n".join([*kept, b"Content-Length: %d" % len(body), b"", body])
+        with suppress(OSError):  # the client has left
+            self.socket.write(data)
+
+
+def _body_of(handler: Handler) -> dict[str, Any]:
+    length = handler.headers.get("Content-Length", "").strip()
+    if not (length.isascii() and length.isdigit() and len(length) < 12):
+        message = "Send a Content-Length header with the size of the body in bytes."
+        raise ApiError(message, status=400 if length else 411, code="invalid_length")
+    try:
+        return parse_body(handler.rfile.read(int(length)))
+    except MemoryError:
+        raise ApiError("The body is too large. Send less.", status=413) from None

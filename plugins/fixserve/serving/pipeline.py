@@ -1,0 +1,149 @@
+"""The pipeline of request and reply hooks. It runs in the gateway and inside Python servers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from fixserve.errors import ApiError
+from fixserve.events import record
+from fixserve.protocol.chunk import Chunk
+from fixserve.protocol.events import Usage
+from fixserve.protocol.paths import Body
+from fixserve.protocol.request import Request as Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerFacts:
+    """What a hook may know of the server. None stands for unknown, or not set."""
+
+    vocabulary_size: int | None = None
+    context_size: int | None = None
+    penalty_window: int | None = None
+
+
+class ReplyEditor:
+    """What a reply hook returns to see one successful reply. It raises ApiError to fail it."""
+
+    def edit(self, chunk: Chunk) -> Iterable[bytes]:
+        """What to send in place of a whole reply, or of one event of a stream."""
+        return [chunk]
+
+    def finish(self) -> Iterable[bytes]:
+        """What to send once a stream has ended, such as events that were held back."""
+        return []
+
+
+# Returns the body to use, or None to keep it. Raises RequestError to refuse the request.
+RequestHook = Callable[[Request, ServerFacts], Body | None]
+# Returns None for a reply that it has no interest in, which is then passed on unread.
+ReplyHook = Callable[["Exchange"], ReplyEditor | None]
+
+
+class _HasHooks(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def request_hooks(self) -> Sequence[RequestHook]: ...
+    @property
+    def reply_hooks(self) -> Sequence[ReplyHook]: ...
+
+
+class Pipeline:
+    """The hooks of some fixes, each with the id of its fix."""
+
+    def __init__(self, fixes: Sequence[_HasHooks], penalty_window: int | None = None) -> None:
+        self.request_hooks = [(fix.id, hook) for fix in fixes for hook in fix.request_hooks]
+        self.reply_hooks = [(fix.id, hook) for fix in fixes for hook in fix.reply_hooks]
+        self.penalty_window = penalty_window
+
+
+class Exchange:
+    """One request and its reply, with all the state that a server's fixes keep of it.
+
+    `request` is as the request hooks have left it. `usage` is what the server's adapter counted.
+    A server may turn an exception into a reply of its own, so fixserve's also go into `error`.
+    """
+
+    def __init__(self, pipeline: Pipeline, request: Request) -> None:
+        self._pipeline = pipeline
+        self._received = self.request = request
+        self._editors: list[tuple[str, ReplyEditor]] = []
+        self.usage = Usage()
+        self.error: ApiError | None = None
+        self.is_generating = False
+
+    def check(self, facts: ServerFacts, *, record_repairs: bool = True) -> None:
+        """Run the request hooks. A second call starts from the request as it came."""
+        if facts.penalty_window is None:
+            facts = replace(facts, penalty_window=self._pipeline.penalty_window)
+        hooks = self._pipeline.request_hooks
+        self.request = run_hooks(hooks, self._received, facts, record_repairs=record_repairs)
+
+    def wants_reply(self) -> bool:
+        """Run the reply hooks. If none wants the reply, it need not go through `edit`."""
+        self._editors = []
+        for fix_id, hook in self._pipeline.reply_hooks:
+            with _blamed_on(fix_id, "reply"):
+                self._editors += [(fix_id, editor)] if (editor := hook(self)) else []
+        return bool(self._editors)
+
+    def edit(self, chunks: Sequence[bytes], *, last: bool = False) -> list[bytes]:
+        """Pass a whole reply, or some events of a stream, through each editor."""
+        dialect, edited = self.request.dialect, list(chunks)
+        for fix_id, editor in self._editors:
+            with _blamed_on(fix_id, "reply"):
+                edited = [new for old in edited for new in editor.edit(Chunk.of(old, dialect))]
+                edited += editor.finish() if last else ()
+        return edited
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        reset = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(reset)
+
+
+_current: ContextVar[Exchange | None] = ContextVar("fixserve_exchange", default=None)
+# The exchange that this task or thread of a server works for, if any.
+current_exchange = _current.get
+
+
+def run_hooks(
+    hooks: Iterable[tuple[str, RequestHook]],
+    request: Request,
+    facts: ServerFacts,
+    *,
+    record_repairs: bool = True,
+) -> Request:
+    """Pass a request through each (fix id, hook) in turn, and record what they did."""
+    for fix_id, hook in hooks:
+        with _blamed_on(fix_id, "request"):
+            body = hook(request, facts)
+        if body is not None:
+            if record_repairs and (changed := _changed_keys(request.body, body)):
+                record(fix_id, "repaired", f"rewrote {changed}")
+            request = request.with_body(body)
+    return request
+
+
+@contextmanager
+def _blamed_on(fix_id: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        record(fix_id, "refused", f"bad {error.param or kind}")
+        raise
+    except Exception as error:
+        cause = f"The {kind} hook of {fix_id} raised {type(error).__name__}"
+        record(fix_id, "refused", cause)
+        remedy = f"Report it, or start the server with --disable {fix_id}."
+        raise ApiError(f"{cause}. {remedy}", code="hook_failed") from error
+
+
+def _changed_keys(before: Body, after: Body) -> list[str]:
+    pairs = ((key, before.get(key, ...), after.get(key, ...)) for key in {*before, *after})
+    return sorted(key for key, old, new in pairs if old is not new and old != new)

@@ -1,0 +1,24 @@
+"""The snapshot of a process's fixes and counters, and the routes that show it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fixserve.events import checkpoint_bytes, prompt_tokens, steps
+from fixserve.status.metrics import CONTENT_TYPE, render
+from fixserve.version import __version__
+
+STATUS_PATH = "/fixserve/status"
+ROUTES = (STATUS_PATH, "/fixserve/metrics")
+
+
+def snapshot(servers: list[dict[str, Any]]) -> dict[str, Any]:
+    counters = {"prompt_tokens": prompt_tokens(), "checkpoint_bytes": checkpoint_bytes()}
+    return {"fixserve": __version__, "servers": servers, **counters, "steps": steps()}
+
+
+def shown_at(route: str, status: Mapping[str, Any]) -> tuple[bytes, str]:
+    """The body of one of `ROUTES`, and its content type."""
+    if route == STATUS_PATH:
+        return json.dumps(status).encode(), "application/json"
+    return render(status).encode(), CONTENT_TYPE
