@@ -10,7 +10,7 @@ from fixserve.fix import Server
 from fixserve.host.registry import Registry, entry_points
 from fixserve.host.settings import Settings
 
-BOOT_DIRECTORY = str(Path(__file__).parent / "boot")
+BOOT_DIRECTORY = str(Path(__file__).parents[1] / "boot")
 
 
 def launch_arguments(server: Server) -> list[str]:

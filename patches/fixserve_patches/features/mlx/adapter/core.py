@@ -1,7 +1,7 @@
 """MLX, and the types that both servers take from it. Importing this does not import MLX."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fixserve_patches.features.upstream import LazyModule
 
@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from mlx import core
 
     mx = core
+    Array = core.array
 else:
-    mx = LazyModule("mlx.core")
+    mx, Array = LazyModule("mlx.core"), object
 
-Array: TypeAlias = "core.array"
 # A layer for each of the model's, of any class.
 Cache = list[Any]
 Sampler = Callable[[Array], Array]
