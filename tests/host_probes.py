@@ -132,3 +132,10 @@ def undo_everything():
     states = {fix["state"] for fix in fixserve.status()["servers"][0]["fixes"]}
     fixserve.deactivate()
     return [before, wrapped(), sorted(states)]
+
+
+def put_first(folder):
+    """So that a changed copy of the upstream is imported."""
+    import sys
+
+    sys.path.insert(0, folder)

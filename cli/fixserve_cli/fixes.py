@@ -64,6 +64,7 @@ def explain(invocation: Invocation, fix_id: str) -> None:
     for fix in (fix for fix in fixes if matches(fix, [fix_id])):
         server = invocation.registry.servers[fix.server]
         seams = (f"{seam.target} {seam.versions}" for seam in fix.all_seams)
+        hooks = (*fix.request_hooks, *fix.reply_hooks)
         sections = {
             "symptom": textwrap.wrap(fix.symptom, 68),
             "remedy": textwrap.wrap(fix.remedy, 68),
@@ -71,7 +72,7 @@ def explain(invocation: Invocation, fix_id: str) -> None:
             "tested": [f"up to {server.newest_tested}"] if server.newest_tested else [],
             "requires": list(fix.requires),
             "reports": list(fix.links),
-            "hooks": [getattr(hook, "__name__", repr(hook)) for hook in fix.request_hooks],
+            "hooks": [getattr(hook, "__name__", repr(hook)) for hook in hooks],
             "layers": list(fix.layers),
             "seams": sorted(set(seams)),
         }

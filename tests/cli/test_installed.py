@@ -125,7 +125,7 @@ def test_python_still_starts_when_fixserve_is_gone(requirements, testbed, tmp_pa
     if damage == "removed":
         shutil.rmtree(tmp_path / "tool")
     else:
-        activation = site_packages(tool) / "fixserve/activation.py"
+        activation = site_packages(tool) / "fixserve/host/activation.py"
         activation.unlink()  # it may be a hard link into uv's cache
         activation.write_text("not Python!")
     plain = run(python, "-c", "print('up')")

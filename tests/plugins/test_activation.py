@@ -5,34 +5,18 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from toy_host import SERVER, plugin, start, states
 
 import fixserve
-from fixserve import Fix, FixserveError, Seam, Server, Wrap, hookimpl
-from fixserve.host import activation
+from fixserve import Fix, FixserveError, Seam, Wrap, hookimpl
 from fixserve.host.registry import Registry
-from fixserve.host.settings import Settings
 
-SERVER = Server(name="toy", distribution="toy", package="toy", oldest="1", newest_tested="2.0")
 SHOUT = Fix(
     id="toy.shout",
     symptom="It mumbles.",
     wraps=[Wrap("toy:greet", lambda wrapped, _, name: wrapped(name).upper() + "!")],
 )
 MISFIT = Fix(id="toy.misfit", symptom="", seams=[Seam("toy:gone")], wraps=SHOUT.wraps)
-
-
-def plugin(*fixes, servers=()):
-    return lambda: SimpleNamespace(
-        fixserve_servers=hookimpl(lambda: servers), fixserve_fixes=hookimpl(lambda: fixes)
-    )
-
-
-def start(*fixes, server=SERVER, **settings):
-    activation.start(Registry([("toy", plugin(*fixes, servers=[server]))]), Settings(**settings))
-
-
-def states():
-    return {fix["id"]: fix["state"] for fix in fixserve.status()["servers"][0]["fixes"]}
 
 
 def test_twice_is_the_same_as_once_and_it_can_be_undone(toy):

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from types import CodeType, ModuleType
     from typing import Any
 
+# This file runs as a copy outside the package, and knows nothing of it but this name.
+_ENTRY_POINT = "fixserve.boot.startup"
+
 
 class ImportWatcher:
     """Calls `on_import(name)` once one of `packages` has been imported."""
@@ -98,9 +101,9 @@ def install(packages: "list[str]", paths: "list[str]", announce: bool) -> None:
         watcher.stop()
         try:
             lender = Lender(paths)
-            from fixserve.boot.startup import activate_at_startup
+            from importlib import import_module
 
-            activate_at_startup(lender, announce)
+            import_module(_ENTRY_POINT).activate_at_startup(lender, announce)
         except Exception as error:
             message = "fixserve: {} runs without fixes: {}: {}"
             message = message.format(package, type(error).__name__, error)
