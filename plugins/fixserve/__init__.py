@@ -43,7 +43,7 @@ _LAZY["hookimpl"] = "fixserve.hookspecs"
 
 # A package takes its name here when it is first imported, and `status` is a function.
 import_module("fixserve.status")
-del globals()["status"]
+globals().pop("status", None)
 
 
 def __getattr__(name: str) -> Any:

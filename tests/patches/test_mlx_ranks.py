@@ -51,7 +51,7 @@ def two_ranks(testbed, tmp_path):
             python, model = lab.environment.python, model or tiny_model(lab, "dense")
         hook = f"""
             import os, runpy, sys
-            if sys.orig_argv[1:3] == ["-m", "mlx_lm"]:
+            if sys.orig_argv[2:4] == ["mlx_lm", "server"]:
                 inject = runpy.run_path({faults.__file__!r})["inject"]
                 exec({setups!r}[int(os.environ["MLX_RANK"])])
         """
@@ -168,7 +168,7 @@ def test_a_killed_rank_comes_back(two_ranks):
     server = two_ranks()
     right = server.post("/v1/completions", NEIGHBOUR)
     family = psutil.Process(server.process.pid).children(recursive=True)
-    ranks = (member for member in family if member.cmdline()[1:3] == ["-m", "mlx_lm"])
+    ranks = (member for member in family if member.cmdline()[2:4] == ["mlx_lm", "server"])
     next(member for member in ranks if member.environ()["MLX_RANK"] == "1").kill()
     eventually(lambda: restarts(server), pause=0.1)
     assert server.post("/v1/completions", NEIGHBOUR).text == right.text

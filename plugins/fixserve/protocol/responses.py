@@ -12,6 +12,7 @@ from fixserve.protocol.sse import encode
 
 _COUNTS = {("input_tokens",): "prompt", ("input_tokens_details", "cached_tokens"): "cached"}
 _COUNTS |= {("output_tokens",): "generated", ("total_tokens",): "total"}
+_ENDINGS = ("response.completed", "response.incomplete")
 
 
 def _items(body: Body) -> list[Any]:
@@ -75,8 +76,9 @@ class Responses(Dialect):
             yield ToolCall(None, arguments=delta)
         elif kind.endswith(".done"):
             yield Finish()
-        elif "output" in (whole := response or reply) and whole.get("status") != "in_progress":
-            for index, item in enumerate(objects_in(whole["output"])):
+        elif kind in _ENDINGS or "output" in reply:
+            whole = response or reply
+            for index, item in enumerate(objects_in(whole.get("output"))):
                 if item.get("type") == "function_call":
                     yield ToolCall(index, item["name"], item["arguments"])
                 elif not response and (text := text_of(item.get("content"))):

@@ -110,6 +110,10 @@ class _Reply(io.BufferedIOBase):
             self._held.append(data)
         return len(data)
 
+    def flush(self) -> None:
+        if not self.socket.closed:
+            self.socket.flush()
+
     def finish(self) -> None:
         if self.edited_by is None or not self._head:
             return

@@ -62,7 +62,7 @@ def additive_penalties(body: Mapping[str, Any]) -> list[Wrapped[Any]]:
     return [
         _penalty(kind == "frequency", penalty, _DEFAULT_WINDOW if window is None else window)
         for kind in ("presence", "frequency")
-        if (penalty := fields.number(f"{kind}_penalty", -100, 1e9))
+        if (penalty := fields.number(f"{kind}_penalty", -100, 1e30))
         for window in [fields.integer(f"{kind}_context_size", 0)]
     ]
 
