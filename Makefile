@@ -6,13 +6,19 @@ PORT ?= 8080
 UV := .venv-uv/bin/uv
 SUITABLE_PYTHON := >=3.11,<3.14
 
-.PHONY: serve test test-slow lint compat bench docs clean
+.PHONY: serve test-unit test test-full test-slow lint compat bench docs clean
 
 serve: .venv-serve/ready
 	.venv-serve/bin/fixserve mlx-lm --model "$(MODEL)" --port "$(PORT)"
 
+test-unit: .venv/ready
+	.venv/bin/pytest -n 2 -m "not server and not full and not slow"
+
 test: lint
-	.venv/bin/pytest -n 3 --dist worksteal
+	.venv/bin/pytest -n 3 --dist worksteal -m "not full and not slow"
+
+test-full: test
+	.venv/bin/pytest -n 3 --dist worksteal -m "full and not slow"
 
 test-slow: .venv/ready
 	.venv/bin/pytest -n 2 -m slow

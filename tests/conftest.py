@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,6 +24,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# `make test` runs on these. The first two are the newest, and the others need no compiler.
+QUICK_RELEASES = {"0.32.2", "0.8.6", "0.3.16", "9222"}
+NEWEST_IS_COMPILED = {"llama-cpp", "llama-server"}
+_running = []
+
+
+def pytest_itemcollected(item):
+    """Marks a test by the fixtures that it uses, and the releases that its parameters name."""
+    if "testbed" in item.fixturenames:
+        item.add_marker("server")
+        named = item.name.partition("[")[2]
+        releases = set(re.findall(r"\b(?:0\.\d+\.\d+|1!1\.0\.0|8646|9222)\b", named))
+        is_compiled = not releases and any(server in named for server in NEWEST_IS_COMPILED)
+        if is_compiled or releases - QUICK_RELEASES:
+            item.add_marker("full")
+
+
+def pytest_runtest_setup(item):
+    _running[:] = [item]
+
 
 @pytest.fixture(autouse=True)
 def no_settings_of_the_developer(monkeypatch, tmp_path):
@@ -46,6 +67,9 @@ def testbed(registry):
         def get(version=None, server="mlx-lm"):
             known = {u.version: u for u in upstreams_of(registry) if u.server == server}
             upstream = known[version or list(known)[-1]]
+            if server in NEWEST_IS_COMPILED and upstream.version not in QUICK_RELEASES:
+                marks = {mark.name for mark in _running[0].iter_markers()}
+                assert marks & {"full", "slow"}, "This test may compile llama.cpp. Mark it `full`."
             if upstream not in made:
                 environment = environments.build(registry.servers[server], upstream)
                 made[upstream] = stack.enter_context(Testbed(environment, registry))

@@ -22,10 +22,12 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # a test upgrades from the first release
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test
+      - run: make test-full
 
   latest:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

@@ -58,7 +58,13 @@ def requirements(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=["checkout", "wheel", "git"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "wheel",
+        *(pytest.param(source, marks=pytest.mark.full) for source in ("checkout", "git")),
+    ],
+)
 def installed(request, requirements, testbed, tmp_path_factory):
     """A Python that has mlx-lm and fixserve."""
     python = new_environment(tmp_path_factory.mktemp("own") / "env", testbed().environment.python)
@@ -102,6 +108,7 @@ def test_activate_reaches_a_function_that_was_imported_with_from(installed):
     assert run(installed, "-c", program).stdout.split() == ["False", "True"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("python", ["3.10", "3.12", "3.13"])
 def test_the_server_may_run_on_another_python(registry, python, model, tmp_path):
     upstream = next(u for u in upstreams_of(registry) if u.version == "0.31.3")

@@ -10,6 +10,8 @@ from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
 from fixserve_compat.store import cached
 
+pytestmark = pytest.mark.full
+
 # Each with its flags, and a log line from a patch that it makes to mlx-lm itself.
 HOSTS = {
     "vllm-mlx==0.6.0": (

@@ -15,6 +15,8 @@ from fixserve_compat.architectures.plan import recipes_of
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.mlx_lm.architectures import tiny_architecture
 
+pytestmark = pytest.mark.full
+
 ONE_AT_A_TIME = "Serves one request at a time"
 # An architecture, the layout of its caches, whether it is wrong bare, and what the status says.
 LAYOUTS = [

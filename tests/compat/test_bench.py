@@ -1,6 +1,7 @@
 import json
 from xml.etree import ElementTree
 
+import pytest
 from support import FIXSERVE, run
 
 from fixserve_compat.bench.comparison import Comparison
@@ -14,6 +15,7 @@ def test_the_sides_take_turns_and_a_miss_is_a_miss():
     assert (result.figure, result.met) == (0.9, False)
 
 
+@pytest.mark.full
 def test_benchmarks_run_and_report_paired_samples():
     done = run(FIXSERVE, "bench", "startup-*", "throughput-tiny-1", "--pairs", "2", "--json")
     results = json.loads(done.stdout)
@@ -22,6 +24,7 @@ def test_benchmarks_run_and_report_paired_samples():
     assert done.returncode == (not all(result["met"] for result in results))
 
 
+@pytest.mark.slow
 def test_computed_tokens_are_counted_on_both_sides():
     names = ("computed-tokens-llama-cpp-hybrid", "computed-tokens-llama-server-*")
     done = run(FIXSERVE, "bench", *names, "--json")
@@ -32,6 +35,7 @@ def test_computed_tokens_are_counted_on_both_sides():
     assert (unpatched > 7000, patched < 100, done.returncode) == (True, True, 0)
 
 
+@pytest.mark.full
 def test_the_chart_shows_what_was_measured(tmp_path):
     chart, names = tmp_path / "chart.svg", ("first-token-llama-cpp-hybrid", "launch-llama-server")
     done = run(FIXSERVE, "bench", *names, "--pairs", 2, "--json", "--svg", chart)

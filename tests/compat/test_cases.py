@@ -15,6 +15,7 @@ BETWEEN = make_plan(
     versions=["0.31.3"],
     fixes=["sequence-settings", "gemma3n-batches", "untrusted-code"],
 )
+LONG = ("llama-server.graceful-decode", "llama-server.supervision")
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
@@ -53,7 +54,12 @@ MUST_SHOW = {
 @pytest.mark.parametrize(
     ("column", "fix"),
     [
-        pytest.param(column, fix, id=f"{fix.id}-{column.version}")
+        pytest.param(
+            column,
+            fix,
+            id=f"{fix.id}-{column.version}",
+            marks=[pytest.mark.full] * (fix.id in LONG),
+        )
         for column in (*PLAN.columns, *BETWEEN.columns)
         for fix in column.fixes
     ],

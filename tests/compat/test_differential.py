@@ -1,8 +1,9 @@
 import itertools
 import json
+import sys
 
 import pytest
-from support import FIXSERVE, install_plugin, run
+from support import install_plugin, new_environment, run, site_packages, write
 
 from fixserve_compat.differential.stages import STAGES
 from fixserve_compat.differential.traffic import questions
@@ -24,14 +25,23 @@ def fixserve_fixes():
 """
 
 
-def differential(server, *options, env=None):
-    done = run(FIXSERVE, "soak", "--differential", "--json", "--server", server, *options, env=env)
+OLDER = ("--version", 9222)
+
+
+def differential(server, *options, python=sys.executable):
+    command = (python, "-m", "fixserve_cli", "soak", "--differential", "--json")
+    done = run(*command, "--server", server, *options)
     (tally,) = json.loads(done.stdout)
     return done.returncode, tally
 
 
+@pytest.mark.server
 @pytest.mark.parametrize(
-    ("server", "options"), [*((name, ()) for name in STAGES), ("llama-server", ("--version", 9222))]
+    ("server", "options"),
+    [
+        ("llama-server", OLDER),
+        *(pytest.param(n, (), marks=[pytest.mark.full] * (n != "mlx-lm")) for n in STAGES),
+    ],
 )
 def test_a_short_run_leaves_no_difference_unclaimed(server, options):
     status, tally = differential(server, "--requests", 80, *options)
@@ -39,9 +49,13 @@ def test_a_short_run_leaves_no_difference_unclaimed(server, options):
     assert tally["served"] > 40
 
 
+@pytest.mark.server
 def test_it_catches_a_fix_that_refuses_or_changes_a_valid_request(tmp_path):
-    plugin = install_plugin(tmp_path, "harmful", HARMFUL)
-    status, tally = differential("llama-server", "--requests", 60, env=plugin)
+    site = site_packages(python := new_environment(tmp_path / "env"))
+    own = str(site_packages(sys.executable))
+    write(site / "own.pth", f"import site; site.addsitedir({own!r})")
+    install_plugin(site, "harmful", HARMFUL)
+    status, tally = differential("llama-server", *OLDER, "--requests", 60, python=python)
     examples = "\n".join(tally["examples"])
     assert (status, "No tools." in examples, "output_tokens': '[1]'" in examples) == (1, True, True)
 

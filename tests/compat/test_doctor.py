@@ -44,6 +44,7 @@ def check_diagnosis(server, registry, name, expected, *, patched):
     assert all(answer.requests for answer in diagnosis.faults)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize(("name", "version"), KNOWN)
 def test_it_finds_the_known_faults_and_no_others(testbed, registry, name, version, patched):
@@ -61,6 +62,7 @@ def serve_smollm(lab, name):
     return lab.serve("--host", "127.0.0.1", "--model", smollm(lab), gateway=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize(
     ("name", "version", "expected"),
@@ -97,6 +99,7 @@ def test_without_counts_it_goes_by_time_where_that_is_clear(seconds, verdict):
     assert judge_by_time(dict(enumerate(seconds)), least=0.1)[0] == verdict
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("patched", [False, True])
 def test_it_sees_penalties_forget_a_cached_prompt(testbed, registry, patched):
     with (

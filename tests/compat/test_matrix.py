@@ -81,6 +81,7 @@ def test_bad_fixes_fail_the_run_in_every_format(tmp_path, testbed):
     assert "<script" not in page.read_text()
 
 
+@pytest.mark.full
 def test_it_runs_on_the_users_own_environment(testbed):
     environment = testbed("0.31.3").environment
     done = run(FIXSERVE, "compat", "--python", environment.python, "--fix", "sequence-settings")

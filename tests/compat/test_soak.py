@@ -8,6 +8,8 @@ from fixserve_compat.soak.run import soak
 from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.soak.traffic import orders
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_a_short_soak_finds_nothing(name):

@@ -27,6 +27,7 @@ def status_and_origin(server, method, path, headers, body=None):
         return response.status, response.getheader("Access-Control-Allow-Origin")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "variables", "config"),
     [
@@ -46,6 +47,7 @@ def test_tools_on_a_public_address_need_a_key(testbed, tmp_path, flags, variable
     assert "listening" not in done.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "origins", [(), ("--cors-origins", "http://app.test"), ("--cors-origins", "*")]
 )
@@ -75,6 +77,7 @@ def test_hosts_and_origins_are_judged_as_upstream_does(labs, origins):
     assert (403 in own) == ("*" not in origins)
 
 
+@pytest.mark.full
 def test_a_client_on_the_network_may_name_any_host(labs):
     """The rule is for loopback only. A Unix socket stands in for the network here."""
     lab = labs("llama-server")

@@ -172,6 +172,7 @@ for unit in units:
 """
 
 
+@pytest.mark.full
 def test_work_on_a_grammar_is_linear_and_bounded():
     """At this size any of them took hours when it was quadratic."""
     done = run(sys.executable, "-c", _HOSTILE)

@@ -74,6 +74,7 @@ def test_config_ini_counts_on_the_builds_that_read_it(labs, version, reads_it):
     assert Flags([], {}, read_config([path])).value("--port PORT") == "1"
 
 
+@pytest.mark.full
 def test_config_ini_sets_the_address_and_tls(testbed, tmp_path):
     settings = "host = ::\nLLAMA_ARG_PORT = 7\nssl-key-file = k\nssl-cert-file = c\nno-kvu = true\n"
     write(tmp_path / "config/llama.cpp/config.ini", settings)
@@ -94,6 +95,7 @@ def test_models_whose_header_has_no_telling_key_are_known_by_name(tmp_path):
     assert setup._kinds_of_state(str(path)) == (True, False)
 
 
+@pytest.mark.full
 def test_a_named_conversation_goes_on_and_keeps_its_claim(labs):
     with serve(labs("llama-server"), context=1024) as server:
         body = ENDLESS | {"stream": True, "n_predict": 900}

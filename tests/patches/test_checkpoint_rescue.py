@@ -14,6 +14,8 @@ from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import PATHS, serve
 from fixserve_compat.workloads import words
 
+pytestmark = pytest.mark.full
+
 KINDS = ["hybrid", "sliding"]
 SCENES = [messages for _, messages in chats.scenes()]
 # The same shape and length, with other questions.

@@ -98,6 +98,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.full
 def test_the_syntax_check_agrees_with_the_real_parser(testbed):
     chance = random.Random(0)
     bodies = (chance.choices(PIECES, k=chance.randint(0, 7)) for _ in range(20_000))

@@ -22,6 +22,7 @@ OWN_FIELDS = [
 every_release = pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
 
 
+@pytest.mark.full
 def test_the_launcher_serves_the_official_client_behind_its_api_key(testbed, tmp_path):
     python = testbed(None, "llama-cpp").environment.python
     flags = ("--model", tiny_gguf("hybrid"), "--host", "127.0.0.1", "--api_key", "k")
@@ -107,6 +108,7 @@ def test_penalties_and_scores_are_the_same_on_a_hit_of_any_cache(testbed, versio
             assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
+@pytest.mark.full
 def test_interruptions_happen_when_the_user_asks_for_them(testbed):
     with testbed(None, "llama-cpp").patched() as lab:
         with serve(lab, "--interrupt_requests", "true") as server:
@@ -115,6 +117,7 @@ def test_interruptions_happen_when_the_user_asks_for_them(testbed):
         assert first.text.count("apple") < 250
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_longer_than_the_context_gets_400(testbed, stream):
     with testbed(None, "llama-cpp").patched() as lab, serve(lab) as server:

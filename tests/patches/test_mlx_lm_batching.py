@@ -35,6 +35,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", TINY_KINDS)
 @pytest.mark.parametrize("version", MLX_LM_RELEASES)
 @settings(max_examples=10)

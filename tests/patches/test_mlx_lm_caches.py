@@ -11,6 +11,8 @@ from fixserve_compat.mlx_lm import architectures
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
 from fixserve_compat.mlx_lm.inside import graphs
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize("version", [*MLX_LM_RELEASES, "0.31.2"])
 @pytest.mark.parametrize(

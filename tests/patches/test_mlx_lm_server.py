@@ -34,6 +34,7 @@ FAVOURITES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", TINY_KINDS)
 def test_the_reported_long_chat_completes_with_its_penalty(testbed, kind):
     with testbed().patched() as lab, serve(lab, kind=kind) as server:
@@ -55,6 +56,7 @@ def test_unpatched_ignores_that_penalty(testbed):
     assert reply.choices[0]["finish_reason"] == "length"
 
 
+@pytest.mark.full
 def test_smollm2_answers_the_official_client_and_a_short_form_of_that_chat(testbed):
     with testbed().patched() as lab, lab.serve("--model", smollm(lab)) as server:
         request = {"model": "default_model", "messages": HELLO, "max_tokens": 5}

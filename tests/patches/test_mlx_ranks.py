@@ -21,6 +21,8 @@ from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.workloads import ONLY_WORDS, words
 
+pytestmark = pytest.mark.full
+
 CULPRIT = "A zebra"
 NEIGHBOUR = {"prompt": words(5), "max_tokens": 40, "stream": True, **ONLY_WORDS}
 

@@ -15,6 +15,8 @@ from fixserve_compat.live import free_port
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
 from fixserve_compat.llama_server.source import RPC_WORKER
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize("patched", [False, True])
 def test_a_stream_outlasts_the_restart_of_an_rpc_worker(testbed, patched):
