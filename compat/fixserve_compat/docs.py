@@ -6,7 +6,9 @@ A report is what `fixserve compat --json` prints, with or without `--architectur
 import json
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fixserve.host.registry import Registry
 from fixserve_compat.architectures import findings, tables
@@ -14,6 +16,8 @@ from fixserve_compat.render import as_markdown, markdown_table, markdown_text
 from fixserve_compat.results import Cell, Report
 
 PAGE = Path("docs", "fixes.md")
+# The run that the page's table shows, without its evidence.
+SAVED_RUN = Path("docs", "matrix.json")
 ARCHITECTURES = Path("docs", "architecture-results.md")
 
 
@@ -39,14 +43,25 @@ def updated(page: str, registry: Registry, report: Report) -> str:
     return _with(_with(page, "fixes", fix_list(registry)), "matrix", as_markdown(report))
 
 
+def read_report(saved: dict[str, Any]) -> Report:
+    cells = [Cell(**(cell | {"cases": []})) for cell in saved["cells"]]
+    return Report(saved["fixserve"], saved["platform"], cells, saved["notes"])
+
+
+def _save(report: Report) -> None:
+    """A cell on each line, so that a diff shows which have changed."""
+    cells = [replace(cell, reason=cell.reason if cell.problem else "") for cell in report.cells]
+    text = json.dumps(replace(report, cells=cells).as_json()).replace(' {"fix"', '\n{"fix"')
+    SAVED_RUN.write_text(f"{text}\n", encoding="utf-8")
+
+
 def main(*reports: str) -> None:
     surveys = []
     for saved in (json.loads(Path(name).read_text(encoding="utf-8")) for name in reports):
         if "surveys" in saved:
             surveys += findings.from_json(saved)
             continue
-        cells = [Cell(**(cell | {"cases": []})) for cell in saved["cells"]]
-        report = Report(saved["fixserve"], saved["platform"], cells, saved["notes"])
+        _save(report := read_report(saved))
         page = updated(PAGE.read_text(encoding="utf-8"), Registry.installed(), report)
         PAGE.write_text(page, encoding="utf-8")
     if surveys:

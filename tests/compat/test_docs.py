@@ -1,3 +1,4 @@
+import json
 import re
 
 from support import ROOT
@@ -5,19 +6,26 @@ from support import ROOT
 from fixserve.host.selection import covers
 from fixserve_compat import docs
 from fixserve_compat.plan import make_plan
-from fixserve_compat.results import Cell, Report
 
 
-def test_the_fix_list_and_the_matrix_are_current(registry):
-    # A run passes only if each cell is as its fix declares, so the page is known without one.
-    cells = [
-        Cell(fix.id, fix.server, column.version, needed, "fixed" if needed else "not needed", "")
+def saved_run():
+    return docs.read_report(json.loads((ROOT / docs.SAVED_RUN).read_text()))
+
+
+def test_the_page_shows_todays_fixes_and_the_saved_run(registry):
+    page = (ROOT / docs.PAGE).read_text()
+    assert page == docs.updated(page, registry, saved_run()), "run `make docs`"
+
+
+def test_the_saved_run_passed_and_has_every_fix_on_every_release(registry):
+    report = saved_run()
+    planned = {
+        (fix.id, column.version, covers(fix.affects, column.version))
         for column in make_plan(registry).columns
         for fix in column.fixes
-        for needed in [covers(fix.affects, column.version)]
-    ]
-    page = (ROOT / docs.PAGE).read_text()
-    assert page == docs.updated(page, registry, Report("", "", cells)), "run `make docs`"
+    }
+    assert report.problems == []
+    assert {(c.fix, c.version, c.declared) for c in report.cells} == planned, "run `make docs`"
 
 
 def test_the_guide_shows_the_example_plugin_as_it_is():
