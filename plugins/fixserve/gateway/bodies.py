@@ -25,7 +25,7 @@ _NICENESS = 10
 
 @dataclass(frozen=True)
 class Parsed:
-    """As the fields of a `Call` with these names."""
+    """A parsed body, in the fields that a `Call` has for it."""
 
     data: bytes
     body: dict[str, Any]

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from fixserve.gateway.child import Child
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.dialect import Dialect
-from fixserve.protocol.request import PLAIN, Request
+from fixserve.protocol.request import Request, dialect_of
 
 Headers = list[tuple[str, str]]
 CREDENTIALS = ("authorization", "x-api-key")
@@ -27,6 +28,7 @@ class RequestState:
     notes: dict[str, Any] = field(default_factory=dict)
     delivered: int = 0
     child: Child | None = None
+    dialect_of: Callable[[str], Dialect] = dialect_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +46,15 @@ class Call:
     data: bytes
     body: Mapping[str, Any]
     bulk: Sequence[bytes] = ()
-    dialect: Dialect = PLAIN
 
     @property
     def state(self) -> RequestState:
         """`errand` is the name under which plugins know it."""
         return self.errand
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return self.state.dialect_of(self.route)
 
     @property
     def request(self) -> Request:

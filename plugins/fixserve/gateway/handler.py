@@ -95,9 +95,9 @@ class Handler:
         is_json = not chunks or chunks[0].lstrip().startswith(b"{")
         is_upload = request.content_type == "multipart/form-data" and not is_json
         parsed = Parsed(b"", {}, chunks) if is_upload else await self._parser.parse(chunks)
-        state = RequestState(next(self._numbers), route.encode(errors="replace") + request[DIGEST])
-        dialect = self._backend.dialect(route)
-        call = Call(state, target_of(request), route, headers, **vars(parsed), dialect=dialect)
+        fingerprint = route.encode(errors="replace") + request[DIGEST]
+        state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
+        call = Call(state, target_of(request), route, headers, **vars(parsed))
         goes_on = self._backend.outlives_client(call)
         client = Client(request, goes_on=goes_on)
         if goes_on:

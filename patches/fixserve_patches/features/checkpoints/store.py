@@ -36,7 +36,7 @@ class Saved:
 
 @dataclass(eq=False)
 class Conversation:
-    """`anchor` is its prompt's last checkpoint. A prompt that shares that much takes its place."""
+    """A prompt's saved states. One that shares all up to `anchor`, the last, takes its place."""
 
     model: Hashable
     tokens: bytes

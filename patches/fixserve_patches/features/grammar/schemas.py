@@ -38,7 +38,7 @@ def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dic
 
 
 class Rewriter:
-    """`relaxed` says afterwards whether a reply has to be checked for what was relaxed.
+    """A rewriter of one schema. If it has `relaxed` any of it, a reply has to be checked.
 
     A tool's schema is also shown to the model, and its strings may not be written as JSON. So
     there a bound is only relaxed, and stays readable under a name that the converter ignores.

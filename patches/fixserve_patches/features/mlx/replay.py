@@ -8,7 +8,7 @@ from fixserve import ApiError
 
 
 class Replay:
-    """`produced` counts the tokens of the present attempt."""
+    """The tokens that a client has. `produced` counts those of the present attempt."""
 
     def __init__(self) -> None:
         self.delivered: list[int] = []

@@ -52,7 +52,7 @@ def read_config(paths: Iterable[str]) -> Config:
 
 
 class Flags:
-    """Names are separated by spaces. One in capitals is a variable, without its prefix.
+    """The server's flags. Names are separated by spaces, and one in capitals is a variable.
 
     The last flag counts, then a variable, then `config`.
     """

@@ -11,7 +11,7 @@ _IN_ONE_BATCH = "in one batch"
 
 
 class SlotWatch:
-    """With `--no-slots`, in router mode and while a model is loaded, it cannot tell."""
+    """A watch on `/slots`. It cannot tell with `--no-slots`, in router mode or during a load."""
 
     def __init__(self) -> None:
         self._asking: asyncio.Future[Any] | None = None

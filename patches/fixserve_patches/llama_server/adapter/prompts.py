@@ -30,7 +30,7 @@ ONLY_READ = {
 
 @dataclass(frozen=True)
 class Prompt:
-    """`tokens` are those that the prompt is known to begin with. `size` may be an estimate."""
+    """A prompt, which is known to begin with `tokens`. Its `size` may be an estimate."""
 
     tokens: list[int]
     size: int

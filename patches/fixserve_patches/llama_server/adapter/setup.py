@@ -24,7 +24,7 @@ _HEADER_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Setup:
-    """`context` is what one slot may hold, and `pool` what all share. 0 is unknown or unshared."""
+    """A server's set-up. A slot may hold `context`, and all share `pool`. 0 is unknown or none."""
 
     context: int
     pool: int

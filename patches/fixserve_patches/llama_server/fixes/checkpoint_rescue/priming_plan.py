@@ -30,7 +30,7 @@ class Plan:
 
 
 class Planner:
-    """`capacity` is how many checkpoints a slot holds. Past that, it drops the oldest."""
+    """A planner for one child. A slot holds `capacity` checkpoints, then drops the oldest."""
 
     def __init__(self, capacity: int, micro_batch: int, recurrent: bool = True) -> None:
         self._recurrent = recurrent

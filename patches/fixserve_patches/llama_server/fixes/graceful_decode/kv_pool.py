@@ -14,7 +14,7 @@ SHORT_REPLY = 1024
 
 @dataclass(eq=False)
 class Claim:
-    """`limit` is the most tokens that it can generate, and `floor` the room it is known to need.
+    """A request's claim on the pool. It may generate `limit` tokens, and needs `floor` for sure.
 
     `prompt` and `generated` are for each of its `slots`.
     """

@@ -56,7 +56,7 @@ def _forms(schema: Any, drops_grammars: bool) -> list[_Form]:
 
 
 class Tools:
-    """Those of one request. False if there are none."""
+    """The tools of one request. False if there are none."""
 
     def __init__(self, link: ChildClient, remembered: list[_Tool]) -> None:
         self._link = link
