@@ -121,6 +121,11 @@ class Lab:
         options["variables"] = {**options.get("variables", {}), "FIXSERVE_DISABLE": "*"}
         return self.call(function, *arguments, **options)
 
+    def without(self, fix_id: str) -> dict[str, str]:
+        """The variables that turn off one more fix, where it would hide the fault of a case."""
+        off = self._variables.get("FIXSERVE_DISABLE", "")
+        return {"FIXSERVE_DISABLE": f"{off},{fix_id}"} if self.patched else {}
+
     @property
     def patched(self) -> bool:
         return "_FIXSERVE_WATCH" in self._variables

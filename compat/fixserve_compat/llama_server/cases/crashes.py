@@ -86,6 +86,7 @@ def request_that_aborts_the_server(lab: Lab) -> Evidence:
         for neighbour in (future.result() for future in neighbours):
             holds = is_whole(neighbour) and neighbour.text == right.text
             yield Check("its neighbour gets its whole reply", holds, str(neighbour))
+        server.complete("Hi", max_tokens=1)  # the refusal may come before the last restart
         before = restarts(server)
         again = server.post("/v1/completions", KILLER)
         yield Check("it is refused from then on", again.status == 400, str(again))

@@ -129,7 +129,8 @@ def prefill_together(folder: str) -> list[list[list[int]]]:
 
 def hybrid_prompts_of_unequal_length(lab: Lab) -> Evidence:
     """Cold prompts join one another in the middle of their prefill."""
-    outcome = lab.attempt(prefill_together, tiny_model(lab, "hybrid"))
+    padded = lab.without("mlx-lm.unpadded-prefill")
+    outcome = lab.attempt(prefill_together, tiny_model(lab, "hybrid"), variables=padded)
     yield matches_alone("each gets its answer alone", outcome)
 
 
