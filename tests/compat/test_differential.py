@@ -16,8 +16,8 @@ from fixserve import Fix, RequestError, hookimpl
 def harm(request, facts):
     if request.body.get("tools"):
         raise RequestError("tools", "No tools.")
-    if "max_output_tokens" in request.body:
-        return {**request.body, "max_output_tokens": 1}
+    if "max_tokens" in request.body:
+        return {**request.body, "max_tokens": 1}
 
 @hookimpl
 def fixserve_fixes():
@@ -57,7 +57,11 @@ def test_it_catches_a_fix_that_refuses_or_changes_a_valid_request(tmp_path):
     install_plugin(site, "harmful", HARMFUL)
     status, tally = differential("llama-server", *OLDER, "--requests", 60, python=python)
     examples = "\n".join(tally["examples"])
-    assert (status, "No tools." in examples, "output_tokens': '[1]'" in examples) == (1, True, True)
+    assert (status, "No tools." in examples, "completion_tokens': '[1]'" in examples) == (
+        1,
+        True,
+        True,
+    )
 
 
 def test_a_seed_fixes_the_traffic_and_it_has_every_kind():
