@@ -5,7 +5,6 @@ import graphlib
 import inspect
 import re
 import sys
-import textwrap
 from collections import Counter
 from importlib import import_module, metadata
 from types import FunctionType, MethodType, ModuleType
@@ -20,6 +19,7 @@ from fixserve import Wrap
 from fixserve.host.registry import Registry
 from fixserve.host.selection import covers
 from fixserve.seam import Step, WrapStage
+from fixserve.upstream import Attribute
 
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts[1:]).removesuffix(".__init__"): path
@@ -137,11 +137,40 @@ def test_a_stage_states_the_order_of_the_fixes_that_it_names(server):
             assert used_by <= set(stage.order), stage.seams[0].target
 
 
+@pytest.mark.parametrize("server", ["mlx-lm", "mlx-vlm", "llama-cpp"])
+def test_a_stage_checks_each_parameter_that_a_step_cannot_do_without(server):
+    steps = [part for part in parts_of(server) if isinstance(part, Step)]
+    for step in (step for step in steps if isinstance(step.stage, WrapStage)):
+        taken = inspect.signature(step.function).parameters.values()
+        needed = {
+            p.name for p in taken if (p.kind, p.default) == (p.POSITIONAL_OR_KEYWORD, p.empty)
+        }
+        versions = (REGISTRY.servers[server].oldest, REGISTRY.servers[server].newest_tested)
+        for seam in (seam for seam in step.stage.seams if isinstance(seam, Wrap)):
+            if any(covers(seam.versions, v) and covers(step.versions, v) for v in versions):
+                assert needed <= set(seam.parameters), step.function
+
+
+def tree_of(function):
+    code = function.__code__
+    nodes = ast.walk(TREES[function.__globals__["__name__"]])
+    kinds = ast.Lambda if code.co_name == "<lambda>" else (ast.FunctionDef, ast.AsyncFunctionDef)
+    starts = ((n, [*getattr(n, "decorator_list", ()), n][0]) for n in nodes if isinstance(n, kinds))
+    return next(node for node, first in starts if first.lineno == code.co_firstlineno)
+
+
 def private_names_reached(functions):
     """The attributes of other objects that these functions, or any that they name, touch."""
     todo, seen, found = list(functions), set(), set()
     while todo:
         item = todo.pop()
+        if isinstance(item, Attribute):
+            found.add(item.target.rpartition(".")[2])
+        todo += (
+            [item.__wrapped__]
+            if isinstance(item, FunctionType) and "__wrapped__" in vars(item)
+            else []
+        )
         if isinstance(item, (property, MethodType, staticmethod)):
             todo.append(item.fget if isinstance(item, property) else item.__func__)
         if not isinstance(item, (type, FunctionType)) or item in seen:
@@ -150,7 +179,7 @@ def private_names_reached(functions):
         if isinstance(item, type) and item.__module__.startswith("fixserve_patches"):
             todo += [*item.__bases__, *vars(item).values()]
         elif isinstance(item, FunctionType) and "patches" in item.__code__.co_filename:
-            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(item)))):
+            for node in ast.walk(tree_of(item)):
                 if isinstance(node, ast.Name):
                     todo.append(item.__globals__.get(node.id))
                 elif isinstance(node, ast.Attribute):

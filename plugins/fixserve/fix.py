@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from fixserve.seam import Seam as Seam
 from fixserve.seam import Step
 from fixserve.seam import Wrap as Wrap
-from fixserve.serving.pipeline import ReplyHook, RequestHook
+from fixserve.serving.pipeline import Hooks
+from fixserve.serving.pipeline import RequestHook as RequestHook
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fix:
+class Fix(Hooks):
     """One fault of one server, and its cure: wraps, steps, hooks and layers, in any mix.
 
     The hooks and layers of an earlier fix run first, steps in the order of their stage, and the
@@ -19,15 +20,12 @@ class Fix:
     each is a `fixserve.gateway.backend.Layer`, written `module:Class`.
     """
 
-    id: str
     symptom: str
     remedy: str = ""
     affects: str = ""
     links: Sequence[str] = ()
     seams: Sequence[Seam] = ()
     wraps: Sequence[Wrap | Step] = ()
-    request_hooks: Sequence[RequestHook] = ()
-    reply_hooks: Sequence[ReplyHook] = ()
     requires: Sequence[str] = ()
     serving: bool = False
     layers: Sequence[str] = ()

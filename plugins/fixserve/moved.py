@@ -6,26 +6,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _HOST = "activation interpreter launch native patching permanent registry seams selection settings"
-MOVED_MODULES = {
-    **{name: f"host.{name}" for name in (*_HOST.split(), "target")},
-    "body": "protocol.body",
-    "metrics": "status.metrics",
-    "remote": "status.remote",
-    "request_hooks": "serving.pipeline",
-    "gateway.delivery": "gateway.retrying_response",
-    "gateway.door": "gateway.request_gate",
-    "gateway.exchange": "gateway.call",
-    "gateway.keeper": "gateway.process_supervisor",
-    "gateway.link": "gateway.child_client",
-    "gateway.sse": "protocol.sse",
-}
-_RENAMED = {
-    "Delivery": "RetryingResponse",
-    "Door": "RequestGate",
-    "Errand": "RequestState",
-    "Keeper": "ProcessSupervisor",
-    "Link": "ChildClient",
-}
+MOVED_MODULES = {name: f"host.{name}" for name in (*_HOST.split(), "target")}
+MOVED_MODULES |= {"body": "protocol.body", "request_hooks": "serving.pipeline"}
+MOVED_MODULES |= {"metrics": "status.metrics", "remote": "status.remote"}
+_GATEWAY = {"delivery": "retrying_response", "door": "request_gate", "exchange": "call"}
+_GATEWAY |= {"keeper": "process_supervisor", "link": "child_client"}
+MOVED_MODULES |= {f"gateway.{old}": f"gateway.{new}" for old, new in _GATEWAY.items()}
+MOVED_MODULES["gateway.sse"] = "protocol.sse"
+_RENAMED = {"Delivery": "RetryingResponse", "Door": "RequestGate", "Errand": "RequestState"}
+_RENAMED |= {"Keeper": "ProcessSupervisor", "Link": "ChildClient"}
 
 
 class _Finder:

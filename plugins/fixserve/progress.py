@@ -47,19 +47,19 @@ def steps() -> int:
     return _page[_STEPS]
 
 
-def step(wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+def step(proceed: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A wrapper for a call whose end is progress."""
-    result = wrapped(*args, **kwargs)
+    result = proceed(*args, **kwargs)
     _page[_STEPS] += 1
     return result
 
 
-def computing(wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+def computing(proceed: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A wrapper for a call that waits for nothing but the model."""
     with _lock:
         _page[_COMPUTING] += 1
     try:
-        return wrapped(*args, **kwargs)
+        return proceed(*args, **kwargs)
     finally:
         with _lock:
             _page[_COMPUTING] -= 1
@@ -67,10 +67,10 @@ def computing(wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any)
 
 
 def generating(
-    wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any
+    proceed: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any
 ) -> Generator[Any, Any, None]:
     """As `computing`, for a generator. The time between its items is the reader's."""
-    with closing(wrapped(*args, **kwargs)) as items:
+    with closing(proceed(*args, **kwargs)) as items:
         sent = None
         while True:
             try:

@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import partial, wraps
+from inspect import Parameter, signature
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+# Goes on with a call that returns T. Its keywords change those of the arguments.
+Proceed = Callable[..., T]
+Arguments = dict[str, Any]
+# What a step before a call returns.
+Changes = Arguments | None
 
 
 @dataclass(frozen=True)
@@ -13,7 +21,8 @@ class Seam:
     """An upstream attribute that a fix relies on, written `module:name` or `module:Class.name`.
 
     It may be one that only the class's instances have. `parameters` are names that its signature
-    must have, in that order. `versions` limits it to some releases, as in `<0.31.2`.
+    must have, in that order, with a `*` before the first that may follow others. `versions` limits
+    it to some releases, as in `<0.31.2`.
     """
 
     target: str
@@ -56,20 +65,24 @@ class Stage(Generic[F]):
         self.steps.insert(place, function)
 
     def clear(self) -> None:
-        self.steps, self._ranks = [], []
+        del self.steps[:], self._ranks[:]
 
 
 class WrapStage(Stage[Callable[..., Any]]):
-    """A stage whose steps are wrappers of `targets`, as a `Wrap` has. The first is outermost."""
+    """A stage at the calls of `targets`. The first step is outermost.
+
+    A step `(proceed, instance, /, NAME, ...)` runs around the call. One that takes `result` first
+    runs after it, and may return another. Any other runs before it, takes only the instance first,
+    and may return changed arguments. Each may leave out the instance. It gets the arguments that
+    it names, however the caller has passed them. One that is keyword-only is not passed on.
+    """
 
     def __init__(self, *targets: Seam, order: str = "", needs: Sequence[Seam] = ()) -> None:
-        wraps = (Wrap(wrapper=self._run, **vars(target)) for target in targets)
-        super().__init__(*wraps, *needs, order=order)
+        super().__init__(order=order)
+        self.seams = (*(Wrap(wrapper=_wrapper(t, self.steps), **vars(t)) for t in targets), *needs)
 
-    def _run(self, wrapped: Callable[..., Any], instance: object, /, *args: Any, **kw: Any) -> Any:
-        for step in reversed(self.steps):
-            wrapped = partial(step, wrapped, instance)
-        return wrapped(*args, **kw)
+    def add(self, fix_name: str, function: Callable[..., Any]) -> None:
+        super().add(fix_name, _with_arguments(function))
 
 
 @dataclass(frozen=True)
@@ -79,3 +92,55 @@ class Step:
     stage: Stage[Any]
     function: Callable[..., Any]
     versions: str = ""
+
+
+def wrap_with(seam: Seam, step: Callable[..., Any]) -> Wrap:
+    """For a seam that needs only this one step, written as for a `WrapStage`."""
+    return Wrap(wrapper=wraps(step)(_wrapper(seam, [_with_arguments(step)])), **vars(seam))
+
+
+def _wrapper(seam: Seam, steps: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    positions: list[str] = []
+
+    def run(wrapped: Callable[..., T], instance: object, /, *args: Any, **kwargs: Any) -> T:
+        if args and not positions:
+            positions[:] = _positional_names(wrapped, seam)
+        names = positions[: len(args)]
+
+        def call(given: Arguments) -> T:
+            by_name = {name: value for name, value in given.items() if name not in names}
+            return wrapped(*map(given.get, names), *args[len(names) :], **by_name)
+
+        for step in reversed(steps):
+            call = partial(step, call, instance)
+        return call(dict(zip(names, args, strict=False), **kwargs))
+
+    return run
+
+
+def _positional_names(function: Callable[..., Any], seam: Seam) -> list[str]:
+    """The seam has to tell them if a host's own wrapper hides them."""
+    parameters = signature(function).parameters
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
+        return [*takewhile("*".__ne__, seam.parameters)]
+    return [name for name in parameters if name != "self"]
+
+
+def _with_arguments(step: Callable[..., Any]) -> Callable[..., Any]:
+    kinds = {name: each.kind for name, each in signature(step).parameters.items()}
+    first, fixed = next(iter(kinds), ""), [*kinds.values()].count(Parameter.POSITIONAL_ONLY)
+    names, takes_all = [*kinds][fixed:], Parameter.VAR_KEYWORD in kinds.values()
+    own = [name for name in names if kinds[name] is Parameter.KEYWORD_ONLY]
+
+    def run(onward: Callable[[Arguments], Any], instance: object, given: Arguments) -> Any:
+        named = given if takes_all else {name: given[name] for name in names if name in given}
+        if own:
+            given = {name: value for name, value in given.items() if name not in own}
+        if first == "proceed":
+            return step(*(lambda **changes: onward(given | changes), instance)[:fixed], **named)
+        if first != "result":
+            return onward(given | (step(*(instance,)[:fixed], **named) or {}))
+        other = step(*(result := onward(given), instance)[:fixed], **named)
+        return result if other is None else other
+
+    return run

@@ -6,8 +6,6 @@ from fixserve import Chunk, Exchange, ReplyEditor
 from fixserve.protocol.openai import usage_object, wants_usage
 from fixserve.protocol.paths import Body
 
-SYMPTOM = "Replies do not say how much of the prompt was cached."
-
 
 def report_cached_tokens(exchange: Exchange) -> ReplyEditor | None:
     request = exchange.request

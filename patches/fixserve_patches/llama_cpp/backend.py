@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
-from fixserve.gateway.call import Call
+from fixserve.gateway.backend import LOOPBACK, Address, Backend, Call, port_number
 from fixserve.host.interpreter import ask
 
 _NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile", "api_key")
@@ -51,10 +50,8 @@ class LlamaCpp(Backend):
         given = self._given
         host = self.variables.get("HOST", given.get("host", self.default_host))
         port = port_number(self.variables.get("PORT", given.get("port", self.default_port)))
-        certificate = given.get("ssl_certfile")
-        return Address(
-            [host], port, (certificate, given.get("ssl_keyfile")) if certificate else None
-        )
+        certificate, key = given.get("ssl_certfile"), given.get("ssl_keyfile")
+        return Address([host], port, (certificate, key) if certificate else None)
 
     def command(self, port: int) -> tuple[list[str], dict[str, str]]:
         private = {"HOST": LOOPBACK, "PORT": str(port)}

@@ -6,10 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from fixserve import ServerFacts, private_socket
-from fixserve.gateway.backend import LOOPBACK, Address, Backend, port_number
-from fixserve.gateway.call import Call, Headers, Sink
-from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.retrying_response import RetryingResponse
+from fixserve.gateway.backend import Backend, Call, ChildClient, Headers, RetryingResponse, Sink
+from fixserve.gateway.launcher import LOOPBACK, Address, port_number
 from fixserve.protocol.dialect import Dialect
 from fixserve_patches.llama_server.adapter import exposure, version
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
@@ -19,9 +17,7 @@ from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
 from fixserve_patches.llama_server.adapter.resume import Resumption
 from fixserve_patches.llama_server.adapter.setup import setup_of
 
-_ONLY_PRINTS = (
-    "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
-)
+_PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
 _ALSO_COMPUTE = re.compile(
     r"(/v1)?/(embeddings?|rerank(ing)?|audio/(transcriptions|speech)|tts|(de)?tokenize"
     r"|apply-template|.*/(count|input)_tokens)"
@@ -58,7 +54,7 @@ class LlamaServer(Backend):
         return found if found and version.reads_config_files(self.program[0]) else []
 
     def wants_gateway(self) -> bool:
-        return not Flags(self.arguments, {}).switch(_ONLY_PRINTS)
+        return not Flags(self.arguments, {}).switch(_PRINTS)
 
     def address(self) -> Address:
         named = (host.strip() for host in (self.flags.value("--host HOST") or "").split(","))
@@ -98,15 +94,12 @@ class LlamaServer(Backend):
         return self._command(LOOPBACK, port)
 
     def private_command(self, port: int, folder: Path | None) -> tuple[list[str], dict[str, str]]:
-        if folder is None or not self._knows_sockets():
+        if folder is None or not (version.is_known(self.version) or ".sock" in self._usage):
             return self.command(port)
         socket = str(folder / private_socket.FILE_NAME)
         if self.flags.switch("--connect CONNECT"):  # its tunnel needs a port
             return self._command(f"{socket},{LOOPBACK}", port, without_tls=True)
         return self._command(socket, port, without_tls=True)
-
-    def _knows_sockets(self) -> bool:
-        return version.is_known(self.version) or ".sock" in self._usage
 
     def _command(
         self, host: str, port: int, *, without_tls: bool = False
@@ -159,6 +152,5 @@ class LlamaServer(Backend):
         return ServerFacts(context_size=context)
 
     def delivery(self, link: ChildClient, call: Call, sink: Sink) -> RetryingResponse:
-        return (
-            Resumption(link, call, sink) if call.route in DIALECTS else RetryingResponse(call, sink)
-        )
+        resumes = call.route in DIALECTS
+        return Resumption(link, call, sink) if resumes else RetryingResponse(call, sink)

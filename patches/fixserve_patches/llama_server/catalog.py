@@ -1,13 +1,13 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
+from fixserve_patches.features.catalog import supervision
 from fixserve_patches.features.choices import choices
-from fixserve_patches.features.supervision import supervision
 from fixserve_patches.llama_server.fixes.request_checks import accept_spellings, bound_samplers
 
 NAME = "llama-server"
 _HERE = __name__.rpartition(".")[0]
-_FIXES = f"{_HERE}.fixes"
+_FIXES, _DECODE = f"{_HERE}.fixes", f"{_HERE}.fixes.graceful_decode"
 
 SERVER = Server(
     name=NAME,
@@ -58,7 +58,7 @@ FIXES = (
             "Counts tokens against the shared pool, with room for the draft, and queues or "
             "pauses requests. Delivers a reply that holds an invalid byte, with U+FFFD for it."
         ),
-        layers=(f"{_FIXES}.graceful_decode:LoneBytes", f"{_FIXES}.graceful_decode:KvGuard"),
+        layers=(f"{_DECODE}.lone_bytes:LoneBytes", f"{_DECODE}.kv_guard:KvGuard"),
     ),
     Fix(
         id=f"{NAME}.adapter-cache",

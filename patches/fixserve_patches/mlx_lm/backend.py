@@ -4,11 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fixserve.gateway.backend import Address, Backend
-from fixserve.gateway.call import Call
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import Address, Backend, Call, ChildClient
 from fixserve.protocol.sse import json_object
-from fixserve_patches.features.mlx.ranks import is_an_mpi_rank
+from fixserve_patches.features.mlx.adapter.core import is_an_mpi_rank
 from fixserve_patches.mlx_lm.adapter.peers import OUT_OF_STEP
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import LOADING, NOT_LOADED
 

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from fixserve.gateway.backend import Backend
-from fixserve.gateway.call import Call, Headers
+from fixserve.gateway.backend import Backend, Call, Headers
 from fixserve.protocol import sse
-from fixserve_patches.features.mlx.ranks import is_an_mpi_rank
+from fixserve_patches.features.mlx.adapter.core import is_an_mpi_rank
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE
 
 

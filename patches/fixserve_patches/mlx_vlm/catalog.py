@@ -17,8 +17,7 @@ SERVER = Server(
     gateway_wraps=(
         private_socket.FOR_UVICORN,
         Wrap("mlx.core:eval", progress.step),  # each part of a prefill, on every path
-        *generation.handing_out_tokens(progress.computing),
-        generation.only_prefilling(progress.computing),
+        *(at(progress.computing) for at in (*generation.HANDING_OUT, generation.only_prefilling)),
         generation.generating(progress.generating),
     ),
 )

@@ -14,13 +14,9 @@ def activate_at_startup(lender: Lender, announce: bool) -> None:
     settings = load_settings()
     points = entry_points(lender.paths)
     lender.names.update(point.module.partition(".")[0] for point in points)
+    registry = Registry((point.name, point.load) for point in points)
     try:
-        start(
-            Registry((point.name, point.load) for point in points),
-            settings,
-            announce=announce,
-            on_import=True,
-        )
+        start(registry, settings, announce=announce, on_import=True)
     except FixserveError as error:
         if settings.strict:
             raise SystemExit(f"fixserve: {error}") from None

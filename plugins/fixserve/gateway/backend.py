@@ -1,22 +1,24 @@
-"""What a plugin tells the gateway: how its server is run, and what its fixes do on the way."""
+"""What a plugin tells the gateway: how its server is run, and what its fixes do on the way.
+
+The types that a backend or a layer works with can be imported from here too.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, cast
 
 from fixserve.errors import ApiError
-from fixserve.gateway.call import Call, Headers, Relay, Sink
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.call import Call, Head, Headers, InterruptedCallError, Relay, Sink
+from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.launcher import LOOPBACK as LOOPBACK
-from fixserve.gateway.launcher import Address as Address
-from fixserve.gateway.launcher import Launcher
-from fixserve.gateway.launcher import port_number as port_number
+from fixserve.gateway.launcher import LOOPBACK, Address, Launcher, port_number
 from fixserve.gateway.retrying_response import RetryingResponse
 from fixserve.progress import read as read_progress
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.request import dialect_of
 from fixserve.serving.pipeline import ServerFacts
-from fixserve.status.snapshot import STATUS_PATH as STATUS_PATH
+from fixserve.status.snapshot import STATUS_PATH
 
 
 class Backend(Launcher):

@@ -1,4 +1,4 @@
-"""Parses a body without holding up other clients, however large it is.
+"""Works on a body without holding up other clients, however large it is.
 
 Python's parser keeps the interpreter until it is done, so a large body goes to a process of its
 own. Only its small fields come back parsed. The others stay bytes.
@@ -8,10 +8,10 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fixserve.errors import ApiError, RequestError
 from fixserve.gateway import outline
@@ -21,15 +21,12 @@ LARGE_BYTES = 8 * 2**20
 _MANY_VALUES = 200_000
 _PIECE_BYTES = 2**18
 _NICENESS = 10
+# The `data`, `body` and `bulk` of a `Call`.
+Parsed = tuple[bytes, dict[str, Any], Sequence[bytes]]
+T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Parsed:
-    """A parsed body, in the fields that a `Call` has for it."""
-
-    data: bytes
-    body: dict[str, Any]
-    bulk: Sequence[bytes] = ()
+# Its own threads, so that large jobs cannot use up those that small ones need.
+_threads = ThreadPoolExecutor(4, thread_name_prefix="fixserve-large")
 
 
 class BodyParser:
@@ -42,7 +39,7 @@ class BodyParser:
             data = b"".join(chunks)
             if len(data) <= _MANY_VALUES or data.count(b",") <= _MANY_VALUES:
                 chunks.clear()
-                return Parsed(data, parse_body(data))
+                return data, parse_body(data), ()
         async with self._processes:
             return await _outline(chunks)
 
@@ -74,4 +71,11 @@ async def _outline(chunks: list[bytes]) -> Parsed:
             process.kill()
     if isinstance(small := json.loads(line), list):
         raise RequestError(None, small[0], code=small[1])
-    return Parsed(line, small, bulk)
+    return line, small, bulk
+
+
+async def off_loop(is_large: bool, function: Callable[..., T], *arguments: Any) -> T:
+    """`function` must let go of the interpreter often, as Python code does."""
+    if not is_large:
+        return function(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)

@@ -6,9 +6,9 @@ from functools import partial
 
 from fixserve.fix import Fix, Server
 from fixserve.gateway.backend import Backend, Layer
+from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.call import Call, Head, Relay, Sink
 from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.offload import off_loop
 from fixserve.serving.pipeline import Exchange, Pipeline
 
 
@@ -28,7 +28,7 @@ class Chain:
     ) -> None:
         self._link = link
         self._backend = backend
-        self._fixes = fixes
+        self._fixes, self._pipeline = fixes, Pipeline(fixes, link.settings.penalty_window)
         self._also_inside = {fix.id for fix in fixes if server.runs_inside(fix)}
         layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
         for layer in layers:
@@ -37,9 +37,10 @@ class Chain:
         self._onward = self._around(self._retry, [one for one in layers if not one.per_attempt])
 
     async def relay(self, call: Call, sink: Sink) -> None:
-        off = [fix_id for fix_id in self._also_inside if await self._is_off(fix_id)]
-        fixes = [fix for fix in self._fixes if fix.id not in off]
-        pipeline = Pipeline(fixes, self._link.settings.penalty_window)
+        pipeline = self._pipeline
+        if off := [fix_id for fix_id in self._also_inside if await self._is_off(fix_id)]:
+            fixes = [fix for fix in self._fixes if fix.id not in off]
+            pipeline = Pipeline(fixes, pipeline.penalty_window)
         exchange = Exchange(pipeline, call.request)
         if pipeline.request_hooks and call.data:
             exchange.check(await self._backend.facts(self._link, call))
@@ -56,9 +57,8 @@ class Chain:
 
     def _around(self, onward: Relay, layers: Sequence[Layer]) -> Relay:
         for layer in reversed(layers):
-            relay = (
-                partial(self._if_on, layer) if layer.fix_id in self._also_inside else layer.relay
-            )
+            may_be_off = layer.fix_id in self._also_inside
+            relay = partial(self._if_on, layer) if may_be_off else layer.relay
             onward = partial(relay, onward=onward)
         return onward
 

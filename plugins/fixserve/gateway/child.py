@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -73,11 +73,7 @@ class Child:
     """
 
     def __init__(
-        self,
-        command: Sequence[str],
-        variables: Mapping[str, str],
-        port: int,
-        folder: Path | None = None,
+        self, command: list[str], variables: dict[str, str], port: int, folder: Path | None = None
     ) -> None:
         self.port = port
         self.folder = folder

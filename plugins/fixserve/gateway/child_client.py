@@ -22,18 +22,8 @@ from fixserve.host.settings import Settings
 from fixserve.private_socket import FILE_NAME
 from fixserve.protocol import sse
 
-_HOP_BY_HOP = frozenset(
-    [
-        "connection",
-        "http2-settings",
-        "keep-alive",
-        "proxy-connection",
-        "te",
-        "trailer",
-        "transfer-encoding",
-        "upgrade",
-    ]
-)
+_HOP_BY_HOP = {"connection", "http2-settings", "keep-alive", "proxy-connection", "te", "trailer"}
+_HOP_BY_HOP |= {"transfer-encoding", "upgrade"}
 _ADDED_BY_AIOHTTP = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 # The sockets of a process close before it has given back its memory and can be waited for.
 _DYING_SECONDS = 5.0
@@ -42,6 +32,8 @@ _FULL_QUEUE_SECONDS = 60.0
 _FULL_QUEUE_PAUSE_SECONDS = 0.05
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 _USUAL_HEADER, _LONGEST_HEADER = 2**13, 2**17
+_NOT_PRIVATE = "fixserve: this server cannot use a private socket, so other users of this machine"
+_NOT_PRIVATE += " can reach it on port %d"
 _COMMENT = ord(":")
 BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
@@ -100,9 +92,8 @@ class ChildClient:
         self._socket = folder and folder / FILE_NAME
         # An idle connection would hold one of the child's few threads. Its certificate is for the
         # public name, not for this private port.
-        self.session = _session(
-            aiohttp.TCPConnector(limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None)
-        )
+        tcp = aiohttp.TCPConnector(limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None)
+        self.session = _session(tcp)
         self._local = _session(aiohttp.UnixConnector(str(self._socket), limit=0, force_close=True))
 
     async def close(self) -> None:
@@ -232,16 +223,11 @@ class ChildClient:
     async def _answers(self, child: Child) -> bool:
         child.is_private = self._socket is not None and self._socket.exists()
         url = self.url(child, self.backend.prefix + self.backend.health_routes[0])
+        session, headers = self.session_for(child), self.backend.own_headers()
         try:
-            async with self.session_for(child).get(
-                url, headers=self.backend.own_headers(), timeout=_PROBE_TIMEOUT
-            ) as response:
+            async with session.get(url, headers=headers, timeout=_PROBE_TIMEOUT) as response:
                 if not (child.is_private or child.listens or self.supervisor.restarts):
-                    logger.warning(
-                        "fixserve: this server cannot use a private socket, so other users of "
-                        "this machine can reach it on port %d",
-                        child.port,
-                    )
+                    logger.warning(_NOT_PRIVATE, child.port)
                 child.listens = True
                 return self.backend.is_ready(response.status, await response.read())
         except BROKEN:

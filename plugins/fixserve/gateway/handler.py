@@ -94,10 +94,10 @@ class Handler:
         headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT, "accept-encoding")
         is_json = not chunks or chunks[0].lstrip().startswith(b"{")
         is_upload = request.content_type == "multipart/form-data" and not is_json
-        parsed = Parsed(b"", {}, chunks) if is_upload else await self._parser.parse(chunks)
+        parsed: Parsed = (b"", {}, chunks) if is_upload else await self._parser.parse(chunks)
         fingerprint = route.encode(errors="replace") + request[DIGEST]
         state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
-        call = Call(state, target_of(request), route, headers, **vars(parsed))
+        call = Call(state, target_of(request), route, headers, *parsed)
         goes_on = self._backend.outlives_client(call)
         client = Client(request, goes_on=goes_on)
         if goes_on:

@@ -45,17 +45,12 @@ async def _copy(
     answer: aiohttp.ClientResponse, request: web.BaseRequest, response: web.StreamResponse
 ) -> bool:
     """False if the client left."""
-    while True:
-        chunk = await answer.content.readany() if response.prepared else None
+    while (chunk := await answer.content.readany() if response.prepared else None) != b"":
         try:
-            if chunk is None:
-                await response.prepare(request)
-            elif chunk:
-                await response.write(chunk)
-            else:
-                return True
+            await (response.write(chunk) if chunk else response.prepare(request))
         except ConnectionError:
             return False
+    return True
 
 
 def _cut_off(request: web.BaseRequest) -> None:
@@ -78,9 +73,8 @@ async def pass_websocket(link: ChildClient, request: web.BaseRequest) -> web.Str
     except BROKEN as error:
         status = max(getattr(error, "status", 502), 400)
         raise ApiError("The server refused the WebSocket.", status=status) from None
-    near = web.WebSocketResponse(
-        protocols=[far.protocol] if far.protocol else [], max_msg_size=MAX_BODY_BYTES
-    )
+    chosen = [far.protocol] if far.protocol else []
+    near = web.WebSocketResponse(protocols=chosen, max_msg_size=MAX_BODY_BYTES)
     async with far:
         await near.prepare(request)
         await asyncio.gather(_pump(near, far), _pump(far, near), return_exceptions=True)

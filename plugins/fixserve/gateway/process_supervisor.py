@@ -16,6 +16,7 @@ _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
 _MAX_FAILED_STARTS = 12
 _STABLE_SECONDS = 10.0
+_Probe = Callable[[Child], Awaitable[bool]]
 
 
 def shutting_down() -> ApiError:
@@ -29,12 +30,7 @@ class ProcessSupervisor:
     With a private `folder`, the child is asked to listen on a socket in it.
     """
 
-    def __init__(
-        self,
-        backend: Launcher,
-        answers: Callable[[Child], Awaitable[bool]],
-        folder: Path | None = None,
-    ) -> None:
+    def __init__(self, backend: Launcher, answers: _Probe, folder: Path | None = None) -> None:
         self._backend = backend
         self._answers = answers
         self._folder = folder

@@ -78,10 +78,8 @@ class RequestGate:
     async def refusal_at_once(self, request: web.BaseRequest) -> web.Response | None:
         """As `refusal`. While the server cannot be asked, the keys in its settings decide."""
         if self._link.supervisor.is_ready:
-            try:
+            with suppress(asyncio.TimeoutError):
                 return await asyncio.wait_for(self.refusal(request), _PROMPT_SECONDS)
-            except asyncio.TimeoutError:
-                pass
         given = _caller(request)[: len(CREDENTIALS)]
         if any(known[: len(given)] == given for known in self._accepted):
             return None

@@ -35,11 +35,10 @@ _DESCRIPTORS = (2**16, 10240)
 _SWITCH_SECONDS = 0.0002
 # How long clients may take to read what the child had written when it ended.
 _LAST_READ_SECONDS = 30
+Decisions = Sequence[Decision]
 
 
-def run_gateway(
-    server: Server, backend: Backend, decisions: Sequence[Decision], settings: Settings
-) -> int:
+def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings: Settings) -> int:
     """Returns the exit status of the last child, negative for a signal."""
     _allow_many_descriptors()
     if not backend.listens():
@@ -62,7 +61,7 @@ def _allow_many_descriptors() -> None:
             return
 
 
-async def _keep_running(backend: Backend, decisions: Sequence[Decision]) -> int:
+async def _keep_running(backend: Backend, decisions: Decisions) -> int:
     async def has_started(_: Child) -> bool:
         return True
 
@@ -79,11 +78,7 @@ def _pass_signals_to(supervisor: ProcessSupervisor) -> None:
 
 
 async def _serve(
-    server: Server,
-    backend: Backend,
-    decisions: Sequence[Decision],
-    settings: Settings,
-    folder: Path,
+    server: Server, backend: Backend, decisions: Decisions, settings: Settings, folder: Path
 ) -> int:
     address = backend.address()
     link = ChildClient(backend, settings, tls=address.tls is not None, folder=folder)

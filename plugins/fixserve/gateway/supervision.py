@@ -135,15 +135,11 @@ class Supervision(Layer):
         if child.stalled:
             history.stalls = 1 if advanced else history.stalls + 1
         elif not child.killed_from_outside:
-            untouched = child.ever_worked_on == {state.number}
-            self._blame.note_crash(
-                state.fingerprint, alone=alone, untouched=untouched, advanced=advanced
-            )
+            request, untouched = state.fingerprint, child.ever_worked_on == {state.number}
+            self._blame.note_crash(request, alone=alone, untouched=untouched, advanced=advanced)
         if history.stalls >= _MAX_STALLS:
-            raise self._give_up(
-                f"seemed to hang {_MAX_STALLS} times on this request",
-                "If its steps are only slow, raise --stall-seconds.",
-            )
+            why = f"seemed to hang {_MAX_STALLS} times on this request"
+            raise self._give_up(why, "If its steps are only slow, raise --stall-seconds.")
         if alone and history.repeats >= _REPEATS:
             why = f"was killed {_REPEATS} times at the same point of this request"
             raise self._give_up(why, "Check its memory.")

@@ -31,10 +31,8 @@ def lent_paths() -> list[str]:
     for name in sorted(names):
         # An editable install may keep its package outside sys.path.
         if (spec := find_spec(name)) and spec.origin:
-            homes.append(
-                str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])
-            )
-    installs = [path for path in sys.path if path and any(Path(path).glob("*.dist-info"))]
+            homes.append(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])
+    installs = [Path(path) for path in sys.path if path and any(Path(path).glob("*.dist-info"))]
     return list(dict.fromkeys(os.path.abspath(path) for path in (*homes, *installs)))
 
 

@@ -40,11 +40,8 @@ class Patch:
         def read(instance: Any) -> Any:
             return call(partial(self._original.__get__, instance), instance, (), {})
 
-        self._proxy = (
-            self._original.getter(read)
-            if is_property
-            else wrapt.FunctionWrapper(self._original, call)
-        )
+        proxy = partial(wrapt.FunctionWrapper, self._original, call)
+        self._proxy = self._original.getter(read) if is_property else proxy()
         self._replace(self._original, self._proxy)
         _in_place.append(self)
 

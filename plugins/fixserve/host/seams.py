@@ -58,6 +58,7 @@ def _check_parameters(seam: Seam, function: Any) -> None:
     present = inspect.signature(function).parameters
     # A host's own wrapper often takes (*args, **kwargs) and hides the real signature.
     forwards = any(parameter.kind is parameter.VAR_KEYWORD for parameter in present.values())
-    wanted = [name for name in seam.parameters if name in present or not forwards]
+    named = [name for name in seam.parameters if name != "*"]
+    wanted = [name for name in named if name in present or not forwards]
     if [name for name in present if name in wanted] != wanted:
-        raise SeamError(f"{seam.target} no longer takes ({', '.join(seam.parameters)})")
+        raise SeamError(f"{seam.target} no longer takes ({', '.join(named)})")

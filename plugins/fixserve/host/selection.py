@@ -29,13 +29,8 @@ class Decision:
         return self.state in ("on", "untested")
 
     def status(self) -> dict[str, Any]:
-        return {
-            "id": self.fix.id,
-            "state": self.state,
-            "reason": self.reason,
-            "note": note_of(self.fix.id),
-            "events": actions_of(self.fix.id),
-        }
+        told = {"id": self.fix.id, "state": self.state, "reason": self.reason}
+        return {**told, "note": note_of(self.fix.id), "events": actions_of(self.fix.id)}
 
 
 def summary(decisions: Sequence[Decision]) -> list[str]:

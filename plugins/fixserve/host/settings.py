@@ -86,9 +86,8 @@ def _seconds(value: object) -> int:
 
 
 def _size(value: object) -> int:
-    found = re.fullmatch(
-        r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", str(value).strip().lower()
-    )
+    text = str(value).strip().lower()
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", text)
     if not found:
         raise ValueError('a size such as "2GB", "512MiB" or a number of bytes')
     power = " kmgt".index(found[2] or " ")

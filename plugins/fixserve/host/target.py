@@ -49,9 +49,8 @@ class Target:
 
     def _decide(self, fix: Fix) -> Decision:
         if self.version is None:
-            return Decision(
-                fix, "skipped", f"cannot tell the version of {self.server.distribution}"
-            )
+            why = f"cannot tell the version of {self.server.distribution}"
+            return Decision(fix, "skipped", why)
         decision = decide(fix, self.server, self.version, self._settings, self._fixes)
         if decision.active and fix.layers and self._gateway_folder is None:
             return Decision(fix, "disabled", "its layers need the gateway")

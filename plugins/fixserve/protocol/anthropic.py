@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from fixserve.errors import ApiError
@@ -15,6 +16,7 @@ _COUNTS = {"input_tokens": "computed", "cache_read_input_tokens": "cached"}
 _COUNTS["output_tokens"] = "generated"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _ERROR_TYPES |= {413: "request_too_large", 429: "rate_limit_error"}
+_compact = partial(json.dumps, separators=(",", ":"))
 
 
 class Anthropic(Dialect):
@@ -53,9 +55,8 @@ class Anthropic(Dialect):
             if block.get("type") == "tool_use":
                 yield ToolCall(index, block["name"], json.dumps(block["input"]))
         if opened.get("name") or delta.get("partial_json"):
-            yield ToolCall(
-                reply.get("index"), opened.get("name", ""), delta.get("partial_json", "")
-            )
+            name, arguments = opened.get("name", ""), delta.get("partial_json", "")
+            yield ToolCall(reply.get("index"), name, arguments)
         if reason := delta.get("stop_reason") or reply.get("stop_reason"):
             yield Finish({"max_tokens": "length", "tool_use": "tool_calls"}.get(reason, "stop"))
         elif reply.get("type") == "content_block_stop":
@@ -95,14 +96,10 @@ def _turns(message: Body) -> Iterator[Body]:
         yield message
         return
     texts = [block for block in blocks if block["type"] == "text"]
-    extras = {
-        "reasoning_content": "".join(block.get("thinking", "") for block in blocks),
-        "tool_calls": [
-            tool_call(block["id"], block["name"], json.dumps(block["input"], separators=(",", ":")))
-            for block in blocks
-            if block["type"] == "tool_use"
-        ],
-    }
+    uses = (block for block in blocks if block["type"] == "tool_use")
+    calls = [tool_call(use["id"], use["name"], _compact(use["input"])) for use in uses]
+    reasoning = "".join(block.get("thinking", "") for block in blocks)
+    extras = {"reasoning_content": reasoning, "tool_calls": calls}
     if texts or any(extras.values()):
         given = {name: value for name, value in extras.items() if value}
         yield {"role": message["role"], "content": texts or "", **given}

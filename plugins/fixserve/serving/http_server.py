@@ -35,16 +35,15 @@ class HttpServerAdapter:
         exchange.check(ServerFacts())
         run_handler()
 
-    def do_get(self, wrapped: Callable[[], None], handler: Handler, /) -> None:
+    def do_get(self, proceed: Callable[[], None], handler: Handler, /) -> None:
         if (path := handler.path.partition("?")[0]) in ROUTES:
             self.send(handler, 200, *shown_at(path, self._status()))
         else:
-            wrapped()
+            proceed()
 
-    def do_post(self, wrapped: Callable[[], None], handler: Handler, /) -> None:
+    def do_post(self, proceed: Callable[[], None], handler: Handler, /) -> None:
         if handler.path not in self.routes:
-            wrapped()
-            return
+            return proceed()
         reader, reply = handler.rfile, _Reply(handler.wfile)
 
         def run_handler() -> None:
@@ -52,7 +51,7 @@ class HttpServerAdapter:
             handler.headers.replace_header("Content-Length", str(len(data)))
             reply.edited_by = exchange if exchange.wants_reply() else None
             handler.rfile, handler.wfile = io.BytesIO(data), reply
-            wrapped()
+            proceed()
             reply.finish()
 
         try:

@@ -1,10 +1,8 @@
 """The pipeline of request and reply hooks. It runs in the gateway and inside Python servers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from fixserve.errors import ApiError
 from fixserve.events import record
@@ -12,6 +10,7 @@ from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.events import Usage
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import Request as Request
+from fixserve.upstream import Scoped, T
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,19 +40,19 @@ RequestHook = Callable[[Request, ServerFacts], Body | None]
 ReplyHook = Callable[["Exchange"], ReplyEditor | None]
 
 
-class _HasHooks(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def request_hooks(self) -> Sequence[RequestHook]: ...
-    @property
-    def reply_hooks(self) -> Sequence[ReplyHook]: ...
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """The part of a `Fix` that the pipeline runs."""
+
+    id: str
+    request_hooks: Sequence[RequestHook] = ()
+    reply_hooks: Sequence[ReplyHook] = ()
 
 
 class Pipeline:
     """The hooks of some fixes, each with the id of its fix."""
 
-    def __init__(self, fixes: Sequence[_HasHooks], penalty_window: int | None = None) -> None:
+    def __init__(self, fixes: Sequence[Hooks], penalty_window: int | None = None) -> None:
         self.request_hooks = [(fix.id, hook) for fix in fixes for hook in fix.request_hooks]
         self.reply_hooks = [(fix.id, hook) for fix in fixes for hook in fix.reply_hooks]
         self.penalty_window = penalty_window
@@ -76,8 +75,8 @@ class Exchange:
 
     def check(self, facts: ServerFacts, *, record_repairs: bool = True) -> None:
         """Run the request hooks. A second call starts from the request as it came."""
-        if facts.penalty_window is None:
-            facts = replace(facts, penalty_window=self._pipeline.penalty_window)
+        if facts.penalty_window is None and (window := self._pipeline.penalty_window) is not None:
+            facts = replace(facts, penalty_window=window)
         hooks = self._pipeline.request_hooks
         self.request = run_hooks(hooks, self._received, facts, record_repairs=record_repairs)
 
@@ -85,29 +84,26 @@ class Exchange:
         """Run the reply hooks. If none wants the reply, it need not go through `edit`."""
         self._editors = []
         for fix_id, hook in self._pipeline.reply_hooks:
-            with _blamed_on(fix_id, "reply"):
-                self._editors += [(fix_id, editor)] if (editor := hook(self)) else []
+            if editor := _blaming(fix_id, "reply", hook, self):
+                self._editors.append((fix_id, editor))
         return bool(self._editors)
 
     def edit(self, chunks: Sequence[bytes], *, last: bool = False) -> list[bytes]:
         """Pass a whole reply, or some events of a stream, through each editor."""
-        dialect, edited = self.request.dialect, list(chunks)
+        edited = list(chunks)
         for fix_id, editor in self._editors:
-            with _blamed_on(fix_id, "reply"):
-                edited = [new for old in edited for new in editor.edit(Chunk.of(old, dialect))]
-                edited += editor.finish() if last else ()
+            edited = _blaming(fix_id, "reply", self._through, editor, edited, last)
         return edited
 
-    @contextmanager
-    def as_current(self) -> Iterator[None]:
-        reset = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(reset)
+    def _through(self, editor: ReplyEditor, chunks: list[bytes], last: bool) -> list[bytes]:
+        edited = [new for old in chunks for new in editor.edit(Chunk.of(old, self.request.dialect))]
+        return [*edited, *editor.finish()] if last else edited
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return _current.set(self)
 
 
-_current: ContextVar[Exchange | None] = ContextVar("fixserve_exchange", default=None)
+_current = Scoped[Exchange]()
 # The exchange that this task or thread of a server works for, if any.
 current_exchange = _current.get
 
@@ -121,19 +117,16 @@ def run_hooks(
 ) -> Request:
     """Pass a request through each (fix id, hook) in turn, and record what they did."""
     for fix_id, hook in hooks:
-        with _blamed_on(fix_id, "request"):
-            body = hook(request, facts)
-        if body is not None:
+        if (body := _blaming(fix_id, "request", hook, request, facts)) is not None:
             if record_repairs and (changed := _changed_keys(request.body, body)):
                 record(fix_id, "repaired", f"rewrote {changed}")
             request = request.with_body(body)
     return request
 
 
-@contextmanager
-def _blamed_on(fix_id: str, kind: str) -> Iterator[None]:
+def _blaming(fix_id: str, kind: str, run: Callable[..., T], *arguments: object) -> T:
     try:
-        yield
+        return run(*arguments)
     except ApiError as error:
         record(fix_id, "refused", f"bad {error.param or kind}")
         raise

@@ -13,11 +13,8 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 def render(status: Mapping[str, Any]) -> str:
     fixes = [fix for server in status["servers"] for fix in server["fixes"]]
     active = (({"fix": fix["id"]}, int(fix["state"] in ("on", "untested"))) for fix in fixes)
-    events = (
-        ({"fix": fix["id"], "action": action}, count)
-        for fix in fixes
-        for action, count in fix["events"].items()
-    )
+    counts = ((fix["id"], *event) for fix in fixes for event in fix["events"].items())
+    events = (({"fix": fix, "action": action}, count) for fix, action, count in counts)
     tokens = (({"source": source}, count) for source, count in status["prompt_tokens"].items())
     sizes = (({"kind": kind}, size) for kind, size in status.get("checkpoint_bytes", {}).items())
     lines = (

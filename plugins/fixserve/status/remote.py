@@ -32,9 +32,8 @@ def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
         request = urllib.request.Request(f"{url}/fixserve/status")
         if api_key:
             request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        proxies = urllib.request.ProxyHandler(
-            {} if urllib.parse.urlsplit(url).hostname in _LOOPBACK else None
-        )
+        is_local = urllib.parse.urlsplit(url).hostname in _LOOPBACK
+        proxies = urllib.request.ProxyHandler({} if is_local else None)
         with urllib.request.build_opener(proxies).open(request, timeout=_TIMEOUT_SECONDS) as reply:
             data = reply.read()
     except urllib.error.HTTPError as error:

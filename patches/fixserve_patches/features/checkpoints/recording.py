@@ -12,9 +12,8 @@ from fixserve_patches.features.checkpoints.tokens import length
 
 def new_store(at_most: int | None = None) -> CheckpointStore:
     """A store with the configured budget. `at_most` caps only the default."""
-    budget = current_settings().checkpoint_bytes
-    if budget is None:
-        budget = min(default_budget(), default_budget() if at_most is None else at_most)
+    if (budget := current_settings().checkpoint_bytes) is None:
+        budget = default_budget() if at_most is None else min(default_budget(), at_most)
     return CheckpointStore(budget)
 
 
@@ -33,17 +32,16 @@ class Recording:
         self._store = store
         self.start = start
         self.conversation = store.begin(model, prompt)
-        self.stops = deque(
-            choose_stops(
-                length(prompt),
-                start,
-                existing=self.conversation.checkpoints,
-                boundaries=boundaries,
-                system_end=system_end,
-                diverged_at=store.longest_shared(model, prompt),
-                limit=store.affordable(model),
-            )
+        stops = choose_stops(
+            length(prompt),
+            start,
+            existing=self.conversation.checkpoints,
+            boundaries=boundaries,
+            system_end=system_end,
+            diverged_at=store.longest_shared(model, prompt),
+            limit=store.affordable(model),
         )
+        self.stops = deque(stops)
         self._system_stop = system_stop(boundaries, system_end)
 
     def take(self, checkpoint: Saved, body: Callable[[], Saved]) -> None:

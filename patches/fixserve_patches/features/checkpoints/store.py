@@ -91,10 +91,8 @@ class CheckpointStore:
         """Open a conversation, with the checkpoints that its prompt shares with others."""
         opened = Conversation(model, prompt)
         for conversation, shared in self._sharing(model, prompt):
-            inherited = {
-                at: saved for at, saved in conversation.checkpoints.items() if at <= shared
-            }
-            opened.checkpoints = inherited | opened.checkpoints
+            for at in (at for at in conversation.checkpoints if at <= shared):
+                opened.checkpoints.setdefault(at, conversation.checkpoints[at])
         self._touch(opened)
         self._open.add(opened)
         return opened
@@ -109,21 +107,16 @@ class CheckpointStore:
         if checkpoint := conversation.checkpoints.get(position):
             tokens = prefix(conversation.tokens, position)
             self._kept = [c for c in self._kept if not (c.is_system and c.tokens == tokens)]
-            system = Conversation(
-                conversation.model, tokens, {position: checkpoint}, body, position
-            )
-            system.is_system, system.used = True, self._clock
+            system = Conversation(conversation.model, tokens, {position: checkpoint}, body)
+            system.anchor, system.is_system, system.used = position, True, self._clock
             self._kept.append(system)
             self._evict()
 
     def finish(self, conversation: Conversation, covered: int, body: Saved) -> None:
         """Keep a conversation, whose `body` holds its first `covered` tokens."""
         self.discard(conversation)
-        usable = {
-            at: saved
-            for at, saved in conversation.checkpoints.items()
-            if at <= covered and saved.kind == body.kind
-        }
+        taken = conversation.checkpoints.items()
+        usable = {at: saved for at, saved in taken if at <= covered and saved.kind == body.kind}
         if not usable:
             return
         conversation.checkpoints, conversation.body = usable, body

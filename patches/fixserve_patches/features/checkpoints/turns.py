@@ -25,11 +25,8 @@ def _say(role: str, **extra: Any) -> Message:
 _RESULT = _say("tool", tool_call_id=_CALL["id"], name="f")
 _CALLER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _TOOL_PROBE: list[Message] = [_say("user"), _CALLER, _RESULT, _RESULT]
-_PROBES: list[list[Message]] = [
-    [_say("user"), _say("assistant"), _say("user")],
-    [_say("system"), _say("user")],
-    _TOOL_PROBE,
-]
+_CHAT_PROBE = [_say("user"), _say("assistant"), _say("user")]
+_PROBES = [_CHAT_PROBE, [_say("system"), _say("user")], _TOOL_PROBE]
 # Marks this close together belong to one boundary.
 _SAME_TURN = 5
 _REMEMBERED_SYSTEM_PROMPTS = 16

@@ -2,9 +2,7 @@
 
 from fixserve_patches.features.checks.content import check_content
 from fixserve_patches.features.checks.output import check_output
-from fixserve_patches.features.checks.penalties import check_penalties, default_penalty_window
+from fixserve_patches.features.checks.penalties import check_penalties
 from fixserve_patches.features.checks.sampling import check_sampling
 
 REQUEST_CHECKS = (check_content, check_sampling, check_penalties, check_output)
-
-__all__ = ["REQUEST_CHECKS", "default_penalty_window"]

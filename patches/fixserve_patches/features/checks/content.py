@@ -7,16 +7,8 @@ from fixserve import Request, RequestError, ServerFacts
 from fixserve_patches.features.checks.fields import Fields, refuse
 
 # These steer the tokenizer call itself, so the server would get something other than token ids.
-_RESERVED_TEMPLATE_ARGUMENTS = frozenset(
-    [
-        "add_generation_prompt",
-        "conversation",
-        "return_assistant_tokens_mask",
-        "return_tensors",
-        "tokenize",
-        "tools",
-    ]
-)
+_RESERVED_ARGUMENTS = {"add_generation_prompt", "conversation", "tokenize", "tools"}
+_RESERVED_ARGUMENTS |= {"return_assistant_tokens_mask", "return_tensors"}
 _TEXT_FIELDS = ("prompt", "suffix", "grammar", "stop", "model")
 
 
@@ -107,8 +99,6 @@ def _check_template_inputs(fields: Fields) -> None:
         if not isinstance(tool, dict):
             refuse(f"tools[{index}]", "an object", tool)
     arguments = fields.typed("chat_template_kwargs", dict, "an object") or {}
-    if reserved := sorted(_RESERVED_TEMPLATE_ARGUMENTS & arguments.keys()):
-        message = (
-            f"chat_template_kwargs cannot set {reserved[0]}, which the server sets. Remove it."
-        )
-        raise RequestError("chat_template_kwargs", message)
+    if reserved := sorted(_RESERVED_ARGUMENTS & arguments.keys()):
+        why = f"cannot set {reserved[0]}, which the server sets. Remove it."
+        raise RequestError("chat_template_kwargs", f"chat_template_kwargs {why}")

@@ -5,11 +5,8 @@ from typing import Any
 from fixserve import Request, RequestError, ServerFacts
 from fixserve_patches.features.checks.fields import MAX_INT, Fields
 
-_WINDOW_OF = {
-    "repetition_penalty": "repetition_context_size",
-    "presence_penalty": "presence_context_size",
-    "frequency_penalty": "frequency_context_size",
-}
+_KINDS = ("repetition", "presence", "frequency")
+WINDOW_OF = {f"{kind}_penalty": f"{kind}_context_size" for kind in _KINDS}
 _WHOLE = "the whole context"
 # Enough to force a token. Much more, times its count, would overflow half precision.
 _LARGEST_REWARD = -100.0
@@ -24,7 +21,7 @@ def check_penalties(request: Request, facts: ServerFacts) -> dict[str, Any]:
             fields.body[name] = max(penalty, _LARGEST_REWARD)
 
     shared = fields.integer("repeat_last_n", 0, minus_one=_WHOLE)
-    for kind, name in _WINDOW_OF.items():
+    for kind, name in WINDOW_OF.items():
         window = fields.integer(name, 0, minus_one=_WHOLE)
         if window is None and shared == 0:  # llama.cpp's way to turn the penalties off
             fields.drop(kind)
@@ -51,7 +48,7 @@ def default_penalty_window(request: Request, facts: ServerFacts) -> dict[str, An
     if facts.penalty_window is None:
         return None
     body = dict(request.body)
-    for penalty, name in _WINDOW_OF.items():
+    for penalty, name in WINDOW_OF.items():
         if body.get(penalty) and body.get(name) is None:
             body[name] = _tokens_in(facts.penalty_window)
     return body

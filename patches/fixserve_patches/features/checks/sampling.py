@@ -1,6 +1,7 @@
 """Checks the parameters that choose a token."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from fixserve import Request, RequestError, ServerFacts
@@ -38,17 +39,14 @@ def _check_logit_bias(fields: Fields, vocabulary_size: int) -> None:
         fields.drop("logit_bias")
     biases = fields.typed("logit_bias", dict, 'an object such as {"15339": -100}')
     if biases:
-        fields.body["logit_bias"] = {
-            str(_token_id(key, vocabulary_size)): _bias(value) for key, value in biases.items()
-        }
+        ids = (str(_token_id(key, vocabulary_size)) for key in biases)
+        fields.body["logit_bias"] = dict(zip(ids, map(_bias, biases.values()), strict=True))
 
 
 def _token_id(key: str, vocabulary_size: int) -> int:
-    try:
+    with suppress(ValueError):
         if 0 <= int(key) < vocabulary_size:
             return int(key)
-    except ValueError:
-        pass
     message = f"The keys of logit_bias must be token ids from 0 to {vocabulary_size - 1}."
     raise RequestError("logit_bias", message)
 

@@ -7,17 +7,13 @@ from typing import Any
 
 from fixserve import Request, RequestError, ServerFacts
 from fixserve.serving.pipeline import RequestHook
+from fixserve_patches.features.checks.penalties import WINDOW_OF
 
-_PENALTIES = ("repetition", "presence", "frequency")
-_NUMBERS = (
-    *("temperature", "top_p", "top_k", "min_p", "typical_p", "top_n_sigma", "seed"),
-    *("max_tokens", "max_completion_tokens", "min_tokens", "top_logprobs", "repeat_penalty"),
-    *(f"{kind}_{setting}" for kind in _PENALTIES for setting in ("penalty", "context_size")),
-)
-_SWITCHES = {
-    **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
-    **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
-}
+_NUMBERS = ["temperature", "top_p", "top_k", "min_p", "typical_p", "top_n_sigma", "seed"]
+_NUMBERS += ["max_tokens", "max_completion_tokens", "min_tokens", "top_logprobs", "repeat_penalty"]
+_NUMBERS += [*WINDOW_OF, *WINDOW_OF.values()]
+_SWITCHES = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+_SWITCHES |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
 
 
 def as_pydantic_reads(request: Request, facts: ServerFacts) -> dict[str, Any]:

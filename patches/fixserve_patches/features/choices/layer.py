@@ -4,11 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from fixserve import ApiError, record
-from fixserve.events import refusal
-from fixserve.gateway.backend import Layer
-from fixserve.gateway.call import Call, Head, Relay, Sink
-from fixserve.gateway.offload import off_loop
+from fixserve import ApiError, record, refusal
+from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
 from fixserve.protocol import sse
 from fixserve_patches.features.choices import MAX_CHOICES, choices_wanted
 

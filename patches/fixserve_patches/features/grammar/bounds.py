@@ -7,7 +7,6 @@ import re
 import secrets
 
 MAX_BOUND = 100_000
-MAX_GRAMMAR_LENGTH = 2**20
 # The native parser recurses once for each level, on a thread's stack.
 MAX_NESTING = 1000
 NATIVE_LIMIT = 2000

@@ -3,13 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fixserve_patches.features.grammar.patterns import (
-    can_count,
-    expand_pattern,
-    is_large,
-    plain_escapes,
-    repeated,
-)
+from fixserve_patches.features.grammar import patterns
 
 RELAXED = "x-"
 
@@ -59,14 +53,14 @@ class Rewriter:
         if isinstance(new.get("pattern"), str):
             self._rewrite_pattern(new)
         for low, high in _BOUNDS:
-            if is_large(new.get(low)) or is_large(new.get(high)):
+            if patterns.is_large(new.get(low)) or patterns.is_large(new.get(high)):
                 self._rewrite_bound(new, low, high)
         return new
 
     def _rewrite_pattern(self, schema: dict[str, Any]) -> None:
         self._room -= len(schema["pattern"])
-        pattern = plain_escapes(schema["pattern"]) if self._room > 0 else None
-        expanded = pattern and expand_pattern(pattern)
+        pattern = patterns.plain_escapes(schema["pattern"]) if self._room > 0 else None
+        expanded = pattern and patterns.expand_pattern(pattern)
         self._room -= len(expanded or "")
         if expanded is not None and (self._exact or expanded == pattern):
             schema["pattern"] = expanded
@@ -77,13 +71,14 @@ class Rewriter:
         low, high = schema.get(low_key, 0), schema.get(high_key)
         plain = schema.get("type") == "string" and not {"pattern", "format"} & schema.keys()
         whole = type(low) is int and type(high or 0) is int
-        if self._exact and plain and whole and low_key == "minLength" and can_count(low, high):
-            schema["pattern"] = f"^{repeated(_JSON_CHARACTER, low, high)}$"
+        is_string = plain and low_key == "minLength"
+        if self._exact and is_string and whole and patterns.can_count(low, high):
+            schema["pattern"] = f"^{patterns.repeated(_JSON_CHARACTER, low, high)}$"
             schema.pop(low_key, None)
             schema.pop(high_key, None)
             return
         for key in (low_key, high_key):
-            if is_large(schema.get(key)):
+            if patterns.is_large(schema.get(key)):
                 self._relax(schema, key)
 
     def _relax(self, schema: dict[str, Any], key: str) -> None:

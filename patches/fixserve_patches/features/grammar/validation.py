@@ -18,10 +18,8 @@ _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _SIGNS = f"{string.punctuation} "
 _CHECKED = ("pattern", "minLength", "maxLength", "minItems", "maxItems")
 # These lead to a relaxed keyword, or tell which branch of a union a value belongs to.
-_STRUCTURE = (
-    *("properties", "additionalProperties", "items", "prefixItems", "allOf", "anyOf", "$ref"),
-    *("type", "const", "enum"),
-)
+_STRUCTURE = ["properties", "additionalProperties", "items", "prefixItems", "allOf", "anyOf"]
+_STRUCTURE += ["$ref", "type", "const", "enum"]
 
 
 class UncheckedError(Exception):
@@ -67,9 +65,8 @@ def _items(validator: Any, items: Any, value: Any, schema: Any) -> Any:
     import jsonschema
 
     usual = jsonschema.Draft202012Validator.VALIDATORS
-    return usual["prefixItems" if isinstance(items, list) else "items"](
-        validator, items, value, schema
-    )
+    keyword = usual["prefixItems" if isinstance(items, list) else "items"]
+    return keyword(validator, items, value, schema)
 
 
 def _is_due_to_relaxing(error: Any) -> bool:

@@ -33,9 +33,8 @@ def picks_blocks(model: Any, new_cache: Callable[[], Cache]) -> bool:
             runs.append(sizes)
     except Exception:
         return False  # a run in a batch will tell
-    return any(
-        second - first not in (0, _LONGER - _LONG) for first, second in zip(*runs, strict=False)
-    )
+    growths = (second - first for first, second in zip(*runs, strict=False))
+    return any(growth not in (0, _LONGER - _LONG) for growth in growths)
 
 
 def _is_pending(array: Any) -> bool:

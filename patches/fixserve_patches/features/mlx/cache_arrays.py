@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve import Proceed, attached
+from fixserve_patches.features.mlx.adapter.core import Processors, mx
 
 # A step leaves at most about ten pending nodes in a cache.
 _STEPS_BETWEEN = 16
@@ -58,16 +58,15 @@ def settler_of(owner: object) -> Settler:
 
 
 def settle_steps(
-    wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: Any
+    proceed: Proceed[Any], /, logits_processors: Processors = None, prompt_cache: object = None
 ) -> Iterator[object]:
-    """Wraps a generator of one sequence's tokens."""
-    if processors := kwargs.get("logits_processors"):
-        kwargs["logits_processors"] = [*processors, Settler().process]
+    """A step around a generator of one sequence's tokens."""
+    processors = logits_processors and [*logits_processors, Settler().process]
     settler = Settler()
-    with closing(wrapped(*args, **kwargs)) as steps:
+    with closing(proceed(logits_processors=processors)) as steps:
         for step in steps:
             # Where the caller passed no cache, upstream has made one.
-            settler.step(kwargs.get("prompt_cache") or _own_caches(steps))
+            settler.step(prompt_cache or _own_caches(steps))
             yield step
 
 

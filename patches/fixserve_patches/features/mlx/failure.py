@@ -1,14 +1,20 @@
 """What is kept of an exception in the generation thread."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fixserve import ApiError
 from fixserve.events import log_failure
 
-_OUT_OF_MEMORY = re.compile(
-    r"malloc\]|bad_alloc|out ?of ?memory|insufficient memory|unable to allocate", re.IGNORECASE
-)
+_OUT_OF_MEMORY = r"(?i)malloc\]|bad_alloc|out ?of ?memory|insufficient memory|unable to allocate"
+_MESSAGES = {
+    "out_of_memory": "The server ran out of memory on this request, even alone and in small steps "
+    "({message}). Shorten the prompt or max_tokens, or use a smaller model.",
+    "invalid_model_output": "Generation stopped because {message}, twice. Try milder penalties and "
+    "biases, or another quantisation of the model.",
+    "generation_failed": "Generation failed for this request ({kind}: {message}). "
+    "The server log shows where. Change the request before you send it again.",
+}
 
 
 class BadTokenError(RuntimeError):
@@ -20,8 +26,7 @@ class BadTokenError(RuntimeError):
         self.uid = uid
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """Holds no traceback, whose frames would keep the broken batch in memory."""
 
     kind: str
@@ -37,24 +42,10 @@ class Failure:
         log_failure("generating", error)
         if isinstance(error, BadTokenError):
             return cls(kind, str(error), False, True, error.uid, error.fix_id)
-        memory = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+        memory = isinstance(error, MemoryError) or bool(re.search(_OUT_OF_MEMORY, str(error)))
         return cls(kind, str(error), memory, False, None, fix_id)
 
     def as_api_error(self) -> ApiError:
-        if self.out_of_memory:
-            message = (
-                "The server ran out of memory on this request, even alone and in small steps "
-                f"({self.message}). Shorten the prompt or max_tokens, or use a smaller model."
-            )
-            return ApiError(message, code="out_of_memory")
-        if self.corrupt:
-            message = (
-                f"Generation stopped because {self.message}, twice. Try milder penalties and "
-                "biases, or another quantisation of the model."
-            )
-            return ApiError(message, code="invalid_model_output")
-        message = (
-            f"Generation failed for this request ({self.kind}: {self.message}). "
-            "The server log shows where. Change the request before you send it again."
-        )
-        return ApiError(message, code="generation_failed")
+        code = "invalid_model_output" if self.corrupt else "generation_failed"
+        code = "out_of_memory" if self.out_of_memory else code
+        return ApiError(_MESSAGES[code].format(kind=self.kind, message=self.message), code=code)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from fixserve.upstream import LazyModule
 from fixserve_patches.features.mlx.adapter.cache_shape import attention_layers, layers_of, lengthen
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, mx
 from fixserve_patches.features.mlx.block_attention import picks_blocks
-from fixserve_patches.features.upstream import LazyModule
 
 _TEXT = "The first day of the week is"
 _PROMPT, _STEPS = 4, 2

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import wrapt
+
 from fixserve import record
 from fixserve_patches.features.checks.fields import Fields
-from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.upstream import Wrapped
+from fixserve_patches.features.mlx.adapter.core import Processor, Processors, mx
 
 _DEFAULT_WINDOW = 20
 
@@ -25,7 +26,11 @@ class Seed:
         self._shown: Any = None
         self._whole: Any = None
 
-    def call(self, processor: Wrapped[Any], _: Any, args: Any, kwargs: Any) -> Any:
+    def applied_to(self, processors: Processors) -> Processors:
+        """As proxies, because hosts look for their own by type and call their methods."""
+        return processors and [wrapt.FunctionWrapper(each, self._call) for each in processors]
+
+    def _call(self, processor: Any, _: Any, args: Any, kwargs: Any) -> Any:
         tokens, *others = args
         if self._conversation is not None:
             if (count := len(self._conversation) - len(tokens)) > 0:
@@ -33,14 +38,13 @@ class Seed:
                 record(self._fix_id, "repaired", f"showed the penalties {count} earlier tokens")
             self._conversation = None
         if tokens is not self._shown:
-            self._shown = tokens
-            self._whole = (
-                tokens if self._missing is None else mx.concatenate([self._missing, tokens])
-            )
+            self._shown = self._whole = tokens
+            if self._missing is not None:
+                self._whole = mx.concatenate([self._missing, tokens])
         return processor(self._whole, *others, **kwargs)
 
 
-def steering(tokens: Sequence[int]) -> Wrapped[Any]:
+def steering(tokens: Sequence[int]) -> Processor:
     """Leaves no choice but these tokens, while they last."""
     wanted = list(tokens)
     start: list[int] = []
@@ -56,7 +60,7 @@ def steering(tokens: Sequence[int]) -> Wrapped[Any]:
     return steer
 
 
-def additive_penalties(body: Mapping[str, Any]) -> list[Wrapped[Any]]:
+def additive_penalties(body: Mapping[str, Any]) -> list[Processor]:
     """The presence and frequency penalties that a request asks for."""
     fields = Fields(body)
     return [
@@ -67,7 +71,7 @@ def additive_penalties(body: Mapping[str, Any]) -> list[Wrapped[Any]]:
     ]
 
 
-def _penalty(per_occurrence: bool, penalty: float, window: int) -> Wrapped[Any]:
+def _penalty(per_occurrence: bool, penalty: float, window: int) -> Processor:
     def process(tokens: Any, logits: Any) -> Any:
         counts = mx.zeros(logits.shape[-1]).at[tokens[-window:]].add(1)
         weights = counts if per_occurrence else mx.minimum(counts, 1)

@@ -2,12 +2,8 @@
 
 from collections.abc import Callable
 
-from fixserve import ApiError, Wrap, record
+from fixserve import ApiError, Namespace, Wrap, record
 from fixserve_patches.features.mlx.model_names import is_same_model
-from fixserve_patches.features.upstream import Wrapped
-
-SYMPTOM = "A request that names a folder or a repository has the Python code in it run."
-REMEDY = "Answers 403, unless the command line names that model or has --trust-remote-code."
 
 
 def refuse_unless_named(fix_id: str, folder: object, named: list[str]) -> None:
@@ -22,10 +18,7 @@ def refuse_unless_named(fix_id: str, folder: object, named: list[str]) -> None:
 
 def on_transformers_code(check: Callable[[object], None]) -> Wrap:
     """`check(folder)` runs before a tokenizer's or a processor's own code is imported."""
-
-    def wrapper(wrapped: Wrapped[object], _: None, /, *args: object, **kwargs: object) -> object:
-        check(args[1] if len(args) > 1 else kwargs["pretrained_model_name_or_path"])
-        return wrapped(*args, **kwargs)
-
-    target = "transformers.dynamic_module_utils:get_class_from_dynamic_module"
-    return Wrap(target, wrapper, parameters=("class_reference", "pretrained_model_name_or_path"))
+    return Namespace("transformers.dynamic_module_utils").wrap(
+        "get_class_from_dynamic_module",
+        lambda class_reference, pretrained_model_name_or_path: check(pretrained_model_name_or_path),
+    )

@@ -1,16 +1,17 @@
-"""Connects llama-cpp-python's server to the pipeline of hooks."""
+"""Connects llama-cpp-python's server to the pipeline of hooks, and words its errors."""
 
+import re
 import secrets
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from fixserve import ApiError, Request, ServerFacts
+from fixserve import ApiError, Namespace, Proceed, Request, RequestError, ServerFacts
+from fixserve.events import log_failure
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.serving.asgi import AsgiAdapter
-from fixserve_patches.features.upstream import LazyModule, Namespace, Wrapped
-from fixserve_patches.llama_cpp.adapter.errors import as_api_error
+from fixserve.upstream import LazyModule
 from fixserve_patches.llama_cpp.adapter.upstream import APP, LLAMA, NAME
 
 _PROXY = Namespace("llama_cpp.server.model:LlamaProxy")
@@ -18,6 +19,8 @@ FACTS = (APP.seam("_llama_proxy"), *_PROXY.seams("_model_settings_dict _current_
 FACTS += LLAMA.seams("_n_vocab _n_ctx")
 
 _server: Any = LazyModule(APP.path)
+_TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
+_WHERE_IN_BODY = 2
 
 
 class _Adapter(AsgiAdapter):
@@ -41,26 +44,41 @@ class _Adapter(AsgiAdapter):
         return as_api_error(exception)
 
 
-def _create_app(wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: object) -> object:
-    app, adapter = wrapped(*args, **kwargs), _Adapter(partial(pipeline_of, NAME), status)
+def _create_app(result: Any, /) -> None:
+    adapter = _Adapter(partial(pipeline_of, NAME), status)
     middleware = import_module("starlette.middleware").Middleware
     # Innermost, so that these replies get the CORS headers too.
-    app.user_middleware.append(middleware(lambda app: partial(adapter.serve, app)))
-    return app
+    result.user_middleware.append(middleware(lambda app: partial(adapter.serve, app)))
 
 
-def _word_error(
-    wrapped: Wrapped[object], _: object, /, error: Exception, body: object = None
-) -> object:
+def _word_error(proceed: Proceed[object], /, error: Exception, body: object = None) -> object:
     if body is not None and "context window" in str(error):
-        return wrapped(error=error, body=body)  # upstream has OpenAI's own wording for this
+        return proceed()  # upstream has OpenAI's own wording for this
     converted = as_api_error(error)
     return converted.status, converted.body()["error"]
 
 
-_ERRORS = Namespace("llama_cpp.server.errors:RouteErrorHandler")
-WRAPS = (
-    APP.seam("get_server_settings"),
-    APP.wrap("create_app", _create_app),
-    _ERRORS.wrap("error_message_wrapper", _word_error, "error body"),
-)
+def as_api_error(error: BaseException) -> ApiError:
+    while inner := getattr(error, "exceptions", None):  # a task group's
+        error = inner[0]
+    if isinstance(error, ApiError):
+        return error
+    if type(error).__name__ == "RequestValidationError":
+        first = error.errors()[0]  # type: ignore[attr-defined]
+        param = str(first["loc"][1]) if len(first["loc"]) >= _WHERE_IN_BODY else None
+        return RequestError(param, f"{param or 'The body'} is not valid: {first['msg']}.")
+    if found := _TOO_LONG.search(str(error)):
+        message = f"The prompt has {found[1]} tokens and the context holds {found[2]}. Shorten it."
+        return RequestError("messages", message, code="context_length_exceeded")
+    if isinstance(error, UnicodeEncodeError):
+        return RequestError(None, "The request holds half of a UTF-16 surrogate pair. Remove it.")
+    if type(error).__module__.startswith("jinja2"):
+        return RequestError("messages", f"The model cannot read these messages: {error}")
+    log_failure("generating", error)
+    message = f"The request failed ({type(error).__name__}: {error}). The server log shows where."
+    return ApiError(message, code="generation_failed")
+
+
+_WORDING = Namespace("llama_cpp.server.errors:RouteErrorHandler")
+WRAPS = [APP.seam("get_server_settings"), APP.wrap("create_app", _create_app)]
+WRAPS.append(_WORDING.wrap("error_message_wrapper", _word_error))

@@ -9,14 +9,11 @@ from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 from functools import cache
 from typing import Any
 
-from fixserve_patches.features.upstream import attached
-from fixserve_patches.llama_cpp.adapter.upstream import CONTEXT, LLAMA, NATIVE, Llama, native
+from fixserve import attached
+from fixserve_patches.llama_cpp.adapter.upstream import LLAMA, NATIVE, Llama, context_of, native
 
-MEMORY = (
-    CONTEXT,
-    *NATIVE.seams("_lib llama_memory_seq_pos_max"),
-    LLAMA.on(">=0.3.38").seam("_requires_eval"),
-)
+MEMORY = [context_of, *NATIVE.seams("_lib llama_memory_seq_pos_max")]
+MEMORY.append(LLAMA.on(">=0.3.38").seam("_requires_eval"))
 
 _SEQUENCE = 0
 _UNTRIMMABLE_PART = 1
@@ -38,14 +35,12 @@ class Memory:
     """A context's KV cache or recurrent state. The `Llama` keeps this, and not the reverse."""
 
     def __init__(self, llama: Llama) -> None:
-        self._context = llama._ctx
+        self._context = context_of(llama)
         self.window: int = _function("llama_model_n_swa")(llama.model)
-        tells = getattr(native, "llama_model_is_hybrid", None)
-        self.recurrent: bool = native.llama_model_is_recurrent(llama.model) or (
-            tells(llama.model)
-            if tells
-            else any(part in key for key in llama.metadata for part in _RECURRENT_KEYS)
-        )
+        is_hybrid = any(part in key for key in llama.metadata for part in _RECURRENT_KEYS)
+        if tells := getattr(native, "llama_model_is_hybrid", None):
+            is_hybrid = tells(llama.model)
+        self.recurrent: bool = native.llama_model_is_recurrent(llama.model) or is_hybrid
 
     @staticmethod
     def of(llama: Llama) -> "Memory":

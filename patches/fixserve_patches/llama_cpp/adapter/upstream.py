@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from fixserve import Namespace
 from fixserve.seam import WrapStage
-from fixserve_patches.features.upstream import LazyModule, Namespace
+from fixserve.upstream import Attribute, LazyModule
 
 NAME = "llama-cpp"
 
@@ -42,10 +43,6 @@ class Llama(Protocol):
     n_tokens: int
     n_batch: int
     last_n_tokens_size: int
-    _ctx: Context
-    _model: Model
-    _seed: int
-    _logits_all: bool
     _requires_eval: bool
 
     def n_ctx(self) -> int: ...
@@ -58,57 +55,39 @@ class Llama(Protocol):
 
 
 # In the order in which a request comes to them.
-chatting = WrapStage(
-    LLAMA.seam("create_chat_completion", "messages tools response_format"),
+chatting = LLAMA.stage(
+    "create_chat_completion",
+    "messages * tools response_format",
     order="grammar-guard checkpoint-rescue",
 )
-spelling_out_bound = WrapStage(
-    GRAMMARS.seam("_build_repetition", "item_rule min_items max_items separator_rule")
+spelling_out_bound = GRAMMARS.stage(
+    "_build_repetition", "item_rule min_items max_items separator_rule"
 )
-completing = WrapStage(
-    LLAMA.seam("_create_completion", "logprobs echo seed logits_processor logit_bias"),
+completing = LLAMA.stage(
+    "_create_completion",
+    "* logprobs echo seed logits_processor logit_bias",
     order="request-checks fresh-randomness cached-tokens token-int32 checkpoint-rescue",
 )
 # So the rescue acts before graceful-decode would start over, and what both read is counted.
 generating = WrapStage(
-    LLAMA.seam("generate", "tokens reset"),
+    LLAMA.seam("generate", "tokens * reset"),
     order="request-checks cached-tokens checkpoint-rescue graceful-decode",
     needs=LLAMA.seams_of(Llama),
 )
-making_sampler = WrapStage(LLAMA.seam("_init_sampler"))
-adding_grammar = WrapStage(_INTERNALS.seam("LlamaSampler.add_grammar", "model grammar"))
-evaluating = WrapStage(
-    LLAMA.seam("eval", "tokens"), order="token-int32 checkpoint-rescue graceful-decode"
-)
-adding_sequence = WrapStage(_INTERNALS.seam("LlamaBatch.add_sequence", "batch"))
-decoding = WrapStage(_INTERNALS.seam("LlamaContext.decode", "batch"))
-sampling = WrapStage(
-    _INTERNALS.seam("LlamaSampler.sample", "ctx idx"), order="grammar-guard graceful-decode"
-)
-detokenizing = WrapStage(_INTERNALS.seam("LlamaModel.detokenize", "tokens"))
+making_sampler = LLAMA.stage("_init_sampler")
+adding_grammar = _INTERNALS.stage("LlamaSampler.add_grammar", "model grammar")
+evaluating = LLAMA.stage("eval", "tokens", order="token-int32 checkpoint-rescue graceful-decode")
+adding_sequence = _INTERNALS.stage("LlamaBatch.add_sequence", "batch")
+decoding = _INTERNALS.stage("LlamaContext.decode", "batch")
+sampling = _INTERNALS.stage("LlamaSampler.sample", "ctx idx", order="grammar-guard graceful-decode")
+detokenizing = _INTERNALS.stage("LlamaModel.detokenize", "tokens")
 
-CONTEXT, MODEL, SEED, LOGITS_ALL = LLAMA.seams("_ctx _model _seed _logits_all")
-GRAMMAR_TEXT = (GRAMMARS / "LlamaGrammar").seams("_grammar _root")
-
-
-def context_of(llama: Llama) -> Context:
-    return llama._ctx
-
-
-def model_of(llama: Llama) -> Model:
-    return llama._model
-
-
-def seed_of(llama: Llama) -> int:
-    return llama._seed
-
-
-def keeps_all_logits(llama: Llama) -> bool:
-    return llama._logits_all
-
-
-def text_and_root(grammar: Any) -> tuple[str, str]:
-    return grammar._grammar, grammar._root
+context_of: Attribute[Context] = LLAMA.attribute("_ctx")
+model_of: Attribute[Model] = LLAMA.attribute("_model")
+seed_of: Attribute[int] = LLAMA.attribute("_seed")
+keeps_all_logits: Attribute[bool] = LLAMA.attribute("_logits_all")
+text_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._grammar")
+root_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._root")
 
 
 def held_tokens(llama: Llama) -> list[int]:

@@ -1,15 +1,17 @@
-"""A cached state is used only by the model and the adapter that computed it."""
+"""With a disk cache, a model answers from the state of another adapter or model.
+
+Marks each cached state with its model and adapter, and passes over the others.
+"""
 
 import os
 from typing import Any
 
 import wrapt
 
-from fixserve import Fix, record
-from fixserve_patches.features.upstream import Wrapped
+from fixserve import Changes, ModuleFix
 from fixserve_patches.llama_cpp.adapter.upstream import LLAMA, Llama
 
-ID = "llama-cpp.adapter-cache"
+FIX = ModuleFix(__name__)
 
 
 def _file(path: str | None) -> object:
@@ -29,7 +31,7 @@ class _OwnStates(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __getitem__(self, tokens: object) -> Any:
         state = self.__wrapped__[tokens]
         if getattr(state, "fixserve_origin", self._self_origin) != self._self_origin:
-            record(ID, "repaired", "passed over a state of another model or adapter")
+            FIX.record("repaired", "passed over a state of another model or adapter")
             raise KeyError("The state is another model's.")
         return state
 
@@ -38,15 +40,8 @@ class _OwnStates(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self.__wrapped__[tokens] = state
 
 
-def _set_cache(wrapped: Wrapped[object], llama: Llama, /, cache: object) -> None:
+@FIX.wrap(LLAMA, "set_cache")
+def _set_cache(llama: Llama, /, cache: object) -> Changes:
     origin = (_file(llama.model_path), _file(llama.lora_path), llama.lora_scale)
     bare = cache.__wrapped__ if isinstance(cache, _OwnStates) else cache
-    wrapped(bare if bare is None else _OwnStates(bare, origin))
-
-
-FIX = Fix(
-    id=ID,
-    symptom="With a disk cache, a model answers from the state of another adapter or model.",
-    remedy="Marks each cached state with its model and adapter, and passes over the others.",
-    wraps=(LLAMA.wrap("set_cache", _set_cache, "cache"),),
-)
+    return {"cache": bare if bare is None else _OwnStates(bare, origin)}

@@ -1,78 +1,56 @@
-"""Replies say how many prompt tokens came from the cache."""
+"""Replies do not say how much of the prompt was cached.
 
+Adds usage.prompt_tokens_details.cached_tokens, counted at llama_decode, and ends a stream with its
+usage when stream_options asks for that.
+"""
+
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from typing import Any
 
-from fixserve import Fix, events
+from fixserve import ModuleFix, Proceed, attached, current_exchange, events
 from fixserve.protocol.events import Usage
-from fixserve.serving.pipeline import current_exchange
-from fixserve_patches.features.cached_tokens import SYMPTOM, report_cached_tokens
-from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve_patches.features.cached_tokens import report_cached_tokens
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, native
+from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_of, model_of, native
 
-ID = "llama-cpp.cached-tokens"
-
-
-@dataclass
-class _Counts:
-    """Of the latest prompt that a context has read."""
-
-    decoded: int = 0
-    cached: int = 0
+FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of, model_of))
 
 
-def _counts_of(context: Context) -> _Counts:
-    return attached(context, "counts", _Counts)
+def _counts_of(context: upstream.Context) -> Counter[str]:
+    """The "decoded" and "cached" tokens of the latest prompt that it has read."""
+    return attached(context, "counts", Counter[str])
 
 
-def _decode(wrapped: Wrapped[None], context: Context, /, batch: Any) -> None:
-    wrapped(batch)
+@FIX.at(upstream.decoding)
+def _decode(result: None, context: Context, /, batch: Any) -> None:
     events.count_step()
-    _counts_of(context).decoded += batch.batch.n_tokens
+    _counts_of(context)["decoded"] += batch.batch.n_tokens
 
 
+@FIX.at(upstream.generating)
 def _generate(
-    wrapped: Wrapped[Any], llama: Llama, /, tokens: Sequence[int], *args: object, **kw: object
+    proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int]
 ) -> Generator[int, object, None]:
     """Count what the model really read before its first token."""
-    counts, vocabulary = _counts_of(upstream.context_of(llama)), upstream.model_of(llama).vocab
-    counts.decoded, usage = 0, exchange.usage if (exchange := current_exchange()) else Usage()
-    with closing(wrapped(tokens, *args, **kw)) as steps, suppress(StopIteration):
+    counts, vocabulary = _counts_of(context_of(llama)), model_of(llama).vocab
+    counts["decoded"], usage = 0, exchange.usage if (exchange := current_exchange()) else Usage()
+    with closing(proceed()) as steps, suppress(StopIteration):
         token = next(steps)
-        counts.cached = max(len(tokens) - counts.decoded, 0)
-        events.count_prompt_tokens(reused=counts.cached, computed=len(tokens) - counts.cached)
-        usage.prompt, usage.cached, usage.generated = len(tokens), counts.cached, 0
+        counts["cached"] = cached = max(len(tokens) - counts["decoded"], 0)
+        events.count_prompt_tokens(reused=cached, computed=len(tokens) - cached)
+        usage.prompt, usage.cached, usage.generated = len(tokens), cached, 0
         while True:
             usage.generated += not native.llama_vocab_is_eog(vocabulary, token)
             token = steps.send((yield token))
 
 
-def _complete(
-    wrapped: Wrapped[Any], llama: Llama, /, *args: object, **kw: object
-) -> Iterator[object]:
+@FIX.at(upstream.completing)
+def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
     """For a program that calls the library. The server's response model drops this field."""
-    (counts := _counts_of(upstream.context_of(llama))).cached = 0
-    for reply in wrapped(*args, **kw):
+    (counts := _counts_of(context_of(llama)))["cached"] = 0
+    for reply in proceed():
         if "usage" in reply:
-            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": counts.cached}
+            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": counts["cached"]}
         yield reply
-
-
-FIX = Fix(
-    id=ID,
-    symptom=SYMPTOM,
-    remedy=(
-        "Adds usage.prompt_tokens_details.cached_tokens, counted at llama_decode, and ends a "
-        "stream with its usage when stream_options asks for that."
-    ),
-    reply_hooks=(report_cached_tokens,),
-    seams=(upstream.CONTEXT, upstream.MODEL),
-    wraps=(
-        upstream.decoding(_decode),
-        upstream.generating(_generate),
-        upstream.completing(_complete),
-    ),
-)

@@ -1,16 +1,19 @@
-"""The Python token count and the native cache agree, whatever `llama_decode` does."""
+"""After one failed llama_decode, later requests fail or read a stale cache.
+
+Keeps the token count and the native cache in agreement, and reads the tokens again where the cache
+cannot be trimmed. A failed decode is retried in smaller batches, then fails that request with its
+cause.
+"""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from fixserve import ApiError, Fix, RequestError, record
-from fixserve_patches.features.upstream import Wrapped
+from fixserve import ApiError, ModuleFix, Proceed, RequestError, temporarily
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, set_token_count, start_over
-from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, held_tokens, native
 
-ID = "llama-cpp.graceful-decode"
+FIX = ModuleFix(__name__, seams=MEMORY)
 
 _SMALLEST_BATCH = 32
 _INVALID_INPUT = -1
@@ -29,43 +32,34 @@ class DecodeError(ApiError, RuntimeError):
         super().__init__(f"llama_decode returned {code}: {cause}.", code=name)
 
 
-def _eval(wrapped: Wrapped[object], llama: Llama, /, tokens: Sequence[int]) -> None:
+@FIX.at(upstream.evaluating)
+def _eval(proceed: Proceed[None], llama: upstream.Llama, /, tokens: Sequence[int]) -> None:
     if upstream.context_of(llama).memory is None:  # an encoder has no cache
-        wrapped(tokens)
-        return
-    start, usual_batch = llama.n_tokens, llama.n_batch
+        return proceed()
+    start, retried = llama.n_tokens, False
     wanted: list[int] | None = None
-    retried = False
-    try:
+    with temporarily(llama, "n_batch", llama.n_batch):
         while True:
             if not Memory.of(llama).rewind(llama.n_tokens):
                 wanted = wanted or [*llama.input_ids[:start].tolist(), *tokens]
-                record(ID, "retried", f"reading {llama.n_tokens} tokens again: no way to trim")
+                FIX.record("retried", f"reading {llama.n_tokens} tokens again: no way to trim")
                 start_over(llama)
             try:
-                wrapped(tokens if wanted is None else wanted[llama.n_tokens :])
-                return
+                return proceed(tokens=tokens if wanted is None else wanted[llama.n_tokens :])
             except RuntimeError as error:
                 code = _code_of(error)
             wanted = wanted or [*llama.input_ids[:start].tolist(), *tokens]
-            pending = len(wanted) - llama.n_tokens
-            can_shrink = min(llama.n_batch, pending) > _SMALLEST_BATCH
+            failed = min(llama.n_batch, len(wanted) - llama.n_tokens)
             hopeless = code == _INVALID_INPUT or len(wanted) > llama.n_ctx()
-            if hopeless or (retried and not can_shrink):
-                _settle(llama)
-                record(ID, "refused", f"one request, after llama_decode returned {code}")
-                raise DecodeError(code) from None
-            record(ID, "retried", f"in smaller batches, after llama_decode returned {code}")
-            retried = True
-            llama.n_batch = min(
-                llama.n_batch, max(min(llama.n_batch, pending) // 4, _SMALLEST_BATCH)
-            )
             _settle(llama)
-    finally:
-        llama.n_batch = usual_batch
+            if hopeless or (retried and failed <= _SMALLEST_BATCH):
+                FIX.record("refused", f"one request, after llama_decode returned {code}")
+                raise DecodeError(code) from None
+            FIX.record("retried", f"in smaller batches, after llama_decode returned {code}")
+            retried, llama.n_batch = True, min(llama.n_batch, max(failed // 4, _SMALLEST_BATCH))
 
 
-def _settle(llama: Llama) -> None:
+def _settle(llama: upstream.Llama) -> None:
     """A failed call may have read part of its batch, or half updated a recurrent state."""
     memory = Memory.of(llama)
     if not memory.recurrent and memory.rewind(llama.n_tokens):
@@ -80,51 +74,33 @@ def _code_of(error: RuntimeError) -> int:
     return int(found[1])
 
 
+@FIX.at(upstream.generating)
 def _generate(
-    wrapped: Wrapped[Any], llama: Llama, /, tokens: Sequence[int], *args: object, **kwargs: object
+    proceed: Proceed[Any], llama: upstream.Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> object:
     """Newer releases trim before `eval` does, and miss a window whose rows are gone."""
     memory = Memory.of(llama)
-    if memory.window and llama.n_tokens and kwargs.get("reset", True):
-        shared = llama.longest_token_prefix(held_tokens(llama), tokens[:-1])
+    if memory.window and llama.n_tokens and reset:
+        shared = llama.longest_token_prefix(upstream.held_tokens(llama), tokens[:-1])
         if memory.rewind(shared):
             set_token_count(llama, shared)
         else:
-            record(ID, "retried", f"reading {shared} tokens again: their window is gone")
+            FIX.record("retried", f"reading {shared} tokens again: their window is gone")
             start_over(llama)
-    yield from wrapped(tokens, *args, **kwargs)
+    yield from proceed()
 
 
-def _sample(wrapped: Wrapped[object], _: object, /, ctx: Context, idx: int = -1) -> object:
+@FIX.at(upstream.sampling)
+def _sample(ctx: upstream.Context, idx: int = -1) -> None:
     """Sampling from a decode that gave no logits aborts the process."""
-    if not native.llama_get_logits_ith(ctx.ctx, idx):
-        record(ID, "refused", "one request, because the model gave no logits")
+    if not upstream.native.llama_get_logits_ith(ctx.ctx, idx):
+        FIX.record("refused", "one request, because the model gave no logits")
         message = "This model gives no logits to sample from. Load it without `embedding`."
         raise RequestError("model", message)
-    return wrapped(ctx, idx)
 
 
-def _add_sequence(
-    wrapped: Wrapped[object], _: object, /, batch: Any, *args: object, **kwargs: object
-) -> None:
+@FIX.at(upstream.adding_sequence)
+def _add_sequence(proceed: Proceed[object], /, batch: Sequence[int]) -> None:
     """For an empty text, upstream marks token -1 as an output, which corrupts the heap."""
     if len(batch):
-        wrapped(batch, *args, **kwargs)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="After one failed llama_decode, later requests fail or read a stale cache.",
-    remedy=(
-        "Keeps the token count and the native cache in agreement, and reads the tokens again "
-        "where the cache cannot be trimmed. A failed decode is retried in smaller batches, then "
-        "fails that request with its cause."
-    ),
-    seams=MEMORY,
-    wraps=(
-        upstream.evaluating(_eval),
-        upstream.generating(_generate),
-        upstream.sampling(_sample),
-        upstream.adding_sequence(_add_sequence),
-    ),
-)
+        proceed()

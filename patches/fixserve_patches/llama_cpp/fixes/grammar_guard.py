@@ -1,4 +1,8 @@
-"""A grammar is obeyed or refused. It never ends the process and is never dropped."""
+"""A grammar that does not parse ends the process, and large bounds are dropped.
+
+Refuses a grammar that does not parse or allows no token, and a reply's schema that gives no
+grammar. Relaxes a tool's. Rewrites repetition bounds up to 100,000 exactly. Accepts json_schema.
+"""
 
 import ctypes
 import json
@@ -6,15 +10,13 @@ import math
 import weakref
 from typing import Any
 
-from fixserve import Fix, Request, RequestError, ServerFacts, record
-from fixserve.events import refusal
+from fixserve import ModuleFix, Proceed, Request, RequestError, Scoped, ServerFacts, refusal
+from fixserve.upstream import LazyModule
 from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
-from fixserve_patches.features.upstream import LazyModule, Scoped, Wrapped
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.upstream import GRAMMARS, Llama, Model, native
+from fixserve_patches.llama_cpp.adapter.upstream import GRAMMARS, Model, native
 
-ID = "llama-cpp.grammar-guard"
-
+FIX = ModuleFix(__name__, seams=(GRAMMARS.seam("JSON_GBNF"), upstream.text_of, upstream.root_of))
 # Upstream spells a bound out as one bracket inside the other, which the parser cannot follow.
 _LARGEST_SPELLED_OUT = 500
 
@@ -30,72 +32,64 @@ class _Unconvertible(BaseException):
 
 
 def _refusal(param: str, why: str) -> RequestError:
-    return refusal(ID, param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
+    return refusal(FIX.id, param, f"The {param} cannot be used: {why}.", code="invalid_grammar")
 
 
 def _compile(model: Model, grammar: str, root: str) -> Any:
     if (text := expand_large_bounds(grammar)) != grammar:
-        record(ID, "repaired", "rewrote a large repetition bound")
+        FIX.record("repaired", "rewrote a large repetition bound")
     if sampler := native.llama_sampler_init_grammar(model.vocab, text.encode(), root.encode()):
         return sampler
     why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
     raise GrammarError(why)
 
 
-def _add_grammar(wrapped: Wrapped[object], chain: Any, /, model: Model, grammar: object) -> None:
+@FIX.at(upstream.adding_grammar)
+def _add_grammar(proceed: object, chain: Any, /, model: Model, grammar: object) -> None:
     """Keep the grammar outside the chain, which would abort on a token that it does not allow."""
     try:
-        sampler = _compile(model, *upstream.text_and_root(grammar))
+        sampler = _compile(model, upstream.text_of(grammar), upstream.root_of(grammar))
     except GrammarError as error:
         if not getattr(grammar, _OF_A_TOOL, False):
             raise _refusal("grammar", str(error)) from None
-        record(ID, "repaired", "relaxed a tool's schema to any JSON")
+        FIX.record("repaired", "relaxed a tool's schema to any JSON")
         sampler = _compile(model, _grammars.JSON_GBNF, "root")
     weakref.finalize(chain, native.llama_sampler_free, sampler)
     chain.add_custom(lambda candidates: native.llama_sampler_apply(sampler, candidates))
     chain.fixserve_grammar = sampler
 
 
-def _sample(wrapped: Wrapped[object], chain: Any, /, *args: object, **kwargs: object) -> object:
-    token = wrapped(*args, **kwargs)
+@FIX.at(upstream.sampling)
+def _sample(result: int, chain: object, /) -> None:
     if (sampler := vars(chain).get("fixserve_grammar")) is not None:
-        candidate = native.llama_token_data(token, 0.0, 0.0)
+        candidate = native.llama_token_data(result, 0.0, 0.0)
         candidates = native.llama_token_data_array(ctypes.pointer(candidate), 1, -1, False)
         native.llama_sampler_apply(sampler, ctypes.byref(candidates))
         if not math.isfinite(candidate.logit):
             raise _refusal("grammar", "it allows no token here; check it against logit_bias")
-        native.llama_sampler_accept(sampler, token)
-    return token
+        native.llama_sampler_accept(sampler, result)
 
 
-def _repetition(
-    wrapped: Wrapped[object],
-    _: None,
-    /,
-    item_rule: str,
-    min_items: int,
-    max_items: int | None,
-    separator_rule: str | None = None,
-    **kwargs: object,
-) -> object:
+@FIX.at(upstream.spelling_out_bound)
+def _repetition(proceed: Proceed[str], /, item_rule: str, min_items: int, **more: Any) -> str:
+    max_items, separator = more["max_items"], more.get("separator_rule")
     if max(min_items, max_items or 0) <= _LARGEST_SPELLED_OUT:
-        return wrapped(item_rule, min_items, max_items, separator_rule=separator_rule, **kwargs)
-    if not separator_rule:
+        return proceed()
+    if not separator:
         return f"({item_rule}){{{min_items},{'' if max_items is None else max_items}}}"
     bound = f"{max(min_items - 1, 0)},{'' if max_items is None else max_items - 1}"
-    return f"({item_rule} ({separator_rule} {item_rule}){{{bound}}}){'' if min_items else '?'}"
+    return f"({item_rule} ({separator} {item_rule}){{{bound}}}){'' if min_items else '?'}"
 
 
-def _from_schema(
-    wrapped: Wrapped[object], _: object, /, json_schema: object, *args: object, **kwargs: object
-) -> object:
+@FIX.wrap(GRAMMARS, "LlamaGrammar.from_json_schema")
+def _from_schema(proceed: Proceed[object], /, json_schema: object) -> object:
     in_chat = _reply_schema.get() is not None
     of_a_tool = in_chat and json_schema != _reply_schema.get()
     try:
-        grammar = wrapped(json_schema, *args, **kwargs)
+        grammar = proceed()
     except Exception as error:
         if of_a_tool:  # upstream goes on with any JSON
-            record(ID, "repaired", "relaxed a tool's schema to any JSON")
+            FIX.record("repaired", "relaxed a tool's schema to any JSON")
         if of_a_tool or not in_chat:
             raise
         raise _Unconvertible(f"{type(error).__name__}: {error}") from None
@@ -103,13 +97,12 @@ def _from_schema(
     return grammar
 
 
-def _chat(wrapped: Wrapped[object], llama: Llama, /, *args: object, **kwargs: Any) -> object:
-    if wanted := kwargs.get("response_format"):
-        kwargs["response_format"] = as_json_object(wanted)
-    schema = (kwargs.get("response_format") or {}).get("schema")
+@FIX.at(upstream.chatting)
+def _chat(proceed: Proceed[object], /, response_format: object = None) -> object:
+    wanted = as_json_object(response_format)
     try:
-        with _reply_schema.set(json.dumps(schema)):
-            return wrapped(*args, **kwargs)
+        with _reply_schema.set(json.dumps((wanted or {}).get("schema"))):
+            return proceed(response_format=wanted)
     except _Unconvertible as error:
         why = f"its schema gives no grammar ({error}); simplify it"
         raise _refusal("response_format", why) from None
@@ -133,21 +126,4 @@ def accept_json_schema(request: Request, facts: ServerFacts) -> dict[str, Any] |
     return {**request.body, "response_format": as_json_object(wanted)}
 
 
-FIX = Fix(
-    id=ID,
-    symptom="A grammar that does not parse ends the process, and large bounds are dropped.",
-    remedy=(
-        "Refuses a grammar that does not parse or allows no token, and a reply's schema that "
-        "gives no grammar. Relaxes a tool's. Rewrites repetition bounds up to 100,000 exactly. "
-        "Accepts json_schema."
-    ),
-    request_hooks=(accept_json_schema,),
-    seams=(GRAMMARS.seam("JSON_GBNF"), *upstream.GRAMMAR_TEXT),
-    wraps=(
-        upstream.adding_grammar(_add_grammar),
-        upstream.sampling(_sample),
-        upstream.spelling_out_bound(_repetition),
-        GRAMMARS.wrap("LlamaGrammar.from_json_schema", _from_schema, "json_schema"),
-        upstream.chatting(_chat),
-    ),
-)
+FIX.request_hooks.append(accept_json_schema)

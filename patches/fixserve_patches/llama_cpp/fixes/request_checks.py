@@ -1,28 +1,26 @@
-"""Ordinary spellings work, and what would crash or be misread gets 400."""
+"""Ordinary parameters get 500 or are ignored, and so does bad input.
 
-from collections.abc import Iterator, Sequence
+Accepts the spellings that clients use, such as repetition_penalty, null and -1. Anything else that
+would crash or be misread gets 400 with the parameter and its range.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-from fixserve import Fix, Request, ServerFacts
-from fixserve.events import refusal
-from fixserve.serving.pipeline import current_exchange
+from fixserve import Changes, ModuleFix, Proceed, refusal, temporarily
+from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
 from fixserve_patches.features.checks import REQUEST_CHECKS
 from fixserve_patches.features.checks.fields import Fields, is_number
 from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
 from fixserve_patches.features.choices import warn_of_one_choice
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.http import FACTS
+from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 
-ID = "llama-cpp.request-checks"
-
+FIX = ModuleFix(__name__, serving=True, seams=(upstream.keeps_all_logits, *http.FACTS))
 _WINDOWS = ("repetition_context_size", "presence_context_size", "frequency_context_size")
 _LOWEST_BIAS = -1e9
-_UNREAD = (
-    *(*_WINDOWS, "repeat_last_n", "repetition_penalty", "max_completion_tokens"),
-    *("xtc_probability", "xtc_threshold", "chat_template_kwargs", "stream_options"),
-)
+_UNREAD = {*_WINDOWS, "repeat_last_n", "repetition_penalty", "max_completion_tokens"}
+_UNREAD |= {"xtc_probability", "xtc_threshold", "chat_template_kwargs", "stream_options"}
 # It has a meaning for these beyond the usual range, or refuses them itself.
 _ITS_OWN = ("temperature", "seed", "repeat_penalty", "logprobs", "top_logprobs", "tools")
 
@@ -41,7 +39,7 @@ def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
         fields.body["logit_bias"] = by_text
     elif biases := fields.get("logit_bias"):
         fields.body["logit_bias"] = {key: max(bias, _LOWEST_BIAS) for key, bias in biases.items()}
-    warn_of_one_choice(ID, body)
+    warn_of_one_choice(FIX.id, body)
     if fields.typed("grammar", str, "a GBNF grammar") == "":
         fields.drop("grammar")
     fields.integer("min_tokens", 0)
@@ -91,16 +89,14 @@ def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> Non
         fields.body["repeat_last_n"] = widest
 
 
-def _init_sampler(
-    wrapped: Wrapped[object], llama: Llama, /, *args: object, **kwargs: object
-) -> object:
-    usual, exchange = llama.last_n_tokens_size, current_exchange()
-    if exchange and (window := exchange.request.body.get("repeat_last_n")) is not None:
-        llama.last_n_tokens_size = llama.n_ctx() if window < 0 else min(window, llama.n_ctx())
-    try:
-        return wrapped(*args, **kwargs)
-    finally:
-        llama.last_n_tokens_size = usual
+@FIX.at(upstream.making_sampler)
+def _init_sampler(proceed: Proceed[object], llama: Llama, /) -> object:
+    exchange = current_exchange()
+    if not exchange or (window := exchange.request.body.get("repeat_last_n")) is None:
+        return proceed()
+    tokens = llama.n_ctx() if window < 0 else min(window, llama.n_ctx())
+    with temporarily(llama, "last_n_tokens_size", tokens):
+        return proceed()
 
 
 class _Processors(list[Any]):
@@ -110,39 +106,19 @@ class _Processors(list[Any]):
         return [*self, *more]
 
 
-def _complete(
-    wrapped: Wrapped[Any], llama: Llama, /, *args: object, **kwargs: Any
-) -> Iterator[object]:
-    wants_logprobs = kwargs.get("logprobs") is not None and current_exchange()
-    if wants_logprobs and not upstream.keeps_all_logits(llama):
+@FIX.at(upstream.completing)
+def _complete(llama: Llama, /, logprobs: object = None, logits_processor: Any = None) -> Changes:
+    if logprobs is not None and current_exchange() and not upstream.keeps_all_logits(llama):
         message = "logprobs needs a server that was started with --logits_all true."
-        raise refusal(ID, "logprobs", message)
-    if kwargs.get("logits_processor") is not None:
-        kwargs["logits_processor"] = _Processors(kwargs["logits_processor"])
-    yield from wrapped(*args, **kwargs)
+        raise refusal(FIX.id, "logprobs", message)
+    return None if logits_processor is None else {"logits_processor": _Processors(logits_processor)}
 
 
-def _generate(
-    wrapped: Wrapped[object], _: object, /, tokens: Sequence[int], *args: object, **kwargs: object
-) -> object:
+@FIX.at(upstream.generating)
+def _generate(tokens: Sequence[int]) -> None:
     if not len(tokens) and current_exchange():
-        raise refusal(ID, "prompt", "prompt must hold at least one token, and is empty.")
-    return wrapped(tokens, *args, **kwargs)
+        raise refusal(FIX.id, "prompt", "prompt must hold at least one token, and is empty.")
 
 
-FIX = Fix(
-    id=ID,
-    symptom="Ordinary parameters get 500 or are ignored, and so does bad input.",
-    remedy=(
-        "Accepts the spellings that clients use, such as repetition_penalty, null and -1. "
-        "Anything else that would crash or be misread gets 400 with the parameter and its range."
-    ),
-    serving=True,
-    request_hooks=(as_pydantic_reads, tolerant(check_request, unread=_UNREAD, its_own=_ITS_OWN)),
-    seams=(upstream.LOGITS_ALL, *FACTS),
-    wraps=(
-        upstream.making_sampler(_init_sampler),
-        upstream.completing(_complete),
-        upstream.generating(_generate),
-    ),
-)
+_checks = tolerant(check_request, unread=_UNREAD, its_own=_ITS_OWN)
+FIX.request_hooks.extend((as_pydantic_reads, _checks))

@@ -1,34 +1,25 @@
 """Builds the request that goes on from the text that a client already has."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from fixserve.gateway.call import Call
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import Call, ChildClient
 from fixserve.protocol.events import Event, Reasoning, Text
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import Reader, prompts_of
+from fixserve_patches.llama_server.adapter.prompts import Reader, choices_of
 from fixserve_patches.llama_server.adapter.setup import setup_of
 
 _CONSTRAINTS = ("grammar", "json_schema", "response_format")
 
 
-@dataclass(frozen=True)
-class Continuation:
+class Continuation(NamedTuple):
     """A request that goes on. With `same_tokens`, its text reads back as it was generated."""
 
     call: Call
     generated: int
     added_to_prompt: int
     same_tokens: bool
-
-
-def choices_of(body: Mapping[str, Any]) -> int:
-    """How many slots a request takes."""
-    copies = body.get("n_cmpl", body.get("n"))
-    return prompts_of(body) * (max(copies, 1) if type(copies) is int else 1)
 
 
 def is_constrained(body: Mapping[str, Any]) -> bool:

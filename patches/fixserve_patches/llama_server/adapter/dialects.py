@@ -11,6 +11,7 @@ from fixserve.protocol.paths import Body, Path, text_of
 
 _TIMINGS: dict[Path, str] = {("timings", "cache_n"): "cached", ("timings", "prompt_n"): "computed"}
 _TIMINGS["timings", "predicted_n"] = "generated"
+_TOKENS: dict[Path, str] = {("tokens_evaluated",): "prompt", ("tokens_predicted",): "generated"}
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
 # Claude Code stamps each request, and the server holds the stamp still.
 _BILLING_STAMP = re.compile(r"\A(x-anthropic-billing-header:(?:(?!cch=).){0,999}cch=).{5};", re.S)
@@ -26,11 +27,7 @@ class Route(Dialect):
 
 class Native(Route):
     limit_names: ClassVar[Sequence[str]] = _LIMITS
-    counts: ClassVar[Mapping[Path, str]] = {
-        **_TIMINGS,
-        ("tokens_evaluated",): "prompt",
-        ("tokens_predicted",): "generated",
-    }
+    counts: ClassVar[Mapping[Path, str]] = {**_TIMINGS, **_TOKENS}
 
     def content(self, reply: Body) -> Iterable[Event]:
         if text := reply.get("content"):

@@ -4,11 +4,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from fixserve import ApiError, FixserveError
-from fixserve.gateway.backend import LOOPBACK
-from fixserve.gateway.call import InterruptedCallError
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import LOOPBACK, ChildClient, InterruptedCallError
 from fixserve_patches.llama_server.adapter.flags import Flags
 
 _RUNS_COMMANDS = r"-ag|--(agent|tools|.*mcp).*"
@@ -69,13 +68,11 @@ class HostRule:
         """The server refuses another site only if it has the rule, and then lists its origins."""
         target, foreign = f"{link.backend.prefix}/health", [("Sec-Fetch-Site", "cross-site")]
         while not self._is_known:
-            try:
+            with suppress(InterruptedCallError):
                 async with link.open("GET", target, foreign) as answer:
                     allowed = answer.headers.get("Access-Control-Allow-Origin", "")
                     self._origins = allowed.split(",") if answer.status == 403 else None
                     self._is_known = True
-            except InterruptedCallError:
-                continue
 
 
 def _is_local(host: str) -> bool:

@@ -26,9 +26,7 @@ def _spelled(argument: str) -> str:
 def _with_presets(arguments: Iterable[str]) -> list[str]:
     spelled_out = []
     for argument in arguments:
-        implied = (
-            flags for name, flags in _PRESETS.items() if re.fullmatch(name, _spelled(argument))
-        )
+        implied = (_PRESETS[name] for name in _PRESETS if re.fullmatch(name, _spelled(argument)))
         spelled_out += [argument, *next(implied, "").split()]
     return spelled_out
 

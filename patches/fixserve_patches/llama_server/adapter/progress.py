@@ -3,10 +3,10 @@
 import asyncio
 from typing import Any
 
-from fixserve.gateway.call import Headers
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import ChildClient, Headers
 
 _PREFILL_COUNTER = "n_prompt_tokens_processed"
+_COUNTERS = ("id_task", "n_prompt_tokens", _PREFILL_COUNTER, "next_token")
 _IN_ONE_BATCH = "in one batch"
 
 
@@ -29,10 +29,4 @@ class SlotWatch:
         slots = asking.result() if isinstance(asking.result(), list) else []
         busy = [slot for slot in slots if slot.get("is_processing")]
         # Builds without the counter answer only between two batches. Later ones answer during one.
-        return [_counters(slot) for slot in busy if _PREFILL_COUNTER in slot] or None
-
-
-def _counters(slot: dict[str, Any]) -> list[object]:
-    return [
-        slot.get(name) for name in ("id_task", "n_prompt_tokens", _PREFILL_COUNTER, "next_token")
-    ]
+        return [[*map(slot.get, _COUNTERS)] for slot in busy if _PREFILL_COUNTER in slot] or None

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from fixserve.gateway.call import Call
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import Call, ChildClient
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.setup import setup_of
 
@@ -17,19 +15,11 @@ _PICTURE = re.compile(rb'"type": ?"(?:image|image_url|input_image|input_audio)"'
 _MOST_LETTERS_A_TOKEN = 16
 _MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
 # A prefix's one token is thrown away, so it had better be cheap and a whole character.
-ONLY_READ = {
-    "n_predict": 0,
-    "temperature": 0,
-    "samplers": ["top_k"],
-    "top_k": 1,
-    "logit_bias": [["a", 1000]],
-    "grammar": "",
-    "response_fields": ["timings"],
-}
+ONLY_READ = {"n_predict": 0, "temperature": 0, "samplers": ["top_k"], "top_k": 1, "grammar": ""}
+ONLY_READ |= {"logit_bias": [["a", 1000]], "response_fields": ["timings"]}
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     """A prompt, which is known to begin with `tokens`. Its `size` may be an estimate."""
 
     tokens: list[int]
@@ -44,6 +34,12 @@ def prompts_of(body: Mapping[str, Any]) -> int:
     prompt = body.get("prompt")
     several = isinstance(prompt, list) and not any(type(item) is int for item in prompt)
     return max(len(body["prompt"]), 1) if several else 1
+
+
+def choices_of(body: Mapping[str, Any]) -> int:
+    """How many slots a request takes."""
+    copies = body.get("n_cmpl", body.get("n"))
+    return prompts_of(body) * (max(copies, 1) if type(copies) is int else 1)
 
 
 class Reader:

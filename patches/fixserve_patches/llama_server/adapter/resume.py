@@ -12,20 +12,14 @@ from typing import Any
 
 from fixserve import Chunk
 from fixserve.events import count_prompt_tokens
-from fixserve.gateway.call import Call, Head, InterruptedCallError, Sink
-from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.offload import off_loop
+from fixserve.gateway.backend import Call, ChildClient, Head, InterruptedCallError, Sink, off_loop
 from fixserve.gateway.retrying_response import RetryingResponse, cannot_resume
 from fixserve.protocol import sse
 from fixserve.protocol.events import Finish, Text
 from fixserve.protocol.paths import Body
-from fixserve_patches.llama_server.adapter.continuation import (
-    Continuation,
-    choices_of,
-    continuation,
-)
+from fixserve_patches.llama_server.adapter.continuation import Continuation, continuation
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import prompts_of
+from fixserve_patches.llama_server.adapter.prompts import choices_of, prompts_of
 from fixserve_patches.llama_server.adapter.setup import setup_of
 
 _MAX_DIVERGENCES = 3

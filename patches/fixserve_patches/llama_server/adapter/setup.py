@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from fixserve.gateway.call import Call
-from fixserve.gateway.child import Child
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import Call, Child, ChildClient
 from fixserve_patches.llama_server.adapter.flags import Flags
 
 _RANDOM_SEED = 2**32 - 1
@@ -109,9 +107,8 @@ def _draft_length(flags: Flags) -> int:
     )
     if kinds <= {"none"} and not model and not flags.matches("--fim-.*-spec"):
         return 0
-    length = flags.number(
-        "--spec-draft-n-max --draft --draft-n --draft-max SPEC_DRAFT_N_MAX DRAFT_MAX", _USUAL_DRAFT
-    )
+    names = "--spec-draft-n-max --draft --draft-n --draft-max SPEC_DRAFT_N_MAX DRAFT_MAX"
+    length = flags.number(names, _USUAL_DRAFT)
     if any("ngram" in kind for kind in kinds):
         return max(length, flags.number("--spec-ngram-mod-n-max", _NGRAM_DRAFT))
     return length
@@ -128,7 +125,5 @@ def _kinds_of_state(model_path: str) -> tuple[bool, bool]:
         return False, False
     found = _CANNOT_ROLL_BACK.findall(header.partition(b"tokenizer.ggml.tokens")[0])
     name = named[1] if (named := _ARCHITECTURE.search(header)) else b""
-    return (
-        any(recurrent for recurrent, _ in found) or name.startswith(_ALWAYS_RECURRENT),
-        any(sliding for _, sliding in found) or name.startswith(_ALWAYS_SLIDING),
-    )
+    is_recurrent = any(recurrent for recurrent, _ in found) or name.startswith(_ALWAYS_RECURRENT)
+    return is_recurrent, any(sliding for _, sliding in found) or name.startswith(_ALWAYS_SLIDING)

@@ -5,8 +5,8 @@ Builds were numbered, and later ones have a release number. Those get the epoch 
 """
 
 import re
-import subprocess
 from pathlib import Path
+from subprocess import DEVNULL, TimeoutExpired, run
 
 # A build from an archive or a shallow clone calls itself 0 or 1.
 _FIRST_REAL_NUMBER = 1000
@@ -28,10 +28,8 @@ def reads_config_files(binary: str) -> bool:
 
 def output_of(binary: str, flag: str) -> str:
     try:
-        done = subprocess.run(
-            [binary, flag], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        done = run([binary, flag], stdin=DEVNULL, capture_output=True, timeout=60)
+    except (OSError, TimeoutExpired):
         return ""
     return (done.stdout + done.stderr).decode(errors="replace")
 

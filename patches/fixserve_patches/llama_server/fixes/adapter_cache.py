@@ -5,18 +5,13 @@ record of them in the cache that they hold in memory beside the slots.
 """
 
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fixserve import record
-from fixserve.gateway.backend import Layer
-from fixserve.gateway.call import Call, Relay, Sink
-from fixserve.gateway.child import Child
-from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.backend import Call, Child, ChildClient, Layer, Relay, Sink
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Reader, prompt_of
+from fixserve_patches.llama_server.adapter import dialects, prompts
 from fixserve_patches.llama_server.adapter.setup import flags_of, setup_of
 
 # The scale of each adapter that is on, by its id.
@@ -27,8 +22,7 @@ _REMEMBERED_TOKENS = 2**23
 _SHORTEST_PART = 64
 
 
-@dataclass(frozen=True)
-class _Sent:
+class _Sent(NamedTuple):
     """`tokens` are those that the prompt is known to begin with."""
 
     scales: Scales
@@ -62,12 +56,9 @@ class _History:
 
     def may_load_another(self, sent: _Sent, in_parts: bool) -> bool:
         """The server loads a stored prompt if it can keep a quarter, and its slot has less."""
-        others = ((o, sent.shared_with(o)) for o in self._sent if o.scales != sent.scales)
-        risks = [
-            shared
-            for other, shared in others
-            if 4 * shared >= (_SHORTEST_PART if in_parts else length(other.tokens))
-        ]
+        others = (other for other in self._sent if other.scales != sent.scales)
+        sizes = ((sent.shared_with(other), length(other.tokens)) for other in others)
+        risks = [n for n, stored in sizes if 4 * n >= (_SHORTEST_PART if in_parts else stored)]
         if not risks:
             return False
         if self.running or self.in_slot is None or self.in_slot.scales != sent.scales:
@@ -95,17 +86,15 @@ class AdapterCache(Layer):
         self._histories: WeakKeyDictionary[Child, _History] = WeakKeyDictionary()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if not self._has_adapters or call.route not in DIALECTS:
-            await onward(call, sink)
-            return
+        if not self._has_adapters or call.route not in dialects.DIALECTS:
+            return await onward(call, sink)
         history = self._histories.setdefault(await self.link.supervisor.ready(), _History())
-        is_direct = DIALECTS[call.route].passes_on_fields
+        is_direct = dialects.DIALECTS[call.route].passes_on_fields
         named = call.body.get("lora") if is_direct else None
         adapters = named or await self.link.look("/lora-adapters", call.headers)
         if (scales := _scales(adapters)) is None:
-            await onward(call, sink)
-            return
-        prompt, setup = await prompt_of(self.link, call), await setup_of(self.link, call)
+            return await onward(call, sink)
+        prompt, setup = await prompts.prompt_of(self.link, call), await setup_of(self.link, call)
         sent = _Sent(scales, pack(prompt.tokens), prompt.exact)
         fields: dict[str, Any] = {}
         if history.is_mixed(scales):
@@ -120,8 +109,8 @@ class AdapterCache(Layer):
             if is_direct:
                 call = call.with_body({**call.body, **fields}) if fields else call
             elif fields and len(prompt.tokens) > 1:  # this leaves the right state in a slot
-                start = {"prompt": prompt.tokens[:-1], **ONLY_READ, **fields}
-                await Reader(self.link, call).ask("/completion", start)
+                start = {"prompt": prompt.tokens[:-1], **prompts.ONLY_READ, **fields}
+                await prompts.Reader(self.link, call).ask("/completion", start)
             await onward(call, sink)
         except BaseException:
             history.in_slot = None

@@ -1,7 +1,7 @@
 """Splits a prompt cache into what can be trimmed and what cannot, and joins it again."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from fixserve_patches.features.checkpoints.store import Saved
@@ -46,6 +46,8 @@ def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cach
     parts = {True: iter(body.state), False: iter(checkpoint.state)}
 
     def fill(layer: Any) -> Any:
+        if isinstance(layer, caches.CacheList):
+            return caches.CacheList(*map(fill, layer.caches))
         filled = copy.deepcopy(next(parts[always_trims(layer)]))
         if always_trims(layer) and filled.keys is not None:
             if filled.offset < position:
@@ -53,16 +55,7 @@ def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cach
             filled.trim(filled.offset - position)
         return filled
 
-    return _map_layers(fill, blank)
-
-
-def _map_layers(change: Callable[[Any], Any], cache: Iterable[Any]) -> Cache:
-    return [
-        caches.CacheList(*_map_layers(change, layer.caches))
-        if isinstance(layer, caches.CacheList)
-        else change(layer)
-        for layer in cache
-    ]
+    return [*map(fill, blank)]
 
 
 def _own_copy(layer: Any, row: int | None) -> Any:

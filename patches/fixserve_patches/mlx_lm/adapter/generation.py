@@ -2,66 +2,55 @@
 
 from collections.abc import Callable, Iterator
 
-from fixserve.seam import Step, WrapStage
+from fixserve.seam import WrapStage
+from fixserve.upstream import Attribute
 from fixserve_patches.features.mlx.adapter.core import Array
-from fixserve_patches.features.upstream import Wrapped
 from fixserve_patches.mlx_lm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, GENERATE, ONE_STAGE, STAGED
 
-_ALONE = "prompt model sampler logits_processors prompt_cache"
-_WITH_DRAFT = "prompt model draft_model num_draft_tokens sampler logits_processors prompt_cache"
+_WITHOUT_DRAFT = "prompt model * sampler logits_processors prompt_cache"
+_WITH_DRAFT = "prompt model draft_model * num_draft_tokens sampler logits_processors prompt_cache"
 _ORDER_ALONE = (
     "token-int32 kv-bits-layers checkpoint-rescue cache-merge-guard token-buffer-seed "
     "draft-cache-split draft-rollback settle-caches"
 )
 GENERATOR = GENERATE / "BatchGenerator"
+_ONE_STAGE = GENERATOR.on(ONE_STAGE)
 PROMPT_BATCH = (GENERATE / "PromptProcessingBatch").on(STAGED)
 REPLY_BATCH = (GENERATE / "GenerationBatch").on(STAGED)
 
-streaming = WrapStage(
-    GENERATE.seam("stream_generate", "model tokenizer prompt"), order="token-int32 graceful-decode"
+streaming = GENERATE.stage(
+    "stream_generate", "model tokenizer prompt", order="token-int32 graceful-decode"
 )
-generating = WrapStage(GENERATE.seam("generate_step", _ALONE), order=_ORDER_ALONE)
-speculating = WrapStage(GENERATE.seam("speculative_generate_step", _WITH_DRAFT), order=_ORDER_ALONE)
-trimming = WrapStage(
-    CACHE.seam("trim_prompt_cache", "cache num_tokens"), order="draft-rollback safe-trim"
-)
+generating = GENERATE.stage("generate_step", _WITHOUT_DRAFT, order=_ORDER_ALONE)
+speculating = GENERATE.stage("speculative_generate_step", _WITH_DRAFT, order=_ORDER_ALONE)
+# The token generators that serve one sequence.
+ALONE = generating, speculating
+trimming = CACHE.stage("trim_prompt_cache", "cache num_tokens", order="draft-rollback safe-trim")
 
-making_generator = WrapStage(
-    GENERATOR.seam("__init__", "sampler"), order="token-int32 graceful-decode"
+making_generator = GENERATOR.stage("__init__", "* sampler", order="token-int32 graceful-decode")
+advancing = GENERATOR.stage("next")
+stepping = GENERATOR.stage(
+    "_next", order="token-int32 unpadded-prefill checkpoint-rescue settle-caches"
 )
-advancing = WrapStage(GENERATOR.seam("next"))
-stepping = WrapStage(
-    GENERATOR.seam("_next"), order="token-int32 unpadded-prefill checkpoint-rescue settle-caches"
+admitting = GENERATOR.on(STAGED).stage("_make_batch")
+decoding = REPLY_BATCH.stage("_step", order="token-int32 settle-caches")
+one_stage_prefill = _ONE_STAGE.stage(
+    "_process_prompts", "prompts", order="unpadded-prefill prefill-alone"
 )
-admitting = WrapStage(GENERATOR.on(STAGED).seam("_make_batch"))
-decoding = WrapStage(REPLY_BATCH.seam("_step"), order="token-int32 settle-caches")
-one_stage_prefill = WrapStage(
-    GENERATOR.on(ONE_STAGE).seam("_process_prompts", "prompts"),
-    order="unpadded-prefill prefill-alone",
-)
-one_stage_decoding = WrapStage(
-    GENERATOR.on(ONE_STAGE).seam("_step", "input_tokens"), order="token-int32 prefill-alone"
-)
+one_stage_decoding = _ONE_STAGE.stage("_step", "input_tokens", order="token-int32 prefill-alone")
 _BATCHES = ((GENERATE / "Batch").on(ONE_STAGE), PROMPT_BATCH, REPLY_BATCH)
 extracting_row = WrapStage(
-    *(batch.seam("extract_cache") for batch in _BATCHES), order="token-buffer-seed settle-caches"
+    *(batch.seam("extract_cache", "idx") for batch in _BATCHES),
+    order="token-buffer-seed settle-caches",
 )
-extracting_states = WrapStage(
-    CACHE.seam("ArraysCache.extract", "idx"), order="cache-merge-guard settle-caches"
+extracting_states = CACHE.stage(
+    "ArraysCache.extract", "idx", order="cache-merge-guard settle-caches"
 )
 
-PROMPTS = GENERATOR.on(STAGED).seams("_prompt_batch _unprocessed_sequences _currently_processing")
+prompt_batch: Attribute[Batch] = GENERATOR.on(STAGED).attribute("_prompt_batch")
+PROMPTS = prompt_batch, *GENERATOR.on(STAGED).seams("_unprocessed_sequences _currently_processing")
 SAMPLED = REPLY_BATCH.seams("_next_tokens _next_logprobs")
-
-
-def alone(wrapper: Wrapped[object]) -> tuple[Step, Step]:
-    """A step of both token generators that serve one sequence. They take the prompt first."""
-    return generating(wrapper), speculating(wrapper)
-
-
-def prompt_batch(generator: BatchGenerator) -> Batch:
-    return generator._prompt_batch
 
 
 def has_prompts(generator: BatchGenerator) -> bool:

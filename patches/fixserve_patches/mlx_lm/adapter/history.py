@@ -8,9 +8,9 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
+from fixserve import Proceed
 from fixserve_patches.features.mlx.adapter.cache_shape import is_empty, layers_of
 from fixserve_patches.features.mlx.adapter.core import Cache
-from fixserve_patches.features.upstream import Wrapped
 
 _RECORD = "_fixserve_history"
 _TOKEN_BYTES = array("q").itemsize
@@ -49,10 +49,10 @@ def length_of(cache: Cache) -> int | None:
     return mark if isinstance(mark, int) else None
 
 
-def trim(wrapped: Wrapped[object], layer: Any, /, *args: object, **kwargs: object) -> object:
-    """Wraps a layer's `trim`, so that its record shrinks with it."""
+def trim(proceed: Proceed[object], layer: Any, /) -> object:
+    """A step around a layer's `trim`, so that its record shrinks with it."""
     record, before = vars(layer).pop(_RECORD, None), layer.offset
-    trimmed = wrapped(*args, **kwargs)
+    trimmed = proceed()
     if record is not None and record[1] == before:
         # After a sparse prefill there is no telling which tokens were trimmed.
         dense = len(record[0]) == before * _TOKEN_BYTES

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from fixserve import ApiError, Exchange, ServerFacts
+from fixserve import ApiError, Exchange, Proceed, ServerFacts, attached, current_exchange
 from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.serving.http_server import HttpServerAdapter
-from fixserve.serving.pipeline import current_exchange
 from fixserve_patches.features.mlx.adapter.core import Model, mx
-from fixserve_patches.features.upstream import Wrapped, attached
 from fixserve_patches.mlx_lm.adapter import server, store
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache
@@ -35,8 +33,8 @@ class _Adapter(HttpServerAdapter):
     routes = ("/v1/completions", "/v1/chat/completions", "/chat/completions")
 
     def add_headers(self, handler: object) -> None:
-        if are_present(server.CORS):
-            server.add_cors_headers(handler)
+        if are_present([server.add_cors_headers]):
+            server.add_cors_headers(handler)()
 
     def respond(self, exchange: Exchange, run_handler: Callable[[], None]) -> None:
         model = repr([exchange.request.body.get(name) for name in ("model", "draft_model")])
@@ -62,20 +60,12 @@ def _submission(exchange: Exchange) -> server.Submission:
     return attached(exchange, "submission", lambda: server.Submission(None, exchange.usage))
 
 
-def _submit(
-    wrapped: Wrapped[object],
-    _: object,
-    /,
-    request: object,
-    generation_args: GenerationArguments,
-    *args: object,
-    **kwargs: object,
-) -> object:
+def _submit(proceed: Proceed[object], /, generation_args: GenerationArguments) -> object:
     if (exchange := current_exchange()) is None:
-        return wrapped(request, generation_args, *args, **kwargs)
+        return proceed()
     attached(generation_args, "submission", lambda: _submission(exchange))
     try:
-        return wrapped(request, generation_args, *args, **kwargs)
+        return proceed()
     except ApiError as error:
         raise _Escape(error) from None
 
@@ -115,9 +105,6 @@ def _configured(model: Model | None, name: str) -> int | None:
 
 
 ADAPTER = _Adapter(partial(pipeline_of, NAME), status)
-WRAPS = (
-    HANDLER.wrap("do_POST", ADAPTER.do_post),
-    HANDLER.wrap("do_GET", ADAPTER.do_get),
-    server.submitting(_submit),
-)
+_METHODS = (HANDLER.wrap("do_POST", ADAPTER.do_post), HANDLER.wrap("do_GET", ADAPTER.do_get))
+WRAPS = (*_METHODS, server.submitting(_submit))
 OPTIONAL_WRAPS = (server.taken_up(_check_facts), store.found(_count))

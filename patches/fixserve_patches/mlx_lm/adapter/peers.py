@@ -16,9 +16,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fixserve import attached
 from fixserve.events import logger
 from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.upstream import attached
 from fixserve_patches.mlx_lm.adapter.types import ResponseGenerator, T
 from fixserve_patches.mlx_lm.adapter.upstream import RESPONSE_GENERATOR
 

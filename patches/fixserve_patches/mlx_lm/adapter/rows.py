@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from fixserve import Proceed
 from fixserve.seam import Stage
 from fixserve_patches.features.mlx.adapter.core import Cache, Processor, Sampler
-from fixserve_patches.features.upstream import Wrapped
 from fixserve_patches.mlx_lm.adapter.generation import GENERATOR
 from fixserve_patches.mlx_lm.adapter.types import BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import ONE_STAGE, STAGED
@@ -34,28 +34,21 @@ class Row:
         return [token for segment in self.segments for token in segment]
 
 
-def _insert(
-    wrapped: Wrapped[list[int]], generator: BatchGenerator, /, *args: object, **kwargs: object
-) -> list[int]:
+def _insert(proceed: Proceed[list[int]], generator: BatchGenerator, /, **given: Any) -> list[int]:
     staged = hasattr(generator, "insert_segments")
-    names = (_STAGED_PARAMETERS if staged else _ONE_STAGE_PARAMETERS).split()
-    given = dict(zip(names, args, strict=False)) | {n: kwargs[n] for n in names if n in kwargs}
     if not (rows := _rows(generator, given, staged)):
-        return wrapped(*args, **kwargs)
+        return proceed()
     for row in rows:
         for step in entering.steps:
             step(row)
-    given |= {
-        "segments": [row.segments for row in rows],
-        "prompts": [row.segments[0] for row in rows if not staged],
-        "caches": [row.cache for row in rows],
-        "all_tokens": [[] if row.all_tokens is None else row.all_tokens for row in rows],
-        "samplers": [row.sampler for row in rows],
-        "logits_processors": [row.processors for row in rows],
-    }
-    by_position = [given[name] for name in names[: len(args)]]
-    by_name = {name: given[name] for name in names[len(args) :] if name in given}
-    uids = wrapped(*by_position, *args[len(names) :], **(kwargs | by_name))
+    changed: dict[str, object] = {"caches": [row.cache for row in rows]}
+    changed["samplers"] = [row.sampler for row in rows]
+    changed["logits_processors"] = [row.processors for row in rows]
+    if staged:
+        earlier = [[] if row.all_tokens is None else row.all_tokens for row in rows]
+        uids = proceed(segments=[row.segments for row in rows], all_tokens=earlier, **changed)
+    else:
+        uids = proceed(prompts=[row.segments[0] for row in rows], **changed)
     for row, uid in zip(rows, uids, strict=True):
         for note in row.on_entry:
             note(uid)

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from threading import Thread
 from typing import Any
 
-from fixserve import ServerFacts
+from fixserve import Proceed, ServerFacts
 from fixserve.protocol.events import Usage
 from fixserve.seam import Stage, WrapStage
+from fixserve.upstream import Attribute
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.mlx.adapter.core import Tokenizer
-from fixserve_patches.features.upstream import Wrapped
 from fixserve_patches.mlx_lm.adapter import types
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, RESPONSE_GENERATOR, SERVER
 
@@ -58,19 +59,12 @@ _job: ContextVar[Job | None] = ContextVar("fixserve_job", default=None)
 current_job = _job.get
 
 
-def _tokenize(
-    wrapped: Wrapped[Any],
-    server: types.ResponseGenerator,
-    /,
-    tokenizer: Tokenizer,
-    request: types.CompletionRequest,
-    args: types.GenerationArguments,
-) -> object:
-    _job.set(job := Job(server, tokenizer, request, args))
+def _tokenize(proceed: Proceed[Any], server: types.ResponseGenerator, /, **given: Any) -> object:
+    _job.set(job := Job(server, given["tokenizer"], given["request"], given["args"]))
     for step in taken_up.steps:
         step(job)
     try:
-        result = wrapped(tokenizer, request, args)
+        result = proceed()
     except Exception as error:
         for explain in not_tokenized.steps:
             explain(job, error)
@@ -88,50 +82,41 @@ JOBS = (
     *(SERVER / "CompletionRequest").seams_of(types.CompletionRequest),
     *(SERVER / "GenerationArguments").seams_of(types.GenerationArguments),
 )
-THREAD = RESPONSE_GENERATOR.seams("_stop _generation_thread")
-STOPPING = (SERVER / "GenerationContext").seams("stop _should_stop")
-CORS = HANDLER.seams("_set_cors_headers")
+is_stopping: Attribute[bool] = RESPONSE_GENERATOR.attribute("_stop")
+thread_of: Attribute[Thread] = RESPONSE_GENERATOR.attribute("_generation_thread")
+# Whether the client of a context is done with the reply.
+has_left: Attribute[bool] = SERVER.attribute("GenerationContext._should_stop")
+add_cors_headers: Attribute[Callable[[], None]] = HANDLER.attribute("_set_cors_headers")
+LIFECYCLE = (
+    is_stopping,
+    thread_of,
+    has_left,
+    add_cors_headers,
+    SERVER.seam("GenerationContext.stop"),
+)
 
 # In the order in which a request comes to them. The first two are in its handler's thread.
-handling = WrapStage(HANDLER.seam("handle_completion"))
-submitting = WrapStage(
-    RESPONSE_GENERATOR.seam("generate", "request generation_args"),
-    order="graceful-decode additive-penalties",
+handling = HANDLER.stage("handle_completion")
+submitting = RESPONSE_GENERATOR.stage(
+    "generate", "request generation_args", order="graceful-decode additive-penalties"
 )
-generation_loop = WrapStage(RESPONSE_GENERATOR.seam("_generate"))
-receiving = WrapStage(RESPONSE_GENERATOR.seam("_next_request"))
+generation_loop = RESPONSE_GENERATOR.stage("_generate")
+receiving = RESPONSE_GENERATOR.stage("_next_request")
 loading = WrapStage(
     _PROVIDER.seam("load", "model_path adapter_path draft_model_path"),
     order="batch-probe model-swap untrusted-code default-adapter",
     needs=_PROVIDER.seams_of(types.ModelProvider),
 )
-serving_alone = WrapStage(
-    RESPONSE_GENERATOR.seam("_serve_single", "request"), order="fresh-randomness draft-cache-key"
+serving_alone = RESPONSE_GENERATOR.stage(
+    "_serve_single", "request", order="fresh-randomness draft-cache-key"
 )
 taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
 not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
 tokenized: Stage[Callable[[Job], None]] = Stage(*JOBS)
 # For a fix that only reads `current_job`, or the job of an entry.
 with_job = taken_up(lambda job: None)
-making_sampler = WrapStage(SERVER.seam("_make_sampler", "args tokenizer"))
-making_processors = WrapStage(
-    SERVER.seam("_make_logits_processors", "args"), order="graceful-decode additive-penalties"
+making_sampler = SERVER.stage("_make_sampler", "args tokenizer")
+making_processors = SERVER.stage(
+    "_make_logits_processors", "args", order="graceful-decode additive-penalties"
 )
-listing_top_logprobs = WrapStage(SERVER.seam("_format_top_logprobs", "logprobs top_logprobs"))
-
-
-def is_stopping(server: types.ResponseGenerator) -> bool:
-    return server._stop
-
-
-def is_generating(server: types.ResponseGenerator) -> bool:
-    return bool(server._generation_thread.is_alive())
-
-
-def has_left(context: types.GenerationContext) -> bool:
-    """Whether its client is done with the reply."""
-    return context._should_stop
-
-
-def add_cors_headers(handler: Any) -> None:
-    handler._set_cors_headers()
+listing_top_logprobs = SERVER.stage("_format_top_logprobs", "logprobs top_logprobs")

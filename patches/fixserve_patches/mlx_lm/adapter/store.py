@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fixserve import Proceed, attached
 from fixserve.seam import Stage
 from fixserve_patches.features.checkpoints.recording import new_store
 from fixserve_patches.features.checkpoints.store import CheckpointStore
 from fixserve_patches.features.mlx.adapter.core import Cache
-from fixserve_patches.features.upstream import Wrapped, attached
 from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 
@@ -39,39 +39,32 @@ def _job_of(store: object) -> Job | None:
     return job if (job := current_job()) and job.server.prompt_cache is store else None
 
 
-def _fetch(wrapped: Wrapped[Any], store: object, /, model: object, tokens: list[int]) -> object:
+def _fetch(proceed: Proceed[Any], store: object, /, model: object, tokens: list[int]) -> object:
     entry = Entry(_job_of(store), model, tokens)
 
-    def search_store(key: list[int]) -> None:
-        entry.cache, rest = wrapped(model, key)
+    def search(key: list[int]) -> None:
+        entry.cache, rest = proceed(tokens=key)
         entry.held = len(key) - len(rest)
 
-    search: Search = search_store
+    outermost: Search = search
     for step in reversed(searching.steps):
-        search = partial(step, entry, search)
+        outermost = partial(step, entry, outermost)
     if not (entry.job and entry.job.cold):
-        search(tokens)
+        outermost(tokens)
     for note in found.steps:
         note(entry)
     return entry.cache, tokens[entry.held :]
 
 
 def _insert(
-    wrapped: Wrapped[None],
-    store: object,
-    /,
-    model: object,
-    tokens: list[int],
-    prompt_cache: Cache,
-    *args: object,
-    **kwargs: object,
+    proceed: Proceed[None], store: object, /, model: object, tokens: list[int], prompt_cache: Cache
 ) -> None:
     entry = Entry(_job_of(store), model, tokens, prompt_cache)
     if all(step(entry) for step in storing.steps):
-        wrapped(model, entry.tokens, prompt_cache, *args, **kwargs)
+        proceed(tokens=entry.tokens)
 
 
-_FETCH = [store.wrap("fetch_nearest_cache", _fetch, "model tokens") for store in _STORES]
+_FETCH = [store.wrap("fetch_nearest_cache", _fetch) for store in _STORES]
 # Each step calls the search of the next, and may mend what that finds.
 searching: Stage[Callable[[Entry, Search, list[int]], None]] = Stage(
     *_FETCH, order="checkpoint-rescue exact-cache-hit cache-merge-guard safe-trim"
@@ -79,7 +72,7 @@ searching: Stage[Callable[[Entry, Search, list[int]], None]] = Stage(
 found: Stage[Callable[[Entry], None]] = Stage(*_FETCH)
 # A step returns whether to store the entry.
 storing: Stage[Callable[[Entry], bool]] = Stage(
-    *(store.wrap("insert_cache", _insert, "model tokens prompt_cache") for store in _STORES),
+    *(store.wrap("insert_cache", _insert) for store in _STORES),
     order="batch-probe draft-cache-key cache-merge-guard",
 )
 

@@ -3,14 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from fixserve_patches.features.mlx.adapter.core import (
-    Array,
-    Cache,
-    Model,
-    Processor,
-    Sampler,
-    Tokenizer,
-)
+from fixserve_patches.features.mlx.adapter import core
 
 T = TypeVar("T")
 
@@ -25,10 +18,10 @@ class Flags(Protocol):
 
 class ModelProvider(Protocol):
     cli_args: Flags
-    model: Model | None
-    draft_model: Model | None
+    model: core.Model | None
+    draft_model: core.Model | None
     model_key: tuple[str, str | None, str | None] | None
-    tokenizer: Tokenizer
+    tokenizer: core.Tokenizer
     is_batchable: bool
     is_distributed: bool
 
@@ -46,8 +39,6 @@ class GenerationArguments(Protocol):
 
 
 class GenerationContext(Protocol):
-    _should_stop: bool
-
     def stop(self) -> None: ...
 
 
@@ -70,8 +61,6 @@ class ResponseGenerator(Protocol):
     prompt_cache: object
     _is_distributed: bool
     _rank: int
-    _stop: bool
-    _generation_thread: Any
     _share_request: Callable[[Any], Any]
 
     def _share_object(self, value: T) -> T: ...
@@ -81,18 +70,18 @@ class Batch(Protocol):
     """A batch of prompts or of replies, in a release with stages."""
 
     uids: list[int]
-    prompt_cache: Cache
-    samplers: list[Sampler | None]
-    logits_processors: list[list[Processor] | None]
-    _next_tokens: Array
-    _next_logprobs: list[Array]
+    prompt_cache: core.Cache
+    samplers: list[core.Sampler | None]
+    logits_processors: list[list[core.Processor] | None]
+    _next_tokens: core.Array
+    _next_logprobs: list[core.Array]
 
 
 class OneStageBatch(Protocol):
     uids: list[int]
-    cache: Cache
-    tokens: list[Array]
-    samplers: list[Sampler | None]
+    cache: core.Cache
+    tokens: list[core.Array]
+    samplers: list[core.Sampler | None]
 
     def extend(self, other: "OneStageBatch") -> None: ...
 
@@ -100,10 +89,9 @@ class OneStageBatch(Protocol):
 class BatchGenerator(Protocol):
     """Only releases with stages have the private names, and only the others the last two."""
 
-    model: Model
+    model: core.Model
     prefill_step_size: int
-    logits_processors: list[Processor]
-    _prompt_batch: Batch
+    logits_processors: list[core.Processor]
     _unprocessed_sequences: Sequence[object]
     _currently_processing: list[list[Any]]
     active_batch: OneStageBatch | None

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from fixserve import Namespace
+from fixserve.upstream import LazyModule
 from fixserve_patches.features.mlx.adapter.core import Cache, Model
-from fixserve_patches.features.upstream import LazyModule, Namespace
 
 NAME = "mlx-lm"
 
@@ -13,6 +14,7 @@ STAGED = ">=0.31.2"
 
 GENERATE = Namespace("mlx_lm.generate")
 CACHE = Namespace("mlx_lm.models.cache")
+SAMPLING = Namespace("mlx_lm.sample_utils")
 UTILS = Namespace("mlx_lm.utils")
 SERVER = Namespace("mlx_lm.server")
 HANDLER = SERVER / "APIHandler"

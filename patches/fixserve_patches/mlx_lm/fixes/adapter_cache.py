@@ -1,13 +1,14 @@
-"""An adapter that is loaded anew does not get the caches of its earlier weights."""
+"""An adapter that was trained further answers from the cache of its earlier weights.
+
+Empties the prompt cache when an adapter is loaded again with other files.
+"""
 
 from pathlib import Path
 
-from fixserve import Fix, record
-from fixserve_patches.features.upstream import attached
-from fixserve_patches.mlx_lm.adapter.server import Job, taken_up
-from fixserve_patches.mlx_lm.adapter.store import empty_store
+from fixserve import ModuleFix, attached
+from fixserve_patches.mlx_lm.adapter import server, store
 
-ID = "mlx-lm.adapter-cache"
+FIX = ModuleFix(__name__)
 
 
 def _files_in(folder: str) -> object:
@@ -17,20 +18,13 @@ def _files_in(folder: str) -> object:
         return None
 
 
-def _check_adapter(job: Job) -> None:
+@FIX.at(server.taken_up)
+def _check_adapter(job: server.Job) -> None:
     """Caches go by the adapter's path, and training writes new weights to the same one."""
     if job.provider.model_key and (adapter := job.provider.model_key[1]) is not None:
         files = attached(job.provider.model, "adapter_files", lambda: _files_in(adapter))
         known = attached(job.server, "adapters", dict[str, object])
         if known.setdefault(adapter, files) != files:
             known[adapter] = files
-            empty_store(job.server.prompt_cache)
-            record(ID, "repaired", "emptied the prompt cache, as an adapter's files have changed")
-
-
-FIX = Fix(
-    id=ID,
-    symptom="An adapter that was trained further answers from the cache of its earlier weights.",
-    remedy="Empties the prompt cache when an adapter is loaded again with other files.",
-    wraps=(taken_up(_check_adapter),),
-)
+            store.empty_store(job.server.prompt_cache)
+            FIX.record("repaired", "emptied the prompt cache, as an adapter's files have changed")

@@ -1,15 +1,16 @@
-"""A model and its draft each get their own part of a joint cache."""
+"""With a draft, a model whose layers share their KV, like Gemma 4, fails every request.
 
-from typing import Any
+Splits the joint cache at the number of the model's cache entries.
+"""
 
 import wrapt
 
-from fixserve import Fix
-from fixserve_patches.features.upstream import Wrapped
+from fixserve import Changes, ModuleFix
+from fixserve_patches.features.mlx.adapter.core import Cache, Model
 from fixserve_patches.mlx_lm.adapter.generation import speculating
 from fixserve_patches.mlx_lm.adapter.upstream import new_cache
 
-ID = "mlx-lm.draft-cache-split"
+FIX = ModuleFix(__name__)
 
 
 class _OneLayerPerEntry(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
@@ -20,26 +21,8 @@ class _OneLayerPerEntry(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         return range(len(new_cache(self.__wrapped__)))
 
 
-def _speculate(
-    wrapped: Wrapped[object],
-    _: None,
-    /,
-    prompt: object,
-    model: Any,
-    draft_model: Any,
-    *args: object,
-    **kw: Any,
-) -> object:
-    length, cache = len(new_cache(model)), kw.get("prompt_cache")
-    is_usual = cache is None or len(cache) == length + len(new_cache(draft_model))
-    if is_usual and length != len(model.layers):
-        model = _OneLayerPerEntry(model)
-    return wrapped(prompt, model, draft_model, *args, **kw)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="With a draft, a model whose layers share their KV, like Gemma 4, fails every request.",
-    remedy="Splits the joint cache at the number of the model's cache entries.",
-    wraps=(speculating(_speculate),),
-)
+@FIX.at(speculating)
+def _speculate(model: Model, draft_model: Model, prompt_cache: Cache | None = None) -> Changes:
+    length = len(new_cache(model))
+    is_usual = prompt_cache is None or len(prompt_cache) == length + len(new_cache(draft_model))
+    return {"model": _OneLayerPerEntry(model)} if is_usual and length != len(model.layers) else None

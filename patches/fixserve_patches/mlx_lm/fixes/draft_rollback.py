@@ -1,20 +1,20 @@
-"""Rejected draft tokens are taken back from recurrent and sliding-window state too."""
+"""With a draft model, sliding-window and hybrid models give wrong text or refuse.
+
+Keeps the state from before each round of drafts. When some are rejected it goes back there and
+reads the accepted ones again.
+"""
 
 import copy
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
-from fixserve import Fix
+from fixserve import ModuleFix, Proceed
 from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, Model
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_lm.adapter.cache_parts import always_trims, needs_checkpoints
-from fixserve_patches.mlx_lm.adapter.generation import speculating, trimming
-from fixserve_patches.mlx_lm.adapter.upstream import CACHE, new_cache
+from fixserve_patches.mlx_lm.adapter import cache_parts, generation, upstream
 
-ID = "mlx-lm.draft-rollback"
+FIX = ModuleFix(__name__)
 
 
 class _Rewindable:
@@ -28,7 +28,7 @@ class _Rewindable:
         return getattr(self._model, name)
 
     def __call__(self, inputs: Array, cache: Cache) -> Array:
-        fixed = (layer for layer in layers_of(cache) if not always_trims(layer))
+        fixed = (layer for layer in layers_of(cache) if not cache_parts.always_trims(layer))
         self._recent.append((inputs, [copy.deepcopy(vars(layer)) for layer in fixed]))
         return self._model(inputs, cache=cache)
 
@@ -40,7 +40,7 @@ class _Rewindable:
             undone += inputs.shape[1]
             states = iter(before)
             for layer in layers_of(cache):
-                if always_trims(layer):
+                if cache_parts.always_trims(layer):
                     layer.trim(inputs.shape[1])
                 else:
                     vars(layer).update(next(states))
@@ -53,30 +53,22 @@ class _Rewindable:
 _of_layer: dict[int, _Rewindable] = {}
 
 
+@FIX.at(generation.speculating)
 def _speculate(
-    wrapped: Wrapped[Any],
-    _: None,
-    /,
-    prompt: Array,
-    model: Any,
-    draft_model: Any,
-    *args: object,
-    **kw: Any,
+    proceed: Proceed[Any], /, num_draft_tokens: int = 2, **given: Any
 ) -> Iterator[object]:
-    if kw.get("prompt_cache") is None:
-        kw["prompt_cache"] = new_cache(model, draft_model)
-    cache: Cache = kw["prompt_cache"]
-    split, drafts = len(model.layers), kw.get("num_draft_tokens", 2)
-    models, registered = [model, draft_model], list[int]()
+    if (cache := given.get("prompt_cache")) is None:
+        cache = upstream.new_cache(given["model"], given["draft_model"])
+    split, stand_ins, registered = len(given["model"].layers), {}, list[int]()
     # The model checks all drafts in one call, and the draft model makes one call for each.
-    for index, (part, calls) in enumerate(((cache[:split], 1), (cache[split:], max(drafts, 1)))):
-        if needs_checkpoints(part):
-            models[index] = _Rewindable(models[index], calls)
+    parts = ("model", cache[:split], 1), ("draft_model", cache[split:], max(num_draft_tokens, 1))
+    for name, part, calls in parts:
+        if cache_parts.needs_checkpoints(part):
+            stand_ins[name] = _Rewindable(given[name], calls)
             registered += map(id, part)
-            _of_layer.update(dict.fromkeys(map(id, part), models[index]))
+            _of_layer.update(dict.fromkeys(map(id, part), stand_ins[name]))
     try:
-        with closing(wrapped(prompt, *models, *args, **kw)) as steps:
-            yield from steps
+        yield from proceed(prompt_cache=cache, **stand_ins)
     finally:
         for key in registered:
             _of_layer.pop(key, None)
@@ -86,25 +78,12 @@ def _rewindable(cache: Cache) -> _Rewindable | None:
     return next(filter(None, map(_of_layer.get, map(id, cache))), None) if _of_layer else None
 
 
-def _can_trim(wrapped: Wrapped[bool], _: None, /, cache: Cache) -> bool:
-    return _rewindable(cache) is not None or wrapped(cache)
+@FIX.wrap(upstream.CACHE, "can_trim_prompt_cache")
+def _can_trim(proceed: Proceed[bool], /, cache: Cache) -> bool:
+    return _rewindable(cache) is not None or proceed()
 
 
-def _trim(wrapped: Wrapped[int], _: None, /, cache: Cache, num_tokens: int) -> int:
+@FIX.at(generation.trimming)
+def _trim(proceed: Proceed[int], /, cache: Cache, num_tokens: int) -> int:
     model = _rewindable(cache)
-    return model.rewind(cache, num_tokens) if model else wrapped(cache, num_tokens)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="With a draft model, sliding-window and hybrid models give wrong text or refuse.",
-    remedy=(
-        "Keeps the state from before each round of drafts. When some are rejected it goes back "
-        "there and reads the accepted ones again."
-    ),
-    wraps=(
-        speculating(_speculate),
-        trimming(_trim),
-        CACHE.wrap("can_trim_prompt_cache", _can_trim, "cache"),
-    ),
-)
+    return model.rewind(cache, num_tokens) if model else proceed()

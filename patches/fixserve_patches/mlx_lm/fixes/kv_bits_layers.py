@@ -1,15 +1,16 @@
-"""`kv_bits` quantises the layers that can take it, and leaves the others as they are."""
+"""With --kv-bits, Gemma and other sliding-window models fail every request.
+
+Tries each layer without computing, and quantises those that the model can read so.
+"""
 
 from typing import Any
 
-from fixserve import Fix
-from fixserve.events import set_note
+from fixserve import Changes, ModuleFix, Proceed, attached, set_note
 from fixserve_patches.features.mlx.adapter.core import Cache, Model, mx
-from fixserve_patches.features.upstream import Wrapped, attached
-from fixserve_patches.mlx_lm.adapter.generation import alone
+from fixserve_patches.mlx_lm.adapter import generation
 from fixserve_patches.mlx_lm.adapter.upstream import GENERATE, new_cache
 
-ID = "mlx-lm.kv-bits-layers"
+FIX = ModuleFix(__name__)
 
 _KEEP_PLAIN = "_fixserve_keep_plain"
 _DEFAULT_GROUP_SIZE = 64
@@ -42,40 +43,27 @@ def _unfit_layers(model: Model, settings: tuple[int, int]) -> list[bool]:
     return list(known[settings])
 
 
-def _generate(
-    wrapped: Wrapped[object], _: None, /, prompt: object, model: object, *args: object, **kw: Any
-) -> object:
-    if kw.get("kv_bits") is None:
-        return wrapped(prompt, model, *args, **kw)
-    others = (*args[:1], kw.get("draft_model"))
-    models: list[Any] = [model, *(other for other in others if hasattr(other, "layers"))]
-    settings = (kw.get("kv_group_size", _DEFAULT_GROUP_SIZE), kw["kv_bits"])
+@FIX.at(*generation.ALONE)
+def _generate(model: Model, draft_model: Model | None = None, **options: Any) -> Changes:
+    if options.get("kv_bits") is None:
+        return None
+    models, cache = [m for m in (model, draft_model) if m is not None], options.get("prompt_cache")
+    settings = (options.get("kv_group_size", _DEFAULT_GROUP_SIZE), options["kv_bits"])
     unfit = [is_unfit for each in models for is_unfit in _unfit_layers(each, settings)]
     note = f"{sum(unfit)} of {len(unfit)} caches stay unquantised, as the model fails on them."
-    set_note(ID, note if any(unfit) else "")
+    set_note(FIX.id, note if any(unfit) else "")
     if any(unfit):
-        if kw.get("prompt_cache") is None:
-            kw["prompt_cache"] = new_cache(*models, max_size=kw.get("max_kv_size"))
-        for layer, is_unfit in zip(kw["prompt_cache"], unfit, strict=False):
+        cache = new_cache(*models, max_size=options.get("max_kv_size")) if cache is None else cache
+        for layer, is_unfit in zip(cache, unfit, strict=False):
             vars(layer)[_KEEP_PLAIN] = is_unfit
-    return wrapped(prompt, model, *args, **kw)
+    return {"prompt_cache": cache}
 
 
-def _quantise(
-    wrapped: Wrapped[object], _: None, /, prompt_cache: Cache, *args: object, **kw: object
-) -> None:
-    if kw.get("kv_bits", True) is None:  # as on every step of most requests
+@FIX.wrap(GENERATE, "maybe_quantize_kv_cache", "prompt_cache")
+def _quantise(proceed: Proceed[None], /, prompt_cache: Cache, kv_bits: object = True) -> None:
+    if kv_bits is None:  # as on every step of most requests
         return
     fit = {at: c for at, c in enumerate(prompt_cache) if not getattr(c, _KEEP_PLAIN, False)}
-    layers = list(fit.values())
-    wrapped(layers, *args, **kw)
+    proceed(prompt_cache=(layers := list(fit.values())))
     for index, layer in zip(fit, layers, strict=True):
         prompt_cache[index] = layer
-
-
-FIX = Fix(
-    id=ID,
-    symptom="With --kv-bits, Gemma and other sliding-window models fail every request.",
-    remedy="Tries each layer without computing, and quantises those that the model can read so.",
-    wraps=(*alone(_generate), GENERATE.wrap("maybe_quantize_kv_cache", _quantise, "prompt_cache")),
-)

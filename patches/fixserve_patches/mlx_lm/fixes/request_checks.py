@@ -1,21 +1,23 @@
-"""Ordinary spellings work, and what would crash or be misread gets 400."""
+"""Ordinary parameters are refused or ignored, and bad ones end the server.
+
+Accepts the spellings that clients use, such as repeat_penalty, null and -1. Anything else that
+would crash or be misread gets 400 with the parameter and its range.
+"""
 
 from typing import Any
 
-from fixserve import ApiError, Fix, Request, ServerFacts, record
-from fixserve.events import refusal
+from fixserve import ApiError, ModuleFix, Proceed, refusal, temporarily
+from fixserve.serving.pipeline import Request, ServerFacts
 from fixserve_patches.features.checks import REQUEST_CHECKS
 from fixserve_patches.features.checks.content import check_tool_calls
 from fixserve_patches.features.checks.fields import Fields
 from fixserve_patches.features.checks.tolerance import tolerant
 from fixserve_patches.features.choices import warn_of_one_choice
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_lm.adapter.http import facts_of
-from fixserve_patches.mlx_lm.adapter.server import Job, not_tokenized, tokenized
-from fixserve_patches.mlx_lm.adapter.upstream import HANDLER
+from fixserve_patches.mlx_lm.adapter import http, server, upstream
 
-ID = "mlx-lm.request-checks"
-
+FIX = ModuleFix(__name__)
+_UNREAD = ("repeat_penalty", "repeat_last_n", "stream_options")
+_ITS_OWN = ("tools", "role_mapping")  # only the template reads them
 _UPSTREAM_TOP_LOGPROBS = 10
 # mlx-lm reads none of these, so any other value would get the reply to a different question.
 _ONLY_VALUE = {"echo": False, "suffix": ""}
@@ -42,56 +44,37 @@ def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
     return fields.body
 
 
-def _validate(wrapped: Wrapped[object], handler: Any, /) -> None:
-    warn_of_one_choice(ID, handler.body)
+@FIX.wrap(upstream.HANDLER, "validate_model_parameters")
+def _validate(proceed: Proceed[object], handler: Any, /) -> None:
+    warn_of_one_choice(FIX.id, handler.body)
     for name, default in _HINTS.items():
         if handler.body.get(name) not in (None, default):
-            record(ID, "warned", f"mlx-lm does not enforce {name}", once=True)
+            FIX.record("warned", f"mlx-lm does not enforce {name}", once=True)
     # Upstream stops short of OpenAI's limit, though it can serve any number.
-    wanted = handler.top_logprobs
-    handler.top_logprobs = min(wanted, _UPSTREAM_TOP_LOGPROBS)
-    wrapped()
-    handler.top_logprobs = wanted
+    with temporarily(handler, "top_logprobs", min(handler.top_logprobs, _UPSTREAM_TOP_LOGPROBS)):
+        proceed()
 
 
-def _param(job: Job) -> str:
+def _param(job: server.Job) -> str:
     return "messages" if job.request.request_type == "chat" else "prompt"
 
 
-def _explain(job: Job, error: Exception) -> None:
+@FIX.at(server.not_tokenized)
+def _explain(job: server.Job, error: Exception) -> None:
     if not isinstance(error, ApiError):
         message = f"The model cannot read these {_param(job)}: {error}"
-        raise refusal(ID, _param(job), message) from None
+        raise refusal(FIX.id, _param(job), message) from None
 
 
-def _check_tokens(job: Job) -> None:
-    param, size = _param(job), facts_of(job.provider).vocabulary_size
+@FIX.at(server.tokenized)
+def _check_tokens(job: server.Job) -> None:
+    param, size = _param(job), http.facts_of(job.provider).vocabulary_size
     if not job.prompt:
-        raise refusal(ID, param, f"{param} must hold at least one token, and is empty.")
+        raise refusal(FIX.id, param, f"{param} must hold at least one token, and is empty.")
     if size is not None and (largest := max(job.prompt)) >= size:
         message = f"{param} holds token {largest}, but the model knows only 0 to {size - 1}."
-        raise refusal(ID, param, message)
+        raise refusal(FIX.id, param, message)
 
 
-FIX = Fix(
-    id=ID,
-    symptom="Ordinary parameters are refused or ignored, and bad ones end the server.",
-    remedy=(
-        "Accepts the spellings that clients use, such as repeat_penalty, null and -1. Anything "
-        "else that would crash or be misread gets 400 with the parameter and its range."
-    ),
-    request_hooks=(
-        tolerant(
-            *REQUEST_CHECKS,
-            check_tool_calls,
-            check_mlx_lm,
-            unread=("repeat_penalty", "repeat_last_n", "stream_options"),
-            its_own=("tools", "role_mapping"),  # only the template reads them
-        ),
-    ),
-    wraps=(
-        HANDLER.wrap("validate_model_parameters", _validate),
-        not_tokenized(_explain),
-        tokenized(_check_tokens),
-    ),
-)
+_CHECKS = (*REQUEST_CHECKS, check_tool_calls, check_mlx_lm)
+FIX.request_hooks.append(tolerant(*_CHECKS, unread=_UNREAD, its_own=_ITS_OWN))

@@ -1,16 +1,17 @@
-"""A cache is never trimmed back to rows that it has dropped."""
+"""After an edit, a model with chunked attention answers without part of its chunk.
+
+Refuses a trim that would need dropped rows, or that a model's own cache class would have to make.
+The prompt then starts from a checkpoint.
+"""
 
 from typing import Any
 
-from fixserve import Fix, record
+from fixserve import ModuleFix, Proceed, Scoped
 from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
 from fixserve_patches.features.mlx.adapter.core import Cache
-from fixserve_patches.features.upstream import Scoped, Wrapped
-from fixserve_patches.mlx_lm.adapter.generation import trimming
-from fixserve_patches.mlx_lm.adapter.store import Entry, Search, searching
-from fixserve_patches.mlx_lm.adapter.upstream import CACHE
+from fixserve_patches.mlx_lm.adapter import generation, store, upstream
 
-ID = "mlx-lm.safe-trim"
+FIX = ModuleFix(__name__)
 
 # Where the classes of a model's own code live. A host answers for the classes that it adds.
 _MODEL_MODULES = ("mlx_lm.models.", "custom_model")
@@ -29,38 +30,27 @@ def _has_dropped(layer: Any, count: int) -> bool:
 def _is_unknown(layer: object) -> bool:
     """Nothing tells what such a class has dropped, or keeps beside its rows."""
     kind = type(layer)
-    if kind.__module__ == CACHE.path:
+    if kind.__module__ == upstream.CACHE.path:
         return kind.__name__.removesuffix("KVCache") not in ("", "Quantized", "Rotating", "Chunked")
     return kind.__module__.startswith(_MODEL_MODULES)
 
 
-def _trim(wrapped: Wrapped[int], _: None, /, cache: Cache, num_tokens: int) -> int:
-    refused = _refused.get()
-    if num_tokens > 0 and any(
-        _has_dropped(layer, num_tokens) or (refused is not None and _is_unknown(layer))
-        for layer in layers_of(cache)
-    ):
+@FIX.at(generation.trimming)
+def _trim(proceed: Proceed[int], /, cache: Cache, num_tokens: int) -> int:
+    refused, layers = _refused.get(), [*layers_of(cache)]
+    is_unknown = refused is not None and any(map(_is_unknown, layers))
+    if num_tokens > 0 and (is_unknown or any(_has_dropped(layer, num_tokens) for layer in layers)):
         if refused is not None:
             refused.append(num_tokens)
         return 0
-    return wrapped(cache, num_tokens)
+    return proceed()
 
 
-def _search(entry: Entry, search: Search, tokens: list[int]) -> None:
+@FIX.at(store.searching)
+def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
     """The store does not look at how much was trimmed."""
     with _refused.set([]) as refused:
         search(tokens)
     if refused:
-        record(ID, "repaired", "passed over a cache that cannot be trimmed that far")
+        FIX.record("repaired", "passed over a cache that cannot be trimmed that far")
         entry.miss()
-
-
-FIX = Fix(
-    id=ID,
-    symptom="After an edit, a model with chunked attention answers without part of its chunk.",
-    remedy=(
-        "Refuses a trim that would need dropped rows, or that a model's own cache class would "
-        "have to make. The prompt then starts from a checkpoint."
-    ),
-    wraps=(trimming(_trim), searching(_search)),
-)

@@ -1,43 +1,30 @@
-"""Each sequence keeps its own processors and sampler as the batch grows and shrinks."""
+"""A request with penalties crashes its batch, or silently loses them.
 
-from fixserve import Fix
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_lm.adapter.generation import PROMPT_BATCH, REPLY_BATCH
-from fixserve_patches.mlx_lm.adapter.rows import Row, entering
-from fixserve_patches.mlx_lm.adapter.types import Batch
-from fixserve_patches.mlx_lm.adapter.upstream import issue
+Keeps one sampler and one list of processors for every row, plain rows included.
+"""
 
-ID = "mlx-lm.sequence-settings"
+from fixserve import ModuleFix, Proceed
+from fixserve_patches.mlx_lm.adapter import generation, rows, types, upstream
+
+FIX = ModuleFix(__name__, affects="<0.32", links=(upstream.issue(1472),))
 
 
-def _fill_row(row: Row) -> None:
+@FIX.at(rows.entering)
+def _fill_row(row: rows.Row) -> None:
     if row.processors is None:
         row.processors = []
 
 
-def _extend(wrapped: Wrapped[None], own: Batch, /, batch: Batch) -> None:
-    wrapped(batch)
+@FIX.wrap(generation.PROMPT_BATCH, "extend")
+def _extend(result: None, own: types.Batch, /) -> None:
     own.logits_processors = [processors or [] for processors in own.logits_processors]
 
 
-def _filter(wrapped: Wrapped[None], batch: Batch, /, keep: list[int]) -> None:
+@FIX.wrap(generation.REPLY_BATCH, "filter")
+def _filter(proceed: Proceed[None], batch: types.Batch, /, keep: list[int]) -> None:
     samplers, processors = batch.samplers, batch.logits_processors
-    wrapped(keep)
+    proceed()
     if samplers:
         batch.samplers = [samplers[index] for index in keep]
     if processors:
         batch.logits_processors = [processors[index] for index in keep]
-
-
-FIX = Fix(
-    id=ID,
-    symptom="A request with penalties crashes its batch, or silently loses them.",
-    remedy="Keeps one sampler and one list of processors for every row, plain rows included.",
-    affects="<0.32",
-    links=(issue(1472),),
-    wraps=(
-        entering(_fill_row),
-        PROMPT_BATCH.wrap("extend", _extend, "batch"),
-        REPLY_BATCH.wrap("filter", _filter, "keep"),
-    ),
-)

@@ -1,25 +1,25 @@
-"""Logits processors see the whole conversation, cached or not."""
+"""Penalties forget cached tokens, so a cache hit changes the answer.
+
+Shows logits processors the whole conversation, on the batch, single and draft paths. A cache
+remembers its tokens, so hosts that pass no all_tokens are covered too. The penalty_window setting
+gives the server a default window.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-import wrapt
-
-from fixserve import Fix, record
-from fixserve_patches.features.checks import default_penalty_window
-from fixserve_patches.features.mlx.adapter.core import Array, Cache, Processor, as_list
+from fixserve import ModuleFix, Proceed
+from fixserve_patches.features.checks.penalties import default_penalty_window
+from fixserve_patches.features.mlx.adapter.core import Array, Cache, Processors, as_list
 from fixserve_patches.features.mlx.processors import Seed
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_lm.adapter import history
-from fixserve_patches.mlx_lm.adapter.generation import alone, extracting_row
-from fixserve_patches.mlx_lm.adapter.rows import Row, entering
+from fixserve_patches.mlx_lm.adapter import generation, history, rows, store, upstream
 from fixserve_patches.mlx_lm.adapter.server import with_job
-from fixserve_patches.mlx_lm.adapter.store import Entry, found
-from fixserve_patches.mlx_lm.adapter.upstream import CACHE
 
-ID = "mlx-lm.token-buffer-seed"
-_TRIMMED = ("", "Rotating", "Quantized", "Chunked", "Concatenate")
+_REPORT = "https://github.com/jundot/omlx/issues/960"
+FIX = ModuleFix(__name__, links=[_REPORT], request_hooks=[default_penalty_window], wraps=[with_job])
+for kind in ("", "Rotating", "Quantized", "Chunked", "Concatenate"):
+    FIX.wraps.append(upstream.CACHE.wrap(f"{kind}KVCache.trim", history.trim))
 _UNKNOWN = (
     "a cache came without its tokens, so penalties see only the new ones; pass all_tokens, or "
     "call fixserve_patches.mlx_lm.remember_tokens(cache, tokens)"
@@ -34,19 +34,14 @@ class _Carrier(list[Any]):
         self.before = before
 
 
-def _seeded(
-    processors: list[Processor] | None, before: list[int] | None, prompt: list[int]
-) -> list[Processor] | None:
-    if not processors:
-        return processors
-    if before is None:
-        record(ID, "warned", _UNKNOWN, once=True)
-    seed = Seed((before or []) + prompt, ID)
-    # A proxy, because hosts look for their own processors by type and call their methods.
-    return [wrapt.FunctionWrapper(processor, seed.call) for processor in processors]
+def _seeded(processors: Processors, before: list[int] | None, prompt: list[int]) -> Processors:
+    if processors and before is None:
+        FIX.record("warned", _UNKNOWN, once=True)
+    return Seed((before or []) + prompt, FIX.id).applied_to(processors)
 
 
-def _seed_row(row: Row) -> None:
+@FIX.at(rows.entering)
+def _seed_row(row: rows.Row) -> None:
     if row.all_tokens is not None and len(row.all_tokens):
         return
     before = history.recall_tokens(row.cache)
@@ -58,25 +53,24 @@ def _seed_row(row: Row) -> None:
             row.processors = _Carrier(row.processors or [], before)
 
 
-def _extract_cache(wrapped: Wrapped[Cache], batch: Any, /, idx: int) -> Cache:
-    cache, tokens = wrapped(idx), batch.tokens[idx]
+@FIX.at(generation.extracting_row)
+def _extract_cache(result: Cache, batch: Any, /, idx: int) -> None:
+    tokens = batch.tokens[idx]
     carrier = tokens if isinstance(tokens, list) else batch.logits_processors[idx]
     if (before := getattr(carrier, "before", [])) is not None:
-        history.remember_tokens(cache, before + as_list(tokens))
-    return cache
+        history.remember_tokens(result, before + as_list(tokens))
 
 
-def _generate(
-    wrapped: Wrapped[object], _: None, /, prompt: Array, *args: object, **kwargs: Any
-) -> object:
-    cache, processors = kwargs.get("prompt_cache"), kwargs.get("logits_processors")
+@FIX.at(*generation.ALONE)
+def _generate(proceed: Proceed[object], /, prompt: Array, **options: Any) -> object:
+    cache, processors = options.get("prompt_cache"), options.get("logits_processors")
     before = history.recall_tokens(cache)
     if processors:
-        kwargs["logits_processors"] = _seeded(processors, before, as_list(prompt))
-        if kwargs.get("num_draft_tokens") == 0:
+        options["logits_processors"] = _seeded(processors, before, as_list(prompt))
+        if options.get("num_draft_tokens") == 0:
             # With no draft token upstream forgets the output too. One changes no answer.
-            kwargs["num_draft_tokens"] = 1
-    steps = wrapped(prompt, *args, **kwargs)
+            options["num_draft_tokens"] = 1
+    steps = proceed(**options)
     if cache is None or before is None or len(prompt) == 0:
         return steps
     return _remembering(steps, cache, before + as_list(prompt), len(prompt))
@@ -100,30 +94,10 @@ def _remembering(steps: Any, cache: Cache, tokens: list[int], new: int) -> Itera
         history.remember_tokens(cache, tokens[:held])
 
 
-def _remember(entry: Entry) -> None:
+@FIX.at(store.found)
+def _remember(entry: store.Entry) -> None:
     # The server's key has stand-ins for image tokens, so prefer the prompt that it was made from.
     prompt = entry.job.prompt if entry.job else []
     known = (prompt if len(prompt) == len(entry.tokens) else entry.tokens)[: entry.held]
     if isinstance(entry.cache, list) and all(isinstance(t, int) and t >= 0 for t in known):
         history.remember_tokens(entry.cache, known)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Penalties forget cached tokens, so a cache hit changes the answer.",
-    remedy=(
-        "Shows logits processors the whole conversation, on the batch, single and draft paths. "
-        "A cache remembers its tokens, so hosts that pass no all_tokens are covered too. "
-        "The penalty_window setting gives the server a default window."
-    ),
-    links=("https://github.com/jundot/omlx/issues/960",),
-    request_hooks=(default_penalty_window,),
-    wraps=(
-        with_job,
-        found(_remember),
-        entering(_seed_row),
-        *alone(_generate),
-        extracting_row(_extract_cache),
-        *(CACHE.wrap(f"{kind}KVCache.trim", history.trim) for kind in _TRIMMED),
-    ),
-)

@@ -1,28 +1,29 @@
-"""Token ids of any integer type work, and corrupt ones go nowhere."""
+"""A corrupt token id or NaN logits crash the server or come out as text.
+
+Accepts token ids of any integer type. Clamps sampled ids on the device, so that none reads stray
+memory. After a bad id or NaN it empties the prompt cache and recomputes that sequence once, then
+fails it alone.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 from weakref import WeakValueDictionary
 
 import wrapt
 
-from fixserve import Fix
+from fixserve import Changes, ModuleFix, Proceed
 from fixserve_patches.features.mlx.adapter.core import Array, BatchStep, Sampler, generated_in, mx
 from fixserve_patches.features.mlx.failure import BadTokenError
 from fixserve_patches.features.mlx.token_ids import TokenIdGuard, as_ids, plain_ints
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_lm.adapter import generation
-from fixserve_patches.mlx_lm.adapter.rows import Row, entering
-from fixserve_patches.mlx_lm.adapter.server import Job, taken_up
-from fixserve_patches.mlx_lm.adapter.types import Batch, Response
-from fixserve_patches.mlx_lm.adapter.upstream import GENERATE, issue
+from fixserve_patches.mlx_lm.adapter import generation, rows, server, types, upstream
 
-ID = "mlx-lm.token-int32"
+_NEEDED = ("mlx-lm.graceful-decode",)
+FIX = ModuleFix(__name__, links=(upstream.issue(1505),), requires=_NEEDED, seams=generation.SAMPLED)
 
-_OWN_MODULES = ("mlx_lm.sample_utils", GENERATE.path)
-_guard = TokenIdGuard(ID)
+_OWN_MODULES = (upstream.SAMPLING.path, upstream.GENERATE.path)
+_guard = TokenIdGuard(FIX.id)
 _stand_ins: WeakValueDictionary[int, Sampler] = WeakValueDictionary()
 
 
@@ -35,100 +36,64 @@ def _widened(sampler: Sampler | None) -> Sampler | None:
     return _stand_ins.setdefault(id(sampler), wrapt.FunctionWrapper(sampler, _sample_wide))
 
 
-def _sample_wide(sampler: Wrapped[object], _: object, args: Any, kwargs: Any) -> Array:
+def _sample_wide(sampler: Callable[..., object], _: object, args: Any, kwargs: Any) -> Array:
     ids = as_ids(sampler(*args, **kwargs), args[0])
     return ids if ids.dtype == mx.uint32 else ids.astype(mx.int64)
 
 
-def _convert_row(row: Row) -> None:
-    row.segments = [plain_ints(segment, ID) for segment in row.segments]
+@FIX.at(rows.entering)
+def _convert_row(row: rows.Row) -> None:
+    row.segments = [plain_ints(segment, FIX.id) for segment in row.segments]
     if row.all_tokens is not None:
-        row.all_tokens = plain_ints(row.all_tokens, ID)
+        row.all_tokens = plain_ints(row.all_tokens, FIX.id)
     row.sampler = _widened(row.sampler)
 
 
-def _new_generator(wrapped: Wrapped[object], _: object, /, *args: object, **kwargs: Any) -> None:
-    if "sampler" in kwargs:
-        kwargs["sampler"] = _widened(kwargs["sampler"])
-    wrapped(*args, **kwargs)
+@FIX.at(generation.making_generator)
+def _new_generator(sampler: Sampler | None = None) -> Changes:
+    return {"sampler": _widened(sampler)}
 
 
-def _staged_step(wrapped: Wrapped[object], batch: Batch, /, *args: object, **kw: object) -> object:
-    result = wrapped(*args, **kw)
+@FIX.at(generation.decoding)
+def _staged_step(result: object, batch: types.Batch, /) -> None:
     # Left lazy, it would finish with the next step, and reading it would wait for that step.
     mx.async_eval(generation.replace_sampled(batch, _guard.clamp))
-    return result
 
 
-def _one_stage_step(
-    wrapped: Wrapped[tuple[Array, list[Array]]], _: object, /, *args: object, **kwargs: object
-) -> object:
-    sampled, logprobs = wrapped(*args, **kwargs)
+@FIX.at(generation.one_stage_decoding)
+def _one_stage_step(result: tuple[Array, list[Array]], /) -> object:
+    sampled, logprobs = result
     return _guard.clamp(sampled, logprobs[0].shape[-1]), logprobs
 
 
-def _next(wrapped: Wrapped[BatchStep], _: object, /, *args: object, **kwargs: object) -> BatchStep:
-    step = wrapped(*args, **kwargs)
-    for response in generated_in(step):
+@FIX.at(generation.stepping)
+def _next(result: BatchStep, /) -> None:
+    for response in generated_in(result):
         _guard.check(response.token, response.uid, response.logprobs.shape[-1])
-    return step
 
 
-def _generate(wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: Any) -> Iterator[object]:
-    if (sampler := kwargs.get("sampler")) is not None:
-        kwargs["sampler"] = lambda logprobs: _guard.clamp(
-            as_ids(sampler(logprobs), logprobs), logprobs.shape[-1]
-        )
-    with closing(wrapped(*args, **kwargs)) as steps:
+@FIX.at(*generation.ALONE)
+def _generate(proceed: Proceed[Any], /, sampler: Any = None) -> Iterator[object]:
+    def clamped(logprobs: Array) -> Array:
+        return _guard.clamp(as_ids(sampler(logprobs), logprobs), logprobs.shape[-1])
+
+    with closing(proceed() if sampler is None else proceed(sampler=clamped)) as steps:
         for step in steps:
             _guard.check(step[0], size=step[1].shape[-1])
             yield step
 
 
-def _stream_generate(
-    wrapped: Wrapped[object],
-    _: None,
-    /,
-    model: object,
-    tokenizer: object,
-    prompt: object,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    if not isinstance(prompt, (str, mx.array)):
-        prompt = plain_ints(prompt, ID)
-    return wrapped(model, tokenizer, prompt, *args, **kwargs)
+@FIX.at(generation.streaming)
+def _stream_generate(prompt: object) -> Changes:
+    return None if isinstance(prompt, (str, mx.array)) else {"prompt": plain_ints(prompt, FIX.id)}
 
 
-def _take_up(job: Job) -> None:
+@FIX.at(server.taken_up)
+def _take_up(job: server.Job) -> None:
     job.check_response = _reject_nan
 
 
-def _reject_nan(response: Response, uid: int | None) -> None:
+def _reject_nan(response: types.Response, uid: int | None) -> None:
     # The server has already read this number, and one NaN logit makes all of them NaN.
     if not math.isfinite(response.logprob):
-        raise BadTokenError(ID, "log-probabilities that are not numbers", uid)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="A corrupt token id or NaN logits crash the server or come out as text.",
-    remedy=(
-        "Accepts token ids of any integer type. Clamps sampled ids on the device, so that none "
-        "reads stray memory. After a bad id or NaN it empties the prompt cache and recomputes "
-        "that sequence once, then fails it alone."
-    ),
-    links=(issue(1505),),
-    requires=("mlx-lm.graceful-decode",),
-    seams=generation.SAMPLED,
-    wraps=(
-        taken_up(_take_up),
-        entering(_convert_row),
-        *generation.alone(_generate),
-        generation.streaming(_stream_generate),
-        generation.making_generator(_new_generator),
-        generation.stepping(_next),
-        generation.one_stage_decoding(_one_stage_step),
-        generation.decoding(_staged_step),
-    ),
-)
+        raise BadTokenError(FIX.id, "log-probabilities that are not numbers", uid)

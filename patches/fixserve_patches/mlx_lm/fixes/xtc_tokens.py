@@ -1,26 +1,15 @@
-"""XTC sampling works."""
+"""Any request with xtc_probability above 0 ends the server.
 
-from typing import Any
+Flattens the nested list of protected tokens that the server gives the sampler.
+"""
 
-from fixserve import Fix, Wrap
-from fixserve_patches.features.upstream import Wrapped
+from fixserve import Changes, ModuleFix
+from fixserve_patches.mlx_lm.adapter.upstream import SAMPLING
 
-ID = "mlx-lm.xtc-tokens"
-
-
-def _make_sampler(wrapped: Wrapped[object], _: None, /, *args: object, **kwargs: Any) -> object:
-    if special := kwargs.get("xtc_special_tokens"):
-        groups = (item if isinstance(item, list) else [item] for item in special)
-        kwargs["xtc_special_tokens"] = [t for group in groups for t in group if t is not None]
-    return wrapped(*args, **kwargs)
+FIX = ModuleFix(__name__, affects="<0.32")
 
 
-FIX = Fix(
-    id=ID,
-    symptom="Any request with xtc_probability above 0 ends the server.",
-    remedy="Flattens the nested list of protected tokens that the server gives the sampler.",
-    affects="<0.32",
-    wraps=(
-        Wrap("mlx_lm.sample_utils:make_sampler", _make_sampler, parameters=("xtc_special_tokens",)),
-    ),
-)
+@FIX.wrap(SAMPLING, "make_sampler", "* xtc_special_tokens")
+def _flatten(xtc_special_tokens: list[object] | None = None) -> Changes:
+    groups = (item if isinstance(item, list) else [item] for item in xtc_special_tokens or ())
+    return {"xtc_special_tokens": [t for group in groups for t in group if t is not None]}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from fixserve import Seam
-from fixserve.seam import Step, WrapStage
+from fixserve.seam import WrapStage
+from fixserve.upstream import Attribute
 from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.upstream import Wrapped
 from fixserve_patches.mlx_vlm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_vlm.adapter.upstream import GENERATE, GROUPED, OLD_GENERATE, UTILS
 
@@ -20,19 +20,19 @@ def _in_all(name: str, parameters: str = "") -> tuple[Seam, Seam]:
     return OLD_GENERATE.seam(name, parameters), GENERATE.seam(name, parameters)
 
 
-preparing_inputs = WrapStage(
-    UTILS.seam("prepare_inputs"), order="image-guard token-buffer-seed batch-padding"
+preparing_inputs = UTILS.stage(
+    "prepare_inputs", order="image-guard token-buffer-seed batch-padding"
 )
-streaming = WrapStage(OLD_GENERATE.seam("stream_generate"), order="stop-strings")
+streaming = OLD_GENERATE.stage("stream_generate", order="stop-strings")
 generating = WrapStage(
-    *_in_all("generate_step", "input_ids model sampler logits_processors"),
+    *_in_all("generate_step", "input_ids model * sampler logits_processors"),
     order="request-checks token-int32 token-buffer-seed settle-caches",
 )
 making_processors = WrapStage(*_in_all("make_logits_processors"))
 generating_batch = WrapStage(*_in_all("_generate_batch", "model processor"))
 
 making_generator = WrapStage(
-    *_in_all("BatchGenerator.__init__", "model processor stop_tokens"),
+    *_in_all("BatchGenerator.__init__", "model processor * stop_tokens"),
     order="batch-probe stop-sequences sequence-settings",
 )
 inserting = WrapStage(
@@ -42,47 +42,34 @@ inserting = WrapStage(
 )
 _ORDER_OF_A_STEP = "stop-sequences token-int32 own-prefill settle-caches"
 advancing = WrapStage(*_in_all("BatchGenerator.next"), order=_ORDER_OF_A_STEP)
-only_decoding = WrapStage(_GENERATOR.on(">=0.8").seam("decode_step"), order=_ORDER_OF_A_STEP)
-only_prefilling = WrapStage(_GENERATOR.on(">=0.8").seam("prefill_step"))
-choosing_inputs = WrapStage(PROMPT_BATCH.seam("_prompt_kwargs_for_step"))
-ending_prefill = WrapStage(
-    PROMPT_BATCH.seam("generate", "sampler"), order="sequence-settings own-prefill"
-)
-decoding = WrapStage(GENERATE.seam("GenerationBatch._step"))
-sampling = WrapStage(GENERATE.seam("_sample_with_positions", "sampler logprobs"))
-sampling_batch = WrapStage(GENERATE.on(GROUPED).seam("_sample_batch_tokens", "logits"))
+only_decoding = _GENERATOR.on(">=0.8").stage("decode_step", order=_ORDER_OF_A_STEP)
+# The methods by which a BatchGenerator hands out tokens. One may call the other.
+HANDING_OUT = advancing, only_decoding
+only_prefilling = _GENERATOR.on(">=0.8").stage("prefill_step")
+choosing_inputs = PROMPT_BATCH.stage("_prompt_kwargs_for_step")
+ending_prefill = PROMPT_BATCH.stage("generate", "sampler", order="sequence-settings own-prefill")
+decoding = GENERATE.stage("GenerationBatch._step")
+sampling = GENERATE.stage("_sample_with_positions", "sampler logprobs")
+sampling_batch = GENERATE.on(GROUPED).stage("_sample_batch_tokens", "logits")
 
-one_stage_caching = WrapStage(OLD_GENERATE.seam("_make_cache", "model left_padding"))
-one_stage_prefill = WrapStage(
-    _OLD_GENERATOR.seam("_process_prompts", "prompts"),
-    order="sequence-settings batch-padding gemma4-rows",
+one_stage_caching = OLD_GENERATE.stage("_make_cache", "model left_padding")
+one_stage_prefill = _OLD_GENERATOR.stage(
+    "_process_prompts", "prompts", order="sequence-settings batch-padding gemma4-rows"
 )
-one_stage_decoding = WrapStage(
-    _OLD_GENERATOR.seam("_step", "input_tokens"), order="token-int32 sequence-settings"
+one_stage_decoding = _OLD_GENERATOR.stage(
+    "_step", "input_tokens", order="token-int32 sequence-settings"
 )
 
 BATCHES = _GENERATOR.seams("_prompt_batch _generation_batch")
-WAITING = _GENERATOR.seams("_unprocessed_sequences")
+reply_batch: Attribute[Batch] = _GENERATOR.attribute("_generation_batch")
+waiting: Attribute[Sequence[tuple[Any, ...]]] = _GENERATOR.attribute("_unprocessed_sequences")
 INPUTS = PROMPT_BATCH.seams("_prompt_kwargs")
 CONTEXTS = PROMPT_BATCH.seams("_apc_meta _token_context")
 LOGPROBS = (*BATCHES, *(GENERATE / "GenerationBatch").seams("_next_lps _next_top_idx _next_top_lp"))
 
 
-def handing_out_tokens(wrapper: Wrapped[object]) -> tuple[Step, Step]:
-    """A step of each method by which a BatchGenerator does so. One may call the other."""
-    return advancing(wrapper), only_decoding(wrapper)
-
-
 def is_staged(generator: BatchGenerator) -> bool:
     return not hasattr(generator, "active_batch")
-
-
-def reply_batch(generator: BatchGenerator) -> Batch:
-    return generator._generation_batch
-
-
-def waiting(generator: BatchGenerator) -> Sequence[tuple[Any, ...]]:
-    return generator._unprocessed_sequences
 
 
 def forget_finished(generator: BatchGenerator, known: dict[int, T]) -> None:
@@ -108,7 +95,7 @@ def edit_inputs(batch: Batch, edit: Callable[[dict[str, Any]], dict[str, Any]]) 
     batch._prompt_kwargs = edit(batch._prompt_kwargs)
 
 
-def show_whole_prompts(batch: Batch) -> None:
+def show_whole_prompts(result: None, batch: Batch, /) -> None:
     """To the logits processors, where a prompt cache holds the start of one."""
     for row, cached in enumerate(batch._apc_meta or ()):
         if cached and cached.get("prefix_len") and batch._token_context:

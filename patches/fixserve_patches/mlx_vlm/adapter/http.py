@@ -9,16 +9,13 @@ from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
-import wrapt
-
-from fixserve import ApiError, Chunk, Exchange, Request, ServerFacts, Wrap
+from fixserve import ApiError, Chunk, Exchange, Proceed, Request, ServerFacts, current_exchange
 from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
+from fixserve.seam import Wrap
 from fixserve.serving.asgi import App, AsgiAdapter, Message, Receive, Send
-from fixserve.serving.pipeline import current_exchange
-from fixserve_patches.features.upstream import Wrapped
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
-from fixserve_patches.mlx_vlm.adapter.server import noting_errors, submitting
+from fixserve_patches.mlx_vlm.adapter.server import ReplyItems, noting_errors, submitting
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE, NAME, SERVER
 
 _GENERATING = ("/chat/completions", "/responses", "/messages")
@@ -76,45 +73,30 @@ async def _in_turn(app: App, scope: Message, receive: Receive, send: Send) -> No
 _turn = cache(asyncio.Lock)
 
 
-class _Tokens(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """The server's iterator over a reply, which other threads go on reading."""
-
-    def __init__(self, tokens: object, exchange: Exchange | None, prompt_tokens: int) -> None:
-        super().__init__(tokens)
-        self._self_exchange = exchange
-        self._self_prompt_tokens = prompt_tokens
-
-    def __iter__(self) -> "_Tokens":
-        return self
-
-    def __next__(self) -> object:
-        with noting_errors(self._self_exchange):
-            item = next(self.__wrapped__)
+def _submit(proceed: Proceed[Any], /) -> object:
+    def advance() -> object:
+        with noting_errors(exchange):
+            item = next(tokens)
         if item.finish_reason:
             reused = getattr(item, "cached_tokens", 0)
-            count_prompt_tokens(reused=reused, computed=self._self_prompt_tokens - reused)
+            count_prompt_tokens(reused=reused, computed=context.prompt_tokens - reused)
         return item
 
-
-def _submit(wrapped: Wrapped[Any], _: object, /, *args: object, **kwargs: object) -> object:
     with noting_errors(exchange := current_exchange()):
-        context, tokens = wrapped(*args, **kwargs)
+        context, tokens = proceed()
     if exchange is not None:
         exchange.is_generating = True
-    return context, _Tokens(tokens, exchange, context.prompt_tokens)
+    return context, ReplyItems(tokens, advance)
 
 
-def _stream(wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: object) -> Iterator[object]:
+def _stream(proceed: Proceed[Any], /) -> Iterator[object]:
     with noting_errors(exchange := current_exchange()):
-        for result in wrapped(*args, **kwargs):
+        for result in proceed():
             if exchange is not None and not exchange.is_generating:
                 exchange.is_generating = True
                 count_prompt_tokens(reused=0, computed=result.prompt_tokens)
             yield result
 
 
-WRAPS = (
-    Wrap("starlette.routing:Router.__call__", _route, parameters=("scope", "receive", "send")),
-    submitting(_submit),
-    streaming(_stream),
-)
+_ROUTER = Wrap("starlette.routing:Router.__call__", _route, parameters=("scope", "receive", "send"))
+WRAPS = (_ROUTER, submitting(_submit), streaming(_stream))

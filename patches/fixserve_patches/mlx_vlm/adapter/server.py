@@ -1,13 +1,14 @@
 """The stages of a request in mlx-vlm's server, from its route to its generation thread."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fixserve import ApiError, Exchange
+import wrapt
+
+from fixserve import ApiError, Exchange, Namespace
 from fixserve.seam import WrapStage
+from fixserve.upstream import Attribute
 from fixserve_patches.features.mlx.adapter.core import Sampler
-from fixserve_patches.features.upstream import Namespace
-from fixserve_patches.mlx_vlm.adapter.types import GenerationArguments, ResponseGenerator
 from fixserve_patches.mlx_vlm.adapter.upstream import GROUPED, ONE_STAGE, SERVER, STAGED
 
 _OWNER = Namespace(f"{SERVER}.generation:ResponseGenerator", STAGED)
@@ -19,21 +20,31 @@ getting_model = WrapStage(
     Namespace(f"{SERVER}.app", STAGED).seam("get_cached_model", "model_path adapter_path"),
     order="default-adapter model-swap untrusted-code",
 )
-reading_settings = WrapStage(_ARGUMENTS.seam("_build_gen_args", "request"))
-submitting = WrapStage(_OWNER.seam("generate", "args"), order="stop-strings request-checks")
-generation_loop = WrapStage(_OWNER.seam("_run"))
-receiving = WrapStage(_OWNER.seam("_collect_pending_requests", "active"))
-cancelling = WrapStage(_OWNER.seam("_drain_cancellations"))
-choosing_batch = WrapStage(_OWNER.on(GROUPED).seam("_batch_key", "request"))
-SAMPLERS = _OWNER.seam("_make_sampler", "args")
-making_sampler = WrapStage(SAMPLERS)
-making_processors = WrapStage(
-    _OWNER.seam("_make_logits_processors", "args"), order="graceful-decode shared-batch"
+reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
+submitting = _OWNER.stage("generate", "* args", order="stop-strings request-checks")
+generation_loop = _OWNER.stage("_run")
+receiving = _OWNER.stage("_collect_pending_requests", "active")
+cancelling = _OWNER.stage("_drain_cancellations")
+choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
+sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")
+making_sampler = _OWNER.stage("_make_sampler", "args")
+making_processors = _OWNER.stage(
+    "_make_logits_processors", "args", order="graceful-decode shared-batch"
 )
 
 
-def make_sampler(server: ResponseGenerator, arguments: GenerationArguments) -> Sampler | None:
-    return server._make_sampler(arguments)
+class ReplyItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """The server's iterator over a reply, whose items come from `advance`. Any thread may read."""
+
+    def __init__(self, items: object, advance: Callable[[], object]) -> None:
+        super().__init__(items)
+        self._self_advance = advance
+
+    def __iter__(self) -> "ReplyItems":
+        return self
+
+    def __next__(self) -> object:
+        return self._self_advance()
 
 
 @contextmanager

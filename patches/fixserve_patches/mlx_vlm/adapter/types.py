@@ -1,6 +1,5 @@
 """mlx-vlm's classes, as far as the fixes use them."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, Sampler, Tokenizer
@@ -44,7 +43,6 @@ class BatchGenerator(Protocol):
     active_batch: OneStageBatch | None
     _prompt_batch: Batch | None
     _generation_batch: Batch
-    _unprocessed_sequences: Sequence[tuple[Any, ...]]
 
     def remove(self, uid: int) -> object: ...
 
@@ -62,4 +60,3 @@ class ResponseGenerator(Protocol):
     top_logprobs_k: int
 
     def wait_until_ready(self) -> None: ...
-    def _make_sampler(self, args: GenerationArguments) -> Sampler | None: ...

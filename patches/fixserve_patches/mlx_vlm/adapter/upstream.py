@@ -3,9 +3,9 @@
 import sys
 from importlib import import_module
 
+from fixserve import Namespace
 from fixserve_patches.features.mlx.adapter import cache_shape
 from fixserve_patches.features.mlx.adapter.core import Cache
-from fixserve_patches.features.upstream import Namespace
 
 NAME = "mlx-vlm"
 
@@ -22,7 +22,8 @@ UTILS = Namespace("mlx_vlm.utils")
 SERVER = "mlx_vlm.server"
 WRITE_POSITION = CACHE.seam(cache_shape.WRITE_POSITION)
 API_KEY_VARIABLE = "MLX_VLM_SERVER_API_KEY"
-REPORT = "https://github.com/Blaizzy/mlx-vlm/issues/911"
+ISSUES = "https://github.com/Blaizzy/mlx-vlm/issues"
+REPORT = f"{ISSUES}/911"
 
 
 def new_cache(model: object) -> Cache:

@@ -1,17 +1,19 @@
-"""A model that would answer otherwise in a batch is served one request at a time."""
+"""Some architectures give another answer beside a longer request.
+
+Tries a few tokens alone and in a batch, before a model's first request. One that differs is served
+one request at a time, and the status says why.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fixserve import Fix
-from fixserve.events import set_note
+from fixserve import Changes, ModuleFix, attached, set_note
 from fixserve_patches.features.mlx.probe import Probe
-from fixserve_patches.features.upstream import Wrapped, attached
 from fixserve_patches.mlx_vlm.adapter.generation import making_generator
 from fixserve_patches.mlx_vlm.adapter.upstream import STAGED, WRITE_POSITION, has_ranks, new_cache
 
-ID = "mlx-vlm.batch-probe"
+FIX = ModuleFix(__name__, affects=STAGED, serving=True, seams=(WRITE_POSITION,))
 
 
 @contextmanager
@@ -36,31 +38,8 @@ def _flaw_of(model: Any, processor: Any) -> str:
         return "" if probe.failure else probe.flaw_in_a_batch()
 
 
-def _new_generator(
-    wrapped: Wrapped[object],
-    _: object,
-    /,
-    model: object,
-    processor: object,
-    *args: object,
-    **kwargs: object,
-) -> None:
+@FIX.at(making_generator)
+def _new_generator(model: object, processor: object) -> Changes:
     flaw = attached(model, "batch_flaw", lambda: _flaw_of(model, processor))
-    set_note(ID, f"Serves one request at a time, because {flaw}." if flaw else "")
-    if flaw:
-        kwargs |= {"completion_batch_size": 1, "prefill_batch_size": 1}
-    wrapped(model, processor, *args, **kwargs)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Some architectures give another answer beside a longer request.",
-    remedy=(
-        "Tries a few tokens alone and in a batch, before a model's first request. One that "
-        "differs is served one request at a time, and the status says why."
-    ),
-    affects=STAGED,
-    serving=True,
-    seams=(WRITE_POSITION,),
-    wraps=(making_generator(_new_generator),),
-)
+    set_note(FIX.id, flaw and f"Serves one request at a time, because {flaw}.")
+    return {"completion_batch_size": 1, "prefill_batch_size": 1} if flaw else None

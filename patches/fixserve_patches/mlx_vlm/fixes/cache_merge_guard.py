@@ -1,39 +1,24 @@
-"""mlx-vlm's copies of mlx-lm's batch caches. Before it had them, mlx-lm's own fix applies."""
+"""An empty row turns a batch's cache into float32, and a damaged one raises in riddles.
 
-from typing import Any
+Keeps the type of the filled rows, and refuses a row that disagrees with its offset.
+"""
 
-from fixserve import Fix, record
-from fixserve_patches.features.mlx.adapter.cache_shape import (
-    CacheMismatchError,
-    extend_with_empty,
-    find_flaw,
-)
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, WRITE_POSITION
+from fixserve import ModuleFix
+from fixserve_patches.features.mlx.adapter import cache_shape
+from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, ISSUES, WRITE_POSITION
 
-ID = "mlx-vlm.cache-merge-guard"
-
-_BATCHES = (CACHE / "BatchKVCache", CACHE / "BatchRotatingKVCache")
+# Its copies of mlx-lm's classes. Before it had them, mlx-lm's own fix applies.
+FIX = ModuleFix(__name__, affects=">=0.6.4", links=(f"{ISSUES}/1900",), seams=(WRITE_POSITION,))
 
 
-def _merge(
-    wrapped: Wrapped[object], _: object, /, caches: list[Any], *args: object, **kwargs: object
-) -> object:
-    if flaw := find_flaw(caches):
-        record(ID, "refused", f"did not merge a cache: {flaw}")
-        raise CacheMismatchError(flaw)
-    return wrapped(caches, *args, **kwargs)
+def _merge(caches: Cache) -> None:
+    if flaw := cache_shape.find_flaw(caches):
+        FIX.record("refused", f"did not merge a cache: {flaw}")
+        raise cache_shape.CacheMismatchError(flaw)
 
 
-FIX = Fix(
-    id=ID,
-    symptom="An empty row turns a batch's cache into float32, and a damaged one raises in riddles.",
-    remedy="Keeps the type of the filled rows, and refuses a row that disagrees with its offset.",
-    affects=">=0.6.4",
-    links=("https://github.com/Blaizzy/mlx-vlm/issues/1900",),
-    seams=(WRITE_POSITION,),
-    wraps=(
-        *(batch.wrap("merge", _merge, "caches") for batch in _BATCHES),
-        *(batch.wrap("extend", extend_with_empty, "other") for batch in _BATCHES),
-    ),
-)
+for batch in (CACHE / "BatchKVCache", CACHE / "BatchRotatingKVCache"):
+    FIX.wraps.extend(
+        (batch.wrap("merge", _merge), batch.wrap("extend", cache_shape.extend_with_empty))
+    )

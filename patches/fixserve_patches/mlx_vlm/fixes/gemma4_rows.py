@@ -1,16 +1,18 @@
-"""Gemma 4 gives each row of a batch its own images and its own positions."""
+"""In a batch, Gemma 4 can give a row another's image, and before 0.5 a wrong position.
+
+Takes positions from the offset before the update, encodes images of different sizes one by one, and
+refuses features that do not match their row's placeholders.
+"""
 
 from typing import Any
 
-from fixserve import Fix
+from fixserve import Changes, ModuleFix, Namespace, Proceed
 from fixserve_patches.features.mlx.adapter.cache_shape import BeforeUpdate
 from fixserve_patches.features.mlx.adapter.core import Array, as_list, mx
-from fixserve_patches.features.upstream import Namespace, Wrapped
-from fixserve_patches.mlx_vlm.adapter.generation import one_stage_prefill
-from fixserve_patches.mlx_vlm.adapter.types import BatchGenerator, OneStageBatch
+from fixserve_patches.mlx_vlm.adapter import generation, types
 from fixserve_patches.mlx_vlm.adapter.upstream import ONE_STAGE, REPORT
 
-ID = "mlx-vlm.gemma4-rows"
+FIX = ModuleFix(__name__, links=(REPORT,))
 
 _MODEL = "mlx_vlm.models.gemma4"
 _TOP = Namespace(f"{_MODEL}.gemma4")
@@ -24,57 +26,40 @@ class _Unfilled:
     state = ()
     keys = None
 
-    def filter(self, rows: Any) -> None:
+    def filter(self, rows: object) -> None:
         """The model sets its offset before each use."""
 
-    def extend(self, other: Any) -> None:
-        """As for `filter`."""
+    extend = filter
 
 
-def _attend(
-    wrapped: Wrapped[object],
-    layer: Any,
-    /,
-    x: object,
-    mask: object = None,
-    cache: object = None,
-    *args: object,
-    **kw: object,
-) -> object:
-    if not layer.is_kv_shared_layer and isinstance(getattr(cache, "offset", 0), mx.array):
-        cache = BeforeUpdate(cache)
-    return wrapped(x, mask, cache, *args, **kw)
+@FIX.wrap(_LANGUAGE, "Attention.__call__")
+def _attend(layer: Any, /, x: object, mask: object = None, cache: object = None) -> Changes:
+    moves = not layer.is_kv_shared_layer and isinstance(getattr(cache, "offset", 0), mx.array)
+    return {"cache": BeforeUpdate(cache)} if moves else None
 
 
-def _prefill(
-    wrapped: Wrapped[OneStageBatch], generator: BatchGenerator, /, *args: object, **kwargs: object
-) -> object:
-    batch = wrapped(*args, **kwargs)
+@FIX.at(generation.one_stage_prefill)
+def _prefill(result: types.OneStageBatch, generator: types.BatchGenerator, /) -> None:
     if type(generator.model).__module__.startswith(f"{_MODEL}."):
-        batch.cache = [_Unfilled() if cache.keys is None else cache for cache in batch.cache]
-    return batch
+        result.cache = [_Unfilled() if cache.keys is None else cache for cache in result.cache]
 
 
-def _see(wrapped: Wrapped[Any], _: object, /, pixel_values: object) -> object:
+@FIX.wrap(_VISION, "VisionModel.__call__")
+def _see(proceed: Proceed[Array], /, pixel_values: object) -> object:
     """Images of different sizes come as a list, which upstream tries to join."""
     if not isinstance(pixel_values, list):
-        return wrapped(pixel_values)
-    images = (mx.array(image) for image in pixel_values)
-    return mx.concatenate([wrapped(i[None] if i.ndim == 3 else i) for i in images], axis=1)
+        return proceed()
+    images = (image[None] if image.ndim == 3 else image for image in map(mx.array, pixel_values))
+    return mx.concatenate([proceed(pixel_values=image) for image in images], axis=1)
 
 
-def _encode(
-    wrapped: Wrapped[object], _: object, /, hidden_states: object, positions: Array, mask: Array
-) -> object:
+@FIX.wrap(_VISION, "VisionTransformerModel.__call__")
+def _encode(hidden_states: object, positions: object, mask: Array) -> Changes:
     """A padding patch may attend to nothing, which gives NaN. It is zero, so it may see itself."""
-    return wrapped(
-        hidden_states, positions, mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)
-    )
+    return {"mask": mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)}
 
 
-def _scatter(
-    wrapped: Wrapped[object], _: None, /, target: Array, mask: Array, source: Array, **kw: object
-) -> object:
+def _fitted(target: Array, mask: Array, source: Array) -> Array:
     """Upstream fills the places of all rows in one run, and starts over when it runs out."""
     places = as_list((mask[..., 0] if mask.ndim == 3 else mask).sum(axis=-1))
     features, several = source.size // target.shape[-1], len(places) > 1
@@ -86,31 +71,21 @@ def _scatter(
             f"The prompts have {sum(places)} image or audio tokens for {features} features. "
             "Give each prompt as many placeholders as it has images."
         )
-    return wrapped(target, mask, source, **kw)
+    return source
 
 
-def _new_model(wrapped: Wrapped[object], model: Any, /, config: Any) -> None:
-    wrapped(config)
+@FIX.wrap(_TOP.on("<0.8"), "masked_scatter")
+def _scatter(input_tensor: Array, mask: Array, source: Array) -> Changes:
+    return {"source": _fitted(input_tensor, mask, source)}
+
+
+@FIX.wrap(_TOP.on(">=0.8"), "masked_scatter_mlx")
+def _scatter_mlx(embeddings: Array, token_mask: Array, features: Array) -> Changes:
+    return {"features": _fitted(embeddings, token_mask, features)}
+
+
+@FIX.wrap(_TOP.on(ONE_STAGE), "Model.__init__")
+def _new_model(result: None, model: Any, /, config: Any) -> None:
     # A prefill in steps cuts neither the per-layer inputs, nor spares the unfilled caches.
     text = config.text_config
     model.no_chunked_prefill = bool(text.hidden_size_per_layer_input or text.num_kv_shared_layers)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="In a batch, Gemma 4 can give a row another's image, and before 0.5 a wrong position.",
-    remedy=(
-        "Takes positions from the offset before the update, encodes images of different sizes "
-        "one by one, and refuses features that do not match their row's placeholders."
-    ),
-    links=(REPORT,),
-    wraps=(
-        _TOP.on("<0.8").wrap("masked_scatter", _scatter),
-        _TOP.on(">=0.8").wrap("masked_scatter_mlx", _scatter),
-        _TOP.on(ONE_STAGE).wrap("Model.__init__", _new_model, "config"),
-        _LANGUAGE.wrap("Attention.__call__", _attend, "x mask cache"),
-        _VISION.wrap("VisionModel.__call__", _see, "pixel_values"),
-        _VISION.wrap("VisionTransformerModel.__call__", _encode, "mask"),
-        one_stage_prefill(_prefill),
-    ),
-)

@@ -1,27 +1,27 @@
-"""A request for a model that does not exist leaves the loaded one in place."""
+"""An unknown model name unloads the current model, and fails requests that use it.
+
+Looks for the model first, and answers 404 if there is none.
+"""
 
 from pathlib import Path
 from typing import Any
 
-from fixserve import ApiError, Fix, record
-from fixserve.serving.pipeline import current_exchange
-from fixserve_patches.features.upstream import LazyModule, Wrapped
-from fixserve_patches.mlx_vlm.adapter.server import getting_model, noting_errors
-from fixserve_patches.mlx_vlm.adapter.upstream import UTILS
+from fixserve import ApiError, ModuleFix, Proceed, current_exchange
+from fixserve.upstream import LazyModule
+from fixserve_patches.mlx_vlm.adapter import server, upstream
 
-ID = "mlx-vlm.model-swap"
+FIX = ModuleFix(__name__, serving=True, seams=(upstream.UTILS.seam("get_model_path"),))
 
-_utils: Any = LazyModule(UTILS.path)
+_utils: Any = LazyModule(upstream.UTILS.path)
 _loaded_before: set[str] = set()
 
 
-def _get_model(
-    wrapped: Wrapped[object], _: None, /, model_path: str, *args: object, **kwargs: object
-) -> object:
+@FIX.at(server.getting_model)
+def _get_model(proceed: Proceed[object], /, model_path: str) -> object:
     if (exchange := current_exchange()) is not None:
-        with noting_errors(exchange):
+        with server.noting_errors(exchange):
             _check_exists(model_path, exchange.request.body.get("adapter_path"))
-    loaded = wrapped(model_path, *args, **kwargs)
+    loaded = proceed()
     _loaded_before.add(model_path)
     return loaded
 
@@ -38,18 +38,7 @@ def _check_exists(model: str, adapter: object) -> None:
 
 
 def _not_found(param: str, cause: str) -> ApiError:
-    record(ID, "refused", f"kept the loaded model, since {param} was not found")
-    message = (
-        f"The {param} was not found ({cause}). Check its name; GET /health shows the loaded one."
-    )
+    FIX.record("refused", f"kept the loaded model, since {param} was not found")
+    remedy = "GET /health shows the loaded one"
+    message = f"The {param} was not found ({cause}). Check its name; {remedy}."
     return ApiError(message, status=404, param=param, code="model_not_found")
-
-
-FIX = Fix(
-    id=ID,
-    symptom="An unknown model name unloads the current model, and fails requests that use it.",
-    remedy="Looks for the model first, and answers 404 if there is none.",
-    serving=True,
-    seams=(UTILS.seam("get_model_path"),),
-    wraps=(getting_model(_get_model),),
-)

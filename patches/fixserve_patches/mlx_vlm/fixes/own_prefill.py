@@ -1,17 +1,19 @@
-"""A prompt is prefilled beside others only where upstream can join their inputs rightly."""
+"""Image requests that start together change each other's replies, as on Qwen3-VL.
+
+Prefills prompts together only if their inputs line up, and never pads a recurrent model's. Each
+step of a prefill gets the deepstack features of its own image tokens.
+"""
 
 from itertools import takewhile
 from typing import Any
 
-from fixserve import Fix
+from fixserve import Changes, ModuleFix, Proceed, attached, temporarily
 from fixserve_patches.features.mlx.adapter.cache_shape import holds_only_attention
 from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.upstream import Wrapped, attached
-from fixserve_patches.mlx_vlm.adapter import generation
-from fixserve_patches.mlx_vlm.adapter.types import Batch, BatchGenerator
+from fixserve_patches.mlx_vlm.adapter import generation, types
 from fixserve_patches.mlx_vlm.adapter.upstream import STAGED, new_cache
 
-ID = "mlx-vlm.own-prefill"
+FIX = ModuleFix(__name__, affects=STAGED, seams=(*generation.INPUTS, generation.waiting))
 
 _PROMPT, _INPUTS = 1, 3
 _FEATURES, _PLACES = "deepstack_visual_embeds", "visual_pos_masks"
@@ -49,31 +51,9 @@ def _unpacked(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs | {_FEATURES: own, _PLACES: inputs[_PLACES] > 0}
 
 
-def _insert(
-    wrapped: Wrapped[object],
-    _: object,
-    /,
-    prompts: object,
-    max_tokens: Any = None,
-    prompt_kwargs: Any = None,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    inputs = prompt_kwargs and list(map(_packed, prompt_kwargs))
-    return wrapped(prompts, max_tokens, inputs, *args, **kwargs)
-
-
-def _inputs_for_step(
-    wrapped: Wrapped[Any], _: object, /, *args: object, **kwargs: object
-) -> object:
-    return _unpacked(wrapped(*args, **kwargs))
-
-
-def _last_step(
-    wrapped: Wrapped[object], batch: Batch, /, *args: object, **kwargs: object
-) -> object:
-    generation.edit_inputs(batch, _unpacked)
-    return wrapped(*args, **kwargs)
+@FIX.at(generation.inserting)
+def _insert(prompt_kwargs: list[dict[str, Any] | None] | None = None) -> Changes:
+    return {"prompt_kwargs": prompt_kwargs and list(map(_packed, prompt_kwargs))}
 
 
 def _shape(name: str, value: Any, length: int) -> Any:
@@ -86,7 +66,7 @@ def _shape(name: str, value: Any, length: int) -> Any:
     return tuple(-1 if axis == 1 and size == length else size for axis, size in enumerate(sizes))
 
 
-def _kind(generator: BatchGenerator, sequence: Any) -> Any:
+def _kind(generator: types.BatchGenerator, sequence: Any) -> Any:
     length, inputs = len(sequence[_PROMPT]), sequence[_INPUTS] or {}
     shapes = {n: _shape(n, value, length) for n, value in inputs.items() if not n.startswith("_")}
     if attached(generator, "pads", lambda: holds_only_attention(new_cache(generator.model))):
@@ -95,35 +75,16 @@ def _kind(generator: BatchGenerator, sequence: Any) -> Any:
     return shapes, length if getattr(generator, "apc_manager", None) is None else sequence[0]
 
 
-def _admit(
-    wrapped: Wrapped[object], generator: BatchGenerator, /, *args: object, **kwargs: object
-) -> object:
+@FIX.at(generation.advancing, generation.only_prefilling)
+def _admit(proceed: Proceed[object], generator: types.BatchGenerator, /) -> object:
     usual = generator.prefill_batch_size
     if len(waiting := generation.waiting(generator)[:usual]) < 2:
-        return wrapped(*args, **kwargs)
+        return proceed()
     first = _kind(generator, waiting[0])
     alike = len([*takewhile(lambda other: _kind(generator, other) == first, waiting)])
-    generator.prefill_batch_size = usual if alike == len(waiting) else alike
-    try:
-        return wrapped(*args, **kwargs)
-    finally:
-        generator.prefill_batch_size = usual
+    with temporarily(generator, "prefill_batch_size", usual if alike == len(waiting) else alike):
+        return proceed()
 
 
-FIX = Fix(
-    id=ID,
-    symptom="Image requests that start together change each other's replies, as on Qwen3-VL.",
-    remedy=(
-        "Prefills prompts together only if their inputs line up, and never pads a recurrent "
-        "model's. Each step of a prefill gets the deepstack features of its own image tokens."
-    ),
-    affects=STAGED,
-    seams=(*generation.INPUTS, *generation.WAITING),
-    wraps=(
-        generation.inserting(_insert),
-        generation.advancing(_admit),
-        generation.only_prefilling(_admit),
-        generation.choosing_inputs(_inputs_for_step),
-        generation.ending_prefill(_last_step),
-    ),
-)
+FIX.at(generation.choosing_inputs)(lambda result, /: _unpacked(result))
+FIX.at(generation.ending_prefill)(lambda batch, /: generation.edit_inputs(batch, _unpacked))

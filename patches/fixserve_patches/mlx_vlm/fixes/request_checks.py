@@ -1,24 +1,26 @@
-"""Ordinary spellings work, and what would crash or be misread gets 400."""
+"""Ordinary parameters are refused or ignored, and bad ones end the server or a batch.
+
+Accepts the spellings that clients use, such as repeat_penalty, null and -1. Anything else that
+would crash or be misread gets 400 with the parameter and its range.
+"""
 
 from typing import Any
 
-from fixserve import Fix, Request, RequestError, ServerFacts
-from fixserve.events import refusal
-from fixserve.serving.pipeline import current_exchange
-from fixserve_patches.features.checks import REQUEST_CHECKS, default_penalty_window
+from fixserve import Changes, ModuleFix, RequestError, refusal
+from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
+from fixserve_patches.features.checks import REQUEST_CHECKS
 from fixserve_patches.features.checks.fields import Fields, is_number
+from fixserve_patches.features.checks.penalties import default_penalty_window
 from fixserve_patches.features.checks.sampling import check_sampling
 from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
 from fixserve_patches.features.choices import warn_of_one_choice
 from fixserve_patches.features.mlx.processors import additive_penalties
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_vlm.adapter.generation import generating
+from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
 from fixserve_patches.mlx_vlm.adapter.server import submitting
-from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
-from fixserve_patches.mlx_vlm.adapter.upstream import ONE_STAGE
 
-ID = "mlx-vlm.request-checks"
-
+FIX = ModuleFix(__name__, serving=True)
+_UNREAD = ("repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold")
+_ITS_OWN = ("seed", "tools", "chat_template_kwargs", "stream_options", "top_logprobs")
 # The server takes a value outside these ranges for "off".
 _OFF = {"top_p": (0, 1, 1), "typical_p": (1e-30, 1, 1), "top_n_sigma": (0, 1e30, 0)}
 _OFF |= {"top_k": (0, 1e30, 0)}
@@ -34,7 +36,7 @@ def turn_off_samplers(request: Request, facts: ServerFacts) -> dict[str, Any]:
 
 def check_own_fields(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
-    warn_of_one_choice(ID, fields.body)
+    warn_of_one_choice(FIX.id, fields.body)
     if not fields.get("messages"):
         fields.refuse("messages", "a list of at least one message")
     if "max_completion_tokens" in fields.body:
@@ -50,9 +52,8 @@ def _check_response_format(fields: Fields) -> None:
     if wanted.get("type") not in (None, "text", "object", "json_object", "json_schema"):
         fields.refuse("response_format", 'of type "text", "json_object" or "json_schema"')
     described = wanted.get("json_schema") or wanted
-    if wanted.get("type") == "json_schema" and not (
-        isinstance(described, dict) and isinstance(described.get("schema"), (dict, str))
-    ):
+    schema = described.get("schema") if isinstance(described, dict) else None
+    if wanted.get("type") == "json_schema" and not isinstance(schema, (dict, str)):
         fields.refuse("response_format", "an object whose json_schema holds a schema")
 
 
@@ -65,57 +66,27 @@ def _fitted(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
     try:
         checked = check_sampling(Request("", body), facts)
     except RequestError as error:
-        raise refusal(ID, str(error.param), str(error)) from None
+        raise refusal(FIX.id, str(error.param), str(error)) from None
     by_id = {int(token): bias for token, bias in checked["logit_bias"].items()}
     return {"logit_bias": by_id or None, "top_k": checked["top_k"]}
 
 
-def _submit(
-    wrapped: Wrapped[object], server: ResponseGenerator, /, *args: object, **kwargs: object
-) -> object:
-    settings = kwargs.get("args") or next((a for a in args if hasattr(a, "logit_bias")), None)
-    if settings is not None:
+@FIX.at(submitting)
+def _submit(server: types.ResponseGenerator, /, args: object = None) -> None:
+    if args is not None:
         server.wait_until_ready()
-        vars(settings).update(_fitted(server.model, vars(settings)))
-    return wrapped(*args, **kwargs)
+        vars(args).update(_fitted(server.model, vars(args)))
 
 
-def _generate_step(
-    wrapped: Wrapped[object],
-    _: None,
-    /,
-    input_ids: object,
-    model: object,
-    *args: object,
-    **kw: object,
-) -> object:
+@FIX.at(generation.generating, versions=upstream.ONE_STAGE)
+def _generate_step(model: object, **options: object) -> Changes:
     """These releases pass on neither the penalties' windows nor two of the penalties."""
-    if (exchange := current_exchange()) is not None:
-        kw |= _fitted(model, kw)
-        if "repetition_context_size" in exchange.request.body:
-            kw["repetition_context_size"] = exchange.request.body["repetition_context_size"]
-        kw["logits_processors"] = additive_penalties(exchange.request.body) or None
-    return wrapped(input_ids, model, *args, **kw)
+    if (exchange := current_exchange()) is None:
+        return None
+    body, changes = exchange.request.body, _fitted(model, options)
+    changes |= {name: body[name] for name in body.keys() & {"repetition_context_size"}}
+    return changes | {"logits_processors": additive_penalties(body) or None}
 
 
-FIX = Fix(
-    id=ID,
-    symptom="Ordinary parameters are refused or ignored, and bad ones end the server or a batch.",
-    remedy=(
-        "Accepts the spellings that clients use, such as repeat_penalty, null and -1. Anything "
-        "else that would crash or be misread gets 400 with the parameter and its range."
-    ),
-    serving=True,
-    request_hooks=(
-        as_pydantic_reads,
-        turn_off_samplers,
-        tolerant(
-            *REQUEST_CHECKS,
-            check_own_fields,
-            unread=("repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold"),
-            its_own=("seed", "tools", "chat_template_kwargs", "stream_options", "top_logprobs"),
-        ),
-        default_penalty_window,
-    ),
-    wraps=(submitting(_submit), generating(_generate_step, ONE_STAGE)),
-)
+_checks = tolerant(*REQUEST_CHECKS, check_own_fields, unread=_UNREAD, its_own=_ITS_OWN)
+FIX.request_hooks.extend((as_pydantic_reads, turn_off_samplers, _checks, default_penalty_window))

@@ -1,18 +1,21 @@
-"""`BatchGenerator.insert` takes a sampler and logits processors for each sequence."""
+"""The sequences of a batch must share one sampler, and before 0.5 have no processors.
+
+BatchGenerator.insert takes samplers= and logits_processors=, with an item for each prompt. None
+stands for the generator's own.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from fixserve import Fix
-from fixserve_patches.features.mlx.adapter.core import Array, Processor, Sampler, mx
-from fixserve_patches.features.upstream import Wrapped, attached
+from fixserve import ModuleFix, Proceed, attached, temporarily
+from fixserve_patches.features.mlx.adapter.core import Array, Processor, Processors, Sampler, mx
 from fixserve_patches.mlx_vlm.adapter import generation
 from fixserve_patches.mlx_vlm.adapter.generation import forget_finished, is_staged, one_each
 from fixserve_patches.mlx_vlm.adapter.row_sampler import RowSampler, greedy
 from fixserve_patches.mlx_vlm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_vlm.adapter.upstream import ONE_STAGE, REPORT
 
-ID = "mlx-vlm.sequence-settings"
+FIX = ModuleFix(__name__, links=(REPORT,), seams=generation.BATCHES)
 
 
 @dataclass
@@ -36,31 +39,18 @@ def processors_of(generator: BatchGenerator) -> _Processors:
     return attached(generator, "processors", _Processors)
 
 
+@FIX.at(generation.inserting)
 def _insert(
-    wrapped: Wrapped[Any],
-    generator: BatchGenerator,
-    /,
-    prompts: Any,
-    *args: object,
-    samplers: Any = None,
-    **kw: Any,
+    proceed: Proceed[list[int]], generator: BatchGenerator, /, prompts: Any, *, samplers: Any = None
 ) -> object:
     samplers = one_each("samplers", samplers, prompts)
     if any(samplers) and getattr(generator, "draft_model", None) is not None:
         raise ValueError("With a draft model, all sequences share the generator's sampler.")
-    processors = []
-    if not is_staged(generator):
-        processors = one_each("logits_processors", kw.pop("logits_processors", None), prompts)
-    uids = wrapped(prompts, *args, **kw)
+    uids = proceed()
     if any(samplers):
         rows = _row_sampler(generator)
         forget_finished(generator, rows.own)
         rows.own |= {uid: own for uid, own in zip(uids, samplers, strict=True) if own}
-    if processors:
-        forget_finished(generator, (known := processors_of(generator)).sequences)
-        for uid, prompt, own in zip(uids, prompts, processors, strict=True):
-            if chosen := known.shared if own is None else own:
-                known.sequences[uid] = _Sequence(list(chosen), mx.array(prompt))
     return uids
 
 
@@ -73,53 +63,45 @@ def _row_sampler(generator: BatchGenerator) -> RowSampler:
     return generator.sampler
 
 
-def _select(batch: Batch, sampler: Sampler) -> None:
-    if isinstance(sampler, RowSampler):
+@FIX.at(generation.inserting, versions=ONE_STAGE)
+def _insert_processors(
+    proceed: Proceed[list[int]],
+    generator: BatchGenerator,
+    /,
+    prompts: Any,
+    *,
+    logits_processors: Any = None,
+) -> object:
+    processors, uids = one_each("logits_processors", logits_processors, prompts), proceed()
+    forget_finished(generator, (known := processors_of(generator)).sequences)
+    for uid, prompt, own in zip(uids, prompts, processors, strict=True):
+        if chosen := known.shared if own is None else own:
+            known.sequences[uid] = _Sequence(list(chosen), mx.array(prompt))
+    return uids
+
+
+@FIX.at(generation.ending_prefill, generation.decoding)
+def _staged_step(batch: Batch, /, sampler: Sampler | None = None) -> None:
+    """A batch of prompts is passed its sampler, and a batch of replies holds it."""
+    if isinstance(sampler := sampler or getattr(batch, "sampler", None), RowSampler):
         sampler.uids = list(batch.uids)
         batch.greedy_sampling = sampler.all_greedy
 
 
-def _first_token(
-    wrapped: Wrapped[object], batch: Batch, /, sampler: Sampler, *args: object, **kwargs: object
-) -> object:
-    _select(batch, sampler)
-    return wrapped(sampler, *args, **kwargs)
-
-
-def _staged_step(wrapped: Wrapped[object], batch: Batch, /) -> object:
-    _select(batch, batch.sampler)
-    return wrapped()
-
-
-def _new_generator(
-    wrapped: Wrapped[object],
-    generator: BatchGenerator,
-    /,
-    *args: object,
-    logits_processors: Any = None,
-    **kwargs: object,
-) -> None:
-    wrapped(*args, **kwargs)
+@FIX.at(generation.making_generator, versions=ONE_STAGE)
+def _new_generator(generator: BatchGenerator, /, *, logits_processors: Processors = None) -> None:
     processors_of(generator).shared = logits_processors
 
 
-def _prefill(
-    wrapped: Wrapped[object], generator: BatchGenerator, /, prompts: Any, **kwargs: object
-) -> object:
-    processors_of(generator).prefilling = [prompt[0] for prompt in prompts]
-    try:
-        return wrapped(prompts, **kwargs)
-    finally:
-        processors_of(generator).prefilling = None
+@FIX.at(generation.one_stage_prefill)
+def _prefill(proceed: Proceed[object], generator: BatchGenerator, /, prompts: Any) -> object:
+    with temporarily(processors_of(generator), "prefilling", [prompt[0] for prompt in prompts]):
+        return proceed()
 
 
+@FIX.at(generation.one_stage_decoding)
 def _one_stage_step(
-    wrapped: Wrapped[object],
-    generator: BatchGenerator,
-    /,
-    input_tokens: Array,
-    *args: object,
-    **kwargs: object,
+    proceed: Proceed[object], generator: BatchGenerator, /, input_tokens: Array
 ) -> object:
     known, batch, model = processors_of(generator), generator.active_batch, generator.model
     uids = (prefilling := known.prefilling) or (batch.uids if batch else [])
@@ -127,7 +109,7 @@ def _one_stage_step(
         generator.sampler.uids = uids
     sequences = [known.sequences.get(uid) for uid in uids]
     if not any(sequences):
-        return wrapped(input_tokens, *args, **kwargs)
+        return proceed()
 
     def processed(*model_args: Any, **model_kwargs: Any) -> Any:
         output, rows = model(*model_args, **model_kwargs), []
@@ -135,37 +117,13 @@ def _one_stage_step(
             logits = output.logits[row : row + 1, -1]
             if sequence is not None:
                 if not prefilling:
-                    sequence.tokens = mx.concatenate(
-                        [sequence.tokens, input_tokens[row].astype(mx.int32)]
-                    )
+                    latest = input_tokens[row].astype(mx.int32)
+                    sequence.tokens = mx.concatenate([sequence.tokens, latest])
                 for processor in sequence.processors:
                     logits = processor(sequence.tokens, logits)
             rows.append(logits)
         output.logits = mx.concatenate(rows)[:, None]
         return output
 
-    generator.model = processed
-    try:
-        return wrapped(input_tokens, *args, **kwargs)
-    finally:
-        generator.model = model
-
-
-FIX = Fix(
-    id=ID,
-    symptom="The sequences of a batch must share one sampler, and before 0.5 have no processors.",
-    remedy=(
-        "BatchGenerator.insert takes samplers= and logits_processors=, with an item for each "
-        "prompt. None stands for the generator's own."
-    ),
-    links=(REPORT,),
-    seams=generation.BATCHES,
-    wraps=(
-        generation.inserting(_insert),
-        generation.ending_prefill(_first_token),
-        generation.decoding(_staged_step),
-        generation.making_generator(_new_generator, ONE_STAGE),
-        generation.one_stage_prefill(_prefill),
-        generation.one_stage_decoding(_one_stage_step),
-    ),
-)
+    with temporarily(generator, "model", processed):
+        return proceed()

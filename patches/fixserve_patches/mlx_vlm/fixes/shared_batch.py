@@ -1,20 +1,22 @@
-"""The server runs all requests in one batch, each with its own sampling settings."""
+"""A request is sampled with a neighbour's settings, or from 0.7.12 needs its own batch.
+
+Runs requests in one batch, each with its own sampler.
+"""
 
 from typing import Any
 
-from fixserve import Fix
+from fixserve import Changes, ModuleFix, Proceed, attached
 from fixserve_patches.features.mlx.adapter.core import Processor, Sampler
-from fixserve_patches.features.upstream import Wrapped, attached
-from fixserve_patches.mlx_vlm.adapter import generation, server
-from fixserve_patches.mlx_vlm.adapter.row_sampler import greedy
-from fixserve_patches.mlx_vlm.adapter.types import (
-    BatchGenerator,
-    GenerationArguments,
-    ResponseGenerator,
-)
-from fixserve_patches.mlx_vlm.adapter.upstream import REPORT, STAGED
+from fixserve_patches.mlx_vlm.adapter import generation, row_sampler, server, types, upstream
 
-ID = "mlx-vlm.shared-batch"
+FIX = ModuleFix(
+    __name__,
+    affects=upstream.STAGED,
+    links=(upstream.REPORT,),
+    requires=("mlx-vlm.sequence-settings",),
+    serving=True,
+    seams=(server.sampler_maker, *generation.LOGPROBS),
+)
 
 _SETTINGS = ("temperature", "top_p", "top_k", "seed", "top_n_sigma", "p_less", "typical_p")
 _MAX_KNOWN_SAMPLERS = 256
@@ -27,58 +29,39 @@ class _Processors(list[Processor]):
     top_logprobs: int | None
 
 
+@FIX.at(server.making_processors)
 def _make_processors(
-    wrapped: Wrapped[Any],
-    owner: ResponseGenerator,
-    /,
-    args: GenerationArguments,
-    *more: object,
-    **kw: object,
+    result: list[Processor], owner: types.ResponseGenerator, /, args: types.GenerationArguments
 ) -> object:
     if owner.draft_model is not None:
-        return wrapped(args, *more, **kw)
-    processors = _Processors(wrapped(args, *more, **kw))
+        return None
+    processors = _Processors(result)
     # Requests with the same settings get the same sampler, and so are sampled in one call.
     known = attached(owner, "samplers", dict[object, Sampler])
     if len(known) >= _MAX_KNOWN_SAMPLERS:
         known.clear()
     if (key := tuple(getattr(args, name, None) for name in _SETTINGS)) not in known:
-        known[key] = server.make_sampler(owner, args) or greedy
+        known[key] = server.sampler_maker(owner)(args) or row_sampler.greedy
     processors.sampler = known[key]
     processors.top_logprobs = owner.top_logprobs_k if args.logprobs else None
     return processors
 
 
+@FIX.at(generation.inserting)
 def _insert(
-    wrapped: Wrapped[object], generator: BatchGenerator, /, *args: object, **kwargs: Any
-) -> object:
-    processors = (kwargs.get("logits_processors") or [None])[0]
-    if isinstance(processors, _Processors) and not kwargs.get("resumable"):
-        kwargs["samplers"] = [processors.sampler]
-        if processors.top_logprobs is not None and not generator.compute_logprobs:
-            generation.start_logprobs(generator, processors.top_logprobs)
-    return wrapped(*args, **kwargs)
+    generator: types.BatchGenerator, /, logits_processors: Any = None, resumable: object = None
+) -> Changes:
+    processors = (logits_processors or [None])[0]
+    if resumable or not isinstance(processors, _Processors):
+        return None
+    if processors.top_logprobs is not None and not generator.compute_logprobs:
+        generation.start_logprobs(generator, processors.top_logprobs)
+    return {"samplers": [processors.sampler]}
 
 
-def _batch_key(wrapped: Wrapped[object], owner: ResponseGenerator, /, request: Any) -> object:
+@FIX.at(server.choosing_batch)
+def _batch_key(proceed: Proceed[object], owner: types.ResponseGenerator, /, request: Any) -> object:
     # A draft, and a reply that can be paused, take their sampler from their batch.
     if owner.draft_model is not None or request.session is not None:
-        return wrapped(request)
-    return (ID, bool(request.args.logprobs))
-
-
-FIX = Fix(
-    id=ID,
-    symptom="A request is sampled with a neighbour's settings, or from 0.7.12 needs its own batch.",
-    remedy="Runs requests in one batch, each with its own sampler.",
-    affects=STAGED,
-    links=(REPORT,),
-    requires=("mlx-vlm.sequence-settings",),
-    serving=True,
-    seams=(server.SAMPLERS, *generation.LOGPROBS),
-    wraps=(
-        server.making_processors(_make_processors),
-        generation.inserting(_insert),
-        server.choosing_batch(_batch_key),
-    ),
-)
+        return proceed()
+    return (FIX.id, bool(request.args.logprobs))

@@ -1,17 +1,19 @@
-"""A stop sequence of several tokens ends its own sequence, and only when all of it has come."""
+"""A stop string of several tokens ends every sequence at its last token alone.
+
+Matches such stop_tokens whole. BatchGenerator.insert takes stop_sequences=, with a list of strings
+or of token lists for each prompt.
+"""
 
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from fixserve import Fix
+from fixserve import Changes, ModuleFix, Proceed, attached
 from fixserve_patches.features.mlx.adapter.core import BatchStep, Tokenizer, generated_in
-from fixserve_patches.features.upstream import Wrapped, attached
-from fixserve_patches.mlx_vlm.adapter import generation
+from fixserve_patches.mlx_vlm.adapter import generation, upstream
 from fixserve_patches.mlx_vlm.adapter.types import BatchGenerator
-from fixserve_patches.mlx_vlm.adapter.upstream import REPORT
 
-ID = "mlx-vlm.stop-sequences"
+FIX = ModuleFix(__name__, links=(upstream.REPORT,), seams=generation.BATCHES)
 
 
 class _Matcher:
@@ -29,50 +31,35 @@ class _Matcher:
         self._tail.append(token)
         tail = list(self._tail)
         text = self._tokenizer.decode(tail) if self._texts else ""
-        return any(stop in text for stop in self._texts) or any(
-            tail[-len(stop) :] == stop for stop in self._ids
-        )
+        has_ids = any(tail[-len(stop) :] == stop for stop in self._ids)
+        return has_ids or any(stop in text for stop in self._texts)
 
 
 def _matchers(generator: BatchGenerator) -> dict[int, _Matcher]:
     return attached(generator, "matchers", dict)
 
 
-def _new_generator(
-    wrapped: Wrapped[object],
-    generator: BatchGenerator,
-    /,
-    model: object,
-    processor: Any,
-    *args: object,
-    **kwargs: Any,
-) -> None:
+@FIX.at(generation.making_generator)
+def _new_generator(owner: BatchGenerator, /, processor: Any, stop_tokens: Any = None) -> Changes:
     """Upstream would make the last token of each an end token, for every user of the tokenizer."""
-    tokenizer, stops = getattr(processor, "tokenizer", processor), kwargs.get("stop_tokens")
-    stops = [stops] if isinstance(stops, (str, int)) else list(stops or ())
+    tokenizer = getattr(processor, "tokenizer", processor)
+    stops = [stop_tokens] if isinstance(stop_tokens, (str, int)) else list(stop_tokens or ())
 
-    def is_long(stop: Any) -> bool:
+    def is_long(stop: object) -> bool:
         if isinstance(stop, str):
             return len(tokenizer.encode(" " + stop, add_special_tokens=False)) > 1
         return isinstance(stop, (list, tuple))
 
-    if long := [stop for stop in stops if is_long(stop)]:
-        kwargs["stop_tokens"] = [stop for stop in stops if stop not in long]
-    wrapped(model, processor, *args, **kwargs)
-    vars(generator)["fixserve_stops"] = long
+    vars(owner)["fixserve_stops"] = long = [stop for stop in stops if is_long(stop)]
+    return {"stop_tokens": [stop for stop in stops if stop not in long]} if long else None
 
 
+@FIX.at(generation.inserting)
 def _insert(
-    wrapped: Wrapped[Any],
-    generator: BatchGenerator,
-    /,
-    prompts: Any,
-    *args: object,
-    stop_sequences: Any = None,
-    **kw: object,
+    proceed: Proceed[Any], generator: BatchGenerator, /, prompts: Any, *, stop_sequences: Any = None
 ) -> object:
     own = generation.one_each("stop_sequences", stop_sequences, prompts)
-    uids = wrapped(prompts, *args, **kw)
+    uids = proceed()
     generation.forget_finished(generator, matchers := _matchers(generator))
     for uid, stops in zip(uids, own, strict=True):
         stops = [stops] if isinstance(stops, str) else stops or ()
@@ -81,13 +68,11 @@ def _insert(
     return uids
 
 
-def _step(
-    wrapped: Wrapped[BatchStep], generator: BatchGenerator, /, *args: object, **kwargs: object
-) -> object:
-    step = wrapped(*args, **kwargs)
+@FIX.at(*generation.HANDING_OUT)
+def _step(result: BatchStep, generator: BatchGenerator, /) -> None:
     if not (matchers := _matchers(generator)):
-        return step
-    responses, kept, stopped = generated_in(step), [], set()
+        return
+    responses, kept, stopped = generated_in(result), [], set()
     for response in responses:
         if response.uid in stopped:  # a draft may bring several tokens at once
             continue
@@ -99,7 +84,6 @@ def _step(
             stopped.add(response.uid)
             _remove(generator, response.uid)
     responses[:] = kept
-    return step
 
 
 def _remove(generator: BatchGenerator, uid: int) -> None:
@@ -110,20 +94,3 @@ def _remove(generator: BatchGenerator, uid: int) -> None:
             batch.filter(others)
         else:
             generator.active_batch = None
-
-
-FIX = Fix(
-    id=ID,
-    symptom="A stop string of several tokens ends every sequence at its last token alone.",
-    remedy=(
-        "Matches such stop_tokens whole. BatchGenerator.insert takes stop_sequences=, with a "
-        "list of strings or of token lists for each prompt."
-    ),
-    links=(REPORT,),
-    seams=generation.BATCHES,
-    wraps=(
-        generation.making_generator(_new_generator),
-        generation.inserting(_insert),
-        *generation.handing_out_tokens(_step),
-    ),
-)

@@ -1,18 +1,17 @@
-"""The server honours a request's `stop`."""
+"""The stop strings of a chat completion are silently ignored.
+
+Ends that request before the first of them, however many tokens it takes.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import wrapt
+from fixserve import ModuleFix, Proceed, current_exchange
+from fixserve_patches.mlx_vlm.adapter import generation, server
 
-from fixserve import Fix
-from fixserve.serving.pipeline import current_exchange
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_vlm.adapter.generation import streaming
-from fixserve_patches.mlx_vlm.adapter.server import submitting
-
-ID = "mlx-vlm.stop-strings"
+FIX = ModuleFix(__name__, serving=True)
 
 
 class _Cutter:
@@ -28,12 +27,20 @@ class _Cutter:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self.held = True, ""
             return text[: min(found)]
-        starts = (
-            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
-        )
+        starts = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stops))
         end = len(text) if last else next(starts, len(text))
         self.held = text[end:]
         return text[:end]
+
+    def next_of(self, items: Any) -> object:
+        if self.stopped:
+            raise StopIteration
+        item = next(items)
+        item = replace(item, text=self.take(item.text, last=bool(item.finish_reason)))
+        if self.stopped:
+            item.finish_reason = "stop"
+            items.close()
+        return item
 
 
 def _cutter() -> _Cutter | None:
@@ -44,48 +51,20 @@ def _cutter() -> _Cutter | None:
     return _Cutter(wanted) if wanted else None
 
 
-class _Cut(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, tokens: Any, cutter: _Cutter) -> None:
-        super().__init__(tokens)
-        self._self_cutter = cutter
-
-    def __iter__(self) -> Any:
-        return self
-
-    def __next__(self) -> Any:
-        if self._self_cutter.stopped:
-            raise StopIteration
-        item = next(self.__wrapped__)
-        item = replace(item, text=self._self_cutter.take(item.text, last=bool(item.finish_reason)))
-        if self._self_cutter.stopped:
-            item.finish_reason = "stop"
-            self.__wrapped__.close()
-        return item
+@FIX.at(server.submitting)
+def _submit(result: tuple[object, object], /) -> object:
+    (context, items), cutter = result, _cutter()
+    return cutter and (context, server.ReplyItems(items, partial(cutter.next_of, items)))
 
 
-def _submit(wrapped: Wrapped[Any], _: object, /, *args: object, **kwargs: object) -> object:
-    context, tokens = wrapped(*args, **kwargs)
-    return context, _Cut(tokens, cutter) if (cutter := _cutter()) else tokens
-
-
-def _stream_generate(
-    wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: object
-) -> Iterator[object]:
+@FIX.at(generation.streaming)
+def _stream_generate(proceed: Proceed[Any], /) -> Iterator[object]:
     if (cutter := _cutter()) is None:
-        yield from wrapped(*args, **kwargs)
+        yield from proceed()
         return
-    for result in wrapped(*args, **kwargs):
+    for result in proceed():
         yield replace(result, text=cutter.take(result.text))
         if cutter.stopped:
             return
     if cutter.held:
         yield replace(result, text=cutter.held)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="The stop strings of a chat completion are silently ignored.",
-    remedy="Ends that request before the first of them, however many tokens it takes.",
-    serving=True,
-    wraps=(submitting(_submit), streaming(_stream_generate)),
-)

@@ -1,4 +1,7 @@
-"""Logits processors see the whole prompt, however much of it was cached or prefilled in steps."""
+"""Penalties forget the tokens that were cached or prefilled in steps.
+
+Shows logits processors the whole prompt, alone and in a batch.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -6,19 +9,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import wrapt
-
-from fixserve import Fix
-from fixserve_patches.features.mlx.adapter.core import Array, Processor, as_list
+from fixserve import ModuleFix, Namespace, Proceed, Scoped
+from fixserve_patches.features.mlx.adapter.core import Array, Processors, as_list
 from fixserve_patches.features.mlx.processors import Seed
-from fixserve_patches.features.upstream import Namespace, Scoped, Wrapped
-from fixserve_patches.mlx_vlm.adapter import generation
-from fixserve_patches.mlx_vlm.adapter.types import Batch
-from fixserve_patches.mlx_vlm.adapter.upstream import STAGED
+from fixserve_patches.mlx_vlm.adapter import generation, upstream
 
-ID = "mlx-vlm.token-buffer-seed"
+FIX = ModuleFix(__name__, seams=generation.CONTEXTS)
+FIX.wrap(generation.PROMPT_BATCH, "__init__")(generation.show_whole_prompts)
 
-_DISPATCH = Namespace("mlx_vlm.generate.dispatch", STAGED)
+_DISPATCH = Namespace("mlx_vlm.generate.dispatch", upstream.STAGED)
 
 
 @dataclass
@@ -40,56 +39,28 @@ def _starting(steps: Any, start: _Start) -> Iterator[Any]:
         yield from steps
 
 
-def _stream_generate(wrapped: Wrapped[object], _: None, /, *args: object, **kwargs: Any) -> object:
-    return _starting(wrapped(*args, **kwargs), _Start(kwargs.get("input_ids")))
+@FIX.wrap(_DISPATCH, "stream_generate", "*")
+def _stream_generate(result: object, /, input_ids: Array | None = None) -> object:
+    return _starting(result, _Start(input_ids))
 
 
-def _prepare_inputs(wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: object) -> object:
-    inputs = wrapped(*args, **kwargs)
+@FIX.at(generation.preparing_inputs, versions=upstream.STAGED)
+def _prepare_inputs(result: dict[str, Array], /) -> None:
     if (start := _start.get()) and start.prompt is None:
-        start.prompt = inputs.get("input_ids")
-    return inputs
+        start.prompt = result.get("input_ids")
 
 
+@FIX.at(generation.generating)
 def _generate_step(
-    wrapped: Wrapped[object], _: None, /, input_ids: Array, *args: object, **kwargs: Any
+    proceed: Proceed[object], /, input_ids: Array, logits_processors: Processors = None
 ) -> object:
     outer = _start.get()
     whole = input_ids if outer is None or outer.prompt is None else outer.prompt
-    start = _Start(whole, Seed(as_list(whole.flatten()), ID))
-    if kwargs.get("logits_processors"):
-        kwargs["logits_processors"] = _seeded(kwargs["logits_processors"], start.seed)
-    return _starting(wrapped(input_ids, *args, **kwargs), start)
+    seed = Seed(as_list(whole.flatten()), FIX.id)
+    steps = proceed(logits_processors=seed.applied_to(logits_processors))
+    return _starting(steps, _Start(whole, seed))
 
 
-def _make_processors(wrapped: Wrapped[Any], _: None, /, *args: object, **kwargs: object) -> object:
-    start = _start.get()
-    return _seeded(wrapped(*args, **kwargs), start.seed if start else None)
-
-
-def _seeded(processors: list[Processor], seed: Seed | None) -> list[Processor]:
-    if seed is None or not processors:
-        return processors
-    return [wrapt.FunctionWrapper(processor, seed.call) for processor in processors]
-
-
-def _prompt_batch(
-    wrapped: Wrapped[object], batch: Batch, /, *args: object, **kwargs: object
-) -> None:
-    wrapped(*args, **kwargs)
-    generation.show_whole_prompts(batch)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Penalties forget the tokens that were cached or prefilled in steps.",
-    remedy="Shows logits processors the whole prompt, alone and in a batch.",
-    seams=generation.CONTEXTS,
-    wraps=(
-        generation.generating(_generate_step),
-        generation.making_processors(_make_processors),
-        generation.preparing_inputs(_prepare_inputs, STAGED),
-        _DISPATCH.wrap("stream_generate", _stream_generate),
-        generation.PROMPT_BATCH.wrap("__init__", _prompt_batch),
-    ),
-)
+@FIX.at(generation.making_processors)
+def _make_processors(result: Processors, /) -> Processors:
+    return start.seed.applied_to(result) if (start := _start.get()) and start.seed else None

@@ -1,20 +1,16 @@
-"""The server runs no code from a folder that only a request has named.
+"""A request that names a folder or a repository has the Python code in it run.
 
-Several of its processors trust a folder's code whatever they are told.
+Answers 403, unless the command line names that model or has --trust-remote-code.
 """
 
 import os
 import re
-from typing import Any
 
-from fixserve import Fix
-from fixserve.serving.pipeline import current_exchange
+from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve_patches.features.mlx import untrusted_code
-from fixserve_patches.features.upstream import Wrapped
-from fixserve_patches.mlx_vlm.adapter.server import getting_model, noting_errors
-from fixserve_patches.mlx_vlm.adapter.upstream import UTILS
+from fixserve_patches.mlx_vlm.adapter import server, upstream
 
-ID = "mlx-vlm.untrusted-code"
+FIX = ModuleFix(__name__, serving=True)
 
 # The server keeps its command line in variables.
 _NAMES_A_MODEL = re.compile(r"(MLX_VLM_)?(PRELOAD|DRAFT)_(\w+_)?MODEL")
@@ -22,37 +18,26 @@ _NAMES_A_MODEL = re.compile(r"(MLX_VLM_)?(PRELOAD|DRAFT)_(\w+_)?MODEL")
 _requests_load_models = False
 
 
-def _get_model(wrapped: Wrapped[object], _: None, /, *args: object, **kwargs: object) -> object:
+@FIX.at(server.getting_model)
+def _get_model(proceed: Proceed[object], /) -> object:
     global _requests_load_models
     _requests_load_models = True
-    with noting_errors(current_exchange()):
-        return wrapped(*args, **kwargs)
+    with server.noting_errors(current_exchange()):
+        return proceed()
 
 
 def _check(folder: object) -> None:
+    """Several of the server's processors trust a folder's code whatever they are told."""
     if _requests_load_models and os.environ.get("MLX_TRUST_REMOTE_CODE", "").lower() != "true":
         named = [value for name, value in os.environ.items() if _NAMES_A_MODEL.fullmatch(name)]
-        with noting_errors(current_exchange()):
-            untrusted_code.refuse_unless_named(ID, folder, named)
+        with server.noting_errors(current_exchange()):
+            untrusted_code.refuse_unless_named(FIX.id, folder, named)
 
 
-def _get_model_class(
-    wrapped: Wrapped[object], _: None, /, config: Any, *args: object, **kwargs: object
-) -> object:
-    folder = args[0] if args else kwargs.get("model_path")
-    if folder is not None and config.get("model_file"):
-        _check(folder)
-    return wrapped(config, *args, **kwargs)
+@FIX.wrap(upstream.UTILS, "get_model_and_args", "config")
+def _get_model_class(config: dict[str, object], model_path: object = None) -> None:
+    if model_path is not None and config.get("model_file"):
+        _check(model_path)
 
 
-FIX = Fix(
-    id=ID,
-    symptom=untrusted_code.SYMPTOM,
-    remedy=untrusted_code.REMEDY,
-    serving=True,
-    wraps=(
-        getting_model(_get_model),
-        UTILS.wrap("get_model_and_args", _get_model_class, "config"),
-        untrusted_code.on_transformers_code(_check),
-    ),
-)
+FIX.wraps.append(untrusted_code.on_transformers_code(_check))

@@ -76,9 +76,8 @@ def lengthen(cache: Cache, extra: int) -> None:
     for layer in attention_layers(cache):
         layer.offset += extra
         rows = min(layer.offset, getattr(layer, "max_size", layer.offset))
-        layer.keys, layer.values = (
-            mx.repeat(array[..., :1, :], rows, axis=-2) for array in (layer.keys, layer.values)
-        )
+        layer.keys = mx.repeat(layer.keys[..., :1, :], rows, axis=-2)
+        layer.values = mx.repeat(layer.values[..., :1, :], rows, axis=-2)
         if hasattr(layer, "_idx"):
             layer._idx = rows
 
@@ -110,7 +109,7 @@ def _needed_rows(layer: Any) -> int:
     return int(layer.offset - getattr(layer, "start_position", 0))
 
 
-def extend_with_empty(wrapped: Callable[..., Any], batch: Any, /, other: Any) -> None:
+def extend_with_empty(proceed: Callable[[], None], batch: Any, /, other: Any) -> None:
     """Upstream makes up the arrays of an empty side with the wrong type or number of rows."""
     if batch.keys is None and other.keys is None:
         batch.offset = mx.concatenate([batch.offset, other.offset])
@@ -122,4 +121,4 @@ def extend_with_empty(wrapped: Callable[..., Any], batch: Any, /, other: Any) ->
                 mx.zeros((empty.offset.size, like.shape[1], 0, like.shape[3]), like.dtype)
                 for like in (filled.keys, filled.values)
             )
-    wrapped(other)
+    proceed()

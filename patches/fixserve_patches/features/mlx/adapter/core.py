@@ -1,9 +1,9 @@
 """MLX, and the types that both servers take from it. Importing this does not import MLX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fixserve_patches.features.upstream import LazyModule
+from fixserve.upstream import LazyModule
 
 if TYPE_CHECKING:
     from mlx import core
@@ -17,6 +17,7 @@ else:
 Cache = list[Any]
 Sampler = Callable[[Array], Array]
 Processor = Callable[[Array, Array], Array]
+Processors = list[Processor] | None
 
 
 class Model(Protocol):
@@ -51,3 +52,8 @@ def generated_in(step: BatchStep) -> list[Generated]:
 
 def as_list(tokens: Any) -> list[int]:
     return list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+
+
+def is_an_mpi_rank(variables: Mapping[str, str]) -> bool:
+    """`mlx.launch --backend mpi` sets no MLX_RANK, and MPI cannot take a restarted rank back."""
+    return any(variables.get(name, "1") != "1" for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))

@@ -1,17 +1,22 @@
-"""Hybrid and sliding-window models resume from the nearest checkpoint."""
+"""Hybrid and sliding-window models read the whole prompt again on each turn.
+
+Saves the state that cannot be trimmed at each turn boundary, within a byte budget, and resumes from
+the nearest checkpoint. A conversation that gives way to another is copied out and comes back.
+"""
 
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from fixserve import Fix
+from fixserve import ModuleFix, Proceed, attached
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.checkpoints.turns import Message, Turns
-from fixserve_patches.features.upstream import Wrapped, attached
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, start_over
-from fixserve_patches.llama_cpp.adapter.upstream import Llama
-from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ID, ContextSwitcher
+from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
+from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ContextSwitcher
+
+FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*MEMORY, model_of))
 
 
 def _switcher_of(llama: Llama) -> ContextSwitcher | None:
@@ -26,7 +31,7 @@ def _switcher_of(llama: Llama) -> ContextSwitcher | None:
 
 
 def _turns_of(llama: Llama) -> Turns:
-    model, template = upstream.model_of(llama), llama.metadata.get("tokenizer.chat_template", "")
+    model, template = model_of(llama), llama.metadata.get("tokenizer.chat_template", "")
     special = (llama.token_bos(), llama.token_eos())
     bos, eos = (model.token_get_text(token) if token != -1 else "" for token in special)
     formats = import_module("llama_cpp.llama_chat_format")
@@ -37,29 +42,27 @@ def _turns_of(llama: Llama) -> Turns:
     )
 
 
-def _chat(
-    wrapped: Wrapped[object], llama: Llama, /, messages: list[Message], *args: object, **kw: object
-) -> object:
+@FIX.at(upstream.chatting)
+def _chat(llama: Llama, /, messages: list[Message], tools: object = None) -> None:
     if switcher := _switcher_of(llama):
-        switcher.chat = (messages, {"tools": kw.get("tools")})
-    return wrapped(messages, *args, **kw)
+        switcher.chat = (messages, {"tools": tools})
 
 
-def _complete(
-    wrapped: Wrapped[Any], llama: Llama, /, *args: object, **kw: object
-) -> Iterator[object]:
+@FIX.at(upstream.completing)
+def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iterator[object]:
     if switcher := _switcher_of(llama):
-        switcher.wants_scores = bool(kw.get("echo")) and kw.get("logprobs") is not None
-    yield from wrapped(*args, **kw)
+        switcher.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
+    yield from proceed()
 
 
+@FIX.at(upstream.generating)
 def _generate(
-    wrapped: Wrapped[Any], llama: Llama, /, tokens: Sequence[int], *args: object, **kw: object
+    proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:
     if switcher := _switcher_of(llama):
         chat, wants_scores = switcher.chat, switcher.wants_scores
         switcher.chat, switcher.wants_scores = ((), {}), False
-        if len(tokens) and kw.get("reset", True):
+        if len(tokens) and reset:
             tokens = [int(token) for token in tokens]
             turns, prompt = attached(llama, "turns", lambda: _turns_of(llama)), pack(tokens)
             places = (turns.boundaries(prompt), turns.system_end(prompt, *chat))
@@ -67,29 +70,10 @@ def _generate(
             if wants_scores and switcher.scores_are_stale:
                 start_over(llama)
                 switcher.scores_are_stale = False
-    yield from wrapped(tokens, *args, **kw)
+    yield from proceed(tokens=tokens)
 
 
-def _eval(wrapped: Wrapped[None], llama: Llama, /, tokens: Sequence[int]) -> None:
+@FIX.at(upstream.evaluating)
+def _eval(llama: Llama, /, tokens: Sequence[int]) -> None:
     if switcher := getattr(llama, "fixserve_switcher", None):
         switcher.before_eval(llama, len(tokens))
-    wrapped(tokens)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Hybrid and sliding-window models read the whole prompt again on each turn.",
-    remedy=(
-        "Saves the state that cannot be trimmed at each turn boundary, within a byte budget, "
-        "and resumes from the nearest checkpoint. A conversation that gives way to another is "
-        "copied out and comes back."
-    ),
-    requires=("llama-cpp.graceful-decode",),
-    seams=(*MEMORY, upstream.MODEL),
-    wraps=(
-        upstream.chatting(_chat),
-        upstream.completing(_complete),
-        upstream.generating(_generate),
-        upstream.evaluating(_eval),
-    ),
-)

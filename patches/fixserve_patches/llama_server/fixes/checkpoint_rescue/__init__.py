@@ -8,18 +8,12 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
-from fixserve import Chunk, record
-from fixserve.events import set_note
-from fixserve.gateway.backend import Layer
-from fixserve.gateway.call import Call, Head, Relay, Sink
-from fixserve.gateway.child import Child
-from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.offload import off_loop
+from fixserve import Chunk, record, set_note
+from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
 from fixserve_patches.features.checkpoints.tokens import pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message, Turns
-from fixserve_patches.llama_server.adapter.continuation import choices_of
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Reader, prompt_of
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Reader, choices_of, prompt_of
 from fixserve_patches.llama_server.adapter.setup import Setup, setup_of
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
@@ -146,17 +140,14 @@ class CheckpointRescue(Layer):
         reader, child = Reader(self.link, call), await self.link.supervisor.ready()
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
-        stops = list(plan.stops)
-        if self._aborts_on_full_hit and packed in planner.fully_cached and not stops:
+        stops, fully_cached = list(plan.stops), planner.fully_cached
+        if self._aborts_on_full_hit and packed in fully_cached and not stops:
             stops.append(len(tokens) - 1)
         options = {name: call.body[name] for name in _ALSO_FOR_A_PREFIX if name in call.body}
         held, computed = list(plan.kept), 0
         for wanted in stops:
-            stop = next(
-                (n for n in range(wanted, 0, -1) if prefix(packed, n) not in planner.fully_cached),
-                0,
-            )
-            if not stop:
+            safe = (n for n in range(wanted, 0, -1) if prefix(packed, n) not in fully_cached)
+            if not (stop := next(safe, 0)):
                 break
             part = {"prompt": tokens[:stop], **ONLY_READ, **options}
             if child.working_on and self._aborts_on_full_hit:
@@ -164,7 +155,7 @@ class CheckpointRescue(Layer):
                 part["n_predict"] = 2
             else:
                 sent.append(prefix(packed, stop))
-                planner.fully_cached.add(sent[-1])
+                fully_cached.add(sent[-1])
             if not (timings := (await reader.ask("/completion", part)).get("timings")):
                 break
             held = [at for at in held if at <= timings["cache_n"] + SPACING]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fixserve_patches.features.checkpoints import tokens
 from fixserve_patches.features.checkpoints.plan import INTERVAL, NEAR, choose_stops
@@ -14,14 +14,12 @@ _REMEMBERED_PROMPTS = 32
 _ROLE_TOKENS = 3
 
 
-@dataclass
-class _Known:
+class _Known(NamedTuple):
     prompt: bytes
     checkpoints: list[int]
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """The server should go on from `start`. It holds `kept`, and is to stop at each of `stops`."""
 
     start: int
@@ -41,11 +39,8 @@ class Planner:
 
     def plan(self, prompt: bytes, boundaries: Sequence[int], system_end: int | None) -> Plan:
         length = tokens.length(prompt)
-        shared, nearest = max(
-            ((tokens.common_length(prompt, known.prompt), known) for known in self._known),
-            key=lambda pair: pair[0],
-            default=(0, _Known(b"", [])),
-        )
+        matches = ((tokens.common_length(prompt, known.prompt), known) for known in self._known)
+        shared, nearest = max(matches, key=lambda pair: pair[0], default=(0, _Known(b"", [])))
         kept = [at for at in nearest.checkpoints if at <= shared]
         goes_on = shared > 0 and shared >= tokens.length(nearest.prompt) - NEAR
         start = shared if goes_on else max(kept, default=0)

@@ -4,16 +4,13 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from fixserve import Chunk, record
-from fixserve.events import log_failure, refusal
-from fixserve.gateway.backend import Layer
+from fixserve import Chunk, record, refusal
+from fixserve.events import log_failure
+from fixserve.gateway.backend import ChildClient, Layer, off_loop
 from fixserve.gateway.call import Call, Head, InterruptedCallError, Relay, Sink
-from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.offload import off_loop
 from fixserve.protocol.events import Finish
-from fixserve_patches.llama_server.adapter.continuation import choices_of
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import prompt_of, upper_bound
+from fixserve_patches.llama_server.adapter.prompts import choices_of, prompt_of, upper_bound
 from fixserve_patches.llama_server.adapter.setup import Setup, setup_of
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import SHORT_REPLY, Claim, Pool
 

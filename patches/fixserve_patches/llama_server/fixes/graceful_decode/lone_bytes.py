@@ -8,8 +8,7 @@ import json
 import re
 
 from fixserve import ApiError, Chunk, record
-from fixserve.gateway.backend import Layer
-from fixserve.gateway.call import Call, Head, InterruptedCallError, Relay, Sink
+from fixserve.gateway.backend import Call, Head, InterruptedCallError, Layer, Relay, Sink
 from fixserve.protocol import sse
 from fixserve.protocol.events import Reasoning, Text, Usage
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
@@ -60,11 +59,9 @@ class LoneBytes(Layer):
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         if call.route not in DIALECTS:
-            await onward(call, sink)
-            return
+            return await onward(call, sink)
         if call.state.notes.get(_UNPARSED):
-            await onward(call.with_field("chat_parser", _NO_PARSER), sink)
-            return
+            return await onward(call.with_field("chat_parser", _NO_PARSER), sink)
         watch = _Watch(sink, call)
         try:
             await onward(call, watch)

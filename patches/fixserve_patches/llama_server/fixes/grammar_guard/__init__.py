@@ -5,28 +5,20 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fixserve import Chunk, record
-from fixserve.events import refusal
-from fixserve.gateway.backend import Layer
-from fixserve.gateway.call import Call, Head, Relay, Sink
-from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.offload import off_loop
+from fixserve import Chunk, record, refusal
+from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink, off_loop
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import at, replaced
 from fixserve.protocol.request import PLAIN
-from fixserve_patches.features.grammar.bounds import (
-    MAX_GRAMMAR_LENGTH,
-    GrammarError,
-    expand_large_bounds,
-)
+from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter import dialects, version
 from fixserve_patches.llama_server.adapter.prompts import Reader
-from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.grammar_guard.checked_reply import CheckedReply, Relaxed
 from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import ToolSchemas
 
+_MAX_GRAMMAR_LENGTH = 2**20
 _MAX_NAMED_TOKENS = 64
 _LARGE_LENGTH = 2000
 _DASH_OR_OTHER_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
@@ -55,18 +47,18 @@ class GrammarGuard(Layer):
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         route = _ONLY_RENDERS.sub("", call.route).replace("/apply-template", "/chat/completions")
-        if (dialect := DIALECTS.get(route)) is None:
+        if (dialect := dialects.DIALECTS.get(route)) is None:
             await onward(call, sink)
             return
         relaxed: Relaxed = {}
-        if call.route in DIALECTS:
+        if call.route in dialects.DIALECTS:
             call, relaxed = await self._rewrite_constraints(call, dialect)
         tools, first_error = await self._tools.of(call, dialect), None
         while True:
             if (body := tools.put_into(call.body)) is not call.body:
                 record(self.fix_id, "repaired", "relaxed a tool's schema")
             attempt = call if body is call.body else call.with_body(body)
-            to_check = relaxed | tools.relaxed if call.route in DIALECTS else {}
+            to_check = relaxed | tools.relaxed if call.route in dialects.DIALECTS else {}
             checked = CheckedReply(sink, call, to_check, self.fix_id) if to_check else None
             try:
                 await onward(attempt, _CompileWatch(checked or sink) if tools else checked or sink)
@@ -101,11 +93,11 @@ class GrammarGuard(Layer):
         return call.with_body(body), relaxed
 
     async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
-        if len(grammar) > MAX_GRAMMAR_LENGTH:
+        if len(grammar) > _MAX_GRAMMAR_LENGTH:
             record(self.fix_id, "warned", "a grammar is too long to check, and goes on as it is")
             return grammar
         # Later builds refuse a bad grammar themselves.
-        rewrite = _checked if is_numbered(self.link.backend.version) else _expanded
+        rewrite = _checked if version.is_numbered(self.link.backend.version) else _expanded
         try:
             expanded, named = await off_loop(len(grammar) > _LARGE_LENGTH, rewrite, grammar)
             if len(named) > _MAX_NAMED_TOKENS:

@@ -4,8 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from fixserve import ApiError, record
-from fixserve.gateway.call import Call, Head, Sink
-from fixserve.gateway.offload import off_loop
+from fixserve.gateway.backend import Call, Head, Sink, off_loop
 from fixserve.protocol.events import Event, Finish, Text, ToolCall
 from fixserve_patches.features.grammar.validation import UncheckedError, violation
 

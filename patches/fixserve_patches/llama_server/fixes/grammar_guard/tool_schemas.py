@@ -10,15 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fixserve.gateway.call import Call
-from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.offload import off_loop
+from fixserve.gateway.backend import Call, ChildClient, off_loop
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Path, at, replaced
 from fixserve_patches.features.grammar.loosening import loosened, names_only
 from fixserve_patches.features.grammar.schemas import Rewriter
-from fixserve_patches.llama_server.adapter.prompts import Reader
-from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.adapter import prompts, version
 from fixserve_patches.llama_server.fixes.grammar_guard.checked_reply import Relaxed
 
 _REMEMBERED = 32
@@ -80,7 +77,7 @@ class Tools:
     async def relax_further(self, call: Call) -> bool:
         """After the server failed to compile them. False if the tools are not to blame."""
         open_ = [tool for tool in self._tools if len(tool.forms) > 1]
-        reader = Reader(self._link, call, blame=False)
+        reader = prompts.Reader(self._link, call, blame=False)
         guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
         for tool in guilty or open_:
             tool.forms = tool.forms[1:]
@@ -91,12 +88,11 @@ class Tools:
         self._remembered[:] = self._tools
 
 
-async def _converts(reader: Reader, tool: _Tool) -> bool:
+async def _converts(reader: prompts.Reader, tool: _Tool) -> bool:
     function = {"name": tool.name, "description": "", "parameters": tool.forms[0].sent}
     chat = {"messages": [{"role": "user", "content": "a"}]}
-    return bool(
-        await reader.render({**chat, "tools": [{"type": "function", "function": function}]})
-    )
+    tools = [{"type": "function", "function": function}]
+    return bool(await reader.render({**chat, "tools": tools}))
 
 
 class ToolSchemas:
@@ -111,12 +107,10 @@ class ToolSchemas:
         found = [(name, path, at(call.body, path)) for name, path in places]
         if not (found := [entry for entry in found if entry[2] is not None]):
             return Tools(self._link, [])
-        text, drops = json.dumps(found), is_numbered(self._link.backend.version)
+        text, drops = json.dumps(found), version.is_numbered(self._link.backend.version)
         if (key := hashlib.sha256(text.encode()).digest()) not in self._known:
-            self._known[key] = await off_loop(
-                len(text) > _LARGE_LENGTH,
-                lambda: [_Tool(*entry, _forms(entry[2], drops)) for entry in found],
-            )
+            made = (_Tool(*entry, _forms(entry[2], drops)) for entry in found)
+            self._known[key] = await off_loop(len(text) > _LARGE_LENGTH, list, made)
         self._known.move_to_end(key)
         tools = self._known[key]
         while len(self._known) > _REMEMBERED:

@@ -1,14 +1,16 @@
-"""Hybrid and sliding-window models resume from the nearest checkpoint."""
+"""Hybrid and sliding-window models read the whole prompt again after an edit.
+
+Saves the state that cannot be trimmed at each turn boundary, within a byte budget, and resumes from
+the nearest checkpoint before the first changed token.
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
-from fixserve import Fix
-from fixserve.events import set_note
+from fixserve import ModuleFix, Proceed, attached, set_note
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.mlx.adapter.core import Array, as_list
-from fixserve_patches.features.upstream import Wrapped, attached
 from fixserve_patches.mlx_lm.adapter import cache_parts, generation, peers
 from fixserve_patches.mlx_lm.adapter.cache_rows import PLAIN_ROWS
 from fixserve_patches.mlx_lm.adapter.rows import Row, entering
@@ -17,7 +19,10 @@ from fixserve_patches.mlx_lm.adapter.store import Entry, Search, searching
 from fixserve_patches.mlx_lm.adapter.types import BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import STAGED, new_cache
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.read_ahead import ReadAhead, take_checkpoint
-from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.resuming import ID, resume
+from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.resuming import resume
+
+_SEAMS = (*peers.RANKS, *generation.PROMPTS, *PLAIN_ROWS)
+FIX = ModuleFix(__name__, requires=("mlx-lm.token-buffer-seed",), seams=_SEAMS, wraps=[with_job])
 
 _NO_CHECKPOINTS = (
     "This model takes no checkpoints, because this mlx-lm's chunked attention depends on how a "
@@ -25,6 +30,7 @@ _NO_CHECKPOINTS = (
 )
 
 
+@FIX.at(searching)
 def _search(entry: Entry, search: Search, tokens: list[int]) -> None:
     search(tokens)
     if (job := entry.job) and (peers.rank_of(job.server) is None or peers.peers_of(job.server)):
@@ -36,7 +42,7 @@ def _search(entry: Entry, search: Search, tokens: list[int]) -> None:
 
 def _takes_checkpoints(blank: list[Any]) -> bool:
     is_possible = cache_parts.can_be_read_in_parts(blank)
-    set_note(ID, "" if is_possible else _NO_CHECKPOINTS)
+    set_note(FIX.id, "" if is_possible else _NO_CHECKPOINTS)
     return is_possible and cache_parts.needs_checkpoints(blank)
 
 
@@ -52,19 +58,20 @@ def _recordings(generator: BatchGenerator) -> dict[int, tuple[Recording, set[int
     return attached(generator, "recordings", dict)
 
 
-def _generate(wrapped: Wrapped[Any], _: None, /, prompt: Array, *args: object, **kw: Any) -> object:
+@FIX.at(*generation.ALONE)
+def _generate(proceed: Proceed[Any], /, prompt: Array, **options: Any) -> object:
     def read_in_parts(job: Job, recording: Recording) -> Iterator[object]:
-        total, report = len(prompt), kw.get("prompt_progress_callback") or (lambda *_: None)
-        reader = ReadAhead(job, recording, kw["prompt_cache"], as_list(prompt))
-        done = reader.read(kw, lambda done: report(done, total))
-        if kw.get("prompt_progress_callback"):
-            kw["prompt_progress_callback"] = lambda read, _: report(done + read, total)
-        yield from wrapped(prompt[done:], *args, **kw)
+        total, report = len(prompt), options.get("prompt_progress_callback")
+        reader = ReadAhead(job, recording, options["prompt_cache"], as_list(prompt))
+        done = reader.read(options, lambda done: report and report(done, total))
+        later = {"prompt_progress_callback": lambda n, _: report(done + n, total)} if report else {}
+        yield from proceed(prompt=prompt[done:], **later)
 
-    claimed = _claim() if kw.get("prompt_cache") is not None else None
-    return read_in_parts(*claimed) if claimed else wrapped(prompt, *args, **kw)
+    claimed = _claim() if options.get("prompt_cache") is not None else None
+    return read_in_parts(*claimed) if claimed else proceed()
 
 
+@FIX.at(entering)
 def _enter(row: Row) -> None:
     if not (claimed := _claim()):
         return
@@ -86,49 +93,20 @@ def _enter(row: Row) -> None:
         row.on_entry.append(lambda uid: rows.update({uid: (recording, own_ends)}))
 
 
-def _next(wrapped: Wrapped[tuple[list[Any], object]], generator: BatchGenerator, /) -> object:
-    step = wrapped()
-    if rows := _recordings(generator):
-        batch = generation.prompt_batch(generator)
-        for response in step[0]:
-            recording, own_ends = rows.get(response.uid, (None, ()))
-            if recording and recording.start + response.progress[0] == recording.stops[0]:
-                take_checkpoint(recording, batch.prompt_cache, batch.uids.index(response.uid))
-                # At the end of a segment the server stores a whole copy of the cache.
-                response.end_of_segment = response.progress[0] in own_ends
-                if not recording.stops:
-                    del rows[response.uid]
-    return step
+@FIX.at(generation.stepping, versions=STAGED)
+def _next(result: tuple[list[Any], object], generator: BatchGenerator, /) -> None:
+    for response in result[0] if (rows := _recordings(generator)) else ():
+        recording, own_ends = rows.get(response.uid, (None, ()))
+        if recording and recording.start + response.progress[0] == recording.stops[0]:
+            batch = generation.prompt_batch(generator)
+            take_checkpoint(recording, batch.prompt_cache, batch.uids.index(response.uid))
+            # At the end of a segment the server stores a whole copy of the cache.
+            response.end_of_segment = response.progress[0] in own_ends
+            if not recording.stops:
+                del rows[response.uid]
 
 
-def _remove(
-    wrapped: Wrapped[object],
-    generator: BatchGenerator,
-    /,
-    uids: list[int],
-    *args: object,
-    **kw: object,
-) -> object:
+@FIX.wrap(generation.GENERATOR.on(STAGED), "remove")
+def _remove(generator: BatchGenerator, /, uids: list[int]) -> None:
     for uid in uids:
         _recordings(generator).pop(uid, None)
-    return wrapped(uids, *args, **kw)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="Hybrid and sliding-window models read the whole prompt again after an edit.",
-    remedy=(
-        "Saves the state that cannot be trimmed at each turn boundary, within a byte budget, "
-        "and resumes from the nearest checkpoint before the first changed token."
-    ),
-    requires=("mlx-lm.token-buffer-seed",),
-    seams=(*peers.RANKS, *generation.PROMPTS, *PLAIN_ROWS),
-    wraps=(
-        with_job,
-        searching(_search),
-        *generation.alone(_generate),
-        entering(_enter),
-        generation.stepping(_next, STAGED),
-        generation.GENERATOR.on(STAGED).wrap("remove", _remove, "uids"),
-    ),
-)

@@ -1,6 +1,7 @@
 """Reads a prompt up to its last checkpoint, where upstream cannot be made to pause."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from fixserve_patches.features.checkpoints.recording import Recording
@@ -14,12 +15,10 @@ _QUANTISATION = ("quantized_kv_start", "kv_group_size", "kv_bits")
 
 
 def take_checkpoint(recording: Recording, cache: Cache, row: int | None = None) -> None:
-    position = recording.stops[0]
-    recording.take(
-        cache_parts.save_checkpoint(cache, row), lambda: cache_parts.save_body(cache, row)
-    )
+    position, body = recording.stops[0], partial(cache_parts.save_body, cache, row)
+    recording.take(cache_parts.save_checkpoint(cache, row), body)
     if not recording.stops:
-        recording.finish(position, cache_parts.save_body(cache, row))
+        recording.finish(position, body())
 
 
 class ReadAhead:

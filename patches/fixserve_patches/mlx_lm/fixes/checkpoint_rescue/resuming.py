@@ -4,23 +4,20 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from fixserve import record
+from fixserve import attached, record
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.checkpoints.store import CheckpointStore
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.checkpoints.turns import Turns
 from fixserve_patches.features.mlx.adapter.core import Cache, Tokenizer
-from fixserve_patches.features.upstream import attached
-from fixserve_patches.mlx_lm.adapter import cache_parts
+from fixserve_patches.mlx_lm.adapter import cache_parts, server, upstream
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
-from fixserve_patches.mlx_lm.adapter.server import Job
 from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_of
-from fixserve_patches.mlx_lm.adapter.upstream import new_cache
 
 ID = "mlx-lm.checkpoint-rescue"
 
 
-def resume(job: Job, entry: Entry) -> None:
+def resume(job: server.Job, entry: Entry) -> None:
     """Keep upstream's hit, or take a checkpoint if that is nearer."""
     flags, prompt = job.provider.cli_args, pack(entry.tokens)
     store = checkpoints_of(job.server.prompt_cache, getattr(flags, "prompt_cache_bytes", None))
@@ -38,7 +35,7 @@ def resume(job: Job, entry: Entry) -> None:
 
 
 def _restore(
-    job: Job, store: CheckpointStore, entry: Entry, prompt: bytes
+    job: server.Job, store: CheckpointStore, entry: Entry, prompt: bytes
 ) -> tuple[Cache, int] | None:
     """Each rank has its own budget, so they go back to a checkpoint that all still have."""
     held = _of_all_ranks(job, "its checkpoints", store.positions(entry.model, prompt))
@@ -49,7 +46,7 @@ def _restore(
     conversation, cache = found[0], None
     assert conversation.body is not None
     try:
-        blank = new_cache(job.provider.model, job.provider.draft_model)
+        blank = upstream.new_cache(job.provider.model, job.provider.draft_model)
         checkpoint = conversation.checkpoints[position]
         cache = cache_parts.restore(blank, conversation.body, checkpoint, position)
     except Exception as error:
@@ -59,7 +56,7 @@ def _restore(
     return (cache, position) if cache is not None and all_restored else None
 
 
-def _of_all_ranks(job: Job, topic: str, value: object) -> list[Any]:
+def _of_all_ranks(job: server.Job, topic: str, value: object) -> list[Any]:
     return peers.gather(topic, value) if (peers := peers_of(job.server)) else [value]
 
 

@@ -4,8 +4,7 @@ import math
 import time
 
 from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.mlx_lm.adapter.types import ModelProvider
-from fixserve_patches.mlx_lm.adapter.upstream import new_cache
+from fixserve_patches.mlx_lm.adapter import types, upstream
 
 LOADING = "the model is loading"
 NOT_LOADED = "the model did not load"
@@ -15,7 +14,7 @@ _PROBE_INTERVAL_SECONDS = 1.0
 class Health:
     """The server's health. `problem` is None while all is well. One thread changes it."""
 
-    def __init__(self, provider: ModelProvider) -> None:
+    def __init__(self, provider: types.ModelProvider) -> None:
         self._provider = provider
         self._probed_at = 0.0
         self.problem: str | None = LOADING
@@ -31,7 +30,7 @@ class Health:
         if (model := self._provider.model) is None:
             return
         try:
-            logits = model(mx.array([[0]]), cache=new_cache(model))
+            logits = model(mx.array([[0]]), cache=upstream.new_cache(model))
             works = math.isfinite(mx.logsumexp(logits.astype(mx.float32)).item().real)
             self.problem = None if works else "the model's output is not numbers"
         except Exception as error:

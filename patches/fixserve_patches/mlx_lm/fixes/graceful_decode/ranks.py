@@ -11,9 +11,7 @@ from contextlib import closing
 
 from fixserve_patches.features.mlx.adapter.core import mx
 from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.mlx_lm.adapter import peers
-from fixserve_patches.mlx_lm.adapter.store import empty_store
-from fixserve_patches.mlx_lm.adapter.types import QueuedRequest, ResponseGenerator
+from fixserve_patches.mlx_lm.adapter import peers, store, types
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
 from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Receive, Scheduler
@@ -26,7 +24,7 @@ _PASSWORD = "in step"
 
 
 class _Rank(Scheduler):
-    def __init__(self, server: ResponseGenerator) -> None:
+    def __init__(self, server: types.ResponseGenerator) -> None:
         super().__init__(server)
         self._peers = peers.peers_of(server)
 
@@ -68,11 +66,11 @@ class _SharedHealth(Health):
 class Leader(_Rank):
     health: _SharedHealth
 
-    def __init__(self, server: ResponseGenerator) -> None:
+    def __init__(self, server: types.ResponseGenerator) -> None:
         super().__init__(server)
         self.health = _SharedHealth(server.model_provider)
 
-    def next_request(self, receive: Receive) -> QueuedRequest | None:
+    def next_request(self, receive: Receive) -> types.QueuedRequest | None:
         self._meet_if_refused()
         queued = super().next_request(lambda: peers.without_broadcast(self.server, receive))
         if self.health.due:
@@ -91,7 +89,7 @@ class Leader(_Rank):
 
 
 class Follower(_Rank):
-    def next_request(self, receive: Receive) -> QueuedRequest | None:
+    def next_request(self, receive: Receive) -> types.QueuedRequest | None:
         self._meet_if_refused()
         if self.admitted is not None and self.admitted.failure:
             self.recover(self.admitted.failure)
@@ -105,7 +103,7 @@ class Follower(_Rank):
         request.obey(orders)
         if stores_emptied != self.stores_emptied:
             self.stores_emptied = stores_emptied
-            empty_store(self.server.prompt_cache)
+            store.empty_store(self.server.prompt_cache)
         return self._admit(request)
 
     def recover(self, failure: Failure) -> None:
@@ -115,7 +113,7 @@ class Follower(_Rank):
 
 
 def until_all_stop(
-    steps: Generator[object, None, None], server: ResponseGenerator, request: RetryableRequest
+    steps: Generator[object, None, None], server: types.ResponseGenerator, request: RetryableRequest
 ) -> Iterator[object]:
     """Only the first rank hears that a client has left, and has to tell the others."""
     with closing(steps):

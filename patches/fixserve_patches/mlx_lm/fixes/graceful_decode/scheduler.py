@@ -8,24 +8,23 @@ from collections.abc import Callable
 from fixserve import record
 from fixserve_patches.features.mlx.adapter.core import mx
 from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.mlx_lm.adapter.store import empty_store
-from fixserve_patches.mlx_lm.adapter.types import BatchGenerator, QueuedRequest, ResponseGenerator
+from fixserve_patches.mlx_lm.adapter import store, types
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
 
 _DEFAULT_PREFILL_STEP = 2048
 _SMALLEST_PREFILL_STEP = 32
-Receive = Callable[[], QueuedRequest | None]
+Receive = Callable[[], types.QueuedRequest | None]
 
 
 class Scheduler:
     """The scheduler of one generation thread."""
 
-    def __init__(self, server: ResponseGenerator) -> None:
+    def __init__(self, server: types.ResponseGenerator) -> None:
         self.server = server
         self._running: list[RetryableRequest] = []
         self._waiting: deque[RetryableRequest] = deque()
-        self._generator: Callable[[], BatchGenerator | None] = lambda: None
+        self._generator: Callable[[], types.BatchGenerator | None] = lambda: None
         self.started = False
         self.stores_emptied = 0
         self.health = Health(server.model_provider)
@@ -37,7 +36,7 @@ class Scheduler:
         flags = self.server.model_provider.cli_args
         return getattr(flags, "prefill_step_size", _DEFAULT_PREFILL_STEP)
 
-    def next_request(self, receive: Receive) -> QueuedRequest | None:
+    def next_request(self, receive: Receive) -> types.QueuedRequest | None:
         self.started = True
         if self.admitted is not None and (failure := self.admitted.failure):
             self.recover(failure)
@@ -59,7 +58,7 @@ class Scheduler:
             return None
         return None if (queued := receive()) is None else self._admit(RetryableRequest(queued))
 
-    def use_generator(self, generator: BatchGenerator) -> None:
+    def use_generator(self, generator: types.BatchGenerator) -> None:
         self._generator = weakref.ref(generator)
         self._set_prefill_step()
 
@@ -69,7 +68,7 @@ class Scheduler:
         self._running, self.admitted = [], None
         if failure.out_of_memory or failure.corrupt:
             # A prompt's checkpoints are saved before its first token can show that they are bad.
-            empty_store(self.server.prompt_cache)
+            store.empty_store(self.server.prompt_cache)
             self.stores_emptied += 1
         gc.collect()
         mx.clear_cache()
@@ -102,7 +101,7 @@ class Scheduler:
         for neighbour in self._waiting:
             neighbour.alone = False
 
-    def _admit(self, request: RetryableRequest) -> QueuedRequest:
+    def _admit(self, request: RetryableRequest) -> types.QueuedRequest:
         self.admitted = request
         self._running.append(request)
         self._set_prefill_step()

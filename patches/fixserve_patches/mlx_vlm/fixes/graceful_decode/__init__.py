@@ -1,16 +1,21 @@
-"""An exception in a batch fails only the request that causes it."""
+"""One exception while generating fails every request in the batch.
+
+Runs the interrupted requests again one at a time, each from where it stopped. The one that fails
+alone gets an error.
+"""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
-from fixserve import Fix, record
+from fixserve import ModuleFix, Proceed, attached, record
 from fixserve_patches.features.mlx.adapter.core import Processor
 from fixserve_patches.features.mlx.processors import steering
-from fixserve_patches.features.upstream import Wrapped, attached
-from fixserve_patches.mlx_vlm.adapter import server
+from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
-from fixserve_patches.mlx_vlm.adapter.upstream import STAGED
-from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import ID, RetryableRequest
+from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
+
+FIX = ModuleFix(__name__, affects=upstream.STAGED, serving=True)
 
 
 class _Scheduler:
@@ -21,8 +26,8 @@ class _Scheduler:
         self.waiting: deque[RetryableRequest] = deque()
 
     def settle(self) -> None:
-        failed = [request for request in self.running if request.failure and not request.finished]
-        self.running = [r for r in self.running if not (r.failure or r.finished)]
+        failed = [request for request in self.running if request.failure and not request.is_closed]
+        self.running = [r for r in self.running if not (r.failure or r.is_closed)]
         for request in failed:  # leaves the newest, the likeliest cause, at the front
             failure = request.failure
             assert failure is not None
@@ -53,14 +58,13 @@ def _scheduler_of(owner: ResponseGenerator) -> _Scheduler:
     return attached(owner, "scheduler", _Scheduler)
 
 
-def _collect(
-    wrapped: Wrapped[Any], owner: ResponseGenerator, /, *, active: bool, **kwargs: object
-) -> object:
+@FIX.at(server.receiving)
+def _collect(proceed: Proceed[Any], owner: ResponseGenerator, /, active: bool) -> object:
     scheduler = _scheduler_of(owner)
     scheduler.settle()
     pausable, should_stop = [], False
     if not (due := scheduler.retries(idle=not active)) and scheduler.admits_new:
-        arrived, should_stop = wrapped(active=active, **kwargs)
+        arrived, should_stop = proceed()
         # A reply that can be paused has a queue of the server's own making.
         pausable = [r for r in arrived if getattr(r, "session", None)]
         due = [RetryableRequest(r) for r in arrived if not getattr(r, "session", None)]
@@ -68,55 +72,31 @@ def _collect(
     return [*pausable, *(request.attempt() for request in due)], should_stop
 
 
-def _cancellations(wrapped: Wrapped[Any], owner: ResponseGenerator, /) -> set[int]:
-    scheduler, cancelled = _scheduler_of(owner), set(wrapped())
+@FIX.at(server.cancelling)
+def _cancellations(result: Iterable[int], owner: ResponseGenerator, /) -> set[int]:
+    scheduler, cancelled = _scheduler_of(owner), set(result)
     for request in [*scheduler.running, *scheduler.waiting]:
         if request.number in cancelled:
             request.fail(None)
-        if request.finished and request in scheduler.waiting:
+        if request.is_closed and request in scheduler.waiting:
             scheduler.waiting.remove(request)
         elif request.number in cancelled and request.uid is not None and not request.failure:
             cancelled.add(request.uid)
     return cancelled
 
 
-def _make_processors(
-    wrapped: Wrapped[list[Processor]],
-    owner: ResponseGenerator,
-    /,
-    args: object,
-    *more: object,
-    **kw: object,
-) -> object:
-    processors = wrapped(args, *more, **kw)
+@FIX.at(server.making_processors)
+def _make_processors(result: list[Processor], owner: ResponseGenerator, /, args: object) -> None:
     if (delivered := getattr(args, "fixserve_delivered", None)) and owner.draft_model is None:
-        processors.append(steering(delivered))
-    return processors
+        result.append(steering(delivered))
 
 
-def _run(wrapped: Wrapped[object], owner: ResponseGenerator, /) -> None:
+@FIX.at(server.generation_loop)
+def _run(proceed: Proceed[object], owner: ResponseGenerator, /) -> None:
     try:
-        wrapped()
+        proceed()
     finally:  # the model is being unloaded, or a failure was the thread's last act
         scheduler = _scheduler_of(owner)
-        for request in (r for r in (*scheduler.running, *scheduler.waiting) if not r.finished):
+        for request in (r for r in (*scheduler.running, *scheduler.waiting) if not r.is_closed):
             stopped = RuntimeError("The model was unloaded. Send the request again.")
             request.fail(request.failure.as_api_error() if request.failure else stopped)
-
-
-FIX = Fix(
-    id=ID,
-    symptom="One exception while generating fails every request in the batch.",
-    remedy=(
-        "Runs the interrupted requests again one at a time, each from where it stopped. The one "
-        "that fails alone gets an error."
-    ),
-    affects=STAGED,
-    serving=True,
-    wraps=(
-        server.receiving(_collect),
-        server.cancelling(_cancellations),
-        server.making_processors(_make_processors),
-        server.generation_loop(_run),
-    ),
-)

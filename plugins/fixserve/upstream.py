@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from importlib import import_module
+from inspect import signature
 from typing import Any, Generic, TypeVar, cast
 
-from fixserve import Seam, Wrap
+from fixserve.seam import Seam, Wrap, WrapStage, wrap_with
 
 T = TypeVar("T")
-# An upstream function that returns T, and whose arguments are passed on unread.
-Wrapped = Callable[..., T]
 
 
 class LazyModule:
@@ -23,6 +22,13 @@ class LazyModule:
             raise AttributeError(attribute)
         self._module = vars(self).get("_module") or import_module(self._name)
         return getattr(self._module, attribute)
+
+
+class Attribute(Seam, Generic[T]):
+    """The seam of a private attribute, and the function that reads it."""
+
+    def __call__(self, owner: object) -> T:
+        return cast(T, getattr(owner, self.target.rpartition(".")[2]))
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,17 @@ class Namespace:
         """The public attributes of its type. A private one is declared by the code that uses it."""
         return self.seams(" ".join(name for name in protocol.__annotations__ if name[0] != "_"))
 
-    def wrap(self, name: str, wrapper: Wrapped[object], parameters: str = "") -> Wrap:
-        return Wrap(wrapper=wrapper, **vars(self.seam(name, parameters)))
+    def attribute(self, name: str) -> Attribute[Any]:
+        return Attribute(**vars(self.seam(name)))
+
+    def stage(self, name: str, parameters: str = "", order: str = "") -> WrapStage:
+        return WrapStage(self.seam(name, parameters), order=order)
+
+    def wrap(self, name: str, step: Callable[..., object], parameters: str = "") -> Wrap:
+        """Unless `parameters` say otherwise, those that `step` names are upstream's first."""
+        taken = signature(step).parameters.values()
+        named = (each.name for each in taken if each.kind is each.POSITIONAL_OR_KEYWORD)
+        return wrap_with(self.seam(name, parameters or " ".join(named)), step)
 
 
 def attached(owner: object, name: str, make: Callable[[], T]) -> T:
@@ -57,6 +72,16 @@ def attached(owner: object, name: str, make: Callable[[], T]) -> T:
     if (key := f"fixserve_{name}") not in vars(owner):
         vars(owner)[key] = make()
     return cast(T, vars(owner)[key])
+
+
+@contextmanager
+def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, usual)
 
 
 class Scoped(Generic[T]):
