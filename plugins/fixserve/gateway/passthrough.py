@@ -82,11 +82,11 @@ async def pass_websocket(link: ChildClient, request: web.BaseRequest) -> web.Str
 
 
 async def _pump(source: Any, target: Any) -> None:
+    code, reason = aiohttp.WSCloseCode.INTERNAL_ERROR, ""  # unless the source closes properly
     try:
-        async for message in source:
-            if message.type is aiohttp.WSMsgType.TEXT:
-                await target.send_str(message.data)
-            elif message.type is aiohttp.WSMsgType.BINARY:
-                await target.send_bytes(message.data)
+        while isinstance(data := (message := await source.receive()).data, str | bytes):
+            await (target.send_str if isinstance(data, str) else target.send_bytes)(data)
+        if message.type is aiohttp.WSMsgType.CLOSE:
+            code, reason = data or aiohttp.WSCloseCode.OK, message.extra
     finally:
-        await target.close()
+        await target.close(code=code, message=reason.encode())

@@ -18,7 +18,7 @@ from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_
 FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of, model_of))
 
 
-def _counts_of(context: upstream.Context) -> Counter[str]:
+def _counts_of(context: Context) -> Counter[str]:
     """The "decoded" and "cached" tokens of the latest prompt that it has read."""
     return attached(context, "counts", Counter[str])
 
