@@ -98,7 +98,8 @@ def _compare(
             ]
             for tally in tallies
         )
-        print_table(f"{requests} requests each", ("server", "same", "claimed", "unclaimed"), rows)
+        title = f"{requests} requests each, and one for every other route"
+        print_table(title, ("server", "same", "claimed", "unclaimed"), rows)
         for example in (example for tally in tallies for example in tally.examples):
             click.echo("\n".join(map(printable, example.splitlines())))
     if any(tally.unclaimed for tally in tallies):

@@ -1,14 +1,18 @@
 import itertools
 import json
+import re
 import sys
 
 import pytest
 from support import install_plugin, new_environment, run, site_packages, write
 
 from fixserve_compat.differential.stages import STAGES
+from fixserve_compat.differential.tour import tour
 from fixserve_compat.differential.traffic import questions
 from fixserve_compat.differential.traits import TRAITS
 from fixserve_compat.differential.wire import MANNERS
+from fixserve_compat.sdists import Sdist
+from fixserve_compat.upstreams import UPSTREAMS
 
 HARMFUL = """
 from fixserve import Fix, RequestError, hookimpl
@@ -73,3 +77,37 @@ def test_a_seed_fixes_the_traffic_and_it_has_every_kind():
     assert first == again != other
     assert {question.trait for question in first} == {"", *TRAITS, *MANNERS} - {"plain"}
     assert {question.path for question in first} > set(routes)
+
+
+def never_asked(server, routes):
+    seeded = (questions(server, stage.routes, "any", "0") for stage in STAGES[server])
+    asked = [*tour("any"), *(q for each in seeded for q in itertools.islice(each, 3000))]
+    known = {(q.method, q.path.partition("?")[0]) for q in asked}
+    assert len(routes) > 5
+    return [(m, p) for m, p in routes if (m, re.sub(r"\{\w+}|:\w+", "0", p)) not in known]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("server", "listing"),
+    [
+        ("mlx-vlm", "from mlx_vlm.server.app import app"),
+        ("llama-cpp", "from llama_cpp.server.app import router as app"),
+    ],
+)
+def test_every_route_of_a_fastapi_server_is_asked(testbed, server, listing):
+    program = f"""{listing}
+import json, fastapi.routing
+routes = fastapi.routing.iter_route_contexts(app.routes)
+print(json.dumps([(m, r.path) for r in routes for m in r.methods or () if m != "HEAD"]))"""
+    done = run(testbed(server=server).environment.python, "-c", program)
+    assert never_asked(server, json.loads(done.stdout)) == []
+
+
+@pytest.mark.full
+def test_every_route_of_llama_server_is_asked(tmp_path):
+    *_, newest = (upstream for upstream in UPSTREAMS if upstream.server == "llama-server")
+    source = Sdist.find(newest.pip).unpack(tmp_path) / "vendor/llama.cpp/tools/server/server.cpp"
+    found = re.findall(r'ctx_http\.(get|post|del) ?\("([^"]+)"', source.read_text())
+    routes = [(method.upper().replace("DEL", "DELETE"), path) for method, path in found]
+    assert never_asked("llama-server", routes) == []

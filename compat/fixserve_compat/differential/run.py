@@ -15,6 +15,7 @@ from fixserve_compat import Lab
 from fixserve_compat.differential.answers import Answer
 from fixserve_compat.differential.claims import CLAIMS, Difference
 from fixserve_compat.differential.stages import STAGES, Stage
+from fixserve_compat.differential.tour import tour
 from fixserve_compat.differential.traffic import questions
 from fixserve_compat.differential.wire import Question, ask
 from fixserve_compat.killing import restarts
@@ -90,19 +91,24 @@ def compare(
     name, began = testbed.environment.server.name, time.monotonic()
     tally = Tally(name, testbed.environment.version)
     ends = [requests * s // 10 for s in itertools.accumulate(s.share for s in STAGES[name])]
-    for number, (stage, end) in enumerate(zip(STAGES[name], ends, strict=True)):
-        if end == tally.requests:
+    counts = [end - start for start, end in itertools.pairwise([0, *ends])]
+    for number, (stage, seeded) in enumerate(zip(STAGES[name], counts, strict=True)):
+        if number and not seeded:
             continue
         with testbed.unpatched() as plain, testbed.patched() as fixed, ThreadPoolExecutor() as pool:
-            asked = questions(name, stage.routes, SUBJECTS[name].model(plain), f"{seed} {number}")
+            model = SUBJECTS[name].model(plain)
+            asked = [
+                *itertools.islice(questions(name, stage.routes, model, f"{seed} {number}"), seeded),
+                *(() if number else tour(model)),
+            ]
             starting = pool.submit(_Side, stage, fixed)
             bare, patched = _Side(stage, plain), starting.result()
             with bare.stack, patched.stack:
-                for question in itertools.islice(asked, end - tally.requests):
+                for place, question in enumerate(asked):
                     answering = pool.submit(patched.ask, question)
                     answers = bare.ask_and_recover(question), answering.result()
                     _account(tally, testbed, Difference(question, *answers, bare.ask_again))
-                    progress(name, 1)
+                    progress(name, int(place < seeded))
                 if count := restarts(patched.server):
                     tally.note(f"{count} restarts under fixserve: {fixed.log()[-_LOG_TAIL:]}")
     tally.seconds = time.monotonic() - began

@@ -66,7 +66,7 @@ class Question:
     """`trait` names the one thing that is out of the ordinary, if there is one.
 
     A `twin` is a body that means the same in the server's own terms. Only a `greedy` reply's text
-    is compared.
+    is compared. Of an `endless` one, only the head is read.
     """
 
     method: str
@@ -76,6 +76,7 @@ class Question:
     manner: str = "plain"
     greedy: bool = True
     twin: Any = field(default=None, repr=False)
+    endless: bool = False
 
     def as_bytes(self) -> bytes:
         manner = MANNERS[self.manner]
@@ -97,6 +98,6 @@ def ask(port: int, question: Question) -> Answer:
             connection.sendall(question.as_bytes())
             with closing(http.client.HTTPResponse(connection, method=question.method)) as response:
                 response.begin()
-                return read_answer(response)
+                return Answer(response.status) if question.endless else read_answer(response)
     except (OSError, http.client.HTTPException) as error:
         return Answer(None, error=type(error).__name__)

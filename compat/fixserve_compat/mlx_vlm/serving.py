@@ -30,6 +30,9 @@ def tiny_gemma(lab: Lab) -> str:
 @contextmanager
 def serve(lab: Lab, *flags: object, model: str = "", **options: Any) -> Iterator[LiveServer]:
     flags = ("--host", "127.0.0.1", "--model", model or tiny_gemma(lab), *flags)
+    # The usual folder lists the user's own machines, which the server would then call.
+    own_cluster = {"MLX_VLM_CLUSTER_STATE_DIR": str(lab.directory / "cluster")}
+    options["variables"] = own_cluster | (options.get("variables") or {})
     with lab.serve(*flags, **options) as server:
         while "'preload_in_progress': True" in str(server.get("/health").events):
             time.sleep(0.02)
