@@ -12,6 +12,7 @@ from fixserve_patches.mlx_lm.fixes.graceful_decode.health import LOADING, NOT_LO
 
 
 class MlxLm(Backend):
+    catches_interrupt = False
     compute_error = re.compile(
         rb'"(generation_failed|out_of_memory|invalid_model_output)"|generation thread died'
     )

@@ -26,6 +26,8 @@ class Backend(Launcher):
 
     # Matches the errors after which the server may be unable to compute at all.
     compute_error: ClassVar[re.Pattern[bytes] | None] = None
+    # Whether SIGINT ends it even in a script's background job, which starts with that ignored.
+    catches_interrupt: ClassVar[bool] = True
 
     def dialect(self, route: str) -> Dialect:
         return dialect_of(route)

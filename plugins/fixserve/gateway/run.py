@@ -41,6 +41,8 @@ Decisions = Sequence[Decision]
 def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings: Settings) -> int:
     """Returns the exit status of the last child, negative for a signal."""
     _allow_many_descriptors()
+    if backend.catches_interrupt:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if not backend.listens():
         return uvloop.run(_keep_running(backend, decisions))
     if (status := backend.refusal_to_start()) is not None:
