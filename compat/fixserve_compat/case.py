@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Upstream:
     `pip` and `conda` are requirements for PyPI and for conda-forge. `latest` installs the
     newest release instead. `preload` names slow imports that are safe to make before a fork.
     For a native server that has to be compiled, `build` takes `pip` and returns the program's path.
+    `complete` takes the folder of a new environment, and adds what its requirements leave out.
     """
 
     server: str
@@ -62,3 +64,4 @@ class Upstream:
     latest: Sequence[str] = ()
     preload: Sequence[str] = ()
     build: Callable[[Sequence[str]], str] | None = None
+    complete: Callable[[Path], None] | None = None

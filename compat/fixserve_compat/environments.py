@@ -4,7 +4,7 @@ import asyncio
 import platform
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,13 +41,20 @@ def build(server: Server, upstream: Upstream, python: str = DEFAULT_PYTHON) -> E
             server, upstream.version, sys.executable, (), upstream.build(upstream.pip)
         )
     name = f"{upstream.server}-{upstream.version}"
-    interpreter = install(name, pip=upstream.pip, conda=upstream.conda, python=python)
+    interpreter = install(
+        name, pip=upstream.pip, conda=upstream.conda, python=python, complete=upstream.complete
+    )
     binary = str(Path(interpreter).with_name(server.program)) if server.program else None
     return Environment(server, upstream.version, interpreter, tuple(upstream.preload), binary)
 
 
 def install(
-    name: str, *, pip: Sequence[str] = (), conda: Sequence[str] = (), python: str = DEFAULT_PYTHON
+    name: str,
+    *,
+    pip: Sequence[str] = (),
+    conda: Sequence[str] = (),
+    python: str = DEFAULT_PYTHON,
+    complete: Callable[[Path], None] | None = None,
 ) -> str:
     """The interpreter of a cached environment that holds these requirements."""
 
@@ -58,6 +65,8 @@ def install(
             uv("venv", "--no-project", "--python", python, str(folder))
         if pip:
             uv("pip", "install", "--compile-bytecode", "--python", _python_in(folder), *pip)
+        if complete:
+            complete(folder)
 
     recipe = repr((list(pip), list(conda), python, sys.platform, platform.machine()))
     return _python_in(cached(name, recipe, fill, lambda folder: Path(_python_in(folder)).exists()))
@@ -82,7 +91,8 @@ def newest_release(server: Server, known: Upstream) -> Upstream:
     pins = uv("pip", "compile", *options, "-", stdin="\n".join(known.latest)).splitlines()
     for pin in map(Requirement, pins):
         if canonicalize_name(pin.name) == canonicalize_name(server.distribution):
-            return replace(known, version=next(iter(pin.specifier)).version, pip=pins, conda=())
+            version = next(iter(pin.specifier)).version
+            return replace(known, version=version, pip=pins, conda=(), complete=None)
     raise FixserveError(
         f"`latest` of {server.name} does not install {server.distribution}. Add it."
     )

@@ -1,9 +1,11 @@
 """The upstream releases that the matrix runs on, with the pins that each needs."""
 
 import sys
+from dataclasses import replace
+from functools import partial
 
 from fixserve_compat.case import Upstream
-from fixserve_compat.llama_server.source import build_from_source
+from fixserve_compat.llama_server.source import add_libraries, build_from_source
 
 _MLX = "mlx[cpu]" if sys.platform == "linux" else "mlx"
 _TRANSFORMERS_MODULES = (
@@ -61,6 +63,18 @@ def _llama_cpp(version: str, *, prebuilt: bool = False) -> Upstream:
     )
 
 
+def _llama_cpp_sharing_a_build(version: str) -> Upstream:
+    """The newest llama-server is built from this release's source. One compile serves both."""
+    return replace(
+        _llama_cpp(version),
+        pip=(
+            f"llama-cpp-python[server]=={version}",
+            "--config-setting=cmake.define.LLAMA_BUILD=OFF",
+        ),
+        complete=partial(add_libraries, [f"llama-cpp-python=={version}"]),
+    )
+
+
 def _llama_server(build: str) -> Upstream:
     return Upstream("llama-server", build, conda=(f"llama.cpp =={build} cpu*",))
 
@@ -78,7 +92,7 @@ UPSTREAMS = (
     _mlx_vlm("0.8.6", mlx="0.32.5"),
     _llama_cpp("0.3.16", prebuilt=sys.platform == "linux"),
     _llama_cpp("0.3.23"),
-    _llama_cpp("0.3.38"),
+    _llama_cpp_sharing_a_build("0.3.38"),
     _llama_server("8646"),
     _llama_server("9222"),
     Upstream(

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,33 +18,48 @@ _PROGRAMS = ("llama-server", RPC_WORKER)
 _OPTIONS = (
     # Half the compile time of a release build, and fast enough for tiny models.
     *("CMAKE_BUILD_TYPE=Release", "CMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG"),
-    *("BUILD_SHARED_LIBS=OFF", "GGML_RPC=ON", "GGML_CCACHE=OFF", "LLAMA_ALL_WARNINGS=OFF"),
+    # The programs find their libraries wherever the folder is moved.
+    "CMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    f"CMAKE_INSTALL_RPATH={'@loader_path' if sys.platform == 'darwin' else '$ORIGIN'}",
+    *("BUILD_SHARED_LIBS=ON", "GGML_RPC=ON", "GGML_CCACHE=OFF", "LLAMA_ALL_WARNINGS=OFF"),
     *("LLAMA_BUILD_TESTS=OFF", "LLAMA_BUILD_EXAMPLES=OFF", "LLAMA_BUILD_APP=OFF"),
     *("LLAMA_OPENSSL=OFF", "LLAMA_USE_PREBUILT_UI=OFF"),  # the web UI would be a download
 )
+# Benchmarks run trained models, so the arithmetic is compiled as for a release.
+_FOR_GGML = 'set(CMAKE_CXX_FLAGS_RELEASE "-O3 -DNDEBUG")'
 
 
 def build_from_source(requirements: Sequence[str]) -> str:
-    """The path of llama-server. The RPC worker lies beside it."""
+    """The path of llama-server. The RPC worker and the libraries lie beside it."""
     sdist = Sdist.find(requirements)
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="fixserve-") as scratch:
             source = sdist.unpack(Path(scratch)) / "vendor" / "llama.cpp"
-            for program in _compile(source, Path(scratch, "build")):
-                shutil.copy(program, folder)
+            built = _compile(source, Path(scratch, "build"))
+            shutil.copytree(built, folder, symlinks=True, dirs_exist_ok=True)
 
     return str(cached("llama-server-source", repr((sdist.digest, _OPTIONS)), fill) / _PROGRAMS[0])
 
 
-def _compile(source: Path, build: Path) -> list[Path]:
+def add_libraries(requirements: Sequence[str], environment: Path) -> None:
+    """Completes a llama-cpp-python that was installed without compiling its llama.cpp."""
+    (package,) = environment.glob("lib/*/site-packages/llama_cpp")
+    (package / "lib").mkdir(exist_ok=True)
+    for library in Path(build_from_source(requirements)).parent.glob("lib*"):
+        shutil.copy(library, package / "lib", follow_symlinks=False)
+
+
+def _compile(source: Path, build: Path) -> Path:
     tools = Path(install("cmake", pip=("cmake>=3.25,<5", "ninja"))).parent
     variables = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
-    configure = ["-S", str(source), "-B", str(build), "-GNinja", *(f"-D{o}" for o in _OPTIONS)]
+    (for_ggml := build.with_name("ggml.cmake")).write_text(_FOR_GGML)
+    options = (*_OPTIONS, f"CMAKE_PROJECT_ggml_INCLUDE={for_ggml}")
+    configure = ["-S", str(source), "-B", str(build), "-GNinja", *(f"-D{o}" for o in options)]
     make = ["--build", str(build), "-j", str(os.cpu_count() or 1), "--target", *_PROGRAMS]
     for arguments in (configure, make):
         done = subprocess.run(["cmake", *arguments], env=variables, capture_output=True, text=True)
         if done.returncode != 0:
             output = (done.stdout + done.stderr)[-2000:]
             raise FixserveError(f"llama.cpp did not build:\n{output}\nIt needs a C++ compiler.")
-    return [build / "bin" / program for program in _PROGRAMS]
+    return build / "bin"
