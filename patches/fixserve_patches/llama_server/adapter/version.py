@@ -5,8 +5,10 @@ Builds were numbered, and later ones have a release number. Those get the epoch 
 """
 
 import re
+from os import environ
 from pathlib import Path
 from subprocess import DEVNULL, TimeoutExpired, run
+from tempfile import TemporaryDirectory
 
 # A build from an archive or a shallow clone calls itself 0 or 1.
 _FIRST_REAL_NUMBER = 1000
@@ -22,13 +24,16 @@ def is_known(version: str) -> bool:
 
 
 def reads_config_files(binary: str) -> bool:
-    """It tells only if there is one."""
-    return "using config file" in output_of(binary, "--version")
+    """Then a bad one stops it. The line that it logs for a good one is often lost at its exit."""
+    with TemporaryDirectory() as home:
+        Path(home, "llama.cpp").mkdir()
+        Path(home, "llama.cpp", "config.ini").write_text("port = none\n")
+        return "stoi" in output_of(binary, "--version", XDG_CONFIG_HOME=home)
 
 
-def output_of(binary: str, flag: str) -> str:
+def output_of(*command: str, **more: str) -> str:
     try:
-        done = run([binary, flag], stdin=DEVNULL, capture_output=True, timeout=60)
+        done = run(command, stdin=DEVNULL, capture_output=True, timeout=60, env=environ | more)
     except (OSError, TimeoutExpired):
         return ""
     return (done.stdout + done.stderr).decode(errors="replace")
