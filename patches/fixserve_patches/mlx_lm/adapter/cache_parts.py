@@ -47,7 +47,7 @@ def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cach
 
     def fill(layer: Any) -> Any:
         if isinstance(layer, caches.CacheList):
-            return caches.CacheList(*map(fill, layer.caches))
+            return caches.CacheList(*[fill(part) for part in layer.caches])
         filled = copy.deepcopy(next(parts[always_trims(layer)]))
         if always_trims(layer) and filled.keys is not None:
             if filled.offset < position:
@@ -55,7 +55,7 @@ def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cach
             filled.trim(filled.offset - position)
         return filled
 
-    return [*map(fill, blank)]
+    return [fill(layer) for layer in blank]  # map() would take a missing part for the end
 
 
 def _own_copy(layer: Any, row: int | None) -> Any:
