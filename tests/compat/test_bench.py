@@ -35,7 +35,7 @@ def test_computed_tokens_are_counted_on_both_sides():
     assert (unpatched > 7000, patched < 100, done.returncode) == (True, True, 0)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_chart_shows_what_was_measured(tmp_path):
     chart, names = tmp_path / "chart.svg", ("first-token-llama-cpp-hybrid", "launch-llama-server")
     done = run(FIXSERVE, "bench", *names, "--pairs", 2, "--json", "--svg", chart)

@@ -15,7 +15,14 @@ BETWEEN = make_plan(
     versions=["0.31.3"],
     fixes=["sequence-settings", "gemma3n-batches", "untrusted-code"],
 )
-LONG = ("llama-server.graceful-decode", "llama-server.supervision")
+# On the newest llama-server these take minutes each. CI has them on build 9222.
+LONGEST = [f"llama-server.{name}" for name in ("graceful-decode", "supervision", "request-checks")]
+LONG = (
+    *LONGEST,
+    "llama-server.checkpoint-rescue",
+    "mlx-lm.checkpoint-rescue",
+    "mlx-vlm.image-guard",
+)
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
@@ -58,7 +65,8 @@ MUST_SHOW = {
             column,
             fix,
             id=f"{fix.id}-{column.version}",
-            marks=[pytest.mark.full] * (fix.id in LONG),
+            marks=[pytest.mark.full] * (fix.id in LONG)
+            + [pytest.mark.slow] * (fix.id in LONGEST and column.version == "1!1.0.0"),
         )
         for column in (*PLAN.columns, *BETWEEN.columns)
         for fix in column.fixes

@@ -62,22 +62,15 @@ def serve_smollm(lab, name):
     return lab.serve("--host", "127.0.0.1", "--model", smollm(lab), gateway=True)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize(
     ("name", "version", "expected"),
     [
         ("llama-cpp", "0.3.38", {"queue-requests", "request-checks", "grammar-guard"}),
-        pytest.param(
-            "llama-server",
-            "9222",
-            {"request-checks", "grammar-guard", "supervision"},
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "mlx-lm", "0.32.2", {"request-checks", "token-buffer-seed"}, marks=pytest.mark.slow
-        ),
-        pytest.param("mlx-vlm", "0.8.6", {"request-checks"}, marks=pytest.mark.slow),
+        ("llama-server", "9222", {"request-checks", "grammar-guard", "supervision"}),
+        ("mlx-lm", "0.32.2", {"request-checks", "token-buffer-seed"}),
+        ("mlx-vlm", "0.8.6", {"request-checks"}),
     ],
 )
 def test_it_does_so_on_a_trained_model(testbed, registry, name, version, expected, patched):

@@ -84,7 +84,10 @@ def test_the_official_client_understands_the_errors(testbed):
             )
 
 
-@pytest.mark.parametrize("version", MLX_LM_RELEASES)
+@pytest.mark.parametrize(
+    "version",
+    [*(pytest.param(v, marks=pytest.mark.slow) for v in MLX_LM_RELEASES[:-1]), MLX_LM_RELEASES[-1]],
+)
 def test_every_parameter_with_every_awkward_value_is_served_or_refused(testbed, version):
     base = {"prompt": "Hi", "messages": HELLO, "max_tokens": 1, "temperature": 0.7}
     base |= {"logit_bias": {"2": 100}, "repetition_penalty": 1.1, "xtc_probability": 0.1}

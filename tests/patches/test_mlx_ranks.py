@@ -86,7 +86,7 @@ def on_both(fault):
 @pytest.mark.parametrize(
     ("version", "fault"),
     [
-        (MLX_LM_RELEASES[0], "exception"),
+        pytest.param(MLX_LM_RELEASES[0], "exception", marks=pytest.mark.slow),
         (None, "memory"),
         pytest.param(None, "nan", marks=pytest.mark.slow),
     ],
