@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from fixserve.host.registry import Registry
 from fixserve_compat import environments
+from fixserve_compat.mlx_kernels import search_path
 from fixserve_compat.plan import upstreams_of
 from fixserve_compat.testbed import Testbed
 
@@ -51,6 +52,7 @@ def no_settings_of_the_developer(monkeypatch, tmp_path):
         if name.startswith("FIXSERVE_") and name != "FIXSERVE_CACHE_DIR":
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("PATH", search_path())
 
 
 @pytest.fixture(scope="session")

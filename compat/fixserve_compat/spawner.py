@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fixserve_compat.mlx_kernels import search_path
+
 # These cannot be left to the jobs. Models are downloaded beforehand, and glibc would spend a
 # fifth of a short job's time on returning memory to the system and taking it back, page by page.
 _READ_AT_START = {
@@ -30,6 +32,7 @@ def plain_environment() -> dict[str, str]:
     return inherited | {
         "FIXSERVE_DISABLE": "*",
         "GGML_NO_BACKTRACE": "1",  # it would start a debugger on each abort
+        "PATH": search_path(),
         "PYTHONUNBUFFERED": "1",
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     }
