@@ -10,8 +10,6 @@ import shutil
 import sys
 from pathlib import Path
 
-from fixserve_compat.store import cached
-
 # MLX's command ends in: SOURCE -o LIBRARY.
 _COMPILER = """#!/bin/bash
 case "${{@: -2:1}} ${{@: -1}}" in "-o "*/mlx/*.so) ;; *) exec {real} "$@" ;; esac
@@ -29,6 +27,8 @@ _NAME = "mlx-compiler"
 
 def search_path() -> str:
     """This process's PATH, behind a g++ that writes a kernel whole or not at all."""
+    from fixserve_compat.store import cached  # an upstream's environment lacks its imports
+
     path, real = os.environ.get("PATH", os.defpath), shutil.which("g++")
     if sys.platform != "linux" or real is None or Path(real).parent.name.startswith(_NAME):
         return path
