@@ -14,7 +14,7 @@ from pathlib import Path
 _COMPILER = """#!/bin/bash
 case "${{@: -2:1}} ${{@: -1}}" in "-o "*/mlx/*.so) ;; *) exec {real} "$@" ;; esac
 source=${{@: -3:1}} library=${{@: -1}}
-own=$library.$$
+own=$(dirname "$library")/$$.so  # a kernel's own name may be too long to add to
 trap 'rm -f "$own.cpp" "$own"' EXIT
 for _ in 1 2 3 4 5; do
     cp "$source" "$own.cpp" && {real} "${{@:1:$#-3}}" "$own.cpp" -o "$own" &&
