@@ -54,6 +54,7 @@ class Upstream:
     newest release instead. `preload` names slow imports that are safe to make before a fork.
     For a native server that has to be compiled, `build` takes `pip` and returns the program's path.
     `complete` takes the folder of a new environment, and adds what its requirements leave out.
+    It runs again when `recipe` changes.
     """
 
     server: str
@@ -65,3 +66,4 @@ class Upstream:
     preload: Sequence[str] = ()
     build: Callable[[Sequence[str]], str] | None = None
     complete: Callable[[Path], None] | None = None
+    recipe: str = ""

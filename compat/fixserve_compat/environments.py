@@ -42,7 +42,12 @@ def build(server: Server, upstream: Upstream, python: str = DEFAULT_PYTHON) -> E
         )
     name = f"{upstream.server}-{upstream.version}"
     interpreter = install(
-        name, pip=upstream.pip, conda=upstream.conda, python=python, complete=upstream.complete
+        name,
+        pip=upstream.pip,
+        conda=upstream.conda,
+        python=python,
+        complete=upstream.complete,
+        recipe=upstream.recipe,
     )
     binary = str(Path(interpreter).with_name(server.program)) if server.program else None
     return Environment(server, upstream.version, interpreter, tuple(upstream.preload), binary)
@@ -55,6 +60,7 @@ def install(
     conda: Sequence[str] = (),
     python: str = DEFAULT_PYTHON,
     complete: Callable[[Path], None] | None = None,
+    recipe: str = "",
 ) -> str:
     """The interpreter of a cached environment that holds these requirements."""
 
@@ -68,7 +74,7 @@ def install(
         if complete:
             complete(folder)
 
-    recipe = repr((list(pip), list(conda), python, sys.platform, platform.machine()))
+    recipe += repr((list(pip), list(conda), python, sys.platform, platform.machine()))
     return _python_in(cached(name, recipe, fill, lambda folder: Path(_python_in(folder)).exists()))
 
 

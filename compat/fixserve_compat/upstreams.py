@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fixserve_compat.case import Upstream
-from fixserve_compat.llama_server.source import add_libraries, build_from_source
+from fixserve_compat.llama_server.source import RECIPE, add_libraries, build_from_source
 
 _MLX = "mlx[cpu]" if sys.platform == "linux" else "mlx"
 _TRANSFORMERS_MODULES = (
@@ -72,6 +72,7 @@ def _llama_cpp_sharing_a_build(version: str) -> Upstream:
             "--config-setting=cmake.define.LLAMA_BUILD=OFF",
         ),
         complete=partial(add_libraries, [f"llama-cpp-python=={version}"]),
+        recipe=RECIPE,
     )
 
 

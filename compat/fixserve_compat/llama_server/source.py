@@ -27,6 +27,7 @@ _OPTIONS = (
 )
 # Benchmarks run trained models, so the arithmetic is compiled as for a release.
 _FOR_GGML = 'set(CMAKE_CXX_FLAGS_RELEASE "-O3 -DNDEBUG")'
+RECIPE = repr((_OPTIONS, _FOR_GGML))
 
 
 def build_from_source(requirements: Sequence[str]) -> str:
@@ -39,7 +40,7 @@ def build_from_source(requirements: Sequence[str]) -> str:
             built = _compile(source, Path(scratch, "build"))
             shutil.copytree(built, folder, symlinks=True, dirs_exist_ok=True)
 
-    return str(cached("llama-server-source", repr((sdist.digest, _OPTIONS)), fill) / _PROGRAMS[0])
+    return str(cached("llama-server-source", sdist.digest + RECIPE, fill) / _PROGRAMS[0])
 
 
 def add_libraries(requirements: Sequence[str], environment: Path) -> None:
