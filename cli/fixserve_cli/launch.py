@@ -38,7 +38,7 @@ def launch_command(server: Server) -> click.Command:
             if backend.wants_gateway():
                 from fixserve.gateway.run import run_gateway
 
-                _end_as(run_gateway(server, backend, decisions, settings))
+                end_as(run_gateway(server, backend, decisions, settings))
         elif server.program:
             notice = f"fixserve: {server.name} {version} runs with no gateway, and so with no fix"
             click.echo(
@@ -73,7 +73,7 @@ def _activating(invocation: Invocation) -> dict[str, str]:
     return activating_environment(invocation.registry, invocation.settings)
 
 
-def _end_as(status: int) -> NoReturn:
+def end_as(status: int) -> NoReturn:
     """End as the child did, by the same signal too."""
     if status < 0:
         if -status != signal.SIGKILL:

@@ -17,6 +17,7 @@ _COMMANDS = {
     "enable": "permanent:enable",
     "disable": "permanent:disable",
     "status": "status:status",
+    "connect": "connect:connect",
     "list": "fixes:list_fixes",
     "explain": "fixes:explain",
     "compat": "compat:compat",
@@ -60,6 +61,7 @@ class _Commands(click.Group):
 @click.option(
     "--stall-seconds", metavar="N", help="Restart a server that shows no progress so long."
 )
+@click.option("--alias", multiple=True, metavar="GLOB", help="More names for the server's model.")
 @click.option("--binary", metavar="PATH", help="llama-server, if it is not on PATH.")
 @click.option("--config", metavar="FILE", help="Read this file in place of fixserve.toml.")
 @python_option

@@ -1,6 +1,7 @@
 """Errors for the person who runs fixserve, and errors for a server's clients."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,26 @@ class RequestError(ApiError):
 
     def __init__(self, param: str | None, message: str, *, code: str = "invalid_value") -> None:
         super().__init__(message, status=400, param=param, code=code)
+
+
+class ContextFullError(RequestError):
+    """A prompt that leaves no room for a reply. Agents know it by its code and its words."""
+
+    _WORDS = re.compile(r"maximum context length is (\d+) tokens\. However, you requested (\d+)")
+
+    def __init__(self, prompt_tokens: int, context_size: int, param: str = "messages") -> None:
+        message = (
+            f"This model's maximum context length is {context_size} tokens. However, you requested "
+            f"{prompt_tokens} tokens. Please reduce the length of the {param}."
+        )
+        super().__init__(param, message, code="context_length_exceeded")
+        self.prompt_tokens = prompt_tokens
+        self.context_size = context_size
+
+    @classmethod
+    def told_by(cls, message: str) -> "ContextFullError | None":
+        found = cls._WORDS.search(message)
+        return cls(int(found[2]), int(found[1])) if found else None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -30,15 +30,19 @@ def smollm_gguf() -> str:
     return str(written("smollm-gguf", smollm) / "smollm2.gguf")
 
 
-def written(name: str, script: ModuleType) -> Path:
+def writing_python() -> str:
     from fixserve_compat.environments import install
+
+    return install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub", "safetensors"))
+
+
+def written(name: str, script: ModuleType) -> Path:
     from fixserve_compat.store import cached
 
     source = Path(script.__file__ or "")
 
     def build(folder: Path) -> None:
-        python = install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub", "safetensors"))
-        done = subprocess.run([python, source, folder], capture_output=True, text=True)
+        done = subprocess.run([writing_python(), source, folder], capture_output=True, text=True)
         if done.returncode != 0:
             raise RuntimeError(f"cannot write the GGUF models:\n{done.stderr[-600:]}")
 

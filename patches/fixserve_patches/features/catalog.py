@@ -1,17 +1,57 @@
 """Lists a server's fixes, with those that the gateway gives to all."""
 
+from dataclasses import replace
 from importlib import import_module
 
 from fixserve import Fix
 from fixserve_patches.features.choices import choices
 
+_HERE = __name__.rpartition(".")[0]
+MESSAGES_LAYER = f"{_HERE}.apis.messages_layer:MessagesApi"
 
-def fixes_of(server: str, names: str) -> tuple[Fix, ...]:
-    """Those of a Python server's own modules, then those that it gets from the gateway."""
+
+def own_fixes(server: str, names: str) -> list[Fix]:
+    """Those of a Python server's own modules."""
     package = f"fixserve_patches.{server}.fixes".replace("-", "_")
-    own = (import_module(f"{package}.{name.replace('-', '_')}") for name in names.split())
-    shared = supervision(server), choices(server, requires=(f"{server}.supervision",))
-    return (*(module.FIX.frozen() for module in own), *shared)
+    modules = (import_module(f"{package}.{name.replace('-', '_')}") for name in names.split())
+    return [module.FIX.frozen() for module in modules]
+
+
+def fixes_of(server: str, names: str, *in_gateway: Fix) -> tuple[Fix, ...]:
+    """A Python server's own, then those that it gets from the gateway.
+
+    Without supervision there is no gateway, and so none of those.
+    """
+    outside = (billing_line(server), *in_gateway, keep_alive(server), choices(server))
+    needing = (replace(fix, requires=(f"{server}.supervision",)) for fix in outside)
+    return (*own_fixes(server, names), supervision(server), *needing)
+
+
+def billing_line(server: str) -> Fix:
+    return Fix(
+        id=f"{server}.billing-line",
+        symptom="Claude Code's first line changes with each conversation, so no cache is reused.",
+        remedy="Replaces that line, which means nothing to the model, with a fixed one.",
+        layers=(f"{_HERE}.billing_line:BillingLine",),
+    )
+
+
+def responses_api(
+    server: str,
+    symptom: str = "There is no /v1/responses, which Codex needs.",
+    remedy: str = "The gateway serves it from chat completions.",
+    layer: str = f"{_HERE}.apis.responses_layer:ResponsesApi",
+) -> Fix:
+    return Fix(id=f"{server}.responses-api", symptom=symptom, remedy=remedy, layers=(layer,))
+
+
+def keep_alive(server: str) -> Fix:
+    return Fix(
+        id=f"{server}.keep-alive",
+        symptom="A stream is silent while it waits, reads a prompt or holds back a tool call.",
+        remedy="The gateway sends a sign of life after each 10 s of silence.",
+        layers=(f"{_HERE}.keep_alive:KeepAlive",),
+    )
 
 
 def supervision(

@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, private_socket, progress
-from fixserve_patches.features.catalog import fixes_of
+from fixserve_patches.features.catalog import fixes_of, own_fixes, responses_api
 from fixserve_patches.llama_cpp.adapter import http, upstream
 
 SERVER = Server(
@@ -25,5 +25,8 @@ SERVER = Server(
 FIXES = fixes_of(
     upstream.NAME,
     """graceful-decode checkpoint-rescue token-int32 grammar-guard cached-tokens adapter-cache
-    fresh-randomness request-checks queue-requests""",
+    fresh-randomness request-checks queue-requests chat-history tool-calls context-limit
+    joinable-streams model-list""",
+    *own_fixes(upstream.NAME, "messages-api"),
+    responses_api(upstream.NAME),
 )

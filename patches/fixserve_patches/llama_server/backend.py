@@ -135,6 +135,9 @@ class LlamaServer(Backend):
     def computes(self, route: str) -> bool:
         return route in DIALECTS or bool(_ALSO_COMPUTE.fullmatch(route))
 
+    async def has_route(self, link: ChildClient, route: str) -> bool:
+        return self.computes(route)
+
     def outlives_client(self, call: Call) -> bool:
         """The web UI names its conversation, and takes the stream up again after a reload."""
         names_it = any(name.lower() == "x-conversation-id" and v for name, v in call.headers)

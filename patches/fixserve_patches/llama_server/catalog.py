@@ -1,7 +1,13 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
 from fixserve import Fix, Server
-from fixserve_patches.features.catalog import supervision
+from fixserve_patches.features.catalog import (
+    MESSAGES_LAYER,
+    billing_line,
+    keep_alive,
+    responses_api,
+    supervision,
+)
 from fixserve_patches.features.choices import choices
 from fixserve_patches.llama_server.fixes.request_checks import accept_spellings, bound_samplers
 
@@ -33,6 +39,43 @@ FIXES = (
             "bounds or refuses the values that would abort it or hold it up."
         ),
         request_hooks=(accept_spellings, bound_samplers),
+    ),
+    billing_line(NAME),
+    Fix(
+        id=f"{NAME}.messages-api",
+        symptom="/v1/messages drops documents, and puts a user's text before the tool's result.",
+        remedy="Hands the server blocks that it reads, and completes its events.",
+        layers=(MESSAGES_LAYER,),
+    ),
+    responses_api(
+        NAME,
+        "/v1/responses drops namespaces and custom tools, and refuses previous_response_id.",
+        "Hands the server plain functions and whole histories, and completes its events.",
+    ),
+    keep_alive(NAME),
+    Fix(
+        id=f"{NAME}.model-names",
+        symptom="In router mode, default_model and an --alias name no model.",
+        remedy="Takes them for the model that is loaded, or for the only one.",
+        layers=(f"{_FIXES}.model_names:ModelNames",),
+    ),
+    Fix(
+        id=f"{NAME}.model-list",
+        symptom="/v1/models does not tell the context size where clients look for it.",
+        remedy="Adds the size that one request may use.",
+        layers=(f"{_FIXES}.model_list:ModelList",),
+    ),
+    Fix(
+        id=f"{NAME}.context-limit",
+        symptom="A full context is refused with a code and words that few agents know.",
+        remedy="Refuses it in each API's own words, and keeps the server's beside them.",
+        layers=(f"{_FIXES}.context_limit:ContextLimit",),
+    ),
+    Fix(
+        id=f"{NAME}.chat-history",
+        symptom="Messages are refused or dropped, such as a second system message or a cut call.",
+        remedy="Finds out what the template renders, and gives it the rest in a form it takes.",
+        layers=(f"{_FIXES}.chat_history:ChatHistory",),
     ),
     choices(
         NAME,

@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.features.catalog import fixes_of
+from fixserve_patches.features.catalog import fixes_of, own_fixes, responses_api
 from fixserve_patches.mlx_lm.adapter import generation, http
 from fixserve_patches.mlx_lm.adapter.upstream import NAME
 
@@ -29,5 +29,8 @@ FIXES = fixes_of(
     cache-merge-guard draft-cache-key exact-cache-hit checkpoint-rescue kv-bits-layers
     sequence-settings gemma3n-batches prefill-alone unpadded-prefill own-top-logprobs
     additive-penalties xtc-tokens fresh-randomness default-adapter adapter-cache untrusted-code
-    model-swap batch-probe graceful-decode token-int32 cached-tokens""",
+    model-swap batch-probe graceful-decode token-int32 cached-tokens chat-history context-limit
+    joinable-streams model-names model-list failed-start""",
+    *own_fixes(NAME, "messages-api"),
+    responses_api(NAME),
 )

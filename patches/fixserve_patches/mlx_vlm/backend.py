@@ -29,7 +29,7 @@ class MlxVlm(Backend):
         return not sse.json_object(body).get("preload_in_progress")
 
     def computes(self, route: str) -> bool:
-        return super().computes(route) or self.dialect(route).is_chat
+        return super().computes(route) or self.dialect(route.removesuffix("/count_tokens")).is_chat
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         if call.route.endswith("/embeddings"):

@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.features.catalog import fixes_of
+from fixserve_patches.features.catalog import fixes_of, own_fixes
 from fixserve_patches.mlx_vlm.adapter import generation, http, upstream
 
 SERVER = Server(
@@ -27,5 +27,6 @@ FIXES = fixes_of(
     """settle-caches cache-sizes cache-merge-guard gemma4-rows batch-padding own-prefill
     sequence-settings token-buffer-seed token-int32 stop-sequences batch-probe fresh-randomness
     shared-batch graceful-decode request-checks untrusted-code model-swap default-adapter
-    image-guard stop-strings""",
+    image-guard stop-strings chat-history context-limit joinable-streams model-names model-list""",
+    *own_fixes(upstream.NAME, "messages-api responses-api prefix-cache"),
 )

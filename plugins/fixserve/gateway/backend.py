@@ -4,11 +4,11 @@ The types that a backend or a layer works with can be imported from here too.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, cast
 
 from fixserve.errors import ApiError
-from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.bodies import off_loop, whole_body, with_whole_body
 from fixserve.gateway.call import Call, Head, Headers, InterruptedCallError, Relay, Sink
 from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
@@ -16,6 +16,7 @@ from fixserve.gateway.launcher import LOOPBACK, Address, Launcher, port_number
 from fixserve.gateway.retrying_response import RetryingResponse
 from fixserve.progress import read as read_progress
 from fixserve.protocol.dialect import Dialect
+from fixserve.protocol.paths import Body
 from fixserve.protocol.request import dialect_of
 from fixserve.serving.pipeline import ServerFacts
 from fixserve.status.snapshot import STATUS_PATH
@@ -38,6 +39,14 @@ class Backend(Launcher):
     def computes(self, route: str) -> bool:
         """Whether a POST to this route only computes, so that it may be sent again."""
         return route.endswith(("/completions", "/embeddings"))
+
+    async def has_route(self, link: ChildClient, route: str) -> bool:
+        """Whether the server itself takes a POST there. It is asked once, with an empty body."""
+        while route not in (child := await link.supervisor.ready()).routes:
+            status, _ = await link.probe(route, [], {})
+            if status or not child.ended.done():
+                child.routes[route] = status not in (404, 405)
+        return child.routes[route]
 
     async def progress(self, link: ChildClient, headers: Headers) -> object:
         """A value that changes with each step of the model.
@@ -82,12 +91,15 @@ class Layer:
 
     Layers of earlier fixes are outermost. One that is `per_attempt` runs again when a request
     is tried again. `variables` are defaults for the child's environment. A dead child is started
-    again only while a layer is on that `restarts_child`.
+    again only while a layer is on that `restarts_child`. `relay` also gets each POST to
+    `added_routes`, which the server may lack, and `edit_read` the JSON of a GET to `read_routes`.
     """
 
     per_attempt: ClassVar[bool] = False
     restarts_child: ClassVar[bool] = False
     variables: ClassVar[Mapping[str, str]] = {}
+    added_routes: ClassVar[Collection[str]] = ()
+    read_routes: ClassVar[Collection[str]] = ()
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         self.link = link
@@ -99,3 +111,6 @@ class Layer:
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         await onward(call, sink)
+
+    async def edit_read(self, headers: Headers, reply: Body) -> Body:
+        return reply

@@ -8,19 +8,22 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fixserve.errors import ApiError, RequestError
 from fixserve.gateway import outline
+from fixserve.gateway.call import Call
 from fixserve.protocol.body import parse_body
 
 LARGE_BYTES = 8 * 2**20
 _MANY_VALUES = 200_000
 _PIECE_BYTES = 2**18
 _NICENESS = 10
+_HISTORY = ("messages", "input")
 # The `data`, `body` and `bulk` of a `Call`.
 Parsed = tuple[bytes, dict[str, Any], Sequence[bytes]]
 T = TypeVar("T")
@@ -72,6 +75,35 @@ async def _outline(chunks: list[bytes]) -> Parsed:
     if isinstance(small := json.loads(line), list):
         raise RequestError(None, small[0], code=small[1])
     return line, small, bulk
+
+
+async def whole_body(call: Call) -> Mapping[str, Any]:
+    """With the large fields, for a layer that cannot do without them."""
+    if not (call.bulk and call.data):
+        return call.body
+    return {**(call.large_fields or await off_loop(True, _parse_bulk, call.bulk)), **call.body}
+
+
+async def with_whole_body(call: Call, body: Mapping[str, Any]) -> Call:
+    """As `Call.with_body`, for a body that `whole_body` gave. The history stays out of `body`."""
+    if not call.bulk:
+        return call.with_body(body)
+    large = {name: body[name] for name in body if name in _HISTORY or name not in call.body}
+    large = {name: value for name, value in large.items() if isinstance(value, (list, str))}
+    call = call.with_body({name: body[name] for name in body if name not in large})
+    bulk = await off_loop(True, _encode_bulk, large) if large else ()
+    return replace(call, bulk=bulk, large_fields=large)
+
+
+def _parse_bulk(bulk: Sequence[bytes]) -> dict[str, Any]:
+    # A hook in Python lets the event loop run while a thread parses.
+    fields: dict[str, Any] = json.loads(b"".join([b"{", *bulk]), object_hook=lambda entry: entry)
+    return fields
+
+
+def _encode_bulk(fields: Mapping[str, Any]) -> list[bytes]:
+    data = "".join(json.JSONEncoder().iterencode(fields)).encode()
+    return [data[start : start + _PIECE_BYTES] for start in range(1, len(data), _PIECE_BYTES)]
 
 
 async def off_loop(is_large: bool, function: Callable[..., T], *arguments: Any) -> T:

@@ -20,7 +20,8 @@ CREDENTIALS = ("authorization", "x-api-key")
 class RequestState:
     """What stays the same over all attempts at a request. Layers keep their state in `notes`.
 
-    `delivered` counts the events that its client has, and `child` got its latest attempt.
+    `delivered` counts the events that its client has, and `child` got its latest attempt. `cors`
+    are the headers that the server gives its origin.
     """
 
     number: int
@@ -29,6 +30,7 @@ class RequestState:
     delivered: int = 0
     child: Child | None = None
     dialect_of: Callable[[str], Dialect] = dialect_of
+    cors: Headers = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,8 @@ class Call:
     """One attempt at a request. `target` goes to the child, and `route` is its plain path.
 
     `body` is `data` parsed. Of a very large request they hold only the small fields, and `bulk`
-    the rest of its text. An upload is all `bulk`.
+    the rest of its text. An upload is all `bulk`. `large_fields` is `bulk` parsed, once a layer has
+    needed that.
     """
 
     errand: RequestState
@@ -46,6 +49,7 @@ class Call:
     data: bytes
     body: Mapping[str, Any]
     bulk: Sequence[bytes] = ()
+    large_fields: Mapping[str, Any] | None = None
 
     @property
     def state(self) -> RequestState:

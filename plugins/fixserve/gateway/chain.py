@@ -33,8 +33,17 @@ class Chain:
         layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
         for layer in layers:
             backend.add_defaults(layer.variables)
+        self._adders = {route: layer for layer in layers for route in layer.added_routes}
+        self.readers = {route: layer for layer in layers for route in layer.read_routes}
         self._attempt = self._around(link.send, [layer for layer in layers if layer.per_attempt])
         self._onward = self._around(self._retry, [one for one in layers if not one.per_attempt])
+
+    async def adds(self, route: str) -> bool:
+        """Whether a layer serves this route because the server does not."""
+        if (layer := self._adders.get(route)) is None:
+            return False
+        is_off = layer.fix_id in self._also_inside and await self._is_off(layer.fix_id)
+        return not (is_off or await self._backend.has_route(self._link, route))
 
     async def relay(self, call: Call, sink: Sink) -> None:
         pipeline = self._pipeline

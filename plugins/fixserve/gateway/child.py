@@ -69,7 +69,8 @@ def _prepare(group: int) -> None:
 class Child:
     """A server's process. `ended` gets its status, and `working_on` numbers its requests.
 
-    One that `is_private` listens on the socket in `folder`, and not on `port`.
+    One that `is_private` listens on the socket in `folder`, and not on `port`. `routes` says which
+    it has, of those that it was asked about.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Child:
         self.working_on: set[int] = set()
         self.last_worked_on: frozenset[int] = frozenset()
         self.ever_worked_on: set[int] = set()
+        self.routes: dict[str, bool] = {}
         self.served = False
         self.stalled = False
         self.is_sick = False

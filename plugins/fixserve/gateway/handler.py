@@ -15,14 +15,15 @@ from fixserve.gateway.bodies import BodyParser, Parsed
 from fixserve.gateway.call import Call, RequestState
 from fixserve.gateway.chain import Chain
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
-from fixserve.gateway.client import Client, error_response
-from fixserve.gateway.passthrough import pass_through, pass_websocket
+from fixserve.gateway.client import CORS, Client, error_response
+from fixserve.gateway.passthrough import pass_edited, pass_through, pass_websocket
 from fixserve.gateway.reports import Reports
 from fixserve.gateway.request_gate import DIGEST, RequestGate
 from fixserve.host.selection import Decision
 from fixserve.status.snapshot import ROUTES
 
 _OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect")
+_BAD_KEY = "invalid_api_key"
 
 
 class Handler:
@@ -46,15 +47,19 @@ class Handler:
         return not self._gate.requests
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        route = self._route_of(request)
         try:
-            return await self._handle(request)
+            is_added = request.method == "POST" and await self._chain.adds(route)
+            request = _with_bearer_key(request) if is_added else request
+            return await self._handle(request, is_added)
         except ApiError as error:
-            return error_response(request, error, self._backend.dialect(self._route_of(request)))
+            dialect = self._backend.dialect(route.removesuffix("/count_tokens"))
+            return error_response(request, error, dialect)
 
     def _route_of(self, request: web.BaseRequest) -> str:
         return request.path.removeprefix(self._backend.prefix)
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: web.BaseRequest, is_added: bool) -> web.StreamResponse:
         link = self._link
         if not target_of(request).startswith("/"):
             raise ApiError("The request's target must be a path.", status=400)
@@ -70,9 +75,13 @@ class Handler:
             return refusal if refusal is not None else await self._reports.answer(route, headers)
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await pass_websocket(link, request)
+        if request.method == "GET" and (reader := self._chain.readers.get(route)):
+            return await pass_edited(link, request, headers, reader.edit_read)
         if request.method != "POST" and not request.body_exists:
             return await pass_through(link, request, headers, b"")
-        computes = request.method == "POST" and self._backend.computes(route)
+        computes = is_added or (request.method == "POST" and self._backend.computes(route))
+        if is_added and (refusal := await self._gate.refusal(request)) is not None:
+            raise ApiError("Send the server's API key.", status=refusal.status, code=_BAD_KEY)
         if (refusal := await self._refusal(request, computes)) is not None:
             return refusal
         with self._gate.memory(request):
@@ -97,6 +106,7 @@ class Handler:
         parsed: Parsed = (b"", {}, chunks) if is_upload else await self._parser.parse(chunks)
         fingerprint = route.encode(errors="replace") + request[DIGEST]
         state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
+        state.cors = request.get(CORS, [])
         call = Call(state, target_of(request), route, headers, *parsed)
         goes_on = self._backend.outlives_client(call)
         client = Client(request, goes_on=goes_on)
@@ -122,6 +132,13 @@ class Handler:
                 return
             await client.event(self._backend.error_event(call, failure))
         await client.end()
+
+
+def _with_bearer_key(request: web.BaseRequest) -> web.BaseRequest:
+    """Anthropic's clients send their key in a header that such a server does not read."""
+    if "Authorization" in request.headers or not (key := request.headers.get("X-Api-Key")):
+        return request
+    return request.clone(headers=[*request.headers.items(), ("Authorization", f"Bearer {key}")])
 
 
 def _came_over_loopback(request: web.BaseRequest) -> bool:

@@ -1,6 +1,8 @@
-"""Hands a request to the child and its reply to the client, both untouched."""
+"""Hands a request to the child and its reply to the client, as they come."""
 
 import asyncio
+import json
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
@@ -10,6 +12,8 @@ from fixserve.errors import ApiError
 from fixserve.gateway.call import Headers, InterruptedCallError
 from fixserve.gateway.child_client import BROKEN, ChildClient, Payload, end_to_end, target_of
 from fixserve.gateway.request_gate import MAX_BODY_BYTES
+from fixserve.protocol.paths import Body
+from fixserve.protocol.sse import json_object
 
 # The others may have had an effect, such as running one of the server's built-in tools.
 _SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
@@ -39,6 +43,25 @@ async def pass_through(
             if not tries:
                 message = f"No reply came, because {why}. Send the request again."
                 raise ApiError(message, status=503, code="server_unavailable") from None
+
+
+async def pass_edited(
+    link: ChildClient,
+    request: web.BaseRequest,
+    headers: Headers,
+    edit: Callable[[Headers, Body], Awaitable[Body]],
+) -> web.StreamResponse:
+    """A GET whose reply goes through `edit`, if it is a JSON object."""
+    plain = [pair for pair in headers if pair[0].lower() != "accept-encoding"]
+    try:
+        async with link.open("GET", target_of(request), plain) as answer:
+            data = await answer.read()
+    except InterruptedCallError:
+        return await pass_through(link, request, headers, b"")
+    if answer.status == 200 and (reply := json_object(data)):
+        data = json.dumps(await edit(headers, reply)).encode()
+    own = end_to_end(answer.headers, "content-length")
+    return web.Response(status=answer.status, headers=own, body=data)
 
 
 async def _copy(

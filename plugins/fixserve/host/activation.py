@@ -17,7 +17,7 @@ from fixserve.host.registry import Registry
 from fixserve.host.selection import Decision, check_patterns, summary
 from fixserve.host.settings import Settings, load_settings
 from fixserve.host.target import Target
-from fixserve.serving.pipeline import Pipeline, RequestHook
+from fixserve.serving.pipeline import Hooks, Pipeline, RequestHook
 from fixserve.status.snapshot import snapshot
 from fixserve.version import __version__
 
@@ -68,6 +68,7 @@ def activate(
     penalty_window: int | None = None,
     checkpoint_bytes: int | str | None = None,
     config: str | os.PathLike[str] | None = None,
+    alias: Sequence[str] = (),
 ) -> None:
     """Fix the servers that are imported, and the others when they are imported.
 
@@ -75,6 +76,7 @@ def activate(
     """
     flags: dict[str, object] = {"only": only, "disable": disable, "strict": strict}
     flags |= {"penalty_window": penalty_window, "checkpoint_bytes": checkpoint_bytes}
+    flags["alias"] = alias
     start(Registry.installed(), load_settings(flags, config))
 
 
@@ -127,12 +129,12 @@ def current_settings() -> Settings:
     return _current.settings if _current else Settings()
 
 
-def pipeline_of(server: str) -> Pipeline:
-    """The hooks that run inside this server."""
+def pipeline_of(server: str, *more: Hooks) -> Pipeline:
+    """The hooks that run inside this server. Its adapter may have `more` of its own."""
     target = _current.targets.get(server) if _current else None
     decisions = target.decisions if target else ()
     fixes = [d.fix for d in decisions if d.active and not d.fix.layers]
-    return Pipeline(fixes, current_settings().penalty_window)
+    return Pipeline([*fixes, *more], current_settings().penalty_window)
 
 
 def request_hooks(server: str) -> list[tuple[str, RequestHook]]:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ else:
     import tomli as tomllib
 
 FILE_NAME = "fixserve.toml"
+DEFAULT_MODEL = "default_model"
 _PREFIX = "FIXSERVE_"
 _OTHER_VARIABLES = ("FIXSERVE_CONFIG", "FIXSERVE_CACHE_DIR")
 
@@ -31,6 +33,12 @@ class Settings:
     checkpoint_bytes: int | None = None
     in_process: bool = False
     stall_seconds: int = 300
+    alias: tuple[str, ...] = ()
+
+    def names_own_model(self, name: object) -> bool:
+        """Whether a request's `model` stands for the one that the server was started with."""
+        patterns = (DEFAULT_MODEL, *self.alias)
+        return isinstance(name, str) and any(fnmatchcase(name, each) for each in patterns)
 
     def as_variables(self) -> dict[str, str]:
         """Variables from which a child process reads these settings, whatever its directory."""
@@ -58,11 +66,20 @@ def load_settings(
     return Settings(**values)
 
 
-def _patterns(value: object) -> tuple[str, ...]:
+def _listed(value: object, expected: str) -> list[str]:
     items: Sequence[Any] = value if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(item, str) for item in items):
-        raise ValueError('a list of fix ids or globs, such as ["mlx-lm.token-*"]')
-    return tuple(pattern for item in items for pattern in item.replace(",", " ").split())
+        raise ValueError(expected)
+    return [part.strip() for item in items for part in item.split(",") if part.strip()]
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    items = _listed(value, 'a list of fix ids or globs, such as ["mlx-lm.token-*"]')
+    return tuple(pattern for item in items for pattern in item.split())
+
+
+def _aliases(value: object) -> tuple[str, ...]:
+    return tuple(_listed(value, 'a list of model names or globs, such as ["claude-*"]'))
 
 
 def _switch(value: object) -> bool:
@@ -102,6 +119,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "checkpoint_bytes": _size,
     "in_process": _switch,
     "stall_seconds": _seconds,
+    "alias": _aliases,
 }
 
 

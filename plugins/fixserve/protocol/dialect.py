@@ -40,6 +40,10 @@ class Dialect:
         """The messages and tools of a chat in any dialect, in that of OpenAI's chat."""
         return body
 
+    def with_messages(self, body: Body, messages: Sequence[Body]) -> Body:
+        """The chat with another history, which is given as `as_chat` would give it."""
+        return {**body, "messages": messages}
+
     def prefilled(self, body: Body, reasoning: str, content: str) -> Body | None:
         """A chat with the start of its reply, if the dialect can say that."""
         return None

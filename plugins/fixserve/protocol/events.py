@@ -1,6 +1,6 @@
 """What a reply says, in any dialect. `choice` tells the `n` replies to one request apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class ToolCall:
     name: str = ""
     arguments: str = ""
     choice: int = 0
+    id: str = field(default="", compare=False)
 
 
 @dataclass

@@ -45,7 +45,8 @@ class Completions(Dialect):
                 yield Text(text, index)
             for number, call in enumerate(objects_in(message.get("tool_calls"))):
                 name, arguments = (at(call, ("function", key)) for key in ("name", "arguments"))
-                yield ToolCall(call.get("index", number), name or "", arguments or "", index)
+                place, identifier = call.get("index", number), call.get("id") or ""
+                yield ToolCall(place, name or "", arguments or "", index, identifier)
             if reason := choice.get("finish_reason"):
                 yield Finish(reason, index)
 
@@ -89,6 +90,19 @@ class Chat(Completions):
 def tool_call(identifier: str, name: str, arguments: str) -> Body:
     function = {"name": name, "arguments": arguments}
     return {"id": identifier, "type": "function", "function": function}
+
+
+def text_part(text: str) -> Body:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Body:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def parts_of(content: Any) -> list[Body]:
+    """A message's content as a list of parts."""
+    return content if isinstance(content, list) else [text_part(content)] if content else []
 
 
 def chat_request(body: Body, messages: list[Any], functions: list[Body], reasoning: Any) -> Body:

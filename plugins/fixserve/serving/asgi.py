@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from typing import Any, ClassVar
 
 from fixserve.errors import ApiError
@@ -9,7 +10,7 @@ from fixserve.protocol.body import parse_body
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import Request
-from fixserve.protocol.sse import CONTENT_TYPE, Splitter
+from fixserve.protocol.sse import CONTENT_TYPE, Splitter, json_object
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
 from fixserve.status.snapshot import ROUTES, shown_at
 
@@ -17,6 +18,7 @@ Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
+ReadEdit = Callable[[Callable[[], Awaitable[Body]]], Awaitable[Body]]
 
 
 class AsgiAdapter:
@@ -36,6 +38,13 @@ class AsgiAdapter:
         """None for a request that the request hooks are not to see."""
         return ServerFacts()
 
+    def body_for_server(self, exchange: Exchange) -> Body:
+        return exchange.request.body
+
+    def edit_of_read(self, path: str) -> ReadEdit | None:
+        """For a GET. The edit may ask for the server's own JSON, or do without it."""
+        return None
+
     def may_start(self, exchange: Exchange) -> bool:
         """Until then a stream is held back, so that a refusal can still have its status."""
         return True
@@ -53,12 +62,16 @@ class AsgiAdapter:
         is_own = scope.get("method") == "GET" and path in ROUTES
         generates = scope.get("method") == "POST" and path in self.routes
         headers = dict(reversed(scope.get("headers", ())))
-        is_admitted = (is_own or generates) and self.admits(headers.get(b"authorization", b""))
+        edit = self.edit_of_read(path) if scope.get("method") == "GET" else None
+        key = headers.get(b"authorization", b"")
+        is_admitted = (is_own or generates or edit) and self.admits(key)
         if is_own and is_admitted:
             await _send_whole(send, 200, *shown_at(path, self._status()))
         elif is_own:
             error = ApiError("Send the server's API key.", status=401, code="invalid_api_key")
             await _send_whole(send, 401, json.dumps(error.body()).encode())
+        elif is_admitted and edit:
+            await _read(edit, partial(app, scope, receive), send)
         elif is_admitted:
             await self._generate(app, path, scope, receive, send)
         else:
@@ -75,7 +88,8 @@ class AsgiAdapter:
             with exchange.as_current():
                 if (facts := self.facts(request)) is not None:
                     exchange.check(facts)
-                await app(scope, _with_body(scope, receive, exchange.request.body), reply.send)
+                body = self.body_for_server(exchange)
+                await app(scope, _with_body(scope, receive, body), reply.send)
         except ApiError as error:
             reply.exchange.error = error
         except Exception as exception:
@@ -150,6 +164,24 @@ class _Reply:
             self._has_started = True
             await self._send(self._start)
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def _read(edit: ReadEdit, ask: Callable[[Send], Awaitable[None]], send: Send) -> None:
+    own: list[Message] = []
+
+    async def hold(message: Message) -> None:
+        own.append(message)
+
+    async def own_reply() -> Body:
+        await ask(hold)
+        return json_object(b"".join(message.get("body", b"") for message in own))
+
+    edited = await edit(own_reply)
+    if own and own[0]["status"] != 200:
+        for message in own:
+            await send(message)
+    else:
+        await _send_whole(send, 200, json.dumps(edited).encode())
 
 
 async def _read_body(receive: Receive) -> bytes:

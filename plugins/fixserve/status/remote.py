@@ -26,20 +26,28 @@ def base_url(address: str) -> str:
     return url
 
 
+def is_loopback(url: str) -> bool:
+    return urllib.parse.urlsplit(url).hostname in _LOOPBACK
+
+
 def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
+    return fetch(address, "/fixserve/status", api_key, {"servers", "prompt_tokens"})
+
+
+def fetch(address: str, route: str, api_key: str | None, needed: set[str]) -> dict[str, Any]:
+    """The object at a route, which must have the `needed` fields."""
     url = base_url(address)
     try:
-        request = urllib.request.Request(f"{url}/fixserve/status")
+        request = urllib.request.Request(url + route)
         if api_key:
             request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        is_local = urllib.parse.urlsplit(url).hostname in _LOOPBACK
-        proxies = urllib.request.ProxyHandler({} if is_local else None)
+        proxies = urllib.request.ProxyHandler({} if is_loopback(url) else None)
         with urllib.request.build_opener(proxies).open(request, timeout=_TIMEOUT_SECONDS) as reply:
             data = reply.read()
     except urllib.error.HTTPError as error:
         denied = error.code in (401, 403)
         remedy = "Pass its key with --api-key." if denied else "Start it under fixserve."
-        raise FixserveError(f"{url} answers {error.code} for /fixserve/status. {remedy}") from None
+        raise FixserveError(f"{url} answers {error.code} for {route}. {remedy}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", error)
         raise FixserveError(f"Cannot reach {url}: {cause}. Check the address and port.") from None
@@ -47,6 +55,6 @@ def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
         status = json.loads(data)
     except ValueError:
         status = None
-    if not isinstance(status, dict) or not {"servers", "prompt_tokens"} <= status.keys():
+    if not isinstance(status, dict) or not needed <= status.keys():
         raise FixserveError(f"{url} did not answer as fixserve does. Start it under fixserve.")
     return status

@@ -1,6 +1,5 @@
 """Checks what the model is asked to read: prompt, messages, tools and template arguments."""
 
-import json
 from typing import Any
 
 from fixserve import Request, RequestError, ServerFacts
@@ -58,7 +57,7 @@ def _check_messages(fields: Fields) -> None:
 
 
 def check_tool_calls(request: Request, facts: ServerFacts) -> None:
-    """For a server that parses the arguments of earlier calls. It follows `check_content`."""
+    """For a server that reads earlier calls. It follows `check_content`."""
     if request.is_chat:
         for index, message in enumerate(request.body["messages"]):
             _check_tool_calls(f"messages[{index}].tool_calls", message.get("tool_calls") or [])
@@ -85,12 +84,6 @@ def _check_tool_calls(where: str, calls: object) -> None:
         function = call.get("function") or {} if isinstance(call, dict) else None
         if not isinstance(function, dict):
             refuse(f"{where}[{index}]", 'an object whose "function" is an object', call)
-        arguments = function.get("arguments")
-        if arguments and isinstance(arguments, str):
-            try:
-                json.loads(arguments)
-            except (ValueError, RecursionError):
-                refuse(f"{where}[{index}].function.arguments", "valid JSON", arguments)
 
 
 def _check_template_inputs(fields: Fields) -> None:

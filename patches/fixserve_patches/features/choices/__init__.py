@@ -13,14 +13,12 @@ def choices(
     *,
     symptom: str = "`n` is ignored, and one choice comes back.",
     layer: str = f"{__name__}.layer:Choices",
-    requires: tuple[str, ...] = (),
 ) -> Fix:
     return Fix(
         id=f"{server}.choices",
         symptom=symptom,
         remedy=f"The gateway asks for up to {MAX_CHOICES} one after the other, and joins them.",
         layers=(layer,),
-        requires=requires,
     )
 
 

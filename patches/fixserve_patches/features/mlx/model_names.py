@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import import_module
 
 
-def _folder_of(name: str) -> str:
+def folder_of(name: str) -> str:
     """A folder, or a repository's copy on this machine."""
     if not os.path.exists(name):
         with suppress(ValueError):  # no repository has such a name
@@ -19,6 +19,6 @@ def is_same_model(first: str, second: str) -> bool:
     if first == second:
         return True
     try:
-        return os.path.samefile(_folder_of(first), _folder_of(second))
+        return os.path.samefile(folder_of(first), folder_of(second))
     except (OSError, ValueError):
         return False

@@ -2,24 +2,32 @@
 
 import re
 import secrets
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from fixserve import ApiError, Namespace, Proceed, Request, RequestError, ServerFacts
+from fixserve import ApiError, Exchange, Namespace, Proceed, Request, RequestError, ServerFacts
 from fixserve.events import log_failure
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
-from fixserve.serving.asgi import AsgiAdapter
+from fixserve.protocol.paths import Body
+from fixserve.seam import Stage
+from fixserve.serving.asgi import AsgiAdapter, ReadEdit
 from fixserve.upstream import LazyModule
+from fixserve_patches.features.apis import stop_hook
 from fixserve_patches.llama_cpp.adapter.upstream import APP, LLAMA, NAME
 
 _PROXY = Namespace("llama_cpp.server.model:LlamaProxy")
 FACTS = (APP.seam("_llama_proxy"), *_PROXY.seams("_model_settings_dict _current_model"))
 FACTS += LLAMA.seams("_n_vocab _n_ctx")
+MODELS = (*FACTS, _PROXY.seam("_current_model_alias"))
 
 _server: Any = LazyModule(APP.path)
-_TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
+# Each step may give another body for the server to validate.
+handing_over: Stage[Callable[[Request], Body | None]] = Stage()
+listing_models: Stage[ReadEdit] = Stage()
+TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
 _WHERE_IN_BODY = 2
 
 
@@ -40,12 +48,32 @@ class _Adapter(AsgiAdapter):
         llama = proxy._current_model  # it may be closing, so its native side is left alone
         return ServerFacts(vocabulary_size=llama._n_vocab, context_size=llama._n_ctx)
 
+    def body_for_server(self, exchange: Exchange) -> Body:
+        request = exchange.request
+        for step in handing_over.steps:
+            request = request.with_body(step(request) or request.body)
+        return request.body
+
+    def edit_of_read(self, path: str) -> ReadEdit | None:
+        return next(iter(listing_models.steps), None) if path == "/v1/models" else None
+
     def error_for(self, exception: Exception) -> ApiError:
         return as_api_error(exception)
 
 
+def context_sizes() -> dict[str, int | None]:
+    """Of each model by its alias, the default one first. It does not wait for the model's lock."""
+    proxy = _server._llama_proxy
+    sizes = {
+        alias: settings.n_ctx or None for alias, settings in proxy._model_settings_dict.items()
+    }
+    if llama := proxy._current_model:
+        sizes[proxy._current_model_alias] = llama._n_ctx
+    return sizes
+
+
 def _create_app(result: Any, /) -> None:
-    adapter = _Adapter(partial(pipeline_of, NAME), status)
+    adapter = _Adapter(partial(pipeline_of, NAME, stop_hook(NAME)), status)
     middleware = import_module("starlette.middleware").Middleware
     # Innermost, so that these replies get the CORS headers too.
     result.user_middleware.append(middleware(lambda app: partial(adapter.serve, app)))
@@ -55,7 +83,7 @@ def _word_error(proceed: Proceed[object], /, error: Exception, body: object = No
     if body is not None and "context window" in str(error):
         return proceed()  # upstream has OpenAI's own wording for this
     converted = as_api_error(error)
-    return converted.status, converted.body()["error"]
+    return converted.status, converted.body().get("error")
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -67,7 +95,7 @@ def as_api_error(error: BaseException) -> ApiError:
         first = error.errors()[0]  # type: ignore[attr-defined]
         param = str(first["loc"][1]) if len(first["loc"]) >= _WHERE_IN_BODY else None
         return RequestError(param, f"{param or 'The body'} is not valid: {first['msg']}.")
-    if found := _TOO_LONG.search(str(error)):
+    if found := TOO_LONG.search(str(error)):
         message = f"The prompt has {found[1]} tokens and the context holds {found[2]}. Shorten it."
         return RequestError("messages", message, code="context_length_exceeded")
     if isinstance(error, UnicodeEncodeError):

@@ -38,6 +38,7 @@ class Llama(Protocol):
     lora_scale: float
     metadata: dict[str, str]
     chat_handler: object
+    chat_format: str | None
     draft_model: object
     input_ids: Any
     n_tokens: int
@@ -49,6 +50,7 @@ class Llama(Protocol):
     def n_vocab(self) -> int: ...
     def token_bos(self) -> int: ...
     def token_eos(self) -> int: ...
+    def detokenize(self, tokens: list[int], *, special: bool) -> bytes: ...
     def set_seed(self, seed: int) -> None: ...
     def eval(self, tokens: Sequence[int]) -> None: ...
     def longest_token_prefix(self, a: Sequence[int], b: Sequence[int]) -> int: ...
@@ -58,20 +60,21 @@ class Llama(Protocol):
 chatting = LLAMA.stage(
     "create_chat_completion",
     "messages * tools response_format",
-    order="grammar-guard checkpoint-rescue",
+    order="chat-history tool-calls grammar-guard checkpoint-rescue",
 )
 spelling_out_bound = GRAMMARS.stage(
     "_build_repetition", "item_rule min_items max_items separator_rule"
 )
 completing = LLAMA.stage(
     "_create_completion",
-    "* logprobs echo seed logits_processor logit_bias",
-    order="request-checks fresh-randomness cached-tokens token-int32 checkpoint-rescue",
+    "prompt * max_tokens logprobs echo seed logits_processor logit_bias",
+    order="""messages-api context-limit tool-calls request-checks fresh-randomness cached-tokens
+    token-int32 checkpoint-rescue""",
 )
 # So the rescue acts before graceful-decode would start over, and what both read is counted.
 generating = WrapStage(
     LLAMA.seam("generate", "tokens * reset"),
-    order="request-checks cached-tokens checkpoint-rescue graceful-decode",
+    order="messages-api request-checks cached-tokens checkpoint-rescue graceful-decode",
     needs=LLAMA.seams_of(Llama),
 )
 making_sampler = LLAMA.stage("_init_sampler")
@@ -80,7 +83,9 @@ evaluating = LLAMA.stage("eval", "tokens", order="token-int32 checkpoint-rescue 
 adding_sequence = _INTERNALS.stage("LlamaBatch.add_sequence", "batch")
 decoding = _INTERNALS.stage("LlamaContext.decode", "batch")
 sampling = _INTERNALS.stage("LlamaSampler.sample", "ctx idx", order="grammar-guard graceful-decode")
-detokenizing = _INTERNALS.stage("LlamaModel.detokenize", "tokens")
+detokenizing = _INTERNALS.stage(
+    "LlamaModel.detokenize", "tokens special", order="token-int32 tool-calls"
+)
 
 context_of: Attribute[Context] = LLAMA.attribute("_ctx")
 model_of: Attribute[Model] = LLAMA.attribute("_model")

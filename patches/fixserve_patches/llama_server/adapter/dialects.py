@@ -52,6 +52,12 @@ class Chat(Completions, openai.Chat):
     pass
 
 
+def _with_joined_result(message: Body) -> Body:
+    parts = message["content"] if message.get("role") == "tool" else None
+    is_text = isinstance(parts, list) and all(part["type"] == "text" for part in parts)
+    return {**message, "content": text_of(parts)} if is_text else message
+
+
 class Anthropic(anthropic.Anthropic, Route):
     passes_on_fields = False
     counted_at = "/v1/messages/count_tokens"
@@ -60,7 +66,9 @@ class Anthropic(anthropic.Anthropic, Route):
         if (system := body.get("system")) is not None:
             texts = [system] if isinstance(system, str) else [text_of([part]) for part in system]
             body = {**body, "system": "".join(_BILLING_STAMP.sub(r"\1fffff;", t) for t in texts)}
-        return {**super().as_chat(body), **(body.get("extra_params") or {})}
+        chat = super().as_chat(body)
+        messages = [*map(_with_joined_result, chat["messages"])]
+        return {**chat, "messages": messages, **(body.get("extra_params") or {})}
 
     def limit(self, body: Body) -> int | None:
         return super().limit({"max_tokens": 4096, **body})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from fixserve.gateway.backend import Call, Child, ChildClient
+from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter.flags import Flags
 
 _RANDOM_SEED = 2**32 - 1
@@ -36,6 +37,8 @@ class Setup:
     shifts_context: bool
     media_marker: str
     recurrent: bool = False
+    is_router: bool = False
+    sees_images: bool = False
 
 
 _known: WeakKeyDictionary[Child, Setup] = WeakKeyDictionary()
@@ -96,6 +99,8 @@ def _read(flags: Flags, props: dict[str, object]) -> Setup:
         shifts_context=bool(flags.switch("--context-shift CONTEXT_SHIFT", "--no-context-shift")),
         media_marker=str(props.get("media_marker", "<__media__>")),
         recurrent=recurrent,
+        is_router=props.get("role") == "router",
+        sees_images=bool(at(props, ("modalities", "vision"))),
     )
 
 

@@ -8,6 +8,7 @@ from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.serving.http_server import HttpServerAdapter
+from fixserve_patches.features.apis import COUNT_ONLY, stop_hook
 from fixserve_patches.features.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx_lm.adapter import server, store
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider
@@ -49,7 +50,10 @@ class _Adapter(HttpServerAdapter):
 
 def _attempt(exchange: Exchange, run: Callable[[], None], facts: ServerFacts | None) -> None:
     exchange.check(facts or ServerFacts(), record_repairs=facts is not None)
-    _submission(exchange).checked_with = facts
+    submission, request = _submission(exchange), exchange.request
+    submission.checked_with = facts
+    submission.has_limit = any(request.body.get(n) is not None for n in request.dialect.limit_names)
+    submission.counts_only = bool(request.body.get(COUNT_ONLY))
     try:
         run()
     except _Escape as escape:
@@ -104,7 +108,7 @@ def _configured(model: Model | None, name: str) -> int | None:
     return None
 
 
-ADAPTER = _Adapter(partial(pipeline_of, NAME), status)
+ADAPTER = _Adapter(partial(pipeline_of, NAME, stop_hook(NAME)), status)
 _METHODS = (HANDLER.wrap("do_POST", ADAPTER.do_post), HANDLER.wrap("do_GET", ADAPTER.do_get))
 WRAPS = (*_METHODS, server.submitting(_submit))
 OPTIONAL_WRAPS = (server.taken_up(_check_facts), store.found(_count))

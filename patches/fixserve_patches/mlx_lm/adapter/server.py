@@ -7,6 +7,7 @@ from threading import Thread
 from typing import Any
 
 from fixserve import Proceed, ServerFacts
+from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.protocol.events import Usage
 from fixserve.seam import Stage, WrapStage
 from fixserve.upstream import Attribute
@@ -20,10 +21,15 @@ _PROVIDER = SERVER / "ModelProvider"
 
 @dataclass
 class Submission:
-    """What a handler attaches to a request's arguments. Other ranks are sent a copy."""
+    """What a handler attaches to a request's arguments. Other ranks are sent a copy.
+
+    `has_limit` says whether the request limits its reply, and `counts_only` that it wants none.
+    """
 
     checked_with: ServerFacts | None
     usage: Usage
+    has_limit: bool = True
+    counts_only: bool = False
 
 
 @dataclass
@@ -57,6 +63,12 @@ class Job:
 _job: ContextVar[Job | None] = ContextVar("fixserve_job", default=None)
 # The latest one in the generation thread, which takes up one at a time. None in other threads.
 current_job = _job.get
+
+
+def name_in(provider: types.ModelProvider) -> str:
+    """Of the loaded model."""
+    name = provider.model_key[0] if provider.model_key else DEFAULT_MODEL
+    return provider.cli_args.model or "" if name == DEFAULT_MODEL else name
 
 
 def _tokenize(proceed: Proceed[Any], server: types.ResponseGenerator, /, **given: Any) -> object:
@@ -98,7 +110,9 @@ LIFECYCLE = (
 # In the order in which a request comes to them. The first two are in its handler's thread.
 handling = HANDLER.stage("handle_completion")
 submitting = RESPONSE_GENERATOR.stage(
-    "generate", "request generation_args", order="graceful-decode additive-penalties"
+    "generate",
+    "request generation_args",
+    order="model-names joinable-streams messages-api graceful-decode additive-penalties",
 )
 generation_loop = RESPONSE_GENERATOR.stage("_generate")
 receiving = RESPONSE_GENERATOR.stage("_next_request")
@@ -107,12 +121,17 @@ loading = WrapStage(
     order="batch-probe model-swap untrusted-code default-adapter",
     needs=_PROVIDER.seams_of(types.ModelProvider),
 )
+loading_default = _PROVIDER.on(">=0.31.3").stage(
+    "load_default", order="graceful-decode failed-start"
+)
 serving_alone = RESPONSE_GENERATOR.stage(
     "_serve_single", "request", order="fresh-randomness draft-cache-key"
 )
 taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
 not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
-tokenized: Stage[Callable[[Job], None]] = Stage(*JOBS)
+tokenized: Stage[Callable[[Job], None]] = Stage(
+    *JOBS, order="request-checks messages-api context-limit"
+)
 # For a fix that only reads `current_job`, or the job of an entry.
 with_job = taken_up(lambda job: None)
 making_sampler = SERVER.stage("_make_sampler", "args tokenizer")

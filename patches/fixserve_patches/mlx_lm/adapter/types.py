@@ -1,6 +1,6 @@
 """mlx-lm's classes, as far as the fixes use them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from fixserve_patches.features.mlx.adapter import core
@@ -14,6 +14,7 @@ class Flags(Protocol):
     adapter_path: str | None
     trust_remote_code: bool
     chat_template_args: dict[str, object]
+    max_tokens: int
 
 
 class ModelProvider(Protocol):
@@ -32,7 +33,15 @@ class CompletionRequest(Protocol):
     tools: object
 
 
+class ModelDescription(Protocol):
+    model: str
+    adapter: str | None
+
+
 class GenerationArguments(Protocol):
+    model: ModelDescription
+    max_tokens: int
+    logprobs: bool
     seed: int | None
     top_logprobs: int
     chat_template_kwargs: dict[str, object] | None
@@ -45,6 +54,7 @@ class GenerationContext(Protocol):
 class Response(Protocol):
     token: int
     logprob: float
+    top_tokens: Sequence[dict[str, Any]]
 
 
 class ResponseQueue(Protocol):
@@ -52,6 +62,7 @@ class ResponseQueue(Protocol):
 
 
 QueuedRequest = tuple[ResponseQueue, CompletionRequest, GenerationArguments]
+Submitted = tuple[GenerationContext, Iterator[Response]]
 
 
 class ResponseGenerator(Protocol):

@@ -26,7 +26,7 @@ preparing_inputs = UTILS.stage(
 streaming = OLD_GENERATE.stage("stream_generate", order="stop-strings")
 generating = WrapStage(
     *_in_all("generate_step", "input_ids model * sampler logits_processors"),
-    order="request-checks token-int32 token-buffer-seed settle-caches",
+    order="messages-api context-limit request-checks token-int32 token-buffer-seed settle-caches",
 )
 making_processors = WrapStage(*_in_all("make_logits_processors"))
 generating_batch = WrapStage(*_in_all("_generate_batch", "model processor"))

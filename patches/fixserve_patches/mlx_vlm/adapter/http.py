@@ -12,10 +12,18 @@ from typing import Any
 from fixserve import ApiError, Chunk, Exchange, Proceed, Request, ServerFacts, current_exchange
 from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
+from fixserve.protocol.paths import Body
 from fixserve.seam import Wrap
-from fixserve.serving.asgi import App, AsgiAdapter, Message, Receive, Send
+from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send
+from fixserve_patches.features import model_list
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
-from fixserve_patches.mlx_vlm.adapter.server import ReplyItems, noting_errors, submitting
+from fixserve_patches.mlx_vlm.adapter.server import (
+    ReplyItems,
+    handing_over,
+    listing_models,
+    noting_errors,
+    submitting,
+)
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE, NAME, SERVER
 
 _GENERATING = ("/chat/completions", "/responses", "/messages")
@@ -32,6 +40,15 @@ class _Adapter(AsgiAdapter):
 
     def facts(self, request: Request) -> ServerFacts | None:
         return None if request.dialect.names_events else ServerFacts()
+
+    def body_for_server(self, exchange: Exchange) -> Body:
+        request = exchange.request
+        for step in handing_over.steps:
+            request = request.with_body(step(request) or request.body)
+        return request.body
+
+    def edit_of_read(self, path: str) -> ReadEdit | None:
+        return next(iter(listing_models.steps), None) if path in model_list.ROUTES else None
 
     def may_start(self, exchange: Exchange) -> bool:
         return exchange.is_generating

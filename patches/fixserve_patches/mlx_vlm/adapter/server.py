@@ -5,8 +5,10 @@ from contextlib import contextmanager
 
 import wrapt
 
-from fixserve import ApiError, Exchange, Namespace
-from fixserve.seam import WrapStage
+from fixserve import ApiError, Exchange, Namespace, Request
+from fixserve.protocol.paths import Body
+from fixserve.seam import Stage, WrapStage
+from fixserve.serving.asgi import ReadEdit
 from fixserve.upstream import Attribute
 from fixserve_patches.features.mlx.adapter.core import Sampler
 from fixserve_patches.mlx_vlm.adapter.upstream import GROUPED, ONE_STAGE, SERVER, STAGED
@@ -18,10 +20,15 @@ _ARGUMENTS = Namespace(f"{SERVER}.request_normalization", STAGED)
 getting_model = WrapStage(
     Namespace(SERVER, ONE_STAGE).seam("get_cached_model", "model_path adapter_path"),
     Namespace(f"{SERVER}.app", STAGED).seam("get_cached_model", "model_path adapter_path"),
-    order="default-adapter model-swap untrusted-code",
+    order="model-names default-adapter model-swap untrusted-code",
 )
 reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
-submitting = _OWNER.stage("generate", "* args", order="stop-strings request-checks")
+submitting = _OWNER.stage("generate", "* args", order="stop-strings request-checks context-limit")
+_GENERATION = Namespace(f"{SERVER}.generation", STAGED)
+checking_size = _GENERATION.stage("_check_configured_context_budget", "prompt_tokens max_tokens")
+# Each step may give another body for the server to read. Unlike a hook, it sees every dialect.
+handing_over: Stage[Callable[[Request], Body | None]] = Stage()
+listing_models: Stage[ReadEdit] = Stage()
 generation_loop = _OWNER.stage("_run")
 receiving = _OWNER.stage("_collect_pending_requests", "active")
 cancelling = _OWNER.stage("_drain_cancellations")

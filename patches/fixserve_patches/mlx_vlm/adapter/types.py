@@ -48,6 +48,7 @@ class BatchGenerator(Protocol):
 
 
 class GenerationArguments(Protocol):
+    max_tokens: int
     seed: int | None
     logprobs: bool
 

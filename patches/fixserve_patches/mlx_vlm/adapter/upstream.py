@@ -19,6 +19,7 @@ OLD_GENERATE = Namespace("mlx_vlm.generate", ONE_STAGE)
 GENERATE = Namespace("mlx_vlm.generate.ar", STAGED)
 CACHE = Namespace("mlx_vlm.models.cache")
 UTILS = Namespace("mlx_vlm.utils")
+PROMPTS = Namespace("mlx_vlm.prompt_utils")
 SERVER = "mlx_vlm.server"
 WRITE_POSITION = CACHE.seam(cache_shape.WRITE_POSITION)
 API_KEY_VARIABLE = "MLX_VLM_SERVER_API_KEY"
@@ -29,6 +30,19 @@ REPORT = f"{ISSUES}/911"
 def new_cache(model: object) -> Cache:
     cache: Cache = import_module(CACHE.path).make_prompt_cache(model)
     return cache
+
+
+def loaded_model() -> str | None:
+    """The name of the one that generates text."""
+    name: str | None = getattr(sys.modules[SERVER], "model_cache", {}).get("model_path")
+    return name
+
+
+def configured_context() -> int | None:
+    """What --max-kv-size allows, in the releases that refuse more."""
+    ask = getattr(sys.modules[SERVER], "get_configured_context_limit", lambda: None)
+    limit: int | None = ask()
+    return limit
 
 
 def has_ranks() -> bool:

@@ -56,7 +56,7 @@ def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None
             time.sleep(_RESTART_PAUSE_SECONDS)
 
 
-@FIX.wrap(upstream.SERVER.on(">=0.31.3"), "ModelProvider.load_default")
+@FIX.at(server.loading_default)
 def _load_default(proceed: Proceed[None], provider: types.ModelProvider, /) -> None:
     if (scheduler := _scheduler.get()) is None:
         proceed()

@@ -1,0 +1,109 @@
+"""`fixserve connect`."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from fixserve import FixserveError
+from fixserve.errors import suggestion
+from fixserve.protocol.paths import objects_in
+from fixserve.status.remote import base_url, fetch, is_loopback
+from fixserve_cli.agents import AGENTS, Endpoint, Launch
+from fixserve_cli.context import fail
+from fixserve_cli.launch import end_as
+from fixserve_cli.tables import printable
+
+_DUMMY_KEY = "no-key"
+
+
+@click.command()
+@click.argument("agent", type=click.Choice(list(AGENTS)))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")
+@click.option("--url", default="http://127.0.0.1:8080", show_default=True, help="The server.")
+@click.option("--api-key", metavar="KEY", help="The server's own API key, if it has one.")
+@click.option("--model", metavar="NAME", help="One that the server lists, in place of its own.")
+@click.option(
+    "--context", type=click.IntRange(1024), metavar="TOKENS", help="In place of the model's size."
+)
+@click.option("--print", "only_print", is_flag=True, help="Show the settings, and run nothing.")
+def connect(
+    agent: str,
+    arguments: tuple[str, ...],
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    context: int | None,
+    only_print: bool,
+) -> None:
+    """Run a coding agent against a running server. ARGS are the agent's own."""
+    server = _endpoint(base_url(url), api_key, model, context)
+    if only_print:
+        _print(agent, AGENTS[agent].launch(server, Path()), arguments)
+        return
+    if (program := shutil.which(agent)) is None:
+        fail(f"{agent} is not on PATH. Install it: {AGENTS[agent].installation}", 127)
+    with tempfile.TemporaryDirectory(prefix="fixserve-") as folder:
+        launch = AGENTS[agent].launch(server, Path(folder))
+        for path, text in launch.files.items():
+            path.write_text(text, encoding="utf-8")
+        variables = os.environ | launch.variables | _past_proxies(server.url)
+        status = _run([program, *launch.arguments, *arguments], variables)
+    end_as(status)
+
+
+def _endpoint(url: str, key: str | None, wanted: str | None, context: int | None) -> Endpoint:
+    # Some servers list their models without a key, and the agent would fail with less to say.
+    fetch(url, "/fixserve/status", key, {"servers"})
+    listed = {
+        str(m.get("id")): m for m in objects_in(fetch(url, "/v1/models", key, {"data"})["data"])
+    }
+    own = (name for name, entry in listed.items() if entry.get("default") or len(listed) == 1)
+    if (name := wanted or next(own, None)) is None:
+        names = ", ".join(listed) or "none"
+        raise FixserveError(
+            printable(f"No model is loaded. Name one with --model. It has: {names}.")
+        )
+    if name not in listed:
+        raise FixserveError(printable(f"{url} lists no model {name!r}.{suggestion(name, listed)}"))
+    if type(size := context or listed[name].get("context_length")) is not int:
+        message = f"{url} does not tell the context size of {name!r}. Give it with --context."
+        raise FixserveError(message)
+    return Endpoint(url, key or _DUMMY_KEY, name, size)
+
+
+def _past_proxies(url: str) -> dict[str, str]:
+    """A proxy cannot reach this machine's loopback address."""
+    if not is_loopback(url):
+        return {}
+    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = ",".join(filter(None, (given, urlsplit(url).hostname)))
+    return {} if given == "*" else dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
+
+
+def _print(agent: str, launch: Launch, arguments: tuple[str, ...]) -> None:
+    """As a script for the shell."""
+    for path, text in launch.files.items():
+        click.echo(f"printf '%s\\n' {shlex.quote(text)} > {shlex.quote(str(path))}")
+    for name, value in launch.variables.items():
+        click.echo(f"export {name}={shlex.quote(value)}")
+    click.echo(shlex.join([agent, *launch.arguments, *arguments]))
+
+
+def _run(command: list[str], variables: dict[str, str]) -> int:
+    """It waits, so that the files can be removed afterwards."""
+    try:
+        agent = subprocess.Popen(command, env=variables)
+    except (OSError, ValueError) as error:
+        fail(f"Cannot run {command[0]}: {error}. Install it again.", 126)
+    for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends these to both
+        signal.signal(number, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: agent.send_signal(number))
+    return agent.wait()

@@ -1,0 +1,73 @@
+"""The real agents at pinned versions, and how each is asked to do one thing and finish."""
+
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fixserve import FixserveError
+from fixserve_compat.environments import DEFAULT_PYTHON, install
+from fixserve_compat.store import cached
+
+_NODE = "node@22.24.0"  # pi and Codex start through it
+_AIDER = "aider-chat==0.86.2"
+
+
+@dataclass(frozen=True)
+class Program:
+    """`tool` runs a shell command, which is its `parameter`. `arguments` come before the task."""
+
+    package: str
+    arguments: tuple[str, ...]
+    tool: str = ""
+    parameter: str = "command"
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+_OPENCODE_OFF = ("MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+_CODEX_OFF = ("-c", "analytics.enabled=false", "-c", "check_for_update_on_startup=false")
+_AIDER_OFF = ("--no-check-update", "--no-analytics", "--no-show-release-notes", "--no-git")
+PROGRAMS = {
+    "claude": Program(
+        "@anthropic-ai/claude-code@2.1.358", ("--allowedTools", "Bash", "-p"), "Bash"
+    ),
+    "codex": Program(
+        "@openai/codex@0.177.3",
+        (*_CODEX_OFF, "exec", "--skip-git-repo-check", "-s", "workspace-write"),
+        "exec_command",
+        "cmd",
+    ),
+    "opencode": Program(
+        "opencode-ai@1.19.5",
+        ("run", "--pure"),
+        "bash",
+        variables={f"OPENCODE_DISABLE_{name}": "1" for name in _OPENCODE_OFF},
+    ),
+    "pi": Program(
+        "@mariozechner/pi-coding-agent@0.73.1", ("-p",), "bash", variables={"PI_OFFLINE": "1"}
+    ),
+    "aider": Program(
+        _AIDER,
+        (*_AIDER_OFF, "--yes-always", "--message"),
+        variables={"LITELLM_LOCAL_MODEL_COST_MAP": "True"},
+    ),
+}
+
+
+def folders_with(agent: str) -> list[Path]:
+    """What PATH needs for it. It is installed on first use."""
+    if agent == "aider":
+        python = min(DEFAULT_PYTHON, "3.12")  # the newest that it runs on
+        return [Path(install("aider", pip=(_AIDER,), python=python)).parent]
+    return [_from_npm(package) for package in (PROGRAMS[agent].package, _NODE)]
+
+
+def _from_npm(package: str) -> Path:
+    def fill(folder: Path) -> None:
+        if (npm := shutil.which("npm")) is None:
+            raise FixserveError("The agents come from npm, which is not on PATH. Install Node.js.")
+        command = [npm, "install", "--no-audit", "--no-fund", "--prefix", str(folder), package]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise FixserveError(f"npm could not install {package}:\n{done.stderr[-600:]}")
+
+    return cached(package.lstrip("@"), package, fill) / "node_modules" / ".bin"

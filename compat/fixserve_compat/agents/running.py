@@ -1,0 +1,99 @@
+"""Runs a real agent through `fixserve connect`, shut off from everything but its server."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from fixserve_compat import LiveServer
+from fixserve_compat.agents import only_port
+from fixserve_compat.agents.programs import PROGRAMS, folders_with
+from fixserve_compat.agents.recorder import Recorded, recording
+from fixserve_compat.agents.scripted import after_thinking, qwen_call, scripted_model
+
+PROOF, FINISHED = "proof.txt", "The task is finished."
+_SECONDS = 240
+_NAMESPACE = ("unshare", "--net", "--map-root-user")
+
+
+@dataclass(frozen=True)
+class Run:
+    status: int
+    output: str
+    requests: list[Recorded]
+
+    @property
+    def turns(self) -> list[Recorded]:
+        """Without what an agent asks on the side, such as a title."""
+        return [
+            each for each in self.requests if each.body.get("tools") and "count" not in each.path
+        ]
+
+
+def task_of(agent: str) -> str:
+    return f"TASK_FOR_{agent.upper()}"
+
+
+def obedient_model() -> Path:
+    """Given an agent's task, it writes the proof with that agent's tool, and then finishes."""
+    scripts = {"": after_thinking("No task.", "Hello.")}
+    for agent, program in PROGRAMS.items():
+        arguments = {program.parameter: f"echo {agent} > {PROOF}"}
+        edit = f"{PROOF}\n```\n{agent}\n```\n{FINISHED}"
+        reply = qwen_call(program.tool, **arguments) if program.tool else edit
+        scripts[task_of(agent)] = after_thinking(f"A job for {agent}.", reply)
+    return scripted_model(scripts | {"<tool_response>": after_thinking("It ran.", FINISHED)})
+
+
+@cache
+def _has_namespaces() -> bool:
+    is_there = shutil.which(_NAMESPACE[0]) is not None
+    return is_there and not subprocess.run([*_NAMESPACE, "true"], capture_output=True).returncode
+
+
+def run_agent(
+    agent: str,
+    server: LiveServer,
+    folder: Path,
+    task: str = "",
+    variables: Mapping[str, str] | None = None,
+) -> Run:
+    """It works in `folder`/work, and its home is `folder`/home."""
+    program, home, work = PROGRAMS[agent], folder / "home", folder / "work"
+    for each in (home, work):
+        each.mkdir(exist_ok=True)
+    path = os.pathsep.join([*map(str, folders_with(agent)), "/usr/bin", "/bin"])
+    environment = {"HOME": str(home), "PATH": path, **program.variables, **(variables or {})}
+    with recording(server, folder) as proxy:
+        connect = ["connect", agent, "--url", f"http://127.0.0.1:{proxy.port}", "--"]
+        command = [sys.executable, "-m", "fixserve_cli", *connect, *program.arguments]
+        command.append(task or task_of(agent))
+        if _has_namespaces():
+            gate = [sys.executable, "-I", only_port.__file__, str(proxy.socket), str(proxy.port)]
+            command = [*_NAMESPACE, *gate, *command]
+        status, output = _run(command, work, environment, folder / "agent.log")
+    return Run(status, output, proxy.requests)
+
+
+def _run(command: list[str], work: Path, variables: dict[str, str], log: Path) -> tuple[int, str]:
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=work,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS)
+    with suppress(OSError):  # with whatever it has left running
+        os.killpg(process.pid, signal.SIGKILL)
+    return process.wait(), log.read_text(errors="replace")

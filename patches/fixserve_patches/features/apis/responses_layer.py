@@ -1,0 +1,119 @@
+"""The layer of `responses-api`."""
+
+import time
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import ClassVar
+
+from fixserve import ApiError, RequestError, record
+from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink, off_loop
+from fixserve.gateway.bodies import whole_body, with_whole_body
+from fixserve.protocol import sse
+from fixserve.protocol.paths import Body
+from fixserve.protocol.responses import Responses
+from fixserve_patches.features.apis.responses_finishing import Finisher
+from fixserve_patches.features.apis.responses_reply import ResponseWriter
+from fixserve_patches.features.apis.responses_request import PlainRequest, as_chat
+from fixserve_patches.features.apis.responses_store import ResponseStore
+from fixserve_patches.features.apis.translation import QUIET_SECONDS, translate
+
+
+class ResponsesApi(Layer):
+    """`own_kinds` are the tools and items that the server has its own way with.
+
+    Its `private_events` become comments, since clients that check types would refuse them.
+    """
+
+    added_routes: ClassVar[tuple[str, ...]] = ("/v1/responses",)
+    own_kinds: ClassVar[tuple[str, ...]] = ()
+    private_events: ClassVar[tuple[str, ...]] = ()
+    server_stores: ClassVar[bool] = False
+
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        self._store = ResponseStore()
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        if not isinstance(call.dialect, Responses):
+            return await onward(call, sink)
+        is_own, given = await self.backend.has_route(self.link, call.route), await whole_body(call)
+        try:
+            whole = given if self.server_stores else self._store.expanded(given)
+            read = partial(PlainRequest, whole, self._left_out, self.own_kinds)
+            plain = await off_loop(bool(call.bulk), read)
+        except RequestError:
+            if not is_own:
+                raise
+            return await onward(call, sink)  # the server may take it, and has its own words if not
+        finisher = Finisher(given, plain.tools, partial(self._keep, whole))
+        reply = _Reply(sink, call, finisher, self.private_events, is_own=is_own)
+        try:
+            if not is_own:
+                chat = await off_loop(bool(call.bulk), as_chat, call, plain.body)
+                return await translate(call, chat, ResponseWriter(finisher), reply, onward)
+            is_same = plain.body == given
+            return await onward(call if is_same else await with_whole_body(call, plain.body), reply)
+        except ApiError as error:
+            if not reply.has_begun:
+                raise
+            return await reply.send(finisher.failure(error))
+
+    def _left_out(self, what: str) -> None:
+        record(self.fix_id, "warned", f"left out {what}", once=True)
+
+    def _keep(self, request: Body, response: Body) -> None:
+        is_wanted = not self.server_stores and request.get("store") is not False
+        if is_wanted and not self._store.keep(request, response):
+            record(self.fix_id, "warned", "a response is too large to be stored")
+
+
+class _Reply(Sink):
+    """Has the reply finished, if it is the server's own."""
+
+    def __init__(
+        self,
+        onward: Sink,
+        call: Call,
+        finisher: Finisher,
+        private_events: Collection[str],
+        *,
+        is_own: bool,
+    ) -> None:
+        super().__init__(onward)
+        self._call = call
+        self._finisher = finisher
+        self._private_events = private_events
+        self._is_own = is_own
+        self._sent_at = time.monotonic()
+        self.has_begun = False
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        if (
+            self._is_own
+            and head.status == 200
+            and "output" in (chunk := self._call.chunk(data)).json
+        ):
+            data = chunk.edited(self._finisher.response)
+        await self.onward.whole(head, data)
+
+    async def begin(self, head: Head) -> None:
+        self.has_begun = True
+        await self.onward.begin(head)
+
+    async def event(self, data: bytes) -> None:
+        if not self._is_own:
+            return await self.onward.event(data)
+        if (kind := (chunk := self._call.chunk(data)).json.get("type")) in self._private_events:
+            await self.onward.event(b": %s\n\n" % sse.data_of(data).replace(b"\n", b" "))
+        elif kind:
+            await self.send(self._finisher.events(chunk.json))
+        else:
+            await self.onward.event(data)
+        if time.monotonic() - self._sent_at > QUIET_SECONDS:
+            await self.send(self._finisher.still_working())
+        return None
+
+    async def send(self, events: Iterator[Body]) -> None:
+        for event in events:
+            self._sent_at = time.monotonic()
+            await self.onward.event(sse.encode(dict(event), named=True))

@@ -1,0 +1,44 @@
+"""Renders a chat as the server would, and goes no further."""
+
+from importlib import import_module
+from typing import Any
+
+from fixserve import Namespace
+from fixserve.protocol.paths import Body
+from fixserve.upstream import Attribute
+from fixserve_patches.llama_cpp.adapter.upstream import LLAMA, Llama
+
+_FORMATS = Namespace("llama_cpp.llama_chat_format")
+_handlers_of: Attribute[dict[object, Any]] = LLAMA.attribute("_chat_handlers")
+TEMPLATE = (_handlers_of, _FORMATS.seam("get_chat_completion_handler"), *LLAMA.seams_of(Llama))
+
+
+class _RenderedError(Exception):
+    pass
+
+
+class _StopsAtThePrompt:
+    """Stands in for the model. A handler's first use of it is to tokenize the prompt."""
+
+    def tokenize(self, text: bytes, **options: object) -> None:
+        raise _RenderedError(text.decode())
+
+
+def has_own_template(llama: Llama) -> bool:
+    """Whether its chats go through a template of the GGUF's, and not through a built-in format."""
+    return llama.chat_handler is None and llama.chat_format in _handlers_of(llama)
+
+
+def render(llama: Llama, messages: list[Body], tools: list[Body] | None) -> str | None:
+    """None also for a handler that does more than render, as those for images do."""
+    if llama.chat_handler is not None:
+        return None
+    try:
+        built_in = import_module(_FORMATS.path).get_chat_completion_handler
+        handler = _handlers_of(llama).get(llama.chat_format) or built_in(llama.chat_format)
+        handler(llama=_StopsAtThePrompt(), messages=messages, tools=tools)
+    except _RenderedError as rendered:
+        return str(rendered)
+    except Exception:
+        return None
+    return None

@@ -1,0 +1,58 @@
+"""Messages are refused or dropped, such as `developer`, a late system message or a tool call.
+
+Finds out what the template renders, and gives it the rest in a form that it takes.
+"""
+
+from functools import partial
+
+from fixserve import Changes, ModuleFix, Request, attached, current_exchange
+from fixserve.protocol.paths import Body
+from fixserve_patches.features.history import content
+from fixserve_patches.features.history.content import Message
+from fixserve_patches.features.history.fitting import fitted
+from fixserve_patches.features.history.template import Findings, Template
+from fixserve_patches.llama_cpp.adapter import http, upstream
+from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, render
+
+FIX = ModuleFix(__name__, serving=True, seams=TEMPLATE)
+
+_ROLES = (*content.INSTRUCTIONS, "user", "assistant", "tool", "function")
+_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
+
+
+def _history_of(request: Request) -> list[Message] | None:
+    messages = request.body.get("messages")
+    is_plain = request.is_chat and messages and content.is_well_formed(messages)
+    return messages if is_plain and all(m["role"] in _ROLES for m in messages or ()) else None
+
+
+@FIX.at(http.handing_over)
+def _past_validation(request: Request) -> Body | None:
+    """The server's types know neither `developer` nor reasoning."""
+    return {**request.body, "messages": []} if _history_of(request) else None
+
+
+def _as_validated(message: Message) -> Message:
+    names = (*_FIELDS, "name") if message["role"] == "function" else _FIELDS
+    return {n: v for n, v in message.items() if n in names and (v is not None or n == "content")}
+
+
+@FIX.at(upstream.chatting)
+def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
+    exchange = current_exchange()
+    if not (history := exchange and _history_of(exchange.request)):
+        return None
+    messages = given = [*map(_as_validated, history)]
+    if llama.chat_handler is None:  # only a handler sees images
+        messages = content.without_images(messages, _ROLES)
+    else:
+        messages = [*content.with_images_from_the_user(messages)]
+    findings = attached(llama, f"findings_{bool(tools)}", Findings)
+    template = Template(partial(render, llama), findings, bool(tools))
+    if template.takes("user"):
+        messages = fitted(messages, template)
+    else:  # a format that cannot be asked is older than that role
+        messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+    if messages != given:
+        FIX.record("repaired", "fitted a history to the template")
+    return {"messages": messages}

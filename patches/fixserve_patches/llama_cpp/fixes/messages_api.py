@@ -1,0 +1,40 @@
+"""There is no /v1/messages, which Claude Code needs.
+
+The gateway serves it and its count_tokens from chat completions.
+"""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from fixserve import ModuleFix, Proceed, current_exchange
+from fixserve_patches.features.apis import COUNT_ONLY, LAST_TOKENS, CountedError, stop_teller
+from fixserve_patches.features.catalog import MESSAGES_LAYER
+from fixserve_patches.llama_cpp.adapter import upstream
+
+FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))
+
+
+@FIX.at(upstream.completing)
+def _count(prompt: Sequence[object]) -> None:
+    exchange = current_exchange()
+    if exchange and exchange.request.body.get(COUNT_ONLY) and isinstance(prompt, list):
+        exchange.error = CountedError(len(prompt))
+        raise exchange.error
+
+
+@FIX.at(upstream.generating)
+def _generate(proceed: Proceed[Any], llama: upstream.Llama, /) -> object:
+    def noting() -> Generator[int, object, None]:
+        with closing(proceed()) as steps, suppress(StopIteration):
+            token = next(steps)
+            while True:
+                last.append(llama.detokenize([token], special=False))
+                token = steps.send((yield token))
+
+    if (teller := stop_teller(current_exchange())) is None:
+        return proceed()
+    last = deque[bytes](maxlen=LAST_TOKENS)
+    teller.last_text = lambda: b"".join(last).decode(errors="replace")
+    return noting()

@@ -1,0 +1,34 @@
+"""There is no /v1/messages, which Claude Code needs.
+
+The gateway serves it and its count_tokens from chat completions.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+from fixserve import ModuleFix, current_exchange
+from fixserve_patches.features.apis import LAST_TOKENS, CountedError, stop_teller
+from fixserve_patches.features.catalog import MESSAGES_LAYER
+from fixserve_patches.mlx_lm.adapter import server, types
+
+FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,))
+
+
+@FIX.at(server.tokenized)
+def _count(job: server.Job) -> None:
+    if job.submission and job.submission.counts_only:
+        raise CountedError(len(job.prompt))
+
+
+@FIX.at(server.submitting)
+def _submit(result: types.Submitted, owner: types.ResponseGenerator, /) -> object:
+    def noting() -> Iterator[types.Response]:
+        for response in result[1]:
+            last.append(response.token)
+            yield response
+
+    if (teller := stop_teller(current_exchange())) is None:
+        return None
+    last, tokenizer = deque[int](maxlen=LAST_TOKENS), owner.model_provider.tokenizer
+    teller.last_text = lambda: tokenizer.decode([*last])
+    return result[0], noting()

@@ -1,0 +1,11 @@
+"""The server reads these variables as it starts."""
+
+from fixserve.gateway.backend import ChildClient, Layer
+
+
+class PrefixCache(Layer):
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        if "APC_ENABLED" not in self.backend.variables:
+            # On disk it would keep up to 20 GB of prompts that nobody has asked it to.
+            self.backend.add_defaults({"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"})

@@ -1,0 +1,39 @@
+"""Real chat templates, rendered as the Python servers render them."""
+
+import json
+import re
+
+import jinja2.sandbox
+
+from fixserve_compat.agents.scripted import templates
+
+
+def source_of(name):
+    return (templates() / f"{name}.jinja").read_text()
+
+
+def _refuse(message):
+    raise ValueError(message)
+
+
+def renderer(name):
+    """It gives None for a history that the template refuses."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
+        value, ensure_ascii=ensure_ascii, **options
+    )
+    template = environment.from_string(
+        re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source_of(name))
+    )
+    usual = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
+    usual |= {"raise_exception": _refuse, "strftime_now": lambda _: "today"}
+
+    def render(messages, tools=None):
+        try:
+            return template.render(messages=messages, tools=tools, **usual)
+        except Exception:
+            return None
+
+    return render
