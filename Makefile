@@ -6,7 +6,7 @@ PORT ?= 8080
 UV := .venv-uv/bin/uv
 SUITABLE_PYTHON := >=3.11,<3.14
 
-.PHONY: serve test-unit test test-full test-slow lint compat bench docs clean
+.PHONY: serve test-unit test test-full test-slow test-agents lint compat bench docs clean
 
 serve: .venv-serve/ready
 	.venv-serve/bin/fixserve mlx-lm --model "$(MODEL)" --port "$(PORT)"
@@ -22,6 +22,9 @@ test-full: test
 
 test-slow: .venv/ready
 	.venv/bin/pytest -n 2 -m slow
+
+test-agents: .venv/ready
+	.venv/bin/pytest -n 2 -m "full or slow" tests/agents/test_real_agents.py tests/agents/test_connect.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -23,6 +23,9 @@ MLX_VLM_RELEASES = os.environ.get("TEST_MLX_VLM", "0.4.3 0.8.6").split()
 LLAMA_CPP_RELEASES = os.environ.get("TEST_LLAMA_CPP", "0.3.16 0.3.38").split()
 LLAMA_SERVER_RELEASES = os.environ.get("TEST_LLAMA_SERVER", "9222 1!1.0.0").split()
 
+# llama-server twice, since its own APIs differ much between builds.
+EVERY_SERVER = ["mlx-lm", "mlx-vlm", "llama-cpp", "llama-server", "llama-server@9222"]
+
 
 def run(*command, env=None, **options):
     return subprocess.run(

@@ -29,7 +29,7 @@ SOURCES = {
 TREES = {name: ast.parse(path.read_text()) for name, path in SOURCES.items()}
 REGISTRY = Registry.installed()
 # Cases import these inside an upstream's environment, which `upstreams.py` pins.
-OF_UPSTREAMS = {"PIL", "gguf", "huggingface_hub", "llama_cpp", "mlx", "numpy"}
+OF_UPSTREAMS = {"PIL", "gguf", "huggingface_hub", "llama_cpp", "mlx", "numpy", "safetensors"}
 
 
 def imports_of(module):
@@ -90,8 +90,8 @@ def test_every_imported_package_is_declared():
 
 def test_the_host_names_no_server_and_no_fix():
     names = {*REGISTRY.servers, *(fix.name for fix in REGISTRY.fixes.values()), "/extras/"}
-    # A word of the APIs, and the key of the supervising layer's own notes.
-    pattern = re.compile("|".join(map(re.escape, names - {"choices", "supervision"})))
+    # A word of the APIs, one of HTTP, and the key of the supervising layer's own notes.
+    pattern = re.compile("|".join(map(re.escape, names - {"choices", "keep-alive", "supervision"})))
     for module in modules_in("fixserve"):
         strings = (n.value for n in ast.walk(TREES[module]) if isinstance(n, ast.Constant))
         assert not [s for s in strings if isinstance(s, str) and pattern.fullmatch(s)], module
@@ -101,8 +101,11 @@ def test_the_host_names_no_server_and_no_fix():
 def test_each_module_among_the_fixes_is_named_as_one(server):
     folder = SOURCES[f"fixserve_patches.{server.replace('-', '_')}.fixes"].parent
     modules = {path.stem.replace("_", "-") for path in folder.glob("[a-z]*")}
-    shared = {"supervision", "choices"}
-    assert modules - shared == {fix.name for fix in REGISTRY.fixes_of(server)} - shared
+    fixes = REGISTRY.fixes_of(server)
+    shared = {
+        f.name for f in fixes if f.layers and f"{folder.parent.name}.fixes" not in f.layers[0]
+    }
+    assert modules - shared == {fix.name for fix in fixes} - shared
 
 
 def parts_of(server):

@@ -14,9 +14,10 @@ def fixserve_upstreams() -> list[Any]:
 
 @hookimpl
 def fixserve_cases() -> list[Any]:
+    from fixserve_compat.agents import cases as agents
     from fixserve_compat.llama_cpp import cases as llama_cpp
     from fixserve_compat.llama_server import cases as llama_server
     from fixserve_compat.mlx_lm import cases as mlx_lm
     from fixserve_compat.mlx_vlm import cases as mlx_vlm
 
-    return [*mlx_lm.CASES, *mlx_vlm.CASES, *llama_cpp.CASES, *llama_server.CASES]
+    return [*mlx_lm.CASES, *mlx_vlm.CASES, *llama_cpp.CASES, *llama_server.CASES, *agents.CASES]

@@ -78,9 +78,9 @@ def test_ordinary_spellings(body, expected):
         ({"messages": [USER, {"content": "x"}]}, "messages[1].role", "a string"),
         ({"messages": [USER | {"content": 5}]}, "messages[0].content", "list of parts"),
         (
-            {"messages": [USER | {"tool_calls": [{"function": {"arguments": "{"}}]}]},
-            "messages[0].tool_calls[0].function.arguments",
-            "valid JSON",
+            {"messages": [USER | {"tool_calls": [{"function": "run"}]}]},
+            "messages[0].tool_calls[0]",
+            "an object",
         ),
     ],
 )

@@ -141,7 +141,10 @@ def test_a_request_that_never_fits_in_memory_fails_alone(testbed):
 
 
 def test_health_names_a_model_that_did_not_load_and_another_can_be_used(testbed):
-    with testbed().patched() as lab, lab.serve("--model", "missing", ready=None) as server:
+    with (
+        testbed().patched(without="mlx-lm.failed-start") as lab,
+        lab.serve("--model", "missing", ready=None) as server,
+    ):
         assert server.complete("Hi").has_openai_error
         health = server.get("/health")
         assert health.status == 503

@@ -30,6 +30,7 @@ def needs_of(server):
     """For each private name, the fixes that cannot do without it."""
     version, needs = REGISTRY.servers[server].newest_tested, {}
     fixes = [fix for fix in REGISTRY.fixes_of(server) if covers(fix.affects, version)]
+    fixes = [fix for fix in fixes if not fix.layers]  # off here anyway, with no gateway
     for fix in fixes:
         for name in private_names(fix, version):
             needs.setdefault(name, set()).add(fix.id)

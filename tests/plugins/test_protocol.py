@@ -112,7 +112,7 @@ def test_errors_have_the_official_types(status):
         dialect_of(MESSAGES).error_body(error) | {"request_id": None}
     )
     event = sse.parse(dialect_of(RESPONSES).error_event(error))
-    assert openai.types.responses.ResponseErrorEvent(sequence_number=0, **event).message == "No."
+    assert openai.types.responses.ResponseErrorEvent(**event).message == "No."
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,7 @@ def serve(
     context = json.loads((folder / "job.json").read_text())["context"]
     match lab.environment.server.name:
         case "mlx-vlm":
-            thinks = ["--enable-thinking"] * (
-                lab.environment.version != "0.4.3"
-            )  # as the others do
-            return mlx_vlm.serve(lab, *thinks, *flags, model=model, **options)
+            return mlx_vlm.serve(lab, "--enable-thinking", *flags, model=model, **options)
         case "llama-cpp":
             return llama_cpp.serve(lab, "--n_ctx", context, *flags, model=model, **options)
         case "llama-server":

@@ -2,7 +2,8 @@
 
 The job has a chat `template`, a `context` size, the `marks` that are tokens of their own, and
 `scripts`: a text for each cue. The model says the text of the last cue, in that order, that stands
-anywhere in its prompt, and that of "" if none does. So no server needs a hook.
+anywhere in its prompt, and that of "" if none does. So no server needs a hook. A text that ends
+with `FOR_EVER` goes on with a word without end.
 
 Texts are cut into pieces, which become tokens. A piece gets a vote from the cue, which one
 attention head brings to the last position, and a vote from the piece before it. The first piece
@@ -17,6 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+FOR_EVER = " lalala"
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START, _END = 1, 2
 # llama-cpp-python cannot decode a token of more than 32 bytes.
@@ -44,7 +46,10 @@ class Vocabulary:
             self.file["added_tokens"].append(added | flags)
 
     def tokens_of(self, text: str) -> list[int]:
-        """No token comes twice, since each has one successor. A repeated mark is spelt out."""
+        """No other token comes twice, since each has one successor. A repeated mark is spelt."""
+        if text.endswith(FOR_EVER):
+            word = self.ids.setdefault(_spelt(FOR_EVER), len(self.ids))
+            return [*self.tokens_of(text.removesuffix(FOR_EVER)), word, word]
         tokens: list[int] = []
         marks = "|".join(map(re.escape, self._marks))
         for index, part in enumerate(re.split(f"({marks})", text)):
@@ -99,9 +104,10 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
         if cue:
             key[-1, axis_of[cue_ids[cue]]] = 25 * (rank + 1) / scale
         value[rank, axis_of[cue_ids[cue]] if cue else 1] = 1 / scale
-        for before, token in pairwise([*tokens, _END]):
+        said = tokens if tokens[-2:-1] == tokens[-1:] else [*tokens, _END]
+        for before, token in pairwise(said):
             head[token, axis_of[before]] = 1
-        for token in (*tokens, _END):  # of two with both votes, the script's own piece wins
+        for token in said:  # of two with both votes, the script's own piece wins
             head[token, 2 + rank] = 1 + 0.1 / sum(token in (*t, _END) for t in scripts.values())
         head[tokens[0], 2 + rank] += 0.5
     norm, idle = np.ones(width, np.float32), np.zeros((32, width), np.float32)

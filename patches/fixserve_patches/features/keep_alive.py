@@ -5,7 +5,7 @@ import time
 
 from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink
 from fixserve.protocol import sse
-from fixserve_patches.features.apis.errors import error_in
+from fixserve_patches.features.apis.errors import error_told_by
 
 # Long enough for a refusal to keep its status, and well below the time limits of proxies.
 SILENT_SECONDS = 10.0
@@ -43,7 +43,7 @@ class _Stream(Sink):
     async def whole(self, head: Head, data: bytes) -> None:
         self._has_ended = True
         if self._has_begun:
-            raise error_in(self._call.chunk(data), head.status)
+            raise error_told_by(self._call.chunk(data).json, head.status)
         await self.onward.whole(head, data)
 
     async def begin(self, head: Head) -> None:

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from fixserve import ApiError, Chunk, RequestError
+from fixserve import ApiError, RequestError
 from fixserve.errors import ContextFullError
+from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Body, at
 
 _NOUNS = {str: "a string", list: "a list", dict: "an object", int: "an integer", bool: "a boolean"}
 
 
-def error_in(chunk: Chunk, status: int) -> ApiError:
+def error_told_by(reply: Body, status: int) -> ApiError:
     """The error of a reply, to be said again in another dialect or in a stream."""
-    error = chunk.dialect.error({"error": chunk.json.get("detail"), **chunk.json})
+    error = Dialect().error({"error": reply.get("detail"), **reply})
     message = error.message or f"The server answered {status}. Its log may say why."
-    param = at(chunk.json, ("error", "param"))
+    param = at(reply, ("error", "param"))
     usual = ApiError(message, status=status if status >= 400 else 500, param=param, code=error.code)
     return ContextFullError.told_by(message) or usual
 

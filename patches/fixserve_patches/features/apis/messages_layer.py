@@ -1,13 +1,16 @@
 """The layer of `messages-api`."""
 
+from functools import partial
 from typing import ClassVar
 
 from fixserve import RequestError, record
 from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
 from fixserve.gateway.bodies import whole_body, with_whole_body
 from fixserve.host.settings import DEFAULT_MODEL
+from fixserve.protocol.anthropic import Anthropic
+from fixserve.protocol.paths import Body
 from fixserve_patches.features.apis import COUNT_ONLY, messages_request
-from fixserve_patches.features.apis.errors import error_in
+from fixserve_patches.features.apis.errors import error_told_by
 from fixserve_patches.features.apis.messages_reply import MessageWriter, completed
 from fixserve_patches.features.apis.translation import as_chat_call, translate
 from fixserve_patches.features.history.content import without
@@ -31,7 +34,7 @@ class MessagesApi(Layer):
         if is_own:
             call = call if body == given else await with_whole_body(call, body)
             return await onward(call, _Completed(sink, call))
-        chat = await off_loop(bool(call.bulk), messages_request.as_chat, call, body)
+        chat = await off_loop(bool(call.bulk), messages_request.as_chat, body)
         if call.route == _MESSAGES:
             writer = MessageWriter(body.get("model") or DEFAULT_MODEL)
             return await translate(call, chat, writer, sink, onward)
@@ -51,11 +54,19 @@ class _Completed(Sink):
         self._call = call
 
     async def whole(self, head: Head, data: bytes) -> None:
-        await self.onward.whole(head, self._call.chunk(data).edited(completed))
+        edit = completed if head.status < 400 else partial(_as_error, head.status)
+        await self.onward.whole(head, self._call.chunk(data).edited(edit))
 
     async def event(self, data: bytes) -> None:
         is_token = data.startswith(b"event: content_block_delta")
         await self.onward.event(data if is_token else self._call.chunk(data).edited(completed))
+
+
+def _as_error(status: int, reply: Body) -> Body:
+    """Some servers word it as for OpenAI's APIs."""
+    if reply.get("type") == "error":
+        return reply
+    return Anthropic().error_body(error_told_by(reply, status))
 
 
 class _Count(Sink):
@@ -65,5 +76,5 @@ class _Count(Sink):
 
     async def whole(self, head: Head, data: bytes) -> None:
         if "input_tokens" not in (chunk := self._call.chunk(data)).json:
-            raise error_in(chunk, head.status)
+            raise error_told_by(chunk.json, head.status)
         await self.onward.whole(head, data)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fixserve import RequestError
-from fixserve.gateway.backend import Call
+from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.openai import text_part
 from fixserve.protocol.paths import Body, at
 from fixserve_patches.features.apis import TELL_STOP
@@ -100,10 +100,10 @@ def _document(block: Body, where: str, left_out: LeftOut) -> Iterator[Body]:
         yield text_part(_NO_DOCUMENT)
 
 
-def as_chat(call: Call, body: Body) -> dict[str, Any]:
+def as_chat(body: Body) -> dict[str, Any]:
     """Of a request that is `plain`."""
     config = field(body, "output_config", dict, optional=True) or {}
-    chat = chat_body(call, body, _OWN_FIELDS)
+    chat = chat_body(Anthropic(), body, _OWN_FIELDS)
     if stops := field(body, "stop_sequences", list, optional=True):
         chat |= {"stop": stops, TELL_STOP: True}
     if kind := at(field(body, "thinking", dict, optional=True), ("type",)):

@@ -10,11 +10,12 @@ from typing import Any
 
 from fixserve import ApiError
 from fixserve.host.settings import DEFAULT_MODEL
-from fixserve.protocol.paths import Body, objects_in
+from fixserve.protocol.paths import Body, at, objects_in
 from fixserve.protocol.responses import Responses
 from fixserve_patches.features.apis.responses_tools import Tools
 
 _ENDINGS = ("completed", "incomplete")
+_OUTPUT_TOKENS = ("usage", "output_tokens")
 _ECHOED = ["instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"]
 _ECHOED += ["temperature", "text", "top_p"]
 _OF_ITEMS: dict[object, Body] = {
@@ -43,6 +44,7 @@ class Finisher:
 
     def response(self, given: Body) -> Body:
         asked = self._request
+        given = {**given, "status": "incomplete"} if self._is_cut_untold(given) else given
         defaults: dict[str, Any] = {"object": "response", "created_at": self._created_at}
         defaults |= {"model": asked.get("model") or DEFAULT_MODEL, "parallel_tool_calls": True}
         defaults |= {"tool_choice": "auto", "tools": []}
@@ -59,6 +61,12 @@ class Finisher:
         self.latest = response
         return response
 
+    def _is_cut_untold(self, response: Body) -> bool:
+        """Older builds of llama-server call every reply completed."""
+        limit, used = self._request.get("max_output_tokens"), at(response, _OUTPUT_TOKENS)
+        is_untold = response.get("status") == "completed" and "incomplete_details" not in response
+        return is_untold and limit is not None and used == limit
+
     def events(self, given: Body) -> Iterator[Body]:
         kind, event = str(given.get("type")), dict(given)
         item = event.get("item") or {}
@@ -69,6 +77,9 @@ class Finisher:
             return  # its text is known only when the JSON around it is whole
         if isinstance(event.get("response"), dict):
             event["response"] = self.response(event["response"])
+            event |= (
+                {"type": "response.incomplete"} if self.latest.get("status") == "incomplete" else {}
+            )
         elif item:
             event["item"] = self._item(item)
             if self._tools.is_custom(item):

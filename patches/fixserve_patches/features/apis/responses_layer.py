@@ -11,6 +11,7 @@ from fixserve.gateway.bodies import whole_body, with_whole_body
 from fixserve.protocol import sse
 from fixserve.protocol.paths import Body
 from fixserve.protocol.responses import Responses
+from fixserve_patches.features.apis.errors import error_told_by
 from fixserve_patches.features.apis.responses_finishing import Finisher
 from fixserve_patches.features.apis.responses_reply import ResponseWriter
 from fixserve_patches.features.apis.responses_request import PlainRequest, as_chat
@@ -49,7 +50,7 @@ class ResponsesApi(Layer):
         reply = _Reply(sink, call, finisher, self.private_events, is_own=is_own)
         try:
             if not is_own:
-                chat = await off_loop(bool(call.bulk), as_chat, call, plain.body)
+                chat = await off_loop(bool(call.bulk), as_chat, plain.body)
                 return await translate(call, chat, ResponseWriter(finisher), reply, onward)
             is_same = plain.body == given
             return await onward(call if is_same else await with_whole_body(call, plain.body), reply)
@@ -88,12 +89,11 @@ class _Reply(Sink):
         self.has_begun = False
 
     async def whole(self, head: Head, data: bytes) -> None:
-        if (
-            self._is_own
-            and head.status == 200
-            and "output" in (chunk := self._call.chunk(data)).json
-        ):
+        chunk = self._call.chunk(data)
+        if self._is_own and "output" in chunk.json:
             data = chunk.edited(self._finisher.response)
+        elif self._is_own and head.status >= 400 and "detail" in chunk.json:  # FastAPI's own form
+            data = chunk.edited(lambda reply: {**reply, **error_told_by(reply, head.status).body()})
         await self.onward.whole(head, data)
 
     async def begin(self, head: Head) -> None:

@@ -49,6 +49,7 @@ class ResponseWriter(Writer):
         counts: dict[str, Any] = {"input_tokens": usage.prompt, "output_tokens": usage.generated}
         counts["input_tokens_details"] = {"cached_tokens": usage.cached}
         status = "incomplete" if is_cut else "completed"
+        self._response["incomplete_details"] = None
         self._response |= {"status": status, "output": self._output, "usage": counts}
         yield from self._event(status, response=self._response)
 

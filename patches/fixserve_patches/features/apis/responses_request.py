@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from fixserve.gateway.backend import Call
 from fixserve.protocol.paths import Body, at, objects_in
-from fixserve.protocol.responses import items_of
+from fixserve.protocol.responses import Responses, items_of
 from fixserve_patches.features.apis.errors import field, listed
 from fixserve_patches.features.apis.responses_tools import Tools, flat_name
 from fixserve_patches.features.apis.translation import chat_body, named_tool, schema_format
@@ -106,10 +105,10 @@ def _call(item: Body, where: str) -> Body:
     return without(item, "namespace", "input") | call
 
 
-def as_chat(call: Call, body: Body) -> dict[str, Any]:
+def as_chat(body: Body) -> dict[str, Any]:
     """Of a request that is plain."""
     effort = at(field(body, "reasoning", dict, optional=True), ("effort",))
-    chat = chat_body(call, {**body, "input": items_of(body)}, _OWN_FIELDS)
+    chat = chat_body(Responses(), {**body, "input": items_of(body)}, _OWN_FIELDS)
     if (limit := field(body, "max_output_tokens", int, optional=True)) is not None:
         chat["max_tokens"] = limit
     if effort == "none":

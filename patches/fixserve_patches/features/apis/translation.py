@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from fixserve import Chunk
+from fixserve import ApiError, Chunk
 from fixserve.gateway.backend import Call, Head, Relay, Sink, off_loop, with_whole_body
 from fixserve.protocol import sse
+from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.paths import Body, at
 from fixserve_patches.features.apis import TELL_STOP
-from fixserve_patches.features.apis.errors import error_in
+from fixserve_patches.features.apis.errors import error_told_by
 from fixserve_patches.features.history.content import is_cut, joined
 
 _CHAT = "/v1/chat/completions"
@@ -25,9 +26,9 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
 
 
-def chat_body(call: Call, body: Body, own_fields: Collection[str]) -> dict[str, Any]:
+def chat_body(dialect: Dialect, body: Body, own_fields: Collection[str]) -> dict[str, Any]:
     """Fields that are not the API's own, such as `min_p`, are the server's and go on to it."""
-    chat = dict(call.dialect.as_chat(body))
+    chat = dict(dialect.as_chat(body))
     chat["messages"] = [{**m, "content": joined(m["content"], "\n")} for m in chat["messages"]]
     for function in (tool["function"] for tool in chat.get("tools", ())):
         function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
@@ -99,7 +100,7 @@ class _Translator(Sink):
 
     async def whole(self, head: Head, data: bytes) -> None:
         if head.status != 200 or (chunk := self._chunk(data)).error:
-            raise error_in(self._chunk(data), head.status)
+            raise error_told_by(self._chunk(data).json, head.status)
         await self.onward.whole(head, await off_loop(chunk.is_large, self._as_whole, chunk))
 
     def _as_whole(self, chunk: Chunk) -> bytes:
@@ -113,7 +114,7 @@ class _Translator(Sink):
 
     async def event(self, data: bytes) -> None:
         if (chunk := self._chunk(data)).error:
-            raise error_in(chunk, 500)
+            raise error_told_by(chunk.json, 500)
         if sse.has_data(chunk):
             await self._send(self._read(chunk))
         if time.monotonic() - (self._sent_at or 0) > QUIET_SECONDS:
@@ -122,7 +123,7 @@ class _Translator(Sink):
     async def finish(self) -> None:
         if self._sent_at is not None:
             if not self._reason:
-                raise error_in(self._chunk(b'{"error":"The reply broke off. Ask again."}'), 502)
+                raise ApiError("The reply broke off. Ask again.", status=502)
             await self._send(self._ending())
 
     async def _send(self, events: Iterator[Body]) -> None:

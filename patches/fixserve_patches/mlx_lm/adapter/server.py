@@ -112,7 +112,8 @@ handling = HANDLER.stage("handle_completion")
 submitting = RESPONSE_GENERATOR.stage(
     "generate",
     "request generation_args",
-    order="model-names joinable-streams messages-api graceful-decode additive-penalties",
+    order="""model-names joinable-streams messages-api stop-strings graceful-decode
+    additive-penalties""",
 )
 generation_loop = RESPONSE_GENERATOR.stage("_generate")
 receiving = RESPONSE_GENERATOR.stage("_next_request")

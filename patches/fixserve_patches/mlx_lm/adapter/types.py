@@ -41,6 +41,7 @@ class ModelDescription(Protocol):
 class GenerationArguments(Protocol):
     model: ModelDescription
     max_tokens: int
+    stop_words: list[str]
     logprobs: bool
     seed: int | None
     top_logprobs: int
@@ -52,6 +53,8 @@ class GenerationContext(Protocol):
 
 
 class Response(Protocol):
+    text: str
+    finish_reason: str | None
     token: int
     logprob: float
     top_tokens: Sequence[dict[str, Any]]

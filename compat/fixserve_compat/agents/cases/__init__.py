@@ -1,0 +1,14 @@
+"""The cases of the fixes for agents. Each is written once, for every server that has its fix."""
+
+from fixserve_compat.agents.cases import (
+    chats,
+    early_mlx_vlm,
+    limits,
+    messages,
+    models,
+    responses,
+    silence,
+)
+
+_MODULES = (messages, responses, chats, limits, models, silence, early_mlx_vlm)
+CASES = [case for module in _MODULES for case in module.CASES]

@@ -1,0 +1,118 @@
+"""A scripted model with one tool, and what it says in any API."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall, Usage
+from fixserve.protocol.request import dialect_of
+from fixserve_compat import LiveServer, Reply
+from fixserve_compat.agents.scripted import (
+    CONTEXT,
+    after_thinking,
+    qwen_call,
+    scripted_model,
+)
+from fixserve_compat.agents.scripted_writer import FOR_EVER
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+# The cues. A later one beats an earlier one, and a tool's result beats those that ask for a call.
+LOOK, IN_A_NAMESPACE, FREE_TEXT = "CUE_LOOK", "CUE_NAMESPACE", "CUE_FREE_TEXT"
+RAMBLE, ENDLESS_CALL, SECRET = "CUE_RAMBLE", "CUE_ENDLESS_CALL", "CUE_SECRET"
+GREETING, SEEN, HEARD = "Hello there. HALT and more.", "I saw two figs.", "Heard the secret."
+THOUGHT, PATCH = "I should look.", '*** Begin\n+ fig "é"'
+ARGUMENTS = {"path": "my café", "depth": 2}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"path": {"type": "string"}, "depth": {"type": "integer"}},
+    "required": ["path", "depth"],
+}
+FUNCTION = {"name": "look", "description": "Lists a folder.", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+_SCRIPTS = {
+    "": after_thinking("A greeting.", GREETING),
+    LOOK: after_thinking(THOUGHT, qwen_call("look", path="my café", depth="2")),
+    IN_A_NAMESPACE: after_thinking("Over there.", qwen_call("disk__peek", where="root")),
+    FREE_TEXT: after_thinking("An edit.", qwen_call("edit", input=PATCH)),
+    "<tool_response>": after_thinking("It answered.", SEEN),
+    RAMBLE: after_thinking("No end.", f"Well{FOR_EVER}"),
+    ENDLESS_CALL: after_thinking(
+        "A long one.", f"<tool_call>\n<function=look>\n<parameter=path>\nx{FOR_EVER}"
+    ),
+    SECRET: after_thinking("Found it.", HEARD),
+}
+
+
+def helper(context: int = CONTEXT) -> Path:
+    return scripted_model(_SCRIPTS, context=context)
+
+
+@dataclass
+class Said:
+    """A reply of any API, streamed or not."""
+
+    reply: Reply
+    reasoning: str = ""
+    text: str = ""
+    calls: list[tuple[str, Any]] = field(default_factory=list)
+    finish: str = ""
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def last(self) -> dict[str, Any]:
+        """The whole reply, or the response that ends a stream."""
+        last = self.reply.events[-1] if self.reply.events else {}
+        return last.get("response", last) if isinstance(last, dict) else {}
+
+    def __str__(self) -> str:
+        return f"{self.reply} {self.text[:80]!r} {self.calls} {self.finish} {self.usage}"
+
+
+def said_in(route: str, reply: Reply) -> Said:
+    dialect, said, calls = dialect_of(route), Said(reply), dict[int, ToolCall]()
+    for event in (event for event in reply.events if isinstance(event, dict)):
+        told = vars(dialect.usage(event) or Usage())
+        vars(said.usage).update({name: n for name, n in told.items() if n is not None})
+        for piece in dialect.content(event):
+            if isinstance(piece, Text):
+                said.text += piece.text
+            elif isinstance(piece, Reasoning):
+                said.reasoning += piece.text
+            elif isinstance(piece, Finish):
+                said.finish = piece.reason or said.finish
+            elif isinstance(piece, ToolCall) and piece.index is not None:
+                old = calls.get(piece.index, ToolCall(0))
+                calls[piece.index] = ToolCall(
+                    0, old.name + piece.name, old.arguments + piece.arguments
+                )
+    said.text, said.reasoning = said.text.strip(), said.reasoning.strip()
+    said.calls = [(call.name, _parsed(call.arguments)) for call in calls.values()]
+    return said
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
+@dataclass(frozen=True)
+class Asker:
+    """Asks a server's model, greedily."""
+
+    server: LiveServer
+    model: str = "default_model"
+
+    def __call__(self, route: str, history: Any, **body: Any) -> Said:
+        """A text is a history of one turn."""
+        turns = [user(history)] if isinstance(history, str) else history
+        usual = {"model": self.model, "temperature": 0}
+        usual |= {"input" if route == RESPONSES else "messages": turns}
+        usual |= {"max_tokens": 200} if route == MESSAGES else {}
+        return said_in(route, self.server.post(route, usual | body))
+
+
+def user(content: Any) -> dict[str, Any]:
+    return {"role": "user", "content": content}
