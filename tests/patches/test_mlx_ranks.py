@@ -15,6 +15,7 @@ import pytest
 from support import FIXSERVE, MLX_LM_RELEASES, eventually, started, write
 
 from fixserve_compat import chats
+from fixserve_compat.agents import helper
 from fixserve_compat.killing import restarts
 from fixserve_compat.mlx_lm import serving
 from fixserve_compat.mlx_lm.inside import faults
@@ -77,6 +78,15 @@ def two_ranks(testbed, tmp_path):
 
     with ExitStack() as stack:
         yield start
+
+
+def test_both_ranks_fit_count_and_refuse_a_prompt_alike(two_ranks):
+    ask = helper.Asker(two_ranks())
+    turns = [{"role": "developer", "content": "Be brief."}, helper.user("Hi")]
+    counted = ask(f"{helper.MESSAGES}/count_tokens", turns).last["input_tokens"]
+    assert ask(helper.MESSAGES, words(200_000)).reply.error["code"] == "context_length_exceeded"
+    said = ask(helper.MESSAGES, turns, max_tokens=3, stream=True)
+    assert (said.usage.prompt, said.finish, restarts(ask.server)) == (counted, "length", 0)
 
 
 def on_both(fault):

@@ -30,6 +30,8 @@ PARAMETERS = {
 }
 FUNCTION = {"name": "look", "description": "Lists a folder.", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+ANTHROPIC_TOOL = {"name": "look", "description": "Lists a folder.", "input_schema": PARAMETERS}
+_LIMITS = {MESSAGES: "max_tokens", RESPONSES: "max_output_tokens"}
 _SCRIPTS = {
     "": after_thinking("A greeting.", GREETING),
     LOOK: after_thinking(THOUGHT, qwen_call("look", path="my café", depth="2")),
@@ -108,9 +110,9 @@ class Asker:
     def __call__(self, route: str, history: Any, **body: Any) -> Said:
         """A text is a history of one turn."""
         turns = [user(history)] if isinstance(history, str) else history
-        usual = {"model": self.model, "temperature": 0}
+        usual: dict[str, Any] = {"model": self.model, "temperature": 0}
         usual |= {"input" if route == RESPONSES else "messages": turns}
-        usual |= {"max_tokens": 200} if route == MESSAGES else {}
+        usual |= {_LIMITS[route]: 200} if route in _LIMITS else {}
         return said_in(route, self.server.post(route, usual | body))
 
 

@@ -15,6 +15,7 @@ from fixserve_compat.bench import (
     stalling,
     startup,
     throughput,
+    translation,
     vision,
 )
 from fixserve_compat.bench.comparison import Comparison
@@ -49,6 +50,12 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
         run = partial(on, "llama-server", gateway.throughput, clients)
         suite[f"gateway-throughput-{clients}"] = run
     suite["gateway-latency"] = partial(on, "llama-server", gateway.latency)
+    for api in translation.ROUTES:
+        suite[f"translated-{api}"] = partial(on, "llama-cpp", translation.stream, api)
+        for server in ("llama-cpp", "llama-server"):
+            suite[f"long-history-{api}-{server}"] = partial(
+                on, server, translation.long_history, api
+            )
     for name in stalling.NUISANCES:
         suite[f"beside-{name}"] = partial(on, "llama-server", stalling.measure, name)
     for name, setup in scenes.SETUPS.items():

@@ -2,11 +2,28 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from fixserve.gateway.backend import Backend, Call, Headers
 from fixserve.protocol import sse
+from fixserve.protocol.dialect import Dialect
+from fixserve.protocol.openai import Chat
+from fixserve.protocol.paths import Path
 from fixserve_patches.features.mlx.adapter.core import is_an_mpi_rank
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE
+
+
+class _Chat(Chat):
+    """Before 0.5 the counts have the names of another API."""
+
+    counts: ClassVar[Mapping[Path, str]] = {
+        ("usage", "input_tokens"): "prompt",
+        ("usage", "output_tokens"): "generated",
+        **Chat.counts,
+    }
+
+
+_CHAT = _Chat()
 
 
 class MlxVlm(Backend):
@@ -17,6 +34,10 @@ class MlxVlm(Backend):
         # Its ranks cannot end together as mlx-lm's do, so one must not be restarted alone.
         is_a_rank = "MLX_RANK" in self.variables or is_an_mpi_rank(self.variables)
         return super().wants_gateway() and not is_a_rank
+
+    def dialect(self, route: str) -> Dialect:
+        usual = super().dialect(route)
+        return _CHAT if isinstance(usual, Chat) else usual
 
     def keys(self) -> Sequence[str]:
         key = self.options("api-key").get("api_key") or self.variables.get(API_KEY_VARIABLE)

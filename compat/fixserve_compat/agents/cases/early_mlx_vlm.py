@@ -38,7 +38,7 @@ def messages_on_gemma(lab: Lab) -> Evidence:
         chat = ask(CHAT, "Hi", **_SHORT)
         for stream in (False, True):
             said = ask(MESSAGES, "Hi", stream=stream, **_SHORT)
-            yield Check.equal(f"stream={stream}", (said.text, said.finish), (chat.text, "length"))
+            yield Check.equal(f"stream={stream}", (said.reply.status, said.text), (200, chat.text))
         count = ask(f"{MESSAGES}/count_tokens", "Hi").last.get("input_tokens")
         yield Check.equal("the count", count, said.usage.prompt)
 
@@ -89,7 +89,7 @@ def list_on_gemma(lab: Lab) -> Evidence:
 def waiting_stream_on_gemma(lab: Lab) -> Evidence:
     """A stream waits behind one with no end."""
     with _asking(lab, context=32768, gateway=True) as ask:
-        yield hear_both(ask, **GREEDY_WORDS)
+        yield hear_both(ask, CHAT, **GREEDY_WORDS)
 
 
 def plain_turns_on_gemma(lab: Lab) -> Evidence:

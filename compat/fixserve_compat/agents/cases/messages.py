@@ -4,10 +4,9 @@ from fixserve.protocol.paths import at
 from fixserve_compat import Check, Evidence, Lab
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.cases.common import asking, on_each
-from fixserve_compat.agents.helper import MESSAGES, Asker, user
+from fixserve_compat.agents.helper import ANTHROPIC_TOOL, MESSAGES, Asker, user
 from fixserve_compat.workloads import words
 
-_TOOL = {"name": "look", "description": "Lists a folder.", "input_schema": helper.PARAMETERS}
 _SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _THINKING = {"thinking": {"type": "enabled", "budget_tokens": 150}}
 
@@ -32,14 +31,16 @@ def _tool_loop(ask: Asker) -> Evidence:
     ending = [stopped.text, *map(stopped.last.get, ("stop_reason", "stop_sequence"))]
     yield Check.equal("a stop is told", ending, ["Hello there.", "stop_sequence", "HALT"])
     for stream in (False, True):
-        said = ask(MESSAGES, helper.LOOK, tools=[_TOOL, _SEARCH], stream=stream, **_THINKING)
+        said = ask(
+            MESSAGES, helper.LOOK, tools=[ANTHROPIC_TOOL, _SEARCH], stream=stream, **_THINKING
+        )
         seen = (said.reasoning, said.text, said.calls, said.finish)
         right = (helper.THOUGHT, "", [("look", helper.ARGUMENTS)], "tool_calls")
         yield Check.equal(f"a call, stream={stream}", seen, right)
     use = {"type": "tool_use", "id": "toolu_1", "name": "look", "input": helper.ARGUMENTS}
     result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": "Two figs."}
     turns = [user(helper.LOOK), {"role": "assistant", "content": [use]}, user([result])]
-    said = ask(MESSAGES, turns, tools=[_TOOL], stream=True, **_THINKING)
+    said = ask(MESSAGES, turns, tools=[ANTHROPIC_TOOL], stream=True, **_THINKING)
     yield Check.equal("the answer to its result", (said.text, said.finish), (helper.SEEN, "stop"))
 
 

@@ -11,7 +11,7 @@ from fixserve_compat.llama_server.serving import USUAL_FLAGS
 from fixserve_compat.workloads import words
 
 _ALIAS = {"FIXSERVE_ALIAS": "claude-*"}
-_SECONDS_TO_END = 20
+_SECONDS_TO_END = 8
 
 
 def list_without_a_hub_cache(lab: Lab) -> Evidence:

@@ -8,7 +8,15 @@ from functools import partial
 
 from fixserve_compat import Check, Evidence, Lab
 from fixserve_compat.agents.cases.common import asking, on_each
-from fixserve_compat.agents.helper import CHAT, ENDLESS_CALL, TOOLS, Asker, user
+from fixserve_compat.agents.helper import (
+    ANTHROPIC_TOOL,
+    CHAT,
+    ENDLESS_CALL,
+    MESSAGES,
+    TOOLS,
+    Asker,
+    user,
+)
 
 _LONGEST_SILENCE = 14
 # What comes later than this is no sign of the start, such as a head.
@@ -19,8 +27,8 @@ _ONE_AT_A_TIME: dict[str, tuple[object, ...]] = {
 }
 
 
-def _stays_alive(data: bytes, stream: socket.socket) -> bool:
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+def _stays_alive(route: str, data: bytes, stream: socket.socket) -> bool:
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     stream.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
     began = time.monotonic()
     try:
@@ -32,13 +40,13 @@ def _stays_alive(data: bytes, stream: socket.socket) -> bool:
     raise RuntimeError("the stream ended, though its reply has no end")
 
 
-def hear_both(ask: Asker, **more: object) -> Check:
+def hear_both(ask: Asker, route: str, **more: object) -> Check:
     body = {"model": ask.model, "messages": [user(ENDLESS_CALL)], "stream": True, "temperature": 0}
     data = json.dumps(body | {"max_tokens": 30000} | more).encode()
     address = ("127.0.0.1", ask.server.port)
     first, second = (socket.create_connection(address, _LONGEST_SILENCE) for _ in range(2))
     with first, second, ThreadPoolExecutor() as pool:
-        alive = list(pool.map(partial(_stays_alive, data), (first, second)))
+        alive = list(pool.map(partial(_stays_alive, route, data), (first, second)))
     return Check.equal(f"neither is silent for {_LONGEST_SILENCE} s", alive, [True, True])
 
 
@@ -46,7 +54,10 @@ def long_calls(lab: Lab) -> Evidence:
     """Two streams ask for a call with no end. It is held back, or the second has to wait."""
     with asking(lab, *_ONE_AT_A_TIME.get(lab.environment.server.name, ())) as ask:
         ask(CHAT, "Hi", tools=TOOLS)
-        yield hear_both(ask, tools=TOOLS)
+        if lab.environment.server.name == "mlx-vlm":  # its OpenAI routes have signs of life
+            yield hear_both(ask, MESSAGES, tools=[ANTHROPIC_TOOL])
+        else:
+            yield hear_both(ask, CHAT, tools=TOOLS)
 
 
 CASES = on_each("keep-alive", long_calls)

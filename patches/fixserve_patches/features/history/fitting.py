@@ -82,7 +82,10 @@ class _History:
 
     def _takes(self, *kinds: str) -> bool:
         closing = _closing(kinds[-1], (*self.end, *kinds[:-1]))
-        return self._template.takes(*self.end, *kinds, *closing)
+        # The leading instructions are forgotten after the first turn, which must do without them.
+        is_first = kinds[0] not in INSTRUCTIONS and all(each in INSTRUCTIONS for each in self.end)
+        starts = (self.end, ()) if is_first else (self.end,)
+        return all(self._template.takes(*start, *kinds, *closing) for start in starts)
 
     def _append(self, message: Message, kind: str) -> None:
         self._turns.append([message])

@@ -8,7 +8,7 @@ from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.serving.http_server import HttpServerAdapter
-from fixserve_patches.features.apis import COUNT_ONLY, stop_hook
+from fixserve_patches.features.apis import COUNT_ONLY, CountedError, stop_hook
 from fixserve_patches.features.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx_lm.adapter import server, store
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider
@@ -79,6 +79,12 @@ def _check_facts(job: server.Job) -> None:
         raise _StaleFactsError(facts)
 
 
+def _end_a_count(job: server.Job) -> None:
+    """Not in `messages-api`, which is off on the ranks that have no gateway."""
+    if job.submission and job.submission.counts_only:
+        raise CountedError(len(job.prompt))
+
+
 def _count(entry: store.Entry) -> None:
     count_prompt_tokens(reused=entry.held, computed=len(entry.tokens) - entry.held)
 
@@ -111,4 +117,8 @@ def _configured(model: Model | None, name: str) -> int | None:
 ADAPTER = _Adapter(partial(pipeline_of, NAME, stop_hook(NAME)), status)
 _METHODS = (HANDLER.wrap("do_POST", ADAPTER.do_post), HANDLER.wrap("do_GET", ADAPTER.do_get))
 WRAPS = (*_METHODS, server.submitting(_submit))
-OPTIONAL_WRAPS = (server.taken_up(_check_facts), store.found(_count))
+OPTIONAL_WRAPS = (
+    server.taken_up(_check_facts),
+    server.tokenized(_end_a_count),
+    store.found(_count),
+)

@@ -130,9 +130,7 @@ serving_alone = RESPONSE_GENERATOR.stage(
 )
 taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
 not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
-tokenized: Stage[Callable[[Job], None]] = Stage(
-    *JOBS, order="request-checks messages-api context-limit"
-)
+tokenized: Stage[Callable[[Job], None]] = Stage(*JOBS, order="request-checks context-limit")
 # For a fix that only reads `current_job`, or the job of an entry.
 with_job = taken_up(lambda job: None)
 making_sampler = SERVER.stage("_make_sampler", "args tokenizer")

@@ -16,7 +16,7 @@ _UPSTREAM_LIMIT = 512
 
 @FIX.at(server.tokenized)
 def _limit(job: server.Job) -> None:
-    if job.submission is None:
+    if job.submission is None or job.submission.counts_only:
         return
     is_set = job.provider.cli_args.max_tokens != _UPSTREAM_LIMIT
     has_limit = job.submission.has_limit or is_set or is_on_the_command_line("--max-tokens")

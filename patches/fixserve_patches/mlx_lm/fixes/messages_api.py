@@ -7,17 +7,11 @@ from collections import deque
 from collections.abc import Iterator
 
 from fixserve import ModuleFix, current_exchange
-from fixserve_patches.features.apis import LAST_TOKENS, CountedError, stop_teller
+from fixserve_patches.features.apis import LAST_TOKENS, stop_teller
 from fixserve_patches.features.catalog import MESSAGES_LAYER
 from fixserve_patches.mlx_lm.adapter import server, types
 
-FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,))
-
-
-@FIX.at(server.tokenized)
-def _count(job: server.Job) -> None:
-    if job.submission and job.submission.counts_only:
-        raise CountedError(len(job.prompt))
+FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,), wraps=[server.with_job])
 
 
 @FIX.at(server.submitting)

@@ -1,0 +1,88 @@
+"""`fixserve connect` keeps the user's files and keys to the user."""
+
+import json
+import shlex
+
+import pytest
+from support import FIXSERVE, run, snapshot, write
+
+from fixserve_compat.agents.programs import PROGRAMS
+from fixserve_compat.agents.running import FINISHED, obedient_model, run_agent
+from fixserve_compat.agents.scripted import CONTEXT
+
+SERVER, OWN_KEY = "llama-server@9222", "the-servers-key"
+SECRET = "sk-ant-api03-CLOUDSECRET"
+KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+KEY_VARIABLES += ("OPENAI_API_KEY", "CODEX_API_KEY", "AIDER_OPENAI_API_KEY")
+LOGIN = {"accessToken": SECRET, "expiresAt": 2**42, "scopes": ["user:inference"]}
+# Where each agent keeps a key, and settings that name another model.
+USERS_FILES = {
+    ".claude/settings.json": json.dumps(
+        {
+            "apiKeyHelper": f"echo {SECRET}",
+            "model": "opus",
+            "env": {"ANTHROPIC_API_KEY": SECRET, "ANTHROPIC_CUSTOM_HEADERS": f"X-Key: {SECRET}"},
+        }
+    ),
+    ".claude/.credentials.json": json.dumps({"claudeAiOauth": LOGIN}),
+    ".codex/config.toml": 'model = "cloud"\n',
+    ".codex/auth.json": json.dumps({"OPENAI_API_KEY": SECRET}),
+    ".config/opencode/opencode.json": json.dumps({"$schema": "any", "model": "openai/cloud"}),
+    ".local/share/opencode/auth.json": json.dumps({"openai": {"type": "api", "key": SECRET}}),
+    ".pi/agent/auth.json": json.dumps({"openai": {"type": "api_key", "key": SECRET}}),
+    ".pi/agent/settings.json": json.dumps({"defaultProvider": "openai", "defaultModel": "cloud"}),
+    ".aider.conf.yml": f"openai-api-key: {SECRET}\nmodel: cloud\n",
+    ".env": f"OPENAI_API_KEY={SECRET}\n",
+}
+
+
+def connect(server, *arguments, **options):
+    return run(FIXSERVE, "connect", "--url", server.url, *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        pytest.param(n, marks=pytest.mark.full if n == "claude" else pytest.mark.slow)
+        for n in PROGRAMS
+    ],
+)
+def test_no_cloud_key_reaches_the_server_and_no_setting_changes(running, folder, agent):
+    files = {write(folder / "home" / name, text): text for name, text in USERS_FILES.items()}
+    variables = dict.fromkeys(KEY_VARIABLES, SECRET)
+    done = run_agent(agent, running(SERVER, obedient_model()), folder, variables=variables)
+    assert FINISHED in done.output, done.output
+    assert [each.path for each in done.requests if "CLOUDSECRET" in repr(each)] == []
+    assert [path for path, text in files.items() if path.read_text() != text] == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("agent", PROGRAMS)
+def test_print_gives_a_script_with_the_model_and_its_context(running, folder, agent):
+    server = running(SERVER, obedient_model())
+    done = connect(server, agent, "--print", "--", "two words", cwd=folder)
+    assert (done.returncode, snapshot(folder)) == (0, {})
+    assert all(word in done.stdout for word in (server.url, "model.gguf", str(CONTEXT)))
+    assert shlex.split(done.stdout)[-1] == "two words"
+    assert run("sh", "-n", input=done.stdout).returncode == 0
+
+
+@pytest.mark.full
+def test_the_agents_status_is_passed_on_and_its_files_are_removed(running, folder):
+    write(folder / "bin/claude", '#!/bin/sh\necho "$2"; exit 7\n').chmod(0o755)
+    variables = {"PATH": str(folder / "bin"), "TMPDIR": str(folder)}
+    done = connect(running(SERVER, obedient_model()), "claude", env=variables)
+    assert (done.returncode, done.stdout.startswith(str(folder))) == (7, True)
+    assert [path.name for path in folder.iterdir()] == ["bin"]
+
+
+@pytest.mark.full
+def test_each_mistake_gets_its_remedy(running, folder):
+    server = running(SERVER, obedient_model(), "--api-key", OWN_KEY)
+    for arguments, words in (
+        ((), "--api-key"),
+        (("--api-key", OWN_KEY, "--model", "none"), "lists no model 'none'"),
+        (("--api-key", OWN_KEY), "npm install -g @openai/codex"),
+    ):
+        done = connect(server, "codex", *arguments, env={"PATH": str(folder)})
+        assert (done.returncode != 0, words in done.stderr) == (True, True), done.stderr

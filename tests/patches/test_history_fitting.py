@@ -1,0 +1,49 @@
+import json
+import random
+
+import pytest
+from histories import FAMILIES, TOOLS, History
+from real_templates import renderer
+
+from fixserve_patches.features.history.fitting import fitted
+from fixserve_patches.features.history.template import Findings, Template
+
+pytestmark = pytest.mark.server  # the templates come from an upstream's source
+USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+
+
+def fitter(name):
+    template = Template(renderer(name), Findings(), has_tools=True)
+    return lambda messages: fitted(messages, template)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_earlier_turns_keep_their_form_and_a_second_fitting_changes_nothing(name):
+    fit, render, chance = fitter(name), renderer(name), random.Random(name)
+    for _ in range(60):
+        history = History(chance)
+        history.add("user")
+        before = json.dumps(history.messages)
+        first = fit([*history.messages])
+        assert json.dumps(history.messages) == before
+        assert [text for text in history.texts if text not in render(first, TOOLS)] == []
+        assert fit(first) == first
+        history.add("calls")
+        assert fit(history.messages)[: len(first)] == first
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_what_a_template_renders_is_left_as_it_is(name):
+    messages = [{"role": "system", "content": "Be brief."}, USER, ANSWER, USER]
+    assert fitter(name)(messages) is messages
+
+
+def test_a_role_that_the_template_has_is_kept_and_one_that_it_lacks_is_not():
+    messages = [{"role": "developer", "content": "Be brief."}, USER]
+    assert fitter("openai-gpt-oss-120b")(messages) is messages
+    assert fitter("Qwen-Qwen3-0.6B")(messages)[0]["role"] == "system"
+
+
+@pytest.mark.parametrize("messages", [[], [5], [{"role": 1}], [USER | {"content": 5}]])
+def test_a_malformed_history_is_left_for_the_server_to_refuse(messages):
+    assert fitter(FAMILIES[0])(messages) is messages
