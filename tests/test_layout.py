@@ -13,7 +13,7 @@ import pytest
 import tomli
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from support import ROOT
+from support import ROOT, run
 
 from fixserve import Wrap
 from fixserve.host.registry import Registry
@@ -86,6 +86,13 @@ def test_every_imported_package_is_declared():
     needed = others_imported_by("fixserve", "fixserve_patches", "fixserve_compat", "fixserve_cli")
     assert {canonicalize_name(homes[name][0]) for name in needed - OF_UPSTREAMS} <= declared
     assert others_imported_by("fixserve.protocol") == set()
+
+
+def test_the_plugin_loads_with_only_what_a_server_is_lent():
+    program = "import sys, fixserve_patches.plugin as p; p.fixserve_fixes(); print(*sys.modules)"
+    loaded = run(sys.executable, "-c", program).stdout.split()
+    assert "fixserve_patches.mlx_lm.catalog" in loaded
+    assert {"aiohttp", "psutil", "jsonschema", "llguidance"}.isdisjoint(loaded)
 
 
 def test_the_host_names_no_server_and_no_fix():

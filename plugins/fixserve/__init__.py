@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fixserve.call_format import CallFormat
 from fixserve.errors import ApiError, FixserveError, RequestError
 from fixserve.events import record, refusal, set_note
 from fixserve.fix import Fix, Server
@@ -19,7 +20,16 @@ if TYPE_CHECKING:
     from fixserve.hookspecs import hookimpl
     from fixserve.host.activation import activate, deactivate, status
 
-__all__ = ["Fix", "ModuleFix", "Server", "activate", "deactivate", "hookimpl", "status"]
+__all__ = [
+    "CallFormat",
+    "Fix",
+    "ModuleFix",
+    "Server",
+    "activate",
+    "deactivate",
+    "hookimpl",
+    "status",
+]
 __all__ += ["Chunk", "Exchange", "ReplyEditor", "Request", "ServerFacts", "current_exchange"]
 __all__ += ["Changes", "Namespace", "Proceed", "Scoped", "Seam", "Wrap", "attached", "temporarily"]
 __all__ += ["ApiError", "FixserveError", "RequestError", "record", "refusal", "set_note"]

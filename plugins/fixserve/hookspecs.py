@@ -5,6 +5,7 @@ from typing import Any
 
 import pluggy
 
+from fixserve.call_format import CallFormat
 from fixserve.fix import Fix, Server
 
 hookspec = pluggy.HookspecMarker("fixserve")
@@ -20,6 +21,12 @@ def fixserve_servers() -> Iterable[Server]:
 @hookspec
 def fixserve_fixes() -> Iterable[Fix]:
     """Return this plugin's fixes, in the order in which they apply."""
+    raise NotImplementedError
+
+
+@hookspec
+def fixserve_call_formats() -> Iterable[CallFormat]:
+    """Return more ways in which models write tool calls."""
     raise NotImplementedError
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall, Usage
+from fixserve.protocol.paths import objects_in, text_of
 from fixserve.protocol.request import dialect_of
 from fixserve_compat import LiveServer, Reply
 from fixserve_compat.agents.scripted import (
@@ -88,6 +89,8 @@ def said_in(route: str, reply: Reply) -> Said:
                 calls[piece.index] = ToolCall(
                     0, old.name + piece.name, old.arguments + piece.arguments
                 )
+    summaries = (item.get("summary") for item in objects_in(said.last.get("output")))
+    said.reasoning = said.reasoning or "".join(map(text_of, summaries))
     said.text, said.reasoning = said.text.strip(), said.reasoning.strip()
     said.calls = [(call.name, _parsed(call.arguments)) for call in calls.values()]
     return said

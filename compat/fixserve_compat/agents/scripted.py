@@ -19,6 +19,7 @@ QWEN = "Qwen3.5-4B"
 _WITH_TEMPLATES = "llama-cpp-python==0.3.38"
 _MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
 _MARKS += ["[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+_MARKS += ["<|constrain|>", "<|call|>", "<|return|>"]  # without these, llama.cpp stops at <|end|>
 CONTEXT = 32768
 
 

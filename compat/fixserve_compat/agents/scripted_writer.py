@@ -5,9 +5,9 @@ The job has a chat `template`, a `context` size, the `marks` that are tokens of 
 anywhere in its prompt, and that of "" if none does. So no server needs a hook. A text that ends
 with `FOR_EVER` goes on with a word without end.
 
-Texts are cut into pieces, which become tokens. A piece gets a vote from the cue, which one
-attention head brings to the last position, and a vote from the piece before it. The first piece
-of a text gets half a vote more, so it wins only where no piece has two.
+Texts are cut into pieces, which become tokens. One attention head brings the cue to the last
+position. A unit of the MLP for each step of each text then votes for the piece that follows the
+last one. Where none does, the text's first piece wins.
 """
 
 import json
@@ -25,6 +25,7 @@ _START, _END = 1, 2
 _PIECE_LETTERS = 8
 _HEAD = 32
 _VOTE = 400.0
+_GATE = "model.layers.0.mlp.gate_proj.weight"
 Scripts = dict[str, list[int]]
 
 
@@ -44,6 +45,7 @@ class Vocabulary:
             flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
             added = {"id": self.ids[text], "content": text, "special": is_special}
             self.file["added_tokens"].append(added | flags)
+        self._size = len(self.ids)
 
     def tokens_of(self, text: str) -> list[int]:
         """No other token comes twice, since each has one successor. A repeated mark is spelt."""
@@ -52,22 +54,27 @@ class Vocabulary:
             return [*self.tokens_of(text.removesuffix(FOR_EVER)), word, word]
         tokens: list[int] = []
         marks = "|".join(map(re.escape, self._marks))
-        for index, part in enumerate(re.split(f"({marks})", text)):
-            if index % 2 and self.ids[part] not in tokens:
-                tokens.append(self.ids[part])
-            else:
-                tokens.extend(self._pieces(part, tokens))
+        start = 0
+        for mark in re.finditer(marks, text):
+            if (token := self.ids[mark[0]]) not in tokens:
+                tokens.extend(self._pieces(text[start : mark.start()], tokens))
+                tokens.append(token)
+                start = mark.end()
+        tokens.extend(self._pieces(text[start:], tokens))
         return tokens
 
     def _pieces(self, text: str, taken: list[int]) -> Iterator[int]:
-        """New tokens where possible, so that no prompt ends with one."""
+        """Added tokens where possible, so that no prompt ends with one."""
         while text:
             sizes = [len(text)] * (len(text) <= _PIECE_LETTERS + 2)
             choices = [text[:size] for size in (*sizes, *range(_PIECE_LETTERS, 0, -1))]
             unused = [piece for piece in choices if self.ids.get(_spelt(piece)) not in taken]
-            piece = next((piece for piece in unused if _spelt(piece) not in self.ids), unused[0])
+            piece = next((piece for piece in unused if self._is_added(piece)), unused[0])
             yield self.ids.setdefault(_spelt(piece), len(self.ids))
             text = text[len(piece) :]
+
+    def _is_added(self, piece: str) -> bool:
+        return self.ids.get(_spelt(piece), self._size) >= self._size
 
     def kinds(self) -> list[int]:
         """GGUF's: normal, control or user-defined."""
@@ -86,34 +93,38 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
     """The first axis is a constant and the second for any other token. Each script has one too."""
     import numpy as np
 
-    own = list(
-        dict.fromkeys([*(t for tokens in scripts.values() for t in tokens), *cue_ids.values()])
-    )
+    said = [t if t[-2:-1] == t[-1:] else [*t, _END] for t in scripts.values()]
+    steps = [(rank, *pair) for rank, tokens in enumerate(said) for pair in pairwise(tokens)]
+    own = dict.fromkeys([*(token for tokens in said for token in tokens), *cue_ids.values()])
     axis_of = {token: 2 + len(scripts) + index for index, token in enumerate(own)}
-    width = -(-(2 + len(scripts) + len(own)) // 32) * 32
-    scale = (width / 2) ** 0.5  # what the norm makes of each of an embedding's two ones
+    width, inner = (-(-count // 32) * 32 for count in (2 + len(scripts) + len(own), len(steps)))
+    # What a norm makes of each one, beside the token's and then also the script's.
+    scale, later_scale = (width / 2) ** 0.5, (width / 3) ** 0.5
     embedding, head = np.zeros((2, size, width), np.float32)
     query, key, value = np.zeros((3, _HEAD, width), np.float32)
-    output = np.zeros((width, _HEAD), np.float32)
+    output, (gate, up, down) = np.zeros((width, _HEAD)), np.zeros((3, inner, width))
     embedding[:, :2] = 1
     for token, axis in axis_of.items():
         embedding[token, [1, axis]] = 0, 1
+        head[token, axis] = 1
     query[-1, 0] = _HEAD**0.5 / scale  # RoPE leaves the last dimension nearly alone
     output[2 : 2 + len(scripts), : len(scripts)] = np.eye(len(scripts))
     for rank, (cue, tokens) in enumerate(scripts.items()):
         if cue:
             key[-1, axis_of[cue_ids[cue]]] = 25 * (rank + 1) / scale
-        value[rank, axis_of[cue_ids[cue]] if cue else 1] = 1 / scale
-        said = tokens if tokens[-2:-1] == tokens[-1:] else [*tokens, _END]
-        for before, token in pairwise(said):
-            head[token, axis_of[before]] = 1
-        for token in said:  # of two with both votes, the script's own piece wins
-            head[token, 2 + rank] = 1 + 0.1 / sum(token in (*t, _END) for t in scripts.values())
-        head[tokens[0], 2 + rank] += 0.5
-    norm, idle = np.ones(width, np.float32), np.zeros((32, width), np.float32)
+            value[rank, axis_of[cue_ids[cue]]] = 1 / scale
+        else:
+            value[rank, [0, *map(axis_of.get, cue_ids.values())]] = -1 / scale
+            value[rank, 0] = 1 / scale
+        head[said[rank], 2 + rank] = 0.2  # for when a grammar has led it astray
+        head[tokens[0], 2 + rank] = 2
+    for unit, (rank, before, token) in enumerate(steps):
+        gate[unit, [0, 2 + rank, axis_of[before]]] = np.array([-60, 40, 40]) / later_scale
+        up[unit, 0], down[unit, axis_of[token]] = 1 / 20 / later_scale, 4
+    norm = np.ones(width, np.float32)
     layer = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": value}
     layer |= {"self_attn.o_proj": output, "input_layernorm": norm, "post_attention_layernorm": norm}
-    layer |= {"mlp.gate_proj": idle, "mlp.up_proj": idle, "mlp.down_proj": idle.T.copy()}
+    layer |= {"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": down.T.copy()}
     weights = {"model.embed_tokens": embedding, "lm_head": head * _VOTE / scale, "model.norm": norm}
     weights |= {f"model.layers.0.{name}": weight for name, weight in layer.items()}
     return {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
@@ -125,7 +136,7 @@ def _write_mlx(folder: Path, job: Any, vocabulary: Vocabulary, weights: dict[str
     size, width = weights["lm_head.weight"].shape
     config = {"model_type": "llama", "vocab_size": size, "hidden_size": width, "head_dim": _HEAD}
     config |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
-    config |= {"intermediate_size": 32, "rms_norm_eps": 1e-9, "rope_theta": 1e12}
+    config |= {"intermediate_size": len(weights[_GATE]), "rms_norm_eps": 1e-9, "rope_theta": 1e12}
     config |= {"max_position_embeddings": job["context"], "eos_token_id": _END}
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": job["template"]}
     tokenizer |= {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
@@ -142,7 +153,7 @@ def _write_gguf(path: Path, job: Any, vocabulary: Vocabulary, weights: dict[str,
     writer, merges = gguf.GGUFWriter(path, "llama"), vocabulary.file["model"]["merges"]
     settings = dict.fromkeys(("block_count", "head_count", "head_count_kv"), 1)
     settings |= dict.fromkeys(("key_length", "value_length", "rope_dimension_count"), _HEAD)
-    settings |= {"context_length": job["context"], "feed_forward_length": 32}
+    settings |= {"context_length": job["context"], "feed_forward_length": len(weights[_GATE])}
     settings |= {"embedding_length": len(weights["model.norm.weight"])}
     settings |= {"bos_token_id": _START, "eos_token_id": _END, "add_bos_token": False}
     others = {"layer_norm_rms_eps": 1e-9, "rope_freq_base": 1e12, "chat_template": job["template"]}

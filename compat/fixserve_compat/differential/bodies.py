@@ -10,7 +10,6 @@ from fixserve_compat.workloads import ONLY_WORDS, WORDS, words
 Body = dict[str, Any]
 
 _ODD_TEXTS = ("caf\u00e9 \U0001f350", 'a "quoted" \\ line\r\n\tand more', '{"input_tokens":1000}')
-_BILLING = "x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch={:05x};"
 _CALL_TOKENS = 48
 
 
@@ -55,7 +54,7 @@ def ordinary(route: str, chance: random.Random) -> Body:
         body["max_output_tokens"] = body.pop("max_tokens")
         items = [{"type": "message", **turn} for turn in turns]
         return body | {"instructions": system["content"], "input": items}
-    blocks = [_BILLING.format(chance.getrandbits(20)), system["content"]]
+    blocks = ["Be brief.", system["content"]]
     return body | {"system": [{"type": "text", "text": t} for t in blocks], "messages": turns}
 
 

@@ -12,10 +12,43 @@ from fixserve_compat.differential.answers import UNFINISHED, Answer
 from fixserve_compat.differential.wire import Question
 
 
+@dataclass(frozen=True)
+class Completion:
+    """Fields that `fix` may add to any reply of some routes. It may also alter the `changed`."""
+
+    fix: str
+    routes: str
+    added: str
+    changed: str = "$^"
+    where: str = ""
+
+    def allows(self, release: str, path: str, place: str, bare: Answer) -> bool:
+        places = self.changed if place in bare.values else f"{self.added}|{self.changed}"
+        is_here = re.match(self.where, release) and re.search(self.routes, path)
+        return bool(is_here and re.search(places, place))
+
+
+_OLDER_BUILD = r"llama-server \d+$"
+_ECHOED = "instructions|max_output_tokens|parallel_tool_calls|temperature|tool_choice|tools|text"
+_REQUIRED = r"output_index|content_index|summary_index|_tokens_details|\.model$|\.object$|\.status$"
+COMPLETIONS = (
+    Completion(
+        "model-list", "/models$", r"^\.data\.(context_length|max_model_len|default|owned_by)"
+    ),
+    Completion("model-list", "/models$", r"^\.data\.created"),
+    Completion("joinable-streams", "/completions", r"\.logprobs\.content", r"^\.object$", "mlx-lm"),
+    Completion("responses-api", "/responses$", rf"(^|\.response)\.({_ECHOED})\b|{_REQUIRED}"),
+    Completion("responses-api", "/responses$", r"\.incomplete_details|\.role$", r"\.tools\["),
+    Completion("responses-api", "/responses$", "$^", r"\.status$|completed]\.type$", _OLDER_BUILD),
+    Completion("responses-api", "/responses$", "$^", r"^\[response\.\w+_progress]", "mlx-vlm"),
+)
+
+
 @dataclass
 class Difference:
     """`ask_bare(question, cold)` asks the bare server again, or else a new one."""
 
+    release: str
     question: Question
     bare: Answer
     patched: Answer
@@ -39,7 +72,15 @@ class Difference:
         """Whether the patched server's answer is as good as the same."""
         if (other.status, other.ok) != (self.patched.status, self.patched.ok):
             return False
-        return not (self.question.greedy and other.differences(self.patched))
+        places = other.differences(self.patched) if self.question.greedy else ()
+        return all(self.completing(other, place) for place in places)
+
+    def completing(self, other: Answer, place: str) -> str | None:
+        """The fix that accounts for a difference at this place."""
+        path = self.question.path.partition("?")[0]
+        return next(
+            (c.fix for c in COMPLETIONS if c.allows(self.release, path, place, other)), None
+        )
 
 
 Rule = Callable[[Difference], bool]
@@ -57,9 +98,9 @@ class Claim:
     rule: Rule
     where: str = ""
 
-    def covers(self, release: str, difference: Difference) -> bool:
+    def covers(self, difference: Difference) -> bool:
         fits = not self.traits or difference.question.trait in self.traits
-        return fits and bool(re.match(self.where, release)) and self.rule(difference)
+        return fits and bool(re.match(self.where, difference.release)) and self.rule(difference)
 
 
 def now_served(d: Difference) -> bool:
@@ -94,7 +135,7 @@ def no_crash_when_cached(d: Difference) -> bool:
 
 def only_adds(places: str) -> Rule:
     def rule(d: Difference) -> bool:
-        changed = d.bare.differences(d.patched)
+        changed = [p for p in d.bare.differences(d.patched) if not d.completing(d.bare, p)]
         return both_served(d) and all(
             re.search(places, p) and p not in d.bare.values for p in changed
         )
@@ -104,6 +145,26 @@ def only_adds(places: str) -> Rule:
 
 def after_the_error(words: str) -> Rule:
     return lambda d: now_served(d) and bool(re.search(words, d.bare.error))
+
+
+def an_added_route(route: str) -> Rule:
+    return lambda d: d.bare.status == 404 and d.question.path.startswith(route)
+
+
+def must_call(d: Difference) -> bool:
+    """The random models write other text under a grammar, and the token limit may cut it."""
+    return d.patched.ok and d.question.body["tool_choice"] != "auto"
+
+
+def a_cut_call_as_text(d: Difference) -> bool:
+    def has(answer: Answer, places: str, values: str = "") -> bool:
+        return any(
+            re.search(places, p) and re.search(values, str(v)) for p, v in answer.values.items()
+        )
+
+    calls = "tool_call|tool_use|function_call"
+    is_text = has(d.patched, r"\.(content|text)$", r"write\(") and not has(d.patched, calls)
+    return both_served(d) and has(d.bare, calls) and is_text
 
 
 def each_choice_as_its_twin(d: Difference) -> bool:
@@ -128,7 +189,6 @@ def cut_at_a_stop(d: Difference) -> bool:
     return both_served(d) and text(d.patched).strip() == first.strip() != whole.strip()
 
 
-_OLDER_BUILD = r"llama-server \d+$"
 _SPELLINGS = ("either penalty", "newer limit", "nulls", "text in parts")
 _UNUSUAL = ("loose value", "several prompts", "null content", "logprobs", "neutral")
 _UNREADABLE = (
@@ -152,6 +212,15 @@ CLAIMS = (
     Claim("grammar-guard", (*_TOOLS, "tool"), now_served, "llama-cpp"),
     Claim("grammar-guard", _TOOLS[1:], lambda d: d.patched.ok, _OLDER_BUILD),
     Claim("graceful-decode", (), after_the_error(f"parse input|{UNFINISHED}"), _OLDER_BUILD),
+    Claim("messages-api", (), an_added_route("/v1/messages")),
+    Claim("responses-api", (), an_added_route("/v1/responses")),
+    Claim("billing-line", ("billing line",), as_its_twin),
+    Claim("chat-history", ("cut call",), now_served),
+    Claim("chat-history", ("image",), now_served, "llama-cpp"),
+    Claim("chat-history", ("earlier call", "cut call", "null content"), as_its_twin),
+    Claim("tool-calls", (*_TOOLS, "tool"), a_cut_call_as_text),
+    Claim("constraints", (*_TOOLS, "tool"), must_call),
+    Claim("constraints", ("schema", "JSON"), both_served, "mlx-lm"),
     # The gateway, which this fix brings, reads these forms of HTTP and passes on the usual one.
     Claim("supervision", ("absolute target", "gzipped", "in chunks"), as_its_twin),
     Claim("exact-cache-hit", (), no_crash_when_cached),

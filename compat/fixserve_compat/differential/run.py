@@ -90,6 +90,7 @@ def compare(
 ) -> Tally:
     name, began = testbed.environment.server.name, time.monotonic()
     tally = Tally(name, testbed.environment.version)
+    release = f"{name} {tally.version}"
     ends = [requests * s // 10 for s in itertools.accumulate(s.share for s in STAGES[name])]
     counts = [end - start for start, end in itertools.pairwise([0, *ends])]
     for number, (stage, seeded) in enumerate(zip(STAGES[name], counts, strict=True)):
@@ -107,7 +108,9 @@ def compare(
                 for place, question in enumerate(asked):
                     answering = pool.submit(patched.ask, question)
                     answers = bare.ask_and_recover(question), answering.result()
-                    _account(tally, testbed, Difference(question, *answers, bare.ask_again))
+                    _account(
+                        tally, testbed, Difference(release, question, *answers, bare.ask_again)
+                    )
                     progress(name, int(place < seeded))
                 if count := restarts(patched.server):
                     tally.note(f"{count} restarts under fixserve: {fixed.log()[-_LOG_TAIL:]}")
@@ -118,17 +121,19 @@ def compare(
 def _account(tally: Tally, testbed: Testbed, difference: Difference) -> None:
     tally.requests += 1
     question, bare, patched = difference.question, difference.bare, difference.patched
+    places = bare.differences(patched) if question.greedy else []
     if difference.equals(bare):
-        tally.same += 1
-        tally.served += bare.ok
+        if places:
+            tally.claimed[f"{tally.server}.{difference.completing(bare, places[0])}"] += 1
+        tally.same += not places
+        tally.served += bare.ok and not places
         return
-    release = f"{tally.server} {tally.version}"
     for claim in CLAIMS:
         fix = f"{tally.server}.{claim.fix}"
-        if fix in testbed.registry.fixes and claim.covers(release, difference):
+        if fix in testbed.registry.fixes and claim.covers(difference):
             tally.claimed[fix] += 1
             return
-    places = bare.differences(patched) if bare.ok and patched.ok else []
+    places = [p for p in places if bare.ok and patched.ok and not difference.completing(bare, p)]
     short = {k: v for k, v in (question.body or {}).items() if len(str(v)) < 50 or k == "tools"}
     tally.note(
         f"request {tally.requests}, {question.trait or 'ordinary'}: {question.method} "

@@ -50,6 +50,18 @@ def _history(content: Any, arguments: str) -> Change:
     return lambda _, body, chance: body | {"messages": [*body["messages"][:2], *turns]}
 
 
+def _call_as_text(_: str, body: Body) -> Body:
+    """The tiny models' templates have no place for calls."""
+    *earlier, calling, result = body["messages"]
+    text = "{name}({arguments})".format(**calling["tool_calls"][0]["function"])
+    return body | {"messages": [*earlier, {"role": "assistant", "content": text}, result]}
+
+
+def _with_line(body: Body, fields: str) -> Body:
+    line = {"type": "text", "text": f"x-anthropic-billing-header: {fields};"}
+    return body | {"system": [line, *body["system"][1:]]}
+
+
 def _png(shade: int) -> str:
     def chunk(kind: bytes, data: bytes) -> bytes:
         checksum = struct.pack(">I", zlib.crc32(kind + data))
@@ -153,9 +165,16 @@ TRAITS = {
     "tool": Trait(_CHATS, _tool(PLAIN), 5),
     "awkward tool": Trait(_CHATS, _tool(AWKWARD, PLAIN), 5),
     "tool that loses its grammar": Trait(_CHATS, _tool(LOSING, PLAIN), 4),
-    "earlier call": Trait(("chat",), _history("", '{"command":"ls"}')),
-    "cut call": Trait(("chat",), _history("", '{"command":"ls')),
-    "null content": Trait(("chat",), _history(None, "{}")),
+    "earlier call": Trait(("chat",), _history("", '{"command":"ls"}'), twin=_call_as_text),
+    "cut call": Trait(("chat",), _history("", '{"command":"ls'), twin=_call_as_text),
+    "null content": Trait(("chat",), _history(None, "{}"), twin=_call_as_text),
+    "billing line": Trait(
+        ("anthropic",),
+        lambda _, body, chance: _with_line(
+            body, f"cc_version=2.1; cch={chance.getrandbits(20):05x}"
+        ),
+        twin=lambda _, body: _with_line(body, "cc_version=0"),
+    ),
     "text in parts": Trait(("chat",), _in_parts, twin=_as_text),
     "image": Trait(_CHATS, _image, 2),
     "n": Trait(_OPENAI, _one_of({"n": 2}, {"n": 3}, {"n": 8}), 2, twin=lambda _, b: b | {"n": 1}),

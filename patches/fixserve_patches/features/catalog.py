@@ -17,12 +17,19 @@ def own_fixes(server: str, names: str) -> list[Fix]:
     return [module.FIX.frozen() for module in modules]
 
 
-def fixes_of(server: str, names: str, *in_gateway: Fix) -> tuple[Fix, ...]:
+def fixes_of(server: str, names: str, *in_gateway: Fix, with_tools: str = "") -> tuple[Fix, ...]:
     """A Python server's own, then those that it gets from the gateway.
 
-    Without supervision there is no gateway, and so none of those.
+    Without supervision there is no gateway, and so none of those. `with_tools` are the releases
+    that read tools.
     """
-    outside = (billing_line(server), *in_gateway, keep_alive(server), choices(server))
+    outside = (
+        billing_line(server),
+        *in_gateway,
+        keep_alive(server),
+        choices(server),
+        schema_check(server, with_tools),
+    )
     needing = (replace(fix, requires=(f"{server}.supervision",)) for fix in outside)
     return (*own_fixes(server, names), supervision(server), *needing)
 
@@ -43,6 +50,16 @@ def responses_api(
     layer: str = f"{_HERE}.apis.responses_layer:ResponsesApi",
 ) -> Fix:
     return Fix(id=f"{server}.responses-api", symptom=symptom, remedy=remedy, layers=(layer,))
+
+
+def schema_check(server: str, affects: str = "") -> Fix:
+    return Fix(
+        id=f"{server}.schema-check",
+        symptom="A reply or a strict tool's call breaks a keyword that no grammar can enforce.",
+        remedy="The gateway checks it, and fails that request with 422.",
+        affects=affects,
+        layers=(f"{_HERE}.constraints.schema_check:SchemaCheck",),
+    )
 
 
 def keep_alive(server: str) -> Fix:

@@ -6,6 +6,7 @@ from fixserve_patches.features.catalog import (
     billing_line,
     keep_alive,
     responses_api,
+    schema_check,
     supervision,
 )
 from fixserve_patches.features.choices import choices
@@ -81,6 +82,19 @@ FIXES = (
         NAME,
         symptom="A request whose `n` is above the number of slots is refused.",
         layer=f"{_FIXES}.choices:ChoicesBeyondSlots",
+    ),
+    schema_check(NAME),
+    Fix(
+        id=f"{NAME}.tool-calls",
+        symptom="A call stays in the reasoning or the text, and one that broke off is delivered.",
+        remedy="Delivers each whole call whose meaning is certain, and all else as text.",
+        layers=(f"{_FIXES}.tool_calls:ToolCalls",),
+    ),
+    Fix(
+        id=f"{NAME}.constraints",
+        symptom="A named tool_choice is ignored, and neither required nor strict always holds.",
+        remedy="Offers only the named tool. Asks again if a call is missing or does not fit.",
+        layers=(f"{_FIXES}.constraints:Constraints",),
     ),
     Fix(
         id=f"{NAME}.grammar-guard",

@@ -27,6 +27,8 @@ FIXES = fixes_of(
     """settle-caches cache-sizes cache-merge-guard gemma4-rows batch-padding own-prefill
     sequence-settings token-buffer-seed token-int32 stop-sequences batch-probe fresh-randomness
     shared-batch graceful-decode request-checks untrusted-code model-swap default-adapter
-    image-guard stop-strings chat-history context-limit joinable-streams model-names model-list""",
+    image-guard stop-strings chat-history context-limit joinable-streams model-names model-list
+    tool-calls constraints""",
     *own_fixes(upstream.NAME, "messages-api responses-api prefix-cache"),
+    with_tools=upstream.STAGED,
 )

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from fixserve.boot._fixserve_boot import ImportWatcher
 from fixserve.boot.main_module import redirect_main
+from fixserve.call_format import CallFormat
 from fixserve.errors import FixserveError
 from fixserve.events import logger
 from fixserve.host.patching import just_imported
@@ -127,6 +129,14 @@ def status() -> dict[str, Any]:
 
 def current_settings() -> Settings:
     return _current.settings if _current else Settings()
+
+
+def call_formats() -> Sequence[CallFormat]:
+    """Those of the plugins. The gateway activates nothing, and so loads them here."""
+    return (_current.registry if _current else _installed()).call_formats
+
+
+_installed = cache(Registry.installed)
 
 
 def pipeline_of(server: str, *more: Hooks) -> Pipeline:

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import fixserve.hookspecs as hookspecs
+from fixserve.call_format import CallFormat
 from fixserve.errors import FixserveError, suggestion
 from fixserve.fix import Fix, Server
 
@@ -35,6 +36,7 @@ class Registry:
         self.problems: list[str] = []
         self.servers: dict[str, Server] = {}
         self.fixes: dict[str, Fix] = {}
+        self.call_formats: list[CallFormat] = []
         self._manager = pluggy.PluginManager("fixserve")
         self._manager.add_hookspecs(hookspecs)
         for name, load in plugins:
@@ -44,6 +46,7 @@ class Registry:
                 self._skip(name, error)
         self.collect("fixserve_servers", self._add_servers)
         self.collect("fixserve_fixes", self._add_fixes)
+        self.collect("fixserve_call_formats", self._add_call_formats)
 
     @classmethod
     def installed(cls, extra_paths: Sequence[str] = ()) -> "Registry":
@@ -74,6 +77,11 @@ class Registry:
             Version(server.oldest)
             Version(server.newest_tested or server.oldest)
         self.servers = _joined(self.servers, ((server.name, server) for server in servers))
+
+    def _add_call_formats(self, formats: list[CallFormat]) -> None:
+        if not all(each.opening.strip() for each in formats):
+            raise FixserveError("a call format needs an opening mark.")
+        self.call_formats += formats
 
     def _add_fixes(self, fixes: list[Fix]) -> None:
         known = list(self.fixes)

@@ -1,6 +1,7 @@
 """The cases of the fixes for agents. Each is written once, for every server that has its fix."""
 
 from fixserve_compat.agents.cases import (
+    calls,
     chats,
     early_mlx_vlm,
     limits,
@@ -10,5 +11,5 @@ from fixserve_compat.agents.cases import (
     silence,
 )
 
-_MODULES = (messages, responses, chats, limits, models, silence, early_mlx_vlm)
+_MODULES = (messages, responses, chats, limits, models, silence, calls, early_mlx_vlm)
 CASES = [case for module in _MODULES for case in module.CASES]

@@ -35,16 +35,6 @@ def unusual_histories(lab: Lab) -> Evidence:
             yield Check(f"{name} reaches the model", helper.HEARD in said.text, str(said))
 
 
-def call_after_reasoning(lab: Lab) -> Evidence:
-    """The model writes what Qwen3.5's template asks for."""
-    with asking(lab, gateway=False) as ask:
-        for stream in (False, True):
-            said = ask(CHAT, helper.LOOK, tools=TOOLS, stream=stream)
-            seen = (said.reasoning, said.text, said.calls, said.finish)
-            right = (helper.THOUGHT, "", [("look", helper.ARGUMENTS)], "tool_calls")
-            yield Check.equal(f"each is in its field, stream={stream}", seen, right)
-
-
 def stream_as_sdks_join_it(lab: Lab) -> Evidence:
     """They join every string, and take only chunks."""
     with asking(lab, gateway=False) as ask:
@@ -61,7 +51,7 @@ def stream_as_sdks_join_it(lab: Lab) -> Evidence:
 def named_tool_in_a_stream(lab: Lab) -> Evidence:
     """SDKs join the names of a call's pieces."""
     choice = {"type": "function", "function": {"name": "look"}}
-    with asking(lab, gateway=False) as ask:
+    with asking(lab, gateway=False, variables=lab.without("llama-cpp.tool-calls")) as ask:
         said = ask(CHAT, "Hi", tools=TOOLS, tool_choice=choice, stream=True, max_tokens=4)
     yield Check.equal("the name comes once", [name for name, _ in said.calls], ["look"])
 
@@ -90,7 +80,6 @@ CASES = [
     *on_each("chat-history", unusual_histories),
     *on_each("joinable-streams", stream_as_sdks_join_it, ("mlx-lm", "mlx-vlm")),
     Case("llama-cpp.joinable-streams", named_tool_in_a_stream),
-    Case("llama-cpp.tool-calls", call_after_reasoning),
     Case("mlx-lm.stop-strings", stop_spelt_otherwise),
     *on_each("prefix-cache", second_turn, ("mlx-vlm",)),
 ]

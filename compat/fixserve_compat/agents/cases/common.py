@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Case, Evidence, Lab
 from fixserve_compat.agents.helper import Asker, helper
-from fixserve_compat.agents.scripted import CONTEXT, model_in, serve
+from fixserve_compat.agents.scripted import model_in, serve
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp", "llama-server")
 # The releases of mlx-vlm that can load the scripted model.
@@ -21,7 +22,7 @@ def on_each(
 
 
 @contextmanager
-def asking(lab: Lab, *flags: object, context: int = CONTEXT, **options: Any) -> Iterator[Asker]:
-    with serve(lab, helper(context), *flags, **options) as server:
+def asking(lab: Lab, *flags: object, model: Path | None = None, **options: Any) -> Iterator[Asker]:
+    with serve(lab, model := model or helper(), *flags, **options) as server:
         needs_name = lab.environment.server.name == "mlx-vlm"
-        yield Asker(server, model_in(lab, helper(context))) if needs_name else Asker(server)
+        yield Asker(server, model_in(lab, model)) if needs_name else Asker(server)

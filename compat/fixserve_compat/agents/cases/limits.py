@@ -3,7 +3,7 @@
 from fixserve.protocol.paths import at
 from fixserve_compat import Check, Evidence, Lab
 from fixserve_compat.agents.cases.common import asking, on_each
-from fixserve_compat.agents.helper import CHAT, RAMBLE
+from fixserve_compat.agents.helper import CHAT, RAMBLE, helper
 from fixserve_compat.workloads import words
 
 # More than mlx-lm's default limit. llama.cpp rounds a size up to a multiple of 256.
@@ -12,7 +12,7 @@ _CONTEXT = 768
 
 def full_context(lab: Lab) -> Evidence:
     """A prompt beyond the context, and a reply that would never end."""
-    with asking(lab, context=_CONTEXT, gateway=False) as ask:
+    with asking(lab, model=helper(_CONTEXT), gateway=False) as ask:
         for stream in (True, False):
             reply = ask(CHAT, words(_CONTEXT), stream=stream, max_tokens=2).reply
             is_worded = f"maximum context length is {_CONTEXT} tokens" in str(reply.error)
@@ -22,8 +22,10 @@ def full_context(lab: Lab) -> Evidence:
                 f"it is refused in OpenAI's words, stream={stream}", seen == right, str(reply)
             )
         said = ask(CHAT, RAMBLE)
-        total = said.reply.usage.get("total_tokens")
-        yield Check("a reply with no limit fills the context", total == _CONTEXT, str(said))
+        total = said.reply.usage.get("total_tokens", 0)  # mlx-lm 0.31.2 stops a token early
+        yield Check(
+            "a reply with no limit fills the context", _CONTEXT - total in (0, 1), str(said)
+        )
 
 
 CASES = on_each("context-limit", full_context)

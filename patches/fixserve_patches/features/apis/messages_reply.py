@@ -6,7 +6,7 @@ from typing import Any
 
 from fixserve.protocol.events import Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.apis.translation import Writer, new_id
+from fixserve_patches.features.apis.writer import Writer, new_id
 
 # Clients send back only the thinking that has one.
 _SIGNATURE = "unsigned"

@@ -29,6 +29,13 @@ def _filled(given: Body, defaults: Body) -> dict[str, Any]:
     return {**given, **{name: value for name, value in defaults.items() if given.get(name) is None}}
 
 
+def is_cut_untold(response: Body, request: Body) -> bool:
+    """Older builds of llama-server call every reply completed."""
+    limit, used = request.get("max_output_tokens"), at(response, _OUTPUT_TOKENS)
+    is_untold = response.get("status") == "completed" and "incomplete_details" not in response
+    return is_untold and limit is not None and used == limit
+
+
 class Finisher:
     """For one reply to `request`. `latest` is its response, as the client last saw it."""
 
@@ -44,7 +51,7 @@ class Finisher:
 
     def response(self, given: Body) -> Body:
         asked = self._request
-        given = {**given, "status": "incomplete"} if self._is_cut_untold(given) else given
+        given = {**given, "status": "incomplete"} if is_cut_untold(given, asked) else given
         defaults: dict[str, Any] = {"object": "response", "created_at": self._created_at}
         defaults |= {"model": asked.get("model") or DEFAULT_MODEL, "parallel_tool_calls": True}
         defaults |= {"tool_choice": "auto", "tools": []}
@@ -60,12 +67,6 @@ class Finisher:
             self._keep(response)
         self.latest = response
         return response
-
-    def _is_cut_untold(self, response: Body) -> bool:
-        """Older builds of llama-server call every reply completed."""
-        limit, used = self._request.get("max_output_tokens"), at(response, _OUTPUT_TOKENS)
-        is_untold = response.get("status") == "completed" and "incomplete_details" not in response
-        return is_untold and limit is not None and used == limit
 
     def events(self, given: Body) -> Iterator[Body]:
         kind, event = str(given.get("type")), dict(given)

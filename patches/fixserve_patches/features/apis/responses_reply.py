@@ -1,21 +1,21 @@
 """Writes a reply of OpenAI's responses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fixserve.protocol.events import Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.paths import Body
 from fixserve_patches.features.apis.responses_finishing import Finisher
-from fixserve_patches.features.apis.translation import Writer, new_id
+from fixserve_patches.features.apis.writer import Writer, new_id
 
 _PART_OF = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
-class ResponseWriter(Writer):
-    """Writes what is particular to a reply. The finisher adds all that follows from it."""
+class OutputWriter(Writer):
+    """Writes what is particular to a reply. Its first items get the `names` that are given."""
 
-    def __init__(self, finisher: Finisher) -> None:
-        self._finisher = finisher
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._names = iter(names)
         self._response: dict[str, Any] = {"id": new_id("resp"), "status": "in_progress"}
         self._output: list[Body] = []
         self._open: dict[str, Any] = {}
@@ -39,9 +39,6 @@ class ResponseWriter(Writer):
         self._pieces.append(piece.text)
         yield from self._event(f"{_PART_OF[kind]}.delta", delta=piece.text)
 
-    def still_working(self) -> Iterator[Body]:
-        return self._finisher.still_working()
-
     def end(self, reason: str, stop: str | None, usage: Usage) -> Iterator[Body]:
         is_cut = reason == "length"
         is_whole = not is_cut or self._open.get("type") == "function_call"
@@ -54,15 +51,15 @@ class ResponseWriter(Writer):
         yield from self._event(status, response=self._response)
 
     def whole(self) -> Body:
-        return self._finisher.latest
+        return self._response
 
     def _event(self, kind: str, **fields: object) -> Iterator[Body]:
         item = {"item_id": self._open["id"]} if self._open and "item" not in fields else {}
-        return self._finisher.events({"type": f"response.{kind}", **item, **fields})
+        yield {"type": f"response.{kind}", **item, **fields}
 
     def _begin(self, item: Body) -> Iterator[Body]:
         yield from self._close("completed")
-        self._open = {**item, "status": "in_progress"}
+        self._open = {**item, "id": next(self._names, item["id"]), "status": "in_progress"}
         yield from self._event("output_item.added", item=self._open)
 
     def _close(self, status: str) -> Iterator[Body]:
@@ -79,3 +76,20 @@ class ResponseWriter(Writer):
         self._output.append({**self._open, **whole, "status": status})
         yield from self._event("output_item.done", item=self._output[-1])
         self._open = {}
+
+
+class ResponseWriter(OutputWriter):
+    """The finisher adds all that follows from the rest."""
+
+    def __init__(self, finisher: Finisher) -> None:
+        super().__init__()
+        self._finisher = finisher
+
+    def still_working(self) -> Iterator[Body]:
+        return self._finisher.still_working()
+
+    def whole(self) -> Body:
+        return self._finisher.latest
+
+    def _event(self, kind: str, **fields: object) -> Iterator[Body]:
+        return self._finisher.events(*super()._event(kind, **fields))

@@ -1,7 +1,6 @@
 """Asks a server for a chat completion, and writes its reply in another API."""
 
 import json
-import secrets
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -15,6 +14,7 @@ from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.paths import Body, at
 from fixserve_patches.features.apis import TELL_STOP
 from fixserve_patches.features.apis.errors import error_told_by
+from fixserve_patches.features.apis.writer import Writer
 from fixserve_patches.features.history.content import is_cut, joined
 
 _CHAT = "/v1/chat/completions"
@@ -22,18 +22,16 @@ _CHAT = "/v1/chat/completions"
 QUIET_SECONDS = 5.0
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
-
-
 def chat_body(dialect: Dialect, body: Body, own_fields: Collection[str]) -> dict[str, Any]:
     """Fields that are not the API's own, such as `min_p`, are the server's and go on to it."""
     chat = dict(dialect.as_chat(body))
     chat["messages"] = [{**m, "content": joined(m["content"], "\n")} for m in chat["messages"]]
+    strict = {tool.get("name") for tool in body.get("tools") or () if tool.get("strict") is True}
     for function in (tool["function"] for tool in chat.get("tools", ())):
         function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
         function["description"] = function.get("description") or ""
         function.pop("strict", None)
+        function |= {"strict": True} if function["name"] in strict else {}
     passed = {k: v for k, v in body.items() if k not in own_fields and k != "n" and v is not None}
     usage = {"stream_options": {"include_usage": True}} if body.get("stream") else {}
     return (
@@ -55,27 +53,6 @@ def schema_format(described: Body) -> Body:
 async def as_chat_call(call: Call, chat: Body) -> Call:
     prefix = call.target.partition(call.route)[0]
     return replace(await with_whole_body(call, chat), target=prefix + _CHAT, route=_CHAT)
-
-
-class Writer:
-    """Writes one reply in an API. A stream gets the events that the methods give."""
-
-    def start(self) -> Iterator[Body]:
-        raise NotImplementedError
-
-    def write(self, piece: Text | Reasoning | ToolCall) -> Iterator[Body]:
-        """A call comes whole."""
-        raise NotImplementedError
-
-    def still_working(self) -> Iterator[Body]:
-        raise NotImplementedError
-
-    def end(self, reason: str, stop: str | None, usage: Usage) -> Iterator[Body]:
-        raise NotImplementedError
-
-    def whole(self) -> Body:
-        """The reply, once it has ended."""
-        raise NotImplementedError
 
 
 async def translate(call: Call, chat: Body, writer: Writer, sink: Sink, onward: Relay) -> None:

@@ -1,4 +1,4 @@
-"""Checks a reply for the keywords that were relaxed, and for no others.
+"""Checks a reply for the keywords that were relaxed, or against a whole schema.
 
 It does so in a process of its own, since a client's pattern can take forever.
 """
@@ -14,6 +14,8 @@ from typing import Any
 
 _TIMEOUT_SECONDS = 5
 _NICENESS = 5
+_SHORT = 2**16
+_MAY_TAKE_LONG = re.compile(r'"(pattern|patternProperties|\$ref|\$dynamicRef|uniqueItems)":')
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _SIGNS = f"{string.punctuation} "
 _CHECKED = ("pattern", "minLength", "maxLength", "minItems", "maxItems")
@@ -30,6 +32,20 @@ async def violation(relaxed: Any, text: str) -> str | None:
     """Which relaxed keyword `text` breaks, without quoting it. Text that is no JSON breaks none."""
     if not any(f'"x-{name}"' in json.dumps(relaxed) for name in _CHECKED):
         return None
+    return await _in_a_process("relaxed", relaxed, text)
+
+
+async def misfit(schema: Any, keywords: list[str] | None, text: str) -> str | None:
+    """As `violation`, for a schema as the client gave it. With no `keywords`, all count."""
+    if len(text) > _SHORT or _MAY_TAKE_LONG.search(json.dumps(schema)):
+        return await _in_a_process("given", schema, keywords, text)
+    try:
+        return await asyncio.to_thread(_find_misfit, schema, keywords, text)
+    except Exception:
+        raise UncheckedError("the schema cannot be applied") from None
+
+
+async def _in_a_process(*question: Any) -> str | None:
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
@@ -38,7 +54,7 @@ async def violation(relaxed: Any, text: str) -> str | None:
     except OSError as error:
         raise UncheckedError(f"its process did not start ({error.strerror})") from None
     try:
-        asked = process.communicate(json.dumps([relaxed, text]).encode())
+        asked = process.communicate(json.dumps(question).encode())
         output, _ = await asyncio.wait_for(asked, _TIMEOUT_SECONDS)
         found: str | None = json.loads(output)
     except asyncio.TimeoutError:
@@ -103,6 +119,25 @@ def _find(schema: Any, text: str) -> str | None:
     return f"{error.json_path} breaks {keyword} {json.dumps(error.validator_value)[:80]}"
 
 
+def _find_misfit(schema: Any, keywords: list[str] | None, text: str) -> str | None:
+    import jsonschema
+    import referencing
+
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    own = {"pattern": _pattern, "items": _items}
+    kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, own)  # type: ignore[no-untyped-call]
+    plain = json.loads(json.dumps(schema), object_hook=_without_dialect)
+    errors = list(kind(plain, registry=referencing.Registry()).iter_errors(value))
+    for error in errors:
+        if keywords is None or set(keywords) & set(error.absolute_schema_path):
+            return f"{error.json_path} breaks {error.validator}"
+        errors += error.context
+    return None
+
+
 def _without_dialect(node: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in node.items() if k != "$schema" or not isinstance(v, str)}
 
@@ -112,4 +147,5 @@ if __name__ == "__main__":
 
     os.nice(_NICENESS)
     signal.alarm(2 * _TIMEOUT_SECONDS)  # in case the gateway is gone by then
-    print(json.dumps(_find(*json.load(sys.stdin))))
+    form, *arguments = json.load(sys.stdin)
+    print(json.dumps(_find(*arguments) if form == "relaxed" else _find_misfit(*arguments)))

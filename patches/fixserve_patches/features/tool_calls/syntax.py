@@ -1,10 +1,10 @@
-"""The ways in which models write calls. Each reads a run of them from a place in a text."""
+"""Other ways in which templates write calls. Each reads a run of them from a place in a text."""
 
 import ast
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from fixserve_patches.features.tool_calls.arguments import typed
 
@@ -14,9 +14,11 @@ _JSON = json.JSONDecoder(parse_constant=int)
 NAME = r"(?P<name>[\w.:/-]+?)"
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     name: str
     arguments: dict[str, Any]
+    id: str = ""
 
 
 # Some calls, and the place after them. A reader raises ValueError where the text has none.
@@ -24,7 +26,7 @@ Read = tuple[list[Call], int]
 
 
 class Syntax(Protocol):
-    """A run of calls begins with `opening`. Where that is empty, only a whole reply is one."""
+    """A run of calls begins with `opening`."""
 
     @property
     def opening(self) -> str: ...
@@ -107,26 +109,6 @@ class Tagged(Framed):
             arguments[key["key"]] = typed(value, schemas.get(head["name"]), key["key"])
         _expect(self.end, text, place)
         return [Call(head["name"], arguments)], place
-
-
-class Gemma:
-    """`<|tool_call>call:NAME{key:<|"|>text<|"|>}<tool_call|>`, with bare keys and raw strings."""
-
-    opening = "<|tool_call>"
-    quote = '<|"|>'
-    _HEAD = re.compile(rf"<\|tool_call>\s*call:{NAME}\s*(?=\{{)")
-    _PIECE = re.compile(r'<\|"\|>(.*?)<\|"\|>|([^\s{}\[\],:<][^{}\[\],:<]*):|<tool_call\|>', re.S)
-
-    def read(self, text: str, start: int, schemas: Schemas) -> Read:
-        head = _expect(self._HEAD, text, start)
-        pieces, place = [], head.end()
-        for piece in self._PIECE.finditer(text, place):
-            pieces.append(text[place : piece.start()])
-            place = piece.end()
-            if piece.lastindex is None:
-                return [_call(head["name"], _JSON.decode("".join(pieces)))], place
-            pieces.append(json.dumps(piece[piece.lastindex]) + ":" * (piece.lastindex == 2))
-        raise ValueError("no call")
 
 
 class Pythonic:

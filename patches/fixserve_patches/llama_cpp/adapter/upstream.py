@@ -60,7 +60,7 @@ class Llama(Protocol):
 chatting = LLAMA.stage(
     "create_chat_completion",
     "messages * tools response_format",
-    order="chat-history tool-calls grammar-guard checkpoint-rescue",
+    order="chat-history tool-calls constraints grammar-guard checkpoint-rescue",
 )
 spelling_out_bound = GRAMMARS.stage(
     "_build_repetition", "item_rule min_items max_items separator_rule"
@@ -68,13 +68,13 @@ spelling_out_bound = GRAMMARS.stage(
 completing = LLAMA.stage(
     "_create_completion",
     "prompt * max_tokens logprobs echo seed logits_processor logit_bias",
-    order="""messages-api context-limit tool-calls request-checks fresh-randomness cached-tokens
-    token-int32 checkpoint-rescue""",
+    order="""messages-api context-limit tool-calls constraints request-checks fresh-randomness
+    cached-tokens token-int32 checkpoint-rescue""",
 )
 # So the rescue acts before graceful-decode would start over, and what both read is counted.
 generating = WrapStage(
     LLAMA.seam("generate", "tokens * reset"),
-    order="messages-api request-checks cached-tokens checkpoint-rescue graceful-decode",
+    order="messages-api constraints request-checks cached-tokens checkpoint-rescue graceful-decode",
     needs=LLAMA.seams_of(Llama),
 )
 making_sampler = LLAMA.stage("_init_sampler")
@@ -82,7 +82,9 @@ adding_grammar = _INTERNALS.stage("LlamaSampler.add_grammar", "model grammar")
 evaluating = LLAMA.stage("eval", "tokens", order="token-int32 checkpoint-rescue graceful-decode")
 adding_sequence = _INTERNALS.stage("LlamaBatch.add_sequence", "batch")
 decoding = _INTERNALS.stage("LlamaContext.decode", "batch")
-sampling = _INTERNALS.stage("LlamaSampler.sample", "ctx idx", order="grammar-guard graceful-decode")
+sampling = _INTERNALS.stage(
+    "LlamaSampler.sample", "ctx idx", order="constraints grammar-guard graceful-decode"
+)
 detokenizing = _INTERNALS.stage(
     "LlamaModel.detokenize", "tokens special", order="token-int32 tool-calls"
 )

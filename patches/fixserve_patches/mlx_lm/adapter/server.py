@@ -112,8 +112,8 @@ handling = HANDLER.stage("handle_completion")
 submitting = RESPONSE_GENERATOR.stage(
     "generate",
     "request generation_args",
-    order="""model-names joinable-streams messages-api stop-strings graceful-decode
-    additive-penalties""",
+    order="""model-names constraints joinable-streams tool-calls messages-api stop-strings
+    graceful-decode additive-penalties""",
 )
 generation_loop = RESPONSE_GENERATOR.stage("_generate")
 receiving = RESPONSE_GENERATOR.stage("_next_request")
@@ -130,11 +130,19 @@ serving_alone = RESPONSE_GENERATOR.stage(
 )
 taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
 not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
-tokenized: Stage[Callable[[Job], None]] = Stage(*JOBS, order="request-checks context-limit")
+tokenized: Stage[Callable[[Job], None]] = Stage(
+    *JOBS, order="request-checks context-limit constraints"
+)
 # For a fix that only reads `current_job`, or the job of an entry.
 with_job = taken_up(lambda job: None)
 making_sampler = SERVER.stage("_make_sampler", "args tokenizer")
 making_processors = SERVER.stage(
-    "_make_logits_processors", "args", order="graceful-decode additive-penalties"
+    "_make_logits_processors", "args", order="graceful-decode constraints additive-penalties"
 )
 listing_top_logprobs = SERVER.stage("_format_top_logprobs", "logprobs top_logprobs")
+# In the handler's thread, for a whole reply or for each chunk.
+wording = HANDLER.stage(
+    "generate_response",
+    "text finish_reason * token_logprobs top_tokens tokens tool_calls reasoning_text",
+    order="tool-calls joinable-streams",
+)

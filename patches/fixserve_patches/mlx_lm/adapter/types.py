@@ -49,6 +49,8 @@ class GenerationArguments(Protocol):
 
 
 class GenerationContext(Protocol):
+    prompt: list[int]
+
     def stop(self) -> None: ...
 
 

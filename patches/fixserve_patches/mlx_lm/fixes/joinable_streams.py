@@ -3,6 +3,7 @@
 Sends the role once, marks the usage as a chunk, and gives each chunk the logprobs of its tokens.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,7 +39,7 @@ def _submit(result: types.Submitted, /, generation_args: types.GenerationArgumen
     return None
 
 
-@FIX.wrap(upstream.HANDLER, "generate_response", "* token_logprobs top_tokens tokens")
+@FIX.at(server.wording)
 def _word(proceed: Proceed[dict[str, Any]], handler: Any, /, **given: object) -> object:
     if (exchange := current_exchange()) is None:
         return proceed()
@@ -66,7 +67,10 @@ def _logprobs_of(unsent: list[types.Response], handler: Any) -> dict[str, object
 def _complete(entries: list[dict[str, Any]], provider: types.ModelProvider) -> None:
     """With the fields that OpenAI's clients need."""
     for entry in filter(None, entries):
-        entry.setdefault("top_logprobs", [])
+        # A token that a grammar rules out has minus infinity, which JSON lacks.
+        entry["top_logprobs"] = [
+            e for e in entry.get("top_logprobs", ()) if e["logprob"] > -math.inf
+        ]
         if "token" not in entry:
             entry["token"] = provider.tokenizer.decode([entry["id"]])
 

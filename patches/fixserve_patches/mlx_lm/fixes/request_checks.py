@@ -21,8 +21,6 @@ _ITS_OWN = ("tools", "role_mapping")  # only the template reads them
 _UPSTREAM_TOP_LOGPROBS = 10
 # mlx-lm reads none of these, so any other value would get the reply to a different question.
 _ONLY_VALUE = {"echo": False, "suffix": ""}
-# Apps send these as a hint beside their instructions, and would break if they were refused.
-_HINTS = {"response_format": {"type": "text"}, "tool_choice": "auto"}
 
 
 def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
@@ -47,9 +45,6 @@ def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
 @FIX.wrap(upstream.HANDLER, "validate_model_parameters")
 def _validate(proceed: Proceed[object], handler: Any, /) -> None:
     warn_of_one_choice(FIX.id, handler.body)
-    for name, default in _HINTS.items():
-        if handler.body.get(name) not in (None, default):
-            FIX.record("warned", f"mlx-lm does not enforce {name}", once=True)
     # Upstream stops short of OpenAI's limit, though it can serve any number.
     with temporarily(handler, "top_logprobs", min(handler.top_logprobs, _UPSTREAM_TOP_LOGPROBS)):
         proceed()

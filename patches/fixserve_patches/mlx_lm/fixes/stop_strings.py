@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 
 from fixserve import ModuleFix
-from fixserve_patches.features.tool_calls.reader import possible_start
+from fixserve_patches.features.stop_strings import possible_start
 from fixserve_patches.mlx_lm.adapter import server, types
 
 FIX = ModuleFix(__name__)

@@ -23,7 +23,14 @@ getting_model = WrapStage(
     order="model-names default-adapter model-swap untrusted-code",
 )
 reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
-submitting = _OWNER.stage("generate", "* args", order="stop-strings request-checks context-limit")
+_PACKAGE = Namespace(SERVER, STAGED)
+choosing_tool_parser = _PACKAGE.stage("_infer_tool_parser_from_processor")
+loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")
+submitting = _OWNER.stage(
+    "generate",
+    "prompt * args",
+    order="constraints tool-calls stop-strings request-checks context-limit",
+)
 _GENERATION = Namespace(f"{SERVER}.generation", STAGED)
 checking_size = _GENERATION.stage("_check_configured_context_budget", "prompt_tokens max_tokens")
 # Each step may give another body for the server to read. Unlike a hook, it sees every dialect.
@@ -36,7 +43,7 @@ choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")
 making_sampler = _OWNER.stage("_make_sampler", "args")
 making_processors = _OWNER.stage(
-    "_make_logits_processors", "args", order="graceful-decode shared-batch"
+    "_make_logits_processors", "args", order="graceful-decode constraints shared-batch"
 )
 
 

@@ -3,35 +3,19 @@
 Ends that request before the first of them, however many tokens it takes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
+from fixserve_patches.features.stop_strings import Cutter
 from fixserve_patches.mlx_vlm.adapter import generation, server
 
 FIX = ModuleFix(__name__, serving=True)
 
 
-class _Cutter:
-    """Holds back text that may be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self.held = ""
-        self.stopped = False
-
-    def take(self, text: str, *, last: bool = False) -> str:
-        text = self.held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self.held = True, ""
-            return text[: min(found)]
-        starts = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stops))
-        end = len(text) if last else next(starts, len(text))
-        self.held = text[end:]
-        return text[:end]
-
+class _Cutter(Cutter):
     def next_of(self, items: Any) -> object:
         if self.stopped:
             raise StopIteration

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fixserve import Chunk, record, refusal
@@ -11,12 +12,13 @@ from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import at, replaced
 from fixserve.protocol.request import PLAIN
 from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.features.grammar.checked_reply import CheckedReply, Checks
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
+from fixserve_patches.features.grammar.validation import violation
 from fixserve_patches.llama_server.adapter import dialects, version
 from fixserve_patches.llama_server.adapter.prompts import Reader
-from fixserve_patches.llama_server.fixes.grammar_guard.checked_reply import CheckedReply, Relaxed
-from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import ToolSchemas
+from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import Relaxed, ToolSchemas
 
 _MAX_GRAMMAR_LENGTH = 2**20
 _MAX_NAMED_TOKENS = 64
@@ -59,7 +61,8 @@ class GrammarGuard(Layer):
                 record(self.fix_id, "repaired", "relaxed a tool's schema")
             attempt = call if body is call.body else call.with_body(body)
             to_check = relaxed | tools.relaxed if call.route in dialects.DIALECTS else {}
-            checked = CheckedReply(sink, call, to_check, self.fix_id) if to_check else None
+            checks: Checks = {name: partial(violation, each) for name, each in to_check.items()}
+            checked = CheckedReply(sink, call, checks, self.fix_id) if checks else None
             try:
                 await onward(attempt, _CompileWatch(checked or sink) if tools else checked or sink)
                 break

@@ -16,8 +16,9 @@ from fixserve.protocol.paths import Path, at, replaced
 from fixserve_patches.features.grammar.loosening import loosened, names_only
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.llama_server.adapter import prompts, version
-from fixserve_patches.llama_server.fixes.grammar_guard.checked_reply import Relaxed
 
+# The schemas after relaxing: the reply's own under None, and those of tools under their names.
+Relaxed = dict[str | None, Any]
 _REMEMBERED = 32
 _LARGE_LENGTH = 2000
 _MAX_ASKED = 256

@@ -1,22 +1,26 @@
-"""Holds back the end of a reply until it has been checked for the keywords that were relaxed."""
+"""Holds back the calls and the end of a reply until they have been checked against schemas."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from fixserve import ApiError, record
 from fixserve.gateway.backend import Call, Head, Sink, off_loop
 from fixserve.protocol.events import Event, Finish, Text, ToolCall
-from fixserve_patches.features.grammar.validation import UncheckedError, violation
+from fixserve_patches.features.grammar.validation import UncheckedError
 
-# The schemas after relaxing: the reply's own under None, and those of tools under their names.
-Relaxed = dict[str | None, Any]
+# Each says what is wrong with a text: the reply's own under None, and a tool's under its name.
+Checks = dict[str | None, Callable[[str], Awaitable[str | None]]]
+
+
+def _is_final(part: Event) -> bool:
+    return isinstance(part, ToolCall) or (isinstance(part, Finish) and bool(part.reason))
 
 
 class CheckedReply(Sink):
-    def __init__(self, onward: Sink, call: Call, relaxed: Relaxed, fix_id: str) -> None:
+    def __init__(self, onward: Sink, call: Call, checks: Checks, fix_id: str) -> None:
         super().__init__(onward)
         self._call = call
-        self._relaxed = relaxed
+        self._checks = checks
         self._fix_id = fix_id
         self._parts: list[Event] = []
         self._ending: list[bytes] = []
@@ -31,7 +35,9 @@ class CheckedReply(Sink):
     async def event(self, data: bytes) -> None:
         parts = self._call.chunk(data).content
         self._parts += parts
-        if self._ending or Finish in map(type, parts):
+        if data.startswith(b":"):  # a sign of life
+            await self.onward.event(data)
+        elif self._ending or any(map(_is_final, parts)):
             self._ending.append(data)
         else:
             await self.onward.event(data)
@@ -56,12 +62,12 @@ class CheckedReply(Sink):
         if calls and any(isinstance(p, Finish) and p.reason == "length" for p in self._parts):
             replies.pop()  # the server may have closed the last one's JSON itself
         for tool, text in replies:
-            if tool in self._relaxed and text:
+            if tool in self._checks and text:
                 await self._check_one(tool, text)
 
     async def _check_one(self, tool: str | None, text: str) -> None:
         try:
-            problem = await violation(self._relaxed[tool], text)
+            problem = await self._checks[tool](text)
         except UncheckedError as why:
             record(self._fix_id, "warned", f"let a reply pass unchecked, since {why}")
             return

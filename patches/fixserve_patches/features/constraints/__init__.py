@@ -1,0 +1,1 @@
+"""Holds a reply to its schema and to `tool_choice`, with llguidance."""

@@ -1,0 +1,88 @@
+"""Takes from a schema what llguidance cannot enforce, and says what that was."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from fixserve.upstream import LazyModule
+from fixserve_patches.features.grammar.schemas import RELAXED, with_subschemas
+
+llguidance: Any = LazyModule("llguidance")
+
+# Enough for an indented object, and no room for a model that writes space without end.
+_LAYOUT = {"x-guidance": {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}}
+_STRUCTURE = {"properties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf"}
+_STRUCTURE |= {"allOf", "$ref", "$defs", "definitions"}
+# Each round gives up more. These compile alone, and may fail beside others.
+_ROUNDS: tuple[set[str], ...] = (
+    set(),
+    {"oneOf"},
+    {"oneOf", "allOf", "pattern", "patternProperties", "format", "multipleOf"}
+    | {
+        f"{end}{what}"
+        for end in ("min", "max")
+        for what in ("imum", "Length", "Items", "Properties")
+    },
+)
+
+
+class SchemaError(ValueError):
+    """No part of the schema can be enforced, or no value fits it."""
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    """`keywords` are those that `schema` no longer enforces."""
+
+    schema: Any
+    keywords: frozenset[str] = frozenset()
+
+
+def json_rule(schema: Any) -> str:
+    """The body of a rule in llguidance's Lark."""
+    return f"%json {json.dumps({**schema, **_LAYOUT} if isinstance(schema, dict) else schema)}"
+
+
+def problem_in(grammar: str, vocabulary: object = None) -> str:
+    message: str = llguidance.LLMatcher.validate_grammar(grammar, vocabulary)
+    return message.partition("\n")[0].rpartition("JSON schema: ")[2][:200]
+
+
+def relaxed(schema: Any) -> Relaxed:
+    return _relaxed(json.dumps({} if schema is True else schema))
+
+
+@lru_cache(maxsize=256)
+def _relaxed(text: str) -> Relaxed:
+    schema = json.loads(text)
+    if not isinstance(schema, dict):
+        raise SchemaError("it must be an object")
+    if not (problem := problem_in(f"start: {json_rule(schema)}")):
+        return Relaxed(schema)
+    for given_up in _ROUNDS:
+        if problem.startswith("Unsatisfiable"):
+            break
+        keywords: set[str] = set()
+        looser = _without(schema, given_up, keywords)
+        if not (problem := problem_in(f"start: {json_rule(looser)}")):
+            return Relaxed(looser, frozenset(keywords))
+    raise SchemaError(problem)
+
+
+def _without(schema: Any, given_up: set[str], keywords: set[str]) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    kept = with_subschemas(schema, lambda part: _without(part, given_up, keywords))
+    for key, value in [*kept.items()]:
+        if key in given_up or not (key in _STRUCTURE or _compiles(json.dumps({key: value}))):
+            keywords.add(key)
+            kept["anyOf" if key == "oneOf" and "anyOf" not in kept else RELAXED + key] = kept.pop(
+                key
+            )
+    return kept
+
+
+@lru_cache(maxsize=1024)
+def _compiles(schema: str) -> bool:
+    return not problem_in(f"start: %json {schema}")

@@ -1,0 +1,142 @@
+"""Reads one call with its tags, or several that share theirs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fixserve import CallFormat
+from fixserve.protocol.paths import at
+from fixserve_patches.features.tool_calls.arguments import retyped
+from fixserve_patches.features.tool_calls.bodies import Found, read_body
+from fixserve_patches.features.tool_calls.cursor import Cursor, NoCallError
+from fixserve_patches.features.tool_calls.objects import parsed
+from fixserve_patches.features.tool_calls.syntax import Call, Schemas, Syntax
+
+FRAMES = {"<tool_call>": "</tool_call>", "<|tool_call>": "<tool_call|>"}
+FRAMES |= {"[TOOL_CALLS]": "", "<|python_tag|>": ""}
+_CLOSINGS = tuple(filter(None, FRAMES.values()))
+# Gemma goes on with this, unless the server ends the reply there.
+_AWAITING_A_RESULT = "<|tool_response>"
+NO_OPENING, NO_CLOSING = "no opening tag", "no closing tag"
+
+
+@dataclass(frozen=True)
+class Parser:
+    """What reads the calls to `tools` in one model's replies.
+
+    `family` is the model's own, if it is a known one. `own` is the server's parser, `learnt` what
+    the template shows of another family, and `added` are the formats of plugins.
+    """
+
+    tools: Schemas
+    family: str | None = None
+    own: CallFormat | None = None
+    learnt: Syntax | None = None
+    added: Sequence[CallFormat] = ()
+
+    @property
+    def openings(self) -> list[str]:
+        others = (each.opening for each in (*self.added, self.own, self.learnt) if each)
+        return [*FRAMES, *filter(None, others)]
+
+    def read(self, cursor: Cursor, *, may_be_bare: bool = False) -> Found:
+        """Where a call `may_be_bare`, JSON needs no tags at all."""
+        start, cursor.is_committed = cursor.place, False
+        for added in self.added:
+            if cursor.takes(added.opening):
+                return Found("added", self._between_marks(cursor, added))
+        try:
+            return self._read_known(cursor, may_be_bare)
+        except NoCallError:
+            is_broken = cursor.is_committed and cursor.place < cursor.end
+            other = replace(cursor, place=start)
+            if (self.family and not is_broken) or not (calls := self._read_other(other)):
+                raise
+        cursor.place = other.place
+        return Found("own", calls)
+
+    def _read_known(self, cursor: Cursor, may_be_bare: bool) -> Found:
+        opening = cursor.takes(*FRAMES)
+        if not self.tools and not (self.own and opening == self.own.opening):
+            raise NoCallError  # with no tools, only what the bare server takes for a call is one
+        start, found = cursor.place, read_body(cursor, self.tools, is_framed=bool(opening))
+        inner = cursor.text[start : cursor.place]
+        closing = cursor.takes(*_CLOSINGS) if FRAMES.get(opening, True) else ""
+        if closing == _CLOSINGS[1]:
+            cursor.takes(_AWAITING_A_RESULT)
+        if not (opening or closing) and found.family == "json":
+            if not may_be_bare:
+                raise NoCallError
+            return replace(found, family="bare")
+        found.slips += [NO_OPENING] * (not opening)
+        found.slips += [NO_CLOSING] * bool(FRAMES.get(opening) and not closing)
+        if found.slips and not all(call.name in self.tools for call in found.calls):
+            raise NoCallError
+        if self.own and opening == self.own.opening and not found.slips:
+            return self._beside_own(found, _calls_in(inner, self.own))
+        return found
+
+    def _beside_own(self, found: Found, own: list[Call]) -> Found:
+        """The server's parser knows best where the schema is silent."""
+        if [call.name for call in own] != [call.name for call in found.calls]:
+            return replace(found, slips=["a form that the server does not read"])
+        for call, its in zip(found.calls, own, strict=True):
+            for key in call.arguments.keys() & its.arguments.keys():
+                if not at(self.tools, (call.name, "properties", key)):
+                    call.arguments[key] = its.arguments[key]
+        is_same = all(a.arguments == b.arguments for a, b in zip(found.calls, own, strict=True))
+        return replace(found, calls=own) if is_same else replace(found, slips=["a mistyped value"])
+
+    def _read_other(self, cursor: Cursor) -> list[Call]:
+        if self.own and cursor.takes(self.own.opening):
+            calls = self._between_marks(cursor, self.own)
+            # Some parsers take any word for a name.
+            is_plausible = not self.family or all(call.name in self.tools for call in calls)
+            return calls if is_plausible else []
+        if self.learnt and self.tools and cursor.sees(self.learnt.opening):
+            cursor.wait()
+            try:
+                text = cursor.text[: cursor.end]
+                calls, cursor.place = self.learnt.read(text, cursor.place, self.tools)
+            except (ValueError, RecursionError):
+                return []
+            return calls
+        return []
+
+    def _between_marks(self, cursor: Cursor, marked: CallFormat) -> list[Call]:
+        cursor.is_committed = True
+        if not marked.closing:
+            cursor.wait()
+        text = cursor.until(re.compile(re.escape(marked.closing) or r"\Z"))
+        if not (calls := _calls_in(text, marked)):
+            raise NoCallError
+        return [replace(c, arguments=retyped(c.arguments, self.tools.get(c.name))) for c in calls]
+
+
+def _calls_in(text: str, marked: CallFormat) -> list[Call]:
+    try:
+        given: Any = marked.parse(text.strip())
+        calls = [
+            Call(each["name"].strip(), _as_object(each["arguments"]), each.get("id") or "")
+            for each in ([given] if isinstance(given, dict) else given)
+        ]
+    except Exception:
+        return []
+    return calls if all(call.name for call in calls) else []
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
+    return {**(parsed(arguments) if isinstance(arguments, str) else arguments)}
+
+
+def end_of_a_broken_call(cursor: Cursor) -> int:
+    """The place after its closing tag."""
+    closing = re.compile("|".join(map(re.escape, _CLOSINGS)))
+    last = cursor.text[max(cursor.place - 16, 0) : cursor.place]
+    if not last.endswith((*_CLOSINGS, "}")) or cursor.sees(*_CLOSINGS):
+        try:
+            cursor.until(closing)
+        except NoCallError:
+            return cursor.end
+    return cursor.place

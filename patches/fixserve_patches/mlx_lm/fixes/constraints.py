@@ -1,0 +1,47 @@
+"""response_format, tool_choice and a tool's `strict` are silently ignored.
+
+Enforces them with llguidance, on the batch, single and draft paths. A model may reason first.
+"""
+
+from typing import Any
+
+from fixserve import ModuleFix, attached, current_exchange, set_note
+from fixserve_patches.features.constraints.guide import Guide
+from fixserve_patches.features.constraints.plan import Demands, Planner
+from fixserve_patches.features.mlx.adapter.core import Processor, Processors
+from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
+from fixserve_patches.features.mlx.markup import PROMPT_END, markup_of
+from fixserve_patches.features.tool_calls.wishes import reply_schema_of, wishes_of
+from fixserve_patches.mlx_lm.adapter import server
+
+FIX = ModuleFix(__name__)
+
+
+@FIX.at(server.submitting)
+def _submit(generation_args: object) -> None:
+    """With the arguments, they reach the other ranks too."""
+    if (exchange := current_exchange()) and (request := exchange.request).is_chat:
+        demands = Demands(wishes_of(request.body), reply_schema_of(request.body))
+        vars(generation_args).update({"fixserve_demands": demands} if demands else {})
+
+
+@FIX.at(server.tokenized)
+def _plan(job: server.Job) -> None:
+    if (demands := getattr(job.arguments, "fixserve_demands", None)) is None:
+        return
+    tokenizer: Any = job.tokenizer
+    try:
+        vocabulary = vocabulary_of(tokenizer, tokenizer.eos_token_ids)
+    except UnguidedError as why:
+        set_note(FIX.id, f"Nothing is enforced, as {why}.")
+        FIX.record("warned", "a reply is not constrained")
+        return
+    planner = Planner(FIX.id, vocabulary, markup_of(tokenizer), demands)
+    plan = planner.plan(tokenizer.decode(job.prompt[-PROMPT_END:]))
+    attached(job, "guides", list[Guide]).append(Guide(vocabulary, plan))
+
+
+@FIX.at(server.making_processors)
+def _add(result: list[Processor], /) -> Processors:
+    guides = attached(job, "guides", list[Guide]) if (job := server.current_job()) else []
+    return [*result, *map(guided, guides)] if guides else None

@@ -1,0 +1,67 @@
+"""tool_choice is only a hint to the model, and a tool's `strict` is ignored.
+
+Enforces them with llguidance. A model may reason first. Relaxes a response_format that the server
+cannot enforce whole.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from fixserve import ModuleFix, Request, ServerFacts, current_exchange, set_note
+from fixserve.protocol.paths import Body, at, replaced
+from fixserve_patches.features.constraints.guide import Guide
+from fixserve_patches.features.constraints.plan import Demands, Planner
+from fixserve_patches.features.constraints.relaxing import SchemaError, relaxed
+from fixserve_patches.features.mlx.adapter.core import Processor, mx
+from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
+from fixserve_patches.features.mlx.markup import markup_of
+from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.mlx_vlm.fixes.tool_calls import calls_of
+
+FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED, requires=("mlx-vlm.tool-calls",))
+
+_SCHEMA = ("response_format", "json_schema", "schema")
+
+
+def _vocabulary(owner: Any) -> Any:
+    if owner.draft_model is not None or mx.distributed.init().size() > 1:
+        raise UnguidedError("the server has a draft model or several ranks")
+    return vocabulary_of(owner.tokenizer, owner.stop_tokens or [owner.tokenizer.eos_token_id])
+
+
+@FIX.at(server.submitting)
+def _submit(owner: Any, /, prompt: object, args: Any = None) -> None:
+    if not ((exchange := current_exchange()) and calls_of(exchange).has_its_place and args):
+        return
+    demands = Demands(wishes := wishes_of(exchange.request.body))
+    if not demands or (args.logits_processors and not wishes.requires):
+        return
+    try:
+        planner = Planner(
+            FIX.id, _vocabulary(owner), markup_of(owner.tokenizer, owner.processor), demands
+        )
+    except UnguidedError as why:
+        set_note(FIX.id, f"Nothing is enforced, as {why}.")
+        FIX.record("warned", "a reply is not constrained")
+        return
+    with server.noting_errors(exchange):
+        args.fixserve_plan = planner.plan(str(prompt)[-200:])
+    args.logits_processors = None  # a call is no text, so its response_format does not apply
+
+
+@FIX.at(server.making_processors)
+def _add(result: list[Processor], owner: object, /, args: object) -> None:
+    if plan := getattr(args, "fixserve_plan", None):
+        result.append(guided(Guide(_vocabulary(owner), plan)))
+
+
+def _relax(request: Request, facts: ServerFacts) -> Body | None:
+    with suppress(SchemaError):  # the server will say so
+        if (schema := at(request.body, _SCHEMA)) and (found := relaxed(schema)).keywords:
+            body: Body = replaced(request.body, _SCHEMA, found.schema)
+            return body
+    return None
+
+
+FIX.request_hooks.append(_relax)

@@ -1,0 +1,222 @@
+import json
+import random
+
+import pytest
+from call_texts import MARKUP, TOOLS, WORDS, WRITERS, random_call
+from real_templates import renderer, source_of
+
+from fixserve import CallFormat
+from fixserve.protocol.events import Reasoning, Text, ToolCall
+from fixserve_patches.features.tool_calls.channels import ChannelReader
+from fixserve_patches.features.tool_calls.cursor import Cursor
+from fixserve_patches.features.tool_calls.frames import Parser
+from fixserve_patches.features.tool_calls.markup import learn_markup
+from fixserve_patches.features.tool_calls.reader import MarkupReader
+
+each_family = pytest.mark.parametrize("family", WRITERS)
+CALL = ("run", {"text": "ls"})
+JSON, QWEN = (WRITERS[family](*CALL) for family in ("json", "qwen"))
+
+
+def reader_for(family="json", **options):
+    if family == "channels":
+        return ChannelReader(TOOLS)
+    return MarkupReader(Parser(TOOLS, family), ("<think>", "</think>"), **options)
+
+
+def read(reader, text, chance=None, *, is_cut=False, size=1):
+    pieces, place = [], 0
+    while place < len(text):
+        step = chance.choice([1, 1, 2, 5, 40]) if chance else size
+        pieces += reader.feed(text[place : (place := place + step)])
+    return [*pieces, *reader.finish(is_cut=is_cut)]
+
+
+def calls_in(pieces):
+    return [(p.name, json.loads(p.arguments)) for p in pieces if isinstance(p, ToolCall)]
+
+
+def text_in(pieces, kind=object):
+    return "".join(p.text for p in pieces if isinstance(p, kind) and not isinstance(p, ToolCall))
+
+
+def random_reply(family, chance):
+    calls = [random_call(chance) for _ in range(chance.choice([1, 1, 2, 3]))]
+    lead = "" if family in ("bare", "channels") else chance.choice(["", "Sure.", "Use `x`:\n\n"])
+    return lead, calls, [WRITERS[family](*call) for call in calls]
+
+
+@each_family
+def test_valid_calls_survive_exactly_however_the_stream_is_cut_up(family):
+    chance = random.Random(family)
+    for _ in range(150):
+        lead, calls, texts = random_reply(family, chance)
+        pieces = read(reader_for(family), text := lead + "\n".join(texts), chance)
+        assert (calls_in(pieces), text_in(pieces).strip()) == (calls, lead.strip()), text
+
+
+@each_family
+def test_a_text_that_breaks_off_gives_only_whole_calls_and_loses_nothing(family):
+    chance = random.Random(family)
+    for _ in range(12):
+        lead, calls, texts = random_reply(family, chance)
+        whole = lead + "".join(texts)
+        for end in range(len(whole)):
+            pieces = read(reader_for(family), whole[:end], size=50, is_cut=True)
+            found = calls_in(pieces)
+            assert found == calls[: len(found)], whole[:end]
+            rest = whole[len(lead + "".join(texts[: len(found)])) : end]
+            if family == "channels":  # a header is no text
+                rest = rest.partition("<|message|>")[2]
+            assert text_in(pieces).endswith(rest), whole[:end]
+
+
+@pytest.mark.parametrize("family", ["json", "bare", "channels"])
+def test_any_jumble_of_markup_reads_the_same_in_any_pieces(family):
+    chance = random.Random(family)
+    parts = [*MARKUP, *WORDS, "run", "call:", '{"name":"run"', ',"arguments":', "{}", '<|"|>']
+    parts += [JSON, QWEN, "</parameter>", "</arg_value>", "<|message|>", "to=run"]
+    for _ in range(1500):
+        text = "".join(chance.choices(parts, k=chance.randrange(12)))
+        whole, pieces = (
+            read(reader_for(family), text, size=9999),
+            read(reader_for(family), text, chance),
+        )
+        assert (calls_in(pieces), text_in(pieces)) == (calls_in(whole), text_in(whole)), text
+        assert calls_in(whole) or family == "channels" or text_in(whole) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        JSON.removeprefix("<tool_call>"),
+        JSON.removesuffix("</tool_call>"),
+        QWEN.replace("</function>", ""),
+        QWEN.replace("</parameter>\n", ""),
+        QWEN.removeprefix("<tool_call>").removesuffix("</tool_call>"),
+        WRITERS["glm"](*CALL).removeprefix("<tool_call>"),
+        WRITERS["glm"](*CALL).removesuffix("</tool_call>"),
+        WRITERS["gemma"](*CALL).removeprefix("<|tool_call>"),
+        WRITERS["gemma"](*CALL) + "<|tool_response>",
+        WRITERS["mistral"](*CALL).removeprefix("[TOOL_CALLS]"),
+        f"<|tool_call>{WRITERS['bare'](*CALL)}<tool_call|>",
+        '<tool_call>{"name": "run", "arguments": "{\\"text\\": \\"ls\\"}"}</tool_call>',
+        f"<think>So.{JSON}",
+        f"<think>So.\n{QWEN}\n</think>\n",
+        f"```sh\nls```\n{JSON}\nDone.",
+        f"<think>\n<tool_call><function=run><parameter=text>rm</think>{QWEN}",
+    ],
+)
+def test_a_slip_whose_meaning_is_certain_gives_the_call(text):
+    pieces = read(reader_for(), text)
+    assert (calls_in(pieces), "<" in text_in(pieces, Text)) == ([CALL], False)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Write {JSON} to list them.",
+        f"{JSON} is how it goes.",
+        f"Write `{JSON}`",
+        f"```json\n{JSON}\n```",
+        f"~~~\n{QWEN}",
+        f"> {JSON}",
+        f"Like this:\n{JSON.removesuffix('</tool_call>')}and then the tag.",
+        WRITERS["bare"](*CALL),
+        JSON.removeprefix("<tool_call>").replace("run", "unknown"),
+        '<tool_call>{"name": "run", "text": "ls"}</tool_call>',
+        '<tool_call>{"name": "run", "arguments": {"text": "l</tool_call>',
+        "<tool_call> and </tool_call> are tags.",
+        f"<think>{JSON} No, better not.</think>Stop.",
+        f"<think>{JSON}</think>I will not run that.",
+    ],
+)
+def test_what_only_shows_a_call_stays_as_it_was_written(text):
+    pieces = read(reader_for(), text)
+    assert (calls_in(pieces), text_in(pieces)) == ([], text)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        *(("count", text, value) for text, value in (("7", 7), ("7.0", 7), ("None", None))),
+        *(("count", text, text) for text in ("all", "1.5", "1e999", "NaN")),
+        *(("other", text, text) for text in ("null", "007", " 1 ", '"a"', "[1]", "\nx\n")),
+        *(("flag", text, value) for text, value in (("True", True), ("yes", "yes"))),
+        ("more", "{'a': True}", {"a": True}),
+    ],
+)
+def test_an_argument_gets_its_type_or_stays_as_written(key, written, value):
+    text = WRITERS["qwen"]("run", {key: written})
+    assert json.dumps(calls_in(read(reader_for(), text))) == json.dumps([("run", {key: value})])
+
+
+@pytest.mark.parametrize(
+    ("text", "held"),
+    [
+        ("Hello there", ""),
+        ("a < b", ""),
+        ("See <tool", "<tool"),
+        ("See <tool_call> for more", ""),
+        ("Now\nru", "ru"),
+        ("Now\nrun it", ""),
+        ('{"colour"', ""),
+        (f"{JSON}\nAnd so", ""),
+    ],
+)
+def test_text_is_held_only_while_it_may_start_a_call(text, held):
+    reader = reader_for()
+    assert text_in([p for c in text for p in reader.feed(c)]) + held == text.replace(JSON, "")
+    assert text_in(reader.finish(is_cut=False)) == held
+
+
+@each_family
+def test_a_megabyte_is_read_only_a_few_times_over(family, monkeypatch):
+    """Counted in characters, since a clock depends on the machine."""
+    sizes, make = [], Cursor.__init__
+    monkeypatch.setattr(
+        Cursor, "__init__", lambda c, *a, **k: (make(c, *a, **k), sizes.append(c.end))[0]
+    )
+    call = ("run", {"text": 'a "</tool_call>\n<function=run>' * 35_000})
+    text = WRITERS[family](*call)
+    assert calls_in(read(reader_for(family), text, size=16)) == [call]
+    assert sum(sizes) < 12 * len(text)
+
+
+def test_a_plugin_adds_a_format_and_its_errors_leave_text():
+    added = CallFormat("<<", ">>", lambda text: [{"name": "run", "arguments": {"count": text[1]}}])
+    pieces = read(MarkupReader(Parser(TOOLS, "json", added=[added])), "Go.\n<<#7>>\n<<>>")
+    assert (calls_in(pieces), text_in(pieces)) == ([("run", {"count": 7})], "Go.\n\n<<>>")
+
+
+def test_the_servers_parser_keeps_what_it_gets_right_and_each_repair_is_told():
+    own = CallFormat("<tool_call>", "</tool_call>", lambda text: json.loads(text) | {"id": "own"})
+    told = []
+    reader = MarkupReader(Parser(TOOLS, "json", own), repaired=told.append)
+    pieces = read(reader, f'{JSON}<tool_call>{{"name": "run"}}</tool_call>')
+    assert ([piece.id for piece in pieces], told) == (["own", ""], ["a call with no arguments"])
+
+
+def test_channels_keep_the_analysis_apart():
+    text = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    )
+    pieces = read(reader_for("channels"), text)
+    assert (text_in(pieces, Reasoning), text_in(pieces, Text)) == ("Hm.", "Yes.")
+
+
+@pytest.mark.server  # the templates come from an upstream's source
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        *(("Qwen3.5-4B", "qwen"), ("Qwen-Qwen3-0.6B", "json"), ("GLM-4.7-Flash", "glm")),
+        *(("google-gemma-4-31B-it", "gemma"), ("meta-llama-Llama-3.1-8B-Instruct", "bare")),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "mistral"),
+        ("Mistral-Small-3.2-24B-Instruct-2506", "mistral"),
+        *(("mistralai-Mistral-Nemo-Instruct-2407", "list"), ("openai-gpt-oss-120b", "channels")),
+        *(("deepseek-ai-DeepSeek-V3.1", None), ("MiniMax-M2", None), ("LFM2.5-8B-A1B", None)),
+    ],
+)
+def test_a_real_template_shows_its_family_or_else_its_syntax(name, family):
+    markup = learn_markup(renderer(name), source_of(name))
+    assert (markup.family, markup.calls) == (family, True)
