@@ -169,7 +169,7 @@ def test_a_full_context_gets_400_in_the_words_of_each_api(gpt, claude, stream):
 
 def test_bad_requests_get_the_errors_of_their_api(gpt, claude):
     with pytest.raises(anthropic.BadRequestError) as refusal:
-        message(claude, False, messages=None)
+        message(claude, False, messages=[user("Hi"), *[{"role": "assistant", "content": 5}] * 2])
     anthropic.types.ErrorResponse.model_validate({"request_id": None, **refusal.value.body})
     with pytest.raises(openai.APIStatusError, match="not found") as refusal:
         response(gpt, False, input="Hi", previous_response_id="resp_none")

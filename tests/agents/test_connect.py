@@ -20,7 +20,7 @@ USERS_FILES = {
     ".claude/settings.json": json.dumps(
         {
             "apiKeyHelper": f"echo {SECRET}",
-            "model": "opus",
+            "model": "cloud",
             "env": {"ANTHROPIC_API_KEY": SECRET, "ANTHROPIC_CUSTOM_HEADERS": f"X-Key: {SECRET}"},
         }
     ),

@@ -23,6 +23,19 @@ LONG = (
     "mlx-lm.checkpoint-rescue",
     "mlx-vlm.image-guard",
 )
+# The fixes for agents are alike on all releases, and tests/agents covers them too.
+FOR_AGENTS = ("billing-line", "messages-api", "responses-api", "chat-history", "context-limit")
+FOR_AGENTS += ("model-list", "model-names", "joinable-streams", "failed-start", "prefix-cache")
+FOR_AGENTS += ("tool-calls", "constraints", "schema-check", "keep-alive")
+NEWEST = ("0.32.2", "0.8.6", "0.3.38", "1!1.0.0")
+
+
+def marks_of(fix, version):
+    is_slow = fix.id in LONGEST and version == "1!1.0.0"
+    if is_full := fix.name in FOR_AGENTS:
+        is_slow = version not in NEWEST or (fix.name == "keep-alive" and fix.server != "mlx-lm")
+    return [pytest.mark.full] * (is_full or fix.id in LONG) + [pytest.mark.slow] * is_slow
+
 
 # The faults that were measured or reported upstream, with a release on which each must show.
 MUST_SHOW = {
@@ -65,8 +78,7 @@ MUST_SHOW = {
             column,
             fix,
             id=f"{fix.id}-{column.version}",
-            marks=[pytest.mark.full] * (fix.id in LONG)
-            + [pytest.mark.slow] * (fix.id in LONGEST and column.version == "1!1.0.0"),
+            marks=marks_of(fix, column.version),
         )
         for column in (*PLAN.columns, *BETWEEN.columns)
         for fix in column.fixes

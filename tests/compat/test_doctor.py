@@ -5,6 +5,8 @@ import json
 import pytest
 from support import FIXSERVE, run
 
+from fixserve_compat.agents import scripted
+from fixserve_compat.doctor import agents
 from fixserve_compat.doctor.answers import penalties_on_cache_hits
 from fixserve_compat.doctor.examine import examine, probes
 from fixserve_compat.doctor.recomputing import judge_by_time
@@ -27,6 +29,20 @@ KNOWN = {
         "supervision",
     },
 }
+# Which of these a tiny model shows depends on its template. They have a test of their own.
+FOR_AGENTS = {
+    "mlx-lm": {
+        "messages-api",
+        "responses-api",
+        "chat-history",
+        "tool-calls",
+        "constraints",
+        "model-list",
+    },
+    "mlx-vlm": {"constraints", "model-list"},
+    "llama-cpp": {"messages-api", "responses-api", "chat-history", "tool-calls", "model-list"},
+    "llama-server": {"chat-history", "tool-calls", "constraints", "context-limit"},
+}
 
 
 def check_diagnosis(server, registry, name, expected, *, patched):
@@ -39,6 +55,7 @@ def check_diagnosis(server, registry, name, expected, *, patched):
     # A hot stream may write a byte that is not UTF-8, which unpatched 9222 breaks off at. And on a
     # busy machine, even a tiny model is slow enough for its turns to be told apart by time.
     by_chance = {"llama-server.graceful-decode", "llama-cpp.checkpoint-rescue"}
+    by_chance |= {f"{name}.{fix}" for fixes in FOR_AGENTS.values() for fix in fixes}
     found = {answer.fix for answer in diagnosis.faults} - (set() if patched else by_chance)
     assert found == expected, diagnosis.as_markdown()
     assert all(answer.requests for answer in diagnosis.faults)
@@ -51,6 +68,20 @@ def test_it_finds_the_known_faults_and_no_others(testbed, registry, name, versio
     bed = testbed(version, name)
     with bed.patched() if patched else bed.unpatched() as lab, SUBJECTS[name].start(lab) as server:
         check_diagnosis(server, registry, name, KNOWN[name, version], patched=patched)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(("name", "version"), KNOWN)
+def test_it_answers_the_questions_of_an_agent(testbed, registry, name, version, patched):
+    bed, call = testbed(version, name), scripted.qwen_call("look", deep="true")
+    model = scripted.scripted_model({"": call}, context=1024)
+    with bed.patched() if patched else bed.unpatched() as lab, scripted.serve(lab, model) as server:
+        chosen = [agents.apis, agents.roles, agents.tool_calls, agents.full_context]
+        diagnosis = examine(ServerProbe(server.url), registry, chosen)
+    expected = set() if patched else {f"{name}.{fix}" for fix in FOR_AGENTS[name]}
+    assert {answer.fix for answer in diagnosis.faults} == expected, diagnosis.as_markdown()
+    assert not patched or {answer.verdict for answer in diagnosis.answers} == {"sound"}
 
 
 def serve_smollm(lab, name):

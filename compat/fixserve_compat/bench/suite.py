@@ -9,6 +9,7 @@ from fixserve_compat import environments
 from fixserve_compat.bench import (
     checkpoints,
     cold_batch,
+    constraints,
     gateway,
     launch,
     scenes,
@@ -43,6 +44,8 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
         suite[f"throughput-{model}-{clients}"] = run
     for shape in cold_batch.SHAPES:
         suite[f"cold-batch-{shape}"] = partial(on, "mlx-lm", cold_batch.measure, shape)
+    suite["constrained-smollm2"] = partial(on, "mlx-lm", constraints.schema)
+    suite["reading-for-calls"] = partial(on, "mlx-lm", constraints.plain_chat)
     suite["throughput-llama-cpp"] = partial(on, "llama-cpp", gateway.llama_cpp_throughput)
     for name in vision.WORKLOADS:
         suite[f"vision-{name}"] = partial(on, "mlx-vlm", vision.measure, name)

@@ -87,7 +87,7 @@ def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(item, place)
     elif isinstance(node, dict):
         place += "".join(f"[{node[name]}]" for name in ("type", "index") if name in node)
-        place = place.replace("response.incomplete", "response.completed")  # its status tells
+        place = place.replace("[response.incomplete]", "[response.completed]")  # its status tells
         for name, value in node.items():
             # A token's id is a number.
             if not _VOLATILE.fullmatch(name) or (name == "id" and type(value) is int):

@@ -39,7 +39,9 @@ COMPLETIONS = (
     Completion("joinable-streams", "/completions", r"\.logprobs\.content", r"^\.object$", "mlx-lm"),
     Completion("responses-api", "/responses$", rf"(^|\.response)\.({_ECHOED})\b|{_REQUIRED}"),
     Completion("responses-api", "/responses$", r"\.incomplete_details|\.role$", r"\.tools\["),
-    Completion("responses-api", "/responses$", "$^", r"\.status$|completed]\.type$", _OLDER_BUILD),
+    Completion(
+        "responses-api", "/responses$", "$^", r"\.status$|completed]\.type$", "llama-server"
+    ),
     Completion("responses-api", "/responses$", "$^", r"^\[response\.\w+_progress]", "mlx-vlm"),
 )
 
@@ -167,6 +169,20 @@ def a_cut_call_as_text(d: Difference) -> bool:
     return both_served(d) and has(d.bare, calls) and is_text
 
 
+def reads_more(d: Difference) -> bool:
+    """A stream may not tell."""
+    bare, patched = (each.values.get(".usage.prompt_tokens", [0]) for each in (d.bare, d.patched))
+    return both_served(d) and (patched > bare or patched == bare == [0])
+
+
+def only_trims(d: Difference) -> bool:
+    texts = (
+        (d.bare.values.get(p, []), d.patched.values.get(p, []))
+        for p in d.bare.differences(d.patched)
+    )
+    return both_served(d) and all([str(v).strip() for v in bare] == ours for bare, ours in texts)
+
+
 def each_choice_as_its_twin(d: Difference) -> bool:
     def choice(answer: Answer, index: int) -> Answer:
         mark = f".choices[{index}]"
@@ -218,7 +234,10 @@ CLAIMS = (
     Claim("chat-history", ("cut call",), now_served),
     Claim("chat-history", ("image",), now_served, "llama-cpp"),
     Claim("chat-history", ("earlier call", "cut call", "null content"), as_its_twin),
+    Claim("chat-history", ("earlier call", "cut call", "null content"), reads_more, "mlx-vlm"),
+    Claim("prefix-cache", (), lambda d: both_served(d) and "/cache/" in d.question.path),
     Claim("tool-calls", (*_TOOLS, "tool"), a_cut_call_as_text),
+    Claim("tool-calls", (*_TOOLS, "tool"), only_trims, "mlx-vlm"),
     Claim("constraints", (*_TOOLS, "tool"), must_call),
     Claim("constraints", ("schema", "JSON"), both_served, "mlx-lm"),
     # The gateway, which this fix brings, reads these forms of HTTP and passes on the usual one.

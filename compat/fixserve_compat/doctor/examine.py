@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import fixserve
 from fixserve.host.registry import Registry
-from fixserve_compat.doctor import answers, inputs, recomputing
+from fixserve_compat.doctor import agents, answers, inputs, recomputing
 from fixserve_compat.doctor.findings import Answer, Diagnosis, Finding
 from fixserve_compat.doctor.server_probe import ServerProbe
 
@@ -17,6 +17,10 @@ _HARMLESS: list[Examination] = [
     answers.penalty_names,
     inputs.large_schemas,
     recomputing.recomputed_tokens,
+    agents.apis,
+    agents.roles,
+    agents.tool_calls,
+    agents.full_context,
 ]
 
 

@@ -90,7 +90,7 @@ class ServerProbe:
         self, messages: Messages, on_event: Callable[[], object] | None = None, **settings: Any
     ) -> Asked:
         body = {"messages": messages, "max_tokens": 5, "temperature": 0, **settings}
-        if self.kind == "llama-server" and "response_format" not in settings:
+        if self.kind == "llama-server" and not settings.keys() & {"response_format", "tools"}:
             # On a hybrid model, a prompt that has ended at once aborts 9222 when sent again.
             body |= {"ignore_eos": True, "max_tokens": max(body["max_tokens"], 2)}
         body, began = ({"model": self.model} if self.model else {}) | body, time.monotonic()

@@ -30,7 +30,7 @@ def _filled(given: Body, defaults: Body) -> dict[str, Any]:
 
 
 def is_cut_untold(response: Body, request: Body) -> bool:
-    """Older builds of llama-server call every reply completed."""
+    """llama-server calls a reply completed though its limit has cut it."""
     limit, used = request.get("max_output_tokens"), at(response, _OUTPUT_TOKENS)
     is_untold = response.get("status") == "completed" and "incomplete_details" not in response
     return is_untold and limit is not None and used == limit

@@ -139,7 +139,9 @@ making_sampler = SERVER.stage("_make_sampler", "args tokenizer")
 making_processors = SERVER.stage(
     "_make_logits_processors", "args", order="graceful-decode constraints additive-penalties"
 )
-listing_top_logprobs = SERVER.stage("_format_top_logprobs", "logprobs top_logprobs")
+listing_top_logprobs = SERVER.stage(
+    "_format_top_logprobs", "logprobs top_logprobs", order="constraints own-top-logprobs"
+)
 # In the handler's thread, for a whole reply or for each chunk.
 wording = HANDLER.stage(
     "generate_response",

@@ -3,6 +3,8 @@
 Enforces them with llguidance, on the batch, single and draft paths. A model may reason first.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from fixserve import ModuleFix, attached, current_exchange, set_note
@@ -39,6 +41,12 @@ def _plan(job: server.Job) -> None:
     planner = Planner(FIX.id, vocabulary, markup_of(tokenizer), demands)
     plan = planner.plan(tokenizer.decode(job.prompt[-PROMPT_END:]))
     attached(job, "guides", list[Guide]).append(Guide(vocabulary, plan))
+
+
+@FIX.at(server.listing_top_logprobs)
+def _list(result: Sequence[dict[str, Any]], /) -> object:
+    """A token that is ruled out has minus infinity, which JSON lacks."""
+    return tuple(entry for entry in result if entry["logprob"] != -math.inf)
 
 
 @FIX.at(server.making_processors)

@@ -3,7 +3,6 @@
 Sends the role once, marks the usage as a chunk, and gives each chunk the logprobs of its tokens.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,10 +66,7 @@ def _logprobs_of(unsent: list[types.Response], handler: Any) -> dict[str, object
 def _complete(entries: list[dict[str, Any]], provider: types.ModelProvider) -> None:
     """With the fields that OpenAI's clients need."""
     for entry in filter(None, entries):
-        # A token that a grammar rules out has minus infinity, which JSON lacks.
-        entry["top_logprobs"] = [
-            e for e in entry.get("top_logprobs", ()) if e["logprob"] > -math.inf
-        ]
+        entry.setdefault("top_logprobs", [])
         if "token" not in entry:
             entry["token"] = provider.tokenizer.decode([entry["id"]])
 

@@ -10,7 +10,7 @@ from fixserve import Changes, ModuleFix, RequestError, refusal
 from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
 from fixserve_patches.features.checks import REQUEST_CHECKS
 from fixserve_patches.features.checks.fields import Fields, is_number
-from fixserve_patches.features.checks.penalties import default_penalty_window
+from fixserve_patches.features.checks.penalties import WINDOW_OF, default_penalty_window
 from fixserve_patches.features.checks.sampling import check_sampling
 from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
 from fixserve_patches.features.choices import warn_of_one_choice
@@ -31,6 +31,9 @@ def turn_off_samplers(request: Request, facts: ServerFacts) -> dict[str, Any]:
     for name, (low, high, off) in _OFF.items():
         if is_number(body.get(name)) and not low <= body[name] <= high:
             body[name] = off
+    for penalty, window in WINDOW_OF.items():
+        if is_number(body.get(window)) and body[window] < -1 and not body.get(penalty):
+            del body[window]
     return body
 
 
