@@ -10,6 +10,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.agents import demands, slips
 from fixserve_compat.agents.cases.common import asking, on_each
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
+from fixserve_compat.agents.scripted import QWEN
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def what_models_write(lab: Lab) -> Evidence:
     """Slips, prose and cut calls, under the real templates of four families."""
     for template in slips.SLIPS:
         with _asking(lab, slips.slipping_model(template)) as (ask, routes):
-            for route in routes if template == slips.QWEN else [CHAT]:
+            for route in routes if template == QWEN else [CHAT]:
                 yield from slips.judge_slips(ask, lab.environment, template, route)
 
 
