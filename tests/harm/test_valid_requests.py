@@ -47,7 +47,8 @@ def test_cut_calls_loose_values_and_odd_headers_get_the_bare_answer(labs, name):
         questions = [Question("POST", CHAT, body | change) for change in changes]
         manners = ("9 KB cookie", "60 KB cookie", "repeated headers")
         questions += [Question("POST", CHAT, body, manner=manner) for manner in manners]
-        with SUBJECTS[name].start(lab) as server:
+        # That fix would also show the model the call, which these templates drop.
+        with SUBJECTS[name].start(lab, variables=lab.without("chat-history")) as server:
             answers.append([ask(server.port, question) for question in questions])
     assert all(answer.ok for answer in answers[0])
     assert [bare.differences(patched) for bare, patched in zip(*answers, strict=True)] == [[]] * 6

@@ -39,6 +39,14 @@ def is_taken(vocabulary, family, arguments, *, requires):
     return not guide._states[-1].is_over and (mask is None or bool(mask[0] & 1 << 2))
 
 
+def test_the_tools_of_a_large_agent_compile_together(vocabulary):
+    tools = {f"tool_{n}": SCHEMA | {"description": str(n)} for n in range(150)}
+    for family in ("qwen", "json"):
+        demands = Demands(Wishes(tools, requires=True))
+        plan = Planner("any.fix", vocabulary, Markup(family=family), demands).plan("")
+        assert any(Guide(vocabulary, plan).mask())
+
+
 @pytest.mark.parametrize("requires", [False, True])
 @pytest.mark.parametrize("family", WRITERS)
 def test_it_takes_the_familys_own_spelling_and_only_what_fits(vocabulary, family, requires):

@@ -197,6 +197,17 @@ def test_the_servers_parser_keeps_what_it_gets_right_and_each_repair_is_told():
     assert ([piece.id for piece in pieces], told) == (["own", ""], ["a call with no arguments"])
 
 
+def test_a_call_inside_a_broken_one_of_an_unknown_format_is_no_call():
+    own = CallFormat("<own>", "</own>", json.loads)
+    text = f'<own>{{"name": "run", "arguments": {{"text": "\n{QWEN}'
+    pieces = read(MarkupReader(Parser(TOOLS, None, own)), text)
+    assert (calls_in(pieces), text_in(pieces)) == ([], text)
+
+
+def test_many_calls_on_one_line_all_count():
+    assert calls_in(read(reader_for(), " ".join([JSON] * 9))) == [CALL] * 9
+
+
 def test_channels_keep_the_analysis_apart():
     text = (
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."

@@ -101,7 +101,7 @@ def test_nothing_is_read_or_told_without_the_key(server):
     assert exchange(server, "POST", "/completion", headers={"Content-Length": "99"})[0] == 401
 
 
-def test_status_and_metrics_count_the_work(server):
+def test_status_and_metrics_count_the_work(server, registry):
     before = server.get("/fixserve/status").events[0]["prompt_tokens"]
     for stream in (False, True):
         assert server.complete("One two three", max_tokens=1, stream=stream, **GREEDY_WORDS).ok
@@ -109,7 +109,9 @@ def test_status_and_metrics_count_the_work(server):
     assert {name: after[name] - before[name] for name in after} == {"computed": 4, "reused": 2}
     families = text_string_to_metric_families(server.get("/fixserve/metrics").events[0])
     active = next(family for family in families if family.name == "fixserve_fix_active")
-    assert [sample.value for sample in active.samples] == [1] * 7
+    assert [sample.value for sample in active.samples] == [1] * len(
+        registry.fixes_of("llama-server")
+    )
     assert "supervision" in run(FIXSERVE, "status", server.url, "--api-key", "sesame").stdout
     assert "One two" not in server.process.log()
 

@@ -76,7 +76,9 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
         settings = {"temperature": 0, "logprobs": True, "top_logprobs": ASKED}
         return {"model": model.path, "messages": parts, "enable_thinking": False, **settings}
 
-    options: dict[str, Any] = {"variables": VARIABLES, "seconds": model.seconds}
+    # As `prefix-cache` does, which needs the gateway.
+    cache = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"} if lab.patched else {}
+    options: dict[str, Any] = {"variables": VARIABLES | cache, "seconds": model.seconds}
     options["prepare"] = (library.gather_requests, _GATHER_SECONDS)
     with serving.serve(lab, "--top-logprobs-k", ASKED, *flags, model=model.path, **options) as live:
         yield Client(live, body, scale=model.scale)

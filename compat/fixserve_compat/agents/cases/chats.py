@@ -58,7 +58,8 @@ def named_tool_in_a_stream(lab: Lab) -> Evidence:
 
 def stop_spelt_otherwise(lab: Lab) -> Evidence:
     """The model's tokens begin before a stop string, or end after it."""
-    with asking(lab, gateway=False) as ask:
+    # That fix would cut the text there too, and leave the model writing.
+    with asking(lab, gateway=False, variables=lab.without("mlx-lm.tool-calls")) as ask:
         for stop, stream in product(("HALT", "re. HALT an", "llo", "more, or"), (False, True)):
             said = ask(CHAT, "Hi", stop=[stop], stream=stream)
             right = helper.GREETING.partition(stop)[0].strip()

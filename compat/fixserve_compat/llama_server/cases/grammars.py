@@ -135,7 +135,8 @@ def tools_that_do_not_compile(lab: Lab) -> Evidence:
     """Schemas such as MCP servers have. A sound tool beside each must stay as it is."""
     sound = {"name": "read", "parameters": _holding({"type": "string", "pattern": "^[a-z]*$"})}
     settings = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
-    with serve(lab, *TOOLS_FLAGS, kind="caller") as server:
+    off = lab.without("llama-server.tool-calls")  # the limit cuts some calls, which then are text
+    with serve(lab, *TOOLS_FLAGS, kind="caller", variables=off) as server:
         for name, shape in (AWKWARD | LOSING).items():
             functions = ({"name": "write", "parameters": parameters(shape)}, sound)
             tools = [{"type": "function", "function": function} for function in functions]

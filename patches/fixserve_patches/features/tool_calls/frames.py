@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,11 +51,16 @@ class Parser:
             return self._read_known(cursor, may_be_bare)
         except NoCallError:
             is_broken = cursor.is_committed and cursor.place < cursor.end
-            other = replace(cursor, place=start)
-            if (self.family and not is_broken) or not (calls := self._read_other(other)):
+            if self.family and not is_broken:
                 raise
-        cursor.place = other.place
-        return Found("own", calls)
+        other = replace(cursor, place=start, is_committed=False)
+        with suppress(NoCallError):
+            if calls := self._read_other(other):
+                cursor.place = other.place
+                return Found("own", calls)
+        if other.is_committed and not cursor.is_committed:
+            cursor.place, cursor.is_committed = other.place, True
+        raise NoCallError
 
     def _read_known(self, cursor: Cursor, may_be_bare: bool) -> Found:
         opening = cursor.takes(*FRAMES)
@@ -100,7 +106,8 @@ class Parser:
                 text = cursor.text[: cursor.end]
                 calls, cursor.place = self.learnt.read(text, cursor.place, self.tools)
             except (ValueError, RecursionError):
-                return []
+                cursor.is_committed = True
+                raise cursor.run_out() from None
             return calls
         return []
 
@@ -130,11 +137,12 @@ def _as_object(arguments: Any) -> dict[str, Any]:
     return {**(parsed(arguments) if isinstance(arguments, str) else arguments)}
 
 
-def end_of_a_broken_call(cursor: Cursor) -> int:
+def end_of_a_broken_call(cursor: Cursor, parser: Parser) -> int:
     """The place after its closing tag."""
-    closing = re.compile("|".join(map(re.escape, _CLOSINGS)))
-    last = cursor.text[max(cursor.place - 16, 0) : cursor.place]
-    if not last.endswith((*_CLOSINGS, "}")) or cursor.sees(*_CLOSINGS):
+    closings = [*_CLOSINGS, *(f.closing for f in (*parser.added, parser.own) if f and f.closing)]
+    closing = re.compile("|".join(map(re.escape, closings)))
+    has_ended = cursor.text.endswith((*closings, "}"), 0, cursor.place)
+    if not has_ended or cursor.sees(*closings):
         try:
             cursor.until(closing)
         except NoCallError:

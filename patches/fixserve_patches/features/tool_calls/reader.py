@@ -143,6 +143,7 @@ class MarkupReader:
             self._repaired(f"a call with {slip}")
         calls = [as_event(call) for found in run for call in found.calls]
         if calls:
+            self.prose = Prose()
             self.prose.is_blank = False
         return [self._turn(), *calls] if calls and self._is_reasoning else [*calls]
 
@@ -157,7 +158,7 @@ class MarkupReader:
         try:
             run = [first := parser.read(cursor, may_be_bare=may_be_bare)]
         except NoCallError:
-            cursor.place = end_of_a_broken_call(cursor) if cursor.is_committed else start
+            cursor.place = end_of_a_broken_call(cursor, parser) if cursor.is_committed else start
             return []
         lacks_a_tag = first.family == "bare" or {NO_OPENING, NO_CLOSING} & {*first.slips}
         if not (lacks_a_tag or self._is_reasoning or self._only_last):

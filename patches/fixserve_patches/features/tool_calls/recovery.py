@@ -74,8 +74,8 @@ class Recovery(ReplyEditor):
 
     def finish(self) -> Iterator[bytes]:
         held, self._held = self._held, []
-        if not (held and self._reason):  # an error is on its way
-            yield from held
+        if not self._reason or not held:  # an error has ended it, or nothing is left
+            yield from (c for c in held if c.is_whole or ToolCall not in map(type, c.content))
             return
         is_limited = self._reason == "length" or any(map(self._is_cut_untold, held))
         own = joined_calls(event for chunk in held for event in chunk.content)

@@ -14,7 +14,13 @@ from fixserve.upstream import Attribute
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.mlx.adapter.core import Tokenizer
 from fixserve_patches.mlx_lm.adapter import types
-from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, RESPONSE_GENERATOR, SERVER
+from fixserve_patches.mlx_lm.adapter.upstream import (
+    HANDLER,
+    ONE_STAGE,
+    RESPONSE_GENERATOR,
+    SERVER,
+    STAGED,
+)
 
 _PROVIDER = SERVER / "ModelProvider"
 
@@ -139,8 +145,10 @@ making_sampler = SERVER.stage("_make_sampler", "args tokenizer")
 making_processors = SERVER.stage(
     "_make_logits_processors", "args", order="graceful-decode constraints additive-penalties"
 )
-listing_top_logprobs = SERVER.stage(
-    "_format_top_logprobs", "logprobs top_logprobs", order="constraints own-top-logprobs"
+listing_top_logprobs = WrapStage(
+    SERVER.on(ONE_STAGE).seam("_format_top_logprobs", "logprobs top_logprobs"),
+    SERVER.on(STAGED).seam("_format_top_logprobs", "logprobs"),
+    order="constraints own-top-logprobs",
 )
 # In the handler's thread, for a whole reply or for each chunk.
 wording = HANDLER.stage(

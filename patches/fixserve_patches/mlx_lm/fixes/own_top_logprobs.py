@@ -31,6 +31,6 @@ def _next(proceed: Proceed[list[Generated]], generator: types.BatchGenerator, /)
     return responses
 
 
-@FIX.at(server.listing_top_logprobs)
+@FIX.at(server.listing_top_logprobs, versions=upstream.ONE_STAGE)
 def _format(logprobs: Array, top_logprobs: int) -> Changes:
     return {"top_logprobs": _wanted.get(id(logprobs), (None, top_logprobs))[1]}

@@ -12,7 +12,7 @@ from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
 from fixserve_patches.features.constraints.relaxing import SchemaError, relaxed
-from fixserve_patches.features.mlx.adapter.core import Processor, mx
+from fixserve_patches.features.mlx.adapter.core import Processor
 from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
 from fixserve_patches.features.mlx.markup import markup_of
 from fixserve_patches.features.tool_calls.wishes import wishes_of
@@ -25,7 +25,7 @@ _SCHEMA = ("response_format", "json_schema", "schema")
 
 
 def _vocabulary(owner: Any) -> Any:
-    if owner.draft_model is not None or mx.distributed.init().size() > 1:
+    if owner.draft_model is not None or upstream.has_ranks():
         raise UnguidedError("the server has a draft model or several ranks")
     return vocabulary_of(owner.tokenizer, owner.stop_tokens or [owner.tokenizer.eos_token_id])
 

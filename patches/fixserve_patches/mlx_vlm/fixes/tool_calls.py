@@ -30,6 +30,7 @@ _STAND_IN = SimpleNamespace(
 )
 # Their marks stand around other messages too.
 _LEFT_TO_THE_SERVER = ("inkling", "atem")
+_OF_PAUSES = ("resumable", "continuation", "continue_final_message")
 _THINKING = ("<think>", "</think>")
 _KNOWN_THINKING = (_THINKING[0], "<|channel>thought", "<mm:think>", "<|START_THINKING|>")
 
@@ -46,15 +47,22 @@ def calls_of(exchange: Exchange) -> Calls:
     return attached(exchange, "calls", Calls)
 
 
+def _exchange() -> Exchange | None:
+    """A reply that can be paused goes on from the server's own record, so it is left alone."""
+    exchange = current_exchange()
+    return None if exchange and any(map(exchange.request.body.get, _OF_PAUSES)) else exchange
+
+
 @FIX.at(server.choosing_tool_parser)
 def _choose(result: str | None, /) -> str | None:
-    has_tools = (exchange := current_exchange()) and exchange.request.body.get("tools")
+    exchange = _exchange()
+    has_tools = exchange and exchange.request.body.get("tools")
     return _STAND_IN.__name__ if has_tools and result is None else None
 
 
 @FIX.at(server.loading_tool_parser)
 def _load(proceed: Proceed[object], /, tool_parser_type: str) -> object:
-    if not ((exchange := current_exchange()) and exchange.request.body.get("tools")):
+    if not ((exchange := _exchange()) and exchange.request.body.get("tools")):
         return proceed()
     is_left = tool_parser_type in _LEFT_TO_THE_SERVER
     set_note(FIX.id, "This model's calls are left to the server's parser." if is_left else "")
@@ -97,8 +105,7 @@ class _Rewriter:
 
 @FIX.at(server.submitting)
 def _submit(proceed: Proceed[Any], owner: Any, /, prompt: object, args: object = None) -> object:
-    exchange = current_exchange()
-    if not (exchange and exchange.request.is_chat and args and isinstance(prompt, str)):
+    if not ((exchange := _exchange()) and exchange.request.is_chat and args):
         return proceed()
     calls, body = calls_of(exchange), exchange.request.body
     markup = markup_of(owner.tokenizer, owner.processor)
@@ -110,7 +117,7 @@ def _submit(proceed: Proceed[Any], owner: Any, /, prompt: object, args: object =
     if calls.own:
         parse = partial(calls.own.parse_tool_call, tools=wishes.as_chat_tools)
         own = CallFormat(calls.own.tool_call_start, calls.own.tool_call_end, parse)
-    reader = markup.reader(FIX.id, prompt[-200:], wishes, own)
+    reader = markup.reader(FIX.id, str(prompt)[-200:], wishes, own)
     rewriter = _Rewriter(reader, renames=renames, has_stops=bool(body.get("stop")))
     vars(args)["skip_special_tokens"] = False
     context, items = proceed()
