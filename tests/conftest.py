@@ -32,7 +32,12 @@ _running = []
 
 
 def pytest_itemcollected(item):
-    """Marks a test by the fixtures that it uses, and the releases that its parameters name."""
+    """Marks a test by its length, the fixtures that it uses, and the releases that its parameters name."""
+    from tiers import FULL, SLOW
+
+    for tier, parts in (("full", FULL), ("slow", SLOW)):
+        if any(part in item.name for part in parts):
+            item.add_marker(tier)
     if "testbed" in item.fixturenames:
         item.add_marker("server")
         named = item.name.partition("[")[2]

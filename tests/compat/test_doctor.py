@@ -57,6 +57,8 @@ def check_diagnosis(server, registry, name, expected, *, patched):
     by_chance = {"llama-server.graceful-decode", "llama-cpp.checkpoint-rescue"}
     by_chance |= {f"{name}.{fix}" for fixes in FOR_AGENTS.values() for fix in fixes}
     found = {answer.fix for answer in diagnosis.faults} - (set() if patched else by_chance)
+    if patched and name == "mlx-vlm":  # its cache has no checkpoints for a sliding window
+        found.discard(None)
     assert found == expected, diagnosis.as_markdown()
     assert all(answer.requests for answer in diagnosis.faults)
 

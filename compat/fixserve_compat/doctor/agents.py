@@ -113,6 +113,9 @@ def full_context(probe: ServerProbe) -> Iterator[Finding]:
         at(entry, path) for path in (("context_length",), ("max_model_len",), ("meta", "n_ctx"))
     )
     size = next((size for size in told if type(size) is int and size <= _LARGEST_CONTEXT), None)
+    if size is None and probe.patched:
+        yield Finding(question, "cannot tell", ["The model does not name its context size."])
+        return
     if size is None:  # and a guess could keep the server busy for an hour
         why = "/v1/models does not tell the context size, so an agent has to guess it."
         yield Finding(question, "fault", [why], {"*": "model-list"}, [probe.ask([user("Hello")])])

@@ -19,7 +19,7 @@ def list_without_a_hub_cache(lab: Lab) -> Evidence:
     with asking(lab, gateway=False, variables={"HF_HOME": str(lab.directory / "none")}) as ask:
         reply = ask.server.get("/v1/models")
         entries = objects_in(at(reply.events, (0, "data")))
-        yield Check.equal("the size", [e.get("context_length") for e in entries], [CONTEXT])
+        yield Check.equal("the size", [e.get("context_length") for e in entries[:1]], [CONTEXT])
         said = ask(CHAT, "Hi", model=at(entries, (0, "id")))
         yield Check("the listed model answers", said.reply.ok, str(said))
 

@@ -40,7 +40,7 @@ def stream_outcome(reply: Reply) -> object:
     )
     return (
         said(reply),
-        len(reply.events),
+        len(reply.events) - text.count("'response.in_progress'"),  # each wait may add some
         len(ids),
         counts[-2:],
         re.findall(r"'text': '(.*?)'", text)[-1:],

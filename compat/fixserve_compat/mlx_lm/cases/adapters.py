@@ -42,7 +42,8 @@ def adapter_under_every_name(lab: Lab) -> Evidence:
     if len({*map(tuple, (own, other, base))}) < 3:
         raise RuntimeError("the adapters do not change the answer")
     (lab.directory / "link").symlink_to(folder)
-    with lab.serve("--model", "link", "--adapter-path", "own") as server:
+    off = lab.without("mlx-lm.model-names")  # which would give them all one name
+    with lab.serve("--model", "link", "--adapter-path", "own", variables=off) as server:
         ask = partial(server.complete, _PROMPT, max_tokens=6, logprobs=True)
         for name in ("default_model", "link", folder, f"{folder}/"):
             yield Check.equal(f"{name} has the adapter", ask(model=name).tokens, own)

@@ -8,6 +8,8 @@ from fixserve_patches.features.constraints.relaxing import json_rule
 from fixserve_patches.features.tool_calls.learning import TAG
 
 SPACE = "SPACE?"
+# Otherwise a text that the grammar prescribes could be written with only one choice of tokens.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}'
 _PIECE = re.compile(rf"({TAG.pattern}|\s+)")
 
 
@@ -28,7 +30,9 @@ class Lark:
 
     def text(self, start: str) -> str:
         rules = (f"{name}{body}" for body, name in self._rules.items())
-        return "\n".join([f"start: {start}", *rules, r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"])
+        return "\n".join(
+            [_ANY_SPELLING, f"start: {start}", *rules, r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
+        )
 
     def _rule(self, body: str, attributes: str = "") -> str:
         return self._rules.setdefault(f"{attributes}: {body}", f"rule_{len(self._rules)}")

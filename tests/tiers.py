@@ -1,0 +1,39 @@
+"""Tests that are too long for the tier that they would be in. Each text is a part of their ids.
+
+`make test` has 15 minutes on 2 cores, and all of CI has 60.
+"""
+
+FULL = [
+    *(f"[mlx-lm.{name}-0.32.2]" for name in ("settle-caches", "graceful-decode", "token-int32")),
+    *(f"[mlx-lm.{name}-0.32.2]" for name in ("draft-cache-split", "batch-probe", "kv-bits-layers")),
+    *(f"[mlx-vlm.{name}-0.8.6]" for name in ("shared-batch", "batch-probe", "own-prefill")),
+    "[llama-server.grammar-guard-9222]",
+    "test_every_parameter_with_every_awkward_value",
+    "test_a_short_run_leaves_no_difference_unclaimed[mlx-lm",
+    "test_penalties_and_scores_are_the_same_on_a_hit_of_any_cache",
+    "test_a_slow_gpu_is_left_alone_and_a_sick_or_hung_one_restarted[mlx-vlm]",
+]
+# CI has the same on another release or server, or a test that is much like it.
+SLOW = [
+    *(f"[llama-server.{name}-1!1.0.0]" for name in ("checkpoint-rescue", "grammar-guard")),
+    *(
+        f"[mlx-lm.{name}-0.30.7]"
+        for name in ("checkpoint-rescue", "request-checks", "settle-caches")
+    ),
+    *(f"[mlx-lm.{name}-0.30.7]" for name in ("graceful-decode", "batch-probe")),
+    *(f"[mlx-vlm.{name}-0.4.3]" for name in ("settle-caches", "request-checks", "choices")),
+    *(f"[mlx-vlm.{name}-0.4.3]" for name in ("token-int32", "supervision")),
+    *(f"[mlx-vlm.{name}-0.8.6]" for name in ("responses-api", "billing-line", "schema-check")),
+    *(f"after_5000_steps[lfm2-batch-{version}]" for version in ("0.30.7", "0.31.2")),
+    *(f"test_it_finds_the_known_faults_and_no_others[{name}" for name in ("mlx-lm", "mlx-vlm")),
+    *(f"resume_from_one_checkpoint[{how}]" for how in ("batch-150000", "single-100MB")),
+    "test_a_host_gives_the_right_replies_only_under_fixserve[vllm-mlx",
+    "test_a_killed_rank_comes_back",
+    "test_it_notices_wrong_answers_and_deaths",
+    "test_the_server_may_run_on_another_python[3.12]",
+    "test_mlx_lm_after_random_edits[0.30.7",
+    "test_smollm2_answers_the_official_client_and_a_short_form_of_that_chat",
+    "test_an_own_model_with_a_fault_is_told_from_rounding",
+    "in_each_api[mlx-vlm]",
+    "of_each_api[mlx-vlm]",
+]
