@@ -32,7 +32,7 @@ _running = []
 
 
 def pytest_itemcollected(item):
-    """Marks a test by its length, the fixtures that it uses, and the releases that its parameters name."""
+    """Marks a test by its length, its fixtures, and the releases that its parameters name."""
     from tiers import FULL, SLOW
 
     for tier, parts in (("full", FULL), ("slow", SLOW)):

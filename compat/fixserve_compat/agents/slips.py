@@ -135,6 +135,8 @@ def _can_show(slip: Slip, release: Environment, route: str, stream: bool) -> boo
         return True
     # The newest build's grammar reaches into the reasoning.
     is_bound = "</tool_call>" in slip.script.rpartition("</think>")[0] and "!" in release.version
+    # It also wants a token for each mark, and the scripted model has each token only once.
+    is_bound |= slip.script.count("<|channel|>") > 1 and "!" in release.version
     # In a whole message, the server puts {} in place of arguments that were cut.
     is_lost = slip.limit < 200 and route == MESSAGES and not stream
     return not (slip.needs_freedom or is_bound or is_lost)

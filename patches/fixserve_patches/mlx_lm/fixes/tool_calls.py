@@ -14,6 +14,7 @@ from fixserve_patches.features.tool_calls.chat_editor import ChatFields
 from fixserve_patches.features.tool_calls.reader import Piece, Reader, Tag
 from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.mlx_lm.adapter import server, types
+from fixserve_patches.mlx_lm.adapter.marks import Marks
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
@@ -25,21 +26,15 @@ _OWN_FORMAT = "The server reads this model's replies by a format of the model's 
 class _Reply:
     """It takes the text from the handler, whose own way to find calls loses some."""
 
-    def __init__(self, reader: Reader, tokenizer: Any, stops: list[str], is_stream: bool) -> None:
+    def __init__(self, reader: Reader, marks: Marks, stops: list[str], is_stream: bool) -> None:
         self._reader = reader
-        self._tokenizer = tokenizer
+        self._marks = marks
         self._cutter = Cutter(stops)
         self._fields = ChatFields(is_stream=is_stream)
         self._unsent: list[Piece] = []
-        self._has_ended_itself = False
 
     def take(self, given: types.Response) -> types.Response:
-        # Some releases blank the text of a mark, and tell its tokens.
-        mark = getattr(given, "match", None)
-        text = self._tokenizer.decode(mark) if mark else given.text
-        self._has_ended_itself = given.token in self._tokenizer.eos_token_ids
-        if self._has_ended_itself:
-            text = text.removesuffix(self._tokenizer.decode([given.token]))
+        text = self._marks.text_of(given)
         self._unsent += (
             p for p in self._reader.feed(self._cutter.take(text)) if type(p) is not Tag
         )
@@ -50,7 +45,7 @@ class _Reply:
     def wording(self, reason: str | None) -> dict[str, object]:
         if reason:
             self._unsent += self._reader.feed(self._cutter.take("", last=True))
-            self._unsent += self._reader.finish(is_cut=not self._has_ended_itself)
+            self._unsent += self._reader.finish(is_cut=self._marks.is_cut(reason))
         fields, self._unsent = self._fields.of(self._unsent), []
         return {
             "text": fields.get("content", ""),
@@ -92,9 +87,11 @@ def _submit(
     )
     if is_left or not (own or wishes.tools or markup.has_channels or markup.thinking != its_tags):
         return None
-    reader = markup.reader(FIX.id, tokenizer.decode(result[0].prompt[-PROMPT_END:]), wishes, own)
+    end = tokenizer.decode(result[0].prompt[-PROMPT_END:])
+    reader = markup.reader(FIX.id, end, wishes, own)
+    marks = Marks(tokenizer, is_reasoning=markup.is_reasoning_after(end))
     stops = [stop for stop in generation_args.stop_words if stop]
-    reply = _Reply(reader, tokenizer, stops, exchange.request.streams)
+    reply = _Reply(reader, marks, stops, exchange.request.streams)
     attached(exchange, "replies", list[_Reply])[:] = [reply]
     return result[0], map(reply.take, result[1])
 
