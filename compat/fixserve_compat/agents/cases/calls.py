@@ -25,7 +25,9 @@ def what_models_write(lab: Lab) -> Evidence:
     """Slips, prose and cut calls, under the real templates of four families."""
     for template in slips.SLIPS:
         with _asking(lab, slips.slipping_model(template)) as (ask, routes):
-            for route in routes if template == QWEN else [CHAT]:
+            # mlx-vlm 0.6 takes a second for each prompt, and its responses do not tell of a limit.
+            is_brief = template != QWEN or lab.environment.version.startswith("0.6.")
+            for route in [CHAT] if is_brief else routes:
                 yield from slips.judge_slips(ask, lab.environment, template, route)
 
 
