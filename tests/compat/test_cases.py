@@ -45,7 +45,7 @@ MUST_SHOW = {
         *("full-cache", "full-cache-with-a-draft", "lone-byte", "hybrid-chat", "large-bound"),
         *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
         *("stored-prompt-of-another-adapter", "slot-of-another-adapter"),
-        "tools-that-do-not-compile",
+        *("tools-that-do-not-compile", "what-models-write", "wilful-model"),
     ],
     "0.3.16": ["hybrid-chat", "grammar-that-does-not-parse", "json-schema-format", "second-stream"],
     "0.3.38": [
