@@ -132,8 +132,8 @@ FIELDS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("patched", "valid"), [(False, 0), (True, 20)])
-def test_the_official_client_parses_what_a_trained_model_writes(testbed, patched, valid):
+@pytest.mark.parametrize("patched", [False, True])
+def test_the_official_client_parses_what_a_trained_model_writes(testbed, patched):
     def parses(fields):
         kind, asked = pydantic.create_model("Reply", **fields), ", ".join(fields)
         chat = [
@@ -148,4 +148,4 @@ def test_the_official_client_parses_what_a_trained_model_writes(testbed, patched
     lab = testbed().patched() if patched else testbed().unpatched()
     with lab, lab.serve("--model", smollm(lab)) as server, ThreadPoolExecutor(20) as pool:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=3000)
-        assert sum(pool.map(parses, FIELDS)) == valid
+        assert all(pool.map(parses, FIELDS)) == patched
