@@ -11,7 +11,8 @@ from fixserve_compat import LiveServer
 from fixserve_compat.agents import demands, slips
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
 from fixserve_compat.agents.recorder import recording
-from fixserve_compat.agents.scripted import QWEN, scripted_model, serve
+from fixserve_compat.agents.scripted import QWEN, qwen_call, scripted_model, serve
+from fixserve_compat.agents.scripted_writer import FOR_EVER
 
 pytestmark = pytest.mark.full
 ROUTES = [CHAT, MESSAGES, RESPONSES]
@@ -52,6 +53,29 @@ def test_each_choice_holds_in_a_stream_of_each_api(running, folder, server):
         ask = Asker(LiveServer(proxy.port))
         assert not failures(c for r in ROUTES for c in demands.judge_choices(ask, r, stream=True))
     assert validate(proxy.requests) > 100
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_llama_server_runs_no_call_that_is_shown_or_cut(running, route):
+    call = qwen_call("paint", colour="red")
+    texts = {
+        "": f"You would write {call}",
+        "CUE_CODE": f"So:\n```\n{call}",
+        "CUE_REAL": f"Sure. {call}",
+    }
+    texts["CUE_CUT"] = f"<tool_call>\n<function=paint>\n<parameter=colour>\nx{FOR_EVER}"
+    model = scripted_model({cue: f"Hm.</think>{text}" for cue, text in texts.items()})
+    ask, tools = (
+        Asker(running("llama-server@9222", model)),
+        slips.tools_for(route, demands.SCHEMAS, strict=True),
+    )
+    said = [ask(route, f"Hi {cue}", tools=tools, **slips.limited(route, 30)) for cue in texts]
+    assert [(len(each.calls), "paint(" in each.text) for each in said] == [
+        (0, True),
+        (0, True),
+        (1, False),
+        (0, True),
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

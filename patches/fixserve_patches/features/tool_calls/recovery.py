@@ -1,6 +1,7 @@
 """Checks what a server's own parser made of a reply, in any API, and mends it where it must."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from fixserve_patches.features.tool_calls.wishes import Wishes
 
 # The server has taken the real tags away.
 _THINKING = ("\0opens\0", "\0closes\0")
+_IN_A_SENTENCE = re.compile(r"[\w,] ")
 
 
 class Recovery(ReplyEditor):
@@ -35,7 +37,7 @@ class Recovery(ReplyEditor):
         self._held: list[Chunk] = []
         self._pieces: list[Piece] = []
         self._kind: type[Event] | None = None
-        self._reason = ""
+        self._reason = self._last = ""
         self._is_calling = self._is_shown = False
 
     def edit(self, chunk: Chunk) -> Iterator[bytes]:
@@ -59,18 +61,22 @@ class Recovery(ReplyEditor):
         if isinstance(event, Finish):
             self._reason = event.reason or self._reason
         elif isinstance(event, ToolCall):
-            self._is_shown |= not self._is_calling and self._is_in_code()
+            self._is_shown |= not self._is_calling and self._only_shows()
             self._is_calling = True
         elif isinstance(event, Reasoning) and self._kind is Text:
             self._pieces.append(event)
         elif isinstance(event, (Text, Reasoning)):
             was, self._kind = self._kind is Reasoning, type(event)
             tag = _THINKING[was] if was != isinstance(event, Reasoning) else ""
+            self._last = (self._last + event.text)[-2:]
             self._pieces += self._reader.feed(tag + event.text)
             self._is_calling |= any(isinstance(piece, ToolCall) for piece in self._pieces[-2:])
 
-    def _is_in_code(self) -> bool:
-        return self._kind is Text and self._reader.prose.shows_only()
+    def _only_shows(self) -> bool:
+        """The server's grammar lets no text follow a call, so only what came before can tell."""
+        if self._kind is not Text or self._wishes.requires:
+            return False
+        return self._reader.prose.shows_only() or bool(_IN_A_SENTENCE.fullmatch(self._last))
 
     def finish(self) -> Iterator[bytes]:
         held, self._held = self._held, []

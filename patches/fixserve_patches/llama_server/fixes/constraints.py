@@ -16,6 +16,7 @@ from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall
 from fixserve.protocol.openai import tool_call
 from fixserve.protocol.paths import Body
 from fixserve.protocol.sse import json_object
+from fixserve_patches.features.apis.responses_finishing import is_cut_untold
 from fixserve_patches.features.apis.translation import as_chat_call, schema_format
 from fixserve_patches.features.constraints.plan import check_choice
 from fixserve_patches.features.grammar.validation import UncheckedError, misfit
@@ -37,9 +38,10 @@ class Constraints(Layer):
         if not (is_bound and call.dialect.is_chat and not call.bulk):
             return await onward(call, sink)
         await onward(call, first := _FirstReply(sink, call))
-        given = joined_calls([event for chunk in first.held for event in chunk.content])
-        calls = [await self._fitting(call, wishes, each, onward) for each in given]
-        if wishes.requires and first.has_text and not calls:
+        calls = given = joined_calls(event for chunk in first.held for event in chunk.content)
+        if first.reason not in ("", "length"):  # a call that broke off is not completed
+            calls = [await self._fitting(call, wishes, each, onward) for each in given]
+        if wishes.requires and first.has_text and first.reason and not calls:
             calls = await self._any_call(call, wishes, onward)
         return await first.finish(None if calls == given else calls)
 
@@ -118,7 +120,7 @@ class _Kept(Sink):
 
 
 class _FirstReply(Sink):
-    """Its calls and its end are held."""
+    """Its calls and its end are held. It has no `reason` if it has failed."""
 
     def __init__(self, onward: Sink, call: Call) -> None:
         super().__init__(onward)
@@ -127,6 +129,7 @@ class _FirstReply(Sink):
         self._passed: list[Chunk] = []
         self._is_ending = self.has_text = False
         self.held: list[Chunk] = []
+        self.reason = ""
 
     async def whole(self, head: Head, data: bytes) -> None:
         self._head = head
@@ -144,6 +147,9 @@ class _FirstReply(Sink):
         self.held.append(chunk := self._call.chunk(data))
         for event in chunk.content:
             self._is_ending |= isinstance(event, (ToolCall, Finish))
+            if isinstance(event, Finish) and event.reason:
+                is_cut = is_cut_untold(chunk.json.get("response", chunk.json), self._call.body)
+                self.reason = "length" if is_cut else event.reason
             self.has_text |= isinstance(event, Text) and bool(event.text.strip())
         return chunk
 
