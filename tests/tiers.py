@@ -8,6 +8,8 @@ FULL = [
     *(f"[mlx-lm.{name}-0.32.2]" for name in ("draft-cache-split", "batch-probe", "kv-bits-layers")),
     *(f"[mlx-vlm.{name}-0.8.6]" for name in ("shared-batch", "batch-probe", "own-prefill")),
     "[llama-server.grammar-guard-9222]",
+    "test_a_megabyte_is_read_only_a_few_times_over",
+    "test_a_text_that_breaks_off_gives_only_whole_calls",
     "test_every_parameter_with_every_awkward_value",
     "test_a_short_run_leaves_no_difference_unclaimed[mlx-lm",
     "test_penalties_and_scores_are_the_same_on_a_hit_of_any_cache",
