@@ -1,7 +1,7 @@
 """Runs the pipeline inside a server that is an ASGI application."""
 
 import json
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -95,6 +95,13 @@ class AsgiAdapter:
         except Exception as exception:
             reply.exchange.error = self.error_for(exception)
         await reply.finish()
+
+
+def handed_over(request: Request, steps: Iterable[Callable[[Request], Body | None]]) -> Body:
+    """The body for the server, after each step has had the chance to give another."""
+    for step in steps:
+        request = request.with_body(step(request) or request.body)
+    return request.body
 
 
 class _Reply:

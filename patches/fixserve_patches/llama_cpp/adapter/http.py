@@ -13,7 +13,7 @@ from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.protocol.paths import Body
 from fixserve.seam import Stage
-from fixserve.serving.asgi import AsgiAdapter, ReadEdit
+from fixserve.serving.asgi import AsgiAdapter, ReadEdit, handed_over
 from fixserve.upstream import LazyModule
 from fixserve_patches.features.apis import stop_hook
 from fixserve_patches.llama_cpp.adapter.upstream import APP, LLAMA, NAME
@@ -49,10 +49,7 @@ class _Adapter(AsgiAdapter):
         return ServerFacts(vocabulary_size=llama._n_vocab, context_size=llama._n_ctx)
 
     def body_for_server(self, exchange: Exchange) -> Body:
-        request = exchange.request
-        for step in handing_over.steps:
-            request = request.with_body(step(request) or request.body)
-        return request.body
+        return handed_over(exchange.request, handing_over.steps)
 
     def edit_of_read(self, path: str) -> ReadEdit | None:
         return next(iter(listing_models.steps), None) if path == "/v1/models" else None

@@ -14,7 +14,7 @@ from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
 from fixserve.protocol.paths import Body
 from fixserve.seam import Wrap
-from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send
+from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send, handed_over
 from fixserve_patches.features import model_list
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
 from fixserve_patches.mlx_vlm.adapter.server import (
@@ -42,10 +42,7 @@ class _Adapter(AsgiAdapter):
         return None if request.dialect.names_events else ServerFacts()
 
     def body_for_server(self, exchange: Exchange) -> Body:
-        request = exchange.request
-        for step in handing_over.steps:
-            request = request.with_body(step(request) or request.body)
-        return request.body
+        return handed_over(exchange.request, handing_over.steps)
 
     def edit_of_read(self, path: str) -> ReadEdit | None:
         return next(iter(listing_models.steps), None) if path in model_list.ROUTES else None
