@@ -12,10 +12,10 @@ from fixserve.protocol.dialect import Dialect
 from fixserve_patches.llama_server.adapter import exposure, version
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
+from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
 from fixserve_patches.llama_server.adapter.resume import Resumption
-from fixserve_patches.llama_server.adapter.setup import setup_of
 
 _PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
 _ALSO_COMPUTE = re.compile(
@@ -24,6 +24,11 @@ _ALSO_COMPUTE = re.compile(
 )
 _TLS_FLAGS = ("--ssl-key-file", "--ssl-cert-file")
 _FLAG_OF_VARIABLE = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "-cms --checkpoint-min-step"}
+
+
+def _names_a_conversation(call: Call) -> bool:
+    is_named = any(name.lower() == "x-conversation-id" and value for name, value in call.headers)
+    return is_named and call.request.streams
 
 
 class LlamaServer(Backend):
@@ -37,6 +42,7 @@ class LlamaServer(Backend):
         self.prefix = self.flags.value("--api-prefix API_PREFIX") or ""
         self._slots = SlotWatch()
         self._host_rule = exposure.HostRule()
+        self._keeps_streams: bool | None = None
 
     @classmethod
     def version_of(cls, binary: str) -> str | None:
@@ -94,7 +100,7 @@ class LlamaServer(Backend):
         return self._command(LOOPBACK, port)
 
     def private_command(self, port: int, folder: Path | None) -> tuple[list[str], dict[str, str]]:
-        if folder is None or not (version.is_known(self.version) or ".sock" in self._usage):
+        if folder is None or not (version.is_supported(self.version) or ".sock" in self._usage):
             return self.command(port)
         socket = str(folder / private_socket.FILE_NAME)
         if self.flags.switch("--connect CONNECT"):  # its tunnel needs a port
@@ -140,8 +146,12 @@ class LlamaServer(Backend):
 
     def outlives_client(self, call: Call) -> bool:
         """The web UI names its conversation, and takes the stream up again after a reload."""
-        names_it = any(name.lower() == "x-conversation-id" and v for name, v in call.headers)
-        return names_it and call.request.streams and not version.is_numbered(self.version)
+        return _names_a_conversation(call) and bool(self._keeps_streams)
+
+    async def prepare(self, link: ChildClient, call: Call) -> None:
+        if self._keeps_streams is None and _names_a_conversation(call):
+            status, _ = await link.probe("/v1/streams/lookup", call.headers, {})
+            self._keeps_streams = status not in (404, 405) if status else None
 
     async def progress(self, link: ChildClient, headers: Headers) -> object:
         return await self._slots.progress(link, headers)

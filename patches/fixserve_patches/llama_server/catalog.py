@@ -1,5 +1,7 @@
 """The server and its fixes. Only the gateway imports the modules that they name."""
 
+from dataclasses import replace
+
 from fixserve import Fix, Server
 from fixserve_patches.features.catalog import (
     MESSAGES_LAYER,
@@ -10,6 +12,7 @@ from fixserve_patches.features.catalog import (
     supervision,
 )
 from fixserve_patches.features.choices import choices
+from fixserve_patches.llama_server.adapter.version import OLDEST
 from fixserve_patches.llama_server.fixes.request_checks import accept_spellings, bound_samplers
 
 NAME = "llama-server"
@@ -20,7 +23,7 @@ SERVER = Server(
     name=NAME,
     program="llama-server",
     backend=f"{_HERE}.backend:LlamaServer",
-    oldest="8646",
+    oldest=str(OLDEST),
     newest_tested="1!1.0.0",
 )
 
@@ -107,7 +110,11 @@ FIXES = (
         links=(_issue(27087),),
         layers=(f"{_FIXES}.grammar_guard:GrammarGuard",),
     ),
-    supervision(NAME, streams="A stream goes on where it stopped."),
+    replace(
+        supervised := supervision(NAME, streams="A stream goes on where it stopped."),
+        layers=(*supervised.layers, f"{_FIXES}.supervision:RouterSupervision"),
+        on_any_release=True,
+    ),
     Fix(
         id=f"{NAME}.graceful-decode",
         symptom="Requests that overfill the KV cache together all fail, or abort the server.",

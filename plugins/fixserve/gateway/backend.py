@@ -71,6 +71,9 @@ class Backend(Launcher):
                 return True
         return False
 
+    async def prepare(self, link: ChildClient, call: Call) -> None:
+        """Finds out what the other methods need to know about the server, for this call."""
+
     def outlives_client(self, call: Call) -> bool:
         """Whether the server goes on with a request whose client has left."""
         return False

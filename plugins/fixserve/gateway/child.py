@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
@@ -64,6 +65,18 @@ def _kills_for_memory() -> str:
 def _prepare(group: int) -> None:
     os.setpgid(0, group)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to the terminal from the background
+
+
+class Ended(Protocol):
+    """What is known of a process that has died: a `Child`, or one that it has started."""
+
+    last_worked_on: frozenset[int]
+    ever_worked_on: set[int]
+    stalled: bool
+
+    @property
+    def killed_from_outside(self) -> bool: ...
+    def cause_of_death(self) -> str: ...
 
 
 class Child:

@@ -15,7 +15,7 @@ from yarl import URL
 from fixserve.errors import ApiError
 from fixserve.events import logger
 from fixserve.gateway.call import CREDENTIALS, Call, Head, Headers, InterruptedCallError, Sink
-from fixserve.gateway.child import QUESTION, Child
+from fixserve.gateway.child import QUESTION, Child, Ended
 from fixserve.gateway.launcher import LOOPBACK, Launcher
 from fixserve.gateway.process_supervisor import ProcessSupervisor, shutting_down
 from fixserve.host.settings import Settings
@@ -52,7 +52,7 @@ def target_of(request: web.BaseRequest) -> str:
 
 
 class ChildDiedError(InterruptedCallError):
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: Ended) -> None:
         super().__init__(child.cause_of_death())
         self.child = child
         self.counts = not child.killed_from_outside

@@ -108,6 +108,7 @@ class Handler:
         state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
         state.cors = request.get(CORS, [])
         call = Call(state, target_of(request), route, headers, *parsed)
+        await self._backend.prepare(self._link, call)
         goes_on = self._backend.outlives_client(call)
         client = Client(request, goes_on=goes_on)
         if goes_on:

@@ -11,7 +11,7 @@ from fixserve.events import record
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.blame import Blame
 from fixserve.gateway.call import Call, Head, Relay, Sink
-from fixserve.gateway.child import Child
+from fixserve.gateway.child import Ended
 from fixserve.gateway.child_client import ChildClient, ChildDiedError
 from fixserve.gateway.sickness import SicknessCheck
 from fixserve.gateway.stall import StallWatch
@@ -127,7 +127,7 @@ class Supervision(Layer):
                 raise
         self._blame.clear(state.fingerprint)
 
-    def _note_death(self, call: Call, child: Child, history: _History) -> None:
+    def _note_death(self, call: Call, child: Ended, history: _History) -> None:
         state, alone = call.state, len(child.last_worked_on) == 1
         advanced = history.died_at not in (None, state.delivered)
         history.repeats = 1 if advanced else history.repeats + 1

@@ -7,8 +7,9 @@ from fixserve.gateway.backend import Call, ChildClient
 from fixserve.protocol.events import Event, Reasoning, Text
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import Reader, choices_of
-from fixserve_patches.llama_server.adapter.setup import setup_of
+from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.prompts import choices_of
+from fixserve_patches.llama_server.adapter.reader import Reader
 
 _CONSTRAINTS = ("grammar", "json_schema", "response_format")
 

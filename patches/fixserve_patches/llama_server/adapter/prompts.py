@@ -1,33 +1,59 @@
 """The tokens of a request's prompt, from the server's own template and tokenizer."""
 
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fixserve.gateway.backend import Call, ChildClient
+from fixserve_patches.llama_server.adapter import media
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.setup import setup_of
+from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.reader import MALFORMED, Reader
+from fixserve_patches.llama_server.adapter.setup import Setup
 
-# Only the server knows what an image takes. Where this is too little, the request runs again alone.
-_TOKENS_OF_A_PICTURE = 1024
-_PICTURE = re.compile(rb'"type": ?"(?:image|image_url|input_image|input_audio)"')
+_MEDIUM = re.compile(rb'"(?:image(?:_url)?|input_(?:image|audio|video)|multimodal_data)"')
 _MOST_LETTERS_A_TOKEN = 16
-_MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
 # A prefix's one token is thrown away, so it had better be cheap and a whole character.
 ONLY_READ = {"n_predict": 0, "temperature": 0, "samplers": ["top_k"], "top_k": 1, "grammar": ""}
 ONLY_READ |= {"logit_bias": [["a", 1000]], "response_fields": ["timings"]}
 
 
+class _Stretch(NamedTuple):
+    """The text that follows a medium, from token `start` on."""
+
+    medium: media.Medium
+    start: int
+    text: str
+
+
 class Prompt(NamedTuple):
-    """A prompt, which is known to begin with `tokens`. Its `size` may be an estimate."""
+    """A prompt's `tokens`, or none and an estimate of its `size`. Those of media are negative."""
 
     tokens: list[int]
     size: int
+    opening: str = ""
+    stretches: Sequence[_Stretch] = ()
 
     @property
     def exact(self) -> bool:
-        return 0 < self.size == len(self.tokens)
+        return bool(self.tokens)
+
+    async def cut(self, reader: Reader, setup: Setup, stop: int) -> object:
+        """Its first `stop` tokens as a prompt for `/completion`. None where it cannot be cut."""
+        if self.tokens[stop - 1] < 0:
+            return None
+        if not (passed := [stretch for stretch in self.stretches if stretch.start < stop]):
+            return self.tokens[:stop]
+        last = passed[-1]
+        answer = await reader.ask("/detokenize", {"tokens": self.tokens[last.start : stop]})
+        text = str(answer.get("content", ""))
+        # A tokenizer may have put a space before it.
+        if not last.text.startswith(text := text if last.text[:1] == " " else text.lstrip(" ")):
+            return None
+        texts = [self.opening, *(stretch.text for stretch in passed[:-1]), text]
+        return media.raw_prompt(setup.media_marker.join(texts), [each.medium for each in passed])
 
 
 def prompts_of(body: Mapping[str, Any]) -> int:
@@ -42,75 +68,74 @@ def choices_of(body: Mapping[str, Any]) -> int:
     return prompts_of(body) * (max(copies, 1) if type(copies) is int else 1)
 
 
-class Reader:
-    """Asks the server about a prompt. With `blame`, a crash over that counts against `call`."""
-
-    def __init__(self, link: ChildClient, call: Call, *, blame: bool = True) -> None:
-        self._link = link
-        self._call = call
-        self._blame = blame
-
-    async def ask(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        if "model" in self._call.body:  # for a server that routes between models
-            body = {**body, "model": self._call.body["model"]}
-        if self._blame:
-            answer = await self._link.ask(self._call, route, body)
-        else:
-            answer = await self._link.look(route, self._call.headers, body)
-        return answer if isinstance(answer, dict) else {}
-
-    async def render(self, chat: Mapping[str, Any]) -> str | None:
-        text: str | None = (await self.ask("/apply-template", chat)).get("prompt")
-        return text
-
-    async def tokenize(self, content: object, *, whole: bool, **options: bool) -> list[Any]:
-        """A `whole` prompt gets the tokens that the model wants before it."""
-        answer = await self.ask("/tokenize", {"content": content, "add_special": whole, **options})
-        return list(answer.get("tokens", ()))
-
-    async def source(self, body: Mapping[str, Any]) -> str | list[Any] | None:
-        """The one prompt of a request, as text or as ids."""
-        dialect = DIALECTS[self._call.route]
-        if self._call.bulk:
-            return None
-        try:
-            prompt = await self.render(dialect.as_chat(body)) if dialect.is_chat else body["prompt"]
-        except _MALFORMED:  # the server will say how
-            return None
-        is_ids = isinstance(prompt, list) and any(type(item) is int for item in prompt)
-        is_one = isinstance(prompt, str) or is_ids
-        return prompt if is_one and self._call.route != "/infill" else None
-
-
 _known: WeakKeyDictionary[Call, Prompt] = WeakKeyDictionary()
 
 
-def upper_bound(call: Call) -> int:
-    """No token is shorter than a byte, and a template adds at most a few paragraphs."""
+def upper_bound(call: Call, setup: Setup) -> int:
+    """No token of a text is shorter than a byte, and a template adds at most a few paragraphs."""
+    if _has_media(call, setup):
+        return sys.maxsize
     dialect = DIALECTS.get(call.route)
     return len(call.data) + (1024 if dialect and dialect.is_chat else 8)
 
 
+def _has_media(call: Call, setup: Setup) -> bool:
+    return setup.takes_media and not call.bulk and bool(_MEDIUM.search(call.data))
+
+
 async def prompt_of(link: ChildClient, call: Call, *, blame: bool = True) -> Prompt:
     if call not in _known:
-        _known[call] = await _read(link, call, Reader(link, call, blame=blame))
+        setup, reader = await setup_of(link, call), Reader(link, call, blame=blame)
+        prompt = await _read_with_media(call, setup, reader) if _has_media(call, setup) else None
+        _known[call] = prompt or await _read(call, setup, reader)
     return _known[call]
 
 
-async def _read(link: ChildClient, call: Call, reader: Reader) -> Prompt:
+async def _read(call: Call, setup: Setup, reader: Reader) -> Prompt:
     if (source := await reader.source(call.body)) is None:
         return Prompt([], len(call.data) // (2 * prompts_of(call.body)))
-    context = (await setup_of(link, call)).context
-    if context and len(source) > _MOST_LETTERS_A_TOKEN * context:  # spares parsing its tokens
-        return Prompt([], context)
-    pictures = len(_PICTURE.findall(call.data))
+    if setup.context and len(source) > _MOST_LETTERS_A_TOKEN * setup.context:
+        return Prompt([], setup.context)  # which spares parsing its tokens
     tokens = await reader.tokenize(source, whole=True)
-    size = len(tokens) + pictures * _TOKENS_OF_A_PICTURE
-    if route := DIALECTS[call.route].counted_at:  # to see that it was converted as the server does
-        counted = (await reader.ask(route, call.body)).get("input_tokens", 0)
-        if counted != len(tokens):
-            return Prompt([], max(size, counted))
-    if pictures and isinstance(source, str):
-        before, marker, _ = source.partition((await setup_of(link, call)).media_marker)
-        tokens = await reader.tokenize(before, whole=True) if marker else []
-    return Prompt(tokens, size)
+    if (counted := await _counted(call, reader)) not in (None, len(tokens)):
+        return Prompt([], max(len(tokens), counted or 0))
+    return Prompt(tokens, len(tokens))
+
+
+async def _counted(call: Call, reader: Reader) -> int | None:
+    """To see that another API's request was converted as the server does."""
+    route = DIALECTS[call.route].counted_at
+    return int((await reader.ask(route, call.body)).get("input_tokens", 0)) if route else None
+
+
+async def _read_with_media(call: Call, setup: Setup, reader: Reader) -> Prompt | None:
+    """None if it has none after all."""
+    try:
+        if (dialect := DIALECTS[call.route]).is_chat:
+            chat, found = media.without_media(dialect.as_chat(call.body))
+            text = await reader.render(chat) if found else None
+        else:
+            prompt = call.body["prompt"]
+            text, found = prompt["prompt_string"], media.in_raw_prompt(prompt)
+    except MALFORMED:
+        return None
+    if not found:
+        return None
+    # The server refuses such a request at once, or else nothing is known of its size.
+    unknown = Prompt([], setup.context)
+    if not isinstance(text, str) or len(texts := text.split(setup.media_marker)) != len(found) + 1:
+        return unknown
+    (tokens, *following), stretches = await reader.tokenize_between(texts), []
+    for medium, after, its_tokens in zip(found, texts[1:], following, strict=True):
+        if (size := await reader.size_of(medium)) is None:
+            return unknown
+        tokens += [medium.id] * size
+        stretches.append(_Stretch(medium, len(tokens), after))
+        tokens += its_tokens
+    counted = await _counted(call, reader)
+    # Earlier builds count the marks of the media as text.
+    if counted not in (None, len(tokens)) and counted != len(
+        await reader.tokenize(text, whole=True)
+    ):
+        return Prompt([], max(len(tokens), counted or 0))
+    return Prompt(tokens, len(tokens), texts[0], stretches)

@@ -19,8 +19,8 @@ from fixserve.protocol.events import Finish, Text
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.adapter.continuation import Continuation, continuation
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.adapter.prompts import choices_of, prompts_of
-from fixserve_patches.llama_server.adapter.setup import setup_of
 
 _MAX_DIVERGENCES = 3
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)

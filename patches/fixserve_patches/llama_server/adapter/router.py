@@ -1,6 +1,13 @@
 """The models of a server in router mode."""
 
+import asyncio
+from collections.abc import Sequence
+from urllib.parse import urlencode
+
+from fixserve.gateway.backend import ChildClient, Headers
 from fixserve.protocol.paths import Body, at, objects_in
+
+_PAUSE_SECONDS = 0.05
 
 
 def own_model(listing: Body) -> str | None:
@@ -12,3 +19,30 @@ def own_model(listing: Body) -> str | None:
 
 def is_loaded(entry: Body) -> bool:
     return at(entry, ("status", "value")) in (None, "loaded", "loading", "sleeping")
+
+
+def route_for(model: object, route: str) -> str:
+    """For a GET about one model, which must not load it."""
+    return route if model is None else f"{route}?{urlencode({'model': model, 'autoload': 'false'})}"
+
+
+async def entries_of(link: ChildClient, headers: Headers) -> Sequence[Body]:
+    return objects_in(at(await link.look("/v1/models", headers), ("data",)))
+
+
+async def entry_of(link: ChildClient, headers: Headers, name: str) -> Body | None:
+    entries = await entries_of(link, headers)
+    return next((e for e in entries if name in (e.get("id"), *(e.get("aliases") or ()))), None)
+
+
+async def is_full(link: ChildClient, headers: Headers) -> bool:
+    """Whether one more model would push another out."""
+    most = at(await link.look("/props", headers), ("max_instances",))
+    return bool(most) and sum(map(is_loaded, await entries_of(link, headers))) >= most
+
+
+async def load(link: ChildClient, headers: Headers, name: str) -> None:
+    """Also where requests do not load models. It returns when that has ended, well or not."""
+    await link.look("/models/load", headers, {"model": name})
+    while at(await entry_of(link, headers, name), ("status", "value")) == "loading":
+        await asyncio.sleep(_PAUSE_SECONDS)

@@ -1,17 +1,14 @@
 """What the fixes need to know of a running llama-server, from the server and its flags."""
 
-import asyncio
 import re
-from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
 
-from fixserve.gateway.backend import Call, Child, ChildClient
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter.flags import Flags
 
 _RANDOM_SEED = 2**32 - 1
 _OWN_SLOTS = 4
-_USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
+USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
 # GGUF keys of a state that cannot be rolled back. They come before the vocabulary.
 _CANNOT_ROLL_BACK = re.compile(rb"\.(ssm\.|shortconv\.|wkv\.|kda\.)|(\.attention\.sliding_window)")
 # These architectures have such a state, and need no key for it.
@@ -39,40 +36,10 @@ class Setup:
     recurrent: bool = False
     is_router: bool = False
     sees_images: bool = False
+    takes_media: bool = False
 
 
-_known: WeakKeyDictionary[Child, Setup] = WeakKeyDictionary()
-
-
-async def setup_of(link: ChildClient, call: Call) -> Setup:
-    """Asked again after a restart, which may fit the context to the memory anew."""
-    child = await link.supervisor.ready()
-    while child not in _known:
-        props = await link.look("/props", call.headers)
-        if child.ended.done():
-            child = await link.supervisor.ready()
-            continue
-        setup = await asyncio.to_thread(_read, flags_of(link), props or {})
-        if not setup.draft and props and await _has_a_draft(link, call):
-            setup = replace(setup, draft=_USUAL_DRAFT)
-        if props is None:  # declined for this caller only, perhaps
-            return setup
-        _known[child] = setup
-    return _known[child]
-
-
-def flags_of(link: ChildClient) -> Flags:
-    own = getattr(link.backend, "flags", None)
-    return own or Flags(link.backend.arguments, link.backend.variables)
-
-
-async def _has_a_draft(link: ChildClient, call: Call) -> bool:
-    """As with a draft that came with a download. Nothing has run yet, so the answer is prompt."""
-    slots = await link.look("/slots", call.headers)
-    return isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
-
-
-def _read(flags: Flags, props: dict[str, object]) -> Setup:
+def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
     defaults = props.get("default_generation_settings")
     defaults = defaults if isinstance(defaults, dict) else {}
     context, slots = int(defaults.get("n_ctx") or 0), int(str(props.get("total_slots", 1)))
@@ -101,6 +68,7 @@ def _read(flags: Flags, props: dict[str, object]) -> Setup:
         recurrent=recurrent,
         is_router=props.get("role") == "router",
         sees_images=bool(at(props, ("modalities", "vision"))),
+        takes_media=any((at(props, ("modalities",)) or {}).values()),
     )
 
 
@@ -113,7 +81,7 @@ def _draft_length(flags: Flags) -> int:
     if kinds <= {"none"} and not model and not flags.matches("--fim-.*-spec"):
         return 0
     names = "--spec-draft-n-max --draft --draft-n --draft-max SPEC_DRAFT_N_MAX DRAFT_MAX"
-    length = flags.number(names, _USUAL_DRAFT)
+    length = flags.number(names, USUAL_DRAFT)
     if any("ngram" in kind for kind in kinds):
         return max(length, flags.number("--spec-ngram-mod-n-max", _NGRAM_DRAFT))
     return length

@@ -12,6 +12,9 @@ from tempfile import TemporaryDirectory
 
 # A build from an archive or a shallow clone calls itself 0 or 1.
 _FIRST_REAL_NUMBER = 1000
+OLDEST = 8646
+# That build has these flags, and 7880 has none of them.
+_FLAGS_OF_THE_OLDEST = ("--reasoning-budget-message", "--skip-chat-parsing", "--reuse-port")
 
 
 def is_numbered(version: str) -> bool:
@@ -19,8 +22,8 @@ def is_numbered(version: str) -> bool:
     return not version.startswith("1!")
 
 
-def is_known(version: str) -> bool:
-    return version[:1].isdigit()
+def is_supported(version: str) -> bool:
+    return not is_numbered(version) or (version.isdigit() and int(version) >= OLDEST)
 
 
 def reads_config_files(binary: str) -> bool:
@@ -43,9 +46,14 @@ def version_of(binary: str) -> str | None:
     found = re.search(r"^version: ([0-9]+(?:\.[0-9]+)*)", output_of(binary, "--version"), re.M)
     if found and "." in found[1]:
         return f"1!{found[1]}"
-    if found and int(found[1]) >= _FIRST_REAL_NUMBER:
-        return found[1]
+    number = int(found[1]) if found else 0
+    if number >= OLDEST:
+        return str(number)
     for package in Path(binary).resolve().parent.parent.glob("conda-meta/llama.cpp-*.json"):
-        if (number := package.name.split("-")[1]).isdigit():
-            return number
-    return None
+        if (packaged := package.name.split("-")[1]).isdigit():
+            return packaged
+    if number < _FIRST_REAL_NUMBER:
+        return None
+    # The number counts the commits that its clone had, so it can be far too low.
+    usage = output_of(binary, "--help")
+    return None if sum(flag in usage for flag in _FLAGS_OF_THE_OLDEST) > 1 else str(number)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fixserve import record
-from fixserve.gateway.backend import Call, Child, ChildClient, Layer, Relay, Sink
+from fixserve.gateway.backend import Call, ChildClient, Layer, Relay, Sink
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
 from fixserve_patches.llama_server.adapter import dialects, prompts
-from fixserve_patches.llama_server.adapter.setup import flags_of, setup_of
+from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
+from fixserve_patches.llama_server.adapter.reader import Reader
 
 # The scale of each adapter that is on, by its id.
 Scales = frozenset[tuple[int, float]]
@@ -80,26 +81,28 @@ class AdapterCache(Layer):
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        flags = flags_of(link)
-        self._has_adapters = flags.matches("--lora(-scaled)?")
-        self._stores_prompts = flags.number("-cram --cache-ram CACHE_RAM", -1) != 0
-        self._histories: WeakKeyDictionary[Child, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Instance, _History | None] = WeakKeyDictionary()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if not self._has_adapters or call.route not in dialects.DIALECTS:
+        if call.route not in dialects.DIALECTS:
             return await onward(call, sink)
-        history = self._histories.setdefault(await self.link.supervisor.ready(), _History())
+        if (instance := await instance_of(self.link, call)) not in self._histories:
+            has_adapters = instance.flags.matches("--lora(-scaled)?")
+            self._histories[instance] = _History() if has_adapters else None
+        if (history := self._histories[instance]) is None:
+            return await onward(call, sink)
         is_direct = dialects.DIALECTS[call.route].passes_on_fields
         named = call.body.get("lora") if is_direct else None
-        adapters = named or await self.link.look("/lora-adapters", call.headers)
+        adapters = named or await instance.look(self.link, "/lora-adapters", call.headers)
         if (scales := _scales(adapters)) is None:
             return await onward(call, sink)
-        prompt, setup = await prompts.prompt_of(self.link, call), await setup_of(self.link, call)
+        prompt, setup = await prompts.prompt_of(self.link, call), instance.setup
         sent = _Sent(scales, pack(prompt.tokens), prompt.exact)
         fields: dict[str, Any] = {}
         if history.is_mixed(scales):
             fields["lora"] = [{"id": a.get("id"), "scale": a.get("scale")} for a in adapters]
-            if self._stores_prompts and history.may_load_another(sent, setup.checkpoints > 0):
+            stores_prompts = instance.flags.number("-cram --cache-ram CACHE_RAM", -1) != 0
+            if stores_prompts and history.may_load_another(sent, setup.checkpoints > 0):
                 record(self.fix_id, "repaired", "read a prompt anew, as another adapter read it")
                 fields["cache_prompt"] = False
         history.add(sent)
@@ -109,8 +112,11 @@ class AdapterCache(Layer):
             if is_direct:
                 call = call.with_body({**call.body, **fields}) if fields else call
             elif fields and len(prompt.tokens) > 1:  # this leaves the right state in a slot
-                start = {"prompt": prompt.tokens[:-1], **prompts.ONLY_READ, **fields}
-                await prompts.Reader(self.link, call).ask("/completion", start)
+                reader = Reader(self.link, call)
+                if start := await prompt.cut(reader, setup, len(prompt.tokens) - 1):
+                    await reader.ask(
+                        "/completion", {"prompt": start, **prompts.ONLY_READ, **fields}
+                    )
             await onward(call, sink)
         except BaseException:
             history.in_slot = None

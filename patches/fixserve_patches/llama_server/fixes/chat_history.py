@@ -15,7 +15,7 @@ from fixserve_patches.features.history import content
 from fixserve_patches.features.history.content import Message
 from fixserve_patches.features.history.fitting import fitted
 from fixserve_patches.features.history.template import Findings, Template
-from fixserve_patches.llama_server.adapter.setup import setup_of
+from fixserve_patches.llama_server.adapter.instance import setup_of
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 _MAX_MODELS = 64
@@ -55,7 +55,7 @@ class ChatHistory(Layer):
         if not content.is_well_formed(given := chat.get("messages")) or not given:
             return None
         setup, has_tools = await setup_of(self.link, call), bool(chat.get("tools"))
-        is_blind = not (setup.sees_images or setup.is_router)
+        is_blind = not setup.sees_images and bool(setup.context or not setup.is_router)
         messages = content.without_images(given, ["tool"]) if is_blind else given
         model = {"model": str(body.get("model"))} if setup.is_router else {}
         known = await self._known_of((dialect, has_tools, *model.values()))

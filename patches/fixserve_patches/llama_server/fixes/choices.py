@@ -4,7 +4,7 @@ from fixserve.gateway.backend import Call
 from fixserve_patches.features.choices import MAX_CHOICES
 from fixserve_patches.features.choices.layer import Choices
 from fixserve_patches.llama_server.adapter import dialects, prompts
-from fixserve_patches.llama_server.adapter.setup import setup_of
+from fixserve_patches.llama_server.adapter.instance import setup_of
 
 
 class ChoicesBeyondSlots(Choices):

@@ -4,8 +4,8 @@ from fixserve import record
 from fixserve.gateway.backend import Call, Layer, Relay, Sink
 from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.protocol.paths import objects_in
+from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.adapter.router import own_model
-from fixserve_patches.llama_server.adapter.setup import setup_of
 
 
 class ModelNames(Layer):

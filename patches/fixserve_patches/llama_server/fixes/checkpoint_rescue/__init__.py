@@ -13,8 +13,10 @@ from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Rela
 from fixserve_patches.features.checkpoints.tokens import pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Reader, choices_of, prompt_of
-from fixserve_patches.llama_server.adapter.setup import Setup, setup_of
+from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Prompt, choices_of, prompt_of
+from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING, Planner
@@ -66,32 +68,43 @@ class CheckpointRescue(Layer):
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        self._planners: WeakKeyDictionary[Child, Planner] = WeakKeyDictionary()
+        self._of_instances: WeakKeyDictionary[Instance, _Rescue] = WeakKeyDictionary()
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        instance = await instance_of(self.link, call) if call.route in DIALECTS else None
+        if instance is None or instance.setup.checkpoints < 1:
+            await onward(call, sink)
+            return
+        if instance not in self._of_instances:
+            self._of_instances[instance] = _Rescue(self.link, self.fix_id, instance.setup)
+        await self._of_instances[instance].relay(call, sink, onward)
+
+
+class _Rescue(Layer):
+    """For one run of one model."""
+
+    def __init__(self, link: ChildClient, fix_id: str, setup: Setup) -> None:
+        super().__init__(link, fix_id)
+        self._setup = setup
+        self._planner = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
         self._learnt: tuple[Turns, int] | None = None
-        self._aborts_on_full_hit = False
+        self._aborts_on_full_hit = setup.recurrent and is_numbered(link.backend.version)
         self._misses: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if call.route not in DIALECTS or (setup := await setup_of(self.link, call)).checkpoints < 1:
-            await onward(call, sink)
-            return
-        self._aborts_on_full_hit = setup.recurrent and is_numbered(self.link.backend.version)
         # A run without the cache matters only for the fully cached prompt that it may leave.
         if call.body.get("cache_prompt") is not False or self._aborts_on_full_hit:
             prompt = await prompt_of(self.link, call)
-            if prompt.tokens and prompt.size < setup.context:
-                await self._rescue(call, prompt.tokens, setup, _TrueCounts(sink, call), onward)
+            if prompt.tokens and prompt.size < self._setup.context:
+                await self._rescue(call, prompt, _TrueCounts(sink, call), onward)
                 return
         await onward(call, sink)
 
-    async def _rescue(
-        self, call: Call, tokens: list[int], setup: Setup, counts: _TrueCounts, onward: Relay
-    ) -> None:
+    async def _rescue(self, call: Call, prompt: Prompt, counts: _TrueCounts, onward: Relay) -> None:
         child, choices = await self.link.supervisor.ready(), choices_of(call.body)
-        new = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
-        planner = self._planners.setdefault(child, new)
-        packed, fully_cached, sent = pack(tokens), planner.fully_cached, list[bytes]()
+        tokens, fully_cached = prompt.tokens, self._planner.fully_cached
+        packed, sent = pack(tokens), list[bytes]()
         is_alone = not child.working_on
         is_brief = call.request.limit in (0, 1)
         async with AsyncExitStack() as turn:
@@ -101,7 +114,7 @@ class CheckpointRescue(Layer):
                     record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
                     call = call.with_field("cache_prompt", False)
                 elif self._misses[call.route] < _MAX_MISSES:
-                    counts.primed = await self._prime(call, tokens, packed, planner, sent)
+                    counts.primed = await self._prime(call, prompt, packed, sent)
             if not is_brief:
                 await turn.aclose()
             try:
@@ -133,11 +146,10 @@ class CheckpointRescue(Layer):
         busy = bool(child.working_on)
         return len(tokens) <= SPACING or not fully_cached.can_take_back(packed, busy=busy)
 
-    async def _prime(
-        self, call: Call, tokens: list[int], packed: bytes, planner: Planner, sent: list[bytes]
-    ) -> int:
+    async def _prime(self, call: Call, prompt: Prompt, packed: bytes, sent: list[bytes]) -> int:
         """Returns how many tokens that computed, and adds the prefixes to `sent`."""
         reader, child = Reader(self.link, call), await self.link.supervisor.ready()
+        tokens, planner = prompt.tokens, self._planner
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
         plan = planner.plan(packed, *turns)
         stops, fully_cached = list(plan.stops), planner.fully_cached
@@ -149,7 +161,9 @@ class CheckpointRescue(Layer):
             safe = (n for n in range(wanted, 0, -1) if prefix(packed, n) not in fully_cached)
             if not (stop := next(safe, 0)):
                 break
-            part = {"prompt": tokens[:stop], **ONLY_READ, **options}
+            if not (start := await prompt.cut(reader, self._setup, stop)):
+                continue
+            part = {"prompt": start, **ONLY_READ, **options}
             if child.working_on and self._aborts_on_full_hit:
                 # The next part may go to another slot, so this one must not stay fully cached.
                 part["n_predict"] = 2

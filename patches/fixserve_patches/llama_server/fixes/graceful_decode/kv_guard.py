@@ -10,8 +10,9 @@ from fixserve.gateway.backend import ChildClient, Layer, off_loop
 from fixserve.gateway.call import Call, Head, InterruptedCallError, Relay, Sink
 from fixserve.protocol.events import Finish
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.instance import instance_of, setup_of
 from fixserve_patches.llama_server.adapter.prompts import choices_of, prompt_of, upper_bound
-from fixserve_patches.llama_server.adapter.setup import Setup, setup_of
+from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import SHORT_REPLY, Claim, Pool
 
 _OVERFLOW = "Context size has been exceeded"
@@ -72,15 +73,28 @@ class KvGuard(Layer):
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
+        self._of_models: dict[str | None, _Admission] = {}
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        if call.route not in DIALECTS and not any(name in call.route for name in _USES_THE_CACHE):
+            await onward(call, sink)
+            return
+        if (name := (await instance_of(self.link, call)).name) not in self._of_models:
+            self._of_models[name] = _Admission(self.link, self.fix_id)
+        await self._of_models[name].relay(call, sink, onward)
+
+
+class _Admission(Layer):
+    """To the pool of one model."""
+
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
         self._pool = Pool(0, 1)
         self._entries: dict[Claim, _Entry] = {}
         self._changed = asyncio.Event()
         self._admitting = asyncio.ensure_future(self._keep_admitting())
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if call.route not in DIALECTS and not any(name in call.route for name in _USES_THE_CACHE):
-            await onward(call, sink)
-            return
         setup = await setup_of(self.link, call)
         if setup.draft and call.route in DIALECTS:
             call = await self._clear_of_the_end(call, setup)
@@ -107,7 +121,7 @@ class KvGuard(Layer):
     async def _clear_of_the_end(self, call: Call, setup: Setup) -> Call:
         dialect = DIALECTS[call.route]
         limit = _limit(call, setup)
-        if not setup.context or upper_bound(call) + limit + setup.draft < setup.context:
+        if not setup.context or upper_bound(call, setup) + limit + setup.draft < setup.context:
             return call
         prompt = await prompt_of(self.link, call)
         room = setup.context - prompt.size - setup.draft - 1
@@ -134,7 +148,7 @@ class KvGuard(Layer):
         can_be_held_in = can_pause if streams else "response_fields" not in call.body
         return Claim(
             call.state.number,
-            min(upper_bound(call), setup.context),
+            min(upper_bound(call, setup), setup.context),
             limit,
             streams,
             draft=setup.draft,
@@ -239,7 +253,8 @@ class KvGuard(Layer):
         unseen, waiting = [claim for claim in self._pool.running if claim.unseen], self._waiting()
         if not (unseen and waiting) or self._pool.can_never_overflow(*waiting[: self._pool.slots]):
             return
-        slots = await self.link.look("/slots", self._entries[unseen[0]].call.headers)
+        call = self._entries[unseen[0]].call
+        slots = await (await instance_of(self.link, call)).look(self.link, "/slots", call.headers)
         if not isinstance(slots, list):
             for claim in unseen:
                 claim.whole = not claim.hopeful

@@ -12,7 +12,8 @@ from fixserve.gateway.backend import Call, Head, InterruptedCallError, Layer, Re
 from fixserve.protocol import sse
 from fixserve.protocol.events import Reasoning, Text, Usage
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.prompts import Reader, prompt_of
+from fixserve_patches.llama_server.adapter.prompts import prompt_of
+from fixserve_patches.llama_server.adapter.reader import Reader
 
 REPLACEMENT = "\ufffd"
 _NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})

@@ -17,7 +17,7 @@ from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
 from fixserve_patches.features.grammar.validation import violation
 from fixserve_patches.llama_server.adapter import dialects, version
-from fixserve_patches.llama_server.adapter.prompts import Reader
+from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import Relaxed, ToolSchemas
 
 _MAX_GRAMMAR_LENGTH = 2**20

@@ -15,7 +15,8 @@ from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Path, at, replaced
 from fixserve_patches.features.grammar.loosening import loosened, names_only
 from fixserve_patches.features.grammar.schemas import Rewriter
-from fixserve_patches.llama_server.adapter import prompts, version
+from fixserve_patches.llama_server.adapter import version
+from fixserve_patches.llama_server.adapter.reader import Reader
 
 # The schemas after relaxing: the reply's own under None, and those of tools under their names.
 Relaxed = dict[str | None, Any]
@@ -78,7 +79,7 @@ class Tools:
     async def relax_further(self, call: Call) -> bool:
         """After the server failed to compile them. False if the tools are not to blame."""
         open_ = [tool for tool in self._tools if len(tool.forms) > 1]
-        reader = prompts.Reader(self._link, call, blame=False)
+        reader = Reader(self._link, call, blame=False)
         guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
         for tool in guilty or open_:
             tool.forms = tool.forms[1:]
@@ -89,7 +90,7 @@ class Tools:
         self._remembered[:] = self._tools
 
 
-async def _converts(reader: prompts.Reader, tool: _Tool) -> bool:
+async def _converts(reader: Reader, tool: _Tool) -> bool:
     function = {"name": tool.name, "description": "", "parameters": tool.forms[0].sent}
     chat = {"messages": [{"role": "user", "content": "a"}]}
     tools = [{"type": "function", "function": function}]

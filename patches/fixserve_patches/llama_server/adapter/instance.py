@@ -1,0 +1,108 @@
+"""The run of a model that serves a request: the child itself, or one of a router's processes."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import parse_qs, urlencode, urlsplit
+from weakref import WeakKeyDictionary
+
+from fixserve.gateway.backend import Call, Child, ChildClient, Headers
+from fixserve.protocol.paths import at
+from fixserve_patches.llama_server.adapter import router
+from fixserve_patches.llama_server.adapter.flags import Flags
+from fixserve_patches.llama_server.adapter.setup import USUAL_DRAFT, Setup, read_setup
+
+_NOTE = "instance"
+
+
+@dataclass(eq=False)
+class Instance:
+    """Fixes keep what they know of a model's caches under this key.
+
+    In router mode it has the `name` of its model, and the `arguments` that it was started with.
+    """
+
+    child: Child
+    flags: Flags
+    setup: Setup
+    name: str | None = None
+    arguments: object = None
+
+    async def look(self, link: ChildClient, route: str, headers: Headers) -> Any:
+        """A GET that loads no model."""
+        return await link.look(router.route_for(self.name, route), headers)
+
+
+_known: WeakKeyDictionary[Child, dict[str | None, Instance]] = WeakKeyDictionary()
+
+
+async def setup_of(link: ChildClient, call: Call) -> Setup:
+    return (await instance_of(link, call)).setup
+
+
+async def instance_of(link: ChildClient, call: Call) -> Instance:
+    """Asked again after a restart, which may fit the context to the memory anew."""
+    own, name = await _of_child(link, call), call.body.get("model")
+    if not (own.setup.is_router and isinstance(name, str)):
+        return own
+    noted: tuple[str, Instance] | None = call.state.notes.get(_NOTE)
+    if noted is None or noted[0] != name or noted[1].child is not own.child:
+        noted = call.state.notes[_NOTE] = name, await _of_model(link, call, own, name)
+    return noted[1]
+
+
+def forget_instance(call: Call) -> None:
+    """Its next attempt goes to another."""
+    call.state.notes.pop(_NOTE, None)
+
+
+async def _of_child(link: ChildClient, call: Call) -> Instance:
+    child = await link.supervisor.ready()
+    while child not in _known:
+        props = await link.look("/props", call.headers)
+        if child.ended.done():
+            child = await link.supervisor.ready()
+            continue
+        flags = getattr(link.backend, "flags", None)
+        flags = flags or Flags(link.backend.arguments, link.backend.variables)
+        instance = Instance(child, flags, await asyncio.to_thread(read_setup, flags, props or {}))
+        if props is None:  # declined for this caller only, perhaps
+            return instance
+        await _find_draft(link, call, instance)
+        _known.setdefault(child, {None: instance})
+    return _known[child][None]
+
+
+async def _of_model(link: ChildClient, call: Call, own: Instance, name: str) -> Instance:
+    """It loads the model, if the request would."""
+    if (entry := await router.entry_of(link, call.headers, name)) is None:
+        return own
+    known, name = _known[own.child], str(entry["id"])
+    if router.is_loaded(entry) and name in known and known[name].arguments == _arguments(entry):
+        return known[name]
+    autoload = parse_qs(urlsplit(call.target).query).get("autoload", ())
+    query = urlencode([("model", name), *(("autoload", value) for value in autoload)])
+    props = await link.look(f"/props?{query}", call.headers)
+    arguments = _arguments(await router.entry_of(link, call.headers, name))
+    flags = Flags(arguments[1:], link.backend.variables)
+    if not props:
+        return Instance(own.child, flags, own.setup, name, arguments)
+    setup = replace(await asyncio.to_thread(read_setup, flags, props), is_router=True)
+    instance = Instance(own.child, flags, setup, name, arguments)
+    await _find_draft(link, call, instance)
+    if name not in known or known[name].arguments != arguments:
+        known[name] = instance
+    return known[name]
+
+
+def _arguments(entry: object) -> list[str]:
+    """They name a port, and so tell one run of a model from the next."""
+    return [*map(str, at(entry, ("status", "args")) or ())]
+
+
+async def _find_draft(link: ChildClient, call: Call, instance: Instance) -> None:
+    """As one that came with a download. Nothing has run yet, so the answer is prompt."""
+    if not instance.setup.draft and instance.setup.context:
+        slots = await instance.look(link, "/slots", call.headers)
+        if isinstance(slots, list) and any(slot.get("speculative") for slot in slots):
+            instance.setup = replace(instance.setup, draft=USUAL_DRAFT)

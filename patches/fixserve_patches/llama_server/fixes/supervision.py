@@ -1,0 +1,129 @@
+"""In router mode, a model's process that dies counts as a death of the server for its requests."""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from fixserve import ApiError, record
+from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink
+from fixserve.gateway.child_client import ChildDiedError
+from fixserve.protocol.paths import at
+from fixserve_patches.llama_server.adapter import router
+from fixserve_patches.llama_server.adapter.instance import Instance, forget_instance, instance_of
+
+# The router's words when it has lost the process, after whatever had come of the reply.
+_LOST = re.compile(rb'proxy error: [^"\n]*\Z')
+_LOST_BYTES = 120
+_UNLOAD_SECONDS = 30
+_MOST_WAIT_SECONDS = 600
+_PAUSE_SECONDS = 0.02
+
+
+class _LostError(Exception):
+    pass
+
+
+class _Watch(Sink):
+    async def whole(self, head: Head, data: bytes) -> None:
+        if _LOST.search(data[-_LOST_BYTES:]):
+            raise _LostError
+        await self.onward.whole(head, data)
+
+    async def event(self, data: bytes) -> None:
+        if not data.endswith(b"\n") and _LOST.search(data[-_LOST_BYTES:]):
+            raise _LostError
+        await self.onward.event(data)
+
+
+@dataclass
+class _Run:
+    """What supervision asks of a process. The router does not tell by which signal it ended."""
+
+    working_on: set[int] = field(default_factory=set)
+    ever_worked_on: set[int] = field(default_factory=set)
+    last_worked_on: frozenset[int] = frozenset()
+    ending: "asyncio.Future[str] | None" = None
+    stalled: bool = False
+    killed_from_outside: bool = False
+
+    def cause_of_death(self) -> str:
+        return "the model's process ended"
+
+
+class RouterSupervision(Layer):
+    per_attempt = True
+
+    def __init__(self, link: ChildClient, fix_id: str) -> None:
+        super().__init__(link, fix_id)
+        self._runs: WeakKeyDictionary[Instance, _Run] = WeakKeyDictionary()
+        self._attempts: Counter[str] = Counter()
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        instance, number = await instance_of(self.link, call), call.state.number
+        if (name := instance.name) is None:
+            await onward(call, sink)
+            return
+        run = self._runs.setdefault(instance, _Run())
+        run.working_on.add(number)
+        if len(run.ever_worked_on) < 2:
+            run.ever_worked_on.add(number)
+        self._attempts[name] += 1
+        try:
+            await onward(call, _Watch(sink))
+            return
+        except _LostError:
+            if run.ending is None:
+                run.last_worked_on = frozenset(run.working_on)
+                run.ending = asyncio.ensure_future(self._find_cause(call, instance, name))
+        finally:
+            run.working_on.discard(number)
+            self._attempts[name] -= 1
+        forget_instance(call)
+        await self._go_on(name, run, await asyncio.shield(run.ending))
+
+    async def _go_on(self, name: str, run: _Run, cause: str) -> None:
+        if cause == "alive":
+            run.ending = None
+            raise ApiError("The router lost its model's reply.", status=502, code="bad_gateway")
+        if cause == "unloaded":
+            if not self._serves_others(name):
+                message = "The model was unloaded during this reply. Send the request again."
+                raise ApiError(message, status=503, code="reply_interrupted")
+            run.killed_from_outside = True
+        # It may have made room for another model, which loading it at once would end in turn.
+        deadline = time.monotonic() + _MOST_WAIT_SECONDS * run.killed_from_outside
+        while self._serves_others(name) and time.monotonic() < deadline:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        raise ChildDiedError(run)
+
+    def _serves_others(self, name: str) -> bool:
+        return any(count for other, count in self._attempts.items() if other != name)
+
+    async def _find_cause(self, call: Call, instance: Instance, name: str) -> str:
+        """One of "alive", "unloaded" and "died"."""
+        link, headers, model = self.link, call.headers, {"model": name}
+        if await self._is_listed_as_loaded(call, instance, name):
+            if await instance.look(link, "/props", headers):
+                return "alive"
+            # Builds up to 9222 may never notice.
+            await link.look("/models/unload", headers, model)
+            for _ in range(int(_UNLOAD_SECONDS / _PAUSE_SECONDS)):
+                if not await self._is_listed_as_loaded(call, instance, name):
+                    break
+                await asyncio.sleep(_PAUSE_SECONDS)
+        entry = await router.entry_of(link, headers, name)
+        if entry and not router.is_loaded(entry) and not at(entry, ("status", "failed")):
+            return "unloaded"
+        if self._serves_others(name) and await router.is_full(link, headers):
+            self._runs[instance].killed_from_outside = True
+            return "died"
+        record(self.fix_id, "retried", "loading a model again, whose process has ended")
+        await router.load(link, headers, name)
+        return "died"
+
+    async def _is_listed_as_loaded(self, call: Call, instance: Instance, name: str) -> bool:
+        entry = await router.entry_of(self.link, call.headers, name) or {}
+        return router.is_loaded(entry) and at(entry, ("status", "args")) == instance.arguments
