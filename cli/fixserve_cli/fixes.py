@@ -1,16 +1,24 @@
 """`fixserve list` and `fixserve explain`."""
 
 import textwrap
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from fixserve import Server
+from fixserve.host import apps
 from fixserve.host.interpreter import installed_versions
 from fixserve.host.native import binary_version, find_binary
 from fixserve.host.selection import check_patterns, decide, matches
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
-from fixserve_cli.tables import print_json, print_table
+from fixserve_cli.tables import print_json, print_table, printable
+
+_APP_STATES = {
+    "enabled": "enabled.",
+    "not enabled": "not enabled. {} does that.",
+    "undone": "an update has undone `enable`. Run {} again.",
+}
 
 
 @click.command("list")
@@ -25,14 +33,21 @@ def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> Non
     for native in (server for server in servers.values() if server.program):
         binary = find_binary(native, invocation.binary)
         versions[native.name] = binary and binary_version(native, binary)
+    installs = [i for server in servers.values() for i in apps.installs_of(server)]
+    for install in installs:
+        versions[install.app] = versions[install.app] or install.version
     listing = [_describe(invocation, server, versions[name]) for name, server in servers.items()]
     if as_json:
-        print_json({"servers": listing, "problems": invocation.registry.problems})
+        found = [asdict(install) for install in installs]
+        print_json({"servers": listing, "apps": found, "problems": invocation.registry.problems})
         return
     for server in listing:
         rows = [(fix["id"], fix["state"], fix["symptom"]) for fix in server["fixes"]]
         title = f"{server['name']} {server['version'] or '(not installed)'}"
         print_table(title, ("fix", "state", "symptom"), rows)
+    for install in installs:
+        said = _APP_STATES[install.state].format(f"`fixserve enable --app {install.app}`")
+        click.echo(printable(f"{install.app}, at {install.python}: {said}"))
 
 
 def _describe(invocation: Invocation, server: Server, version: str | None) -> dict[str, Any]:

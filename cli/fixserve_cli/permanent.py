@@ -2,16 +2,21 @@
 
 import click
 
-from fixserve import FixserveError
-from fixserve.host import permanent
+from fixserve import FixserveError, Server
+from fixserve.host import apps, permanent
 from fixserve.host.interpreter import installed_versions
 from fixserve_cli.context import Invocation, pass_invocation, python_option
+
+_app_option = click.option(
+    "--app", metavar="NAME", help="Find the Python of this app: lm-studio or omlx."
+)
 
 
 @click.command()
 @python_option
+@_app_option
 @pass_invocation
-def enable(invocation: Invocation, python: str | None) -> None:
+def enable(invocation: Invocation, python: str | None, app: str | None) -> None:
     """Apply the fixes in every program of an environment, from now on."""
     if invocation.config or any(value not in (None, ()) for value in invocation.flags.values()):
         raise FixserveError(
@@ -19,6 +24,11 @@ def enable(invocation: Invocation, python: str | None) -> None:
             "or in FIXSERVE_* variables, which each program reads as it starts."
         )
     invocation.warn_of_plugins()
+    if app is not None:
+        for interpreter, trigger in apps.enable(_app(invocation, app, python), invocation.registry):
+            click.echo(f"Enabled for {interpreter}, through {trigger}.")
+        click.echo("Restart the app. An update may undo this, which `fixserve list` tells.")
+        return
     interpreter = invocation.python(python)
     trigger = permanent.enable(interpreter, invocation.registry)
     click.echo(f"Enabled for {interpreter}, through {trigger}. Restart the server.")
@@ -28,9 +38,20 @@ def enable(invocation: Invocation, python: str | None) -> None:
 
 @click.command()
 @python_option
+@_app_option
 @pass_invocation
-def disable(invocation: Invocation, python: str | None) -> None:
+def disable(invocation: Invocation, python: str | None, app: str | None) -> None:
     """Undo `enable`."""
+    if app is not None:
+        state = "Disabled" if apps.disable(_app(invocation, app, python)) else "It was not enabled"
+        click.echo(f"{state} for {app}.")
+        return
     interpreter = invocation.python(python)
     state = "Disabled" if permanent.disable(interpreter) else "It was not enabled"
     click.echo(f"{state} for {interpreter}.")
+
+
+def _app(invocation: Invocation, name: str, python: str | None) -> Server:
+    if python or invocation.python_option:
+        raise FixserveError("--app and --python each choose the Python. Give one.")
+    return apps.named(name, invocation.registry)

@@ -88,6 +88,7 @@ class Lab:
         gateway: bool = False,
         fresh: bool = False,
         seconds: float = 90,
+        launch: Sequence[str] = (),
     ) -> Iterator[LiveServer]:
         """Start the real server with its own flags, plus `--port`.
 
@@ -95,6 +96,7 @@ class Lab:
         With `gateway`, a patched lab starts it by the launch command, as it does a native server.
         `seconds` is how long its start, or a reply, may take.
         With `fresh`, either lab starts it by its command, and not as a fork with imports made.
+        `launch` starts an app, which has no launch command.
         """
         for remaining in reversed(range(_PORT_TRIES)):
             port = free_port()
@@ -102,8 +104,8 @@ class Lab:
             if self.environment.binary or fresh or (gateway and self.patched):
                 process, _ = self._start((), (), variables or {}, [*self._program(), *flags])
             else:
-                launch = [*self.environment.server.launch, *flags]
-                process, _ = self._start(prepare, launch, variables or {})
+                command = [*(launch or self.environment.server.launch), *flags]
+                process, _ = self._start(prepare, command, variables or {})
             server = LiveServer(port, process, seconds)
             try:
                 server.wait_until_ready(ready)

@@ -90,7 +90,12 @@ def make_plan(
     for server in chosen_servers:
         known = [upstream for upstream in upstreams if upstream.server == server.name]
         if not known and not (python or binary):
-            problems.append(f"{server.name} has no release to run on; see fixserve_upstreams")
+            if not server.app_pythons:
+                problems.append(f"{server.name} has no release to run on; see fixserve_upstreams")
+            elif server.name in servers or all(each.app_pythons for each in chosen_servers):
+                raise FixserveError(
+                    f"{server.name} is checked on your own install. Name it with --python."
+                )
         own_fixes = [fix for fix in chosen if fix.server == server.name]
         own_cases = [case for fix in own_fixes for case in cases if case.fix == fix.id]
         own = environments.existing(server, python, binary)

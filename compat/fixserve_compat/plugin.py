@@ -15,9 +15,11 @@ def fixserve_upstreams() -> list[Any]:
 @hookimpl
 def fixserve_cases() -> list[Any]:
     from fixserve_compat.agents import cases as agents
+    from fixserve_compat.apps import lm_studio, omlx
     from fixserve_compat.llama_cpp import cases as llama_cpp
     from fixserve_compat.llama_server import cases as llama_server
     from fixserve_compat.mlx_lm import cases as mlx_lm
     from fixserve_compat.mlx_vlm import cases as mlx_vlm
 
-    return [*mlx_lm.CASES, *mlx_vlm.CASES, *llama_cpp.CASES, *llama_server.CASES, *agents.CASES]
+    modules = (mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio)
+    return [case for module in modules for case in module.CASES]

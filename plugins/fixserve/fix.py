@@ -1,7 +1,8 @@
 """What a plugin declares: fixes and servers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from fixserve.seam import Seam as Seam
 from fixserve.seam import Step
@@ -17,7 +18,8 @@ class Fix(Hooks):
     The hooks and layers of an earlier fix run first, steps in the order of their stage, and the
     wrap of a later fix goes around an earlier one's. A `serving` fix waits until the server's
     `serving_module` is imported. A fix with `layers` needs the gateway, and its hooks run there;
-    each is a `fixserve.gateway.backend.Layer`, written `module:Class`.
+    each is a `fixserve.gateway.backend.Layer`, written `module:Class`. One that is
+    `on_any_release` applies even before the server's `oldest`.
     """
 
     symptom: str
@@ -29,6 +31,7 @@ class Fix(Hooks):
     requires: Sequence[str] = ()
     serving: bool = False
     layers: Sequence[str] = ()
+    on_any_release: bool = False
 
     @property
     def server(self) -> str:
@@ -59,6 +62,9 @@ class Server:
     behind the gateway. A native server has a `program` in place of a package and a launch.
     `gateway_wraps` go on only behind the gateway, up to the first that cannot: see
     `fixserve.progress` and `fixserve.private_socket`.
+
+    An app that brings its own Python has `app_pythons`, which gives the interpreters that are in
+    its usual places. Its users install it, and it may have no distribution, and so no version.
     """
 
     name: str
@@ -73,6 +79,7 @@ class Server:
     wraps: Sequence[Seam | Step] = ()
     optional_wraps: Sequence[Wrap | Step] = ()
     gateway_wraps: Sequence[Wrap | Step] = ()
+    app_pythons: Callable[[], Iterable[Path]] | None = None
 
     def runs_in_gateway(self, fix: Fix) -> bool:
         return bool(self.program or fix.layers)

@@ -22,13 +22,14 @@ class Seam:
 
     It may be one that only the class's instances have. `parameters` are names that its signature
     must have, in that order, with a `*` before the first that may follow others. `versions` limits
-    it to some releases, as in `<0.31.2`.
+    it to some releases, as in `<0.31.2`, and `if_module_exists` to those that have its module.
     """
 
     target: str
     _: KW_ONLY
     parameters: Sequence[str] = ()
     versions: str = ""
+    if_module_exists: bool = False
 
 
 @dataclass(frozen=True)

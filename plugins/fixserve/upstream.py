@@ -37,6 +37,7 @@ class Namespace:
 
     path: str
     versions: str = ""
+    if_module_exists: bool = False
 
     def __truediv__(self, name: str) -> "Namespace":
         return replace(self, path=f"{self.path}{'.' if ':' in self.path else ':'}{name}")
@@ -45,7 +46,12 @@ class Namespace:
         return replace(self, versions=versions)
 
     def seam(self, name: str, parameters: str = "") -> Seam:
-        return Seam((self / name).path, parameters=(*parameters.split(),), versions=self.versions)
+        return Seam(
+            (self / name).path,
+            parameters=(*parameters.split(),),
+            versions=self.versions,
+            if_module_exists=self.if_module_exists,
+        )
 
     def seams(self, names: str) -> tuple[Seam, ...]:
         return tuple(map(self.seam, names.split()))

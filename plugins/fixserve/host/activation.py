@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fixserve.boot._fixserve_boot import ImportWatcher
@@ -14,6 +14,7 @@ from fixserve.boot.main_module import redirect_main
 from fixserve.call_format import CallFormat
 from fixserve.errors import FixserveError
 from fixserve.events import logger
+from fixserve.host.imports import after_import, is_being_imported
 from fixserve.host.patching import just_imported
 from fixserve.host.registry import Registry
 from fixserve.host.selection import Decision, check_patterns, summary
@@ -97,9 +98,18 @@ def start(
         servers = registry.servers.values()
         packages = {name for s in servers for name in (s.package, s.serving_module) if name}
         activation.watcher = ImportWatcher(packages - sys.modules.keys(), activation.patch)
+        apps = {server.package for server in servers if server.app_pythons}
         for package in sorted(packages & sys.modules.keys()):
+            if package in apps and is_being_imported(package):  # it has imported its library
+                after_import(package, partial(_patch_app, activation, package))
+                continue
             with just_imported(package) if on_import else nullcontext():
                 activation.patch(package)
+
+
+def _patch_app(activation: _Activation, package: str) -> None:
+    if activation is _current:
+        activation.patch(package)
 
 
 def check_setup(registry: Registry, settings: Settings) -> None:

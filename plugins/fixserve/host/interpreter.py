@@ -9,6 +9,7 @@ from typing import Any
 
 from fixserve.errors import FixserveError
 from fixserve.fix import Server
+from fixserve.host.selection import UNKNOWN_VERSION
 
 # `-c` imports from the current folder, where any file could stand for a module. Python 3.10 does
 # not know this variable, so a program also has to begin by taking that folder off its path.
@@ -21,13 +22,18 @@ if sys.version_info < (3, 10):
     sys.exit("it is Python %d.%d, and fixserve needs 3.10 or newer" % sys.version_info[:2])
 """
 _VERSIONS = """
-from importlib import metadata
-answer = []
-for name in sys.argv[1:]:
-    try:
-        answer.append(metadata.version(name))
-    except metadata.PackageNotFoundError:
-        answer.append(None)
+from importlib import import_module, metadata, util
+
+def version(distribution, app, unknown):
+    if distribution:
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            pass
+    if app and util.find_spec(app):  # it may be bundled, or run from its source
+        return getattr(import_module(app), "__version__", unknown) if distribution else unknown
+
+answer = [version(*names, sys.argv[2]) for names in json.loads(sys.argv[1])]
 """
 
 
@@ -64,5 +70,10 @@ def ask(python: str, program: str, *arguments: str) -> Any:
 
 
 def installed_versions(python: str, servers: Iterable[Server]) -> dict[str, str | None]:
-    distributions = {server.name: server.distribution for server in servers if server.package}
-    return dict(zip(distributions, ask(python, _VERSIONS, *distributions.values()), strict=True))
+    names = {
+        server.name: (server.distribution, server.app_pythons and server.package.partition(".")[0])
+        for server in servers
+        if server.package
+    }
+    versions = ask(python, _VERSIONS, json.dumps([*names.values()]), UNKNOWN_VERSION)
+    return dict(zip(names, versions, strict=True))

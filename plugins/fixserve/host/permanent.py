@@ -3,7 +3,10 @@
 The stub is copied in, so that it can still warn when fixserve itself has gone.
 """
 
+import os
+import re
 import shutil
+import zlib
 from pathlib import Path
 
 from fixserve.errors import FixserveError
@@ -12,21 +15,24 @@ from fixserve.host.launch import BOOT_DIRECTORY, lent_paths, watched_packages
 from fixserve.host.registry import Registry
 
 _NAME = "_fixserve_enabled"
-_SITE_PACKAGES = "import sysconfig; answer = sysconfig.get_path('purelib')"
+_PLACES = """
+import site, sysconfig
+answer = sys.prefix, sysconfig.get_path('purelib'), site.ENABLE_USER_SITE and site.USER_SITE
+"""
 _COMPILE = "import py_compile; answer = py_compile.compile(sys.argv[1], doraise=True)"
 
 
 def enable(python: str, registry: Registry) -> Path:
     """Return the .pth file that now activates fixserve for `python`."""
-    trigger, package = _files(python)
+    trigger, package, line = _files(python)
     stub = Path(BOOT_DIRECTORY, "_fixserve_boot.py").read_text(encoding="utf-8")
     call = f"install({watched_packages(registry)!a}, {lent_paths()!a}, False)"
     try:
         _remove(trigger, package)
-        package.mkdir()
+        package.mkdir(parents=True)
         (package / "__init__.py").write_text(f"{stub}\n\n{call}\n", encoding="utf-8")
         ask(python, _COMPILE, str(package / "__init__.py"))
-        trigger.write_text(f"import {_NAME}\n", encoding="ascii")
+        trigger.write_text(f"{line}\n", encoding="ascii")
     except OSError as error:
         shutil.rmtree(package, ignore_errors=True)
         raise _unwritable(trigger, error) from None
@@ -35,16 +41,28 @@ def enable(python: str, registry: Registry) -> Path:
 
 def disable(python: str) -> bool:
     """Return whether there was anything to remove."""
-    trigger, package = _files(python)
+    trigger, package, _ = _files(python)
     try:
         return _remove(trigger, package)
     except OSError as error:
         raise _unwritable(trigger, error) from None
 
 
-def _files(python: str) -> tuple[Path, Path]:
-    site_packages = Path(ask(python, _SITE_PACKAGES))
-    return site_packages / f"{_NAME}.pth", site_packages / _NAME
+def is_enabled(python: str) -> bool:
+    trigger, package, _ = _files(python)
+    return trigger.exists() and (package / "__init__.py").exists()
+
+
+def _files(python: str) -> tuple[Path, Path, str]:
+    """The .pth file, the stub's folder, and the line that the file holds."""
+    prefix, site_packages, user_site = ask(python, _PLACES)
+    name, line = _NAME, f"import {_NAME}"
+    bundle = re.match(r".*?\.app/Contents/", site_packages)
+    if bundle and user_site and not Path(site_packages, f"{_NAME}.pth").exists():
+        # A file in a macOS bundle would break its signature. Other Pythons read this folder too.
+        name, site_packages = f"{_NAME}_{zlib.crc32(os.fsencode(prefix)):08x}", user_site
+        line = f"import sys; sys.prefix.startswith({bundle[0]!a}) and __import__({name!a})"
+    return Path(site_packages, f"{name}.pth"), Path(site_packages, name), line
 
 
 def _remove(trigger: Path, package: Path) -> bool:

@@ -70,7 +70,7 @@ class Registry:
 
     def _add_servers(self, servers: list[Server]) -> None:
         for server in servers:
-            is_python = server.package and server.distribution
+            is_python = server.package and (server.distribution or server.app_pythons)
             if not (is_python or (server.program and server.backend)):
                 needs = "a package and a distribution, or a program and a backend"
                 raise FixserveError(f"server {server.name} needs {needs}.")

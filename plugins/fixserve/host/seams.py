@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import CodeType
 from typing import Any
 
@@ -30,6 +31,14 @@ def locate(seam: Seam) -> tuple[Any, str]:
     if seam.parameters:
         _check_parameters(seam, attribute)
     return owner, name
+
+
+def is_left_out(seam: Seam) -> bool:
+    """Whether it is in a module that this release may lack, and does."""
+    try:
+        return seam.if_module_exists and not find_spec(seam.target.partition(":")[0])
+    except ModuleNotFoundError:
+        return True
 
 
 def are_present(seams: Iterable[Seam]) -> bool:

@@ -41,6 +41,8 @@ def summary(decisions: Sequence[Decision]) -> list[str]:
 
 @cache
 def covers(versions: str, version: str) -> bool:
+    if version == UNKNOWN_VERSION:
+        return True
     # A development build counts as the release that it leads to.
     return SpecifierSet(versions).contains(Version(version).base_version)
 
@@ -67,6 +69,8 @@ def decide(
     if version == UNKNOWN_VERSION:
         return Decision(fix, "untested", "on, but the program does not tell its version")
     if Version(version) < Version(server.oldest):
+        if fix.on_any_release:
+            return Decision(fix, "untested", f"on, but tested only from {server.oldest}")
         return Decision(fix, "skipped", f"needs {server.name} {server.oldest} or newer")
     if not covers(fix.affects, version):
         return Decision(fix, "not needed", f"affects {server.name} {fix.affects}")

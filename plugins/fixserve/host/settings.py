@@ -147,11 +147,14 @@ def _read_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {key: environ[name] for name, key in keys.items() if environ.get(name, "").strip()}
 
 
+def config_directory(environ: Mapping[str, str] = os.environ) -> Path:
+    return Path(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "fixserve")
+
+
 def _find_file(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Path | None:
     if named:
         return Path(os.path.expanduser(named))
-    home = environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    places = (Path(FILE_NAME), Path(home, "fixserve", FILE_NAME))
+    places = (Path(FILE_NAME), config_directory(environ) / FILE_NAME)
     return next((place for place in places if os.path.isfile(place)), None)
 
 

@@ -9,8 +9,8 @@ from packaging.version import Version
 from fixserve.events import logger
 from fixserve.fix import Fix, Server
 from fixserve.host.patching import Patch, apply_all, undo_all
-from fixserve.host.seams import SeamError
-from fixserve.host.selection import Decision, covers, decide
+from fixserve.host.seams import SeamError, is_left_out
+from fixserve.host.selection import UNKNOWN_VERSION, Decision, covers, decide
 from fixserve.host.settings import Settings
 from fixserve.private_socket import private_folder
 from fixserve.progress import share
@@ -110,6 +110,7 @@ class Target:
         seams = [seam for seam in of_stages.values() if covers(seam.versions, version)]
         seams += [part for part in needed if isinstance(part, Seam)]
         try:
+            seams = [seam for seam in seams if not is_left_out(seam)]
             self._patches += apply_all(seams)
         except SeamError as error:
             return str(error)
@@ -123,8 +124,10 @@ class Target:
 
 
 def _version_of(server: Server) -> str | None:
+    if not server.distribution:
+        return UNKNOWN_VERSION
     # The package's own word comes first: an app may bundle it without its metadata.
-    declared = getattr(import_module(server.package), "__version__", None)
+    declared = getattr(import_module(server.package.partition(".")[0]), "__version__", None)
     try:
         return str(Version(declared or metadata.version(server.distribution)))
     except (metadata.PackageNotFoundError, ValueError, TypeError):

@@ -26,7 +26,7 @@ def check_penalties(request: Request, facts: ServerFacts) -> dict[str, Any]:
         if window is None and shared == 0:  # llama.cpp's way to turn the penalties off
             fields.drop(kind)
         elif (window := shared if window is None else window) is not None:
-            fields.body[name] = _tokens_in(window)
+            fields.body[name] = tokens_in(window)
     fields.drop("repeat_penalty", "repeat_last_n")
     return fields.body
 
@@ -50,11 +50,11 @@ def default_penalty_window(request: Request, facts: ServerFacts) -> dict[str, An
     body = dict(request.body)
     for penalty, name in WINDOW_OF.items():
         if body.get(penalty) and body.get(name) is None:
-            body[name] = _tokens_in(facts.penalty_window)
+            body[name] = tokens_in(facts.penalty_window)
     return body
 
 
-def _tokens_in(window: int) -> int:
+def tokens_in(window: int) -> int:
     return MAX_INT if window == -1 else window
 
 

@@ -12,6 +12,10 @@ from fixserve_patches.features.mlx.adapter.core import Processor, Processors, mx
 _DEFAULT_WINDOW = 20
 
 
+class Seeded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A processor that is shown the whole conversation."""
+
+
 class Seed:
     """Completes the tokens that upstream shows the processors of one sequence.
 
@@ -28,7 +32,7 @@ class Seed:
 
     def applied_to(self, processors: Processors) -> Processors:
         """As proxies, because hosts look for their own by type and call their methods."""
-        return processors and [wrapt.FunctionWrapper(each, self._call) for each in processors]
+        return processors and [Seeded(each, self._call) for each in processors]
 
     def _call(self, processor: Any, _: Any, args: Any, kwargs: Any) -> Any:
         tokens, *others = args

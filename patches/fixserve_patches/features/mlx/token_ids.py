@@ -31,6 +31,10 @@ class TokenIdGuard(threading.local):
         wide = ids.astype(mx.int64)
         return mx.where((wide < 0) | (wide > last), last, wide).astype(mx.uint32)
 
+    def clamp_again(self, ids: Array) -> Array:
+        """For ids that have been kept since the latest `clamp`."""
+        return self.clamp(ids, self._last + 1)
+
     def check(self, token: int, uid: int | None = None, size: int = 0) -> None:
         """`size` is the vocabulary's, where the latest `clamp` may have been another model's."""
         if token == (size - 1 if size else self._last):

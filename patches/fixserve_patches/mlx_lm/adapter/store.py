@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from fixserve import Proceed, attached
 from fixserve.seam import Stage
@@ -14,6 +14,19 @@ from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 
 _STORES = ((SERVER / "LRUPromptCache").on(ONE_STAGE), (CACHE / "LRUPromptCache").on(STAGED))
+
+
+class Store(Protocol):
+    """mlx-lm's `LRUPromptCache`. Releases with stages have the private names."""
+
+    max_size: int
+    _trie: Any
+    _lru: Any
+    _n_bytes: int
+    _n_bytes_by_type: dict[str, int]
+
+    def fetch_nearest_cache(self, model: object, tokens: list[int]) -> tuple[Any, list[int]]: ...
+    def insert_cache(self, model: object, tokens: list[int], cache: Cache, /) -> None: ...
 
 
 @dataclass
@@ -79,6 +92,18 @@ storing: Stage[Callable[[Entry], bool]] = Stage(
 
 def checkpoints_of(store: object, at_most: int | None) -> CheckpointStore:
     return attached(store, "checkpoints", lambda: new_store(at_most))
+
+
+REMOVAL = (CACHE / "LRUPromptCache").seams("_trie _lru _n_bytes _n_bytes_by_type")
+
+
+def remove_entry(store: Store, model: object, tokens: list[int]) -> None:
+    """If the store has it."""
+    if store._trie.search(model, tokens).exact is not None:
+        entry = store._trie.pop(model, tokens)
+        store._lru.remove(model, tokens)
+        store._n_bytes -= entry.nbytes
+        store._n_bytes_by_type[entry.cache_type] -= entry.nbytes
 
 
 def empty_store(store: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from fixserve import ModuleFix, Proceed
 from fixserve_patches.features.checks.penalties import default_penalty_window
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, Processors, as_list
-from fixserve_patches.features.mlx.processors import Seed
+from fixserve_patches.features.mlx.processors import Seed, Seeded
 from fixserve_patches.mlx_lm.adapter import generation, history, rows, store, upstream
 from fixserve_patches.mlx_lm.adapter.server import with_job
 
@@ -35,6 +35,9 @@ class _Carrier(list[Any]):
 
 
 def _seeded(processors: Processors, before: list[int] | None, prompt: list[int]) -> Processors:
+    # oMLX's fix has seeded its processors, and LM Studio's penalty keeps a history of its own.
+    if any(type(p) is Seeded or hasattr(p, "token_history") for p in processors or ()):
+        return processors
     if processors and before is None:
         FIX.record("warned", _UNKNOWN, once=True)
     return Seed((before or []) + prompt, FIX.id).applied_to(processors)

@@ -22,7 +22,8 @@ from fixserve_patches.mlx_lm.adapter import generation, rows, server, types, ups
 _NEEDED = ("mlx-lm.graceful-decode",)
 FIX = ModuleFix(__name__, links=(upstream.issue(1505),), requires=_NEEDED, seams=generation.SAMPLED)
 
-_OWN_MODULES = (upstream.SAMPLING.path, upstream.GENERATE.path)
+# oMLX has a copy of upstream's samplers, and checks on each step that its rows still have them.
+_OWN_MODULES = (upstream.SAMPLING.path, upstream.GENERATE.path, "omlx.")
 _guard = TokenIdGuard(FIX.id)
 _stand_ins: WeakValueDictionary[int, Sampler] = WeakValueDictionary()
 
@@ -30,7 +31,7 @@ _stand_ins: WeakValueDictionary[int, Sampler] = WeakValueDictionary()
 def _widened(sampler: Sampler | None) -> Sampler | None:
     """Ids of mixed types are joined into one array, which can turn them into floats."""
     # Upstream's samplers return uint32, and it batches the rows that share one.
-    if sampler is None or getattr(sampler, "__module__", "") in _OWN_MODULES:
+    if sampler is None or str(getattr(sampler, "__module__", "")).startswith(_OWN_MODULES):
         return sampler
     # Hosts batch the rows that share a sampler too, so each sampler gets one stand-in.
     return _stand_ins.setdefault(id(sampler), wrapt.FunctionWrapper(sampler, _sample_wide))

@@ -1,0 +1,1 @@
+"""The cases of apps that users install themselves: `fixserve compat --python ENV`."""

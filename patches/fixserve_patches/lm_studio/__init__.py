@@ -1,0 +1,1 @@
+"""Fixes for mlx-engine, with which LM Studio runs MLX models."""

@@ -1,0 +1,120 @@
+"""The stages of the engine's three ways to generate.
+
+A model is served by a kit: one request at a time, in batches by mlx-lm's generator, or in batches
+by the engine's own, which began with vision models. A release may lack either batched kit.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from queue import Queue
+from threading import Event
+from typing import Any, Protocol
+
+from fixserve import Namespace
+from fixserve.seam import WrapStage
+from fixserve.upstream import LazyModule
+from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx_lm.adapter.store import empty_store
+
+_KITS = "mlx_engine.model_kit"
+_GENERATE = Namespace("mlx_engine.generate")
+_TYPES = Namespace(f"{_KITS}.batched_model_kit_types")
+_SEQUENTIAL = Namespace("mlx_engine.cache_wrapper")
+_TEXT = Namespace(f"{_KITS}.batched_model_kit", if_module_exists=True)
+_TEXT_KIT = _TEXT / "BatchedModelKit"
+_VISION = f"{_KITS}.batched_vision"
+_VISION_KIT = Namespace(f"{_VISION}.model_kit:BatchedVisionModelKit", if_module_exists=True)
+_OWN_GENERATOR = Namespace(f"{_VISION}.batch_generator", if_module_exists=True)
+
+
+class Token(Protocol):
+    id: int
+    logprob: float
+
+
+class Result(Protocol):
+    """A piece of a reply, as the app gets it."""
+
+    tokens: Sequence[Token]
+
+
+class QueuedRequest(Protocol):
+    rqueue: Queue[object]
+    request_id: object
+
+
+class BatchedKit(Protocol):
+    """Only the kit with mlx-lm's generator has the last two."""
+
+    model: object
+    _requests: Queue[object]
+    _startup_complete: Event
+    _batch_results: dict[int, object]
+    _prompt_cache: object
+
+
+class CacheWrapper(Protocol):
+    _live_tokens: list[int] | None
+    _history: object
+
+
+class SequentialKit(Protocol):
+    cache_wrapper: CacheWrapper | None
+
+
+class OwnBatch(Protocol):
+    _next_tokens: Array
+
+
+Results = Iterator[Result]
+
+# In the app's thread. Each is a generator of results.
+batching = _GENERATE.stage("_batched_generation", "model_kit * prompt_progress_reporter")
+one_at_a_time = _GENERATE.stage("_sequential_generation", "model_kit")
+submitting = WrapStage(*(kit.seam("generate", "* sampler") for kit in (_TEXT_KIT, _VISION_KIT)))
+# In a batched kit's generation thread, but for `restoring`.
+generation_loop = WrapStage(_TEXT_KIT.seam("_generate"), _VISION_KIT.seam("_generate"))
+making_generator = _VISION_KIT.stage("_make_batch_generator")
+fetching = _TEXT.stage("_prepare_prompt_cache_for_generation", "* prompt_tokens")
+restoring = _VISION_KIT.stage("_prepare_request_for_insert")
+sampling = _OWN_GENERATOR.stage("_sample_with_samplers", "logprobs")
+decoding = (_OWN_GENERATOR / "GenerationBatch").stage("_step")
+responding = (_TYPES / "BatchedGenerationResponse").stage("__init__", "* token token_logprob")
+making_store = WrapStage(_TEXT.seam("LRUPromptCache"), _SEQUENTIAL.seam("LRUPromptCache"))
+
+BATCHED = (
+    *_TEXT_KIT.seams("_requests _startup_complete _batch_results _prompt_cache model"),
+    *_VISION_KIT.seams("_requests _startup_complete model"),
+    *_TYPES.seams("RequestCancelled CancelGenerationRequest"),
+    (_OWN_GENERATOR / "GenerationBatch").seam("_next_tokens"),
+)
+SEQUENTIAL = (_SEQUENTIAL / "CacheWrapper").seams("_live_tokens _history")
+
+types: Any = LazyModule(_TYPES.path)
+
+
+def queue_of(kit: BatchedKit) -> Queue[object]:
+    return kit._requests
+
+
+def has_started(kit: BatchedKit) -> bool:
+    return kit._startup_complete.is_set()
+
+
+def forget_batch(kit: BatchedKit, *, and_caches: bool) -> None:
+    """The engine's own generator has done both as it failed."""
+    if hasattr(kit, "_batch_results"):
+        kit._batch_results.clear()
+        if and_caches:
+            empty_store(kit._prompt_cache)
+
+
+def forget_live_cache(kit: SequentialKit, *, and_others: bool) -> None:
+    """With no tokens, it is neither stored nor used again."""
+    if (wrapper := kit.cache_wrapper) is not None:
+        wrapper._live_tokens = None
+        if and_others:
+            empty_store(wrapper._history)
+
+
+def replace_input(batch: OwnBatch, replace: Callable[[Array], Array]) -> None:
+    batch._next_tokens = replace(batch._next_tokens)

@@ -1,0 +1,118 @@
+"""One exception, corrupt token or failed allocation ends a batched model until it is loaded again.
+
+Starts the generation loop again. The interrupted requests run one at a time and go on where they
+stopped, and one that fails alone twice gets an error. No bad token id reaches the model.
+"""
+
+import gc
+import math
+from contextlib import closing
+from typing import Any
+
+from fixserve import Changes, ModuleFix, Proceed, Scoped, attached
+from fixserve_patches.features.mlx.adapter.cache_shape import find_flaw
+from fixserve_patches.features.mlx.adapter.core import Array, Sampler, mx
+from fixserve_patches.features.mlx.failure import BadTokenError, Failure
+from fixserve_patches.features.mlx.token_ids import TokenIdGuard
+from fixserve_patches.lm_studio.adapter import engine
+from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
+    InterruptedAttemptError,
+    RetryableRequest,
+)
+from fixserve_patches.lm_studio.fixes.graceful_decode.scheduler import Scheduler, submitted
+from fixserve_patches.mlx_lm.adapter.cache_rows import WRITE_POSITION
+
+_REPORTS = [f"https://github.com/lmstudio-ai/mlx-engine/issues/{number}" for number in (359, 363)]
+FIX = ModuleFix(__name__, links=_REPORTS, seams=(*engine.BATCHED, WRITE_POSITION))
+
+# With no request to blame, the loop itself is broken.
+_MOST_IDLE_FAILURES = 3
+_guard = TokenIdGuard(FIX.id)
+_of_this_thread = Scoped[Scheduler]()
+
+
+def _scheduler_of(kit: engine.BatchedKit) -> Scheduler:
+    return attached(kit, "scheduler", lambda: Scheduler(engine.queue_of(kit)))
+
+
+@FIX.at(engine.generation_loop)
+def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
+    scheduler, idle_failures = _scheduler_of(kit), 0
+    while True:
+        try:
+            with _of_this_thread.set(scheduler):
+                proceed()
+        except Exception as error:
+            failure = Failure.of(error, FIX.id)
+            if not engine.has_started(kit) or idle_failures == _MOST_IDLE_FAILURES:
+                scheduler.close(failure.as_api_error())
+                raise
+        else:
+            return scheduler.close(engine.types.RequestCancelled())
+        kit.model = kit.model or scheduler.model
+        interrupted = scheduler.interrupt(failure)
+        idle_failures = 0 if interrupted else idle_failures + 1
+        engine.forget_batch(kit, and_caches=failure.corrupt or failure.out_of_memory)
+        gc.collect()
+        mx.clear_cache()
+        scheduler.resume()
+
+
+@FIX.at(engine.making_generator)
+def _keep_model(kit: engine.BatchedKit, /) -> None:
+    _scheduler_of(kit).model = kit.model
+
+
+@FIX.at(engine.batching)
+def _generate(proceed: Proceed[Any], /) -> engine.Results:
+    request = RetryableRequest()
+    while True:
+        # Once it has tokens, the app is told of no prefill again.
+        quiet = {"prompt_progress_reporter": None} if request.delivered else {}
+        try:
+            with closing(proceed(**quiet)) as results:
+                with submitted.set(request):
+                    result = next(results, None)
+                while result is not None:
+                    if request.is_new(result):
+                        yield result
+                    result = next(results, None)
+            return
+        except InterruptedAttemptError:
+            continue
+
+
+@FIX.at(engine.submitting)
+def _submit(sampler: Sampler) -> Changes:
+    return {"sampler": request.start_attempt(sampler)} if (request := submitted.get()) else None
+
+
+@FIX.at(engine.restoring)
+def _restore(result: Any, kit: engine.BatchedKit, /) -> None:
+    if flaw := result.restored and find_flaw(result.restored.prompt_cache):
+        FIX.record("retried", f"recomputing a prompt, because its cache is damaged: {flaw}")
+    if flaw or _scheduler_of(kit).runs_cold:
+        result.restored = None
+
+
+@FIX.at(engine.fetching)
+def _fetch(proceed: Proceed[object], /, prompt_tokens: list[int]) -> object:
+    is_cold = (scheduler := _of_this_thread.get()) and scheduler.runs_cold
+    return (None, [], prompt_tokens) if is_cold else proceed()
+
+
+@FIX.at(engine.sampling)
+def _sample(result: Array, /, logprobs: Array) -> Array:
+    return _guard.clamp(result, logprobs.shape[-1])
+
+
+@FIX.at(engine.decoding)
+def _decode(batch: engine.OwnBatch, /) -> None:
+    engine.replace_input(batch, _guard.clamp_again)
+
+
+@FIX.at(engine.responding)
+def _check(token: int, token_logprob: float) -> None:
+    _guard.check(token)
+    if math.isnan(token_logprob):
+        raise BadTokenError(FIX.id, "log-probabilities that are not numbers", None)

@@ -1,0 +1,21 @@
+"""Penalties look back 20 tokens, which is too few to stop a loop, and nothing changes that.
+
+The penalty_window setting gives their window, unless oMLX passes one of its own.
+"""
+
+from typing import Any
+
+from fixserve import Changes, ModuleFix
+from fixserve.host.activation import current_settings
+from fixserve_patches.features.checks.penalties import WINDOW_OF, tokens_in
+from fixserve_patches.omlx.adapter import scheduler
+
+FIX = ModuleFix(__name__)
+
+
+@FIX.at(scheduler.making_penalties)
+def _widen(**given: Any) -> Changes:
+    if (window := current_settings().penalty_window) is None:
+        return None
+    unset = (name for kind, name in WINDOW_OF.items() if given.get(kind) and name not in given)
+    return dict.fromkeys(unset, tokens_in(window))
