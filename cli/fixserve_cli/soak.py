@@ -7,7 +7,7 @@ from fixserve_cli.tables import print_json, print_table, printable, progress_bar
 from fixserve_compat.differential.run import compare
 from fixserve_compat.plan import Column, make_plan
 from fixserve_compat.soak import run
-from fixserve_compat.soak.subjects import SUBJECTS
+from fixserve_compat.soak.subjects import SOAKED
 from fixserve_compat.testbed import Testbed
 
 
@@ -16,8 +16,8 @@ from fixserve_compat.testbed import Testbed
     "--server",
     "servers",
     multiple=True,
-    type=click.Choice(list(SUBJECTS)),
-    help="Only this server.",
+    type=click.Choice(list(SOAKED)),
+    help="Only this server. llama-router is llama-server with two models.",
 )
 @click.option("--version", metavar="RELEASE", help="This release in place of the newest.")
 @click.option("--requests", type=click.IntRange(1), help="10,000, or 3,000 with --differential.")
@@ -43,9 +43,10 @@ def soak(
     **load: int,
 ) -> None:
     """Start each server, patched and not, and drive long, seeded traffic at it."""
+    chosen = {name: SOAKED[name].server or name for name in servers or SOAKED}
     plan = make_plan(
         invocation.registry,
-        servers=servers or list(SUBJECTS),
+        servers=list(chosen.values()),
         versions=[version] if version else [],
     )
     newest = {column.server.name: column for column in plan.columns}
@@ -56,14 +57,15 @@ def soak(
         return
     load["requests"] = requests or 10_000
     sides, outcomes = [True] if patched_only else [True, False], []
-    with progress_bar(len(newest) * len(sides) * load["requests"]) as progress:
-        for name, column in newest.items():
+    columns = {name: newest[server] for name, server in chosen.items() if server in newest}
+    with progress_bar(len(columns) * len(sides) * load["requests"]) as progress:
+        for name, column in columns.items():
             progress(f"installing {name} {column.version}", 0)
             with Testbed(column.build(), invocation.registry) as testbed:
                 for patched in sides:
                     outcomes.append(
                         run.soak(
-                            SUBJECTS[name], testbed, patched=patched, progress=progress, **load
+                            SOAKED[name], testbed, patched=patched, progress=progress, **load
                         )
                     )
     if as_json:

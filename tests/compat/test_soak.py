@@ -5,13 +5,13 @@ import pytest
 from support import FIXSERVE, run
 
 from fixserve_compat.soak.run import soak
-from fixserve_compat.soak.subjects import SUBJECTS
+from fixserve_compat.soak.subjects import SOAKED, SUBJECTS
 from fixserve_compat.soak.traffic import orders
 
 pytestmark = pytest.mark.full
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", SOAKED)
 def test_a_short_soak_finds_nothing(name):
     done = run(FIXSERVE, "soak", "--server", name, "--requests", 120, "--patched-only", "--json")
     (outcome,) = json.loads(done.stdout)

@@ -2,14 +2,13 @@
 
 import base64
 import random
-import struct
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from fixserve_compat.differential.bodies import Body, api_of, with_tool
 from fixserve_compat.differential.tool_schemas import AWKWARD, LOSING, PLAIN, parameters
+from fixserve_compat.images import stripes
 
 Change = Callable[[str, Body, random.Random], Body]
 _OPENAI, _CHATS = ("chat", "text"), ("chat", "anthropic", "responses")
@@ -62,19 +61,8 @@ def _with_line(body: Body, fields: str) -> Body:
     return body | {"system": [line, *body["system"][1:]]}
 
 
-def _png(shade: int) -> str:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        checksum = struct.pack(">I", zlib.crc32(kind + data))
-        return struct.pack(">I", len(data)) + kind + data + checksum
-
-    rows = b"".join(b"\0" + bytes((shade * x + y) % 256 for x in range(32)) for y in range(32))
-    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 32, 32, 8, 0, 0, 0, 0))
-    picture = b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows))
-    return base64.b64encode(picture + chunk(b"IEND", b"")).decode()
-
-
 def _image(route: str, body: Body, chance: random.Random) -> Body:
-    data = _png(chance.randrange(1, 9))
+    data = base64.b64encode(stripes(chance.randrange(1, 9))).decode()
     url, text = f"data:image/png;base64,{data}", {"type": "text", "text": "What is it?"}
     parts: dict[str, list[Body]] = {
         "chat": [{"type": "image_url", "image_url": {"url": url}}, text],

@@ -1,6 +1,8 @@
 """Starts llama-server on a tiny model, and reads its replies in every dialect."""
 
 import re
+import tempfile
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,25 @@ def serve(
     lab: Lab, *flags: object, kind: str = "dense", context: int = 4096, **options: Any
 ) -> AbstractContextManager[LiveServer]:
     return lab.serve("-m", tiny_gguf(kind), "-c", context, *USUAL_FLAGS, *flags, **options)
+
+
+def image_flags() -> list[object]:
+    """A projector that fits each tiny model, and gives a token for each 32 by 32 pixels."""
+    return ["--mmproj", tiny_gguf("mmproj"), "--no-warmup"]
+
+
+def route(
+    lab: Lab, *flags: object, kinds: Sequence[str], context: int = 4096, **options: Any
+) -> AbstractContextManager[LiveServer]:
+    """In router mode. Each model has its kind for a name, and a projector beside it."""
+    models = Path(tempfile.mkdtemp(dir=lab.directory))
+    for kind in kinds:
+        (models / kind).mkdir()
+        for name in (kind, "mmproj"):
+            (models / kind / f"{name}.gguf").symlink_to(tiny_gguf(name))
+    options["variables"] = {"LLAMA_CACHE": str(lab.directory), **options.get("variables", {})}
+    usual = ("-c", context, "--no-warmup", *USUAL_FLAGS)
+    return lab.serve("--models-dir", models, *usual, *flags, **options)
 
 
 def draft_flags(lab: Lab, kind: str, length: int) -> list[object]:
@@ -55,9 +76,9 @@ def is_whole(reply: Reply) -> bool:
     return reply.status == 200 and not reply.error and not reply.broken
 
 
-def computed_so_far(server: LiveServer) -> int:
+def computed_so_far(server: LiveServer, model: str = "") -> int:
     """By the server's own count, which takes in whatever the gateway sends. Needs --metrics."""
-    metrics = server.get("/metrics").events[0]
+    metrics = server.get(f"/metrics?model={model}").events[0]
     return int(float(re.findall(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.MULTILINE)[0]))
 
 

@@ -13,6 +13,7 @@ from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
 from fixserve_compat.chats import Messages, text_only
 from fixserve_compat.mlx_lm.architectures import VARIABLES, ZOO_SOURCE
 from fixserve_compat.mlx_lm.models import download
+from fixserve_compat.images import data_url
 from fixserve_compat.mlx_vlm import cold_runs as library
 from fixserve_compat.mlx_vlm import families, serving, smolvlm, tiny
 
@@ -64,7 +65,7 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
 
     if covers("<0.6", lab.environment.version):
         raise RuntimeError("this release's server gives no log-probabilities")
-    urls = [serving.data_url(Path(file).read_bytes()) for file in _image_files(lab)]
+    urls = [data_url(Path(file).read_bytes()) for file in _image_files(lab)]
 
     def with_images(message: dict[str, Any]) -> dict[str, Any]:
         images = ({"type": "image_url", "image_url": {"url": urls[n]}} for n in message["images"])

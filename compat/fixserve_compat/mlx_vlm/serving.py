@@ -1,6 +1,5 @@
 """Starts mlx-vlm's server on the tiny Gemma 4."""
 
-import base64
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Lab, LiveServer, Reply
+from fixserve_compat.images import data_url
 from fixserve_compat.mlx_lm.models import download
 from fixserve_compat.mlx_vlm import tiny
 from fixserve_compat.workloads import ONLY_WORDS
@@ -37,10 +37,6 @@ def serve(lab: Lab, *flags: object, model: str = "", **options: Any) -> Iterator
         while "'preload_in_progress': True" in str(server.get("/health").events):
             time.sleep(0.02)
         yield server
-
-
-def data_url(data: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
 def question(lab: Lab, text: str, *images: str, **settings: Any) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _leave() -> None:
 class _Run:
     def __init__(self, subject: Subject, lab: Lab, outcome: Outcome, stack: ExitStack) -> None:
         self._subject, self._lab, self._stack = subject, lab, stack
-        self._model = subject.model(lab)
+        self._models = (subject.model(lab), *subject.other_models)
         self._lock = threading.Lock()
         self.outcome = outcome
         self.server = self._start()
@@ -83,10 +83,10 @@ class _Run:
         server.timeout = _PATIENCE_SECONDS
         return server
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Order, client: int) -> None:
         with self._lock:  # waits for a restart
             server = self.server
-        body = order.body | {"model": self._model}
+        body = order.body | {"model": self._models[client % len(self._models)]}
         reply = server.post(_ROUTE, body, _leave if order.kind == "leaves" else None)
         answered = reply.status is not None and not reply.broken
         if reply.ok or order.kind == "leaves" or (order.kind == "wrong" and answered):
@@ -106,7 +106,7 @@ class _Run:
         if (
             server is self.server
             and not server.chat(
-                [{"role": "user", "content": "Hi"}], model=self._model, max_tokens=1, temperature=0
+                [{"role": "user", "content": "Hi"}], model=self._models[0], max_tokens=1, temperature=0
             ).ok
         ):
             self.outcome.note("deaths", f"after {example}")
@@ -128,15 +128,17 @@ def soak(
     progress: Progress = lambda *_: None,
 ) -> Outcome:
     environment = testbed.environment
-    outcome = Outcome(environment.server.name, environment.version, patched, requests)
+    name = environment.server.name + " with two models" * bool(subject.other_models)
+    outcome = Outcome(name, environment.version, patched, requests)
     label = f"{outcome.server}, {'patched' if patched else 'unpatched'}"
     with testbed.patched() if patched else testbed.unpatched() as lab, ExitStack() as stack:
         run, began = _Run(subject, lab, outcome, stack), time.monotonic()
 
         def client(number: int) -> None:
             share = len(range(number, requests, clients))
-            for index, order in enumerate(itertools.islice(orders(seed, number), share)):
-                run.send(order)
+            its_own = orders(seed, number, images=subject.takes_images)
+            for index, order in enumerate(itertools.islice(its_own, share)):
+                run.send(order, number)
                 progress(label, 1)
                 if number == 0 and index % 5 == 0:
                     run.measure_memory()

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fixserve_compat.chats import edited, history
+from fixserve_compat.images import with_image
 from fixserve_compat.soak import schema
 from fixserve_compat.workloads import ONLY_WORDS
 
 _TOPICS = ("Fruit", "Trees", "Jam")
+# The turn of the user that shows one.
+_WITH_A_PICTURE = {"Trees": 1, "Jam": 2}
 _LONGEST_CHAT = 4
 _MIXED = ("temperature", "top_p", "top_k", "presence_penalty", "repetition_penalty")
 # All servers know this penalty by this name.
@@ -28,7 +31,7 @@ class Order:
     body: dict[str, Any]
 
 
-def orders(seed: int, client: int) -> Iterator[Order]:
+def orders(seed: int, client: int, *, images: bool = False) -> Iterator[Order]:
     chance = random.Random(f"{seed} {client}")
     topic, turns = chance.choice(_TOPICS), 0
     while True:
@@ -41,6 +44,8 @@ def orders(seed: int, client: int) -> Iterator[Order]:
             topic, turns = chance.choice(_TOPICS), 0
         turns += step == "next" or not turns
         messages = history(turns, topic=topic, system=30, size=4)
+        if images and topic in _WITH_A_PICTURE and turns >= (place := _WITH_A_PICTURE[topic]):
+            messages[2 * place - 1] = with_image(messages[2 * place - 1], place, 64)
         if step == "edit":
             messages = edited(messages, "user", chance.randint(1, turns))
         body = {

@@ -119,10 +119,14 @@ FIXES = (
         id=f"{NAME}.graceful-decode",
         symptom="Requests that overfill the KV cache together all fail, or abort the server.",
         remedy=(
-            "Counts tokens against the shared pool, with room for the draft, and queues or "
-            "pauses requests. Delivers a reply that holds an invalid byte, with U+FFFD for it."
+            "Counts tokens and images against the shared pool, with room for the draft, and queues "
+            "or pauses requests. Delivers a reply that holds an invalid byte, with U+FFFD for it."
         ),
-        layers=(f"{_DECODE}.lone_bytes:LoneBytes", f"{_DECODE}.kv_guard:KvGuard"),
+        layers=(
+            f"{_DECODE}.lone_bytes:LoneBytes",
+            f"{_DECODE}.kv_guard:KvGuard",
+            f"{_DECODE}.mtp_images:MtpImages",
+        ),
     ),
     Fix(
         id=f"{NAME}.adapter-cache",

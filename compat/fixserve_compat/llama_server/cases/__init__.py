@@ -6,7 +6,10 @@ from fixserve_compat.llama_server.cases import (
     crashes,
     full_cache,
     grammars,
+    images,
+    reporters,
     requests,
+    router,
 )
 
 CASES = [
@@ -16,4 +19,7 @@ CASES = [
     *full_cache.CASES,
     *checkpoints.CASES,
     *adapters.CASES,
+    *images.CASES,
+    *reporters.CASES,
+    *router.CASES,
 ]

@@ -1,16 +1,15 @@
 """Requests that end the server, fail a neighbour, or are misread."""
 
-import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.choices import gives_n_choices
+from fixserve_compat.images import data_url, png
 from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.cases.serving import beside
-from fixserve_compat.mlx_vlm.serving import ask, data_url, question, serve, tiny_gemma
+from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
 from fixserve_compat.workloads import APPLE, refused, require, words
 
 # The inputs that end mlx-lm's server or that it refuses, each with the parameter that is at fault.
@@ -80,14 +79,7 @@ def penalty_names(lab: Lab) -> Evidence:
 
 
 def _blank_png(width: int, height: int) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0))
-    pixels = zlib.compress(bytes((1 + (width + 7) // 8) * height), 1)
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+    return png(width, height, bytes((1 + (width + 7) // 8) * height), bits=1)
 
 
 def bad_images(lab: Lab) -> Evidence:

@@ -105,6 +105,9 @@ class Flags:
         short = (f"-{key}" for key, _ in self._config)
         return any(re.fullmatch(pattern, name) for name in (*self._names, *as_flags, *short))
 
+    def kinds_of_draft(self) -> list[str]:
+        return [kind for row in self.values("--spec-type SPEC_TYPE") for kind in row.split(",")]
+
     def without(self, *names: str) -> list[str]:
         """The arguments, less these flags and their values."""
         kept, index = [], 0

@@ -73,20 +73,20 @@ _known: WeakKeyDictionary[Call, Prompt] = WeakKeyDictionary()
 
 def upper_bound(call: Call, setup: Setup) -> int:
     """No token of a text is shorter than a byte, and a template adds at most a few paragraphs."""
-    if _has_media(call, setup):
+    if has_media(call, setup):
         return sys.maxsize
     dialect = DIALECTS.get(call.route)
     return len(call.data) + (1024 if dialect and dialect.is_chat else 8)
 
 
-def _has_media(call: Call, setup: Setup) -> bool:
+def has_media(call: Call, setup: Setup) -> bool:
     return setup.takes_media and not call.bulk and bool(_MEDIUM.search(call.data))
 
 
 async def prompt_of(link: ChildClient, call: Call, *, blame: bool = True) -> Prompt:
     if call not in _known:
         setup, reader = await setup_of(link, call), Reader(link, call, blame=blame)
-        prompt = await _read_with_media(call, setup, reader) if _has_media(call, setup) else None
+        prompt = await _read_with_media(call, setup, reader) if has_media(call, setup) else None
         _known[call] = prompt or await _read(call, setup, reader)
     return _known[call]
 

@@ -1,13 +1,15 @@
 """The models of a server in router mode."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from urllib.parse import urlencode
 
 from fixserve.gateway.backend import ChildClient, Headers
 from fixserve.protocol.paths import Body, at, objects_in
 
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.02
+_UNLOAD_SECONDS = 30
 
 
 def own_model(listing: Body) -> str | None:
@@ -39,6 +41,21 @@ async def is_full(link: ChildClient, headers: Headers) -> bool:
     """Whether one more model would push another out."""
     most = at(await link.look("/props", headers), ("max_instances",))
     return bool(most) and sum(map(is_loaded, await entries_of(link, headers))) >= most
+
+
+async def is_listed(link: ChildClient, headers: Headers, name: str, arguments: object) -> bool:
+    """Whether the router takes the run with these arguments for loaded."""
+    entry = await entry_of(link, headers, name) or {}
+    return is_loaded(entry) and at(entry, ("status", "args")) == arguments
+
+
+async def unload(link: ChildClient, headers: Headers, name: str) -> None:
+    """It returns when the present run has ended."""
+    arguments = at(await entry_of(link, headers, name), ("status", "args"))
+    await link.look("/models/unload", headers, {"model": name})
+    deadline = time.monotonic() + _UNLOAD_SECONDS
+    while time.monotonic() < deadline and await is_listed(link, headers, name, arguments):
+        await asyncio.sleep(_PAUSE_SECONDS)
 
 
 async def load(link: ChildClient, headers: Headers, name: str) -> None:

@@ -73,7 +73,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
 
 
 def _draft_length(flags: Flags) -> int:
-    kinds = {kind for row in flags.values("--spec-type SPEC_TYPE") for kind in row.split(",")}
+    kinds = set(flags.kinds_of_draft())
     model = flags.value(
         "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
         "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"

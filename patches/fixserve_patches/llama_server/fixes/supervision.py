@@ -13,11 +13,11 @@ from fixserve.gateway.child_client import ChildDiedError
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.instance import Instance, forget_instance, instance_of
+from fixserve_patches.llama_server.adapter.version import is_numbered
 
 # The router's words when it has lost the process, after whatever had come of the reply.
 _LOST = re.compile(rb'proxy error: [^"\n]*\Z')
 _LOST_BYTES = 120
-_UNLOAD_SECONDS = 30
 _MOST_WAIT_SECONDS = 600
 _PAUSE_SECONDS = 0.02
 
@@ -60,12 +60,17 @@ class RouterSupervision(Layer):
         super().__init__(link, fix_id)
         self._runs: WeakKeyDictionary[Instance, _Run] = WeakKeyDictionary()
         self._attempts: Counter[str] = Counter()
+        self._recoveries: dict[str, asyncio.Future[str]] = {}
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         instance, number = await instance_of(self.link, call), call.state.number
         if (name := instance.name) is None:
             await onward(call, sink)
             return
+        if (recovery := self._recoveries.get(name)) and not recovery.done():
+            await asyncio.wait([recovery])
+            forget_instance(call)
+            instance = await instance_of(self.link, call)
         run = self._runs.setdefault(instance, _Run())
         run.working_on.add(number)
         if len(run.ever_worked_on) < 2:
@@ -78,6 +83,7 @@ class RouterSupervision(Layer):
             if run.ending is None:
                 run.last_worked_on = frozenset(run.working_on)
                 run.ending = asyncio.ensure_future(self._find_cause(call, instance, name))
+                self._recoveries[name] = run.ending
         finally:
             run.working_on.discard(number)
             self._attempts[name] -= 1
@@ -104,16 +110,11 @@ class RouterSupervision(Layer):
 
     async def _find_cause(self, call: Call, instance: Instance, name: str) -> str:
         """One of "alive", "unloaded" and "died"."""
-        link, headers, model = self.link, call.headers, {"model": name}
-        if await self._is_listed_as_loaded(call, instance, name):
+        link, headers = self.link, call.headers
+        if is_unnoticed := await router.is_listed(link, headers, name, instance.arguments):
             if await instance.look(link, "/props", headers):
                 return "alive"
-            # Builds up to 9222 may never notice.
-            await link.look("/models/unload", headers, model)
-            for _ in range(int(_UNLOAD_SECONDS / _PAUSE_SECONDS)):
-                if not await self._is_listed_as_loaded(call, instance, name):
-                    break
-                await asyncio.sleep(_PAUSE_SECONDS)
+            await router.unload(link, headers, name)  # builds up to 9222 may never notice
         entry = await router.entry_of(link, headers, name)
         if entry and not router.is_loaded(entry) and not at(entry, ("status", "failed")):
             return "unloaded"
@@ -121,9 +122,9 @@ class RouterSupervision(Layer):
             self._runs[instance].killed_from_outside = True
             return "died"
         record(self.fix_id, "retried", "loading a model again, whose process has ended")
+        if is_unnoticed and is_numbered(self.backend.version):
+            # The order to stop may still stand, and would end the next process once it serves.
+            await link.look("/models/load", headers, {"model": name})
+            await router.unload(link, headers, name)
         await router.load(link, headers, name)
         return "died"
-
-    async def _is_listed_as_loaded(self, call: Call, instance: Instance, name: str) -> bool:
-        entry = await router.entry_of(self.link, call.headers, name) or {}
-        return router.is_loaded(entry) and at(entry, ("status", "args")) == instance.arguments

@@ -1,0 +1,34 @@
+"""Pictures for requests, made without an imaging library."""
+
+import base64
+import struct
+import zlib
+from typing import Any
+
+
+def png(width: int, height: int, rows: bytes, *, bits: int = 8) -> bytes:
+    """In grey. Each of the `rows` begins with the byte that names its filter."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        checksum = struct.pack(">I", zlib.crc32(kind + data))
+        return struct.pack(">I", len(data)) + kind + data + checksum
+
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, 0, 0, 0, 0))
+    return (
+        b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows, 1)) + chunk(b"IEND", b"")
+    )
+
+
+def stripes(shade: int, side: int = 32) -> bytes:
+    rows = (b"\0" + bytes((shade * x + y) % 256 for x in range(side)) for y in range(side))
+    return png(side, side, b"".join(rows))
+
+
+def data_url(data: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def with_image(message: dict[str, Any], shade: int, side: int = 32) -> dict[str, Any]:
+    """The message, with a picture before its text."""
+    image = {"type": "image_url", "image_url": {"url": data_url(stripes(shade, side))}}
+    return message | {"content": [image, {"type": "text", "text": message["content"]}]}

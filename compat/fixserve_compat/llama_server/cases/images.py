@@ -1,0 +1,69 @@
+"""Prompts with images, through a real projector."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.chats import ALLOWANCE, Messages, edited, history
+from fixserve_compat.images import with_image
+from fixserve_compat.killing import restarts
+from fixserve_compat.llama_server.serving import (
+    GREEDY_WORDS,
+    computed_so_far,
+    image_flags,
+    serve,
+)
+
+# Such a picture is 100 tokens, though its file is too small to suggest that many.
+SIDE = 320
+
+
+def ask_about_a_picture(server: LiveServer, shade: int, **settings: object) -> Reply:
+    message = with_image({"role": "user", "content": f"Picture {shade}?"}, shade + 1, SIDE)
+    return server.chat([message], ignore_eos=True, **GREEDY_WORDS, **settings)
+
+
+def images_in_a_full_cache(lab: Lab) -> Evidence:
+    """Four requests, each with an image of 100 tokens and a reply of 60, share a pool of 512."""
+    start = partial(serve, lab, "-np", 4, "-kvu", *image_flags(), kind="deltanet", context=512)
+    with start() as server, ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(partial(ask_about_a_picture, server, max_tokens=60), range(4)))
+        yield Check.equal("restarts", restarts(server), 0)
+    yield Check("all complete", all(reply.ok for reply in replies), "; ".join(map(str, replies)))
+    with start() as fresh:
+        alone = [ask_about_a_picture(fresh, shade, max_tokens=60).text for shade in range(4)]
+    yield Check("each gets its reply alone", [reply.text for reply in replies] == alone)
+
+
+def with_pictures(messages: Messages, size: int = 128) -> Messages:
+    """In the second and the fourth turn of the user."""
+    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    return [with_image(m, i, size) if i in asked[1:4:2] else m for i, m in enumerate(messages)]
+
+
+def hybrid_chat_with_images(lab: Lab) -> Evidence:
+    """A resumed chat with two images is edited after, between and before them."""
+    chat = with_pictures(history(6, system=200, size=70))
+    scenes = {"resume": chat} | {f"edit turn {n}": edited(chat, "user", n) for n in (5, 3, 2)}
+    flags = ("--metrics", "-np", 1, *image_flags())
+
+    def play(server: LiveServer, messages: Messages, **settings: object) -> tuple[Reply, int]:
+        before = computed_so_far(server)
+        reply = server.chat(messages, max_tokens=4, **GREEDY_WORDS, **settings)
+        return reply, computed_so_far(server) - before
+
+    with serve(lab, *flags) as dense:
+        floors = [play(dense, messages)[1] for messages in scenes.values()]
+    with serve(lab, *flags, kind="deltanet") as server:
+        played = [play(server, messages) for messages in scenes.values()]
+        for name, (reply, computed), floor in zip(scenes, played, floors, strict=True):
+            seen = f"computed {computed} where a dense model computes {floor}"
+            yield Check(f"{name}: little is computed", computed <= floor + ALLOWANCE, seen)
+            cold, _ = play(server, scenes[name], cache_prompt=False)
+            yield Check(f"{name}: the cold run's text", reply.ok and reply.text == cold.text)
+
+
+CASES = [
+    Case("llama-server.graceful-decode", images_in_a_full_cache),
+    Case("llama-server.checkpoint-rescue", hybrid_chat_with_images),
+]
