@@ -63,7 +63,14 @@ def test_the_host_and_the_fixes_have_no_import_circle():
                 f"fixserve_patches.{name}",
                 ["fixserve", "fixserve_patches.features", f"fixserve_patches.{name}"],
             )
-            for name in ("mlx_lm", "mlx_vlm", "llama_cpp", "llama_server")
+            for name in ("mlx_lm", "mlx_vlm", "llama_cpp", "llama_server", "omlx")
+        ),
+        (
+            "fixserve_patches.lm_studio",
+            [
+                "fixserve",
+                *(f"fixserve_patches.{n}" for n in ("features", "lm_studio", "mlx_lm.adapter")),
+            ],
         ),
     ],
 )
@@ -104,7 +111,7 @@ def test_the_host_names_no_server_and_no_fix():
         assert not [s for s in strings if isinstance(s, str) and pattern.fullmatch(s)], module
 
 
-@pytest.mark.parametrize("server", ["mlx-lm", "mlx-vlm", "llama-cpp", "llama-server"])
+@pytest.mark.parametrize("server", REGISTRY.servers)
 def test_each_module_among_the_fixes_is_named_as_one(server):
     folder = SOURCES[f"fixserve_patches.{server.replace('-', '_')}.fixes"].parent
     modules = {path.stem.replace("_", "-") for path in folder.glob("[a-z]*")}

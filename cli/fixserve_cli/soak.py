@@ -64,9 +64,7 @@ def soak(
             with Testbed(column.build(), invocation.registry) as testbed:
                 for patched in sides:
                     outcomes.append(
-                        run.soak(
-                            SOAKED[name], testbed, patched=patched, progress=progress, **load
-                        )
+                        run.soak(SOAKED[name], testbed, patched=patched, progress=progress, **load)
                     )
     if as_json:
         print_json([outcome.as_json() for outcome in outcomes])

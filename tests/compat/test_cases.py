@@ -46,6 +46,8 @@ MUST_SHOW = {
         *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
         *("stored-prompt-of-another-adapter", "slot-of-another-adapter"),
         *("tools-that-do-not-compile", "what-models-write", "wilful-model"),
+        *("images-in-a-full-cache", "hybrid-chat-with-images", "mtp-in-a-shallow-clone"),
+        *("full-caches-of-two-models", "hybrid-chat-behind-a-router", "death-of-a-routed-model"),
     ],
     "0.3.16": ["hybrid-chat", "grammar-that-does-not-parse", "json-schema-format", "second-stream"],
     "0.3.38": [

@@ -1,6 +1,7 @@
 """The cases for oMLX, on its own server."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,8 @@ _PENALTY = {"presence_penalty": 100.0}
 # oMLX takes no logit_bias, so a model is made to like a word in another way.
 _LIKED = "zebra"
 _LIKED_ID = 29106
+# With a recent MLX, the sparse prefill of 0.3.8 fails on a plain RoPE.
+_SCALED = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1, "high_freq_factor": 4}
 
 
 def prefer_a_word() -> None:
@@ -33,12 +36,13 @@ def prefer_a_word() -> None:
 
 @contextmanager
 def serve(
-    lab: Lab, kind: str = "dense", *, variables: Mapping[str, str] = {}, **model_settings: object
+    lab: Lab, *, variables: Mapping[str, str] = {}, **model_settings: object
 ) -> Iterator[LiveServer]:
     """With a home of its own, and the model under the name `tiny`."""
     home = lab.directory / f"omlx-{len([*lab.directory.glob('omlx-*')])}"
-    (home / "models").mkdir(parents=True)
-    (home / "models/tiny").symlink_to(tiny_model(lab, kind))
+    model = shutil.copytree(tiny_model(lab, "dense"), home / "models/tiny")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rope_scaling": _SCALED}))
     settings = {"version": 1, "models": {"tiny": model_settings}}
     (home / "model_settings.json").write_text(json.dumps(settings))
     with lab.serve(
@@ -78,7 +82,7 @@ def penalties_after_a_sparse_prefill(lab: Lab) -> Evidence:
     """SpecPrefill reads a fifth of the prompt."""
     settings = {"specprefill_enabled": True, "specprefill_draft_model": tiny_model(lab, "draft")}
     sparse = {"specprefill": True, "specprefill_threshold": 64, "stream": True}
-    with serve(lab, "dense", variables={}, **settings) as server:
+    with serve(lab, variables={}, **settings) as server:
         yield from _avoids_the_word("the word is barred", server, f"{_LONG} {_LIKED}", **sparse)
     if "SpecPrefill: sparse prefill" not in lab.log():
         raise RuntimeError("the prompt was not read sparsely")

@@ -11,9 +11,9 @@ from fixserve_compat.architectures.answers import ASKED, Step, steps_by_text
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
 from fixserve_compat.chats import Messages, text_only
+from fixserve_compat.images import data_url
 from fixserve_compat.mlx_lm.architectures import VARIABLES, ZOO_SOURCE
 from fixserve_compat.mlx_lm.models import download
-from fixserve_compat.images import data_url
 from fixserve_compat.mlx_vlm import cold_runs as library
 from fixserve_compat.mlx_vlm import families, serving, smolvlm, tiny
 

@@ -106,7 +106,10 @@ class _Run:
         if (
             server is self.server
             and not server.chat(
-                [{"role": "user", "content": "Hi"}], model=self._models[0], max_tokens=1, temperature=0
+                [{"role": "user", "content": "Hi"}],
+                model=self._models[0],
+                max_tokens=1,
+                temperature=0,
             ).ok
         ):
             self.outcome.note("deaths", f"after {example}")

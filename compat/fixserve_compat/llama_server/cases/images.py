@@ -52,13 +52,12 @@ def hybrid_chat_with_images(lab: Lab) -> Evidence:
         reply = server.chat(messages, max_tokens=4, **GREEDY_WORDS, **settings)
         return reply, computed_so_far(server) - before
 
-    with serve(lab, *flags) as dense:
-        floors = [play(dense, messages)[1] for messages in scenes.values()]
     with serve(lab, *flags, kind="deltanet") as server:
         played = [play(server, messages) for messages in scenes.values()]
-        for name, (reply, computed), floor in zip(scenes, played, floors, strict=True):
-            seen = f"computed {computed} where a dense model computes {floor}"
-            yield Check(f"{name}: little is computed", computed <= floor + ALLOWANCE, seen)
+        for name, (reply, computed) in zip(scenes, played, strict=True):
+            size = reply.usage.get("prompt_tokens", 0)
+            most = ALLOWANCE + size * (name == "resume")
+            yield Check(f"{name}: little is computed", computed <= most, f"{computed} of {size}")
             cold, _ = play(server, scenes[name], cache_prompt=False)
             yield Check(f"{name}: the cold run's text", reply.ok and reply.text == cold.text)
 

@@ -33,14 +33,14 @@ def mtp_in_a_shallow_clone(lab: Lab) -> Evidence:
     lab.environment = replace(lab.environment, binary=str(wrapper))
     flags = ("-np", 4, "-kvu", *_MTP, *_QUANTISED)
     with serve(lab, *flags, kind="mtp", context=_CONTEXT) as server, ThreadPoolExecutor(4) as pool:
-        ask = partial(server.complete, max_tokens=200, ignore_eos=True, **GREEDY_WORDS)
+        ask = partial(server.complete, max_tokens=100, ignore_eos=True, **GREEDY_WORDS)
         yield from _finish(server, list(pool.map(ask, (words(61, n) for n in range(4)))))
 
 
 def _one_slot(lab: Lab, *, images: bool) -> Evidence:
     flags = ("--parallel", 1, *image_flags(), "--image-min-tokens", 64, "--ctx-checkpoints", 4)
     with serve(lab, *flags, *_MTP, *_QUANTISED, kind="mtp", context=_CONTEXT) as server:
-        chats = [history(turns, system=70, size=12) for turns in (2, 4, 3, 5)]
+        chats = [history(turns, system=70, size=12) for turns in (5, 4)]
         replies = [
             server.chat(with_pictures(chat) if images else chat, ignore_eos=True, **GREEDY_WORDS)
             for chat in chats

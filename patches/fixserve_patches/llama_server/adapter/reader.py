@@ -86,7 +86,8 @@ class Reader:
 
     async def _measure(self, medium: Medium, instance: Instance, sizes: _Sizes) -> int | None:
         """A build that cannot count is asked a question that is too long, and says by how much."""
-        padding = 1 if sizes.can_count else instance.setup.context
+        can_count = sizes.can_count  # another request may find out meanwhile
+        padding = 1 if can_count else instance.setup.context
         parts = [medium.part, text_part(" a" * padding)]
         chat: Body = {"messages": [{"role": "user", "content": parts}]}
         if (key := (medium.part["type"], padding)) not in sizes.around:
@@ -94,14 +95,14 @@ class Reader:
                 return None
             between = await self.tokenize_between(text.split(instance.setup.media_marker))
             sizes.around[key] = sum(map(len, between))
-        if sizes.can_count:
+        if can_count:
             status, answer = await self._probe("/v1/chat/completions/input_tokens", chat)
             if status == 404:
                 sizes.can_count = False
                 return await self._measure(medium, instance, sizes)
             total = answer.get("input_tokens")
         elif sizes.around[key] >= padding:
-            chat = {**chat, **await self._idle_slot(instance)}
+            chat = {**chat, "max_tokens": 1, **await self._idle_slot(instance)}
             total = at((await self._probe("/v1/chat/completions", chat))[1], _TOO_MANY)
         else:
             return None
