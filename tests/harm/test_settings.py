@@ -50,10 +50,10 @@ def test_a_preset_sets_the_port_where_it_stands(arguments, port):
 def test_a_presets_slots_are_separate_and_kinds_of_draft_add_up():
     props = {"default_generation_settings": {"n_ctx": 4096}, "total_slots": 2}
     for preset in ("--gpt-oss-20b-default", "--next-months-default"):
-        assert setup._read(Flags([preset], {}), props).pool == 0
-    assert setup._read(Flags([], {}), props | {"total_slots": 4}).pool == 4096
+        assert setup.read_setup(Flags([preset], {}), props).pool == 0
+    assert setup.read_setup(Flags([], {}), props | {"total_slots": 4}).pool == 4096
     kinds = ["--spec-type", "ngram-mod", "--spec-type", "draft-simple"]
-    assert setup._read(Flags(kinds, {}), props).draft == 64
+    assert setup.read_setup(Flags(kinds, {}), props).draft == 64
 
 
 @pytest.mark.parametrize(("version", "reads_it"), [("9222", False), ("1!1.0.0", True)])

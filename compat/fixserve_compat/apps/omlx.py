@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
@@ -23,15 +24,15 @@ _SCALED = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1, "high_fre
 def prefer_a_word() -> None:
     """Gives the dense model's logits a bias, as a request does elsewhere. This causes no fault."""
     import mlx.core as mx
-    from mlx_lm.models.llama import Model
 
-    forward = Model.__call__
+    model: Any = import_module("mlx_lm.models.llama").Model
+    forward = model.__call__
 
     def biased(*args: Any, **kwargs: Any) -> Any:
         logits = forward(*args, **kwargs)
         return logits + 20 * (mx.arange(logits.shape[-1]) == _LIKED_ID)
 
-    Model.__call__ = biased
+    model.__call__ = biased
 
 
 @contextmanager
