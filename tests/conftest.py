@@ -57,6 +57,7 @@ def no_settings_of_the_developer(monkeypatch, tmp_path):
         if name.startswith("FIXSERVE_") and name != "FIXSERVE_CACHE_DIR":
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("FIXSERVE_DISK_CACHE_BYTES", "0")  # a lab's servers each have a folder
     monkeypatch.setenv("PATH", search_path())
 
 

@@ -9,6 +9,7 @@ import click
 from fixserve import Server
 from fixserve.host import apps
 from fixserve.host.interpreter import installed_versions
+from fixserve.host.launch import for_a_launch
 from fixserve.host.native import binary_version, find_binary
 from fixserve.host.selection import check_patterns, decide, matches
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
@@ -51,7 +52,7 @@ def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> Non
 
 
 def _describe(invocation: Invocation, server: Server, version: str | None) -> dict[str, Any]:
-    settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
+    settings, fixes = for_a_launch(invocation.settings), invocation.registry.fixes_of(server.name)
     described = []
     for fix in fixes:
         decision = decide(fix, server, version, settings, fixes) if version else None

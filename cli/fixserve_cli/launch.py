@@ -10,7 +10,7 @@ import click
 
 from fixserve import FixserveError, Server
 from fixserve.host.interpreter import installed_versions
-from fixserve.host.launch import activating_environment, launch_arguments
+from fixserve.host.launch import activating_environment, for_a_launch, launch_arguments
 from fixserve.host.native import binary_version, find_binary
 from fixserve.host.selection import decide, summary
 from fixserve_cli.context import Invocation, fail, pass_invocation
@@ -26,6 +26,7 @@ def launch_command(server: Server) -> click.Command:
     @pass_invocation
     def launch(invocation: Invocation, arguments: list[str]) -> None:
         program, version = (_native if server.program else _in_python)(server, invocation)
+        invocation.settings = for_a_launch(invocation.settings)
         settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
         variables = dict(os.environ) if server.program else _activating(invocation)
         outside = (fix for fix in fixes if server.runs_in_gateway(fix))

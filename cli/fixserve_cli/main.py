@@ -18,6 +18,7 @@ _COMMANDS = {
     "disable": "permanent:disable",
     "status": "status:status",
     "connect": "connect:connect",
+    "cache": "cache:cache",
     "list": "fixes:list_fixes",
     "explain": "fixes:explain",
     "compat": "compat:compat",
@@ -57,6 +58,8 @@ class _Commands(click.Group):
     "--penalty-window", metavar="TOKENS", help="The penalties' default window; -1 is everything."
 )
 @click.option("--checkpoint-bytes", metavar="SIZE", help="The memory that checkpoints may take.")
+@click.option("--memory-bytes", metavar="SIZE", help="The memory for weights, requests and caches.")
+@click.option("--disk-cache-bytes", metavar="SIZE", help="The disk for prompt caches; 0 is off.")
 @click.option("--in-process/--gateway", default=None, help="Start the server with no gateway.")
 @click.option(
     "--stall-seconds", metavar="N", help="Restart a server that shows no progress so long."

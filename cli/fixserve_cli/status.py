@@ -26,8 +26,9 @@ def status(url: str, api_key: str | None, as_json: bool) -> None:
         for fix in (fix for fix in server["fixes"] if fix.get("note")):
             click.echo(printable(f"{fix['id']}: {fix['note']}"))
     click.echo(printable(f"prompt tokens: {_counts(report['prompt_tokens'])}"))
-    if sizes := report.get("checkpoint_bytes"):
-        click.echo(printable(f"checkpoint bytes: {_counts(sizes)}"))
+    for kind in ("memory", "checkpoint", "disk"):
+        if sizes := report.get(f"{kind}_bytes"):
+            click.echo(printable(f"{kind} bytes: {_counts(sizes)}"))
 
 
 def _counts(counts: dict[str, int]) -> str:

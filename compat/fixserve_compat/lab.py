@@ -155,7 +155,8 @@ class Lab:
             "directory": str(self.directory),
             "log": f"{stem}.log",
             "result": f"{stem}.json",
-            "environment": {**self._variables, **variables},
+            # Its prompt caches are its own, so that a new server is cold.
+            "environment": {**self._variables, "FIXSERVE_CACHE_DIR": f"{stem}.cache", **variables},
             "homes": dict(map(_home_of, {__name__, *(f.__module__ for f in call[:1])})),
             "launch": launch,
             "command": command,

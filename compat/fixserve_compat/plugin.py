@@ -20,6 +20,7 @@ def fixserve_cases() -> list[Any]:
     from fixserve_compat.llama_server import cases as llama_server
     from fixserve_compat.mlx_lm import cases as mlx_lm
     from fixserve_compat.mlx_vlm import cases as mlx_vlm
+    from fixserve_compat.storage import budget, leaving, restarts
 
     modules = (mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio)
-    return [case for module in modules for case in module.CASES]
+    return [case for module in (*modules, restarts, leaving, budget) for case in module.CASES]

@@ -1,25 +1,17 @@
 """Folders that are built once and kept between runs."""
 
 import hashlib
-import os
 import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from fixserve import FixserveError
+from fixserve.host.settings import cache_directory as cache_directory
 
 _FINISHED = ".fixserve-finished"
-
-
-def cache_directory() -> Path:
-    chosen = os.environ.get("FIXSERVE_CACHE_DIR")
-    return (
-        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("fixserve")
-    )
 
 
 def cached(

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -52,6 +52,26 @@ class ContextFullError(RequestError):
     def told_by(cls, message: str) -> "ContextFullError | None":
         found = cls._WORDS.search(message)
         return cls(int(found[2]), int(found[1])) if found else None
+
+
+class ClientLeftError(ApiError):
+    """Ends the work on a request whose reply nobody will read."""
+
+    def __init__(self) -> None:
+        super().__init__("The client has left.", status=499, code="client_left")
+
+
+class NoRoomYetError(ApiError):
+    """Has a request taken up again from its start, once it `may_go_on`."""
+
+    def __init__(self, may_go_on: Callable[[], bool]) -> None:
+        super().__init__("The request has to wait for memory.", status=503, code="server_busy")
+        self.may_go_on = may_go_on
+
+
+def readable_size(nbytes: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if nbytes >= s), ("kB", 1e3))
+    return f"{nbytes / scale:.1f} {unit}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

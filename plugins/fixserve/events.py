@@ -17,7 +17,7 @@ logger = logging.getLogger("fixserve")
 _lock = threading.Lock()
 _actions: Counter[tuple[str, str]] = Counter()
 _prompt_tokens = {"reused": 0, "computed": 0}
-_checkpoint_bytes: dict[str, int] = {}
+_sizes: dict[str, dict[str, int]] = {"checkpoint": {}, "disk": {}, "memory": {}}
 _notes: dict[str, str] = {}
 _said: set[tuple[str, str]] = set()
 
@@ -78,11 +78,19 @@ def prompt_tokens() -> dict[str, int]:
         return dict(_prompt_tokens)
 
 
-def set_checkpoint_bytes(*, held: int, budget: int) -> None:
+def set_bytes(kind: Literal["checkpoint", "disk", "memory"], *, held: int, budget: int) -> None:
     with _lock:
-        _checkpoint_bytes.update(held=held, budget=budget)
+        _sizes[kind] = {"held": held, "budget": budget}
+
+
+def sizes() -> dict[str, dict[str, int]]:
+    with _lock:
+        return {f"{kind}_bytes": dict(size) for kind, size in _sizes.items()}
+
+
+def set_checkpoint_bytes(*, held: int, budget: int) -> None:
+    set_bytes("checkpoint", held=held, budget=budget)
 
 
 def checkpoint_bytes() -> dict[str, int]:
-    with _lock:
-        return dict(_checkpoint_bytes)
+    return sizes()["checkpoint_bytes"]

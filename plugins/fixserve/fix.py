@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fixserve.host.settings import Settings
 from fixserve.seam import Seam as Seam
 from fixserve.seam import Step
 from fixserve.seam import Wrap as Wrap
@@ -19,7 +20,8 @@ class Fix(Hooks):
     wrap of a later fix goes around an earlier one's. A `serving` fix waits until the server's
     `serving_module` is imported. A fix with `layers` needs the gateway, and its hooks run there;
     each is a `fixserve.gateway.backend.Layer`, written `module:Class`. One that is
-    `on_any_release` applies even before the server's `oldest`.
+    `on_any_release` applies even before the server's `oldest`. One that names a `setting` is off
+    while that is 0 or not set. Its `notice` is what start-up says of it.
     """
 
     symptom: str
@@ -32,6 +34,8 @@ class Fix(Hooks):
     serving: bool = False
     layers: Sequence[str] = ()
     on_any_release: bool = False
+    setting: str = ""
+    notice: Callable[[Settings], str] | None = None
 
     @property
     def server(self) -> str:

@@ -29,13 +29,13 @@ def image_flags() -> list[object]:
 
 
 def route(
-    lab: Lab, *flags: object, kinds: Sequence[str], context: int = 4096, **options: Any
+    lab: Lab, *flags: object, kinds: Sequence[str], context: int = 4096, images: bool = True, **options: Any
 ) -> AbstractContextManager[LiveServer]:
-    """In router mode. Each model has its kind for a name, and a projector beside it."""
+    """In router mode. Each model has its kind for a name, and with `images` a projector beside it."""
     models = Path(tempfile.mkdtemp(dir=lab.directory))
     for kind in kinds:
         (models / kind).mkdir()
-        for name in (kind, "mmproj"):
+        for name in (kind, "mmproj")[: 1 + images]:
             (models / kind / f"{name}.gguf").symlink_to(tiny_gguf(name))
     options["variables"] = {"LLAMA_CACHE": str(lab.directory), **options.get("variables", {})}
     usual = ("-c", context, "--no-warmup", *USUAL_FLAGS)

@@ -122,13 +122,16 @@ class LlamaServer(Backend):
         # Last, because a preset such as --gpt-oss-20b-default sets a port too.
         return [*self.program, *arguments, "--host", host, "--port", str(port)], variables
 
+    def add_arguments(self, *words: str) -> None:
+        self.arguments += words
+        self.flags = Flags(self.arguments, self.variables, read_config(self._config_files()))
+
     def leave_out_draft(self, kind: str) -> None:
         """From its next start on."""
         others = [each for each in self.flags.kinds_of_draft() if each != kind]
         self.variables.pop("LLAMA_ARG_SPEC_TYPE", None)
         self.arguments = self.flags.without("--spec-type")
-        self.arguments += ["--spec-type", ",".join(others) or "none"]
-        self.flags = Flags(self.arguments, self.variables, read_config(self._config_files()))
+        self.add_arguments("--spec-type", ",".join(others) or "none")
 
     def keys(self) -> Sequence[str] | None:
         listed = self.flags.values("--api-key LLAMA_API_KEY")

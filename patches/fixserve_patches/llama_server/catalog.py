@@ -12,6 +12,7 @@ from fixserve_patches.features.catalog import (
     supervision,
 )
 from fixserve_patches.features.choices import choices
+from fixserve_patches.features.disk.folder import notice
 from fixserve_patches.llama_server.adapter.version import OLDEST
 from fixserve_patches.llama_server.fixes.request_checks import accept_spellings, bound_samplers
 
@@ -138,6 +139,18 @@ FIXES = (
         affects="<1!0",
         links=(_issue(26207),),
         layers=(f"{_FIXES}.adapter_cache:AdapterCache",),
+    ),
+    Fix(
+        id=f"{NAME}.disk-cache",
+        symptom="After a restart, a crash or a change of model, every prompt is read again.",
+        remedy=(
+            "Has the slots saved to disk while the server is idle, and restores one where that is "
+            "quicker than computing. The routes for that stay closed to clients."
+        ),
+        links=(_issue(25913),),
+        layers=(f"{_FIXES}.disk_cache:DiskCache",),
+        setting="disk_cache_bytes",
+        notice=notice,
     ),
     Fix(
         id=f"{NAME}.checkpoint-rescue",

@@ -30,7 +30,8 @@ FIXES = fixes_of(
     sequence-settings gemma3n-batches prefill-alone unpadded-prefill own-top-logprobs
     additive-penalties xtc-tokens fresh-randomness default-adapter adapter-cache untrusted-code
     model-swap batch-probe graceful-decode token-int32 cached-tokens chat-history context-limit
-    joinable-streams model-names model-list failed-start stop-strings tool-calls constraints""",
+    joinable-streams model-names model-list failed-start stop-strings tool-calls constraints
+    disk-cache memory-budget abandoned-requests""",
     *own_fixes(NAME, "messages-api"),
     responses_api(NAME),
 )

@@ -4,7 +4,7 @@ The types that a backend or a layer works with can be imported from here too.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import ClassVar, cast
 
 from fixserve.errors import ApiError
@@ -114,6 +114,13 @@ class Layer:
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         await onward(call, sink)
+
+    def check_passing(self, method: str, route: str) -> None:
+        """Raises ApiError for a request that computes nothing, and must not reach the server."""
+
+    def last_work(self) -> Awaitable[None] | None:
+        """What has to be done with the child before it gets the signal to stop."""
+        return None
 
     async def edit_read(self, headers: Headers, reply: Body) -> Body:
         return reply

@@ -30,9 +30,10 @@ class Chain:
         self._backend = backend
         self._fixes, self._pipeline = fixes, Pipeline(fixes, link.settings.penalty_window)
         self._also_inside = {fix.id for fix in fixes if server.runs_inside(fix)}
-        layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
+        self.layers = layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
         for layer in layers:
             backend.add_defaults(layer.variables)
+            link.supervisor.before_stop.append(layer.last_work)
         self._adders = {route: layer for layer in layers for route in layer.added_routes}
         self.readers = {route: layer for layer in layers for route in layer.read_routes}
         self._attempt = self._around(link.send, [layer for layer in layers if layer.per_attempt])

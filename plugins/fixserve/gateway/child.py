@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -91,6 +92,7 @@ class Child:
     ) -> None:
         self.port = port
         self.folder = folder
+        self.started_at = time.time()
         self.listens = False
         self.is_private = False
         self.working_on: set[int] = set()

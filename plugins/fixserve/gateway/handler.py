@@ -23,7 +23,6 @@ from fixserve.host.selection import Decision
 from fixserve.status.snapshot import ROUTES
 
 _OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect")
-_BAD_KEY = "invalid_api_key"
 
 
 class Handler:
@@ -73,6 +72,7 @@ class Handler:
         if is_own:
             refusal = await self._gate.refusal_at_once(request)
             return refusal if refusal is not None else await self._reports.answer(route, headers)
+        await self._check_passing(request, route)
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await pass_websocket(link, request)
         if request.method == "GET" and (reader := self._chain.readers.get(route)):
@@ -81,7 +81,7 @@ class Handler:
             return await pass_through(link, request, headers, b"")
         computes = is_added or (request.method == "POST" and self._backend.computes(route))
         if is_added and (refusal := await self._gate.refusal(request)) is not None:
-            raise ApiError("Send the server's API key.", status=refusal.status, code=_BAD_KEY)
+            raise _bad_key(refusal)
         if (refusal := await self._refusal(request, computes)) is not None:
             return refusal
         with self._gate.memory(request):
@@ -90,6 +90,15 @@ class Handler:
                 if computes:
                     return await self._compute(request, route, chunks)
                 return await pass_through(link, request, headers, chunks)
+
+    async def _check_passing(self, request: web.BaseRequest, route: str) -> None:
+        try:
+            for layer in self._chain.layers:
+                layer.check_passing(request.method, route)
+        except ApiError:
+            if (refusal := await self._gate.refusal(request)) is not None:
+                raise _bad_key(refusal) from None
+            raise
 
     async def _refusal(self, request: web.BaseRequest, computes: bool) -> web.Response | None:
         if computes:
@@ -133,6 +142,10 @@ class Handler:
                 return
             await client.event(self._backend.error_event(call, failure))
         await client.end()
+
+
+def _bad_key(refusal: web.Response) -> ApiError:
+    return ApiError("Send the server's API key.", status=refusal.status, code="invalid_api_key")
 
 
 def _with_bearer_key(request: web.BaseRequest) -> web.BaseRequest:

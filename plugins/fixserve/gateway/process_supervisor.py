@@ -16,6 +16,7 @@ _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
 _MAX_FAILED_STARTS = 12
 _STABLE_SECONDS = 10.0
+_LAST_WORK_SECONDS = 20.0
 _Probe = Callable[[Child], Awaitable[bool]]
 
 
@@ -33,13 +34,14 @@ class ProcessSupervisor:
     def __init__(self, backend: Launcher, answers: _Probe, folder: Path | None = None) -> None:
         self._backend = backend
         self._answers = answers
-        self._folder = folder
+        self.folder = folder
         self._changed = asyncio.Event()
         self._is_up = self.has_ended = False
         self.stopping = asyncio.Event()
         self.child: Child | None = None
         self.fix_id: str | None = None
         self.restarts = 0
+        self.before_stop: list[Callable[[], Awaitable[None] | None]] = []
 
     @property
     def is_ready(self) -> bool:
@@ -64,10 +66,19 @@ class ProcessSupervisor:
 
         A second Ctrl-C kills it.
         """
-        if self.child is not None:
-            insists = self.stopping.is_set() and number == signal.SIGINT
-            self.child.send_signal(signal.SIGKILL if insists else number)
+        is_first = not self.stopping.is_set()
         self.stopping.set()
+        if (child := self.child) is None:
+            return
+        asked = self.before_stop if is_first and self.is_ready else ()
+        if jobs := [job for ask in asked if (job := ask())]:
+            self._finishing = asyncio.ensure_future(
+                asyncio.wait([*map(asyncio.ensure_future, jobs)], timeout=_LAST_WORK_SECONDS)
+            )
+            self._finishing.add_done_callback(lambda _: child.send_signal(number))
+        else:
+            insists = not is_first and number == signal.SIGINT
+            child.send_signal(signal.SIGKILL if insists else number)
 
     async def run(self) -> int:
         """Returns the exit status of the last child."""
@@ -81,8 +92,8 @@ class ProcessSupervisor:
         failed_starts, pause = 0, 0.0
         while True:
             with private_port() as port:
-                command = self._backend.private_command(port, self._folder)
-                self.child = child = Child(*command, port, self._folder)
+                command = self._backend.private_command(port, self.folder)
+                self.child = child = Child(*command, port, self.folder)
                 started = await self._start(child)
             since = time.monotonic()
             status = await child.ended

@@ -72,6 +72,8 @@ def activate(
     checkpoint_bytes: int | str | None = None,
     config: str | os.PathLike[str] | None = None,
     alias: Sequence[str] = (),
+    disk_cache_bytes: int | str | None = None,
+    memory_bytes: int | str | None = None,
 ) -> None:
     """Fix the servers that are imported, and the others when they are imported.
 
@@ -79,7 +81,7 @@ def activate(
     """
     flags: dict[str, object] = {"only": only, "disable": disable, "strict": strict}
     flags |= {"penalty_window": penalty_window, "checkpoint_bytes": checkpoint_bytes}
-    flags["alias"] = alias
+    flags |= {"alias": alias, "disk_cache_bytes": disk_cache_bytes, "memory_bytes": memory_bytes}
     start(Registry.installed(), load_settings(flags, config))
 
 

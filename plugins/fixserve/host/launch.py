@@ -1,16 +1,29 @@
 """Builds the environment in which any Python program activates fixserve."""
 
 import os
+import shutil
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from fixserve.fix import Server
 from fixserve.host.registry import Registry, entry_points
-from fixserve.host.settings import Settings
+from fixserve.host.settings import Settings, cache_directory
 
 BOOT_DIRECTORY = str(Path(__file__).parents[1] / "boot")
+_USUAL_DISK_CACHE_BYTES = 10 * 10**9
+
+
+def for_a_launch(settings: Settings) -> Settings:
+    """The launch commands keep prompt caches on disk, in at most a quarter of what is free."""
+    if settings.disk_cache_bytes is not None:
+        return settings
+    folder = cache_directory()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    budget = min(_USUAL_DISK_CACHE_BYTES, shutil.disk_usage(nearest).free // 4)
+    return replace(settings, disk_cache_bytes=budget)
 
 
 def launch_arguments(server: Server) -> list[str]:

@@ -1,7 +1,7 @@
 """Decides, from the settings and a server's version alone, which fixes should apply."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, Literal
@@ -23,6 +23,7 @@ class Decision:
     fix: Fix
     state: State
     reason: str = ""
+    notice: str = ""
 
     @property
     def active(self) -> bool:
@@ -36,7 +37,8 @@ class Decision:
 def summary(decisions: Sequence[Decision]) -> list[str]:
     """A line for each, as shown when a server starts."""
     width = max((len(decision.fix.id) for decision in decisions), default=0)
-    return [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}".rstrip() for d in decisions]
+    lines = [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}".rstrip() for d in decisions]
+    return [*lines, *(decision.notice for decision in decisions if decision.notice)]
 
 
 @cache
@@ -66,6 +68,19 @@ def decide(
         return Decision(fix, "disabled", "turned off by the `disable` setting")
     if settings.only and not _wanted(fix, settings.only, siblings):
         return Decision(fix, "disabled", "left out by the `only` setting")
+    if fix.setting and not getattr(settings, fix.setting):
+        return Decision(fix, "disabled", f"needs the `{fix.setting}` setting")
+    decision = _by_version(fix, server, version, settings, siblings)
+    return (
+        replace(decision, notice=fix.notice(settings))
+        if decision.active and fix.notice
+        else decision
+    )
+
+
+def _by_version(
+    fix: Fix, server: Server, version: str, settings: Settings, siblings: Sequence[Fix]
+) -> Decision:
     if version == UNKNOWN_VERSION:
         return Decision(fix, "untested", "on, but the program does not tell its version")
     if Version(version) < Version(server.oldest):

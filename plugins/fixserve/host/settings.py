@@ -34,6 +34,8 @@ class Settings:
     in_process: bool = False
     stall_seconds: int = 300
     alias: tuple[str, ...] = ()
+    disk_cache_bytes: int | None = None
+    memory_bytes: int | None = None
 
     def names_own_model(self, name: object) -> bool:
         """Whether a request's `model` stands for the one that the server was started with."""
@@ -111,6 +113,12 @@ def _size(value: object) -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
+def _some_size(value: object) -> int:
+    if not (size := _size(value)):
+        raise ValueError('a size above 0, such as "24GB"')
+    return size
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     "only": _patterns,
     "disable": _patterns,
@@ -120,6 +128,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "in_process": _switch,
     "stall_seconds": _seconds,
     "alias": _aliases,
+    "disk_cache_bytes": _size,
+    "memory_bytes": _some_size,
 }
 
 
@@ -149,6 +159,14 @@ def _read_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 def config_directory(environ: Mapping[str, str] = os.environ) -> Path:
     return Path(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "fixserve")
+
+
+def cache_directory() -> Path:
+    """Written out because code inside a server has no library for it."""
+    if chosen := os.environ.get("FIXSERVE_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "fixserve")
 
 
 def _find_file(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Path | None:

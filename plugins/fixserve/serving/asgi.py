@@ -1,11 +1,12 @@
 """Runs the pipeline inside a server that is an ASGI application."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
 from typing import Any, ClassVar
 
-from fixserve.errors import ApiError
+from fixserve.errors import ApiError, NoRoomYetError
 from fixserve.protocol.body import parse_body
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.paths import Body
@@ -19,6 +20,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 ReadEdit = Callable[[Callable[[], Awaitable[Body]]], Awaitable[Body]]
+_GLANCE_SECONDS = 0.02
 
 
 class AsgiAdapter:
@@ -85,16 +87,32 @@ class AsgiAdapter:
         try:
             request = Request(path, parse_body(await _read_body(receive)))
             reply.exchange = exchange = Exchange(pipeline, request)
-            with exchange.as_current():
+            with exchange.as_current(), exchange.cleanup:
+                if not request.streams:  # the server itself sees to a stream whose client leaves
+                    exchange.cleanup.callback(
+                        asyncio.ensure_future(_watch(exchange, receive)).cancel
+                    )
                 if (facts := self.facts(request)) is not None:
                     exchange.check(facts)
                 body = self.body_for_server(exchange)
                 await app(scope, _with_body(scope, receive, body), reply.send)
+                while isinstance(error := exchange.error, NoRoomYetError):
+                    while not (error.may_go_on() or exchange.has_left()):
+                        await asyncio.sleep(_GLANCE_SECONDS)
+                    if exchange.has_left():
+                        break
+                    reply, exchange.error = _Reply(self, exchange, send), None
+                    await app(scope, _with_body(scope, receive, body), reply.send)
         except ApiError as error:
             reply.exchange.error = error
         except Exception as exception:
             reply.exchange.error = self.error_for(exception)
         await reply.finish()
+
+
+async def _watch(exchange: Exchange, receive: Receive) -> None:
+    if (await receive())["type"] == "http.disconnect":
+        exchange.has_left = lambda: True
 
 
 def handed_over(request: Request, steps: Iterable[Callable[[Request], Body | None]]) -> Body:

@@ -4,7 +4,10 @@ import io
 import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler as Handler
+from socket import MSG_DONTWAIT, MSG_PEEK
+from socket import socket as Socket  # noqa: N812
 from typing import Any, ClassVar
 
 from fixserve.errors import ApiError
@@ -56,7 +59,8 @@ class HttpServerAdapter:
 
         try:
             exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
-            with exchange.as_current():
+            exchange.has_left = partial(_has_closed, handler.connection)
+            with exchange.as_current(), exchange.cleanup:
                 self.respond(exchange, run_handler)
         except ApiError as error:
             dialect = Request(handler.path, {}).dialect
@@ -125,6 +129,13 @@ class _Reply(io.BufferedIOBase):
             data = b"\r\n".join([*kept, b"Content-Length: %d" % len(body), b"", body])
         with suppress(OSError):  # the client has left
             self.socket.write(data)
+
+
+def _has_closed(connection: Socket) -> bool:
+    try:
+        return not connection.recv(1, MSG_PEEK | MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
 
 
 def _body_of(handler: Handler) -> dict[str, Any]:

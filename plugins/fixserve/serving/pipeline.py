@@ -1,7 +1,7 @@
 """The pipeline of request and reply hooks. It runs in the gateway and inside Python servers."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 
 from fixserve.errors import ApiError
@@ -63,6 +63,7 @@ class Exchange:
 
     `request` is as the request hooks have left it. `usage` is what the server's adapter counted.
     A server may turn an exception into a reply of its own, so fixserve's also go into `error`.
+    Inside a server, `has_left` tells whether the client has gone, and `cleanup` runs at the end.
     """
 
     def __init__(self, pipeline: Pipeline, request: Request) -> None:
@@ -72,6 +73,8 @@ class Exchange:
         self.usage = Usage()
         self.error: ApiError | None = None
         self.is_generating = False
+        self.has_left: Callable[[], bool] = lambda: False
+        self.cleanup = ExitStack()
 
     def check(self, facts: ServerFacts, *, record_repairs: bool = True) -> None:
         """Run the request hooks. A second call starts from the request as it came."""

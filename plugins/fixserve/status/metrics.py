@@ -7,6 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SIZES = {
+    "checkpoint_bytes": "Checkpoint memory and budget.",
+    "disk_bytes": "Prompt caches on disk, and their budget.",
+    "memory_bytes": "Weights, requests and caches, and their budget.",
+}
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -16,13 +21,14 @@ def render(status: Mapping[str, Any]) -> str:
     counts = ((fix["id"], *event) for fix in fixes for event in fix["events"].items())
     events = (({"fix": fix, "action": action}, count) for fix, action, count in counts)
     tokens = (({"source": source}, count) for source, count in status["prompt_tokens"].items())
-    sizes = (({"kind": kind}, size) for kind, size in status.get("checkpoint_bytes", {}).items())
-    lines = (
+    lines = [
         *_family("fixserve_fix_active", "gauge", "Whether a fix is applied.", active),
         *_family("fixserve_events_total", "counter", "How often a fix acted.", events),
         *_family("fixserve_prompt_tokens_total", "counter", "Prompt tokens by source.", tokens),
-        *_family("fixserve_checkpoint_bytes", "gauge", "Checkpoint memory and budget.", sizes),
-    )
+    ]
+    for name, description in _SIZES.items():
+        sizes = (({"kind": kind}, size) for kind, size in status.get(name, {}).items())
+        lines += _family(f"fixserve_{name}", "gauge", description, sizes)
     return "\n".join(lines) + "\n"
 
 

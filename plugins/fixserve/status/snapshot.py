@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fixserve.events import checkpoint_bytes, prompt_tokens, steps
+from fixserve.events import prompt_tokens, sizes, steps
 from fixserve.status.metrics import CONTENT_TYPE, render
 from fixserve.version import __version__
 
@@ -13,7 +13,7 @@ ROUTES = (STATUS_PATH, "/fixserve/metrics")
 
 
 def snapshot(servers: list[dict[str, Any]]) -> dict[str, Any]:
-    counters = {"prompt_tokens": prompt_tokens(), "checkpoint_bytes": checkpoint_bytes()}
+    counters = {"prompt_tokens": prompt_tokens(), **sizes()}
     return {"fixserve": __version__, "servers": servers, **counters, "steps": steps()}
 
 

@@ -7,7 +7,7 @@ checkpoint holds a copy of that alone. A body and one of its checkpoints give th
 
 import math
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
@@ -49,12 +49,14 @@ class Conversation:
 
 class CheckpointStore:
     def __init__(self, budget: int) -> None:
-        self.budget = budget
+        self.budget = self._own_budget = budget
         self._clock = 0
         self._kept: list[Conversation] = []
         # Those still being read belong to their requests, and go when a request is cancelled.
         self._open: WeakSet[Conversation] = WeakSet()
         self._checkpoint_bytes: dict[Hashable, int] = {}
+        # Called with each conversation that has got its body, before any is evicted for it.
+        self.on_kept: Callable[[Conversation], object] = lambda _: None
 
     @property
     def nbytes(self) -> int:
@@ -110,6 +112,7 @@ class CheckpointStore:
             system = Conversation(conversation.model, tokens, {position: checkpoint}, body)
             system.anchor, system.is_system, system.used = position, True, self._clock
             self._kept.append(system)
+            self.on_kept(system)
             self._evict()
 
     def finish(self, conversation: Conversation, covered: int, body: Saved) -> None:
@@ -127,6 +130,12 @@ class CheckpointStore:
             if is_alike and not earlier.is_system and shared >= earlier.anchor:
                 self._kept.remove(earlier)
         self._kept.append(conversation)
+        self.on_kept(conversation)
+        self._evict()
+
+    def limit_to(self, nbytes: int) -> None:
+        """For as long as others need the memory. It never raises the store's own budget."""
+        self.budget = max(min(nbytes, self._own_budget), 0)
         self._evict()
 
     def discard(self, conversation: Conversation) -> None:

@@ -18,6 +18,14 @@ def prefix(packed: bytes, count: int) -> bytes:
     return packed[: count * _SIZE]
 
 
+def stretch(packed: bytes, start: int, end: int) -> bytes:
+    return packed[start * _SIZE : end * _SIZE]
+
+
+def unpack(packed: bytes) -> list[int]:
+    return array("q", packed).tolist()
+
+
 def common_length(first: bytes, second: bytes) -> int:
     low, high = 0, min(length(first), length(second))
     while low < high:

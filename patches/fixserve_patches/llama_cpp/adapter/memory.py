@@ -47,6 +47,10 @@ class Memory:
         return attached(llama, "memory", lambda: Memory(llama))
 
     @property
+    def needs_checkpoints(self) -> bool:
+        return bool(self.recurrent or self.window)
+
+    @property
     def length(self) -> int:
         return int(native.llama_memory_seq_pos_max(self._context.memory, _SEQUENCE)) + 1
 
@@ -72,6 +76,10 @@ class Memory:
 
     def save_whole(self) -> bytes:
         return self._read(0)
+
+    def view_whole(self) -> memoryview:
+        """As `save_whole`, with one copy less."""
+        return self._view(0)
 
     def load_whole(self, state: bytes) -> None:
         self.clear()
@@ -104,11 +112,14 @@ class Memory:
         return int(_function("llama_state_seq_get_size_ext")(self._context.ctx, _SEQUENCE, flags))
 
     def _read(self, flags: int) -> bytes:
+        return bytes(self._view(flags))
+
+    def _view(self, flags: int) -> memoryview:
         buffer = ctypes.create_string_buffer(self._size(flags))
         read = _function("llama_state_seq_get_data_ext")
         if not (size := read(self._context.ctx, buffer, len(buffer), _SEQUENCE, flags)):
             raise RuntimeError("llama.cpp could not save its state")
-        return ctypes.string_at(buffer, size) if size < 2**31 else buffer.raw[:size]
+        return memoryview(buffer).cast("B")[:size]
 
     def _write(self, state: bytes, flags: int) -> None:
         write = _function("llama_state_seq_set_data_ext")
@@ -119,6 +130,13 @@ class Memory:
 def set_token_count(llama: Llama, count: int) -> None:
     llama.n_tokens = count
     llama._requires_eval = True  # the logits in the context belong to another position
+
+
+def set_tokens(llama: Llama, packed: bytes) -> None:
+    """After a state with these tokens has been loaded."""
+    tokens = memoryview(packed).cast("q")
+    llama.input_ids[: len(tokens)] = tokens
+    set_token_count(llama, len(tokens))
 
 
 def start_over(llama: Llama) -> None:

@@ -1,10 +1,12 @@
 """llama-cpp-python's classes and stages. Importing this does not import it."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, Protocol
 
 from fixserve import Namespace
-from fixserve.seam import WrapStage
+from fixserve.seam import Stage, WrapStage
 from fixserve.upstream import Attribute, LazyModule
 
 NAME = "llama-cpp"
@@ -57,6 +59,7 @@ class Llama(Protocol):
 
 
 # In the order in which a request comes to them.
+loading = LLAMA.stage("__init__")
 chatting = LLAMA.stage(
     "create_chat_completion",
     "messages * tools response_format",
@@ -68,20 +71,25 @@ spelling_out_bound = GRAMMARS.stage(
 completing = LLAMA.stage(
     "_create_completion",
     "prompt * max_tokens logprobs echo seed logits_processor logit_bias",
-    order="""messages-api context-limit tool-calls constraints request-checks fresh-randomness
-    cached-tokens token-int32 checkpoint-rescue""",
+    order="""disk-cache messages-api context-limit tool-calls constraints request-checks
+    fresh-randomness cached-tokens token-int32 checkpoint-rescue""",
 )
 # So the rescue acts before graceful-decode would start over, and what both read is counted.
 generating = WrapStage(
     LLAMA.seam("generate", "tokens * reset"),
-    order="messages-api constraints request-checks cached-tokens checkpoint-rescue graceful-decode",
+    order="""messages-api constraints request-checks memory-budget cached-tokens disk-cache
+    checkpoint-rescue graceful-decode""",
     needs=LLAMA.seams_of(Llama),
 )
+# The context is as near to a prompt as the checkpoints in memory can bring it.
+resuming: Stage[Callable[[Llama, bytes], None]] = Stage()
 making_sampler = LLAMA.stage("_init_sampler")
 adding_grammar = _INTERNALS.stage("LlamaSampler.add_grammar", "model grammar")
-evaluating = LLAMA.stage("eval", "tokens", order="token-int32 checkpoint-rescue graceful-decode")
+evaluating = LLAMA.stage(
+    "eval", "tokens", order="token-int32 checkpoint-rescue disk-cache graceful-decode"
+)
 adding_sequence = _INTERNALS.stage("LlamaBatch.add_sequence", "batch")
-decoding = _INTERNALS.stage("LlamaContext.decode", "batch")
+decoding = _INTERNALS.stage("LlamaContext.decode", "batch", "abandoned-requests cached-tokens")
 sampling = _INTERNALS.stage(
     "LlamaSampler.sample", "ctx idx", order="constraints grammar-guard graceful-decode"
 )
@@ -95,6 +103,19 @@ seed_of: Attribute[int] = LLAMA.attribute("_seed")
 keeps_all_logits: Attribute[bool] = LLAMA.attribute("_logits_all")
 text_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._grammar")
 root_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._root")
+
+
+def engine() -> object:
+    """The release, and the build of llama.cpp that it has loaded."""
+    name = vars(native._lib)["_name"]
+    library = os.stat(name) if os.path.exists(name) else None
+    built = library and (library.st_size, library.st_mtime_ns)
+    return import_module("llama_cpp").__version__, built, native.llama_print_system_info()
+
+
+def sees_images(llama: Llama) -> bool:
+    """An image leaves no token that would tell it from another."""
+    return hasattr(llama.chat_handler, "clip_model_path")
 
 
 def held_tokens(llama: Llama) -> list[int]:

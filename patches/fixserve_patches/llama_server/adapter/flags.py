@@ -105,6 +105,14 @@ class Flags:
         short = (f"-{key}" for key, _ in self._config)
         return any(re.fullmatch(pattern, name) for name in (*self._names, *as_flags, *short))
 
+    def everything(self) -> list[tuple[str, ...]]:
+        """Each flag, variable and key of the server's, with its values."""
+        groups: list[tuple[str, ...]] = [("",)]
+        for name, word in zip(self._names, self._arguments, strict=True):
+            groups += [(name,)] if re.match("--?[a-z]", name) else [(*groups.pop(), word)]
+        variables = (pair for pair in self._variables.items() if re.match("LLAMA_|GGML_", pair[0]))
+        return [*groups, *sorted(variables), *self._config]
+
     def kinds_of_draft(self) -> list[str]:
         return [kind for row in self.values("--spec-type SPEC_TYPE") for kind in row.split(",")]
 

@@ -1,11 +1,13 @@
 """The run of a model that serves a request: the child itself, or one of a router's processes."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import parse_qs, urlencode, urlsplit
 from weakref import WeakKeyDictionary
 
+from fixserve import attached
 from fixserve.gateway.backend import Call, Child, ChildClient, Headers
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter import router
@@ -26,7 +28,7 @@ class Instance:
     flags: Flags
     setup: Setup
     name: str | None = None
-    arguments: object = None
+    arguments: list[str] | None = None
 
     async def look(self, link: ChildClient, route: str, headers: Headers) -> Any:
         """A GET that loads no model."""
@@ -49,6 +51,11 @@ async def instance_of(link: ChildClient, call: Call) -> Instance:
     if noted is None or noted[0] != name or noted[1].child is not own.child:
         noted = call.state.notes[_NOTE] = name, await _of_model(link, call, own, name)
     return noted[1]
+
+
+def on_loading(link: ChildClient) -> list[Callable[[], Awaitable[None]]]:
+    """What is done before a router loads a model, for which it may unload another."""
+    return attached(link, "on_loading", list)
 
 
 def forget_instance(call: Call) -> None:
@@ -80,6 +87,8 @@ async def _of_model(link: ChildClient, call: Call, own: Instance, name: str) -> 
     known, name = _known[own.child], str(entry["id"])
     if router.is_loaded(entry) and name in known and known[name].arguments == _arguments(entry):
         return known[name]
+    for prepare in () if router.is_loaded(entry) else on_loading(link):
+        await prepare()
     autoload = parse_qs(urlsplit(call.target).query).get("autoload", ())
     query = urlencode([("model", name), *(("autoload", value) for value in autoload)])
     props = await link.look(f"/props?{query}", call.headers)

@@ -37,6 +37,10 @@ class Setup:
     is_router: bool = False
     sees_images: bool = False
     takes_media: bool = False
+    model_path: str = ""
+    build: str = ""
+    # Whether it can go back only to a checkpoint, even if it is told to keep none.
+    cannot_trim: bool = False
 
 
 def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
@@ -66,6 +70,9 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
         shifts_context=bool(flags.switch("--context-shift CONTEXT_SHIFT", "--no-context-shift")),
         media_marker=str(props.get("media_marker", "<__media__>")),
         recurrent=recurrent,
+        model_path=str(props.get("model_path", "")),
+        build=str(props.get("build_info", "")),
+        cannot_trim=needs_them,
         is_router=props.get("role") == "router",
         sees_images=bool(at(props, ("modalities", "vision"))),
         takes_media=any((at(props, ("modalities",)) or {}).values()),

@@ -20,6 +20,10 @@ def needs_checkpoints(cache: Cache) -> bool:
     return not all(map(always_trims, layers_of(cache)))
 
 
+def is_quantised(cache: Cache) -> bool:
+    return any(isinstance(layer, caches.QuantizedKVCache) for layer in layers_of(cache))
+
+
 def can_be_read_in_parts(cache: Cache) -> bool:
     """Before 0.32 a chunked cache drops rows that it needs, and where depends on the steps."""
     if not any(type(layer) is caches.ChunkedKVCache for layer in layers_of(cache)):
@@ -78,5 +82,4 @@ def _saved(cache: Cache, layers: Iterable[Any]) -> Saved:
     arrays = arrays_in(state)
     mx.eval(arrays)
     # Rows that were read before the cache was quantised cannot be had back from it.
-    is_quantised = any(isinstance(layer, caches.QuantizedKVCache) for layer in layers_of(cache))
-    return Saved(state, sum(array.nbytes for array in arrays), is_quantised)
+    return Saved(state, sum(array.nbytes for array in arrays), is_quantised(cache))

@@ -1,18 +1,19 @@
 """The stages of generating, for one sequence and in a batch."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from fixserve.seam import WrapStage
 from fixserve.upstream import Attribute
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.features.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_lm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, GENERATE, ONE_STAGE, STAGED
 
 _WITHOUT_DRAFT = "prompt model * sampler logits_processors prompt_cache"
 _WITH_DRAFT = "prompt model draft_model * num_draft_tokens sampler logits_processors prompt_cache"
 _ORDER_ALONE = (
-    "token-int32 kv-bits-layers checkpoint-rescue cache-merge-guard token-buffer-seed "
-    "draft-cache-split draft-rollback settle-caches"
+    "token-int32 memory-budget kv-bits-layers checkpoint-rescue cache-merge-guard "
+    "token-buffer-seed draft-cache-split draft-rollback settle-caches"
 )
 GENERATOR = GENERATE / "BatchGenerator"
 _ONE_STAGE = GENERATOR.on(ONE_STAGE)
@@ -33,6 +34,7 @@ advancing = GENERATOR.stage("next")
 stepping = GENERATOR.stage(
     "_next", order="token-int32 unpadded-prefill checkpoint-rescue settle-caches"
 )
+removing = GENERATOR.stage("remove", "uids", order="abandoned-requests checkpoint-rescue")
 admitting = GENERATOR.on(STAGED).stage("_make_batch")
 decoding = REPLY_BATCH.stage("_step", order="token-int32 settle-caches")
 one_stage_prefill = _ONE_STAGE.stage(
@@ -50,11 +52,31 @@ extracting_states = CACHE.stage(
 
 prompt_batch: Attribute[Batch] = GENERATOR.on(STAGED).attribute("_prompt_batch")
 PROMPTS = prompt_batch, *GENERATOR.on(STAGED).seams("_unprocessed_sequences _currently_processing")
+ROWS = (*PROMPTS, GENERATOR.on(STAGED).seam("_generation_batch"))
 SAMPLED = REPLY_BATCH.seams("_next_tokens _next_logprobs")
 
 
 def has_prompts(generator: BatchGenerator) -> bool:
     return bool(generator._currently_processing or generator._unprocessed_sequences)
+
+
+def _batches(generator: Any) -> list[Any]:
+    if hasattr(generator, "active_batch"):
+        return [generator.active_batch] if generator.active_batch else []
+    return [generator._prompt_batch, generator._generation_batch]
+
+
+def uids_in(generator: Any) -> set[int]:
+    """Of all its sequences."""
+    is_staged = not hasattr(generator, "active_batch")
+    waiting = generator._unprocessed_sequences if is_staged else generator.unprocessed_prompts
+    return {row[0] for row in waiting}.union(*(batch.uids for batch in _batches(generator)))
+
+
+def cache_of(generator: BatchGenerator, uid: int) -> Cache | None:
+    """A copy, unless the sequence has not begun."""
+    batch = next((batch for batch in _batches(generator) if uid in batch.uids), None)
+    return None if batch is None else list(batch.extract_cache(batch.uids.index(uid)))
 
 
 def unread_segments(generator: BatchGenerator) -> Iterator[list[list[int]]]:

@@ -72,6 +72,6 @@ def _rows(generator: BatchGenerator, given: dict[str, Any], staged: bool) -> lis
 entering: Stage[Callable[[Row], None]] = Stage(
     GENERATOR.on(STAGED).wrap("insert_segments", _insert, _STAGED_PARAMETERS),
     GENERATOR.on(ONE_STAGE).wrap("insert", _insert, _ONE_STAGE_PARAMETERS),
-    order="token-int32 graceful-decode sequence-settings checkpoint-rescue cache-merge-guard "
-    "token-buffer-seed",
+    order="token-int32 graceful-decode abandoned-requests memory-budget sequence-settings "
+    "checkpoint-rescue cache-merge-guard token-buffer-seed",
 )

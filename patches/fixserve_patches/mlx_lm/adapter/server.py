@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from queue import Queue
 from threading import Thread
 from typing import Any
 
@@ -77,6 +78,14 @@ def name_in(provider: types.ModelProvider) -> str:
     return provider.cli_args.model or "" if name == DEFAULT_MODEL else name
 
 
+def names_in(provider: types.ModelProvider) -> list[str | None]:
+    """Of the loaded model, its adapter and its draft. Older releases leave defaults unsaid."""
+    model, adapter, draft = provider.model_key or (None, None, None)
+    flags = provider.cli_args
+    adapter = adapter or (flags.adapter_path if model == DEFAULT_MODEL else None)
+    return [name_in(provider), adapter, flags.draft_model if draft == DEFAULT_MODEL else draft]
+
+
 def _tokenize(proceed: Proceed[Any], server: types.ResponseGenerator, /, **given: Any) -> object:
     _job.set(job := Job(server, given["tokenizer"], given["request"], given["args"]))
     for step in taken_up.steps:
@@ -101,6 +110,7 @@ JOBS = (
     *(SERVER / "GenerationArguments").seams_of(types.GenerationArguments),
 )
 is_stopping: Attribute[bool] = RESPONSE_GENERATOR.attribute("_stop")
+queue_of: Attribute[Queue[object]] = RESPONSE_GENERATOR.attribute("requests")
 thread_of: Attribute[Thread] = RESPONSE_GENERATOR.attribute("_generation_thread")
 # Whether the client of a context is done with the reply.
 has_left: Attribute[bool] = SERVER.attribute("GenerationContext._should_stop")
@@ -119,13 +129,13 @@ submitting = RESPONSE_GENERATOR.stage(
     "generate",
     "request generation_args",
     order="""model-names constraints joinable-streams tool-calls messages-api stop-strings
-    graceful-decode additive-penalties""",
+    abandoned-requests graceful-decode additive-penalties memory-budget""",
 )
-generation_loop = RESPONSE_GENERATOR.stage("_generate")
-receiving = RESPONSE_GENERATOR.stage("_next_request")
+generation_loop = RESPONSE_GENERATOR.stage("_generate", order="disk-cache graceful-decode")
+receiving = RESPONSE_GENERATOR.stage("_next_request", "timeout", order="disk-cache graceful-decode")
 loading = WrapStage(
     _PROVIDER.seam("load", "model_path adapter_path draft_model_path"),
-    order="batch-probe model-swap untrusted-code default-adapter",
+    order="disk-cache memory-budget batch-probe model-swap untrusted-code default-adapter",
     needs=_PROVIDER.seams_of(types.ModelProvider),
 )
 loading_default = _PROVIDER.on(">=0.31.3").stage(
@@ -137,7 +147,7 @@ serving_alone = RESPONSE_GENERATOR.stage(
 taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
 not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
 tokenized: Stage[Callable[[Job], None]] = Stage(
-    *JOBS, order="request-checks context-limit constraints"
+    *JOBS, order="request-checks context-limit memory-budget constraints"
 )
 # For a fix that only reads `current_job`, or the job of an entry.
 with_job = taken_up(lambda job: None)

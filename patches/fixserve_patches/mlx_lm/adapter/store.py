@@ -9,7 +9,9 @@ from fixserve import Proceed, attached
 from fixserve.seam import Stage
 from fixserve_patches.features.checkpoints.recording import new_store
 from fixserve_patches.features.checkpoints.store import CheckpointStore
+from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.features.mlx.cache_arrays import arrays_in
 from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 
@@ -80,18 +82,24 @@ def _insert(
 _FETCH = [store.wrap("fetch_nearest_cache", _fetch) for store in _STORES]
 # Each step calls the search of the next, and may mend what that finds.
 searching: Stage[Callable[[Entry, Search, list[int]], None]] = Stage(
-    *_FETCH, order="checkpoint-rescue exact-cache-hit cache-merge-guard safe-trim"
+    *_FETCH,
+    order="checkpoint-rescue disk-cache memory-budget exact-cache-hit cache-merge-guard safe-trim",
 )
 found: Stage[Callable[[Entry], None]] = Stage(*_FETCH)
 # A step returns whether to store the entry.
 storing: Stage[Callable[[Entry], bool]] = Stage(
     *(store.wrap("insert_cache", _insert) for store in _STORES),
-    order="batch-probe draft-cache-key cache-merge-guard",
+    order="batch-probe draft-cache-key cache-merge-guard disk-cache memory-budget",
 )
 
 
-def checkpoints_of(store: object, at_most: int | None) -> CheckpointStore:
-    return attached(store, "checkpoints", lambda: new_store(at_most))
+def byte_limit(job: Job) -> int | None:
+    """What --prompt-cache-bytes says."""
+    return getattr(job.provider.cli_args, "prompt_cache_bytes", None)
+
+
+def checkpoints_in(job: Job) -> CheckpointStore:
+    return attached(job.server.prompt_cache, "checkpoints", lambda: new_store(byte_limit(job)))
 
 
 REMOVAL = (CACHE / "LRUPromptCache").seams("_trie _lru _n_bytes _n_bytes_by_type")
@@ -106,10 +114,30 @@ def remove_entry(store: Store, model: object, tokens: list[int]) -> None:
         store._n_bytes_by_type[entry.cache_type] -= entry.nbytes
 
 
+COUNTING = (SERVER / "LRUPromptCache").on("<0.31").seams("_get _delete _lru")
+
+
 def empty_store(store: Any) -> None:
+    BACKLOG.clear()
     if checkpoints := getattr(store, "fixserve_checkpoints", None):
         checkpoints.clear()
     if hasattr(store, "trim_to"):
         store.trim_to(n_sequences=0)
     else:
         type(store).__init__(store, store.max_size)
+
+
+def bytes_in(store: Any) -> int:
+    """The oldest release does not count them."""
+    if hasattr(store, "nbytes"):
+        return int(store.nbytes)
+    caches = [store._get(model, tokens).prompt_cache for model, tokens in store._lru]
+    return sum(array.nbytes for array in arrays_in(caches))
+
+
+def trim(store: Any, nbytes: int) -> None:
+    """Drops the least recently used entries."""
+    if hasattr(store, "trim_to"):
+        store.trim_to(n_bytes=max(nbytes, 0))
+    while bytes_in(store) > max(nbytes, 0):
+        store._delete(*store._lru.popleft())

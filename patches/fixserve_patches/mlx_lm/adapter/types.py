@@ -74,7 +74,7 @@ class ResponseGenerator(Protocol):
     """The owner of the generation thread. `prompt_cache` is its store of prompt caches."""
 
     model_provider: ModelProvider
-    prompt_cache: object
+    prompt_cache: Any
     _is_distributed: bool
     _rank: int
     _share_request: Callable[[Any], Any]

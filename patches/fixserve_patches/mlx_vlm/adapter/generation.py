@@ -38,9 +38,10 @@ making_generator = WrapStage(
 inserting = WrapStage(
     _OLD_GENERATOR.seam("insert", "prompts"),
     _GENERATOR.seam("insert", "prompts max_tokens prompt_kwargs"),
-    order="shared-batch stop-sequences token-int32 sequence-settings own-prefill batch-padding",
+    order="""memory-budget shared-batch stop-sequences token-int32 sequence-settings own-prefill
+    batch-padding""",
 )
-_ORDER_OF_A_STEP = "stop-sequences token-int32 own-prefill settle-caches"
+_ORDER_OF_A_STEP = "memory-budget stop-sequences token-int32 own-prefill settle-caches"
 advancing = WrapStage(*_in_all("BatchGenerator.next"), order=_ORDER_OF_A_STEP)
 only_decoding = _GENERATOR.on(">=0.8").stage("decode_step", order=_ORDER_OF_A_STEP)
 # The methods by which a BatchGenerator hands out tokens. One may call the other.

@@ -29,15 +29,22 @@ loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")
 submitting = _OWNER.stage(
     "generate",
     "prompt * args",
-    order="constraints tool-calls stop-strings request-checks context-limit",
+    order="""constraints tool-calls stop-strings request-checks context-limit memory-budget
+    abandoned-requests""",
 )
 _GENERATION = Namespace(f"{SERVER}.generation", STAGED)
-checking_size = _GENERATION.stage("_check_configured_context_budget", "prompt_tokens max_tokens")
+checking_size = _GENERATION.stage(
+    "_check_configured_context_budget", "prompt_tokens max_tokens", "context-limit memory-budget"
+)
 # Each step may give another body for the server to read. Unlike a hook, it sees every dialect.
 handing_over: Stage[Callable[[Request], Body | None]] = Stage()
 listing_models: Stage[ReadEdit] = Stage()
-generation_loop = _OWNER.stage("_run")
-receiving = _OWNER.stage("_collect_pending_requests", "active")
+generation_loop = _OWNER.stage("_run", order="disk-cache graceful-decode")
+loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
+receiving = _OWNER.stage(
+    "_collect_pending_requests", "active", order="disk-cache memory-budget graceful-decode"
+)
+LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
 cancelling = _OWNER.stage("_drain_cancellations")
 choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")

@@ -1,5 +1,6 @@
 """mlx-vlm's classes, as far as the fixes use them."""
 
+from queue import Queue
 from typing import Any, Protocol
 
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, Sampler, Tokenizer
@@ -37,6 +38,7 @@ class BatchGenerator(Protocol):
     tokenizer: Tokenizer
     sampler: Sampler
     prefill_batch_size: int
+    prefill_step_size: int | None
     compute_logprobs: bool
     top_logprobs_k: int
     unprocessed_prompts: list[tuple[Any, ...]]
@@ -59,5 +61,9 @@ class ResponseGenerator(Protocol):
     model: Any
     draft_model: object
     top_logprobs_k: int
+    model_path: str
+    adapter_path: str | None
+    apc_manager: Any
+    requests: Queue[object]
 
     def wait_until_ready(self) -> None: ...

@@ -60,6 +60,11 @@ def counting_layers(cache: Iterable[Any]) -> list[Any]:
     return [layer for layer in layers_of(cache) if type(layer) in known]
 
 
+def has_only_rows(layer: Any) -> bool:
+    """Whether any stretch of its tokens can be cut out, and joined to another."""
+    return type(layer) in _kinds("KVCache", "QuantizedKVCache")
+
+
 def holds_only_attention(cache: Cache) -> bool:
     """Padding can be masked or cut out of such rows, and out of no other state."""
     return all(type(layer) in _kinds("KVCache", "RotatingKVCache") for layer in layers_of(cache))

@@ -22,9 +22,7 @@ FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*MEMOR
 def _switcher_of(llama: Llama) -> ContextSwitcher | None:
     def make() -> ContextSwitcher | None:
         memory = Memory.of(llama)
-        # An image leaves no token that would tell it from another.
-        sees_images = hasattr(llama.chat_handler, "clip_model_path")
-        needed = (memory.recurrent or memory.window) and not sees_images
+        needed = memory.needs_checkpoints and not upstream.sees_images(llama)
         return ContextSwitcher(memory) if needed else None
 
     return attached(llama, "switcher", make)

@@ -7,8 +7,13 @@ from fixserve_patches.features.checkpoints.recording import Recording, new_store
 from fixserve_patches.features.checkpoints.store import Conversation, Saved
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message
-from fixserve_patches.llama_cpp.adapter.memory import Memory, set_token_count, start_over
-from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens
+from fixserve_patches.llama_cpp.adapter.memory import (
+    Memory,
+    set_token_count,
+    set_tokens,
+    start_over,
+)
+from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens, resuming
 
 ID = "llama-cpp.checkpoint-rescue"
 
@@ -39,6 +44,8 @@ class ContextSwitcher:
         """Resume from the nearest state, and read on to the last checkpoint of this prompt."""
         prompt = pack(tokens)
         self._go_to(llama, prompt)
+        for step in resuming.steps:
+            step(llama, prompt)
         recording = Recording(self.store, None, prompt, llama.n_tokens, boundaries, system_end)
         try:
             while recording.stops:
@@ -50,6 +57,11 @@ class ContextSwitcher:
             self._forget_live()
             self._live = recording.conversation
             recording.finish(length(prompt), _LIVE)
+
+    def checkpoints_for(self, held: bytes) -> dict[int, bytes]:
+        """Those that fit a context with these tokens."""
+        self._sync(held)
+        return {at: c.state for at, c in self._live.checkpoints.items()} if self._live else {}
 
     def before_eval(self, llama: Llama, count: int) -> None:
         """Step back if the caller did, and mark the start of a round of draft tokens."""
@@ -140,6 +152,5 @@ class ContextSwitcher:
             record(ID, "retried", f"starting over: {error}")
             start_over(llama)
             return False
-        llama.input_ids[:position] = memoryview(prefix(prompt, position)).cast("q")
-        set_token_count(llama, position)
+        set_tokens(llama, prefix(prompt, position))
         return True

@@ -10,9 +10,11 @@ from weakref import WeakKeyDictionary
 
 from fixserve import Chunk, record, set_note
 from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
+from fixserve_patches.features.checkpoints.plan import system_stop
 from fixserve_patches.features.checkpoints.tokens import pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Prompt, choices_of, prompt_of
 from fixserve_patches.llama_server.adapter.reader import Reader
@@ -28,6 +30,7 @@ _ALSO_FOR_A_PREFIX = ("id_slot", "lora")
 _TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
 _ANSWER_SECONDS = 600
 _MAX_MISSES = 2
+_TOLD = ("timings", "id_slot")
 # The policy's thread inherits the reader of the request that it works for.
 _reader: ContextVar[Reader] = ContextVar("reader")
 
@@ -151,7 +154,10 @@ class _Rescue(Layer):
         reader, child = Reader(self.link, call), await self.link.supervisor.ready()
         tokens, planner = prompt.tokens, self._planner
         turns = await self._read_turns(call, packed) if len(tokens) > SPACING else ([], None)
-        plan = planner.plan(packed, *turns)
+        if (state := held_state(call)).restored:
+            planner.remember(state.restored, state.checkpoints)
+            planner.fully_cached.add(state.restored)
+        plan = planner.plan(packed, *turns, state.position)
         stops, fully_cached = list(plan.stops), planner.fully_cached
         if self._aborts_on_full_hit and packed in fully_cached and not stops:
             stops.append(len(tokens) - 1)
@@ -170,12 +176,17 @@ class _Rescue(Layer):
             else:
                 sent.append(prefix(packed, stop))
                 fully_cached.add(sent[-1])
-            if not (timings := (await reader.ask("/completion", part)).get("timings")):
+            answer = await reader.ask("/completion", part | {"response_fields": _TOLD})
+            if not (timings := answer.get("timings")):
                 break
+            is_alone = not (child.working_on or part["n_predict"])
+            if wanted == system_stop(*turns) and state.at_system_prompt and is_alone:
+                await state.at_system_prompt(answer["id_slot"])
             held = [at for at in held if at <= timings["cache_n"] + SPACING]
             held += [stop] * (wanted in plan.stops)
             computed += timings["prompt_n"]
         planner.remember(packed, held)
+        state.checkpoints = held
         if computed:
             record(self.fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")
         return computed

@@ -37,11 +37,15 @@ class Planner:
         self._micro_batch = micro_batch
         self._known: deque[_Known] = deque(maxlen=_REMEMBERED_PROMPTS)
 
-    def plan(self, prompt: bytes, boundaries: Sequence[int], system_end: int | None) -> Plan:
+    def plan(
+        self, prompt: bytes, boundaries: Sequence[int], system_end: int | None, restored: int = 0
+    ) -> Plan:
+        """The server has just been given the first `restored` tokens."""
         length = tokens.length(prompt)
         matches = ((tokens.common_length(prompt, known.prompt), known) for known in self._known)
         shared, nearest = max(matches, key=lambda pair: pair[0], default=(0, _Known(b"", [])))
         kept = [at for at in nearest.checkpoints if at <= shared]
+        kept += [restored] * (restored > max(kept, default=0))
         goes_on = shared > 0 and shared >= tokens.length(nearest.prompt) - NEAR
         start = shared if goes_on else max(kept, default=0)
         # After a prompt comes its reply, which the server holds too. A stop in it would undo it.

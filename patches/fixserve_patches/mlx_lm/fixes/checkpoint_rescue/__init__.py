@@ -106,7 +106,7 @@ def _next(result: tuple[list[Any], object], generator: BatchGenerator, /) -> Non
                 del rows[response.uid]
 
 
-@FIX.wrap(generation.GENERATOR.on(STAGED), "remove")
+@FIX.at(generation.removing, versions=STAGED)
 def _remove(generator: BatchGenerator, /, uids: list[int]) -> None:
     for uid in uids:
         _recordings(generator).pop(uid, None)

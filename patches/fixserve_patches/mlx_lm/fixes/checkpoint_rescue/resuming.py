@@ -12,7 +12,7 @@ from fixserve_patches.features.checkpoints.turns import Turns
 from fixserve_patches.features.mlx.adapter.core import Cache, Tokenizer
 from fixserve_patches.mlx_lm.adapter import cache_parts, server, upstream
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
-from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_of
+from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_in
 
 ID = "mlx-lm.checkpoint-rescue"
 
@@ -20,7 +20,7 @@ ID = "mlx-lm.checkpoint-rescue"
 def resume(job: server.Job, entry: Entry) -> None:
     """Keep upstream's hit, or take a checkpoint if that is nearer."""
     flags, prompt = job.provider.cli_args, pack(entry.tokens)
-    store = checkpoints_of(job.server.prompt_cache, getattr(flags, "prompt_cache_bytes", None))
+    store = checkpoints_in(job)
     if restored := _restore(job, store, entry, prompt):
         record(ID, "repaired", f"resumed at token {restored[1]} in place of {entry.held}")
         (entry.cache, entry.held), job.is_resumed = restored, True

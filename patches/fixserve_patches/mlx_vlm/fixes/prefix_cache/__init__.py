@@ -1,6 +1,6 @@
 """The server's prompt cache is off, so each turn of an agent reads the whole prompt again.
 
-Turns it on, in memory only, unless APC_ENABLED is set.
+Turns it on, unless APC_ENABLED is set. What it stores reaches the disk through disk-cache.
 """
 
 from fixserve import ModuleFix

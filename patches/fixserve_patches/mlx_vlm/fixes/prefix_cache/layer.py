@@ -7,5 +7,5 @@ class PrefixCache(Layer):
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
         if "APC_ENABLED" not in self.backend.variables:
-            # On disk it would keep up to 20 GB of prompts that nobody has asked it to.
+            # Its own files have no checksum, and go by a model's name alone.
             self.backend.add_defaults({"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"})

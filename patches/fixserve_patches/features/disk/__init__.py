@@ -1,0 +1,1 @@
+"""The tier of prompt caches on disk, which all servers share."""

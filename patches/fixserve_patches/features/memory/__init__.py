@@ -1,0 +1,1 @@
+"""One budget for a server's weights, running requests, prompt cache and checkpoints."""

@@ -1,0 +1,43 @@
+"""The size of the budget, and the refusal of a request that can never fit it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from fixserve import RequestError, record, set_note
+from fixserve.errors import readable_size
+from fixserve.host.activation import current_settings
+
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+
+
+def machine_memory() -> int:
+    """Or the container's, if that is less."""
+    limits, own = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], Path()
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+    files = (group / "memory.max" for group in (own, *own.parents))
+    for file in (*files, Path("memory/memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):  # "max" stands for no limit
+            limits.append(int((_CONTROL_GROUPS / file).read_text()))
+    return min(limits)
+
+
+def budget_for(fix_id: str, weights: int, default: int | None) -> int | None:
+    """None where nobody has set one, and the default would refuse a model that runs without it."""
+    if (budget := current_settings().memory_bytes) is None and default and weights < default:
+        budget = default
+    why = "Off, as the model is not within this machine's usual memory. Set memory_bytes."
+    set_note(fix_id, "" if budget else why)
+    return budget
+
+
+def never_fits(fix_id: str, tokens: int, needed: int, weights: int, budget: int) -> RequestError:
+    record(fix_id, "refused", f"a prompt of {tokens} tokens that needs {readable_size(needed)}")
+    message = (
+        f"A prompt of {tokens} tokens needs {readable_size(needed)} beside "
+        f"{readable_size(weights)} of weights, and the memory budget is {readable_size(budget)}. "
+        "Please reduce the length of the messages, or raise --memory-bytes."
+    )
+    # Agents shorten their history on this code.
+    return RequestError("messages", message, code="context_length_exceeded")

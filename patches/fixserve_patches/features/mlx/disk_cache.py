@@ -1,0 +1,47 @@
+"""What `disk-cache` does on both MLX servers."""
+
+from collections.abc import Callable
+from importlib import metadata
+
+from fixserve import record
+from fixserve.events import log_failure
+from fixserve_patches.features.checkpoints.plan import NEAR
+from fixserve_patches.features.checkpoints.tokens import length
+from fixserve_patches.features.disk import states
+from fixserve_patches.features.disk.backlog import BACKLOG
+from fixserve_patches.features.disk.identity import fingerprint, model_files
+from fixserve_patches.features.disk.shelf import Shelf
+from fixserve_patches.features.mlx import disk_codec
+from fixserve_patches.features.mlx.adapter.core import Cache, mx
+from fixserve_patches.features.mlx.model_names import folder_of
+
+
+def shelf_for(fix_id: str, names: list[str | None], settings: object) -> Shelf | None:
+    """`names` are those of the model, then of its adapter and draft. None if its files are gone."""
+    try:
+        files = [fingerprint(model_files(name and folder_of(name))) for name in names]
+        engine = [metadata.version(name) for name in ("mlx", fix_id.partition(".")[0])]
+    except (OSError, metadata.PackageNotFoundError):
+        return None
+    if not all(found for name, found in zip(names, files, strict=True) if name):
+        return None
+    return states.open_shelf(fix_id, str(names[0]), files, engine, mx.default_device(), settings)
+
+
+def restore(
+    shelf: Shelf, prompt: bytes, held: int, blank: Callable[[], Cache], *, with_checkpoint: bool
+) -> tuple[Cache, int] | None:
+    """A cache from the disk and its position, if that is further than `held`."""
+    if length(prompt) - held <= NEAR:
+        return None
+    BACKLOG.write_if_useful(shelf, prompt, held)
+    if not (state := states.read_state(shelf, prompt, held, with_checkpoint=with_checkpoint)):
+        return None
+    try:
+        cache = disk_codec.restore(blank(), state)
+    except Exception as error:
+        log_failure("restoring a prompt cache", error)
+        states.forget(shelf, prompt)
+        return None
+    record(shelf.fix_id, "repaired", f"resumed at token {state.position} in place of {held}")
+    return cache, state.position

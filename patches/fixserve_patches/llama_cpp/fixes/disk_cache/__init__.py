@@ -1,0 +1,113 @@
+"""After a restart, a crash or a change of model, every prompt is read again.
+
+Writes the context's rows and checkpoints to disk while the server is idle, and resumes from there
+where that is quicker than computing.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+from weakref import WeakSet
+
+from fixserve import ModuleFix, Proceed, set_note
+from fixserve_patches.features import uvicorn_exit
+from fixserve_patches.features.checkpoints.tokens import common_length, pack
+from fixserve_patches.features.disk import folder, states
+from fixserve_patches.features.disk.identity import fingerprint, model_files
+from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, start_over
+from fixserve_patches.llama_cpp.adapter.upstream import Llama
+from fixserve_patches.llama_cpp.fixes.disk_cache.keeper import ContextKeeper
+
+_keepers = WeakSet[ContextKeeper]()
+
+
+def _close_all() -> None:
+    for keeper in [*_keepers]:
+        keeper.close()
+
+
+FIX = ModuleFix(
+    __name__,
+    serving=True,
+    setting="disk_cache_bytes",
+    notice=folder.notice,
+    requires=("llama-cpp.checkpoint-rescue",),
+    seams=MEMORY,
+    wraps=[uvicorn_exit.at_exit(_close_all)],
+)
+
+# Any other argument of `Llama` may change a state.
+_HARMLESS = {"n_threads", "n_threads_batch", "seed", "verbose", "use_mmap", "use_mlock", "numa"}
+_HARMLESS |= {"chat_handler", "chat_format", "draft_model", "tokenizer", "last_n_tokens_size"}
+
+
+def _keeper_of(llama: Llama) -> ContextKeeper | None:
+    return getattr(llama, "fixserve_keeper", None)
+
+
+@FIX.at(upstream.loading)
+def _open_shelf(result: None, llama: Llama, /, **given: Any) -> None:
+    is_possible = not (upstream.sees_images(llama) or given.get("embedding"))
+    set_note(FIX.id, "" if is_possible else "Off for a model that reads images or embeds.")
+    if is_possible and upstream.context_of(llama).memory is not None:
+        files = [*model_files(llama.model_path), *model_files(llama.lora_path)]
+        settings = sorted(item for item in given.items() if item[0] not in _HARMLESS)
+        identity = (upstream.engine(), fingerprint(files), settings)
+        keeper = ContextKeeper(llama, states.open_shelf(FIX.id, llama.model_path, identity))
+        vars(llama)["fixserve_keeper"] = keeper
+        _keepers.add(keeper)
+
+
+@FIX.at(upstream.completing)
+def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iterator[object]:
+    if (keeper := _keeper_of(llama)) is None:
+        yield from proceed()
+        return
+    keeper.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
+    with closing(proceed()) as chunks:
+        while True:
+            with keeper.lock:
+                try:
+                    chunk = next(chunks, None)
+                finally:
+                    keeper.note_use()
+            if chunk is None:
+                return
+            yield chunk
+
+
+@FIX.at(upstream.generating)
+def _generate(
+    proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
+) -> Iterator[object]:
+    if (keeper := _keeper_of(llama)) and len(tokens) and reset:
+        keeper.begin(prompt := pack(map(int, tokens)))
+        if not Memory.of(llama).needs_checkpoints:
+            _resume(llama, prompt)
+    yield from proceed()
+
+
+@FIX.at(upstream.resuming)
+def _resume(llama: Llama, prompt: bytes) -> None:
+    if keeper := _keeper_of(llama):
+        keeper.restore(llama, prompt, common_length(pack(upstream.held_tokens(llama)), prompt))
+        if keeper.wants_scores and keeper.scores_are_stale:  # they are kept for the context alone
+            start_over(llama)
+            keeper.scores_are_stale = False
+
+
+@FIX.at(upstream.evaluating)
+def _time(proceed: Proceed[None], llama: Llama, /, tokens: Sequence[int]) -> None:
+    began = time.monotonic()
+    proceed()
+    if keeper := _keeper_of(llama):
+        keeper.shelf.pace.note_computed(len(tokens), time.monotonic() - began)
+
+
+@FIX.wrap(upstream.LLAMA, "close")
+def _close(llama: Llama, /) -> None:
+    if keeper := vars(llama).pop("fixserve_keeper", None):
+        _keepers.discard(keeper)
+        keeper.close()

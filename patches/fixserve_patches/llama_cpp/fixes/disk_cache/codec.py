@@ -1,0 +1,67 @@
+"""A `Llama`'s context as a snapshot for the disk, and back."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from fixserve_patches.features.checkpoints.tokens import length, prefix
+from fixserve_patches.features.disk.shelf import Shelf
+from fixserve_patches.features.disk.states import Checkpoint, Snapshot, State
+from fixserve_patches.llama_cpp.adapter import state_layout as layout
+from fixserve_patches.llama_cpp.adapter.memory import Memory
+
+
+def snapshot_of(
+    shelf: Shelf, memory: Memory, tokens: bytes, checkpoints: Mapping[int, bytes]
+) -> Snapshot:
+    """A whole state is its rows, and then a checkpoint. It raises ValueError for another kind."""
+    whole, saved = memory.view_whole(), dict(checkpoints)
+    end = len(whole)
+    if memory.needs_checkpoints:
+        latest = memory.save_checkpoint()
+        end -= len(_without_opening(latest))
+        saved |= {length(tokens): latest} if memory.length == length(tokens) else {}
+        tokens = prefix(tokens, max(saved, default=0))
+    if end == len(layout.opening_of(whole)):  # a model with no full attention
+        return Snapshot(shelf, tokens, length(tokens), lambda *_: b"", 0, _encoded(saved, 0))
+    if (cells := layout.parse(whole[:end])) is None or len(cells.order) != memory.length:
+        raise ValueError("llama.cpp saves this model's state in a layout that is not known")
+
+    def rows(start: int, stop: int) -> bytes:
+        return layout.joined([cells.cut(start, stop)])
+
+    return Snapshot(shelf, tokens, length(tokens), rows, end, _encoded(saved, memory.window))
+
+
+def load(memory: Memory, state: State) -> None:
+    """It uses the state up, to spare memory."""
+    whole = state.checkpoint or b""
+    if state.rows[0].encoded:
+        stretches = []
+        while state.rows:
+            encoded, first, last = state.rows.pop(0)
+            if (cells := layout.parse(encoded)) is None:
+                raise ValueError("the rows are in a layout that is not known")
+            stretches.append(cells.cut(first, last))
+        whole = layout.joined(stretches, _without_opening(whole))
+    memory.load_whole(whole)
+    if memory.length != state.position:
+        raise ValueError("the rows do not reach the position")
+
+
+def _without_opening(checkpoint: bytes) -> bytes:
+    return checkpoint[len(layout.opening_of(checkpoint)) :]
+
+
+def _encoded(checkpoints: Mapping[int, bytes], window: int) -> dict[int, Checkpoint]:
+    return {
+        at: Checkpoint(len(state), partial(_within, window, state))
+        for at, state in checkpoints.items()
+    }
+
+
+def _within(window: int, checkpoint: bytes) -> bytes:
+    """Older builds also save the rows that have left the window."""
+    cells = layout.parse(checkpoint) if window else None
+    if cells is None or (count := len(cells.order)) <= window:
+        return checkpoint
+    return layout.joined([cells.cut(count - window, count)])

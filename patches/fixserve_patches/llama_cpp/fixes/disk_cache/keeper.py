@@ -1,0 +1,101 @@
+"""Keeps the conversations of one `Llama` on disk."""
+
+import threading
+import time
+import weakref
+
+from fixserve import record, set_note
+from fixserve.events import log_failure
+from fixserve_patches.features.checkpoints.plan import NEAR
+from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
+from fixserve_patches.features.disk import states
+from fixserve_patches.features.disk.backlog import BACKLOG, IDLE_SECONDS
+from fixserve_patches.features.disk.shelf import SHORTEST, Shelf
+from fixserve_patches.llama_cpp.adapter.memory import Memory, set_tokens, start_over
+from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens
+from fixserve_patches.llama_cpp.fixes.disk_cache import codec
+
+_GLANCE_SECONDS = 0.2
+# Losing fewer tokens than these is not worth copying the context while a request waits.
+_WORTH_KEEPING = 256
+
+
+class ContextKeeper:
+    """Whoever uses the context holds `lock`. A thread of its own writes in between."""
+
+    def __init__(self, llama: Llama, shelf: Shelf) -> None:
+        self._llama, self.shelf = weakref.ref(llama), shelf
+        self.lock = threading.RLock()
+        self._used_at = 0.0
+        self.wants_scores = self.scores_are_stale = False
+        self._prompt = b""
+        self._has_changed = False
+        self._is_open = True
+        threading.Thread(target=self._watch, name="fixserve-idle", daemon=True).start()
+
+    def note_use(self) -> None:
+        self._used_at, self._has_changed = time.monotonic(), True
+
+    def begin(self, prompt: bytes) -> None:
+        """There is one context, and this prompt may push another conversation out of it."""
+        if length(self._prompt) - common_length(self._prompt, prompt) > _WORTH_KEEPING:
+            self.take_snapshot()
+        self._prompt = prompt
+
+    def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
+        """If the disk gets further than `held`."""
+        if self.wants_scores or length(prompt) - held <= NEAR:
+            return
+        memory, shelf = Memory.of(llama), self.shelf
+        BACKLOG.write_if_useful(shelf, prompt, held)
+        state = states.read_state(shelf, prompt, held, with_checkpoint=memory.needs_checkpoints)
+        if state is None:
+            return
+        try:
+            codec.load(memory, state)
+        except (ValueError, RuntimeError) as error:
+            log_failure("restoring a prompt cache", error)
+            states.forget(shelf, prompt)
+            start_over(llama)
+            return
+        set_tokens(llama, prefix(prompt, state.position))
+        self.scores_are_stale = True
+        record(shelf.fix_id, "repaired", f"resumed at token {state.position} in place of {held}")
+
+    def take_snapshot(self) -> None:
+        with self.lock:
+            has_changed, self._has_changed = self._has_changed, False
+            if not (has_changed and self._is_open and (llama := self._llama())):
+                return
+            memory, tokens = Memory.of(llama), pack(held_tokens(llama))
+            if not SHORTEST <= length(tokens) <= memory.length:
+                return
+            switcher = getattr(llama, "fixserve_switcher", None)
+            checkpoints = switcher.checkpoints_for(tokens) if switcher else {}
+            if not memory.needs_checkpoints and states.reach(self.shelf, tokens) == length(tokens):
+                return
+            try:
+                BACKLOG.add(codec.snapshot_of(self.shelf, memory, tokens, checkpoints))
+            except (ValueError, RuntimeError, MemoryError) as error:
+                set_note(self.shelf.fix_id, f"Writes nothing, as {error or 'memory is short'}.")
+
+    def close(self) -> None:
+        """Before the context goes. A request that is still running is not waited for."""
+        if self.lock.acquire(timeout=1):
+            try:
+                self.take_snapshot()
+                self._is_open = False
+            finally:
+                self.lock.release()
+        BACKLOG.write()
+
+    def _watch(self) -> None:
+        while self._is_open and self._llama() is not None:
+            time.sleep(_GLANCE_SECONDS)
+            is_idle = time.monotonic() - self._used_at > IDLE_SECONDS
+            if self._has_changed and is_idle and self.lock.acquire(blocking=False):
+                try:
+                    self.take_snapshot()
+                finally:
+                    self.lock.release()
+            BACKLOG.write()

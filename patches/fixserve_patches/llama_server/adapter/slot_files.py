@@ -1,0 +1,90 @@
+"""Has llama-server save a slot to a file, and restore it from one."""
+
+import os
+import secrets
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fixserve.gateway.backend import ChildClient, Headers
+from fixserve.protocol.paths import Body, objects_in
+from fixserve.protocol.sse import json_object
+from fixserve_patches.llama_server.adapter.instance import Instance
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
+
+FLAG = "--slot-save-path"
+NOT_SUPPORTED = 501
+_HEAD = struct.Struct("=III")
+# Later builds open the tokens with this, a version and their number, and add the images after.
+_MARK = -1
+_CLOSED, _OPEN = 0o500, 0o700
+
+
+def closed_folder(private: Path) -> Path:
+    """For the flag. A router's models listen on ports, where no other user may make them write."""
+    (folder := private / "slots").mkdir(_CLOSED, exist_ok=True)
+    return folder
+
+
+def tokens_in(path: Path) -> list[int]:
+    """Of a file that the server has just written. Those of images are -1."""
+    with path.open("rb") as file:
+        count = _HEAD.unpack(file.read(_HEAD.size))[2]
+        words = memoryview(file.read(4 * count)).cast("i").tolist()
+    return words[3 : 3 + words[2]] if words[:1] == [_MARK] else words
+
+
+class Slots:
+    """Those of one instance, asked with a client's `headers`. Nothing here loads a model."""
+
+    def __init__(self, link: ChildClient, instance: Instance, headers: Headers) -> None:
+        self._link, self._instance, self._headers = link, instance, headers
+
+    async def tasks(self) -> dict[int, object]:
+        """The latest task of each idle slot that has had one. With --no-slots, all may be new."""
+        listed = await self._instance.look(self._link, "/slots", self._headers)
+        if listed is None:
+            return {slot: object() for slot in range(self._instance.setup.slots)}
+        idle = (slot for slot in objects_in(listed) if not slot.get("is_processing"))
+        return {slot["id"]: slot["id_task"] for slot in idle if slot.get("id_task", -1) >= 0}
+
+    async def read(self, tokens: list[int], *, cached: bool) -> int | None:
+        """Has these read, and returns the slot that the server has chosen for them."""
+        body = {**ONLY_READ, "prompt": tokens, "cache_prompt": cached}
+        _, answer = await self._post("/completion?", body | {"response_fields": ["id_slot"]})
+        return answer.get("id_slot")
+
+    async def act(self, action: str, slot: int, file: Path) -> int:
+        """Saves or restores, and returns the status. It is 0 if the server has died."""
+        with self._link_to(file) as name:
+            return (await self._post(f"/slots/{slot}?action={action}&", {"filename": name}))[0]
+
+    async def _post(self, route: str, body: Body) -> tuple[int, Body]:
+        if self._instance.child.ended.done():
+            return 0, {}
+        named = {**body, "model": self._instance.name} if self._instance.name else body
+        status, answer = await self._link.probe(f"{route}autoload=false", self._headers, named)
+        return status, json_object(answer)
+
+    @contextmanager
+    def _link_to(self, file: Path) -> Iterator[str]:
+        """The server takes only a name in its one folder, which may be the user's own."""
+        link = Path(self._instance.flags.value(FLAG) or "", f"fixserve-{secrets.token_hex(16)}")
+        with self._opened(link.parent):
+            link.symlink_to(file)
+        try:
+            yield link.name
+        finally:
+            with self._opened(link.parent):
+                link.unlink()
+
+    @contextmanager
+    def _opened(self, folder: Path) -> Iterator[None]:
+        if is_own := folder.parent == self._instance.child.folder:
+            os.chmod(folder, _OPEN)
+        try:
+            yield
+        finally:
+            if is_own:
+                os.chmod(folder, _CLOSED)

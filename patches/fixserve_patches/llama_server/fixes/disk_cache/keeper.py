@@ -1,0 +1,195 @@
+"""Restores a slot before a request that needs it, and has the slots saved when all is quiet."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from fixserve import ApiError, record, set_note
+from fixserve.events import log_failure
+from fixserve.gateway.backend import Call, ChildClient, Head, InterruptedCallError, Relay, Sink
+from fixserve_patches.features.checkpoints.tokens import pack
+from fixserve_patches.features.disk.backlog import IDLE_SECONDS
+from fixserve_patches.features.disk.shelf import Match, Shelf
+from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
+from fixserve_patches.llama_server.adapter.instance import Instance
+from fixserve_patches.llama_server.adapter.prompts import prompt_of
+from fixserve_patches.llama_server.adapter.slot_files import Slots
+from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
+from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
+
+_USUAL_CACHE_MIB = 8192
+_CHANGED = "Off until the next start, as a model's file or an adapter's scale has changed."
+
+
+class _Ending(Sink):
+    """Keeps the last events of a reply, which have its counts."""
+
+    def __init__(self, onward: Sink) -> None:
+        super().__init__(onward)
+        self.last: deque[bytes] = deque(maxlen=2)
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        self.last.append(data)
+        await self.onward.whole(head, data)
+
+    async def event(self, data: bytes) -> None:
+        self.last.append(data)
+        await self.onward.event(data)
+
+
+class SlotKeeper:
+    """For one run of one model. `is_unchanged` tells whether its files are still the shelf's."""
+
+    def __init__(
+        self, link: ChildClient, instance: Instance, shelf: Shelf, is_unchanged: Callable[[], bool]
+    ) -> None:
+        self._link, self._instance, self._shelf = link, instance, shelf
+        self._is_unchanged = is_unchanged
+        # Those builds save no checkpoints, and leave a slot's old ones beside a restored state.
+        self._needs_prefixes = instance.setup.cannot_trim and is_numbered(link.backend.version)
+        self._saver = Saver(link, instance, shelf, needs_prefixes=self._needs_prefixes)
+        self._chats, self._turn = Chats(), asyncio.Lock()
+        self._inside, self._quiet_since = 0, time.monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+        self._saving: asyncio.Future[None] | None = None
+
+    @property
+    def has_unsaved(self) -> bool:
+        return self._saver.is_possible and not all(chat.is_saved for chat in self._chats)
+
+    def turn_off(self) -> None:
+        self._saver.is_possible = False
+        set_note(self._shelf.fix_id, _CHANGED)
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay, *, may_restore: bool) -> None:
+        state = held_state(call, HeldState())
+        if self._timer:
+            self._timer.cancel()
+        if self._saver.is_possible:
+            self._forget_what_it_has_dropped()
+            chat, is_held = self._chats.for_call(call)
+            async with self._turn:
+                if may_restore and not is_held:
+                    await self._restore(call, chat, state)
+            if self._needs_prefixes:
+                state.at_system_prompt = partial(self._save_system_prompt, chat)
+                async with self._turn:  # behind those that came together with it
+                    pass
+        else:
+            chat = Chat(call)
+        self._inside += 1
+        began, ending = time.monotonic(), _Ending(sink)
+        try:
+            await onward(call, ending)
+        finally:
+            self._inside -= 1
+            self._quiet_since = time.monotonic()
+            chat.checkpoints, chat.is_saved = state.checkpoints or chat.checkpoints, False
+            if not self._inside and self.has_unsaved:
+                self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._when_idle)
+        self._note_pace(call, ending, time.monotonic() - began)
+
+    async def save(self, *, in_any_case: bool) -> None:
+        async with self._turn:
+            if self._inside or not self.has_unsaved or self._instance.child.ended.done():
+                return
+            if not await asyncio.to_thread(self._is_unchanged):
+                self.turn_off()
+                return
+            unsaved = [chat for chat in self._chats if not chat.is_saved]
+            for chat in unsaved[: -self._instance.setup.slots]:  # no slot holds these any more
+                chat.is_saved = True
+            try:
+                with suppress(ApiError, InterruptedCallError):  # the server has ended
+                    await self._saver.save(
+                        unsaved[-self._instance.setup.slots :], in_any_case=in_any_case
+                    )
+            except Exception as error:
+                log_failure("saving a slot", error)
+
+    def _when_idle(self) -> None:
+        self._saving = asyncio.ensure_future(self.save(in_any_case=False))
+
+    async def _save_system_prompt(self, chat: Chat, slot: int) -> None:
+        """The only moment at which a slot holds just that."""
+        if self._inside == 1 and not self._turn.locked():
+            async with self._turn:
+                chat.tokens = pack((await prompt_of(self._link, chat.call)).tokens)
+                if await asyncio.to_thread(self._is_unchanged):
+                    slots = Slots(self._link, self._instance, chat.call.headers)
+                    await self._saver.save_slot(slots, slot, [chat], "system")
+
+    def _forget_what_it_has_dropped(self) -> None:
+        flags, setup = self._instance.flags, self._instance.setup
+        asleep_after = flags.number("--sleep-idle-seconds", -1)
+        if not self._inside and 0 <= asleep_after < time.monotonic() - self._quiet_since:
+            self._chats.clear()
+        if (mebibytes := flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)) >= 0:
+            beside = mebibytes * 2**20 / max(self._saver.bytes_per_token, 1)
+            self._chats.keep_within(beside, 1 if setup.pool and mebibytes else setup.slots)
+
+    async def _restore(self, call: Call, chat: Chat, state: HeldState) -> None:
+        setup, shelf = self._instance.setup, self._shelf
+        # Any other request might take the slot, and leave checkpoints in it.
+        has_a_slot = self._inside < (1 if self._needs_prefixes else setup.slots)
+        is_all_held = set(shelf.names()) <= set().union(*(c.files for c in self._chats))
+        if not has_a_slot or (is_all_held and not self._needs_prefixes) or not shelf.names():
+            return
+        tokens = (await prompt_of(self._link, call)).tokens
+        if not 0 < len(tokens) < setup.context:
+            return
+        prompt = pack(tokens)
+        nearest = max(self._chats, key=lambda other: other.reach(prompt))
+        held, chat.tokens, chat.floor = nearest.reach(prompt), prompt, nearest.floor
+        chat.floor *= held > chat.floor
+        matches = await asyncio.to_thread(shelf.matches, prompt, "slot")
+        usable = [(self._position(match, len(tokens)), match) for match in matches]
+        for position, match in sorted(usable, key=lambda each: (-each[0], each[1].end)):
+            # A longer one would take cells of the pool that this request has not claimed.
+            is_too_long = self._inside and setup.pool and match.end > len(tokens)
+            if is_too_long or not shelf.is_worth_reading([match.name], position - held):
+                continue
+            if await self._load(call, match.name, tokens[-1]) and (
+                label := shelf.label(match.name)
+            ):
+                state.restored, state.position = label.tokens, position
+                state.checkpoints = label.facts["checkpoints"]
+                chat.files.add(match.name)
+                chat.floor = position * self._needs_prefixes
+                record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
+                return
+
+    def _position(self, match: Match, prompt_length: int) -> int:
+        """From where the server could go on with that file."""
+        shared = min(match.shared, prompt_length - 1)
+        if not self._instance.setup.cannot_trim or shared == match.end:
+            return shared
+        places = label.facts["checkpoints"] if (label := self._shelf.label(match.name)) else ()
+        return max((int(at) for at in places if at <= shared), default=0)
+
+    async def _load(self, call: Call, name: str, any_token: int) -> bool:
+        shelf, slots = self._shelf, Slots(self._link, self._instance, call.headers)
+        if not await asyncio.to_thread(self._is_unchanged):
+            self.turn_off()
+            return False
+        try:
+            await asyncio.to_thread(shelf.check, name)
+            # For this the server frees a slot as usual, and drops that slot's checkpoints.
+            if (slot := await slots.read([max(any_token, 0)], cached=False)) is None:
+                return False
+            status = await slots.act("restore", slot, shelf.folder.path / name)
+        except OSError:
+            return False
+        if not status:
+            shelf.drop(name, OSError("the server ended as it read it"))
+        shelf.folder.mark_used([name])
+        return status == 200
+
+    def _note_pace(self, call: Call, ending: _Ending, seconds: float) -> None:
+        for chunk in (chunk for chunk in map(call.chunk, ending.last) if not chunk.is_large):
+            if (usage := chunk.usage) and usage.prompt and usage.cached is not None:
+                self._shelf.pace.note_computed(usage.prompt - usage.cached, seconds)

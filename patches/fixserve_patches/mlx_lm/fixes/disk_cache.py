@@ -1,0 +1,139 @@
+"""After a restart or a crash, every prompt is read again.
+
+Writes prompt caches and checkpoints to disk while the server is idle, and resumes from there
+where that is quicker than computing.
+"""
+
+import time
+from functools import partial
+
+from fixserve import ModuleFix, Proceed, attached, set_note
+from fixserve_patches.features.checkpoints.store import Conversation
+from fixserve_patches.features.checkpoints.tokens import length, pack
+from fixserve_patches.features.disk import folder, states
+from fixserve_patches.features.disk.backlog import BACKLOG, before_signals_end_the_process
+from fixserve_patches.features.disk.shelf import Shelf
+from fixserve_patches.features.mlx import disk_cache, disk_codec
+from fixserve_patches.mlx_lm.adapter import cache_parts, server, store, types, upstream
+
+FIX = ModuleFix(
+    __name__,
+    setting="disk_cache_bytes",
+    notice=folder.notice,
+    requires=("mlx-lm.token-buffer-seed", "mlx-lm.cache-merge-guard"),
+    seams=[server.queue_of],
+    wraps=[server.with_job],
+)
+
+_SETTINGS = ("kv_bits", "kv_group_size", "quantized_kv_start", "max_kv_size")
+# The next turn may lack the end of a prompt, where a template opens the reply.
+_OPENING_TOKENS = 8
+_NOT_FOR_RANKS = "Off, as the ranks of a model could not agree on what their disks hold."
+
+
+@FIX.at(server.loading)
+def _open_shelf(result: object, provider: types.ModelProvider, /) -> None:
+    """Now, while the files are those that were loaded."""
+
+    def make() -> Shelf | None:
+        set_note(FIX.id, _NOT_FOR_RANKS * provider.is_distributed)
+        names = server.names_in(provider)
+        if provider.is_distributed or not cache_parts.can_be_read_in_parts(_blank(provider)):
+            return None
+        settings = [getattr(provider.cli_args, name, None) for name in _SETTINGS]
+        return disk_cache.shelf_for(FIX.id, names, settings)
+
+    attached(provider.model, "shelf", make)
+
+
+def _blank(provider: types.ModelProvider) -> list[object]:
+    return upstream.new_cache(provider.model, provider.draft_model)
+
+
+def _shelf_of(entry: store.Entry) -> Shelf | None:
+    """Negative ids stand for images, which are read from embeddings."""
+    if entry.job is None or min(entry.tokens, default=-1) < 0:
+        return None
+    return getattr(entry.job.provider.model, "fixserve_shelf", None)
+
+
+@FIX.at(server.taken_up)
+def _check_weights(job: server.Job) -> None:
+    """Memory goes by a model's name, and must not hand the disk the rows of earlier weights."""
+    if shelf := getattr(job.provider.model, "fixserve_shelf", None):
+        known = attached(job.server, "shelves", dict[object, Shelf])
+        if known.setdefault(job.provider.model_key, shelf).identity != shelf.identity:
+            store.empty_store(job.server.prompt_cache)
+        known[job.provider.model_key] = shelf
+        store.checkpoints_in(job).on_kept = partial(_keep_conversation, known)
+
+
+@FIX.at(store.searching)
+def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
+    search(tokens)
+    if (job := entry.job) is None or (shelf := _shelf_of(entry)) is None:
+        return
+    prompt, blank = pack(tokens), partial(_blank, job.provider)
+    needs_checkpoint = cache_parts.needs_checkpoints(blank())
+    held = max([entry.held, *store.checkpoints_in(job).positions(entry.model, prompt)])
+    flags = job.provider.cli_args
+    for is_quantised in (False, True)[: 1 + (getattr(flags, "kv_bits", None) is not None)]:
+        # Exact rows cannot be had back from quantised ones.
+        least = max(held, getattr(flags, "quantized_kv_start", 0) if is_quantised else 0)
+        variant = shelf.variant(is_quantised)
+        if found := disk_cache.restore(
+            variant, prompt, least, blank, with_checkpoint=needs_checkpoint
+        ):
+            (entry.cache, entry.held), job.is_resumed = found, needs_checkpoint
+            held = entry.held
+
+
+@FIX.at(store.found)
+def _note_start(entry: store.Entry) -> None:
+    if (job := entry.job) is None or (shelf := _shelf_of(entry)) is None:
+        return
+    if job.cold:  # it has failed, and the disk may hold the cause
+        for is_quantised in (False, True):
+            states.forget(shelf.variant(is_quantised), pack(entry.tokens))
+    attached(job, "start", lambda: (time.monotonic(), entry.held, pack(entry.tokens)))
+
+
+@FIX.at(store.storing)
+def _keep_entry(entry: store.Entry) -> bool:
+    if (shelf := _shelf_of(entry)) and entry.cache:
+        body, others = disk_codec.split(entry.cache)
+        tokens, variant = pack(entry.tokens), shelf.variant(cache_parts.is_quantised(entry.cache))
+        snapshot = disk_codec.snapshot_of(variant, tokens, body, {length(tokens): others})
+        if start := getattr(entry.job, "fixserve_start", None):
+            began, held, prompt = start
+            # In a batch the latest job may be another's.
+            if tokens.startswith(prompt) or prompt.startswith(tokens):
+                shelf.pace.note_computed(length(tokens) - held, time.monotonic() - began)
+                snapshot.anchor = min(length(prompt), length(tokens)) - _OPENING_TOKENS
+        BACKLOG.add(snapshot)
+    return True
+
+
+def _keep_conversation(shelves: dict[object, Shelf], conversation: Conversation) -> None:
+    if (body := conversation.body) and (shelf := shelves.get(conversation.model)):
+        saved = {at: each.state for at, each in conversation.checkpoints.items()}
+        variant = shelf.variant(body.kind)
+        snapshot = disk_codec.snapshot_of(variant, conversation.tokens, body.state, saved)
+        snapshot.anchor, snapshot.source = conversation.anchor - _OPENING_TOKENS, "checkpoints"
+        BACKLOG.add(snapshot)
+
+
+@FIX.at(server.receiving)
+def _write_when_idle(owner: types.ResponseGenerator, /, timeout: float | None = None) -> None:
+    BACKLOG.tick(is_busy=timeout is None, is_wanted=lambda: not server.queue_of(owner).empty())
+
+
+@FIX.at(server.generation_loop)
+def _write_at_the_end(proceed: Proceed[None], /) -> None:
+    proceed()
+    BACKLOG.write()
+
+
+@FIX.wrap(upstream.SERVER, "_run_http_server")
+def _write_before_a_signal() -> None:
+    before_signals_end_the_process(BACKLOG.wait_for_the_loop)

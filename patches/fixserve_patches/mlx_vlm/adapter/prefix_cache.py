@@ -1,0 +1,45 @@
+"""The stages of the server's own prompt cache, APC. It keeps blocks of rows, or whole states."""
+
+from typing import Any
+
+from fixserve import Namespace
+from fixserve.upstream import LazyModule
+from fixserve_patches.features.mlx.adapter.core import Array, Cache
+from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, STAGED
+
+_APC = Namespace("mlx_vlm.apc", STAGED)
+_MANAGER = _APC / "APCManager"
+_ORDER = "memory-budget disk-cache"
+_caches: Any = LazyModule(CACHE.path)
+
+looking_up = _APC.stage(
+    "apc_lookup_plan", "manager ids_list * extra_hash apc_mode safe_lookup_min suffix_is_text_only"
+)
+storing_state = _MANAGER.stage("store_exact_cache", "token_ids prompt_cache * extra_hash", _ORDER)
+storing_blocks = _MANAGER.stage(
+    "store_kv_blocks", "token_ids layer_keys layer_values * extra_hash", _ORDER
+)
+MANAGER = _MANAGER.seams("disk release clear resident_bytes")
+
+
+def layer_of(keys: Array, values: Array) -> object:
+    layer = _caches.KVCache()
+    layer.keys, layer.values, layer.offset = keys, values, keys.shape[2]
+    return layer
+
+
+def hit(cache: Cache, held: int, prompt: list[int], extra_hash: int) -> dict[str, object]:
+    """What `looking_up` gives for a cache that is ready to use."""
+    known = {"prefix_len": held, "extra_hash": extra_hash, "full_input_ids": list(prompt)}
+    return {"matched_blocks": [], "warm_cache": cache, **known}
+
+
+def limit(manager: Any, nbytes: int) -> None:
+    """Only later releases can drop a part."""
+    if hasattr(manager, "memory_max_bytes"):
+        own = vars(manager).setdefault("fixserve_own_limit", manager.memory_max_bytes)
+        manager.memory_max_bytes = min(own, nbytes)
+        if manager.resident_bytes() > nbytes:
+            manager.prepare_prefill(0)
+    elif manager.resident_bytes() > nbytes:
+        manager.clear()

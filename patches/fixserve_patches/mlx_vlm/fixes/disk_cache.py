@@ -1,0 +1,114 @@
+"""After a restart or a crash, every prompt is read again.
+
+Writes what the server's own prompt cache stores to disk while it is idle, and resumes from there
+where that is quicker than computing.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fixserve import ModuleFix, Proceed, set_note
+from fixserve_patches.features import uvicorn_exit
+from fixserve_patches.features.checkpoints.plan import NEAR
+from fixserve_patches.features.checkpoints.tokens import length, pack
+from fixserve_patches.features.disk import folder
+from fixserve_patches.features.disk.backlog import BACKLOG
+from fixserve_patches.features.mlx import disk_cache, disk_codec
+from fixserve_patches.features.mlx.adapter.core import Array, Cache
+from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
+from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
+
+FIX = ModuleFix(
+    __name__,
+    affects=upstream.STAGED,
+    serving=True,
+    setting="disk_cache_bytes",
+    notice=folder.notice,
+    seams=(*server.LOADED, *prefix_cache.MANAGER),
+    wraps=[uvicorn_exit.at_exit(BACKLOG.wait_for_the_loop)],
+)
+
+_NOT_WANTED = "Off, as the server's own prompt cache is off or has a disk of its own. See APC_*."
+
+
+@FIX.at(server.loading)
+def _open_shelf(result: object, owner: ResponseGenerator, /) -> None:
+    is_wanted = (manager := owner.apc_manager) is not None and manager.disk is None
+    set_note(FIX.id, "" if is_wanted and not upstream.has_ranks() else _NOT_WANTED)
+    if is_wanted and not upstream.has_ranks():
+        names = [owner.model_path, owner.adapter_path]
+        settings = [(k, v) for k, v in sorted(vars(owner).items()) if "kv_" in k]
+        manager.fixserve_shelf = disk_cache.shelf_for(FIX.id, names, settings)
+        manager.fixserve_blank = partial(upstream.new_cache, owner.model.language_model)
+
+
+@FIX.at(prefix_cache.looking_up)
+def _look_up(
+    result: Any,
+    /,
+    manager: Any,
+    ids_list: list[int],
+    extra_hash: int,
+    suffix_is_text_only: Callable[[int], bool],
+) -> object:
+    """`extra_hash` stands for the prompt's images and its tenant."""
+    if not (shelf := getattr(manager, "fixserve_shelf", None)):
+        return None
+    prompt, held = pack(ids_list), result["prefix_len"] if result else 0
+    own, blank = shelf.variant(extra_hash), manager.fixserve_blank
+    has_more = bool(disk_codec.split(blank())[1])
+    found = disk_cache.restore(own, prompt, held, blank, with_checkpoint=has_more)
+    found = found if found and suffix_is_text_only(found[1]) else None
+    manager.fixserve_start = time.monotonic(), found[1] if found else held, prompt
+    if found and result:
+        manager.release(result["matched_blocks"])
+    return found and prefix_cache.hit(*found, ids_list, extra_hash)
+
+
+def _keep(manager: Any, tokens: bytes, cache: Cache, extra_hash: int) -> None:
+    shelf, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
+    snapshot = disk_codec.snapshot_of(
+        shelf.variant(extra_hash), tokens, body, {length(tokens): others}
+    )
+    snapshot.anchor -= NEAR
+    began, held, prompt = getattr(manager, "fixserve_start", (0, 0, b""))
+    if prompt.startswith(tokens):
+        shelf.pace.note_computed(length(tokens) - held, time.monotonic() - began)
+    BACKLOG.add(snapshot)
+
+
+@FIX.at(prefix_cache.storing_state)
+def _keep_state(
+    manager: Any, /, token_ids: list[int], prompt_cache: Cache, extra_hash: int = 0
+) -> None:
+    if getattr(manager, "fixserve_shelf", None):
+        # Copying an array shares its memory until one side is written to.
+        _keep(manager, pack(token_ids), copy.deepcopy([*prompt_cache]), extra_hash)
+
+
+@FIX.at(prefix_cache.storing_blocks)
+def _keep_rows(
+    manager: Any,
+    /,
+    token_ids: list[int],
+    layer_keys: list[Array],
+    layer_values: list[Array],
+    extra_hash: int = 0,
+) -> None:
+    if getattr(manager, "fixserve_shelf", None) and layer_keys:
+        cache = [*map(prefix_cache.layer_of, *copy.deepcopy([layer_keys, layer_values]))]
+        _keep(manager, pack(token_ids[: layer_keys[0].shape[2]]), cache, extra_hash)
+
+
+@FIX.at(server.receiving)
+def _write_when_idle(owner: ResponseGenerator, /, active: bool) -> None:
+    BACKLOG.tick(is_busy=active, is_wanted=lambda: not owner.requests.empty())
+
+
+@FIX.at(server.generation_loop)
+def _write_at_the_end(proceed: Proceed[None], /) -> None:
+    proceed()
+    BACKLOG.write()
