@@ -89,6 +89,7 @@ class Lab:
         fresh: bool = False,
         seconds: float = 90,
         launch: Sequence[str] = (),
+        port_variable: str = "",
     ) -> Iterator[LiveServer]:
         """Start the real server with its own flags, plus `--port`.
 
@@ -97,15 +98,17 @@ class Lab:
         `seconds` is how long its start, or a reply, may take.
         With `fresh`, either lab starts it by its command, and not as a fork with imports made.
         `launch` starts an app, which has no launch command.
+        `port_variable` also gets the port, for a server that would pass over the flag.
         """
         for remaining in reversed(range(_PORT_TRIES)):
             port = free_port()
             flags = [*map(str, arguments), "--port", str(port)]
+            variables = {**(variables or {}), **dict.fromkeys(port_variable.split(), str(port))}
             if self.environment.binary or fresh or (gateway and self.patched):
-                process, _ = self._start((), (), variables or {}, [*self._program(), *flags])
+                process, _ = self._start((), (), variables, [*self._program(), *flags])
             else:
                 command = [*(launch or self.environment.server.launch), *flags]
-                process, _ = self._start(prepare, command, variables or {})
+                process, _ = self._start(prepare, command, variables)
             server = LiveServer(port, process, seconds)
             try:
                 server.wait_until_ready(ready)

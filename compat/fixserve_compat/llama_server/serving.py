@@ -29,7 +29,12 @@ def image_flags() -> list[object]:
 
 
 def route(
-    lab: Lab, *flags: object, kinds: Sequence[str], context: int = 4096, images: bool = True, **options: Any
+    lab: Lab,
+    *flags: object,
+    kinds: Sequence[str],
+    context: int = 4096,
+    images: bool = True,
+    **options: Any,
 ) -> AbstractContextManager[LiveServer]:
     """In router mode. Each model has its kind for a name, and with `images` a projector beside it."""
     models = Path(tempfile.mkdtemp(dir=lab.directory))

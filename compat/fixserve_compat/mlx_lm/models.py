@@ -1,6 +1,8 @@
 """The models that cases and benchmarks run on."""
 
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fixserve_compat.lab import Lab
@@ -23,9 +25,25 @@ def tiny_model(lab: Lab, kind: str) -> str:
     from fixserve_compat.store import cached
 
     def build(folder: Path) -> None:
-        lab.call(tiny.write_models, str(folder), download(lab, "tokenizer*.json"))
+        with _with_mlx_lm(lab) as writer:
+            writer.call(tiny.write_models, str(folder), download(lab, "tokenizer*.json"))
 
     return str(cached("tiny-mlx", Path(tiny.__file__).read_text(), build) / kind)
+
+
+@contextmanager
+def _with_mlx_lm(lab: Lab) -> Iterator[Lab]:
+    """mlx-vlm serves these models too, but cannot write them."""
+    if lab.environment.server.name != "mlx-vlm":
+        yield lab
+        return
+    from fixserve.host.registry import Registry
+    from fixserve_compat.plan import make_plan
+    from fixserve_compat.testbed import Testbed
+
+    plan = make_plan(Registry.installed(), servers=["mlx-lm"])
+    with Testbed(plan.columns[-1].build(), plan.registry) as testbed, testbed.unpatched() as other:
+        yield other
 
 
 def smollm(lab: Lab) -> str:

@@ -106,7 +106,9 @@ def _with_two_models(lab: Lab) -> AbstractContextManager[LiveServer]:
     models = [{"model": model_of(lab, kind), "model_alias": kind} for kind in _SWAPPED]
     config = {"host": "127.0.0.1", "models": [llama_cpp.OPTIONS | model for model in models]}
     (file := lab.directory / "models.json").write_text(json.dumps(config))
-    return lab.serve("--config_file", file, ready="/docs", variables=variables)
+    return lab.serve(
+        "--config_file", file, ready="/docs", variables=variables, port_variable="PORT"
+    )
 
 
 _SWAPPED = ("hybrid", "dense")
@@ -150,6 +152,10 @@ def clean_exit(lab: Lab) -> Evidence:
 
 _ON_ALL = (hybrid_after_a_kill, dense_after_a_kill, sliding_after_a_kill)
 CASES: list[Case] = [
-    *(case for run in (*_ON_ALL, another_model_and_back, clean_exit) for case in on_each("disk-cache", run)),
+    *(
+        case
+        for run in (*_ON_ALL, another_model_and_back, clean_exit)
+        for case in on_each("disk-cache", run)
+    ),
     *on_each("disk-cache", draft_after_a_kill, ("mlx-lm", "llama-server")),
 ]
