@@ -36,7 +36,7 @@ def route(
     images: bool = True,
     **options: Any,
 ) -> AbstractContextManager[LiveServer]:
-    """In router mode. Each model has its kind for a name, and with `images` a projector beside it."""
+    """In router mode. Each model has its kind for a name, and with `images` a projector."""
     models = Path(tempfile.mkdtemp(dir=lab.directory))
     for kind in kinds:
         (models / kind).mkdir()

@@ -11,6 +11,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.agents.cases.common import on_each
 from fixserve_compat.chats import ALLOWANCE, Messages, edited, history
+from fixserve_compat.killing import restarts
 from fixserve_compat.llama_cpp import serving as llama_cpp
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.storage.serving import (
@@ -94,7 +95,22 @@ def draft_after_a_kill(lab: Lab) -> Evidence:
     """A draft model has a cache of its own."""
     if lab.environment.server.name == "mlx-lm":
         return _killed(lab, "dense", "--draft-model", model_of(lab, "draft"))
-    return _killed(lab, "dense", *llama_server.draft_flags(lab, "dense", 4))
+    return _with_llama_servers_draft(lab)
+
+
+def _with_llama_servers_draft(lab: Lab) -> Evidence:
+    """Its scores differ with a draft. Build 9222 aborts on a restored slot, so it restores none."""
+    model, flags = model_of(lab, "dense"), llama_server.draft_flags(lab, "dense", 4)
+    (right,) = cold_replies(lab, model, [chat(7)])
+    with serve(lab, model, *flags) as served:
+        first = require(served.ask(chat(6))).usage["prompt_tokens"]
+        let_it_write(lab)
+    with serve(lab, model, *flags) as served:
+        turn = served.turn(chat(7), logprobs=False)
+        added = turn.reply.usage.get("prompt_tokens", 0) - first
+        most = float("inf") if lab.environment.version == "9222" else added
+        yield judged("the next turn", turn, right, most)
+        yield Check.equal("with no restart", restarts(served.server), 0)
 
 
 def _with_two_models(lab: Lab) -> AbstractContextManager[LiveServer]:
@@ -139,7 +155,8 @@ def clean_exit(lab: Lab) -> Evidence:
     (right,) = cold_replies(lab, model, [chat(7)])
     with serve(lab, model, gateway=True) as served:
         first = require(served.ask(chat(6))).usage["prompt_tokens"]
-        assert (process := served.server.process) is not None
+        process = served.server.process
+        assert process is not None
         os.kill(process.pid, signal.SIGTERM)
         deadline = time.monotonic() + 30
         while process.poll() is None and time.monotonic() < deadline:

@@ -9,6 +9,10 @@ from fixserve_patches.llama_server.adapter.flags import Flags
 _RANDOM_SEED = 2**32 - 1
 _OWN_SLOTS = 4
 USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
+DRAFT_MODEL = (
+    "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
+    "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"
+)
 # GGUF keys of a state that cannot be rolled back. They come before the vocabulary.
 _CANNOT_ROLL_BACK = re.compile(rb"\.(ssm\.|shortconv\.|wkv\.|kda\.)|(\.attention\.sliding_window)")
 # These architectures have such a state, and need no key for it.
@@ -81,11 +85,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
 
 def _draft_length(flags: Flags) -> int:
     kinds = set(flags.kinds_of_draft())
-    model = flags.value(
-        "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
-        "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"
-    )
-    if kinds <= {"none"} and not model and not flags.matches("--fim-.*-spec"):
+    if kinds <= {"none"} and not flags.value(DRAFT_MODEL) and not flags.matches("--fim-.*-spec"):
         return 0
     names = "--spec-draft-n-max --draft --draft-n --draft-max SPEC_DRAFT_N_MAX DRAFT_MAX"
     length = flags.number(names, USUAL_DRAFT)

@@ -14,6 +14,8 @@ from fixserve_patches.features.disk.shelf import Shelf
 from fixserve_patches.llama_server.adapter import slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, on_loading
+from fixserve_patches.llama_server.adapter.setup import DRAFT_MODEL
+from fixserve_patches.llama_server.adapter.version import OLDEST, is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.llama_server.fixes.disk_cache.identity import identity_of
 from fixserve_patches.llama_server.fixes.disk_cache.keeper import SlotKeeper
@@ -76,12 +78,23 @@ class DiskCache(Layer):
         if not instance.flags.value(slot_files.FLAG):
             set_note(self.fix_id, f"Off for a model whose preset has no {slot_files.FLAG}.")
             return None
+        if _loses_the_draft(instance, self.backend.version):
+            set_note(self.fix_id, "Off, as this build aborts on a slot without its draft's state.")
+            return None
         if (own := identify()) is None:
             set_note(self.fix_id, "Off, as the model's file has changed since it was loaded.")
             return None
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
         shelf = Shelf(self._folder, own, self.fix_id, about)
         return SlotKeeper(self.link, instance, shelf, lambda: identify() == own)
+
+
+def _loses_the_draft(instance: Instance, version: str) -> bool:
+    """The oldest build's draft catches up by itself, and released ones save its state too."""
+    kinds = instance.flags.kinds_of_draft()
+    has_state = instance.flags.value(DRAFT_MODEL) or not all("ngram" in kind for kind in kinds)
+    is_affected = is_numbered(version) and version != str(OLDEST)
+    return bool(is_affected and instance.setup.draft and (has_state or not kinds))
 
 
 def _user_saves_slots(backend: LlamaServer) -> bool:

@@ -12,7 +12,7 @@ from fixserve.events import log_failure
 from fixserve.gateway.backend import Call, ChildClient, Head, InterruptedCallError, Relay, Sink
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.disk.backlog import IDLE_SECONDS
-from fixserve_patches.features.disk.shelf import Match, Shelf
+from fixserve_patches.features.disk.shelf import SHORTEST, Match, Shelf
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
@@ -85,6 +85,10 @@ class SlotKeeper:
         began, ending = time.monotonic(), _Ending(sink)
         try:
             await onward(call, ending)
+        except InterruptedCallError:
+            if state.restored and not ending.last:
+                self._distrust(chat.tokens)
+            raise
         finally:
             self._inside -= 1
             self._quiet_since = time.monotonic()
@@ -110,6 +114,13 @@ class SlotKeeper:
                     )
             except Exception as error:
                 log_failure("saving a slot", error)
+
+    def _distrust(self, prompt: bytes) -> None:
+        """A state that the server may have died of is not handed to the next one."""
+        if (child := self._instance.child).ended.done() and not child.killed_from_outside():
+            for match in self._shelf.matches(prompt, "slot"):
+                if match.shared >= SHORTEST:
+                    self._shelf.drop(match.name, OSError("the server ended as it went on from it"))
 
     def _when_idle(self) -> None:
         self._saving = asyncio.ensure_future(self.save(in_any_case=False))
