@@ -12,6 +12,8 @@ from fixserve_compat.bench import (
     constraints,
     gateway,
     launch,
+    memory_budget,
+    restarts,
     scenes,
     stalling,
     startup,
@@ -69,4 +71,10 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
         suite[f"computed-tokens-{name}"] = partial(on_it, checkpoints.computed_tokens, name)
         if not setup.extra and setup.server != "llama-server":  # which keeps its own
             suite[f"memory-{name}"] = partial(on_it, checkpoints.memory, name)
+    for server, kind in restarts.SETUPS:
+        suite[f"restart-{server}-{kind}"] = partial(on, server, restarts.first_token, kind)
+    for server in restarts.SERVERS:
+        suite[f"disk-cost-{server}"] = partial(on, server, restarts.cost)
+    for server in memory_budget.SERVERS:
+        suite[f"budget-{server}"] = partial(on, server, memory_budget.measure)
     return {**suite}

@@ -15,7 +15,10 @@ _KINDS = {
     "hybrid": ("lfm2", 4),
     "deltanet": ("qwen35", 4),
     "caller": ("llama", 1),
+    "wide": ("llama", 4),
 }
+# With these a token's rows take 64 kB, as in a large model.
+_WIDE_HEAD = 1024
 # What the caller prefers, most of all first, wherever a grammar allows it: a short tool call.
 CALL_AT_ONCE = {"<|im_end|>": 95, "\\_": 90, '"': 60, "}": 45, "{": 30, ":": 30, ",": 30}
 Shapes = dict[str, tuple[int, ...]]
@@ -42,7 +45,7 @@ def layer_shapes(architecture: str, index: int) -> Shapes:
     return shapes | ({"attn_q": (2 * _WIDTH, _WIDTH)} if architecture == "qwen35" else {})
 
 
-def describe(writer: Any, architecture: str, layers: int) -> None:
+def describe(writer: Any, architecture: str, layers: int, head: int = _HEAD) -> None:
     settings: dict[str, Any] = {
         "context_length": 32768,
         "embedding_length": _WIDTH,
@@ -51,8 +54,10 @@ def describe(writer: Any, architecture: str, layers: int) -> None:
         "head_count": _HEADS,
         "head_count_kv": [0, _HEADS] * (layers // 2) if architecture == "lfm2" else _HEADS,
         "layer_norm_rms_eps": 1e-5,
-        "rope_dimension_count": _HEAD,
+        "rope_dimension_count": head,
     }
+    if head != _HEAD:
+        settings |= {"key_length": head, "value_length": head}
     extras: dict[str, dict[str, Any]] = {
         "gemma3": {"sliding_window": 64},
         "lfm2": {"shortconv_l_cache": 3},
@@ -114,7 +119,7 @@ def main(folder: str) -> None:
 
     for kind, (architecture, layers) in _KINDS.items():
         writer = gguf.GGUFWriter(Path(folder, f"{kind}.gguf"), architecture)
-        describe(writer, architecture, layers)
+        describe(writer, architecture, layers, _WIDE_HEAD if kind == "wide" else _HEAD)
         ids = add_tokenizer(writer)
         table = (len(ids), _WIDTH)
         shapes: Shapes = {"token_embd": table}
@@ -126,6 +131,9 @@ def main(folder: str) -> None:
             shapes |= {
                 f"blk.{index}.{n}": shape for n, shape in layer_shapes(architecture, index).items()
             }
+        for name in (name for name in shapes if kind == "wide"):
+            if name.endswith(("attn_q", "attn_k", "attn_v", "attn_output")):
+                shapes[name] = (_HEADS * _WIDE_HEAD, _WIDTH)[:: -1 if "output" in name else 1]
         for name, shape in shapes.items():
             suffix = "" if name.endswith(("ssm_a", ".bias")) else ".weight"
             weight = random_weight(name, shape)

@@ -24,6 +24,13 @@ _BASE = {
 _KINDS: dict[str, dict[str, Any]] = {
     "dense": {"model_type": "llama"},
     "draft": {"model_type": "llama"},
+    # A token's rows take 64 kB, as in a large model, and little else grows.
+    "wide": {
+        "model_type": "llama",
+        "head_dim": 128,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+    },
     "sliding": {
         "model_type": "gemma3_text",
         "sliding_window": 64,

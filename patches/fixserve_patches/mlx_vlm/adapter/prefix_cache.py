@@ -19,6 +19,8 @@ storing_state = _MANAGER.stage("store_exact_cache", "token_ids prompt_cache * ex
 storing_blocks = _MANAGER.stage(
     "store_kv_blocks", "token_ids layer_keys layer_values * extra_hash", _ORDER
 )
+# Where a prompt leaves those that it holds. It makes a checkpoint there.
+finding_fork = _MANAGER.on(">=0.8.6").stage("checkpoint_prefix_length", "token_ids * extra_hash")
 MANAGER = _MANAGER.seams("disk release clear resident_bytes")
 
 

@@ -39,7 +39,7 @@ checking_size = _GENERATION.stage(
 # Each step may give another body for the server to read. Unlike a hook, it sees every dialect.
 handing_over: Stage[Callable[[Request], Body | None]] = Stage()
 listing_models: Stage[ReadEdit] = Stage()
-generation_loop = _OWNER.stage("_run", order="disk-cache graceful-decode")
+generation_loop = _OWNER.stage("_run")
 loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
 receiving = _OWNER.stage(
     "_collect_pending_requests", "active", order="disk-cache memory-budget graceful-decode"

@@ -68,6 +68,14 @@ def _look_up(
     return found and prefix_cache.hit(*found, ids_list, extra_hash)
 
 
+@FIX.at(prefix_cache.finding_fork)
+def _find_fork(result: int, manager: Any, /, token_ids: list[int], extra_hash: int = 0) -> int:
+    if not (shelf := getattr(manager, "fixserve_shelf", None)):
+        return result
+    matches = shelf.variant(extra_hash).matches(pack(token_ids), "rows")
+    return max([result, *(m.shared for m in matches if m.shared < min(m.end, len(token_ids)))])
+
+
 def _keep(manager: Any, tokens: bytes, cache: Cache, extra_hash: int) -> None:
     shelf, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
     snapshot = disk_codec.snapshot_of(
@@ -104,11 +112,11 @@ def _keep_rows(
 
 
 @FIX.at(server.receiving)
-def _write_when_idle(owner: ResponseGenerator, /, active: bool) -> None:
+def _write_when_idle(
+    proceed: Proceed[tuple[object, bool]], owner: ResponseGenerator, /, active: bool
+) -> object:
     BACKLOG.tick(is_busy=active, is_wanted=lambda: not owner.requests.empty())
-
-
-@FIX.at(server.generation_loop)
-def _write_at_the_end(proceed: Proceed[None], /) -> None:
-    proceed()
-    BACKLOG.write()
+    _, is_stopping = received = proceed()
+    if is_stopping:  # once the loop has ended, its thread can compute nothing
+        BACKLOG.write()
+    return received

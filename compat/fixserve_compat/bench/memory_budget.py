@@ -1,0 +1,81 @@
+"""The peak of a server's memory under eight agents, whose contexts are three times its budget."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from fixserve_compat import Lab, Reply
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.chats import Messages, history
+from fixserve_compat.killing import server_pid
+from fixserve_compat.storage.serving import Served, model_of, serve
+from fixserve_compat.testbed import Testbed
+from fixserve_compat.workloads import require, words
+
+SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp")
+_AGENTS, _TURNS = 8, 3
+_BUDGET, _ROW_BYTES = 300_000_000, 2**16
+_TOKENS = 3 * _BUDGET // _ROW_BYTES // _AGENTS
+_CONTEXT = _TOKENS + 200
+_SECONDS_BETWEEN_SAMPLES = 0.001
+
+
+def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
+    """The peak is resident memory, less what the process holds with a model of no size."""
+    name = testbed.environment.server.name
+    result = Comparison(f"budget-{name} (budget, peak)", "MB", "peak ratio at most", 1.10)
+    beside = Comparison(f"budget-{name} peak", "MB", "ratio at most", None)
+    with testbed.unpatched() as bare, testbed.patched() as fixed:
+        (right, unpatched), (texts, patched) = _run(bare), _run(fixed)
+    if texts != right:
+        raise RuntimeError(f"under the budget the agents got {texts}, where {right} is right")
+    result.add(_BUDGET / 1e6, patched / 1e6)
+    beside.add(unpatched / 1e6, patched / 1e6)
+    return [result, beside]
+
+
+def _run(lab: Lab) -> tuple[list[list[str]], int]:
+    flags = ("--cache", True) if lab.environment.server.name == "llama-cpp" else ()
+    start = partial(serve, lab, gateway=True, seconds=1200)
+    with start(small := model_of(lab, "dense"), context=256) as served:
+        require(served.ask(history(1)))
+        baseline = _process(served).memory_info().rss - _size(small)
+    variables = {"FIXSERVE_MEMORY_BYTES": str(_BUDGET)}
+    with (
+        start(model_of(lab, "wide"), *flags, context=_CONTEXT, variables=variables) as served,
+        ThreadPoolExecutor(_AGENTS + 1) as pool,
+    ):
+        peak = pool.submit(_peak, _process(served), done := threading.Event())
+        try:
+            texts = [*pool.map(partial(_work, served), range(_AGENTS))]
+        finally:
+            done.set()
+    return texts, peak.result() - baseline
+
+
+def _work(served: Served, agent: int) -> list[str]:
+    replies: list[Reply] = []
+    for turn in range(1, _TURNS + 1):
+        system: Messages = [{"role": "system", "content": f"{agent} {words(_TOKENS, agent)}"}]
+        rest = [message for message in history(turn, size=5)[1:] if message["role"] != "tool"]
+        replies.append(require(served.ask([*system, *rest], logprobs=False)))
+    return [reply.text for reply in replies]
+
+
+def _process(served: Served) -> psutil.Process:
+    return psutil.Process(server_pid(served.server))
+
+
+def _size(model: str) -> int:
+    files = Path(model).glob("*.safetensors") if Path(model).is_dir() else [Path(model)]
+    return sum(file.stat().st_size for file in files)
+
+
+def _peak(process: psutil.Process, done: threading.Event) -> int:
+    peak = 0
+    while not done.wait(_SECONDS_BETWEEN_SAMPLES):
+        peak = max(peak, process.memory_info().rss)
+    return peak
