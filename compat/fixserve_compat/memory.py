@@ -16,4 +16,5 @@ def cpu_seconds(server: LiveServer) -> float:
 
 def _family(server: LiveServer) -> list[psutil.Process]:
     assert server.process is not None
-    return [own := psutil.Process(server.process.pid), *own.children(recursive=True)]
+    own = psutil.Process(server.process.pid)
+    return [own, *own.children(recursive=True)]

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.agents.cases.common import on_each
+from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS
 from fixserve_compat.chats import Messages
 from fixserve_compat.memory import cpu_seconds
 from fixserve_compat.storage.serving import Served, cold_replies, model_of, serve
@@ -54,10 +54,11 @@ def left_without_a_stream(lab: Lab) -> Evidence:
 
 def left_in_the_prefill(lab: Lab) -> Evidence:
     """The client leaves half-way through a hybrid model's prompt, with a stream and without."""
-    model, chats = model_of(lab, "hybrid"), [_question(name) for name in "AB"]
-    is_mlx = lab.environment.server.name.startswith("mlx")
-    flags = ("--prefill-step-size" if is_mlx else "--n_batch", 128)
-    flags = () if lab.environment.version == "0.30.7" else flags  # type: ignore[assignment]
+    name, version = lab.environment.server.name, lab.environment.version
+    # Unpatched, that release serves a hybrid model only once.
+    model = model_of(lab, "dense" if version == "0.3.16" else "hybrid")
+    flag = "--prefill-step-size" if name.startswith("mlx") else "--n_batch"
+    flags, chats = (flag, 128) * (version != "0.30.7"), [_question(each) for each in "AB"]
     cold = cold_replies(lab, model, chats)
     with serve(lab, model, *flags, variables=_NO_DISK) as served:
         require(served.ask(_question("C", 5)))
@@ -76,9 +77,18 @@ def left_in_the_prefill(lab: Lab) -> Evidence:
             )
 
 
-_PYTHON_SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp")
-CASES: list[Case] = [
-    case
-    for run in (left_without_a_stream, left_in_the_prefill)
-    for case in on_each("abandoned-requests", run, _PYTHON_SERVERS)
+def left_at_any_time(lab: Lab) -> Evidence:
+    """Both. These servers keep a cut prefill anyway, and the fix must not change that."""
+    yield from left_without_a_stream(lab)
+    yield from left_in_the_prefill(lab)
+
+
+CASES = [
+    *(
+        Case(f"{server}.abandoned-requests", run, versions=versions)
+        for server, versions in (("mlx-lm", ">=0.31"), ("mlx-vlm", WITH_TEXT_MODELS))
+        for run in (left_without_a_stream, left_in_the_prefill)
+    ),
+    Case("mlx-lm.abandoned-requests", left_at_any_time, versions="<0.31"),
+    Case("llama-cpp.abandoned-requests", left_at_any_time),
 ]

@@ -104,14 +104,17 @@ def cold_replies(lab: Lab, model: str, chats: list[Messages], **options: Any) ->
     name = lab.environment.server.name
     keys = [repr((name, lab.environment.version, model, chat)) for chat in chats]
     if not _cold_replies.keys() >= {*keys}:
-        flags = ("--prompt-cache-size", 0) if name == "mlx-lm" else ()
+        is_old = lab.environment.version == "0.30.7"  # which has no such flag
+        flags = ("--prompt-cache-size", 0) if name == "mlx-lm" and not is_old else ()
         fields: dict[str, Any] = {"cache_prompt": False} if name == "llama-server" else {}
         off = {"FIXSERVE_DISABLE": "*", "APC_ENABLED": "0"}
-        with serve(lab, model, *flags, variables=off, **options) as cold:
-            for key, chat in zip(keys, chats, strict=True):
-                if name == "llama-cpp":  # it keeps its last prompt
-                    cold.server.complete("Unrelated", max_tokens=1)
-                _cold_replies[key] = require(cold.ask(chat, **fields))
+        asked = [*zip(keys, chats, strict=True)]
+        for group in [[each] for each in asked] if is_old else [asked]:
+            with serve(lab, model, *flags, variables=off, **options) as cold:
+                for key, chat in group:
+                    if name == "llama-cpp":  # it keeps its last prompt
+                        cold.server.complete("Unrelated", max_tokens=1)
+                    _cold_replies[key] = require(cold.ask(chat, **fields))
     return [_cold_replies[key] for key in keys]
 
 

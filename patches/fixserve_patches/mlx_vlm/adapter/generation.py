@@ -47,6 +47,7 @@ only_decoding = _GENERATOR.on(">=0.8").stage("decode_step", order=_ORDER_OF_A_ST
 # The methods by which a BatchGenerator hands out tokens. One may call the other.
 HANDING_OUT = advancing, only_decoding
 only_prefilling = _GENERATOR.on(">=0.8").stage("prefill_step")
+removing = _GENERATOR.stage("remove", "uid")
 choosing_inputs = PROMPT_BATCH.stage("_prompt_kwargs_for_step")
 ending_prefill = PROMPT_BATCH.stage("generate", "sampler", order="sequence-settings own-prefill")
 decoding = GENERATE.stage("GenerationBatch._step")
@@ -66,6 +67,11 @@ reply_batch: Attribute[Batch] = _GENERATOR.attribute("_generation_batch")
 waiting: Attribute[Sequence[tuple[Any, ...]]] = _GENERATOR.attribute("_unprocessed_sequences")
 INPUTS = PROMPT_BATCH.seams("_prompt_kwargs")
 CONTEXTS = PROMPT_BATCH.seams("_apc_meta _token_context")
+PREFILLS = (
+    *BATCHES,
+    *PROMPT_BATCH.seams("_apc_manager _apc_meta"),
+    *PROMPT_BATCH.seams("_row_real_tokens_processed _apc_prompt_cache_for_store"),
+)
 LOGPROBS = (*BATCHES, *(GENERATE / "GenerationBatch").seams("_next_lps _next_top_idx _next_top_lp"))
 
 
@@ -101,6 +107,21 @@ def show_whole_prompts(result: None, batch: Batch, /) -> None:
     for row, cached in enumerate(batch._apc_meta or ()):
         if cached and cached.get("prefix_len") and batch._token_context:
             batch._token_context[row] = list(cached["full_input_ids"])
+
+
+def store_prefill(generator: BatchGenerator, uid: int) -> int:
+    """Gives the prompt cache what has been read of that prompt. Returns the number of tokens."""
+    batch: Any = generator._prompt_batch
+    if batch is None or uid not in batch.uids or not (batch._apc_manager and batch._apc_meta):
+        return 0
+    if not (known := batch._apc_meta[row := batch.uids.index(uid)]):
+        return 0
+    prompt, read = known["full_input_ids"], batch._row_real_tokens_processed(row)
+    if not known.get("prefix_len", 0) < read < len(prompt):
+        return 0
+    cache, extra = batch._apc_prompt_cache_for_store(row), known.get("extra_hash", 0)
+    is_kept = cache and batch._apc_manager.store_exact_cache(prompt[:read], cache, extra_hash=extra)
+    return int(read) if is_kept else 0
 
 
 def start_logprobs(generator: BatchGenerator, top: int) -> None:

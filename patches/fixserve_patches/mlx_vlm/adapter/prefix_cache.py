@@ -1,9 +1,10 @@
 """The stages of the server's own prompt cache, APC. It keeps blocks of rows, or whole states."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fixserve import Namespace
-from fixserve.upstream import LazyModule
+from fixserve.upstream import LazyModule, temporarily
 from fixserve_patches.features.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, STAGED
 
@@ -36,12 +37,19 @@ def hit(cache: Cache, held: int, prompt: list[int], extra_hash: int) -> dict[str
     return {"matched_blocks": [], "warm_cache": cache, **known}
 
 
-def limit(manager: Any, nbytes: int) -> None:
+def limited(manager: Any, nbytes: int) -> AbstractContextManager[None]:
+    """Only for a while, as it would admit no request that is larger than its limit."""
+    if not hasattr(manager, "memory_max_bytes"):
+        return nullcontext()
+    return temporarily(manager, "memory_max_bytes", min(manager.memory_max_bytes, nbytes))
+
+
+def trim(manager: Any, nbytes: int) -> None:
     """Only later releases can drop a part."""
+    if manager.resident_bytes() <= nbytes:
+        return
     if hasattr(manager, "memory_max_bytes"):
-        own = vars(manager).setdefault("fixserve_own_limit", manager.memory_max_bytes)
-        manager.memory_max_bytes = min(own, nbytes)
-        if manager.resident_bytes() > nbytes:
+        with limited(manager, nbytes):
             manager.prepare_prefill(0)
-    elif manager.resident_bytes() > nbytes:
+    else:
         manager.clear()

@@ -1,15 +1,23 @@
-"""A request with no stream runs on after its client has left.
+"""A request with no stream runs on after its client has left, and a prefill that is cut is lost.
 
-Stops it at its next token.
+Stops that request at its next token, and keeps what has been read of a prompt for the retry.
 """
 
+import sys
 from typing import Any
 
 from fixserve import ModuleFix, current_exchange
 from fixserve.errors import ClientLeftError
-from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.mlx_vlm.adapter import generation, server, types, upstream
 
-FIX = ModuleFix(__name__, affects=upstream.STAGED, serving=True)
+FIX = ModuleFix(__name__, affects=upstream.STAGED, serving=True, seams=generation.PREFILLS)
+
+
+@FIX.at(generation.removing)
+def _keep_prefill(generator: types.BatchGenerator, /, uid: int) -> None:
+    is_sound = sys.exc_info()[0] is None  # a row is also removed after a step that failed
+    if is_sound and not upstream.has_ranks() and (kept := generation.store_prefill(generator, uid)):
+        FIX.record("repaired", f"kept {kept} tokens of a request that was left")
 
 
 @FIX.at(server.submitting)

@@ -37,7 +37,7 @@ class _Budget:
         if held + BACKLOG.nbytes > room:
             BACKLOG.write()
         if self.manager:
-            prefix_cache.limit(self.manager, room)
+            prefix_cache.trim(self.manager, room)
         self.admission.report(min(held, room))
 
 
@@ -91,9 +91,13 @@ def _before_arrivals(result: tuple[list[object], bool], owner: object, /) -> Non
 
 
 @FIX.at(prefix_cache.storing_state, prefix_cache.storing_blocks)
-def _after_storing(result: object, manager: object, /) -> None:
-    if budget := _budget_of(manager):
-        budget.make_room()
+def _store(proceed: Proceed[object], manager: object, /) -> object:
+    if (budget := _budget_of(manager)) is None:
+        return proceed()
+    with prefix_cache.limited(manager, budget.admission.room_for_caches(budget.usual_step)):
+        stored = proceed()
+    budget.make_room()
+    return stored
 
 
 @FIX.at(generation.inserting)

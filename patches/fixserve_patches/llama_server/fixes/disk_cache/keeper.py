@@ -117,7 +117,7 @@ class SlotKeeper:
 
     def _distrust(self, prompt: bytes) -> None:
         """A state that the server may have died of is not handed to the next one."""
-        if (child := self._instance.child).ended.done() and not child.killed_from_outside():
+        if (child := self._instance.child).ended.done() and not child.killed_from_outside:
             for match in self._shelf.matches(prompt, "slot"):
                 if match.shared >= SHORTEST:
                     self._shelf.drop(match.name, OSError("the server ended as it went on from it"))
