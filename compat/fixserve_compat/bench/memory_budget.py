@@ -17,7 +17,7 @@ from fixserve_compat.workloads import require, words
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp")
 _AGENTS, _TURNS = 8, 3
-_BUDGET, _ROW_BYTES = 300_000_000, 2**16
+_BUDGET, _ROW_BYTES = 160_000_000, 2**16
 _TOKENS = 3 * _BUDGET // _ROW_BYTES // _AGENTS
 _CONTEXT = _TOKENS + 200
 _SECONDS_BETWEEN_SAMPLES = 0.001
