@@ -27,14 +27,14 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     """The peak is resident memory, less what the process holds with a model of no size."""
     name = testbed.environment.server.name
     result = Comparison(f"budget-{name} (budget, peak)", "MB", "peak ratio at most", 1.10)
-    beside = Comparison(f"budget-{name} peak", "MB", "ratio at most", None)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
-        (right, unpatched), (texts, patched) = _run(bare), _run(fixed)
+        with serve(bare, model_of(bare, "wide"), context=_CONTEXT, seconds=1200) as served:
+            right = [_work(served, agent) for agent in range(_AGENTS)]
+        texts, peak = _run(fixed)
     if texts != right:
         raise RuntimeError(f"under the budget the agents got {texts}, where {right} is right")
-    result.add(_BUDGET / 1e6, patched / 1e6)
-    beside.add(unpatched / 1e6, patched / 1e6)
-    return [result, beside]
+    result.add(_BUDGET / 1e6, peak / 1e6)
+    return [result]
 
 
 def _run(lab: Lab) -> tuple[list[list[str]], int]:

@@ -14,7 +14,7 @@ from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.identity import digest
 from fixserve_patches.features.disk.shelf import Match, Shelf
 
-_FILE_BYTES = 2**25
+_SMALLEST_FILE, _LARGEST_FILE = 2**20, 2**25
 _MOST_ROWS = 4096
 _TRIES = 3
 
@@ -78,7 +78,7 @@ def writes_for(snapshot: Snapshot) -> Iterator[Callable[[], None]]:
             chosen, end, room = [*chosen, at], max(end, at), room - needed
     chain, held = _chain(shelf, tokens), _checkpoints(shelf, tokens)
     shelf.folder.mark_used([*(match.name for match in chain), *held.values()])
-    step = max(min(int(_FILE_BYTES / per_row), _MOST_ROWS), 1)
+    step = max(min(int(_file_bytes() / per_row), _MOST_ROWS), 1)
     for start in range(chain[-1].shared if chain else 0, end, step):
         stop = min(start + step, end)
         yield partial(shelf.write, "rows", prefix(tokens, stop), start, snapshot.rows(start, stop))
@@ -88,6 +88,12 @@ def writes_for(snapshot: Snapshot) -> Iterator[Callable[[], None]]:
     held = _checkpoints(shelf, tokens)
     kept = (held[at] for at in chosen[:3] if at in held)
     shelf.folder.mark_used([*(match.name for match in _chain(shelf, tokens)), *kept])
+
+
+def _file_bytes() -> int:
+    """A file is in memory a few times over while it is written or read."""
+    share = (current_settings().memory_bytes or 2**62) // 128
+    return min(max(share, _SMALLEST_FILE), _LARGEST_FILE)
 
 
 def reach(shelf: Shelf, tokens: bytes) -> int:

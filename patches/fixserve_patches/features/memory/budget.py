@@ -1,5 +1,6 @@
 """The size of the budget, and the refusal of a request that can never fit it."""
 
+import ctypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from fixserve.errors import readable_size
 from fixserve.host.activation import current_settings
 
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_MMAP_THRESHOLD = -3
 
 
 def machine_memory() -> int:
@@ -27,9 +29,17 @@ def budget_for(fix_id: str, weights: int, default: int | None) -> int | None:
     """None where nobody has set one, and the default would refuse a model that runs without it."""
     if (budget := current_settings().memory_bytes) is None and default and weights < default:
         budget = default
+    elif budget is not None:
+        _give_freed_memory_back()
     why = "Off, as the model is not within this machine's usual memory. Set memory_bytes."
     set_note(fix_id, "" if budget else why)
     return budget
+
+
+def _give_freed_memory_back() -> None:
+    """glibc would keep blocks of up to 32 MB, which is quicker but counts against the budget."""
+    with suppress(AttributeError):  # other systems give large blocks back anyway
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**17)
 
 
 def never_fits(fix_id: str, tokens: int, needed: int, weights: int, budget: int) -> RequestError:

@@ -111,6 +111,7 @@ def _encode(layers: list[Any]) -> bytes:
 
     file, description = io.BytesIO(), json.dumps(describe(layers))
     mx.save_safetensors(file, arrays, {"layers": description})
+    arrays.clear()  # `describe` refers to itself, and would keep them until Python collects cycles
     return file.getvalue()
 
 
@@ -122,7 +123,7 @@ def _decode(encoded: bytes) -> list[Any]:
     def build(described: Any) -> Any:
         match described:
             case ["array", name]:
-                return arrays[name]
+                return arrays.pop(name)
             case ["empty", shape, dtype]:
                 return mx.zeros(shape, getattr(mx, dtype.replace("bool", "bool_")))
             case ["list" | "tuple" as kind, *items]:

@@ -76,7 +76,7 @@ def _insert(
 ) -> None:
     entry = Entry(_job_of(store), model, tokens, prompt_cache)
     if all(step(entry) for step in storing.steps):
-        proceed(tokens=entry.tokens)
+        proceed(tokens=entry.tokens, prompt_cache=entry.cache)
 
 
 _FETCH = [store.wrap("fetch_nearest_cache", _fetch) for store in _STORES]

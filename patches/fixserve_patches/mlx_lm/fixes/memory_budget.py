@@ -107,7 +107,14 @@ def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None
 
 @FIX.at(store.storing)
 def _may_store(entry: store.Entry) -> bool:
-    return not entry.job or _make_room(entry.job, sum(a.nbytes for a in arrays_in(entry.cache)))
+    if entry.job is None or (given := entry.cache) is None:
+        return True
+    size, admission = sum(array.nbytes for array in arrays_in(given)), _admission_of(entry.job)
+    if admission and size > admission.budget // 50:
+        # The server's loop would hold on to this list until another request ends.
+        entry.cache = [*given]
+        given.clear()
+    return _make_room(entry.job, size)
 
 
 def _limit_step(generator: types.BatchGenerator) -> None:
