@@ -1,6 +1,7 @@
 """The states of this process that are still to be written."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -32,6 +33,8 @@ class Backlog:
         self._lock, self._working = threading.Lock(), threading.RLock()
         self._busy_at = self._ticked_at = 0.0
         self._is_ending = False
+        # The bytes that a memory budget leaves for it.
+        self.room = sys.maxsize
 
     @property
     def snapshots(self) -> list[Snapshot]:

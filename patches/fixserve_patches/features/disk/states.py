@@ -6,13 +6,16 @@ A later turn adds only its own rows and checkpoints, and chats share the files o
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from fixserve.events import log_failure, record
 from fixserve.host.activation import current_settings
 from fixserve_patches.features.checkpoints.tokens import length, prefix
 from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.identity import digest
 from fixserve_patches.features.disk.shelf import Match, Shelf
+
+T = TypeVar("T")
 
 _SMALLEST_FILE, _LARGEST_FILE = 2**20, 2**25
 _MOST_ROWS = 4096
@@ -60,8 +63,10 @@ class Rows(NamedTuple):
 
 
 class State(NamedTuple):
+    """Its `rows` are read as they are asked for, to spare memory."""
+
     position: int
-    rows: list[Rows]
+    rows: Iterator[Rows]
     checkpoint: bytes | None
 
 
@@ -101,8 +106,13 @@ def reach(shelf: Shelf, tokens: bytes) -> int:
     return max((match.shared for match in _chain(shelf, tokens)), default=0)
 
 
-def read_state(shelf: Shelf, prompt: bytes, held: int, *, with_checkpoint: bool) -> State | None:
-    """The furthest state short of the prompt's last token, if that beats computing from `held`."""
+def restore(
+    shelf: Shelf, prompt: bytes, held: int, load: Callable[[State], T], *, with_checkpoint: bool
+) -> tuple[T, int] | None:
+    """Loads the furthest state short of the prompt's last token, if that beats computing.
+
+    Returns what `load` gave, and the position. Whatever else that raises, the files go.
+    """
     start = prefix(prompt, length(prompt) - 1)
     for _ in range(_TRIES):  # a damaged file is gone the next time
         chain, checkpoint = _chain(shelf, start), None
@@ -116,15 +126,20 @@ def read_state(shelf: Shelf, prompt: bytes, held: int, *, with_checkpoint: bool)
         if position <= held or not shelf.is_worth_reading(names, position - held):
             return None
         try:
-            rows = [
+            rows = (
                 Rows(shelf.read(m.name), begin - m.start, min(m.shared, position) - m.start)
                 for m, begin in parts
-            ]
-            state = State(position, rows, shelf.read(checkpoint) if checkpoint else None)
+            )
+            loaded = load(State(position, rows, shelf.read(checkpoint) if checkpoint else None))
         except OSError:
             continue
+        except Exception as error:
+            log_failure("restoring a prompt cache", error)
+            forget(shelf, prompt)
+            return None
         shelf.folder.mark_used(names)
-        return state
+        record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
+        return loaded, position
     return None
 
 

@@ -1,10 +1,9 @@
 """What `disk-cache` does on both MLX servers."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 
-from fixserve import record
-from fixserve.events import log_failure
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import length
 from fixserve_patches.features.disk import states
@@ -35,13 +34,5 @@ def restore(
     if length(prompt) - held <= NEAR:
         return None
     BACKLOG.write_if_useful(shelf, prompt, held)
-    if not (state := states.read_state(shelf, prompt, held, with_checkpoint=with_checkpoint)):
-        return None
-    try:
-        cache = disk_codec.restore(blank(), state)
-    except Exception as error:
-        log_failure("restoring a prompt cache", error)
-        states.forget(shelf, prompt)
-        return None
-    record(shelf.fix_id, "repaired", f"resumed at token {state.position} in place of {held}")
-    return cache, state.position
+    load = partial(disk_codec.restore, blank())
+    return states.restore(shelf, prompt, held, load, with_checkpoint=with_checkpoint)

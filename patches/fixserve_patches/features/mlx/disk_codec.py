@@ -39,11 +39,11 @@ def snapshot_of(
 
 
 def restore(blank: Cache, state: State) -> Cache:
-    """Like `blank`, with the state's tokens read. It uses the state up, to spare memory."""
-    stretches = []
-    while state.rows:
-        encoded, first, last = state.rows.pop(0)
-        stretches.append([_cut(layer, first, last) for layer in _decode(encoded)])
+    """Like `blank`, with the state's tokens read."""
+    stretches = [
+        [_cut(layer, first, last) for layer in _decode(encoded)]
+        for encoded, first, last in state.rows
+    ]
     columns = [*zip(*stretches, strict=True)]
     del stretches
     rows = [_joined(columns.pop(0)) for _ in range(len(columns))]

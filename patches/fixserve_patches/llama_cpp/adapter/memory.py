@@ -5,7 +5,7 @@ The calls are declared here because older bindings lack them, or drop their resu
 
 import ctypes
 import struct
-from ctypes import c_int32, c_size_t, c_uint32, c_void_p
+from ctypes import c_char, c_int32, c_size_t, c_uint32, c_void_p
 from functools import cache
 from typing import Any
 
@@ -81,7 +81,7 @@ class Memory:
         """As `save_whole`, with one copy less."""
         return self._view(0)
 
-    def load_whole(self, state: bytes) -> None:
+    def load_whole(self, state: bytes | bytearray) -> None:
         self.clear()
         self._write(state, 0)
 
@@ -121,9 +121,10 @@ class Memory:
             raise RuntimeError("llama.cpp could not save its state")
         return memoryview(buffer).cast("B")[:size]
 
-    def _write(self, state: bytes, flags: int) -> None:
+    def _write(self, state: bytes | bytearray, flags: int) -> None:
+        data = state if isinstance(state, bytes) else (c_char * len(state)).from_buffer(state)
         write = _function("llama_state_seq_set_data_ext")
-        if not write(self._context.ctx, state, len(state), _SEQUENCE, flags):
+        if not write(self._context.ctx, data, len(state), _SEQUENCE, flags):
             raise RuntimeError("llama.cpp could not load a saved state")
 
 

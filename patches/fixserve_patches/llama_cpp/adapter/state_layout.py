@@ -5,7 +5,7 @@ values. Builds differ in three sizes, so the layout is the one that accounts for
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
@@ -58,18 +58,36 @@ def parse(state: Any) -> Cells | None:
     return None
 
 
-def joined(stretches: Sequence[Cells], tail: bytes = b"") -> bytes:
-    """A state that llama.cpp can load. Each stretch must be in order."""
-    count = sum(len(each.order) for each in stretches)
-    pieces = [stretches[0].opening, _ONE_STREAM, struct.pack("=I", count)]
-    for column in zip(*(each.parts for each in stretches), strict=True):
-        heads, arrays = zip(*column, strict=True)
-        if len(set(heads)) > 1:
-            raise ValueError("the stretches differ in their layout")
-        # Transposed values have the cells of all stretches side by side.
-        arrays = (np.concatenate(arrays, 1),) if len(arrays[0]) > 1 else arrays
-        pieces += [heads[0], *(np.ascontiguousarray(array).data for array in arrays)]
-    return b"".join([*pieces, tail])
+def joined(stretches: Iterable[Cells], count: int, tail: bytes = b"") -> bytearray:
+    """A state of `count` cells that llama.cpp can load. Only one stretch is needed at a time."""
+    whole, places, done = bytearray(), list[tuple[bytes, Any]](), 0
+    for stretch in stretches:
+        if not places:
+            whole, places = _blank(stretch, count, tail)
+        for (head, place), (own, array) in zip(places, stretch.parts, strict=True):
+            if own != head:
+                raise ValueError("the stretches differ in their layout")
+            place[:, done : done + len(stretch.order)] = array
+        done += len(stretch.order)
+    if done != count:
+        raise ValueError("the rows do not reach the position")
+    return whole
+
+
+def _blank(like: Cells, count: int, tail: bytes) -> tuple[bytearray, list[tuple[bytes, Any]]]:
+    """A state with all but its cells, and the places for those."""
+    opening = like.opening + _ONE_STREAM + struct.pack("=I", count)
+    sizes = [len(array) * count * array.shape[2] for _, array in like.parts]
+    heads = sum(len(head) for head, _ in like.parts)
+    whole = bytearray(len(opening) + heads + sum(sizes) + len(tail))
+    view, at, places = memoryview(whole), len(opening), []
+    view[:at], view[len(whole) - len(tail) :] = opening, tail
+    for (head, array), size in zip(like.parts, sizes, strict=True):
+        view[at : at + len(head)] = head
+        place = np.frombuffer(whole, np.uint8)[at + len(head) : at + len(head) + size]
+        places.append((head, place.reshape(len(array), count, array.shape[2])))
+        at += len(head) + size
+    return whole, places
 
 
 def _parse(data: Any, opening: bytes, cell_bytes: int, layout_bytes: int) -> Cells:

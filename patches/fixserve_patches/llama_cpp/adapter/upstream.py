@@ -71,8 +71,8 @@ spelling_out_bound = GRAMMARS.stage(
 completing = LLAMA.stage(
     "_create_completion",
     "prompt * max_tokens logprobs echo seed logits_processor logit_bias",
-    order="""disk-cache messages-api context-limit tool-calls constraints request-checks
-    fresh-randomness cached-tokens token-int32 checkpoint-rescue""",
+    order="""memory-budget disk-cache messages-api context-limit tool-calls constraints
+    request-checks fresh-randomness cached-tokens token-int32 checkpoint-rescue""",
 )
 # So the rescue acts before graceful-decode would start over, and what both read is counted.
 generating = WrapStage(

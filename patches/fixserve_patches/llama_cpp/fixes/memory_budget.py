@@ -3,11 +3,11 @@
 Gives them only what those leave of one budget. A prompt that can never fit it gets 400.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fixserve import ModuleFix, attached, set_note
+from fixserve import ModuleFix, Proceed, attached, set_note
 from fixserve.events import set_bytes
 from fixserve.host.activation import current_settings
 from fixserve_patches.features.disk.backlog import BACKLOG
@@ -27,11 +27,15 @@ _COPIES = 3
 
 @dataclass
 class _Costs:
-    """A token takes `row` in the context, which is all there from the start, and `scores`."""
+    """A token takes `row` in the context, which is all there from the start, and `scores`.
+
+    `vocabulary` is the size of one token's scores, whether or not they are kept.
+    """
 
     weights: int
     budget: int | None
     scores: int
+    vocabulary: int
     row: float = 0
     fixed: int = 0
     longest: int = 0
@@ -40,8 +44,9 @@ class _Costs:
 def _costs_of(llama: Llama) -> _Costs:
     files = (*model_files(llama.model_path), *model_files(llama.lora_path))
     weights = sum(file.stat().st_size for file in files if file.exists())
-    scores = llama.n_vocab() * _FLOAT_BYTES * upstream.keeps_all_logits(llama)
-    return _Costs(weights, budget_for(FIX.id, weights, machine_memory()), scores)
+    vocabulary = llama.n_vocab() * _FLOAT_BYTES
+    scores = vocabulary * upstream.keeps_all_logits(llama)
+    return _Costs(weights, budget_for(FIX.id, weights, machine_memory()), scores, vocabulary)
 
 
 def _measure(llama: Llama, costs: _Costs) -> None:
@@ -74,9 +79,22 @@ def _make_room(llama: Llama, /, tokens: Sequence[int]) -> None:
     if costs.weights + costs.row * llama.n_ctx() > budget:
         set_note(FIX.id, "The weights and the context alone exceed the budget. Lower n_ctx.")
     room = max(budget - taken - int(_COPIES * (costs.fixed + costs.row * costs.longest)), 0)
-    if BACKLOG.nbytes and _limit(llama, room) + BACKLOG.nbytes > room:
+    BACKLOG.room = room - (held := _limit(llama, room))
+    if BACKLOG.nbytes > BACKLOG.room:
         BACKLOG.write()
-    set_bytes("memory", held=taken + _limit(llama, room), budget=budget)
+    set_bytes("memory", held=taken + held, budget=budget)
+    if (cache := getattr(llama, "cache", None)) and room < llama.n_batch * costs.vocabulary:
+        # Upstream would copy the context and a batch of scores for it.
+        vars(llama).update(cache=None, fixserve_set_aside=cache)
+
+
+@FIX.at(upstream.completing)
+def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
+    try:
+        yield from proceed()
+    finally:
+        if cache := vars(llama).pop("fixserve_set_aside", None):
+            vars(llama)["cache"] = cache
 
 
 def _limit(llama: Llama, room: int) -> int:

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 
 from fixserve_patches.features.checkpoints.tokens import length, prefix
 from fixserve_patches.features.disk.shelf import Shelf
-from fixserve_patches.features.disk.states import Checkpoint, Snapshot, State
+from fixserve_patches.features.disk.states import Checkpoint, Rows, Snapshot, State
 from fixserve_patches.llama_cpp.adapter import state_layout as layout
 from fixserve_patches.llama_cpp.adapter.memory import Memory
 
@@ -27,25 +28,25 @@ def snapshot_of(
         raise ValueError("llama.cpp saves this model's state in a layout that is not known")
 
     def rows(start: int, stop: int) -> bytes:
-        return layout.joined([cells.cut(start, stop)])
+        return bytes(layout.joined([cells.cut(start, stop)], stop - start))
 
     return Snapshot(shelf, tokens, length(tokens), rows, end, _encoded(saved, memory.window))
 
 
 def load(memory: Memory, state: State) -> None:
-    """It uses the state up, to spare memory."""
-    whole = state.checkpoint or b""
-    if state.rows[0].encoded:
-        stretches = []
-        while state.rows:
-            encoded, first, last = state.rows.pop(0)
-            if (cells := layout.parse(encoded)) is None:
-                raise ValueError("the rows are in a layout that is not known")
-            stretches.append(cells.cut(first, last))
-        whole = layout.joined(stretches, _without_opening(whole))
+    whole: bytes | bytearray = state.checkpoint or b""
+    if (first := next(state.rows)).encoded:
+        stretches = map(_cells_in, chain([first], state.rows))
+        whole = layout.joined(stretches, state.position, _without_opening(state.checkpoint or b""))
     memory.load_whole(whole)
     if memory.length != state.position:
         raise ValueError("the rows do not reach the position")
+
+
+def _cells_in(rows: Rows) -> layout.Cells:
+    if (cells := layout.parse(rows.encoded)) is None:
+        raise ValueError("the rows are in a layout that is not known")
+    return cells.cut(rows.first, rows.last)
 
 
 def _without_opening(checkpoint: bytes) -> bytes:
@@ -64,4 +65,4 @@ def _within(window: int, checkpoint: bytes) -> bytes:
     cells = layout.parse(checkpoint) if window else None
     if cells is None or (count := len(cells.order)) <= window:
         return checkpoint
-    return layout.joined([cells.cut(count - window, count)])
+    return bytes(layout.joined([cells.cut(count - window, count)], window))

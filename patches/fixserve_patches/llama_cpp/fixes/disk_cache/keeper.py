@@ -4,8 +4,7 @@ import threading
 import time
 import weakref
 
-from fixserve import record, set_note
-from fixserve.events import log_failure
+from fixserve import set_note
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
 from fixserve_patches.features.disk import states
@@ -40,6 +39,8 @@ class ContextKeeper:
         """There is one context, and this prompt may push another conversation out of it."""
         if length(self._prompt) - common_length(self._prompt, prompt) > _WORTH_KEEPING:
             self.take_snapshot()
+            if BACKLOG.nbytes > BACKLOG.room:
+                BACKLOG.write()
         self._prompt = prompt
 
     def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
@@ -48,19 +49,17 @@ class ContextKeeper:
             return
         memory, shelf = Memory.of(llama), self.shelf
         BACKLOG.write_if_useful(shelf, prompt, held)
-        state = states.read_state(shelf, prompt, held, with_checkpoint=memory.needs_checkpoints)
-        if state is None:
-            return
-        try:
-            codec.load(memory, state)
-        except (ValueError, RuntimeError) as error:
-            log_failure("restoring a prompt cache", error)
-            states.forget(shelf, prompt)
-            start_over(llama)
-            return
-        set_tokens(llama, prefix(prompt, state.position))
-        self.scores_are_stale = True
-        record(shelf.fix_id, "repaired", f"resumed at token {state.position} in place of {held}")
+
+        def load(state: states.State) -> None:
+            try:
+                codec.load(memory, state)
+            except (ValueError, RuntimeError):
+                start_over(llama)
+                raise
+            set_tokens(llama, prefix(prompt, state.position))
+            self.scores_are_stale = True
+
+        states.restore(shelf, prompt, held, load, with_checkpoint=memory.needs_checkpoints)
 
     def take_snapshot(self) -> None:
         with self.lock:
