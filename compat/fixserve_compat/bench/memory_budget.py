@@ -16,8 +16,8 @@ from fixserve_compat.testbed import Testbed
 from fixserve_compat.workloads import require, words
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp")
-_AGENTS, _TURNS = 8, 3
-_BUDGET, _ROW_BYTES = 160_000_000, 2**16
+_AGENTS, _TURNS = 8, 2
+_BUDGET, _ROW_BYTES = 240_000_000, 2**16
 _TOKENS = 3 * _BUDGET // _ROW_BYTES // _AGENTS
 _CONTEXT = _TOKENS + 105
 _SECONDS_BETWEEN_SAMPLES = 0.001

@@ -38,7 +38,7 @@ def admission_for(
         return None
     if (budget := budget_for(fix_id, costs.weights, _default_budget())) is None:
         return None
-    mx.set_cache_limit(min(mx.set_cache_limit(0), budget // 25))
+    mx.set_cache_limit(min(mx.set_cache_limit(0), budget // 50))
     return Admission(fix_id, budget, costs)
 
 
