@@ -3,7 +3,10 @@
 import os
 import pkgutil
 import signal
+import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import NoReturn
 
 import click
@@ -12,7 +15,7 @@ from fixserve import FixserveError, Server
 from fixserve.host.interpreter import installed_versions
 from fixserve.host.launch import activating_environment, for_a_launch, launch_arguments
 from fixserve.host.native import binary_version, find_binary
-from fixserve.host.selection import decide, summary
+from fixserve.host.selection import decide, remarks
 from fixserve_cli.context import Invocation, fail, pass_invocation
 
 
@@ -26,6 +29,7 @@ def launch_command(server: Server) -> click.Command:
     @pass_invocation
     def launch(invocation: Invocation, arguments: list[str]) -> None:
         program, version = (_native if server.program else _in_python)(server, invocation)
+        _refuse_own_flags(server, program, arguments)
         invocation.settings = for_a_launch(invocation.settings)
         settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
         variables = dict(os.environ) if server.program else _activating(invocation)
@@ -43,12 +47,31 @@ def launch_command(server: Server) -> click.Command:
         elif server.program:
             notice = f"fixserve: {server.name} {version} runs with no gateway, and so with no fix"
             click.echo(
-                "\n".join([notice, *summary([d for d in decisions if not d.active])]), err=True
+                "\n".join([notice, *remarks([d for d in decisions if not d.active])]), err=True
             )
         _become([*program, *arguments], variables)
 
     purpose = f"Start {server.name} with the fixes. All arguments are the server's own."
     return _ServerCommand(server.name, callback=launch, help=purpose, add_help_option=False)
+
+
+def _refuse_own_flags(server: Server, program: list[str], arguments: list[str]) -> None:
+    """Unless the server has a flag of that name too, or one that it is short for."""
+    options = click.get_current_context().find_root().command.params
+    own = {name for option in options for name in (*option.opts, *option.secondary_opts)}
+    given = (argument.partition("=")[0] for argument in takewhile("--".__ne__, arguments))
+    if not (found := [name for name in given if name in own - {"--version"}]):
+        return
+    usage = ""
+    with suppress(OSError, subprocess.SubprocessError):
+        asking = [*program, "--help"]
+        usage = subprocess.run(asking, capture_output=True, errors="replace", timeout=60).stdout
+    for name in found if "--port" in usage else ():
+        if name not in usage:
+            raise FixserveError(
+                f"{name} is a flag of fixserve's, but all after `{server.name}` is the server's. "
+                f"Put it before: fixserve {name} ... {server.name} ..."
+            )
 
 
 def _in_python(server: Server, invocation: Invocation) -> tuple[list[str], str]:

@@ -11,6 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from fixserve.errors import printable as printable
+
 _STYLES = {
     "on": "green",
     "fixed": "green",
@@ -22,10 +24,6 @@ _STYLES = {
     "not needed": "dim",
     "disabled": "dim",
 }
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,6 +1,5 @@
 """Real, isolated installs of the upstreams."""
 
-import asyncio
 import platform
 import subprocess
 import sys
@@ -119,15 +118,10 @@ def _python_in(folder: Path) -> str:
 
 
 def _install_conda(folder: Path, specs: list[str]) -> None:
-    import rattler
-
-    async def solve_and_install() -> None:
-        machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
-        await rattler.install(records, target_prefix=folder, show_progress=False)
-
-    try:
-        asyncio.run(solve_and_install())
-    except Exception as error:
-        message = f"conda-forge cannot supply {specs}: {error}. Check the network and the pins."
-        raise FixserveError(message) from error
+    """py-rattler is as large as all the rest of fixserve, so it comes only when it is needed."""
+    python = install("rattler", pip=("py-rattler>=0.15",))
+    command = [python, "-I", str(Path(__file__).with_name("conda_forge.py")), str(folder), *specs]
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode != 0:
+        cause = done.stderr.strip()[-600:]
+        message = f"conda-forge cannot supply {specs}: {cause}. Check the network and the pins."
+        raise FixserveError(message)

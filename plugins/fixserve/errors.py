@@ -69,6 +69,10 @@ class NoRoomYetError(ApiError):
         self.may_go_on = may_go_on
 
 
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def readable_size(nbytes: float) -> str:
     unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if nbytes >= s), ("kB", 1e3))
     return f"{nbytes / scale:.1f} {unit}"

@@ -9,6 +9,7 @@ from typing import Literal
 from fixserve.errors import RequestError
 from fixserve.progress import count_step as count_step
 from fixserve.progress import steps as steps
+from fixserve.status.telling import tell
 
 Action = Literal["repaired", "retried", "refused", "warned"]
 
@@ -27,6 +28,7 @@ def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> N
 
     With `once`, the same detail is counted every time and logged the first time.
     """
+    tell(fix=fix_id)
     with _lock:
         _actions[fix_id, action] += 1
         if once:

@@ -3,6 +3,7 @@
 Any user of the machine could connect to a port.
 """
 
+import logging
 import os
 import socket
 from collections.abc import Callable
@@ -28,9 +29,15 @@ def _in_place_of(port: object) -> str | None:
     return str(folder / FILE_NAME) if folder and str(port) == os.environ[PORT_VARIABLE] else None
 
 
+def _keep_quiet(logger: str, place: str) -> None:
+    """The server would name it as the place to connect."""
+    logging.getLogger(logger).addFilter(lambda line: place not in line.getMessage())
+
+
 def _configure_uvicorn(wrapped: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> None:
     if path := _in_place_of(kwargs.get("port")):  # TLS ends at the gateway
         kwargs |= {"uds": path, "ssl_certfile": None, "ssl_keyfile": None}
+        _keep_quiet("uvicorn.error", path)
     wrapped(*args, **kwargs)
 
 
@@ -38,6 +45,7 @@ def _bind(wrapped: Callable[..., Any], server: Any, /) -> None:
     if not (path := _in_place_of(server.server_address[1])):
         wrapped()
         return
+    _keep_quiet("", f"port {server.server_address[1]}")
     server.socket.close()
     server.socket = listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)

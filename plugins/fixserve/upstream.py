@@ -96,6 +96,8 @@ class Scoped(Generic[T]):
     def __init__(self) -> None:
         self._variable: ContextVar[T | None] = ContextVar("fixserve", default=None)
         self.get = self._variable.get
+        # For a loop that has no call to put a scope around.
+        self.put = self._variable.set
 
     @contextmanager
     def set(self, value: T) -> Iterator[T]:

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -93,14 +94,12 @@ def test_mistakes_get_a_cause_and_a_remedy(arguments, status, message):
     assert message in done.stderr
 
 
-def test_a_launch_prints_each_fixs_state_and_leaves_help_to_the_server(testbed):
+def test_a_launch_counts_its_fixes_and_leaves_help_to_the_server(testbed):
     python = testbed().environment.python
     done = run(FIXSERVE, "--python", python, "--disable", "model-swap", "mlx-lm", "--help")
     assert "--decode-concurrency" in done.stdout
-    lines = [" ".join(line.split()) for line in done.stderr.splitlines()]
-    assert "on mlx-lm.graceful-decode" in lines
-    assert "not needed mlx-lm.xtc-tokens affects mlx-lm <0.32" in lines
-    assert "disabled mlx-lm.model-swap turned off by the `disable` setting" in lines
+    assert re.match(r"fixserve \S+: mlx-lm \S+, [1-9][0-9] fixes on", done.stderr)
+    assert len(done.stderr.splitlines()) < 4
 
 
 def test_a_plugin_adds_a_launcher_whose_arguments_pass_unchanged(echo):

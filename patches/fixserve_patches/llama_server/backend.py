@@ -5,16 +5,19 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fixserve import ServerFacts, private_socket
+from fixserve import Chunk, ServerFacts, private_socket
 from fixserve.gateway.backend import Backend, Call, ChildClient, Headers, RetryingResponse, Sink
+from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.launcher import LOOPBACK, Address, port_number
 from fixserve.protocol.dialect import Dialect
-from fixserve_patches.llama_server.adapter import exposure, version
+from fixserve_patches.features.checkpoints.tokens import common_length, pack
+from fixserve_patches.llama_server.adapter import exposure, journal, version
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
 from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.prefills import Prefills
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
-from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
+from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, check_count, prompt_of
 from fixserve_patches.llama_server.adapter.resume import Resumption
 
 _PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
@@ -40,7 +43,7 @@ class LlamaServer(Backend):
         super().__init__(program, arguments, variables)
         self.flags = Flags(arguments, variables, read_config(self._config_files()))
         self.prefix = self.flags.value("--api-prefix API_PREFIX") or ""
-        self._slots = SlotWatch()
+        self._slots, self._prefills = SlotWatch(), Prefills()
         self._host_rule = exposure.HostRule()
         self._keeps_streams: bool | None = None
 
@@ -166,6 +169,25 @@ class LlamaServer(Backend):
 
     async def progress(self, link: ChildClient, headers: Headers) -> object:
         return await self._slots.progress(link, headers)
+
+    def note_sent(self, call: Call) -> None:
+        self._prefills.sent[call.state.number] = call
+        journal.note_sent(call)
+
+    def note_first_event(self, call: Call, event: Chunk) -> bool:
+        return journal.note_first_event(call, event)
+
+    async def note_reply(self, call: Call, chunks: Sequence[Chunk]) -> None:
+        if call.route in DIALECTS:
+            is_large = any(chunk.is_large for chunk in chunks)
+            check_count(call, await off_loop(is_large, journal.note_reply, call, chunks))
+
+    async def shared_tokens(self, link: ChildClient, earlier: Call, call: Call) -> int | None:
+        old, new = [(await prompt_of(link, each, blame=False)).tokens for each in (earlier, call)]
+        return common_length(pack(old), pack(new)) if old and new else None
+
+    async def watch_prefills(self, link: ChildClient, headers: Headers) -> None:
+        await self._prefills.look(link)
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         completion = {**ONLY_READ, "prompt": "a", "n_predict": 2, "cache_prompt": False}

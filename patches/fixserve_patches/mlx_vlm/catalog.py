@@ -2,7 +2,7 @@
 
 from fixserve import Server, Wrap, private_socket, progress
 from fixserve_patches.features.catalog import fixes_of, own_fixes
-from fixserve_patches.mlx_vlm.adapter import generation, http, upstream
+from fixserve_patches.mlx_vlm.adapter import generation, http, journal, upstream
 
 SERVER = Server(
     name=upstream.NAME,
@@ -14,6 +14,7 @@ SERVER = Server(
     oldest="0.4.3",
     newest_tested="0.8.6",
     wraps=http.WRAPS,
+    optional_wraps=journal.WRAPS,
     gateway_wraps=(
         private_socket.FOR_UVICORN,
         Wrap("mlx.core:eval", progress.step),  # each part of a prefill, on every path

@@ -56,6 +56,13 @@ class Backend(Launcher):
         child = await link.supervisor.ready()
         return child.folder and read_progress(child.folder)
 
+    async def shared_tokens(self, link: ChildClient, earlier: Call, call: Call) -> int | None:
+        """The length of the start that their prompts share, unless the server tells it itself."""
+        return None
+
+    async def watch_prefills(self, link: ChildClient, headers: Headers) -> None:
+        """Somebody looks at the status. A server that cannot tell the journal itself is asked."""
+
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         """Routes and bodies. Any model that `call` can name serves one of them."""
         return ()

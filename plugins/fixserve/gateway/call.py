@@ -21,7 +21,7 @@ class RequestState:
     """What stays the same over all attempts at a request. Layers keep their state in `notes`.
 
     `delivered` counts the events that its client has, and `child` got its latest attempt. `cors`
-    are the headers that the server gives its origin.
+    are the headers that the server gives its origin. `sent` holds the latest attempt.
     """
 
     number: int
@@ -31,6 +31,7 @@ class RequestState:
     child: Child | None = None
     dialect_of: Callable[[str], Dialect] = dialect_of
     cors: Headers = field(default_factory=list)
+    sent: list["Call"] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -21,6 +22,8 @@ from fixserve.gateway.process_supervisor import ProcessSupervisor, shutting_down
 from fixserve.host.settings import Settings
 from fixserve.private_socket import FILE_NAME
 from fixserve.protocol import sse
+from fixserve.protocol.chunk import Chunk
+from fixserve.status.telling import HEADER
 
 _HOP_BY_HOP = {"connection", "http2-settings", "keep-alive", "proxy-connection", "te", "trailer"}
 _HOP_BY_HOP |= {"transfer-encoding", "upgrade"}
@@ -35,6 +38,7 @@ _USUAL_HEADER, _LONGEST_HEADER = 2**13, 2**17
 _NOT_PRIVATE = "fixserve: this server cannot use a private socket, so other users of this machine"
 _NOT_PRIVATE += " can reach it on port %d"
 _COMMENT = ord(":")
+_LAST_EVENTS = 3
 BROKEN = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 Payload = bytes | Sequence[bytes]
@@ -165,7 +169,10 @@ class ChildClient:
     async def send(self, call: Call, sink: Sink) -> None:
         """One attempt at a request."""
         call.state.child = await self.supervisor.ready()
-        opened = self.open("POST", call.target, call.headers, call.payload(), call.state.number)
+        call.state.sent[:], number = [call], call.state.number
+        headers = [*call.headers, (HEADER, str(number))]
+        opened = self.open("POST", call.target, headers, call.payload(), number)
+        self.backend.note_sent(call)
         async with opened as response:
             head = Head(response.status, end_to_end(response.headers, "content-length"))
             if response.status == 200 and response.content_type == sse.CONTENT_TYPE:
@@ -180,14 +187,22 @@ class ChildClient:
                     await sink.event(chunk)
                 return
             data = await response.read()
-        await sink.whole(head, call.chunk(data))
+        await self.backend.note_reply(call, [whole := call.chunk(data)])
+        await sink.whole(head, whole)
 
     async def _stream(self, call: Call, response: aiohttp.ClientResponse, sink: Sink) -> None:
-        splitter, last = sse.Splitter(), call.chunk(b"")
-        while chunk := await response.content.readany():
-            self.heard += chunk[0] != _COMMENT  # a hung server may go on sending pings
-            for event in splitter.feed(chunk):
-                await sink.event(last := call.chunk(event))
+        splitter, last, dialect = sse.Splitter(), call.chunk(b""), call.dialect
+        first, ending = list[Chunk](), deque[Chunk](maxlen=_LAST_EVENTS)
+        try:
+            while chunk := await response.content.readany():
+                self.heard += chunk[0] != _COMMENT  # a hung server may go on sending pings
+                for event in splitter.feed(chunk):
+                    ending.append(last := Chunk.of(event, dialect))
+                    if not first and self.backend.note_first_event(call, last):
+                        first.append(last)
+                    await sink.event(last)
+        finally:  # a client may leave as soon as it has read the last event
+            await self.backend.note_reply(call, [*first, *ending])
         # Without chunks, the end of a reply looks the same as the end of the process.
         framed = {"Transfer-Encoding", "Content-Length"} & set(map(str.title, response.headers))
         if not (framed or last.is_done or last.error):

@@ -28,6 +28,7 @@ def error_response(request: web.BaseRequest, error: ApiError, dialect: Dialect) 
 class Client(Sink):
     """The last sink, which writes to the client. `response` is None until it has sent something.
 
+    `status` is that of a reply which has gone out in full, or of the error that ended its stream.
     A client that leaves cancels the task that writes to it, unless the work `goes_on`.
     """
 
@@ -36,6 +37,7 @@ class Client(Sink):
         self._goes_on = goes_on
         self.response: web.StreamResponse | None = None
         self.gets_events = True
+        self.status: int | None = None
         # Once aiohttp has sent a first chunk, later ones skip its layers. Each token pays for them.
         self._open: asyncio.Transport | None = None
         if request.transport is not None:
@@ -64,6 +66,7 @@ class Client(Sink):
 
     async def end(self) -> None:
         assert self.response is not None
+        self.status = self.status or self.response.status
         await self._send(self.response.write_eof())
 
     async def wait_until_read(self) -> None:

@@ -16,13 +16,15 @@ from fixserve.gateway.call import Call, RequestState
 from fixserve.gateway.chain import Chain
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
 from fixserve.gateway.client import CORS, Client, error_response
+from fixserve.gateway.journaling import Journaling
 from fixserve.gateway.passthrough import pass_edited, pass_through, pass_websocket
-from fixserve.gateway.reports import Reports
+from fixserve.gateway.reports import Overview, Reports
 from fixserve.gateway.request_gate import DIGEST, RequestGate
 from fixserve.host.selection import Decision
-from fixserve.status.snapshot import ROUTES
+from fixserve.status.snapshot import PAGES, ROUTES, shown_at
+from fixserve.status.telling import HEADER
 
-_OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect")
+_OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect", HEADER)
 
 
 class Handler:
@@ -36,7 +38,8 @@ class Handler:
         self._is_native = bool(server.program)
         self._gate = RequestGate(link)
         self._parser = BodyParser()
-        self._reports = Reports(server, decisions, link)
+        self._reports = Reports(server, decisions, link, backend)
+        self._journaling = Journaling(link, backend)
         self._numbers = itertools.count(1)
         self._without_client: set[asyncio.Future[None]] = set()
         self._chain = Chain(server, [d.fix for d in decisions if d.active], link, backend)
@@ -44,6 +47,10 @@ class Handler:
     @property
     def is_idle(self) -> bool:
         return not self._gate.requests
+
+    async def overview(self) -> Overview:
+        """For start-up, once the server is ready."""
+        return await self._reports.overview(self._chain.readers)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         route = self._route_of(request)
@@ -69,6 +76,8 @@ class Handler:
             raise ApiError("The server is starting.", status=503, code="server_unavailable")
         if request.method != "OPTIONS" and _came_over_loopback(request):
             await self._backend.check_host(link, request.headers.get("Host", ""), wait=not is_own)
+        if is_own and route in PAGES:
+            return await self._page(request, route)
         if is_own:
             refusal = await self._gate.refusal_at_once(request)
             return refusal if refusal is not None else await self._reports.answer(route, headers)
@@ -90,6 +99,16 @@ class Handler:
                 if computes:
                     return await self._compute(request, route, chunks)
                 return await pass_through(link, request, headers, chunks)
+
+    async def _page(self, request: web.BaseRequest, route: str) -> web.Response:
+        """It holds no data. A browser that is refused gets it too, and is asked for the key."""
+        try:
+            refusal = await self._gate.refusal_at_once(request)
+            status = 200 if refusal is None else refusal.status
+        except ApiError as error:
+            status = error.status
+        body, kind = shown_at(route, {})
+        return web.Response(status=status, body=body, headers={"Content-Type": kind})
 
     async def _check_passing(self, request: web.BaseRequest, route: str) -> None:
         try:
@@ -131,12 +150,17 @@ class Handler:
         return client.response
 
     async def _answer(self, call: Call, client: Client) -> None:
+        with self._journaling.entry_for(call, client):
+            await self._relay(call, client)
+
+    async def _relay(self, call: Call, client: Client) -> None:
         try:
             await self._chain.relay(call, client)
         except Exception as error:
             failure = error if isinstance(error, ApiError) else _unexpected(error)
             if client.response is None or not client.response.prepared:
                 raise failure from None
+            client.status = failure.status
             if not client.gets_events:
                 client.cut_off()
                 return

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import ClassVar, NoReturn
 
 from fixserve.errors import FixserveError
+from fixserve.gateway.call import Call
 from fixserve.host.settings import Settings
 from fixserve.private_socket import FOLDER_VARIABLE, PORT_VARIABLE
+from fixserve.protocol.chunk import Chunk
 
 LOOPBACK = "127.0.0.1"
 
@@ -114,6 +116,16 @@ class Launcher:
     def own_headers(self) -> list[tuple[str, str]]:
         """For the health route, on a server that wants its key there too."""
         return []
+
+    def note_sent(self, call: Call) -> None:
+        """This and the next two are for a server that cannot `tell` the journal itself."""
+
+    def note_first_event(self, call: Call, event: Chunk) -> bool:
+        """It is offered each event of a stream until it returns True."""
+        return True
+
+    async def note_reply(self, call: Call, chunks: Sequence[Chunk]) -> None:
+        """Of one attempt, before any fix sees it: all of it, or its first and its last events."""
 
     def is_ready(self, status: int, body: bytes) -> bool:
         """Judges the answer to the health route."""

@@ -3,29 +3,57 @@
 import asyncio
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from fixserve.fix import Server
+from fixserve.gateway.backend import Backend, Layer
 from fixserve.gateway.call import Headers
 from fixserve.gateway.child_client import ChildClient
 from fixserve.host.selection import Decision
+from fixserve.protocol.paths import Body, at, objects_in
+from fixserve.status.journal import JOURNAL
 from fixserve.status.snapshot import STATUS_PATH, shown_at, snapshot
 
 _PROMPT_SECONDS = 0.7
+_MODELS = "/v1/models"
+
+
+class Overview(NamedTuple):
+    """The entries of /v1/models, the server's own first, and how many fixes are on."""
+
+    models: Sequence[Body]
+    fixes: int
 
 
 class Reports:
-    def __init__(self, server: Server, decisions: Sequence[Decision], link: ChildClient) -> None:
+    def __init__(
+        self, server: Server, decisions: Sequence[Decision], link: ChildClient, backend: Backend
+    ) -> None:
+        self._backend = backend
         self._server = server
         self._decisions = decisions
         self._link = link
         self._last_of_the_child: dict[str, Any] = {}
 
     async def answer(self, route: str, headers: Headers) -> web.Response:
+        body, kind = shown_at(route, await self._status(headers))
+        return web.Response(body=body, headers={"Content-Type": kind})
+
+    async def overview(self, readers: Mapping[str, Layer]) -> Overview:
+        headers = [("Authorization", f"Bearer {key}") for key in self._backend.keys() or ()][:1]
+        listed = await self._link.look(_MODELS, headers) or {}
+        if reader := readers.get(_MODELS):
+            listed = await reader.edit_read(headers, listed)
+        servers = (await self._status(headers))["servers"]
+        fixes = [fix for own in servers if own["name"] == self._server.name for fix in own["fixes"]]
+        count = sum(fix["state"] in ("on", "untested") for fix in fixes)
+        return Overview(objects_in(at(listed, ("data",))), count)
+
+    async def _status(self, headers: Headers) -> dict[str, Any]:
         state = await self._ask_the_child(headers)
         status = copy.deepcopy(self._last_of_the_child) or snapshot([])
         name, supervisor = self._server.name, self._link.supervisor
@@ -40,14 +68,16 @@ class Reports:
                 fix["events"] = Counter(fix["events"]) + Counter(outside["events"])
         pid = supervisor.child and supervisor.child.pid
         status["child"] = {"pid": pid, "restarts": supervisor.restarts, "state": state}
-        body, kind = shown_at(route, status)
-        return web.Response(body=body, headers={"Content-Type": kind})
+        return status | {"requests": JOURNAL.shown()}
 
     async def _ask_the_child(self, headers: Headers) -> str:
         """Returns its state. Unless that is "ready", its last answer has to do."""
         if not self._link.supervisor.is_ready:
             return "starting"
         if self._server.program:
+            with suppress(asyncio.TimeoutError):
+                watching = self._backend.watch_prefills(self._link, headers)
+                await asyncio.wait_for(watching, _PROMPT_SECONDS)
             return "ready"
         with suppress(asyncio.TimeoutError):
             asked = self._link.look(STATUS_PATH, headers)

@@ -23,10 +23,11 @@ from fixserve.gateway.backend import Address, Backend
 from fixserve.gateway.chain import restarting_fix
 from fixserve.gateway.child import Child, private_folder
 from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.greeting import greet
 from fixserve.gateway.handler import Handler
 from fixserve.gateway.process_supervisor import ProcessSupervisor
 from fixserve.gateway.request_gate import MAX_REQUESTS
-from fixserve.host.selection import Decision, summary
+from fixserve.host.selection import Decision, remarks
 from fixserve.host.settings import Settings
 
 # Each request takes two descriptors. macOS starts a process with 256, and may allow no more.
@@ -93,10 +94,13 @@ async def _serve(
     try:
         await _listen(runner, address)
         _pass_signals_to(link.supervisor)
-        places = ", ".join(_describe(bound, address) for bound in runner.addresses)
-        heading = f"fixserve gateway for {server.name} {backend.version}: listening on {places}"
-        print(heading, *summary(decisions), sep="\n", file=sys.stderr, flush=True)
+        places = [_describe(bound, address) for bound in runner.addresses]
+        heading = f"fixserve gateway for {server.name} {backend.version}"
+        lines = [f"{heading}: listening on {', '.join(places)}", *remarks(decisions)]
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
+        greeting = asyncio.ensure_future(greet(handler, link, places))
         status = await link.supervisor.run()
+        greeting.cancel()
         deadline = time.monotonic() + _LAST_READ_SECONDS
         while not handler.is_idle and status != -signal.SIGKILL and time.monotonic() < deadline:
             await asyncio.sleep(0.01)

@@ -17,9 +17,10 @@ from fixserve.events import logger
 from fixserve.host.imports import after_import, is_being_imported
 from fixserve.host.patching import just_imported
 from fixserve.host.registry import Registry
-from fixserve.host.selection import Decision, check_patterns, summary
+from fixserve.host.selection import Decision, check_patterns, remarks
 from fixserve.host.settings import Settings, load_settings
 from fixserve.host.target import Target
+from fixserve.private_socket import private_folder
 from fixserve.serving.pipeline import Hooks, Pipeline, RequestHook
 from fixserve.status.snapshot import snapshot
 from fixserve.version import __version__
@@ -49,14 +50,24 @@ class _Activation:
     def _report(self, target: Target, decisions: list[Decision], *, heading: bool) -> None:
         skipped = [decision for decision in decisions if decision.state == "skipped"]
         if self.announce:
-            lines = [f"fixserve {__version__}: {target.server.name} {target.version}"] * heading
-            sys.stderr.writelines(f"{line}\n" for line in (*lines, *summary(decisions)))
+            sys.stderr.writelines(f"{line}\n" for line in _heading(target, is_first=heading))
+            sys.stderr.writelines(f"{line}\n" for line in remarks(decisions))
         else:
             for decision in skipped:
                 logger.warning("fixserve: %s skipped: %s", decision.fix.id, decision.reason)
         if skipped and self.settings.strict:
             ids = ", ".join(decision.fix.id for decision in skipped)
             raise FixserveError(f"Strict mode: {ids} did not apply. Disable those, or drop strict.")
+
+
+def _heading(target: Target, *, is_first: bool) -> list[str]:
+    """A gateway says this for its child. A server's own fixes come later than its library's."""
+    count = sum(decision.active for decision in target.decisions)
+    name = f"fixserve {__version__}: {target.server.name} {target.version}"
+    state = f"{count} fixes on" if is_first else f"{count} fixes on with its server's"
+    is_serving = not (is_first and target.server.serving_module)
+    page = "; its server shows them at /fixserve/" * (is_serving and bool(target.server.wraps))
+    return [] if private_folder() else [f"{name}, {state}{page}"]
 
 
 _lock = threading.RLock()

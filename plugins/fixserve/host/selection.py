@@ -35,9 +35,16 @@ class Decision:
 
 
 def summary(decisions: Sequence[Decision]) -> list[str]:
-    """A line for each, as shown when a server starts."""
+    """A line for each, and their notices."""
     width = max((len(decision.fix.id) for decision in decisions), default=0)
     lines = [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}".rstrip() for d in decisions]
+    return [*lines, *(decision.notice for decision in decisions if decision.notice)]
+
+
+def remarks(decisions: Sequence[Decision]) -> list[str]:
+    """What start-up has to say: the fixes that were skipped, and the notices of the others."""
+    lines = summary([decision for decision in decisions if decision.state == "skipped"])
+    lines += sorted({f"fixserve: fixes are {d.reason}" for d in decisions if d.state == "untested"})
     return [*lines, *(decision.notice for decision in decisions if decision.notice)]
 
 

@@ -12,8 +12,10 @@ from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter, json_object
+from fixserve.serving.journaling import journaled
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
-from fixserve.status.snapshot import ROUTES, shown_at
+from fixserve.status.snapshot import PAGES, ROUTES, shown_at
+from fixserve.status.telling import HEADER
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -67,8 +69,8 @@ class AsgiAdapter:
         edit = self.edit_of_read(path) if scope.get("method") == "GET" else None
         key = headers.get(b"authorization", b"")
         is_admitted = (is_own or generates or edit) and self.admits(key)
-        if is_own and is_admitted:
-            await _send_whole(send, 200, *shown_at(path, self._status()))
+        if is_own and (is_admitted or path in PAGES):  # the page has no data, and asks for the key
+            await _send_whole(send, 200 if is_admitted else 401, *shown_at(path, self._status()))
         elif is_own:
             error = ApiError("Send the server's API key.", status=401, code="invalid_api_key")
             await _send_whole(send, 401, json.dumps(error.body()).encode())
@@ -85,9 +87,10 @@ class AsgiAdapter:
         pipeline = self._pipeline()
         reply = _Reply(self, Exchange(pipeline, Request(path, {})), send)
         try:
-            request = Request(path, parse_body(await _read_body(receive)))
+            request = Request(path, parse_body(data := await _read_body(receive)))
+            number = dict(scope["headers"]).get(HEADER.encode(), b"")
             reply.exchange = exchange = Exchange(pipeline, request)
-            with exchange.as_current(), exchange.cleanup:
+            with journaled(exchange, len(data), number), exchange.as_current(), exchange.cleanup:
                 if not request.streams:  # the server itself sees to a stream whose client leaves
                     exchange.cleanup.callback(
                         asyncio.ensure_future(_watch(exchange, receive)).cancel
@@ -140,6 +143,7 @@ class _Reply:
             if message["type"] == "http.response.start":
                 kind = dict(message["headers"]).get(b"content-type", b"")
                 self._start, self._is_stream = message, kind.startswith(CONTENT_TYPE.encode())
+                exchange.status = message["status"]
                 self._is_edited = message["status"] == 200 and exchange.wants_reply()
             elif exchange.error is None and self._is_stream:
                 await self._stream(message.get("body", b""))

@@ -15,8 +15,10 @@ from fixserve.protocol.body import parse_body
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter
+from fixserve.serving.journaling import journaled
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
 from fixserve.status.snapshot import ROUTES, shown_at
+from fixserve.status.telling import HEADER
 
 
 class HttpServerAdapter:
@@ -60,8 +62,10 @@ class HttpServerAdapter:
         try:
             exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
             exchange.has_left = partial(_has_closed, handler.connection)
-            with exchange.as_current(), exchange.cleanup:
+            size, number = int(handler.headers["Content-Length"]), handler.headers.get(HEADER, "")
+            with journaled(exchange, size, number), exchange.as_current(), exchange.cleanup:
                 self.respond(exchange, run_handler)
+                exchange.status = reply.status
         except ApiError as error:
             dialect = Request(handler.path, {}).dialect
             handler.wfile = reply.socket
@@ -98,6 +102,10 @@ class _Reply(io.BufferedIOBase):
         self._head = b""
         self._held: list[bytes] = []
         self._splitter = Splitter()
+
+    @property
+    def status(self) -> int | None:
+        return int(self._head.split()[1]) if self._head else None
 
     def write(self, data: Any, /) -> int:
         if not self._head:

@@ -72,6 +72,7 @@ class Exchange:
         self._editors: list[tuple[str, ReplyEditor]] = []
         self.usage = Usage()
         self.error: ApiError | None = None
+        self.status: int | None = None
         self.is_generating = False
         self.has_left: Callable[[], bool] = lambda: False
         self.cleanup = ExitStack()

@@ -5,20 +5,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from fixserve.events import prompt_tokens, sizes, steps
+from fixserve.status.journal import JOURNAL
 from fixserve.status.metrics import CONTENT_TYPE, render
+from fixserve.status.page import page
 from fixserve.version import __version__
 
 STATUS_PATH = "/fixserve/status"
-ROUTES = (STATUS_PATH, "/fixserve/metrics")
+PAGES = ("/fixserve/", "/fixserve")
+ROUTES = (STATUS_PATH, "/fixserve/metrics", *PAGES)
 
 
 def snapshot(servers: list[dict[str, Any]]) -> dict[str, Any]:
-    counters = {"prompt_tokens": prompt_tokens(), **sizes()}
+    counters = {"prompt_tokens": prompt_tokens(), **sizes(), "requests": JOURNAL.shown()}
     return {"fixserve": __version__, "servers": servers, **counters, "steps": steps()}
 
 
 def shown_at(route: str, status: Mapping[str, Any]) -> tuple[bytes, str]:
     """The body of one of `ROUTES`, and its content type."""
+    if route in PAGES:
+        return page(), "text/html; charset=utf-8"
     if route == STATUS_PATH:
         return json.dumps(status).encode(), "application/json"
     return render(status).encode(), CONTENT_TYPE

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from fixserve.events import log_failure, record
 from fixserve.host.activation import current_settings
+from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.tokens import length, prefix
 from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.identity import digest
@@ -139,6 +140,7 @@ def restore(
             return None
         shelf.folder.mark_used(names)
         record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
+        tell(source="disk")
         return loaded, position
     return None
 

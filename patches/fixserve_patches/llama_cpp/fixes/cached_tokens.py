@@ -4,14 +4,17 @@ Adds usage.prompt_tokens_details.cached_tokens, counted at llama_decode, and end
 usage when stream_options asks for that.
 """
 
+import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, current_exchange, events
 from fixserve.protocol.events import Usage
+from fixserve.status.telling import tell, working_on
 from fixserve_patches.features.cached_tokens import report_cached_tokens
+from fixserve_patches.features.recent_prompts import tell_prompt
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_of, model_of, native
 
@@ -19,14 +22,16 @@ FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of
 
 
 def _counts_of(context: Context) -> Counter[str]:
-    """The "decoded" and "cached" tokens of the latest prompt that it has read."""
+    """The "decoded" and "cached" tokens of the latest prompt that it has read, or "is_reading"."""
     return attached(context, "counts", Counter[str])
 
 
 @FIX.at(upstream.decoding)
 def _decode(result: None, context: Context, /, batch: Any) -> None:
     events.count_step()
-    _counts_of(context)["decoded"] += batch.batch.n_tokens
+    (counts := _counts_of(context))["decoded"] += (size := batch.batch.n_tokens)
+    if counts["is_reading"]:
+        tell(computed=size, read=batch.batch.pos[size - 1] + 1)
 
 
 @FIX.at(upstream.generating)
@@ -36,10 +41,16 @@ def _generate(
     """Count what the model really read before its first token."""
     counts, vocabulary = _counts_of(context_of(llama)), model_of(llama).vocab
     counts["decoded"], usage = 0, exchange.usage if (exchange := current_exchange()) else Usage()
-    with closing(proceed()) as steps, suppress(StopIteration):
+    counts["is_reading"], number = True, working_on.get()
+    tell_prompt(tokens)
+    tell(began=time.time())
+    with closing(proceed()) as steps, ExitStack() as ending, suppress(StopIteration):
         token = next(steps)
+        counts["is_reading"] = False
+        tell(first_token=time.time(), computed=0)
+        ending.callback(lambda: tell(number, generated=usage.generated or 0))
         counts["cached"] = cached = max(len(tokens) - counts["decoded"], 0)
-        events.count_prompt_tokens(reused=cached, computed=len(tokens) - cached)
+        events.count_prompt_tokens(reused=cached, computed=counts["decoded"])
         usage.prompt, usage.cached, usage.generated = len(tokens), cached, 0
         while True:
             usage.generated += not native.llama_vocab_is_eog(vocabulary, token)

@@ -4,10 +4,11 @@ Gives them only what those leave of one budget. A prompt that can never fit it g
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from fixserve import ModuleFix, Proceed, attached, set_note
+from fixserve import ModuleFix, Proceed, attached, set_note, temporarily
 from fixserve.events import set_bytes
 from fixserve.host.activation import current_settings
 from fixserve_patches.features.disk.backlog import BACKLOG
@@ -21,6 +22,7 @@ FIX = ModuleFix(__name__, serving=True, seams=(*MEMORY, upstream.keeps_all_logit
 
 _FLOAT_BYTES = 4
 _USUAL_REPLY = 512
+_SMALL_BATCH = 64
 # Of a state, on its way out of the context or into it.
 _COPIES = 3
 
@@ -83,18 +85,20 @@ def _make_room(llama: Llama, /, tokens: Sequence[int]) -> None:
     if BACKLOG.nbytes > BACKLOG.room:
         BACKLOG.write()
     set_bytes("memory", held=taken + held, budget=budget)
-    if (cache := getattr(llama, "cache", None)) and room < llama.n_batch * costs.vocabulary:
+    if (undoing := getattr(llama, "fixserve_undoing", None)) is None:
+        return
+    if getattr(llama, "cache", None) and room < llama.n_batch * costs.vocabulary:
         # Upstream would copy the context and a batch of scores for it.
-        vars(llama).update(cache=None, fixserve_set_aside=cache)
+        undoing.enter_context(temporarily(llama, "cache", None))
+    if not room and current_settings().memory_bytes and llama.n_batch > _SMALL_BATCH:
+        undoing.enter_context(temporarily(llama, "n_batch", _SMALL_BATCH))
 
 
 @FIX.at(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
-    try:
+    vars(llama).setdefault("fixserve_undoing", None)
+    with ExitStack() as undoing, temporarily(llama, "fixserve_undoing", undoing):
         yield from proceed()
-    finally:
-        if cache := vars(llama).pop("fixserve_set_aside", None):
-            vars(llama)["cache"] = cache
 
 
 def _limit(llama: Llama, room: int) -> int:

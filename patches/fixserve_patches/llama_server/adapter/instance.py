@@ -53,6 +53,10 @@ async def instance_of(link: ChildClient, call: Call) -> Instance:
     return noted[1]
 
 
+def slots_of(child: Child) -> int:
+    return _known[child][None].setup.slots if child in _known else 1
+
+
 def on_loading(link: ChildClient) -> list[Callable[[], Awaitable[None]]]:
     """What is done before a router loads a model, for which it may unload another."""
     return attached(link, "on_loading", list)

@@ -6,15 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from fixserve import attached
 from fixserve.gateway.backend import Call, ChildClient
 from fixserve_patches.llama_server.adapter import media
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, setup_of
 from fixserve_patches.llama_server.adapter.reader import MALFORMED, Reader
+from fixserve_patches.llama_server.adapter.sequels import Sequels
 from fixserve_patches.llama_server.adapter.setup import Setup
 
 _MEDIUM = re.compile(rb'"(?:image(?:_url)?|input_(?:image|audio|video)|multimodal_data)"')
 _MOST_LETTERS_A_TOKEN = 16
+_INFERRED = "inferred prompt"
 # A prefix's one token is thrown away, so it had better be cheap and a whole character.
 ONLY_READ = {"n_predict": 0, "temperature": 0, "samplers": ["top_k"], "top_k": 1, "grammar": ""}
 ONLY_READ |= {"logit_bias": [["a", 1000]], "response_fields": ["timings"]}
@@ -86,9 +89,34 @@ def has_media(call: Call, setup: Setup) -> bool:
 async def prompt_of(link: ChildClient, call: Call, *, blame: bool = True) -> Prompt:
     if call not in _known:
         setup, reader = await setup_of(link, call), Reader(link, call, blame=blame)
-        prompt = await _read_with_media(call, setup, reader) if has_media(call, setup) else None
+        if has_media(call, setup):
+            prompt = await _read_with_media(call, setup, reader)
+        else:
+            prompt = await _read_a_sequel(call, await instance_of(link, call), reader)
         _known[call] = prompt or await _read(call, setup, reader)
     return _known[call]
+
+
+def check_count(call: Call, counted: int | None) -> None:
+    """`counted` is the size of its prompt by the server's reply."""
+    sequels, size = call.state.notes.pop(_INFERRED, (None, 0))
+    if sequels and counted not in (None, size):
+        sequels.distrust()
+
+
+async def _read_a_sequel(call: Call, instance: Instance, reader: Reader) -> Prompt | None:
+    if call.bulk or not (dialect := DIALECTS[call.route]).is_chat:
+        return None
+    sequels = attached(instance, f"sequels of {call.route}", Sequels)
+    try:
+        tokens = await sequels.tokens_of(chat := dialect.as_chat(call.body), reader)
+    except MALFORMED:
+        return None
+    if tokens:
+        call.state.notes[_INFERRED] = sequels, len(tokens)
+    prompt = Prompt(tokens, len(tokens)) if tokens else await _read(call, instance.setup, reader)
+    sequels.remember(chat, prompt.tokens)
+    return prompt
 
 
 async def _read(call: Call, setup: Setup, reader: Reader) -> Prompt:

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fixserve import Chunk
-from fixserve.events import count_prompt_tokens
-from fixserve.gateway.backend import Call, ChildClient, Head, InterruptedCallError, Sink, off_loop
+from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Sink
 from fixserve.gateway.retrying_response import RetryingResponse, cannot_resume
 from fixserve.protocol import sse
 from fixserve.protocol.events import Finish, Text
@@ -45,8 +44,6 @@ class Resumption(RetryingResponse):
         self._dialect = DIALECTS[call.route]
         self._seeded = self._dialect.passes_on_fields and call.body.get("seed") not in _RANDOM_SEEDS
         self._single = choices_of(call.body) == 1
-        self._counted = False
-        self._whole = call.chunk(b"")
         self._resumed = False
         self._sent: list[Chunk] = []
         self._ending: list[Chunk] = []
@@ -85,15 +82,11 @@ class Resumption(RetryingResponse):
         self._ending, self._aliases, self._resumed = [], {}, bool(self._sent)
         return self._continuing.call if self._continuing else self.call
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        self._whole = self.call.chunk(data)
-        await super().whole(head, self._whole)
-
     async def event(self, data: bytes) -> None:
         chunk = self.call.chunk(data)
         if not (self._resumed or self._ending) and chunk.startswith(_PLAIN_TOKEN):
             self._sent.append(chunk)
-            await self._send(chunk)
+            await super().event(chunk)
         elif not sse.has_data(chunk) or "prompt_progress" in chunk.json:
             if not (self._resumed and sse.has_data(chunk)):
                 await self.onward.event(chunk)
@@ -104,22 +97,11 @@ class Resumption(RetryingResponse):
             self._ending.append(self._as_first_attempt(chunk))
         else:
             self._sent.append(self._as_first_attempt(chunk))
-            await self._send(self._sent[-1])
+            await super().event(self._sent[-1])
 
     async def finish(self) -> None:
-        await off_loop(self._whole.is_large, self._count, self._whole)
         for chunk in self._ending:
-            await self._send(chunk)
-
-    async def _send(self, chunk: Chunk) -> None:
-        self._count(chunk)
-        await super().event(chunk)
-
-    def _count(self, chunk: Chunk) -> None:
-        usage = None if self._counted else chunk.usage
-        if usage and usage.cached is not None and usage.prompt is not None:
-            self._counted = True
-            count_prompt_tokens(reused=usage.cached, computed=max(usage.prompt - usage.cached, 0))
+            await super().event(chunk)
 
     async def _hold_back(self, chunk: Chunk) -> None:
         earlier = self._expected.popleft()

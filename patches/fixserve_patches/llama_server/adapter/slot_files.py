@@ -11,6 +11,7 @@ from fixserve.gateway.backend import ChildClient, Headers
 from fixserve.protocol.paths import Body, objects_in
 from fixserve.protocol.sse import json_object
 from fixserve_patches.llama_server.adapter.instance import Instance
+from fixserve_patches.llama_server.adapter.journal import note_part
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
 
 FLAG = "--slot-save-path"
@@ -52,7 +53,10 @@ class Slots:
     async def read(self, tokens: list[int], *, cached: bool) -> int | None:
         """Has these read, and returns the slot that the server has chosen for them."""
         body = {**ONLY_READ, "prompt": tokens, "cache_prompt": cached}
-        _, answer = await self._post("/completion?", body | {"response_fields": ["id_slot"]})
+        _, answer = await self._post(
+            "/completion?", body | {"response_fields": ["id_slot", "timings"]}
+        )
+        note_part(answer)
         return answer.get("id_slot")
 
     async def act(self, action: str, slot: int, file: Path) -> int:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 
 from fixserve import ApiError, Exchange, Proceed, ServerFacts, attached, current_exchange
-from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.serving.http_server import HttpServerAdapter
+from fixserve.status.telling import working_on
 from fixserve_patches.features.apis import COUNT_ONLY, CountedError, stop_hook
 from fixserve_patches.features.mlx.adapter.core import Model, mx
-from fixserve_patches.mlx_lm.adapter import server, store
-from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider
+from fixserve_patches.mlx_lm.adapter import journal, server
+from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider, Submitted
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache
 
 _MAX_KNOWN_MODELS = 64
@@ -51,7 +51,7 @@ class _Adapter(HttpServerAdapter):
 def _attempt(exchange: Exchange, run: Callable[[], None], facts: ServerFacts | None) -> None:
     exchange.check(facts or ServerFacts(), record_repairs=facts is not None)
     submission, request = _submission(exchange), exchange.request
-    submission.checked_with = facts
+    submission.checked_with, submission.number = facts, working_on.get()
     submission.has_limit = any(request.body.get(n) is not None for n in request.dialect.limit_names)
     submission.counts_only = bool(request.body.get(COUNT_ONLY))
     try:
@@ -64,12 +64,17 @@ def _submission(exchange: Exchange) -> server.Submission:
     return attached(exchange, "submission", lambda: server.Submission(None, exchange.usage))
 
 
-def _submit(proceed: Proceed[object], /, generation_args: GenerationArguments) -> object:
+def _submit(
+    proceed: Proceed[Submitted],
+    /,
+    generation_args: GenerationArguments,
+    progress_callback: Callable[..., object] | None = None,
+) -> object:
     if (exchange := current_exchange()) is None:
         return proceed()
     attached(generation_args, "submission", lambda: _submission(exchange))
     try:
-        return proceed()
+        return journal.watched(proceed, progress_callback)
     except ApiError as error:
         raise _Escape(error) from None
 
@@ -83,10 +88,6 @@ def _end_a_count(job: server.Job) -> None:
     """Not in `messages-api`, which is off on the ranks that have no gateway."""
     if job.submission and job.submission.counts_only:
         raise CountedError(len(job.prompt))
-
-
-def _count(entry: store.Entry) -> None:
-    count_prompt_tokens(reused=entry.held, computed=len(entry.tokens) - entry.held)
 
 
 def facts_of(provider: ModelProvider) -> ServerFacts:
@@ -120,5 +121,5 @@ WRAPS = (*_METHODS, server.submitting(_submit))
 OPTIONAL_WRAPS = (
     server.taken_up(_check_facts),
     server.tokenized(_end_a_count),
-    store.found(_count),
+    *journal.WRAPS,
 )

@@ -37,6 +37,8 @@ class Submission:
     usage: Usage
     has_limit: bool = True
     counts_only: bool = False
+    # Its entry in the journal.
+    number: int | None = None
 
 
 @dataclass

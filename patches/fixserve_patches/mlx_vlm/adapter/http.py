@@ -5,17 +5,17 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any
 
 from fixserve import ApiError, Chunk, Exchange, Proceed, Request, ServerFacts, current_exchange
-from fixserve.events import count_prompt_tokens
 from fixserve.host.activation import pipeline_of, status
 from fixserve.protocol.paths import Body
 from fixserve.seam import Wrap
 from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send, handed_over
 from fixserve_patches.features import model_list
+from fixserve_patches.mlx_vlm.adapter import journal
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
 from fixserve_patches.mlx_vlm.adapter.server import (
     ReplyItems,
@@ -91,24 +91,27 @@ def _submit(proceed: Proceed[Any], /) -> object:
     def advance() -> object:
         with noting_errors(exchange):
             item = next(tokens)
+        reply.note_token()
         if item.finish_reason:
-            reused = getattr(item, "cached_tokens", 0)
-            count_prompt_tokens(reused=reused, computed=context.prompt_tokens - reused)
+            reply.end(context.prompt_tokens, getattr(item, "cached_tokens", 0))
         return item
 
     with noting_errors(exchange := current_exchange()):
         context, tokens = proceed()
+    reply = journal.Reply()
     if exchange is not None:
         exchange.is_generating = True
     return context, ReplyItems(tokens, advance)
 
 
 def _stream(proceed: Proceed[Any], /) -> Iterator[object]:
-    with noting_errors(exchange := current_exchange()):
+    with noting_errors(exchange := current_exchange()), ExitStack() as ending:
+        reply = journal.Reply()
         for result in proceed():
+            reply.note_token()
             if exchange is not None and not exchange.is_generating:
                 exchange.is_generating = True
-                count_prompt_tokens(reused=0, computed=result.prompt_tokens)
+                ending.callback(reply.end, result.prompt_tokens, 0)
             yield result
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, set_note
+from fixserve.status.telling import working_on
 from fixserve_patches.features import uvicorn_exit
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import length, pack
@@ -18,6 +19,7 @@ from fixserve_patches.features.disk import folder
 from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.features.mlx import disk_cache, disk_codec
 from fixserve_patches.features.mlx.adapter.core import Array, Cache
+from fixserve_patches.features.recent_prompts import number_of
 from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 
@@ -60,7 +62,8 @@ def _look_up(
     prompt, held = pack(ids_list), result["prefix_len"] if result else 0
     own, blank = shelf.variant(extra_hash), manager.fixserve_blank
     has_more = bool(disk_codec.split(blank())[1])
-    found = disk_cache.restore(own, prompt, held, blank, with_checkpoint=has_more)
+    with working_on.set(number_of(prompt)):
+        found = disk_cache.restore(own, prompt, held, blank, with_checkpoint=has_more)
     found = found if found and suffix_is_text_only(found[1]) else None
     manager.fixserve_start = time.monotonic(), found[1] if found else held, prompt
     if found and result:

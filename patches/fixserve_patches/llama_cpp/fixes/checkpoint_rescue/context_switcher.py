@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fixserve import record
+from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.recording import Recording, new_store, report_size
 from fixserve_patches.features.checkpoints.store import Conversation, Saved
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
@@ -137,6 +138,7 @@ class ContextSwitcher:
             start_over(llama)  # evicted a moment ago
         elif self._load(llama, prompt, body, checkpoint.state, position):
             record(ID, "repaired", f"resumed at token {position}")
+            tell(source="checkpoint")
         else:
             self.store.discard(source)
 

@@ -10,12 +10,14 @@ from weakref import WeakKeyDictionary
 
 from fixserve import Chunk, record, set_note
 from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
+from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.plan import system_stop
 from fixserve_patches.features.checkpoints.tokens import pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
+from fixserve_patches.llama_server.adapter.journal import note_part
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Prompt, choices_of, prompt_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.setup import Setup
@@ -158,6 +160,9 @@ class _Rescue(Layer):
             planner.remember(state.restored, state.checkpoints)
             planner.fully_cached.add(state.restored)
         plan = planner.plan(packed, *turns, state.position)
+        tell(prompt=len(tokens), has_begun=len(child.working_on) < self._setup.slots)
+        if plan.goes_back and plan.start != state.position:
+            tell(source="checkpoint")
         stops, fully_cached = list(plan.stops), planner.fully_cached
         if self._aborts_on_full_hit and packed in fully_cached and not stops:
             stops.append(len(tokens) - 1)
@@ -179,6 +184,7 @@ class _Rescue(Layer):
             answer = await reader.ask("/completion", part | {"response_fields": _TOLD})
             if not (timings := answer.get("timings")):
                 break
+            note_part(answer)
             is_alone = not (child.working_on or part["n_predict"])
             if wanted == system_stop(*turns) and state.at_system_prompt and is_alone:
                 await state.at_system_prompt(answer["id_slot"])

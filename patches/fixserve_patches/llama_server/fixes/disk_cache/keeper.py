@@ -10,6 +10,7 @@ from functools import partial
 from fixserve import ApiError, record, set_note
 from fixserve.events import log_failure
 from fixserve.gateway.backend import Call, ChildClient, Head, InterruptedCallError, Relay, Sink
+from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.disk.backlog import IDLE_SECONDS
 from fixserve_patches.features.disk.shelf import SHORTEST, Match, Shelf
@@ -169,6 +170,7 @@ class SlotKeeper:
             ):
                 state.restored, state.position = label.tokens, position
                 state.checkpoints = label.facts["checkpoints"]
+                tell(source="disk")
                 chat.files.add(match.name)
                 chat.floor = position * self._needs_prefixes
                 record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from fixserve import attached, record
+from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.checkpoints.store import CheckpointStore
 from fixserve_patches.features.checkpoints.tokens import pack
@@ -23,6 +24,7 @@ def resume(job: server.Job, entry: Entry) -> None:
     store = checkpoints_in(job)
     if restored := _restore(job, store, entry, prompt):
         record(ID, "repaired", f"resumed at token {restored[1]} in place of {entry.held}")
+        tell(source="checkpoint")
         (entry.cache, entry.held), job.is_resumed = restored, True
     turns, system_end = attached(job.tokenizer, "turns", lambda: _turns(job.tokenizer)), None
     if job.request.request_type == "chat":
