@@ -1,5 +1,9 @@
 """How much memory a server holds, and how much it has computed."""
 
+import sys
+import time
+from contextlib import suppress
+
 import psutil
 
 from fixserve_compat.live import LiveServer
@@ -10,8 +14,16 @@ def megabytes(server: LiveServer) -> float:
     return float(sum(process.memory_info().rss for process in _family(server)) / 1e6)
 
 
-def cpu_seconds(server: LiveServer) -> float:
-    return float(sum(sum(process.cpu_times()[:2]) for process in _family(server)))
+def cpu_seconds(server: LiveServer, *, with_children: bool = True) -> float:
+    return sum(map(_cpu_seconds, _family(server)[: None if with_children else 1]))
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    """Linux has a clock for each process, which is finer than its ticks of 10 ms."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return time.clock_gettime(~process.pid << 3 | 2)
+    return float(sum(process.cpu_times()[:2]))
 
 
 def _family(server: LiveServer) -> list[psutil.Process]:

@@ -74,12 +74,14 @@ def test_a_change_by_the_client_is_named_with_its_place(lab, gateway):
         assert 0 <= warm["queued_seconds"] < warm["first_token_seconds"] < warm["seconds"]
         assert (warm["generated_tokens"], warm["tokens_per_second"] > 0) == (8, True)
 
-        cause = cause_for(served, edited(chat(7), "user", 3))
-        assert cause == "the user's message in turn 3 changed at character 1"
+        messages = chat(7)
+        messages[5]["content"] = "Fruit again"
+        assert cause_for(served, messages) == "the user's message in turn 3 changed at character 7"
         require(served.ask(chat(7)))
         cause = cause_for(served, [*chat(7)[:3], *chat(7)[7:]])
         assert cause == "messages were taken out from turn 2 on"
-        (messages := chat(7))[0]["content"] = messages[0]["content"][:60] + "#" + words(200)
+        messages = chat(7)
+        messages[0]["content"] = messages[0]["content"][:60] + "#" + words(200)
         assert cause_for(served, messages) == "the system prompt changed at character 61"
 
         assert served.ask("no list").status == 400
@@ -140,7 +142,8 @@ def test_another_model_in_between_is_named(lab):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", SERVERS)
-def test_the_source_the_progress_and_the_counts_are_the_engines(lab):
+def test_the_source_the_progress_and_the_counts_are_the_engines(labs, name):
+    lab = labs(name, None if name == "llama-server" else SERVERS[name])  # 9222 tells no progress
     with serve(lab, model_of(lab, "hybrid"), gateway=True, context=16000) as served:
         require(served.ask(chat(6)))
         if lab.environment.server.name != "mlx-vlm":  # whose own cache keeps no checkpoint there

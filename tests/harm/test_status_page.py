@@ -8,7 +8,6 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from fixserve_compat.chats import edited
 from fixserve_compat.killing import server_pid
 from fixserve_compat.storage.restarts import chat
 from fixserve_compat.storage.serving import model_of, serve
@@ -41,7 +40,9 @@ def test_the_page_asks_for_the_key_shows_text_as_text_and_outlives_a_restart(lab
         page.on("pageerror", lambda error: errors.append(error))
         served.server.headers["Authorization"] = "Bearer secret"
         require(served.ask(chat(6)))
-        require(served.ask(edited(chat(6), "user", 4), model=MARKUP))
+        messages = chat(6)
+        messages[9]["content"] = "Never mind."
+        require(served.ask(messages, model=MARKUP))
 
         assert page.goto(f"{served.server.url}/fixserve/").status == 401
         for key, health in (("wrong", "wrong key"), ("secret", "ready")):
@@ -51,7 +52,7 @@ def test_the_page_asks_for_the_key_shows_text_as_text_and_outlives_a_restart(lab
             expect(page.locator("#health")).to_have_text(health)
         latest = page.locator("#recent > li").first
         expect(latest).to_contain_text(MARKUP)
-        expect(latest).to_contain_text("the user's message in turn 4 changed at character 1")
+        expect(latest).to_contain_text("the user's message in turn 5 changed at character 1")
         expect(page.locator("#fixes")).to_contain_text("checkpoint-rescue1 repaired")
         widths = latest.evaluate("li => [...li.querySelectorAll('.bar *')].map(s => s.offsetWidth)")
         assert widths[0] > widths[1] > 0
@@ -66,7 +67,7 @@ def test_the_page_asks_for_the_key_shows_text_as_text_and_outlives_a_restart(lab
         os.kill(server_pid(served.server), signal.SIGKILL)
         assert page.reload().status in (200, 401)
         expect(page.locator("#totals")).to_contain_text("Restarts1")
-        expect(latest).to_contain_text("turn 4")
+        expect(latest).to_contain_text("turn 5")
         served.server.process.kill()
         expect(page.locator("#health")).to_have_text("no answer")
         assert not errors

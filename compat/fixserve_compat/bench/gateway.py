@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,6 +14,7 @@ from fixserve_compat.bench.turns import add_speeds
 from fixserve_compat.killing import child_of
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
+from fixserve_compat.memory import cpu_seconds
 from fixserve_compat.testbed import Testbed
 from fixserve_compat.workloads import require, words
 
@@ -25,7 +27,7 @@ _MOST_MEGABYTES = 100
 
 
 def throughput(testbed: Testbed, clients: int, pairs: int) -> list[Comparison]:
-    speed = Comparison(f"gateway-throughput-{clients}", "tokens/s", "ratio at least", 0.98)
+    speed = Comparison(f"gateway-throughput-{clients}", "tokens/s", "ratio at least", 0.99)
     memory = Comparison(f"gateway-memory-{clients}", "MB", "difference at most", _MOST_MEGABYTES)
     flags = ("-m", smollm_gguf(), "-c", 4096)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
@@ -40,12 +42,30 @@ def throughput(testbed: Testbed, clients: int, pairs: int) -> list[Comparison]:
 
 def llama_cpp_throughput(testbed: Testbed, pairs: int) -> list[Comparison]:
     """That server answers one request at a time."""
-    result = Comparison("throughput-llama-cpp", "tokens/s", "ratio at least", None)
+    result = Comparison("throughput-llama-cpp", "tokens/s", "ratio at least", 0.99)
     flags = ("--host", "127.0.0.1", "--model", smollm_gguf(), "--verbose", False)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         starts = [partial(lab.serve, *flags, ready="/docs", fresh=True) for lab in (bare, fixed)]
         add_speeds(result, pairs, starts, partial(_load, 1), _TOKENS)
     return [result]
+
+
+def token_cost(testbed: Testbed, pairs: int) -> list[Comparison]:
+    """The gateway's time on a core for a long stream, less that for a short one."""
+    result = Comparison("gateway-cpu-per-token", "ms", "difference at most", 0.08)
+    with testbed.patched() as lab, lab.serve("-m", smollm_gguf(), "-c", 4096) as server:
+        _load(1, 2, server)
+        for _ in range(pairs):
+            short, long = (_own_seconds(server, partial(_load, 1, n)) for n in (2, 2 + _TOKENS))
+            result.add(0, 1000 * (long - short) / _TOKENS)
+    return [result]
+
+
+def _own_seconds(server: LiveServer, load: Callable[[LiveServer], object]) -> float:
+    before = cpu_seconds(server, with_children=False)
+    load(server)
+    time.sleep(0.02)  # for what it does once a reply has gone
+    return cpu_seconds(server, with_children=False) - before
 
 
 def _load(clients: int, tokens: int, server: LiveServer) -> int:

@@ -20,6 +20,7 @@ from fixserve_compat.bench import (
     throughput,
     translation,
     vision,
+    warm_turns,
 )
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.plan import upstreams_of
@@ -55,6 +56,12 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
         run = partial(on, "llama-server", gateway.throughput, clients)
         suite[f"gateway-throughput-{clients}"] = run
     suite["gateway-latency"] = partial(on, "llama-server", gateway.latency)
+    suite["gateway-cpu-per-token"] = partial(on, "llama-server", gateway.token_cost)
+    for name in warm_turns.NAMES:
+        suite[f"warm-turn-{name}"] = partial(
+            on, scenes.SETUPS[name].server, warm_turns.added_time, name
+        )
+    suite["warm-turn-cpu-2000-messages"] = partial(on, "llama-server", warm_turns.long_chat_cpu)
     for api in translation.ROUTES:
         suite[f"translated-{api}"] = partial(on, "llama-cpp", translation.stream, api)
         for server in ("llama-cpp", "llama-server"):
