@@ -33,7 +33,8 @@ class Lab:
         self.environment = environment
         self._spawner = spawner
         self._variables = variables
-        self._scratch = tempfile.TemporaryDirectory(prefix="fixserve-")
+        # A killed gateway's child may write for a moment longer.
+        self._scratch = tempfile.TemporaryDirectory(prefix="fixserve-", ignore_cleanup_errors=True)
         self._processes: list[Process] = []
         self.directory = Path(self._scratch.name)
 

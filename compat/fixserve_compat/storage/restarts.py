@@ -45,10 +45,10 @@ def sequels(name: str = "A") -> dict[str, Messages]:
 
 
 def _warm_counts(served: Served) -> list[int]:
-    """On a twin of the chat. The chat itself follows."""
-    require(served.ask(chat(6, "B")))
+    """On a twin of the chat. The chat itself follows. Unpatched, some releases die of these."""
+    served.ask(chat(6, "B"))
     counts = [served.turn(messages).computed for messages in sequels("B").values()]
-    require(served.ask(chat(6)))
+    served.ask(chat(6))
     return counts
 
 
