@@ -30,7 +30,14 @@ FOR_AGENTS += ("tool-calls", "constraints", "schema-check", "keep-alive")
 NEWEST = ("0.32.2", "0.8.6", "0.3.38", "1!1.0.0")
 
 
+# Each case starts several servers. CI has one of the disk's on each server, in tests/harm.
+OF_STORAGE = ("disk-cache", "memory-budget", "abandoned-requests")
+
+
 def marks_of(fix, version):
+    if fix.name in OF_STORAGE:
+        is_slow = fix.name == "disk-cache" or version not in NEWEST
+        return [pytest.mark.slow if is_slow else pytest.mark.full, pytest.mark.full]
     is_slow = fix.id in LONGEST and version == "1!1.0.0"
     if is_full := fix.name in FOR_AGENTS:
         is_slow = version not in NEWEST or (fix.name == "keep-alive" and fix.server != "mlx-lm")

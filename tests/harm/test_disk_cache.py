@@ -14,10 +14,12 @@ import psutil
 import pytest
 from support import FIXSERVE, run
 
+from fixserve_compat import Case
 from fixserve_compat.chats import history
 from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import computed_so_far
-from fixserve_compat.storage.restarts import chat
+from fixserve_compat.matrix import run_once
+from fixserve_compat.storage.restarts import chat, hybrid_after_a_kill
 from fixserve_compat.storage.serving import (
     cold_replies,
     disk_variables,
@@ -39,6 +41,14 @@ pytestmark = pytest.mark.full
 @pytest.fixture
 def lab(labs, name):
     return labs(name, SERVERS[name])
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_hybrid_model_goes_on_after_a_kill_only_under_fixserve(testbed, name):
+    case = Case(f"{name}.disk-cache", hybrid_after_a_kill)
+    bed = testbed("0.3.38" if name == "llama-cpp" else SERVERS[name], name)
+    bare, patched = run_once(case, bed.unpatched()), run_once(case, bed.patched())
+    assert (bare.faulty, patched.faulty, patched.error) == (True, False, None), (bare, patched)
 
 
 def cap_memory(served):

@@ -101,7 +101,7 @@ def test_the_tools_and_the_template_are_named(lab):
         cause = cause_for(it, chat(3, "T"), tools=TOOLS[::-1], **ask)
         assert cause == "the tools came in another order"
         cause = cause_for(it, chat(4, "T"), tools=TOOLS[1:], **ask)
-        assert cause == "there were 1 tools in place of 2"
+        assert cause == "the number of tools went from 2 to 1"
 
         require(it.ask(working))
         entry_for(it, [*working, *chat(2)[2:]])

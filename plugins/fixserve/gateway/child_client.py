@@ -238,7 +238,7 @@ class ChildClient:
     async def _answers(self, child: Child) -> bool:
         child.is_private = self._socket is not None and self._socket.exists()
         url = self.url(child, self.backend.prefix + self.backend.health_routes[0])
-        session, headers = self.session_for(child), self.backend.own_headers()
+        session, headers = self.session_for(child), [*self.backend.own_headers(), (HEADER, "0")]
         try:
             async with session.get(url, headers=headers, timeout=_PROBE_TIMEOUT) as response:
                 if not (child.is_private or child.listens or self.supervisor.restarts):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter, json_object
 from fixserve.serving.journaling import journaled
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
-from fixserve.status.snapshot import PAGES, ROUTES, shown_at
+from fixserve.status.snapshot import PAGES, ROUTES, STATUS_PATH, shown_at
 from fixserve.status.telling import HEADER
 
 Message = dict[str, Any]
@@ -33,6 +34,7 @@ class AsgiAdapter:
     def __init__(self, pipeline: Callable[[], Pipeline], status: Callable[[], Body]) -> None:
         self._pipeline = pipeline
         self._status = status
+        logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
 
     def admits(self, authorization: bytes) -> bool:
         """Whether the server would take this header. If not, it gives its own refusal."""
@@ -111,6 +113,11 @@ class AsgiAdapter:
         except Exception as exception:
             reply.exchange.error = self.error_for(exception)
         await reply.finish()
+
+
+def _is_no_poll(line: logging.LogRecord) -> bool:
+    """An open status page asks each second."""
+    return f"{STATUS_PATH} HTTP" not in line.getMessage()
 
 
 async def _watch(exchange: Exchange, receive: Receive) -> None:

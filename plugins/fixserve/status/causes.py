@@ -144,7 +144,7 @@ def _change_of_tools(old: Sequence[Body], new: Sequence[Body]) -> Change | None:
     if sorted(before) == sorted(after):
         return Change("tool order", "the tools came in another order")
     if len(before) != len(after):
-        return Change("tools", f"there were {len(after)} tools in place of {len(before)}")
+        return Change("tools", f"the number of tools went from {len(before)} to {len(after)}")
     index = _shared(before, after)
     how = "came with its keys in another order" if old[index] == new[index] else "changed"
     return Change("tools", f"tool {index + 1} {how}")

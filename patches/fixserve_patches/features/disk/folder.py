@@ -42,6 +42,8 @@ class Folder:
     def __init__(self, budget: int = 0) -> None:
         self.path = cache_directory() / "prompts"
         self.budget = budget
+        if budget:
+            set_bytes("disk", held=sum(file.size for file in self.files()), budget=budget)
 
     def names(self, prefix: str) -> list[str]:
         try:

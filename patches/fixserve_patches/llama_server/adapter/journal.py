@@ -45,8 +45,8 @@ def note_first_event(call: Call, event: Chunk) -> bool:
     return is_token
 
 
-def note_reply(call: Call, chunks: Sequence[Chunk]) -> int | None:
-    """Returns the size of its prompt."""
+def note_reply(call: Call, chunks: Sequence[Chunk]) -> tuple[int, int] | None:
+    """Returns the size of its prompt, and how much of that was cached."""
     usages = [usage for chunk in chunks if (usage := chunk.usage)]
     number, sent = call.state.number, call.state.notes[_SENT]
     counted = ((u.prompt, u.cached) for u in usages if u.prompt and u.cached is not None)
@@ -64,4 +64,4 @@ def note_reply(call: Call, chunks: Sequence[Chunk]) -> int | None:
         sent = max(sent, first - (timings["prompt_ms"] or 0) / 1000)
         tell(number, first_token=first)
     tell(number, began=sent)
-    return prompt_counts and prompt_counts[0]
+    return prompt_counts

@@ -97,11 +97,12 @@ async def prompt_of(link: ChildClient, call: Call, *, blame: bool = True) -> Pro
     return _known[call]
 
 
-def check_count(call: Call, counted: int | None) -> None:
-    """`counted` is the size of its prompt by the server's reply."""
+def check_count(call: Call, counts: tuple[int, int] | None) -> None:
+    """By the server's reply, these are the size of its prompt and the part that was cached."""
     sequels, size = call.state.notes.pop(_INFERRED, (None, 0))
-    if sequels and counted not in (None, size):
-        sequels.distrust()
+    if sequels and counts and (counts[0] != size or 2 * counts[1] < size):
+        # Its start may have changed and kept its length, as where a template writes the date.
+        sequels.forget(for_good=counts[0] != size)
 
 
 async def _read_a_sequel(call: Call, instance: Instance, reader: Reader) -> Prompt | None:

@@ -48,8 +48,8 @@ class Sequels:
             settings, messages = [*map(chat.get, _SETTINGS)], objects_in(chat.get("messages"))
             self._known.appendleft(_Known(settings, messages, pack(tokens)))
 
-    def distrust(self) -> None:
-        self._is_trusted = False
+    def forget(self, *, for_good: bool) -> None:
+        self._is_trusted &= not for_good
         self._known.clear()
 
     async def tokens_of(self, chat: Body, reader: Reader) -> list[int] | None:

@@ -71,19 +71,19 @@ function running(request) {
 function recent(request) {
   const { reused_tokens: reused, computed_tokens: computed, status, miss } = request;
   const ending = status === 200 ? time(request.seconds) : status ? `error ${status}` : "client left";
-  const figures = joined(
+  const figures = [
     reused !== null && `${count(reused)} reused${request.source ? ` from ${request.source}` : ""}`,
     reused !== null && `${count(computed)} computed`,
     status === 200 && `queued ${time(request.queued_seconds)}`,
     request.first_token_seconds && `first token ${time(request.first_token_seconds)}`,
     request.tokens_per_second && `${count(Math.round(request.tokens_per_second))} tokens/s`,
-    request.fixes.map((id) => id.slice(id.indexOf(".") + 1)).join(", "),
-  );
+  ].map((figure) => figure && figure.replaceAll(" ", "\u00a0"));
+  const fixes = request.fixes.map((id) => id.slice(id.indexOf(".") + 1)).join(", ");
   return make(
     "li", "",
     heading(request, status === 200 ? "" : "bad", ending),
     reused !== null && bar(reused + computed, reused, computed),
-    make("div", "dim", figures),
+    make("div", "dim", joined(...figures, fixes)),
     miss && make("div", "warn", `Cache miss: ${miss.cause}`),
   );
 }
