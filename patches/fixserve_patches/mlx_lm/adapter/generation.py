@@ -30,7 +30,7 @@ ALONE = generating, speculating
 trimming = CACHE.stage("trim_prompt_cache", "cache num_tokens", order="draft-rollback safe-trim")
 
 making_generator = GENERATOR.stage("__init__", "* sampler", order="token-int32 graceful-decode")
-advancing = GENERATOR.stage("next")
+advancing = GENERATOR.stage("next", order="memory-budget own-top-logprobs")
 stepping = GENERATOR.stage(
     "_next", order="token-int32 unpadded-prefill checkpoint-rescue settle-caches"
 )

@@ -125,6 +125,7 @@ LIFECYCLE = (
     SERVER.seam("GenerationContext.stop"),
 )
 
+listening = SERVER.stage("_run_http_server")
 # In the order in which a request comes to them. The first two are in its handler's thread.
 handling = HANDLER.stage("handle_completion")
 submitting = RESPONSE_GENERATOR.stage(

@@ -134,6 +134,6 @@ def _write_at_the_end(proceed: Proceed[None], /) -> None:
     BACKLOG.write()
 
 
-@FIX.wrap(upstream.SERVER, "_run_http_server")
+@FIX.at(server.listening)
 def _write_before_a_signal() -> None:
     before_signals_end_the_process(BACKLOG.wait_for_the_loop)
