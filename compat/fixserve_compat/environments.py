@@ -1,6 +1,8 @@
 """Real, isolated installs of the upstreams."""
 
+import os
 import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +11,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
 from fixserve import FixserveError, Server
 from fixserve.host.interpreter import installed_versions
@@ -105,12 +106,26 @@ def newest_release(server: Server, known: Upstream) -> Upstream:
 
 def uv(*arguments: str, stdin: str = "") -> str:
     done = subprocess.run(
-        [find_uv_bin(), "--quiet", *arguments], input=stdin, capture_output=True, text=True
+        [_uv_program(), "--quiet", *arguments], input=stdin, capture_output=True, text=True
     )
     if done.returncode != 0:
         remedy = "Check the network and the pins, then run the command again."
         raise FixserveError(f"uv {' '.join(arguments)} failed:\n{done.stderr.strip()}\n{remedy}")
     return done.stdout
+
+
+def _uv_program() -> str:
+    """Only the proofs need uv, so a plain install fetches it when it first runs one."""
+
+    def fill(folder: Path) -> None:
+        make = [sys.executable, "-I", "-m", "venv", str(folder)]
+        for command in (make, [_python_in(folder), "-I", "-m", "pip", "install", "uv>=0.8"]):
+            if (done := subprocess.run(command, capture_output=True, text=True)).returncode != 0:
+                cause = (done.stdout + done.stderr).strip()[-600:]
+                raise FixserveError(f"Cannot fetch uv:\n{cause}\nInstall it, and put it on PATH.")
+
+    places = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    return shutil.which("uv", path=places) or str(cached("uv", "", fill) / "bin" / "uv")
 
 
 def _python_in(folder: Path) -> str:

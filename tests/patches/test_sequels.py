@@ -42,7 +42,8 @@ async def count_found(reader):
     for added in turns():
         chat = {"messages": (messages := [*messages, *added]), "tools": TOOLS}
         right = await reader.tokenize(await reader.render(chat), whole=True)
-        assert (tokens := await sequels.tokens_of(chat, reader)) in (None, right)
+        tokens = await sequels.tokens_of(chat, reader)
+        assert tokens in (None, right), (len(messages), len(tokens), len(right))
         found += tokens is not None
         sequels.remember(chat, right)
     return found

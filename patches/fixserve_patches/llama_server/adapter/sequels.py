@@ -61,8 +61,13 @@ class Sequels:
         start = next((n for n in range(len(old))[::-1] if old[n].get("role") == "user"), 0)
         if 2 * start < len(old):
             return None
-        settings = {k: chat[k] for k in _SETTINGS if k in chat and not k.startswith("tool")}
-        ends = ({**settings, "messages": each[start:]} for each in (old, chat["messages"]))
+        # Some move the system prompt and the tools to the latest turn. Short ones show that.
+        settings = {
+            name: chat[name] for name in _SETTINGS if name in chat and name != "tool_choice"
+        }
+        settings |= {"tools": chat["tools"][:1]} if chat.get("tools") else {}
+        system = [{**old[0], "content": "A"}] * (old[0].get("role") in ("system", "developer"))
+        ends = (settings | {"messages": [*system, *m[start:]]} for m in (old, chat["messages"]))
         before, after = await asyncio.gather(*(_tokens(end, reader) for end in ends))
         shared = common_length(before, after)
         replaced = before[len(prefix(before, shared)) :]
