@@ -78,11 +78,12 @@ def install_plugin(folder, name, source):
 def started(folder, *command, env=None, ready="/health"):
     """Run a server's real command line, with a free port added."""
     port, log = free_port(), folder / "server.log"
+    own = {"HF_HUB_OFFLINE": "1", "FIXSERVE_CACHE_DIR": str(folder / "cache")}
     with log.open("w") as output:
         process = subprocess.Popen(
             [*map(str, command), "--port", str(port)],
             cwd=folder,
-            env=os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {}),
+            env=os.environ | own | (env or {}),
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -19,7 +19,8 @@ def states_of(server):
 
 def launched(folder, binary):
     flags = ("-m", tiny_gguf("dense"), "-c", 512, *USUAL_FLAGS)
-    return started(folder, FIXSERVE, "--binary", binary, "llama-server", *flags)
+    with_disk = {"FIXSERVE_DISK_CACHE_BYTES": "1GB"}
+    return started(folder, FIXSERVE, "--binary", binary, "llama-server", *flags, env=with_disk)
 
 
 @pytest.mark.parametrize("told", ["version: 2696 (0000000)", "no version"])

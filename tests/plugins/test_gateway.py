@@ -83,7 +83,7 @@ def busy_slots(server):
         ("POST", "/tokenize", b'{"content": "a"}', {"X-Api-Key": "sesame"}),
         ("POST", "/completion", b"{}", {"Authorization": "Bearer no", "Origin": "http://app.test"}),
         ("POST", "/v1/chat/completions", b"{}", KEY),
-        ("POST", "/slots/0?action=erase", None, KEY),
+        ("POST", "/v1/slots/0?action=erase", None, KEY),
     ],
 )
 def test_a_reply_is_the_childs_own(server, method, path, body, headers):

@@ -40,7 +40,7 @@ def test_the_file_is_found_in_order(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "fixserve.toml").write_bytes(FILE.replace("\n", newline).encode(encoding))
-    assert load_settings() == FROM_FILE
+    assert load_settings(environ={}) == FROM_FILE
 
 
 @pytest.mark.parametrize(

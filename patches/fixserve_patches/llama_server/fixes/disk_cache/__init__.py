@@ -1,6 +1,7 @@
 """Keeps the server's slots on disk, through its own routes for saving and restoring them."""
 
 import asyncio
+import posixpath
 from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
@@ -37,7 +38,8 @@ class DiskCache(Layer):
         on_loading(link).append(self._save)
 
     def check_passing(self, method: str, route: str) -> None:
-        if self._has_opened_slots and method == "POST" and "/slots/" in route:
+        is_of_slots = posixpath.normpath(route).lstrip("/").startswith("slots/")
+        if self._has_opened_slots and method == "POST" and is_of_slots:
             message = f"Slots can be saved, restored and erased only with {slot_files.FLAG}."
             raise ApiError(message, status=slot_files.NOT_SUPPORTED, code="not_supported")
 
