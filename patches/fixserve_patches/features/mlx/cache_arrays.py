@@ -13,10 +13,12 @@ _STEPS_BETWEEN = 16
 
 def arrays_in(value: Any) -> list[Any]:
     """In nested lists and caches. Before mlx-lm 0.32, a cache's `state` leaves some of them out."""
-    if isinstance(value, mx.array):
-        return [value]
     if isinstance(value, (list, tuple)):
         return [array for item in value for array in arrays_in(item)]
+    if value is None or type(value) is int:
+        return []
+    if isinstance(value, mx.array):
+        return [value]
     if hasattr(type(value), "state") and hasattr(value, "__dict__"):
         return arrays_in([held for name, held in vars(value).items() if "fixserve" not in name])
     return []

@@ -4,7 +4,7 @@ import copy
 import io
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,15 +27,15 @@ def split(cache: Iterable[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def snapshot_of(
-    shelf: Shelf, tokens: bytes, body: Sequence[Any], checkpoints: Mapping[int, Sequence[Any]]
+    shelf: Shelf, tokens: bytes, body: Sequence[Any], others: Sequence[Any] = ()
 ) -> Snapshot:
-    """None of these layers may change any more."""
-    saved = {
-        at: Checkpoint(_size(layers), partial(_encode, [*layers]))
-        for at, layers in checkpoints.items()
-        if layers
-    }
+    """`others` are the checkpoint at the last token. None of these layers may change any more."""
+    saved = {length(tokens): checkpoint_of(others, _size(others))} if others else {}
     return Snapshot(shelf, tokens, length(tokens), partial(_rows, body), _size(body), saved)
+
+
+def checkpoint_of(layers: Sequence[Any], nbytes: int) -> Checkpoint:
+    return Checkpoint(nbytes, partial(_encode, [*layers]))
 
 
 def restore(blank: Cache, state: State) -> Cache:

@@ -120,3 +120,8 @@ def sees_images(llama: Llama) -> bool:
 
 def held_tokens(llama: Llama) -> list[int]:
     return list(llama.input_ids[: llama.n_tokens].tolist())
+
+
+def packed_tokens(llama: Llama) -> bytes:
+    """The same as `pack(held_tokens(llama))`, without a Python object for each."""
+    return bytes(llama.input_ids[: llama.n_tokens].astype("q").tobytes())

@@ -9,7 +9,7 @@ from functools import partial
 
 from fixserve import ModuleFix, Proceed, attached, set_note
 from fixserve_patches.features.checkpoints.store import Conversation
-from fixserve_patches.features.checkpoints.tokens import length, pack
+from fixserve_patches.features.checkpoints.tokens import has_negative, length, pack
 from fixserve_patches.features.disk import folder, states
 from fixserve_patches.features.disk.backlog import BACKLOG, before_signals_end_the_process
 from fixserve_patches.features.disk.shelf import Shelf
@@ -52,7 +52,7 @@ def _blank(provider: types.ModelProvider) -> list[object]:
 
 def _shelf_of(entry: store.Entry) -> Shelf | None:
     """Negative ids stand for images, which are read from embeddings."""
-    if entry.job is None or min(entry.tokens, default=-1) < 0:
+    if entry.job is None or not entry.tokens or has_negative(pack(entry.tokens)):
         return None
     return getattr(entry.job.provider.model, "fixserve_shelf", None)
 
@@ -103,7 +103,7 @@ def _keep_entry(entry: store.Entry) -> bool:
     if (shelf := _shelf_of(entry)) and entry.cache:
         body, others = disk_codec.split(entry.cache)
         tokens, variant = pack(entry.tokens), shelf.variant(cache_parts.is_quantised(entry.cache))
-        snapshot = disk_codec.snapshot_of(variant, tokens, body, {length(tokens): others})
+        snapshot = disk_codec.snapshot_of(variant, tokens, body, others)
         if start := getattr(entry.job, "fixserve_start", None):
             began, held, prompt = start
             # In a batch the latest job may be another's.
@@ -116,9 +116,10 @@ def _keep_entry(entry: store.Entry) -> bool:
 
 def _keep_conversation(shelves: dict[object, Shelf], conversation: Conversation) -> None:
     if (body := conversation.body) and (shelf := shelves.get(conversation.model)):
-        saved = {at: each.state for at, each in conversation.checkpoints.items()}
-        variant = shelf.variant(body.kind)
-        snapshot = disk_codec.snapshot_of(variant, conversation.tokens, body.state, saved)
+        snapshot = disk_codec.snapshot_of(shelf.variant(body.kind), conversation.tokens, body.state)
+        for at, saved in conversation.checkpoints.items():
+            if saved.state:
+                snapshot.checkpoints[at] = disk_codec.checkpoint_of(saved.state, saved.nbytes)
         snapshot.anchor, snapshot.source = conversation.anchor - _OPENING_TOKENS, "checkpoints"
         BACKLOG.add(snapshot)
 

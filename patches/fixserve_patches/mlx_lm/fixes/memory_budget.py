@@ -91,10 +91,10 @@ def _make_room(job: server.Job, coming: int = 0) -> bool:
     if store.bytes_in(own) + checkpoints.nbytes + coming + BACKLOG.nbytes > room:
         BACKLOG.write()
     checkpoints.limit_to(room)
-    room = min(room - checkpoints.nbytes, sys.maxsize if limit is None else limit)
+    room = min(room - (held := checkpoints.nbytes), sys.maxsize if limit is None else limit)
     store.trim(own, room - coming if coming <= room else room)
     if admission:
-        admission.report(store.bytes_in(own) + checkpoints.nbytes + coming * (coming <= room))
+        admission.report(store.bytes_in(own) + held + coming * (coming <= room))
     return coming <= room
 
 

@@ -102,5 +102,9 @@ def _remember(entry: store.Entry) -> None:
     # The server's key has stand-ins for image tokens, so prefer the prompt that it was made from.
     prompt = entry.job.prompt if entry.job else []
     known = (prompt if len(prompt) == len(entry.tokens) else entry.tokens)[: entry.held]
-    if isinstance(entry.cache, list) and all(isinstance(t, int) and t >= 0 for t in known):
+    if (
+        isinstance(entry.cache, list)
+        and {*map(type, known)} <= {int}
+        and min(known, default=0) >= 0
+    ):
         history.remember_tokens(entry.cache, known)

@@ -81,9 +81,7 @@ def _find_fork(result: int, manager: Any, /, token_ids: list[int], extra_hash: i
 
 def _keep(manager: Any, tokens: bytes, cache: Cache, extra_hash: int) -> None:
     shelf, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
-    snapshot = disk_codec.snapshot_of(
-        shelf.variant(extra_hash), tokens, body, {length(tokens): others}
-    )
+    snapshot = disk_codec.snapshot_of(shelf.variant(extra_hash), tokens, body, others)
     snapshot.anchor -= NEAR
     began, held, prompt = getattr(manager, "fixserve_start", (0, 0, b""))
     if prompt.startswith(tokens):

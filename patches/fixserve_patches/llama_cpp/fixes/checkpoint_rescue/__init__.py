@@ -61,7 +61,7 @@ def _generate(
         chat, wants_scores = switcher.chat, switcher.wants_scores
         switcher.chat, switcher.wants_scores = ((), {}), False
         if len(tokens) and reset:
-            tokens = [int(token) for token in tokens]
+            tokens = [*map(int, tokens)]
             turns, prompt = attached(llama, "turns", lambda: _turns_of(llama)), pack(tokens)
             places = (turns.boundaries(prompt), turns.system_end(prompt, *chat))
             switcher.read_prompt(llama, tokens, *places)

@@ -14,7 +14,7 @@ from fixserve_patches.llama_cpp.adapter.memory import (
     set_tokens,
     start_over,
 )
-from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens, resuming
+from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens, packed_tokens, resuming
 
 ID = "llama-cpp.checkpoint-rescue"
 
@@ -72,7 +72,7 @@ class ContextSwitcher:
             if llama.n_tokens < wanted:
                 llama.eval(tokens[llama.n_tokens :])
         if count > 1 and llama.draft_model is not None and self._memory.recurrent and wanted:
-            self._round = (pack(held_tokens(llama)), self._memory.save_checkpoint())
+            self._round = (packed_tokens(llama), self._memory.save_checkpoint())
 
     def _step_back(self, llama: Llama, prompt: bytes) -> None:
         if self._round is not None and prompt.startswith(self._round[0]):
@@ -87,7 +87,7 @@ class ContextSwitcher:
     def _go_to(self, llama: Llama, prompt: bytes) -> None:
         self._round = None
         # The context may hold more than is counted, such as rejected draft tokens, but not less.
-        held = pack(held_tokens(llama)) if self._memory.length >= llama.n_tokens else b""
+        held = packed_tokens(llama) if self._memory.length >= llama.n_tokens else b""
         self._sync(held)
         shared = min(common_length(held, prompt), length(prompt) - 1)
         found = self.store.nearest(None, prompt)

@@ -83,7 +83,7 @@ def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:
     if (keeper := _keeper_of(llama)) and len(tokens) and reset:
-        keeper.begin(prompt := pack(map(int, tokens)))
+        keeper.begin(prompt := pack(tokens))
         if not Memory.of(llama).needs_checkpoints:
             _resume(llama, prompt)
     yield from proceed()
@@ -92,7 +92,7 @@ def _generate(
 @FIX.at(upstream.resuming)
 def _resume(llama: Llama, prompt: bytes) -> None:
     if keeper := _keeper_of(llama):
-        keeper.restore(llama, prompt, common_length(pack(upstream.held_tokens(llama)), prompt))
+        keeper.restore(llama, prompt, common_length(upstream.packed_tokens(llama), prompt))
         if keeper.wants_scores and keeper.scores_are_stale:  # they are kept for the context alone
             start_over(llama)
             keeper.scores_are_stale = False

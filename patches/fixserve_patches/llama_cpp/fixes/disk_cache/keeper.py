@@ -6,12 +6,12 @@ import weakref
 
 from fixserve import set_note
 from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
+from fixserve_patches.features.checkpoints.tokens import common_length, length, prefix
 from fixserve_patches.features.disk import states
 from fixserve_patches.features.disk.backlog import BACKLOG, IDLE_SECONDS
 from fixserve_patches.features.disk.shelf import SHORTEST, Shelf
 from fixserve_patches.llama_cpp.adapter.memory import Memory, set_tokens, start_over
-from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens
+from fixserve_patches.llama_cpp.adapter.upstream import Llama, packed_tokens
 from fixserve_patches.llama_cpp.fixes.disk_cache import codec
 
 _GLANCE_SECONDS = 0.2
@@ -66,7 +66,7 @@ class ContextKeeper:
             has_changed, self._has_changed = self._has_changed, False
             if not (has_changed and self._is_open and (llama := self._llama())):
                 return
-            memory, tokens = Memory.of(llama), pack(held_tokens(llama))
+            memory, tokens = Memory.of(llama), packed_tokens(llama)
             if not SHORTEST <= length(tokens) <= memory.length:
                 return
             switcher = getattr(llama, "fixserve_switcher", None)
