@@ -15,7 +15,7 @@ from fixserve_cli.tables import print_json, print_table, printable
 
 Report = dict[str, Any]
 _RECENT = 10
-_SIZES = {"memory": "memory", "checkpoint": "checkpoints", "disk": "disk"}
+_SIZES = {"memory": "memory", "disk": "disk"}
 
 
 @click.command()
@@ -65,6 +65,8 @@ def _totals(report: Report) -> Iterator[str]:
     for kind, name in _SIZES.items():
         if sizes := report.get(f"{kind}_bytes"):
             yield f"{name}: {readable_size(sizes['held'])} of {readable_size(sizes['budget'])}"
+    if sizes := report.get("checkpoint_bytes"):  # scripts may read this line
+        yield f"checkpoint bytes: {_counts(sizes)}"
 
 
 def _requests(requests: Report) -> Iterator[str]:

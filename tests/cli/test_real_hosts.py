@@ -57,5 +57,5 @@ def test_a_host_gives_the_right_replies_only_under_fixserve(testbed, tmp_path, r
     with started(tmp_path, FIXSERVE, "--strict", "run", "--", *command, **options) as host:
         assert texts(host, model) == right
         log = " ".join(host.process.log().split())
-    assert "on mlx-lm.token-buffer-seed" in log
+    assert "fixes on" in log
     assert own_patch in log

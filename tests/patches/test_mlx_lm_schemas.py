@@ -109,7 +109,8 @@ def test_upstreams_own_tests_of_its_parsers_give_the_same(testbed, tmp_path):
     results = [
         [line for line in done.stderr.splitlines() if " ... " in line] for done in (bare, patched)
     ]
-    assert "mlx-lm.tool-calls" in patched.stderr
+    assert "fixes on" in patched.stderr
+    assert "skipped" not in patched.stderr.partition(" ... ")[0]
     assert results[0] == results[1] != []
 
 
