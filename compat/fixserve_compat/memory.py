@@ -15,7 +15,11 @@ def megabytes(server: LiveServer) -> float:
 
 
 def cpu_seconds(server: LiveServer, *, with_children: bool = True) -> float:
-    return sum(map(_cpu_seconds, _family(server)[: None if with_children else 1]))
+    total = 0.0
+    for process in _family(server)[: None if with_children else 1]:
+        with suppress(psutil.NoSuchProcess):  # such as a compiler that MLX has run
+            total += _cpu_seconds(process)
+    return total
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

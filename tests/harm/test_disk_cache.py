@@ -19,7 +19,7 @@ from fixserve_compat.chats import history
 from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import computed_so_far
 from fixserve_compat.matrix import run_once
-from fixserve_compat.storage.restarts import chat, hybrid_after_a_kill
+from fixserve_compat.storage.restarts import chat, dense_after_a_kill, hybrid_after_a_kill
 from fixserve_compat.storage.serving import (
     cold_replies,
     disk_variables,
@@ -44,11 +44,13 @@ def lab(labs, name):
 
 
 @pytest.mark.parametrize("name", SERVERS)
-def test_a_hybrid_model_goes_on_after_a_kill_only_under_fixserve(testbed, name):
-    case = Case(f"{name}.disk-cache", hybrid_after_a_kill)
-    bed = testbed("0.3.38" if name == "llama-cpp" else SERVERS[name], name)
-    bare, patched = run_once(case, bed.unpatched()), run_once(case, bed.patched())
-    assert (bare.faulty, patched.faulty, patched.error) == (True, False, None), (bare, patched)
+def test_a_chat_goes_on_after_a_kill_only_with_the_disk_cache(testbed, name):
+    """Bare, some servers reuse nothing of a hybrid model's prompt even when they are warm."""
+    run = dense_after_a_kill if name == "mlx-vlm" else hybrid_after_a_kill
+    case, bed = Case(f"{name}.disk-cache", run), testbed(SERVERS[name], name)
+    without = run_once(case, bed.patched(without=case.fix), to_first_fault=True)
+    patched = run_once(case, bed.patched())
+    assert (without.faulty, patched.faulty, patched.error) == (True, False, None), patched
 
 
 def cap_memory(served):

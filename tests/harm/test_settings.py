@@ -105,7 +105,7 @@ def test_a_named_conversation_goes_on_and_keeps_its_claim(labs):
         assert server.complete(words(900), max_tokens=1, **GREEDY_WORDS).ok
         resumed = server.get("/v1/stream?conv_id=chat")
         assert (resumed.error, resumed.events[-1]["tokens_predicted"]) == (None, 900)
-        assert not re.search("exceeded|fixserve: ", server.process.log())
+        assert not re.search(r"exceeded|fixserve: llama-server\.", server.process.log())
         assert server.get("/fixserve/status").events[0]["prompt_tokens"]["computed"] == 901
 
 

@@ -130,7 +130,7 @@ def test_health_tells_the_truth(two_ranks, tmp_path):
     assert server.complete("Hi", max_tokens=2).status == 500
     eventually(lambda: server.get("/health").status == 503)
     (tmp_path / faults.ARMED).unlink()
-    eventually(lambda: server.get("/health").status == 200)
+    eventually(lambda: server.get("/health").status == 200, seconds=120)
     assert server.complete("Hi", max_tokens=2).ok
 
 

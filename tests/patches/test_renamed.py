@@ -13,6 +13,7 @@ from fixserve.seam import Step
 from fixserve_compat.llama_cpp import serving as llama_cpp
 from fixserve_compat.mlx_lm import serving as mlx_lm
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
+from fixserve_compat.storage.serving import disk_variables
 
 REGISTRY = Registry.installed()
 SERVE = {"mlx-lm": mlx_lm.serve, "mlx-vlm": mlx_vlm.serve, "llama-cpp": llama_cpp.serve}
@@ -70,7 +71,8 @@ def test_the_server_serves_and_the_fixes_that_need_the_name_are_skipped(
     with testbed(server=server).patched() as lab:
         source = site_packages(lab.environment.python) / package
         copy_with(source, tmp_path / package, name)
-        with SERVE[server](lab, prepare=(put_first, str(tmp_path))) as live:
+        options = {"prepare": (put_first, str(tmp_path)), "variables": disk_variables(lab)}
+        with SERVE[server](lab, **options) as live:
             body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
             body = mlx_vlm.question(lab, "Hi", max_tokens=3) if server == "mlx-vlm" else body
             for options in ({"stream": True}, {"seed": 1, "repetition_penalty": 1.1}):

@@ -51,6 +51,10 @@ class Probe:
             return "its sparse attention picks blocks of rows, which a batch's padding shifts"
         return self._judge(self._beside_a_longer_row, "a longer request shares its batch")
 
+    def flaw_in_a_batch_of_one(self) -> str:
+        """mlx-vlm goes on from its prompt cache in the caches of a batch, even for one request."""
+        return self._judge(self._as_the_only_row, "it goes on from a cached prompt")
+
     def _looks_past_its_window(self) -> bool:
         """Then a token sees more rows inside a step of a prefill than at the start of one."""
         cache, too_wide = self._new_cache(), list[bool]()
@@ -83,6 +87,10 @@ class Probe:
         neighbour, own = ([layer.extract(row) for layer in batch] for row in range(2))
         lengthen(neighbour, self._padding(neighbour))
         return [prefill, *self._decode(2, _merged([neighbour, own]))]
+
+    def _as_the_only_row(self) -> Passes:
+        prefill = self._feed([self._tokens[:_PROMPT]], cache := self._new_cache())
+        return [prefill, *self._decode(1, _merged([cache]))]
 
     def _padding(self, cache: Cache) -> int:
         held = sum(layer.keys.nbytes + layer.values.nbytes for layer in attention_layers(cache))
