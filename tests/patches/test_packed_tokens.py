@@ -1,5 +1,3 @@
-import os
-
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,8 +8,9 @@ TOKENS = st.lists(st.sampled_from([0, 1, 128, 255, 2**31, 2**63 - 1, -1, -(2**63
 
 @given(TOKENS, TOKENS, TOKENS)
 def test_packed_tokens_compare_as_their_lists_do(start, first, second):
-    lists = (start + first, start + second)
-    assert common_length(*map(pack, lists)) == len(os.path.commonprefix(lists))
+    one, other = start + first, start + second
+    shared = max(n for n in range(min(len(one), len(other)) + 1) if one[:n] == other[:n])
+    assert common_length(pack(one), pack(other)) == shared
     assert has_negative(pack(start)) == any(token < 0 for token in start)
 
 
