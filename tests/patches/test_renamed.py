@@ -36,7 +36,8 @@ def needs_of(server):
         for name in private_names(fix, version):
             needs.setdefault(name, set()).add(fix.id)
     for ids in needs.values():
-        ids |= {fix.id for fix in fixes if ids & set(fix.requires)}
+        while more := {fix.id for fix in fixes if ids & set(fix.requires)} - ids:
+            ids |= more
     return needs
 
 
