@@ -72,8 +72,8 @@ def test_the_server_serves_and_the_fixes_that_need_the_name_are_skipped(
     with testbed(server=server).patched() as lab:
         source = site_packages(lab.environment.python) / package
         copy_with(source, tmp_path / package, name)
-        options = {"prepare": (put_first, str(tmp_path)), "variables": disk_variables(lab)}
-        with SERVE[server](lab, **options) as live:
+        prepare = (put_first, str(tmp_path))
+        with SERVE[server](lab, prepare=prepare, variables=disk_variables(lab)) as live:
             body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
             body = mlx_vlm.question(lab, "Hi", max_tokens=3) if server == "mlx-vlm" else body
             for options in ({"stream": True}, {"seed": 1, "repetition_penalty": 1.1}):

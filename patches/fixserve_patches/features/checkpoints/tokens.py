@@ -10,7 +10,7 @@ _latest = (list[int](), b"")
 
 
 def pack(tokens: Iterable[int]) -> bytes:
-    """Several fixes pack the same prompt in a row, and a comparison is ten times as quick."""
+    """Several fixes pack the same prompt in a row, and comparing is quicker than packing."""
     global _latest
     known, packed = _latest
     if (listed := [*tokens]) != known:

@@ -38,8 +38,7 @@ class DiskCache(Layer):
         on_loading(link).append(self._save)
 
     def check_passing(self, method: str, route: str) -> None:
-        is_of_slots = posixpath.normpath(route).lstrip("/").startswith("slots/")
-        if self._has_opened_slots and method == "POST" and is_of_slots:
+        if self._has_opened_slots and method == "POST" and _is_of_slots(route):
             message = f"Slots can be saved, restored and erased only with {slot_files.FLAG}."
             raise ApiError(message, status=slot_files.NOT_SUPPORTED, code="not_supported")
 
@@ -89,6 +88,10 @@ class DiskCache(Layer):
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
         shelf = Shelf(self._folder, own, self.fix_id, about)
         return SlotKeeper(self.link, instance, shelf, lambda: identify() == own)
+
+
+def _is_of_slots(route: str) -> bool:
+    return posixpath.normpath(route).lstrip("/").startswith("slots/")
 
 
 def _loses_the_draft(instance: Instance, version: str) -> bool:
