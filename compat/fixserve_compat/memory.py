@@ -11,13 +11,17 @@ from fixserve_compat.live import LiveServer
 
 def megabytes(server: LiveServer) -> float:
     """Resident memory, with that of a gateway's child and of a router's models."""
-    return float(sum(process.memory_info().rss for process in _family(server)) / 1e6)
+    total = 0
+    for process in _family(server):
+        with suppress(psutil.NoSuchProcess):  # such as a compiler that MLX has run
+            total += process.memory_info().rss
+    return total / 1e6
 
 
 def cpu_seconds(server: LiveServer, *, with_children: bool = True) -> float:
     total = 0.0
     for process in _family(server)[: None if with_children else 1]:
-        with suppress(psutil.NoSuchProcess):  # such as a compiler that MLX has run
+        with suppress(psutil.NoSuchProcess):
             total += _cpu_seconds(process)
     return total
 
