@@ -47,7 +47,11 @@ def _show(report: Report, *, as_json: bool, with_idle_fixes: bool) -> None:
     for server in report["servers"]:
         fixes = [f for f in server["fixes"] if with_idle_fixes or _is_notable(f)]
         rows = ((f["id"], f["state"], _counts(f["events"]) or f["reason"]) for f in fixes)
-        print_table(f"{server['name']} {server['version']}", ("fix", "state", "activity"), rows)
+        title = f"{server['name']} {server['version']}"
+        if fixes:
+            print_table(title, ("fix", "state", "activity"), rows)
+        else:
+            click.echo(printable(title))
         for fix in (fix for fix in fixes if fix.get("note")):
             click.echo(printable(f"{fix['id']}: {fix['note']}"))
     for line in (*_requests(report.get("requests", {})), *_totals(report)):
