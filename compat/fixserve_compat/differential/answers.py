@@ -63,7 +63,7 @@ def read_answer(response: http.client.HTTPResponse) -> Answer:
             value = {"end": text.decode()} if text == b"[DONE]" else {}
         if response.status >= 400 or (isinstance(value, dict) and value.get("error")):
             return Answer(response.status, error=text.decode(errors="replace") or "no body")
-        for place, leaf in _leaves(_count_all_input(value), ""):
+        for place, leaf in _leaves(_own_usage(_count_all_input(value)), ""):
             _add(values[place], place, leaf)
     if "event-stream" in kind and not _ENDING.search(data):
         return Answer(response.status, error=UNFINISHED)
@@ -78,6 +78,14 @@ def _count_all_input(value: Any) -> Any:
     usage = holder.get("usage") if isinstance(holder, dict) else None
     if isinstance(usage, dict) and "cache_read_input_tokens" in usage:
         usage["input_tokens"] = usage.get("input_tokens", 0) + usage["cache_read_input_tokens"]
+    return value
+
+
+def _own_usage(value: Any) -> Any:
+    """llama-server streams the usage of each choice as that ends, in the order of its slots."""
+    choices = value.get("choices") if isinstance(value, dict) and "usage" in value else None
+    if choices and len(choices) == 1 and (index := choices[0].get("index")):
+        value[f"usage[{index}]"] = value.pop("usage")
     return value
 
 
