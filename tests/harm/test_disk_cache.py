@@ -17,7 +17,7 @@ from support import FIXSERVE, run
 from fixserve_compat import Case
 from fixserve_compat.chats import history
 from fixserve_compat.killing import restarts, server_pid
-from fixserve_compat.llama_server.serving import computed_so_far
+from fixserve_compat.llama_server.serving import GREEDY_WORDS, computed_so_far
 from fixserve_compat.matrix import run_once
 from fixserve_compat.storage.restarts import chat, dense_after_a_kill, hybrid_after_a_kill
 from fixserve_compat.storage.serving import (
@@ -29,7 +29,7 @@ from fixserve_compat.storage.serving import (
     model_of,
     serve,
 )
-from fixserve_compat.workloads import require, same_answer
+from fixserve_compat.workloads import require, same_answer, words
 
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 PYTHON_SERVERS = [*SERVERS][:3]
@@ -221,6 +221,16 @@ def test_a_stream_that_is_resumed_after_a_crash_starts_from_the_disk(lab):
         reply = served.server.post("/v1/chat/completions", body, kill_once)
         assert (reply.text, restarts(served.server)) == (right.text, 1)
         assert computed_so_far(served.server) < 100
+
+
+@pytest.mark.parametrize("name", ["llama-server"])
+def test_a_slot_is_saved_although_it_has_a_checkpoint_where_its_prompt_is_cut(lab):
+    with serve(lab, model_of(lab, "hybrid")) as served:
+        for size in (400, 404):
+            require(served.server.complete(words(size), max_tokens=3, **GREEDY_WORDS))
+        let_it_write(lab)
+        assert require(served.server.complete(words(9), max_tokens=3, **GREEDY_WORDS))
+        assert (restarts(served.server), len(files_in(folder_of(lab)))) == (0, 2)
 
 
 @pytest.mark.parametrize("name", ["llama-server"])

@@ -15,7 +15,7 @@ from fixserve_compat.llama_server.serving import (
     said,
     serve,
 )
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads import require, words
 
 FIX = "llama-server.checkpoint-rescue"
 # The server keeps no two checkpoints within 64 tokens, so the messages are longer than that.
@@ -114,7 +114,31 @@ def same_prompt_in_other_ways(lab: Lab) -> Evidence:
         yield Check("eight at once", holds, f"{twins[-1]}, with {restarts(server)} restarts")
 
 
+def prompt_that_ends_at_a_checkpoint(lab: Lab) -> Evidence:
+    """A hybrid model's prompt, or its first turn, ends where an earlier one left a checkpoint."""
+    brief: dict[str, Any] = {"max_tokens": 3, **GREEDY_WORDS}
+    with serve(lab, "-ub", 128, kind="hybrid") as server:
+        chat = history(1, system=100, size=40)
+        whole = server.post("/apply-template", {"messages": chat}).events[0]["prompt"]
+        require(server.complete(whole.partition("<|im_start|>user")[0] + words(3, 4), **brief))
+        for count in range(1, 40):  # more than the gateway plans with
+            require(server.complete(str(count), **brief))
+        holds = (reply := server.chat(chat, **brief)).ok and not restarts(server)
+        yield Check("a chat, after a prompt that ended just past its first turn", holds, str(reply))
+        for seed, fewer in enumerate((4, 128 + 4), start=9):
+            require(server.complete(words(230, seed), **brief))
+            reply = server.complete(prompt := words(230 - fewer, seed), **brief)
+            holds = reply.ok and not restarts(server)
+            holds = (
+                holds and reply.text == server.complete(prompt, cache_prompt=False, **brief).text
+            )
+            yield Check(f"{fewer} words fewer", holds, f"{reply}, with {restarts(server)} restarts")
+            if not holds:
+                return
+
+
 CASES = [
+    Case(FIX, prompt_that_ends_at_a_checkpoint),
     Case(FIX, same_prompt_in_other_ways),
     Case(FIX, same_prompt_again),
     Case(FIX, hybrid_chat),

@@ -120,6 +120,7 @@ class _Rescue(Layer):
                     call = call.with_field("cache_prompt", False)
                 elif self._misses[call.route] < _MAX_MISSES:
                     counts.primed = await self._prime(call, prompt, packed, sent)
+            self._expect_checkpoints(packed)
             if not is_brief:
                 await turn.aclose()
             try:
@@ -132,6 +133,10 @@ class _Rescue(Layer):
                     fully_cached.forget(sent)
         if is_alone and not child.working_on and DIALECTS[call.route].counted_at:
             self._check_conversion(call.route, counts)
+
+    def _expect_checkpoints(self, prompt: bytes) -> None:
+        if self._aborts_on_full_hit:
+            self._planner.fully_cached.add_checkpoints(prompt, self._setup.micro_batch)
 
     def _check_conversion(self, route: str, counts: _TrueCounts) -> None:
         """For these routes the server tells only how many tokens it reads, and not which."""
@@ -181,6 +186,7 @@ class _Rescue(Layer):
             else:
                 sent.append(prefix(packed, stop))
                 fully_cached.add(sent[-1])
+            self._expect_checkpoints(prefix(packed, stop))
             answer = await reader.ask("/completion", part | {"response_fields": _TOLD})
             if not (timings := answer.get("timings")):
                 break

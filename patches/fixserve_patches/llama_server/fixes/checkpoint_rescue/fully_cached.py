@@ -1,9 +1,9 @@
 """The prompts that the server may hold to the token, with nothing generated after them.
 
-That is how a reply of one token leaves a slot. Sent again, such a prompt aborts build 9222 on a
-hybrid model. A slightly shorter one takes that slot back to a checkpoint first, as long as there
-is one such slot and no other request moves it to the server's RAM cache. Otherwise only a run
-without the cache is safe.
+That is how a reply of one token leaves a slot, and what a checkpoint holds. Such a prompt aborts
+build 9222 on a hybrid model. A slightly shorter one takes that slot back to a checkpoint first, as
+long as there is one such slot and no other request moves it to the server's RAM cache. Otherwise
+only a run without the cache is safe.
 """
 
 import asyncio
@@ -11,7 +11,12 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
-_REMEMBERED = 1024
+from fixserve_patches.features.checkpoints.tokens import length, prefix
+
+_REMEMBERED = 16384
+# The server takes a checkpoint this far before a prompt's end, and one a micro-batch before that.
+_TAIL = 4
+_SHORTEST_CHECKPOINT = 64
 
 
 class FullyCachedPrompts:
@@ -34,6 +39,12 @@ class FullyCachedPrompts:
         self._copies[hash(prompt)] = self._copies.pop(hash(prompt), 0) + copies
         if len(self._copies) > _REMEMBERED:
             self._copies.popitem(last=False)
+
+    def add_checkpoints(self, prompt: bytes, micro_batch: int) -> None:
+        """Those that reading `prompt` may leave."""
+        for end in (length(prompt) - _TAIL, length(prompt) - _TAIL - micro_batch):
+            if end >= _SHORTEST_CHECKPOINT:
+                self.add(prefix(prompt, end))
 
     def forget(self, prompts: Iterable[bytes]) -> None:
         for prompt in prompts:

@@ -95,6 +95,8 @@ class Saver:
         is_whole = label and common_length(label.tokens, chat.tokens) > len(start)
         if not (is_whole and self._instance.setup.checkpoints and min(start) >= 0):
             return
+        # A prompt that ends at a checkpoint can abort this build. Another ending drops that one.
+        await slots.read([*start[:-1], int(not start[-1])], cached=True)
         if (slot := await slots.read(start, cached=True)) is not None:
             await self.save_slot(slots, slot, [chat])
             try:
