@@ -65,7 +65,9 @@ class _Side:
     def ask_and_recover(self, question: Question) -> Answer:
         """So that one crash of the bare server is one difference."""
         answer = self.ask(question)
-        assert self.server.process is not None
+        if answer.error == ConnectionRefusedError.__name__:  # it died after its last answer
+            self.restart()
+            answer = self.ask(question)
         if not answer.ok and (answer.status is None or self._has_lost_a_thread()):
             self.restart()
         return answer
