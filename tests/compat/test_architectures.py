@@ -66,7 +66,7 @@ def test_an_old_release_is_no_worse_than_bare(testbed, name):
     assert check(testbed(MLX_LM_RELEASES[0]), name).worse_than_bare == []
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen3_5"])
 def test_vision_families_give_their_cold_answer(testbed, name):
     finding = check(testbed(server="mlx-vlm"), name)
     assert (finding.patched.verdict, finding.patched.notes) == ("right", [])

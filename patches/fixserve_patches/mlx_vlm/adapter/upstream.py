@@ -1,7 +1,10 @@
 """Where things live in each mlx-vlm release. Importing this does not import MLX."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 from fixserve import Namespace
 from fixserve_patches.features.mlx.adapter import cache_shape
@@ -30,6 +33,18 @@ REPORT = f"{ISSUES}/911"
 def new_cache(model: object) -> Cache:
     cache: Cache = import_module(CACHE.path).make_prompt_cache(model)
     return cache
+
+
+@contextmanager
+def state_kept(model: Any) -> Iterator[None]:
+    """Models with positions in three dimensions keep the last prompt's on themselves."""
+    items, attributes = dict(model), dict(vars(model))
+    try:
+        yield
+    finally:
+        for held, before in ((model, items), (vars(model), attributes)):
+            dict.clear(held)
+            dict.update(held, before)  # a module has an `update` of its own
 
 
 def loaded_model() -> str | None:

@@ -4,37 +4,29 @@ Tries a few tokens alone and in a batch, before a model's first request. One tha
 one request at a time, if need be without the prompt cache, and the status says why.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fixserve import Changes, ModuleFix, attached, set_note
 from fixserve_patches.features.mlx.probe import Probe
 from fixserve_patches.mlx_vlm.adapter.generation import making_generator
-from fixserve_patches.mlx_vlm.adapter.upstream import STAGED, WRITE_POSITION, has_ranks, new_cache
+from fixserve_patches.mlx_vlm.adapter.upstream import (
+    STAGED,
+    WRITE_POSITION,
+    has_ranks,
+    new_cache,
+    state_kept,
+)
 
 FIX = ModuleFix(__name__, affects=STAGED, serving=True, seams=(WRITE_POSITION,))
 
 _IN_TURN: dict[str, object] = {"completion_batch_size": 1, "prefill_batch_size": 1}
 
 
-@contextmanager
-def _state_kept(model: Any) -> Iterator[None]:
-    """Models with positions in three dimensions keep the last prompt's on themselves."""
-    items, attributes = dict(model), dict(vars(model))
-    try:
-        yield
-    finally:
-        for held, before in ((model, items), (vars(model), attributes)):
-            dict.clear(held)
-            dict.update(held, before)  # a module has an `update` of its own
-
-
 def _flaws_of(model: Any, processor: Any) -> tuple[str, str]:
     """In a batch, and on a hit of the prompt cache."""
     if has_ranks() or not all(hasattr(layer, "merge") for layer in new_cache(model)):
         return "", ""
-    with _state_kept(model):
+    with state_kept(model):
         tokenizer = getattr(processor, "tokenizer", processor)
         probe = Probe(model, lambda: new_cache(model), tokenizer, is_distributed=False)
         # Some language models here cannot run on tokens alone, which says nothing of a batch.

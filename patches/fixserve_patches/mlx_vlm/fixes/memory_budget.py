@@ -55,7 +55,9 @@ def _measure(result: object, owner: types.ResponseGenerator, /) -> None:
         return
     loaded = [model for model in (owner.model, owner.draft_model) if model is not None]
     text, bits = getattr(owner.model, "language_model", None), getattr(owner, "kv_bits", None)
-    if admission := admission_for(FIX.id, loaded, [text], upstream.new_cache, bits):
+    with upstream.state_kept(owner.model if text is None else text):
+        admission = admission_for(FIX.id, loaded, [text], upstream.new_cache, bits)
+    if admission:
         step = getattr(owner, "prefill_step_size", 0) or _DEFAULT_PREFILL_STEP
         budget = _Budget(admission, owner.apc_manager, step)
         for holder in (each for each in (owner, text, owner.apc_manager) if each is not None):
