@@ -13,8 +13,6 @@ from urllib.parse import urlsplit
 
 from fixserve_compat.spawner import Process
 
-# What Python prints when a thread dies. Waiting any longer for that server is pointless.
-_THREAD_DIED = "Exception in thread"
 _GRACE_SECONDS = 0.3
 
 
@@ -159,7 +157,7 @@ class LiveServer:
 
     def _give_up_if_dead(self, sock: socket.socket, reply: Reply, done: threading.Event) -> None:
         while self.process and not done.wait(_GRACE_SECONDS):
-            if _THREAD_DIED in self.process.log() and not done.wait(_GRACE_SECONDS):
+            if self.process.has_lost_a_thread() and not done.wait(_GRACE_SECONDS):
                 reply.broken = "hangs: a thread of the server died"
                 with suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)

@@ -20,6 +20,8 @@ _READ_AT_START = {
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
     "MALLOC_TOP_PAD_": str(2**24),
 }
+# What Python prints when a thread dies.
+_THREAD_DIED = b"Exception in thread"
 
 
 def plain_environment() -> dict[str, str]:
@@ -73,6 +75,7 @@ class Process:
         self._log = Path(job["log"])
         self._lock = threading.Lock()
         self._status: int | None = None
+        self._searched, self._has_lost_a_thread = 0, False
         self.pid: int = spawner.ask("start", job)
 
     def poll(self) -> int | None:
@@ -84,6 +87,15 @@ class Process:
 
     def log(self) -> str:
         return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def has_lost_a_thread(self) -> bool:
+        """Reads only what is new, as this is asked often and a soak's log grows to many MB."""
+        if not self._has_lost_a_thread and self._log.exists():
+            with self._log.open("rb") as log:
+                log.seek(max(self._searched - len(_THREAD_DIED), 0))
+                self._has_lost_a_thread |= _THREAD_DIED in log.read()
+                self._searched = log.tell()
+        return self._has_lost_a_thread
 
     def _settle(self, command: str) -> int | None:
         with self._lock:

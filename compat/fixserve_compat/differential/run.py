@@ -79,8 +79,8 @@ class _Side:
 
     def _has_lost_a_thread(self) -> bool:
         assert self.server.process is not None
-        log = self.server.process.log()
-        return "Exception in thread" in log or "generation thread died" in log
+        process = self.server.process
+        return process.has_lost_a_thread() or "generation thread died" in process.log()
 
 
 def compare(
