@@ -71,6 +71,13 @@ FIXES = (
         layers=(f"{_FIXES}.model_list:ModelList",),
     ),
     Fix(
+        id=f"{NAME}.nul-characters",
+        symptom="With a projector, all of a prompt after a NUL character is silently dropped.",
+        remedy="Puts U+FFFD in its place.",
+        affects="<1!0",
+        layers=(f"{_FIXES}.nul_characters:NulCharacters",),
+    ),
+    Fix(
         id=f"{NAME}.context-limit",
         symptom="A full context is refused with a code and words that few agents know.",
         remedy="Refuses it in each API's own words, and keeps the server's beside them.",

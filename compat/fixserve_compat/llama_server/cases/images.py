@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.chats import ALLOWANCE, Messages, edited, history
@@ -13,6 +14,7 @@ from fixserve_compat.llama_server.serving import (
     image_flags,
     serve,
 )
+from fixserve_compat.workloads import require, words
 
 # Such a picture is 100 tokens, though its file is too small to suggest that many.
 SIDE = 320
@@ -62,7 +64,20 @@ def hybrid_chat_with_images(lab: Lab) -> Evidence:
             yield Check(f"{name}: the cold run's text", reply.ok and reply.text == cold.text)
 
 
+def nul_in_a_prompt(lab: Lab) -> Evidence:
+    """A message holds a NUL, as when a tool has read a binary file, and 50 words after it."""
+    texts = [f"Size{mark} {words(50)}" for mark in ("", "\0", "\\\0", "\\u0000")]
+    brief: dict[str, Any] = {"max_tokens": 1, **GREEDY_WORDS}
+    with serve(lab, *image_flags()) as server:
+        chats = [server.chat([{"role": "user", "content": text}], **brief) for text in texts]
+        completions = [server.complete(text, **brief) for text in texts]
+    for name, replies in (("chat", chats), ("completion", completions)):
+        plain, *sizes = (require(reply).usage["prompt_tokens"] for reply in replies)
+        yield Check(f"{name}: all is read", min(sizes) > plain, f"{sizes}, beside {plain}")
+
+
 CASES = [
+    Case("llama-server.nul-characters", nul_in_a_prompt),
     Case("llama-server.graceful-decode", images_in_a_full_cache),
     Case("llama-server.checkpoint-rescue", hybrid_chat_with_images),
 ]
