@@ -29,3 +29,28 @@ def fill_the_disk():
         raise OSError(errno.ENOSPC, "No space left on device")
 
     Path.write_bytes = write_half
+
+
+def decode_beside_clear_cache():
+    """mlx-vlm clears MLX's cache on its main thread after each reply. Returns what came back."""
+    import mlx.core as mx
+    import mlx_vlm  # noqa: F401  fixserve is lent on its import
+
+    from fixserve_patches.features.mlx import disk_codec
+
+    kinds = (mx.bool_, mx.uint8, mx.uint32, mx.int32, mx.int64, mx.float16, mx.bfloat16, mx.float32)
+    arrays = [mx.arange(105).reshape(3, 5, 7).astype(kind) for kind in kinds] + [mx.array(7)]
+    encoded, done = disk_codec._encode(arrays), threading.Event()
+
+    def clear():
+        while not done.wait(0.0001):
+            mx.clear_cache()
+
+    threading.Thread(target=clear, daemon=True).start()
+    for _ in range(300):
+        decoded = disk_codec._decode(encoded)
+    done.set()
+    pairs = zip(decoded, arrays, strict=True)
+    return [
+        ours.dtype == given.dtype and mx.array_equal(ours, given).item() for ours, given in pairs
+    ]

@@ -186,6 +186,11 @@ def test_an_injected_full_disk_costs_no_request_and_leaves_no_file(lab):
     assert not files_in(folder_of(lab))
 
 
+@pytest.mark.parametrize("name", ["mlx-vlm"])
+def test_a_state_is_read_while_another_thread_waits_for_mlx(lab):
+    assert lab.call(disk_probes.decode_beside_clear_cache, seconds=20) == [True] * 9
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 @pytest.mark.parametrize("name", PYTHON_SERVERS)

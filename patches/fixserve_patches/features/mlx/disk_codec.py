@@ -14,6 +14,7 @@ from fixserve_patches.features.disk.states import Checkpoint, Snapshot, State
 from fixserve_patches.features.mlx.adapter.cache_shape import has_only_rows, layers_of
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, mx
 from fixserve_patches.features.mlx.cache_arrays import arrays_in
+from fixserve_patches.features.mlx.safetensors_bytes import load_safetensors
 
 # A file can name only a cache class of the servers' own, and nothing of that is run.
 _HOMES = ("mlx_lm.models.", "mlx_vlm.")
@@ -116,9 +117,7 @@ def _encode(layers: list[Any]) -> bytes:
 
 
 def _decode(encoded: bytes) -> list[Any]:
-    loaded: Any = mx.load(io.BytesIO(encoded), format="safetensors", return_metadata=True)
-    arrays, metadata = loaded
-    mx.eval(arrays)
+    arrays, metadata = load_safetensors(encoded)
 
     def build(described: Any) -> Any:
         match described:
