@@ -240,6 +240,7 @@ CLAIMS = (
     Claim("tool-calls", (*_TOOLS, "tool"), only_trims, "mlx-vlm"),
     Claim("constraints", (*_TOOLS, "tool"), must_call),
     Claim("constraints", ("schema", "JSON"), both_served, "mlx-lm"),
+    Claim("constraints", ("schema",), after_the_error("Unimplemented keys|regex for"), "mlx-vlm"),
     # The gateway, which this fix brings, reads these forms of HTTP and passes on the usual one.
     Claim("supervision", ("absolute target", "gzipped", "in chunks"), as_its_twin),
     Claim("exact-cache-hit", (), no_crash_when_cached),
