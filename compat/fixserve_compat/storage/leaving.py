@@ -53,7 +53,7 @@ def left_without_a_stream(lab: Lab) -> Evidence:
 
 
 def left_in_the_prefill(lab: Lab) -> Evidence:
-    """The client leaves half-way through a hybrid model's prompt, with a stream and without."""
+    """The client leaves a third into a hybrid model's prompt, with a stream and without."""
     name, version = lab.environment.server.name, lab.environment.version
     # Unpatched, that release serves a hybrid model only once.
     model = model_of(lab, "dense" if version == "0.3.16" else "hybrid")
@@ -64,9 +64,10 @@ def left_in_the_prefill(lab: Lab) -> Evidence:
         require(served.ask(_question("C", 5)))
         before = cpu_seconds(served.server)
         require(served.ask(_question("D"), max_tokens=1))
-        half = (cpu_seconds(served.server) - before) / 2
+        # Any later, and mlx-vlm's own checkpoint at 2,048 tokens may save the work.
+        third = (cpu_seconds(served.server) - before) / 3
         for stream, chat, right in zip((True, False), chats, cold, strict=True):
-            _leave(served, served.body(chat, stream=stream), half)
+            _leave(served, served.body(chat, stream=stream), third)
             _comes_to_rest(served)
             turn = served.turn(chat)
             yield same_answer(f"stream={stream}: the retry has the cold text", turn.reply, right)
