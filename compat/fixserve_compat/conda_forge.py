@@ -1,6 +1,7 @@
 """A script that installs packages from conda-forge: conda_forge.py FOLDER REQUIREMENT..."""
 
 import asyncio
+import os
 import sys
 
 
@@ -17,3 +18,5 @@ if __name__ == "__main__":
         asyncio.run(install(*sys.argv[1:]))
     except Exception as error:
         sys.exit(str(error))
+    # rattler's threads may still call into Python, which crashes one that is shutting down.
+    os._exit(0)

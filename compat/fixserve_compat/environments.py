@@ -137,6 +137,6 @@ def _install_conda(folder: Path, specs: list[str]) -> None:
     python = install("rattler", pip=("py-rattler>=0.15",))
     command = [python, "-I", str(Path(__file__).with_name("conda_forge.py")), str(folder), *specs]
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode != 0:
-        cause = done.stderr.strip()[-600:]
+        cause = done.stderr.strip()[-600:] or f"exit status {done.returncode}"
         message = f"conda-forge cannot supply {specs}: {cause}. Check the network and the pins."
         raise FixserveError(message)
