@@ -1,11 +1,14 @@
+import io
 import itertools
 import json
 import re
 import sys
+from email import message_from_string
 
 import pytest
 from support import install_plugin, new_environment, run, site_packages, write
 
+from fixserve_compat.differential.answers import read_answer
 from fixserve_compat.differential.stages import STAGES
 from fixserve_compat.differential.tour import tour
 from fixserve_compat.differential.traffic import questions
@@ -77,6 +80,19 @@ def test_a_seed_fixes_the_traffic_and_it_has_every_kind():
     assert first == again != other
     assert {question.trait for question in first} == {"", *TRAITS, *MANNERS} - {"plain"}
     assert {question.path for question in first} > set(routes)
+
+
+def test_the_order_of_mlx_lms_top_logprobs_is_no_difference_but_their_values_are():
+    def answer(*pairs):
+        top = [{"id": token, "token": str(token), "logprob": value} for token, value in pairs]
+        reply = io.BytesIO(json.dumps({"content": [top[0] | {"top_logprobs": top}]}).encode())
+        reply.status, reply.headers = 200, message_from_string("Content-Type: application/json")
+        return read_answer(reply)
+
+    first = answer((1, -2.0), (2, -1.5))
+    assert not first.differences(answer((2, -1.5), (1, -2.0)))
+    assert first.differences(answer((2, -1.5), (1, -2.1)))
+    assert first.differences(answer((2, -1.5), (3, -2.0)))
 
 
 def never_asked(server, routes):

@@ -89,6 +89,18 @@ def _own_usage(value: Any) -> Any:
     return value
 
 
+def _in_order(node: dict[str, Any]) -> dict[str, Any]:
+    """mlx-lm lists the likeliest tokens unsorted, and repeats the first as the token itself.
+
+    Their order comes from `argpartition`, so rounding changes it.
+    """
+    if node.keys() != {"id", "token", "logprob", "top_logprobs"} or not node["top_logprobs"]:
+        return node
+    likeliest = sorted(node["top_logprobs"], key=lambda entry: -entry["logprob"])
+    is_repeated = node["top_logprobs"][0].items() <= node.items()
+    return node | (likeliest[0] if is_repeated else {}) | {"top_logprobs": likeliest}
+
+
 def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
     if isinstance(node, list):
         for item in node:
@@ -96,7 +108,7 @@ def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(node, dict):
         place += "".join(f"[{node[name]}]" for name in ("type", "index") if name in node)
         place = place.replace("[response.incomplete]", "[response.completed]")  # its status tells
-        for name, value in node.items():
+        for name, value in _in_order(node).items():
             # A token's id is a number.
             if not _VOLATILE.fullmatch(name) or (name == "id" and type(value) is int):
                 yield from _leaves(value, f"{place}.{name}")
