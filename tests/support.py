@@ -89,6 +89,7 @@ def started(folder, *command, env=None, ready="/health"):
             start_new_session=True,
         )
     process.log = log.read_text
+    process.has_lost_a_thread = lambda: b"Exception in thread" in log.read_bytes()
     try:
         server = LiveServer(port, process)
         server.wait_until_ready(ready)
