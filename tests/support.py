@@ -13,6 +13,7 @@ from fixserve.host.interpreter import ask
 from fixserve_compat import LiveServer
 from fixserve_compat.environments import uv
 from fixserve_compat.live import free_port
+from fixserve_compat.spawner import THREAD_DIED
 
 ROOT = Path(__file__).parent.parent
 FIXSERVE = Path(sys.executable).with_name("fixserve")
@@ -89,7 +90,7 @@ def started(folder, *command, env=None, ready="/health"):
             start_new_session=True,
         )
     process.log = log.read_text
-    process.has_lost_a_thread = lambda: b"Exception in thread" in log.read_bytes()
+    process.has_lost_a_thread = lambda: THREAD_DIED in log.read_bytes()
     try:
         server = LiveServer(port, process)
         server.wait_until_ready(ready)

@@ -21,7 +21,7 @@ _READ_AT_START = {
     "MALLOC_TOP_PAD_": str(2**24),
 }
 # What Python prints when a thread dies.
-_THREAD_DIED = b"Exception in thread"
+THREAD_DIED = b"Exception in thread"
 
 
 def plain_environment() -> dict[str, str]:
@@ -92,8 +92,8 @@ class Process:
         """Reads only what is new, as this is asked often and a soak's log grows to many MB."""
         if not self._has_lost_a_thread and self._log.exists():
             with self._log.open("rb") as log:
-                log.seek(max(self._searched - len(_THREAD_DIED), 0))
-                self._has_lost_a_thread |= _THREAD_DIED in log.read()
+                log.seek(max(self._searched - len(THREAD_DIED), 0))
+                self._has_lost_a_thread |= THREAD_DIED in log.read()
                 self._searched = log.tell()
         return self._has_lost_a_thread
 
