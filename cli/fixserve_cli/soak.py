@@ -60,7 +60,7 @@ def soak(
     columns = {name: newest[server] for name, server in chosen.items() if server in newest}
     with progress_bar(len(columns) * len(sides) * load["requests"]) as progress:
         for name, column in columns.items():
-            progress(f"installing {name} {column.version}", 0)
+            progress(f"preparing {name} {column.version}", 0)
             with Testbed(column.build(), invocation.registry) as testbed:
                 for patched in sides:
                     outcomes.append(
@@ -83,7 +83,7 @@ def _compare(
     tallies = []
     with progress_bar(len(columns) * requests) as progress:
         for column in columns:
-            progress(f"installing {column.server.name} {column.version}", 0)
+            progress(f"preparing {column.server.name} {column.version}", 0)
             with Testbed(column.build(), invocation.registry) as testbed:
                 tallies.append(compare(testbed, requests=requests, seed=seed, progress=progress))
     if as_json:

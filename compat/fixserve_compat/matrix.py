@@ -75,7 +75,7 @@ def _start(
 ) -> Callable[[], list[Cell]]:
     """Queue a release's cases, and return the function that waits for its cells."""
     label = f"{column.server.name} {column.version}"
-    progress(f"installing {label}", 0)
+    progress(f"preparing {label}", 0)
     try:
         testbed = Testbed(column.build(), registry)
     except FixserveError as error:

@@ -33,7 +33,7 @@ def prepare(
     """`choice` is a user's model, or patterns for the names of architectures."""
     work: Work = []
     for column in (column for column in columns if column.server.name in SERVERS):
-        say(f"installing {column.server.name} {column.version}")
+        say(f"preparing {column.server.name} {column.version}")
         testbed = stack.enter_context(Testbed(column.build(), plan.registry))
         if isinstance(own := choice, Model):
             work.append((testbed, {own.name: _ready(own)}))
