@@ -30,6 +30,7 @@ def launch_command(server: Server) -> click.Command:
     def launch(invocation: Invocation, arguments: list[str]) -> None:
         program, version = (_native if server.program else _in_python)(server, invocation)
         _refuse_own_flags(server, program, arguments)
+        _name_settings_files(invocation)
         invocation.settings = for_a_launch(invocation.settings)
         settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
         variables = dict(os.environ) if server.program else _activating(invocation)
@@ -111,7 +112,13 @@ def end_as(status: int) -> NoReturn:
 @pass_invocation
 def run(invocation: Invocation, command: tuple[str, ...]) -> None:
     """Run any Python program, and its children, with the fixes."""
+    _name_settings_files(invocation)
     _become(command, _activating(invocation))
+
+
+def _name_settings_files(invocation: Invocation) -> None:
+    for line in invocation.settings.files_notice():
+        click.echo(line, err=True)
 
 
 def _become(command: Sequence[str], environment: dict[str, str]) -> NoReturn:

@@ -66,7 +66,7 @@ class _Commands(click.Group):
 )
 @click.option("--alias", multiple=True, metavar="GLOB", help="More names for the server's model.")
 @click.option("--binary", metavar="PATH", help="llama-server, if it is not on PATH.")
-@click.option("--config", metavar="FILE", help="Read this file in place of fixserve.toml.")
+@click.option("--config", metavar="FILE", help="Read this file in place of any fixserve.toml.")
 @python_option
 @click.version_option(fixserve.__version__, message="fixserve %(version)s")
 @click.pass_context

@@ -1,5 +1,7 @@
 """The built-in plugin. It loads through the same entry point as any other."""
 
+from dataclasses import replace
+
 from fixserve import Fix, Server, hookimpl
 from fixserve_patches.llama_cpp import catalog as llama_cpp
 from fixserve_patches.llama_server import catalog as llama_server
@@ -9,6 +11,25 @@ from fixserve_patches.mlx_vlm import catalog as mlx_vlm
 from fixserve_patches.omlx import catalog as omlx
 
 _CATALOGS = (mlx_lm, mlx_vlm, llama_cpp, llama_server, omlx, lm_studio)
+# These add a feature, save time or reword a request or a reply. Every other fix is a guard: it
+# prevents a crash, a wrong answer or a leak, and so a folder's fixserve.toml cannot turn it off.
+_CONVENIENCES = {
+    "billing-line",
+    "cached-tokens",
+    "chat-history",
+    "checkpoint-rescue",
+    "choices",
+    "disk-cache",
+    "joinable-streams",
+    "keep-alive",
+    "messages-api",
+    "model-list",
+    "model-names",
+    "model-swap",
+    "penalty-window",
+    "prefix-cache",
+    "responses-api",
+}
 
 
 @hookimpl
@@ -18,4 +39,5 @@ def fixserve_servers() -> list[Server]:
 
 @hookimpl
 def fixserve_fixes() -> list[Fix]:
-    return [fix for catalog in _CATALOGS for fix in catalog.FIXES]
+    fixes = (fix for catalog in _CATALOGS for fix in catalog.FIXES)
+    return [replace(fix, is_guard=fix.name not in _CONVENIENCES) for fix in fixes]

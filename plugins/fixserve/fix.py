@@ -21,7 +21,8 @@ class Fix(Hooks):
     `serving_module` is imported. A fix with `layers` needs the gateway, and its hooks run there;
     each is a `fixserve.gateway.backend.Layer`, written `module:Class`. One that is
     `on_any_release` applies even before the server's `oldest`. One that names a `setting` is off
-    while that is 0 or not set. Its `notice` is what start-up says of it.
+    while that is 0 or not set. Its `notice` is what start-up says of it. A folder's
+    fixserve.toml cannot turn off one that `is_guard`.
     """
 
     symptom: str
@@ -36,6 +37,7 @@ class Fix(Hooks):
     on_any_release: bool = False
     setting: str = ""
     notice: Callable[[Settings], str] | None = None
+    is_guard: bool = False
 
     @property
     def server(self) -> str:

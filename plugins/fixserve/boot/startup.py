@@ -10,9 +10,9 @@ from typing import Any
 
 from fixserve.boot._fixserve_boot import Lender
 from fixserve.errors import FixserveError
-from fixserve.host.activation import start
+from fixserve.host.activation import check_setup, start
 from fixserve.host.registry import Registry, entry_points
-from fixserve.host.settings import load_settings
+from fixserve.host.settings import FILE_NAME, Settings, load_settings
 
 _GRAMMARS = "llguidance"
 
@@ -33,15 +33,33 @@ class _LentMetadata(DistributionFinder):
 
 
 def activate_at_startup(lender: Lender, announce: bool) -> None:
-    settings = load_settings()
+    settings = load_settings(with_folder_file=False)
     points = entry_points(lender.paths)
     lender.names.update(point.module.partition(".")[0] for point in points)
     lender.names.add(_GRAMMARS)
     sys.meta_path.append(_LentMetadata(lender.paths))
     registry = Registry((point.name, point.load) for point in points)
     try:
+        check_setup(registry, settings)
+        settings = _with_folder_file(registry, settings)
         start(registry, settings, announce=announce, on_import=True)
     except FixserveError as error:
         if settings.strict:
             raise SystemExit(f"fixserve: {error}") from None
         raise
+
+
+def _with_folder_file(registry: Registry, without: Settings) -> Settings:
+    """Returns the settings with the current folder's file, or `without` it if it is wrong.
+
+    Any other error lets the program run with no fixes. A folder could turn every guard off so.
+    """
+    try:
+        settings = load_settings()
+        check_setup(registry, settings)
+    except Exception as error:
+        if without.strict:
+            raise SystemExit(f"fixserve: {error}") from None
+        print(f"fixserve: the current folder's {FILE_NAME} is not used: {error}", file=sys.stderr)
+        return without
+    return settings

@@ -14,6 +14,7 @@ from fixserve.boot.main_module import redirect_main
 from fixserve.call_format import CallFormat
 from fixserve.errors import FixserveError
 from fixserve.events import logger
+from fixserve.host.folder_settings import check_folder_file
 from fixserve.host.imports import after_import, is_being_imported
 from fixserve.host.patching import just_imported
 from fixserve.host.registry import Registry
@@ -105,6 +106,7 @@ def start(
         if _current is not None:
             return
         check_setup(registry, settings)
+        sys.stderr.writelines(f"{line}\n" for line in settings.files_notice())
         for problem in registry.problems:
             logger.warning("fixserve: %s", problem)
         _current = activation = _Activation(registry, settings, announce)
@@ -126,10 +128,11 @@ def _patch_app(activation: _Activation, package: str) -> None:
 
 
 def check_setup(registry: Registry, settings: Settings) -> None:
-    """Refuse an unknown fix id, and in strict mode a plugin that did not load."""
+    """Refuses an unknown fix id, a folder's harmful key, and in strict mode a broken plugin."""
     if registry.problems and settings.strict:
         raise FixserveError(f"Strict mode: {registry.problems[0]}. Remove it, or drop strict.")
     check_patterns((*settings.only, *settings.disable), registry.fixes.values())
+    check_folder_file(settings, list(registry.fixes.values()))
 
 
 def deactivate() -> None:

@@ -68,13 +68,27 @@ def check_patterns(patterns: Iterable[str], fixes: Iterable[Fix]) -> None:
             raise FixserveError(f"No fix matches {pattern!r}.{hint} `fixserve list` shows them.")
 
 
+def turned_off(fixes: Sequence[Fix], settings: Settings) -> set[str]:
+    """Returns the ids of the fixes that `only` and `disable` leave off, on any release."""
+    off = {fix.id for fix in fixes if _why_off(fix, settings, fixes)}
+    while dependents := {fix.id for fix in fixes if off.intersection(fix.requires)} - off:
+        off |= dependents
+    return off
+
+
+def _why_off(fix: Fix, settings: Settings, siblings: Sequence[Fix]) -> str | None:
+    if matches(fix, settings.disable):
+        return "turned off by the `disable` setting"
+    if settings.only and not _wanted(fix, settings.only, siblings):
+        return "left out by the `only` setting"
+    return None
+
+
 def decide(
     fix: Fix, server: Server, version: str, settings: Settings, siblings: Sequence[Fix]
 ) -> Decision:
-    if matches(fix, settings.disable):
-        return Decision(fix, "disabled", "turned off by the `disable` setting")
-    if settings.only and not _wanted(fix, settings.only, siblings):
-        return Decision(fix, "disabled", "left out by the `only` setting")
+    if reason := _why_off(fix, settings, siblings):
+        return Decision(fix, "disabled", reason)
     if fix.setting and not getattr(settings, fix.setting):
         return Decision(fix, "disabled", f"needs the `{fix.setting}` setting")
     decision = _by_version(fix, server, version, settings, siblings)

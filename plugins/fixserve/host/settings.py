@@ -6,12 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from fixserve.errors import FixserveError, suggestion
+from fixserve.errors import FixserveError, printable, suggestion
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,8 +24,22 @@ _PREFIX = "FIXSERVE_"
 _OTHER_VARIABLES = ("FIXSERVE_CONFIG", "FIXSERVE_CACHE_DIR")
 
 
+@dataclass(frozen=True)
+class SettingsFile:
+    """A file that was read, and the settings in it."""
+
+    path: Path
+    values: Mapping[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The settings in force, and the files that they came from.
+
+    `user_file` is the one that the user named, or else their own. `folder_file` was found in the
+    current folder and laid over it.
+    """
+
     only: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
     strict: bool = False
@@ -36,6 +50,13 @@ class Settings:
     alias: tuple[str, ...] = ()
     disk_cache_bytes: int | None = None
     memory_bytes: int | None = None
+    user_file: SettingsFile | None = field(default=None, compare=False, repr=False)
+    folder_file: SettingsFile | None = field(default=None, compare=False, repr=False)
+
+    def files_notice(self) -> list[str]:
+        """Returns the lines in which start-up names the files that it read."""
+        files = filter(None, (self.user_file, self.folder_file))
+        return [f"fixserve: read settings from {printable(str(file.path))}" for file in files]
 
     def names_own_model(self, name: object) -> bool:
         """Whether a request's `model` stands for the one that the server was started with."""
@@ -45,7 +66,8 @@ class Settings:
     def as_variables(self) -> dict[str, str]:
         """Variables from which a child process reads these settings, whatever its directory."""
         variables = {"FIXSERVE_CONFIG": os.devnull}
-        for key, value in asdict(self).items():
+        for key in _PARSERS:
+            value = getattr(self, key)
             text = ",".join(value) if isinstance(value, tuple) else str(value)
             variables[_PREFIX + key.upper()] = "" if value is None else text
         return variables
@@ -55,17 +77,27 @@ def load_settings(
     flags: Mapping[str, Any] | None = None,
     config: str | os.PathLike[str] | None = None,
     environ: Mapping[str, str] = os.environ,
+    *,
+    with_folder_file: bool = True,
 ) -> Settings:
+    user_file = folder_file = None
+    if named := config or environ.get("FIXSERVE_CONFIG"):
+        if named != os.devnull:  # which is how a child is told to read none
+            user_file = _load_file(Path(os.path.expanduser(named)))
+    else:
+        user_file = _load_if_present(config_directory(environ) / FILE_NAME)
+        if with_folder_file and not _is_in_current_folder(user_file):
+            folder_file = _load_if_present(Path(FILE_NAME))
     values: dict[str, Any] = {}
-    if path := _find_file(config or environ.get("FIXSERVE_CONFIG"), environ):
-        values |= _parse(_read_file(path), lambda key: f"{key} in {path}")
+    for file in filter(None, (user_file, folder_file)):
+        values |= file.values
     variables = _parse(_read_variables(environ), lambda key: _PREFIX + key.upper())
     given = {key: value for key, value in (flags or {}).items() if value not in (None, ())}
     values |= variables | _parse(given, lambda key: "--" + key.replace("_", "-"))
     if "*" in variables.get("disable", ()):
         # The off switch has to work on a launchd job whose flags cannot be edited at once.
         values["disable"] = ("*",)
-    return Settings(**values)
+    return Settings(**values, user_file=user_file, folder_file=folder_file)
 
 
 def _listed(value: object, expected: str) -> list[str]:
@@ -169,11 +201,17 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "fixserve")
 
 
-def _find_file(named: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Path | None:
-    if named:
-        return Path(os.path.expanduser(named))
-    places = (Path(FILE_NAME), config_directory(environ) / FILE_NAME)
-    return next((place for place in places if os.path.isfile(place)), None)
+def _is_in_current_folder(file: SettingsFile | None) -> bool:
+    return file is not None and os.path.isfile(FILE_NAME) and file.path.samefile(FILE_NAME)
+
+
+def _load_if_present(path: Path) -> SettingsFile | None:
+    return _load_file(path) if os.path.isfile(path) else None
+
+
+def _load_file(path: Path) -> SettingsFile:
+    values = _parse(_read_file(path), lambda key: f"{key} in {path}")
+    return SettingsFile(path.absolute(), values)
 
 
 def _read_file(path: Path) -> dict[str, Any]:
