@@ -7,6 +7,7 @@ own. Only its small fields come back parsed. The others stay bytes.
 import asyncio
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,11 @@ from typing import Any, TypeVar
 from fixserve.errors import ApiError, RequestError
 from fixserve.gateway import outline
 from fixserve.gateway.call import Call
+from fixserve.gateway.outline import LARGE_BYTES, MANY_VALUES
 from fixserve.protocol.body import parse_body
 
-LARGE_BYTES = 8 * 2**20
-_MANY_VALUES = 200_000
 _PIECE_BYTES = 2**18
+_LONGEST_MATCH = 64
 _NICENESS = 10
 _HISTORY = ("messages", "input")
 # The `data`, `body` and `bulk` of a `Call`.
@@ -40,7 +41,7 @@ class BodyParser:
         """Empties `chunks`, so that a large body is held only once."""
         if sum(map(len, chunks)) <= LARGE_BYTES:
             data = b"".join(chunks)
-            if len(data) <= _MANY_VALUES or data.count(b",") <= _MANY_VALUES:
+            if len(data) <= MANY_VALUES or data.count(b",") <= MANY_VALUES:
                 chunks.clear()
                 return data, parse_body(data), ()
         async with self._processes:
@@ -49,8 +50,9 @@ class BodyParser:
 
 async def _outline(chunks: list[bytes]) -> Parsed:
     pipe = asyncio.subprocess.PIPE
+    command = (sys.executable, "-I", "-S", outline.__file__)
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-I", "-S", outline.__file__, stdin=pipe, stdout=pipe, limit=LARGE_BYTES
+        *command, stdin=pipe, stdout=pipe, limit=2 * LARGE_BYTES
     )
     assert process.stdin is not None
     assert process.stdout is not None
@@ -75,6 +77,18 @@ async def _outline(chunks: list[bytes]) -> Parsed:
     if isinstance(small := json.loads(line), list):
         raise RequestError(None, small[0], code=small[1])
     return line, small, bulk
+
+
+def mentions(call: Call, pattern: re.Pattern[bytes]) -> bool:
+    """Whether a short pattern occurs in the JSON of a request, its large fields included."""
+    if not call.data:  # an upload
+        return False
+    before = b""
+    for piece in (call.data, *call.bulk):
+        if pattern.search(piece) or pattern.search(before + piece[:_LONGEST_MATCH]):
+            return True
+        before = (before + piece[-_LONGEST_MATCH:])[-_LONGEST_MATCH:]
+    return False
 
 
 async def whole_body(call: Call) -> Mapping[str, Any]:
