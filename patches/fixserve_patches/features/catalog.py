@@ -67,7 +67,7 @@ def keep_alive(server: str) -> Fix:
         id=f"{server}.keep-alive",
         symptom="A stream is silent while it waits, reads a prompt or holds back a tool call.",
         remedy="The gateway sends a sign of life after each 10 s of silence.",
-        layers=(f"{_HERE}.keep_alive:KeepAlive",),
+        layers=(f"{_HERE}.keep_alive:KeepAlive", f"{_HERE}.keep_alive:KeepAliveDuringRestart"),
     )
 
 

@@ -1,4 +1,4 @@
-"""The layer of `keep-alive`."""
+"""The layers of `keep-alive`."""
 
 import asyncio
 import time
@@ -12,6 +12,8 @@ SILENT_SECONDS = 10.0
 
 
 class KeepAlive(Layer):
+    """Runs inside the translated APIs, which turn its comments into events of their own."""
+
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         if call.body.get("stream") is not True or not call.dialect.limit_names:
             await onward(call, sink)
@@ -22,6 +24,12 @@ class KeepAlive(Layer):
             await onward(call, stream)
         finally:
             beating.cancel()
+
+
+class KeepAliveDuringRestart(KeepAlive):
+    """Covers the time before that, in which a new request waits for the server to start."""
+
+    before_admission = True
 
 
 class _Stream(Sink):

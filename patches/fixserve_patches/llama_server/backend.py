@@ -6,12 +6,21 @@ from functools import cached_property
 from pathlib import Path
 
 from fixserve import Chunk, ServerFacts, private_socket
-from fixserve.gateway.backend import Backend, Call, ChildClient, Headers, RetryingResponse, Sink
+from fixserve.gateway.backend import (
+    Backend,
+    Call,
+    ChildClient,
+    Headers,
+    Layer,
+    RetryingResponse,
+    Sink,
+)
 from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.launcher import LOOPBACK, Address, port_number
 from fixserve.protocol.dialect import Dialect
 from fixserve_patches.features.checkpoints.tokens import common_length, pack
 from fixserve_patches.llama_server.adapter import exposure, journal, version
+from fixserve_patches.llama_server.adapter.conversations import Conversations, conversation_of
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
 from fixserve_patches.llama_server.adapter.instance import setup_of
@@ -29,11 +38,6 @@ _TLS_FLAGS = ("--ssl-key-file", "--ssl-cert-file")
 _FLAG_OF_VARIABLE = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "-cms --checkpoint-min-step"}
 
 
-def _names_a_conversation(call: Call) -> bool:
-    is_named = any(name.lower() == "x-conversation-id" and value for name, value in call.headers)
-    return is_named and call.request.streams
-
-
 class LlamaServer(Backend):
     compute_error = re.compile(rb'"message":"[^"]*Compute error')
 
@@ -45,7 +49,6 @@ class LlamaServer(Backend):
         self.prefix = self.flags.value("--api-prefix API_PREFIX") or ""
         self._slots, self._prefills = SlotWatch(), Prefills()
         self._host_rule = exposure.HostRule()
-        self._keeps_streams: bool | None = None
 
     @classmethod
     def version_of(cls, binary: str) -> str | None:
@@ -158,14 +161,17 @@ class LlamaServer(Backend):
     async def has_route(self, link: ChildClient, route: str) -> bool:
         return self.computes(route)
 
+    def own_layers(self, link: ChildClient) -> Sequence[Layer]:
+        self._conversations = Conversations(link)
+        return [self._conversations]
+
     def outlives_client(self, call: Call) -> bool:
         """The web UI names its conversation, and takes the stream up again after a reload."""
-        return _names_a_conversation(call) and bool(self._keeps_streams)
+        return bool(conversation_of(call)) and self._conversations.are_kept is not False
 
     async def prepare(self, link: ChildClient, call: Call) -> None:
-        if self._keeps_streams is None and _names_a_conversation(call):
-            status, _ = await link.probe("/v1/streams/lookup", call.headers, {})
-            self._keeps_streams = status not in (404, 405) if status else None
+        if conversation_of(call):
+            await self._conversations.find_out_if_kept(call)
 
     async def progress(self, link: ChildClient, headers: Headers) -> object:
         return await self._slots.progress(link, headers)

@@ -9,7 +9,15 @@ from typing import ClassVar, cast
 
 from fixserve.errors import ApiError
 from fixserve.gateway.bodies import off_loop, whole_body, with_whole_body
-from fixserve.gateway.call import Call, Head, Headers, InterruptedCallError, Relay, Sink
+from fixserve.gateway.call import (
+    Call,
+    Head,
+    Headers,
+    InterruptedCallError,
+    PassingRequest,
+    Relay,
+    Sink,
+)
 from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.launcher import LOOPBACK, Address, Launcher, port_number
@@ -78,6 +86,10 @@ class Backend(Launcher):
                 return True
         return False
 
+    def own_layers(self, link: ChildClient) -> Sequence["Layer"]:
+        """Returns the layers that run whichever fixes are on, inside those of the fixes."""
+        return ()
+
     async def prepare(self, link: ChildClient, call: Call) -> None:
         """Finds out what the other methods need to know about the server, for this call."""
 
@@ -103,13 +115,18 @@ class Layer:
     is tried again. `variables` are defaults for the child's environment. A dead child is started
     again only while a layer is on that `restarts_child`. `relay` also gets each POST to
     `added_routes`, which the server may lack, and `edit_read` the JSON of a GET to `read_routes`.
+
+    A layer that runs `before_admission` also surrounds the time in which a request waits for a
+    restart, when the server has not yet judged its key. It must not ask the server anything.
     """
 
     per_attempt: ClassVar[bool] = False
+    before_admission: ClassVar[bool] = False
     restarts_child: ClassVar[bool] = False
     variables: ClassVar[Mapping[str, str]] = {}
     added_routes: ClassVar[Collection[str]] = ()
     read_routes: ClassVar[Collection[str]] = ()
+    watched_routes: ClassVar[re.Pattern[str] | None] = None
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         self.link = link
@@ -124,6 +141,9 @@ class Layer:
 
     def check_passing(self, method: str, route: str) -> None:
         """Raises ApiError for a request that computes nothing, and must not reach the server."""
+
+    async def before_passing(self, request: PassingRequest) -> None:
+        """Sees a request to `watched_routes` whose key the server accepts. ApiError refuses it."""
 
     def last_work(self) -> Awaitable[None] | None:
         """What has to be done with the child before it gets the signal to stop."""

@@ -88,6 +88,16 @@ class Call:
 
 
 @dataclass(frozen=True)
+class PassingRequest:
+    """A request that computes nothing, and goes to the child as it is."""
+
+    method: str
+    route: str
+    query: Mapping[str, str]
+    headers: Headers
+
+
+@dataclass(frozen=True)
 class Head:
     status: int
     headers: Headers

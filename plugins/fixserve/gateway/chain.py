@@ -30,14 +30,28 @@ class Chain:
         self._backend = backend
         self._fixes, self._pipeline = fixes, Pipeline(fixes, link.settings.penalty_window)
         self._also_inside = {fix.id for fix in fixes if server.runs_inside(fix)}
-        self.layers = layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
+        layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
+        layers += backend.own_layers(link)
+        self.layers = layers
         for layer in layers:
             backend.add_defaults(layer.variables)
             link.supervisor.before_stop.append(layer.last_work)
         self._adders = {route: layer for layer in layers for route in layer.added_routes}
         self.readers = {route: layer for layer in layers for route in layer.read_routes}
         self._attempt = self._around(link.send, [layer for layer in layers if layer.per_attempt])
-        self._onward = self._around(self._retry, [one for one in layers if not one.per_attempt])
+        self._before_admission = [layer for layer in layers if layer.before_admission]
+        per_request = [one for one in layers if not (one.per_attempt or one.before_admission)]
+        self._onward = self._around(self._retry, per_request)
+
+    def may_add(self, route: str) -> bool:
+        """Whether a layer would serve this route. Unlike `adds`, it does not ask the server."""
+        return route in self._adders
+
+    def around_admission(self, onward: Relay) -> Relay:
+        """Returns `onward` inside the layers that run before the server has admitted a request."""
+        for layer in reversed(self._before_admission):
+            onward = partial(layer.relay, onward=onward)
+        return onward
 
     async def adds(self, route: str) -> bool:
         """Whether a layer serves this route because the server does not."""

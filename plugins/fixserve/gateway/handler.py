@@ -4,6 +4,8 @@ import asyncio
 import ipaddress
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from aiohttp import web
 
@@ -12,7 +14,7 @@ from fixserve.events import log_failure
 from fixserve.fix import Server
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.bodies import BodyParser, Parsed
-from fixserve.gateway.call import Call, RequestState
+from fixserve.gateway.call import Call, Head, Headers, PassingRequest, Relay, RequestState, Sink
 from fixserve.gateway.chain import Chain
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
 from fixserve.gateway.client import CORS, Client, error_response
@@ -20,11 +22,23 @@ from fixserve.gateway.journaling import Journaling
 from fixserve.gateway.passthrough import pass_edited, pass_through, pass_websocket
 from fixserve.gateway.reports import Overview, Reports
 from fixserve.gateway.request_gate import DIGEST, RequestGate
+from fixserve.gateway.retrying_response import RetryingResponse
 from fixserve.host.selection import Decision
 from fixserve.status.snapshot import PAGES, ROUTES, shown_at
 from fixserve.status.telling import HEADER
 
 _OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect", HEADER)
+# An admission that takes longer than this is waiting for the server to start.
+_ADMISSION_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Admission:
+    """What the server says of a request with a body. `headers` are those that the child gets."""
+
+    headers: Headers
+    computes: bool
+    refusal: web.Response | None
 
 
 class Handler:
@@ -53,52 +67,83 @@ class Handler:
         return await self._reports.overview(self._chain.readers)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        route = self._route_of(request)
+        route = request.path.removeprefix(self._backend.prefix)
         try:
-            is_added = request.method == "POST" and await self._chain.adds(route)
-            request = _with_bearer_key(request) if is_added else request
-            return await self._handle(request, is_added)
+            return await self._handle(request, route)
         except ApiError as error:
             dialect = self._backend.dialect(route.removesuffix("/count_tokens"))
             return error_response(request, error, dialect)
 
-    def _route_of(self, request: web.BaseRequest) -> str:
-        return request.path.removeprefix(self._backend.prefix)
-
-    async def _handle(self, request: web.BaseRequest, is_added: bool) -> web.StreamResponse:
+    async def _handle(self, request: web.BaseRequest, route: str) -> web.StreamResponse:
         link = self._link
         if not target_of(request).startswith("/"):
             raise ApiError("The request's target must be a path.", status=400)
-        route = self._route_of(request)
-        headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT)
-        is_own = request.method == "GET" and route in ROUTES
         if route in self._backend.health_routes and not link.supervisor.is_ready:
             raise ApiError("The server is starting.", status=503, code="server_unavailable")
-        if request.method != "OPTIONS" and _came_over_loopback(request):
-            await self._backend.check_host(link, request.headers.get("Host", ""), wait=not is_own)
-        if is_own and route in PAGES:
-            return await self._page(request, route)
-        if is_own:
+        headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT)
+        if request.method == "GET" and route in ROUTES:
+            await self._check_host(request, wait=False)
+            if route in PAGES:
+                return await self._page(request, route)
             refusal = await self._gate.refusal_at_once(request)
             return refusal if refusal is not None else await self._reports.answer(route, headers)
+        is_websocket = request.headers.get("Upgrade", "").lower() == "websocket"
+        reader = self._chain.readers.get(route) if request.method == "GET" else None
+        if (request.method == "POST" or request.body_exists) and not (is_websocket or reader):
+            return await self._handle_body(request, route)
+        await self._check_host(request, wait=True)
         await self._check_passing(request, route)
-        if request.headers.get("Upgrade", "").lower() == "websocket":
+        if is_websocket:
             return await pass_websocket(link, request)
-        if request.method == "GET" and (reader := self._chain.readers.get(route)):
+        if reader:
             return await pass_edited(link, request, headers, reader.edit_read)
-        if request.method != "POST" and not request.body_exists:
-            return await pass_through(link, request, headers, b"")
-        computes = is_added or (request.method == "POST" and self._backend.computes(route))
-        if is_added and (refusal := await self._gate.refusal(request)) is not None:
-            raise _bad_key(refusal)
-        if (refusal := await self._refusal(request, computes)) is not None:
+        return await pass_through(link, request, headers, b"")
+
+    async def _handle_body(self, request: web.BaseRequest, route: str) -> web.StreamResponse:
+        admitting = asyncio.ensure_future(self._admit(request, route))
+        # Nobody awaits it if the client leaves first.
+        admitting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        starts_early = await self._starts_early(request, route, admitting)
+        if not starts_early and (refusal := (await admitting).refusal) is not None:
             return refusal
         with self._gate.memory(request):
             chunks = await self._gate.read_chunks(request)
             with self._gate.place(request):
-                if computes:
-                    return await self._compute(request, route, chunks)
-                return await pass_through(link, request, headers, chunks)
+                if starts_early or admitting.result().computes:
+                    return await self._compute(request, route, chunks, admitting)
+                return await pass_through(self._link, request, admitting.result().headers, chunks)
+
+    async def _starts_early(
+        self, request: web.BaseRequest, route: str, admitting: "asyncio.Future[_Admission]"
+    ) -> bool:
+        """Whether to read a request while the server starts, so that a stream is not silent."""
+        is_served = self._backend.computes(route) or self._chain.may_add(route)
+        generates = bool(self._backend.dialect(route).limit_names)
+        if not (request.method == "POST" and is_served and generates):
+            return False
+        await asyncio.wait([admitting], timeout=_ADMISSION_SECONDS)
+        return not admitting.done() and self._gate.expects_to_admit(request)
+
+    async def _admit(self, given: web.BaseRequest, route: str) -> _Admission:
+        """Asks the server about the route, the host, the key and the origin. That may take long."""
+        is_post = given.method == "POST"
+        is_added = is_post and await self._chain.adds(route)
+        request = _with_bearer_key(given) if is_added else given
+        await self._check_host(request, wait=True)
+        await self._check_passing(request, route)
+        computes = is_added or (is_post and self._backend.computes(route))
+        if is_added and (refusal := await self._gate.refusal(request)) is not None:
+            raise _bad_key(refusal)
+        refusal = await self._refusal(request, computes)
+        if CORS in request:
+            given[CORS] = request[CORS]
+        dropped = ("accept-encoding",) if computes else ()
+        headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT, *dropped)
+        return _Admission(headers, computes, refusal)
+
+    async def _check_host(self, request: web.BaseRequest, *, wait: bool) -> None:
+        if request.method != "OPTIONS" and _came_over_loopback(request):
+            await self._backend.check_host(self._link, request.headers.get("Host", ""), wait=wait)
 
     async def _page(self, request: web.BaseRequest, route: str) -> web.Response:
         """It holds no data. A browser that is refused gets it too, and is asked for the key."""
@@ -118,6 +163,12 @@ class Handler:
             if (refusal := await self._gate.refusal(request)) is not None:
                 raise _bad_key(refusal) from None
             raise
+        for layer in self._chain.layers:
+            is_watched = layer.watched_routes and layer.watched_routes.fullmatch(route)
+            if is_watched and await self._gate.refusal(request) is None:
+                headers = list(request.headers.items())
+                passing = PassingRequest(request.method, route, request.query, headers)
+                await layer.before_passing(passing)
 
     async def _refusal(self, request: web.BaseRequest, computes: bool) -> web.Response | None:
         if computes:
@@ -126,7 +177,11 @@ class Handler:
         return await self._gate.refusal(request) if self._is_native else None
 
     async def _compute(
-        self, request: web.BaseRequest, route: str, chunks: list[bytes]
+        self,
+        request: web.BaseRequest,
+        route: str,
+        chunks: list[bytes],
+        admitting: "asyncio.Future[_Admission]",
     ) -> web.StreamResponse:
         headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT, "accept-encoding")
         is_json = not chunks or chunks[0].lstrip().startswith(b"{")
@@ -136,26 +191,50 @@ class Handler:
         state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
         state.cors = request.get(CORS, [])
         call = Call(state, target_of(request), route, headers, *parsed)
-        await self._backend.prepare(self._link, call)
+        relay = self._chain.around_admission(partial(self._once_admitted, admitting))
         goes_on = self._backend.outlives_client(call)
         client = Client(request, goes_on=goes_on)
         if goes_on:
-            self._without_client.add(work := asyncio.ensure_future(self._answer(call, client)))
-            work.add_done_callback(self._without_client.discard)
-            await asyncio.shield(work)
+            await self._answer_to_the_end(call, client, relay)
         else:
-            await self._answer(call, client)
+            await self._answer(call, client, relay)
         await client.wait_until_read()
         assert client.response is not None
         return client.response
 
-    async def _answer(self, call: Call, client: Client) -> None:
-        with self._journaling.entry_for(call, client):
-            await self._relay(call, client)
+    async def _once_admitted(
+        self, admitting: "asyncio.Future[_Admission]", call: Call, sink: Sink
+    ) -> None:
+        admission = await admitting
+        if (refusal := admission.refusal) is not None:
+            assert isinstance(refusal.body, bytes)
+            await sink.whole(Head(refusal.status, list(refusal.headers.items())), refusal.body)
+            return
+        call = replace(call, headers=admission.headers)
+        if not admission.computes:  # the fix that would have added this route is off
+            await RetryingResponse(call, sink).run(self._link.send)
+            return
+        await self._backend.prepare(self._link, call)
+        await self._chain.relay(call, sink)
 
-    async def _relay(self, call: Call, client: Client) -> None:
+    async def _answer_to_the_end(self, call: Call, client: Client, relay: Relay) -> None:
+        """As `_answer`, but the work goes on if the client leaves."""
+        work = asyncio.ensure_future(self._answer(call, client, relay))
+        self._without_client.add(work)
+        work.add_done_callback(self._without_client.discard)
         try:
-            await self._chain.relay(call, client)
+            await asyncio.shield(work)
+        finally:
+            if not self._backend.outlives_client(call):  # as `prepare` may have found out since
+                work.cancel()
+
+    async def _answer(self, call: Call, client: Client, relay: Relay) -> None:
+        with self._journaling.entry_for(call, client):
+            await self._relay(call, client, relay)
+
+    async def _relay(self, call: Call, client: Client, relay: Relay) -> None:
+        try:
+            await relay(call, client)
         except Exception as error:
             failure = error if isinstance(error, ApiError) else _unexpected(error)
             if client.response is None or not client.response.prepared:

@@ -23,7 +23,9 @@ _TRIES = 3
 async def pass_through(
     link: ChildClient, request: web.BaseRequest, headers: Headers, data: Payload
 ) -> web.StreamResponse:
-    tries = _TRIES if request.method in _SAFE_TO_REPEAT else 1
+    # A health check must not wait for a restart. It gets 503.
+    is_health_check = request.path.removeprefix(link.backend.prefix) in link.backend.health_routes
+    tries = _TRIES if request.method in _SAFE_TO_REPEAT and not is_health_check else 1
     while True:
         response = web.StreamResponse()
         try:

@@ -63,7 +63,9 @@ class RequestGate:
         if len(self._accepted) >= _MAX_KNOWN_CALLERS:
             self._accepted.clear()
         cors = [pair for pair in answer.headers.items() if pair[0].lower().startswith(_OF_CORS)]
-        self._accepted[caller] = request[CORS] = cors
+        request[CORS] = cors
+        if answer.status < 500:  # a failing server may not have looked at the key
+            self._accepted[caller] = cors
         return None
 
     async def _ask(
@@ -80,16 +82,32 @@ class RequestGate:
         if self._link.supervisor.is_ready:
             with suppress(asyncio.TimeoutError):
                 return await asyncio.wait_for(self.refusal(request), _PROMPT_SECONDS)
+        self._check_key_in_settings(request)
+        return None
+
+    def expects_to_admit(self, request: web.BaseRequest) -> bool:
+        """Whether a reply may begin before the server has judged the request's key and origin."""
+        if (cors := self._accepted.get(_caller(request))) is not None:
+            request[CORS] = cors
+            return True
+        if "Origin" in request.headers:  # only the server knows which CORS headers it gets
+            return False
+        try:
+            self._check_key_in_settings(request)
+        except ApiError:
+            return False
+        return True
+
+    def _check_key_in_settings(self, request: web.BaseRequest) -> None:
         given = _caller(request)[: len(CREDENTIALS)]
         if any(known[: len(given)] == given for known in self._accepted):
-            return None
+            return
         if (keys := self._link.backend.keys()) is None:
             message = "The server cannot check your key now. Try again shortly."
             raise ApiError(message, status=503, code="server_unavailable")
         offered = [_bytes(value.removeprefix("Bearer ")) for value in given if value]
         if keys and not any(secrets.compare_digest(o, _bytes(k)) for o in offered for k in keys):
             raise ApiError("Send the server's API key.", status=401, code="invalid_api_key")
-        return None
 
     @contextmanager
     def place(self, request: web.BaseRequest) -> Iterator[None]:
