@@ -19,7 +19,7 @@ def test_the_store_forgets_the_least_used_and_says_what_to_do():
     assert [len(store.expanded({"previous_response_id": n})["input"]) for n in "acd"] == [1, 1, 1]
     with pytest.raises(ApiError, match="Send the whole history") as refusal:
         store.expanded({"previous_response_id": "b"})
-    assert (refusal.value.status, refusal.value.code) == (400, "previous_response_not_found")
+    assert (refusal.value.status, refusal.value.code) == (404, "previous_response_not_found")
 
 
 def test_a_reference_to_a_stored_item_becomes_that_item():

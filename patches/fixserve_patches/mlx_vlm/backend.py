@@ -50,7 +50,8 @@ class MlxVlm(Backend):
         return not sse.json_object(body).get("preload_in_progress")
 
     def computes(self, route: str) -> bool:
-        return super().computes(route) or self.dialect(route.removesuffix("/count_tokens")).is_chat
+        chat_route = re.sub("/(count_tokens|input_tokens|compact)$", "", route)
+        return super().computes(route) or self.dialect(chat_route).is_chat
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         if call.route.endswith("/embeddings"):

@@ -12,6 +12,7 @@ from fixserve.protocol import sse
 from fixserve.protocol.paths import Body
 from fixserve.protocol.responses import Responses
 from fixserve_patches.features.apis.errors import error_told_by
+from fixserve_patches.features.apis.owners import owner_of
 from fixserve_patches.features.apis.responses_finishing import Finisher
 from fixserve_patches.features.apis.responses_reply import ResponseWriter
 from fixserve_patches.features.apis.responses_request import PlainRequest, as_chat
@@ -28,25 +29,25 @@ class ResponsesApi(Layer):
     added_routes: ClassVar[tuple[str, ...]] = ("/v1/responses",)
     own_kinds: ClassVar[tuple[str, ...]] = ()
     private_events: ClassVar[tuple[str, ...]] = ()
-    server_stores: ClassVar[bool] = False
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        self._store = ResponseStore()
+        self.store = ResponseStore()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         if not isinstance(call.dialect, Responses):
             return await onward(call, sink)
         is_own, given = await self.backend.has_route(self.link, call.route), await whole_body(call)
+        owner = owner_of(call.headers)
         try:
-            whole = given if self.server_stores else self._store.expanded(given)
+            whole = self.expanded(given, owner)
             read = partial(PlainRequest, whole, self._left_out, self.own_kinds)
             plain = await off_loop(bool(call.bulk), read)
         except RequestError:
             if not is_own:
                 raise
             return await onward(call, sink)  # the server may take it, and has its own words if not
-        finisher = Finisher(given, plain.tools, partial(self._keep, whole))
+        finisher = Finisher(given, plain.tools, partial(self.keep, whole, owner))
         reply = _Reply(sink, call, finisher, self.private_events, is_own=is_own)
         try:
             if not is_own:
@@ -62,9 +63,13 @@ class ResponsesApi(Layer):
     def _left_out(self, what: str) -> None:
         record(self.fix_id, "warned", f"left out {what}", once=True)
 
-    def _keep(self, request: Body, response: Body) -> None:
-        is_wanted = not self.server_stores and request.get("store") is not False
-        if is_wanted and not self._store.keep(request, response):
+    def expanded(self, request: Body, owner: bytes) -> Body:
+        """Returns the request with the stored items that it refers to."""
+        return self.store.expanded(request, owner)
+
+    def keep(self, request: Body, owner: bytes, response: Body) -> None:
+        """Stores a finished response, unless its request says not to."""
+        if request.get("store") is not False and not self.store.keep(request, response, owner):
             record(self.fix_id, "warned", "a response is too large to be stored")
 
 

@@ -15,52 +15,69 @@ MAX_BYTES = 64 * 2**20
 _ENTRY_BYTES = 256
 
 
+def not_found(param: str) -> ApiError:
+    """Returns the error for an unknown id. Another key's id gets the same, so none is revealed."""
+    message = (
+        f"The response or item that {param} names was not found. Only the latest of each API key "
+        "are kept, until the server ends. Send the whole history as input."
+    )
+    code = "item_not_found" if param == "input" else "previous_response_not_found"
+    return ApiError(message, status=404, param=param, code=code)
+
+
 class ResponseStore:
-    """Each response has its whole history, as JSON, so that losing an older one does no harm."""
+    """Each response has its whole history, as JSON, so that losing an older one does no harm.
+
+    An entry is found only for the `owner` that it was kept for.
+    """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[str, str] = OrderedDict()
+        self._entries: OrderedDict[tuple[bytes, str], str] = OrderedDict()
         self._bytes = 0
 
-    def expanded(self, body: Body) -> Body:
-        """The request with the items that it refers to."""
+    def expanded(self, body: Body, owner: bytes = b"") -> Body:
+        """Returns the request with the previous response and the items that it refers to."""
         previous = field(body, "previous_response_id", str, optional=True)
-        if previous:
-            body = {"input": [], **without(body, "previous_response_id")}
-        if isinstance(field(body, "input", str, list), str) and not previous:
+        if not previous:
+            return self.with_referenced_items(body, owner)
+        earlier = self._get(owner, previous, "previous_response_id")
+        body = {"input": [], **without(body, "previous_response_id")}
+        body = self.with_referenced_items(body, owner)
+        return {**body, "input": [*earlier, *items_of(body)]}
+
+    def with_referenced_items(self, body: Body, owner: bytes) -> Body:
+        if isinstance(field(body, "input", str, list), str):
             return body
-        earlier = self._get(previous, "previous_response_id") if previous else []
-        own = [
-            self._get(str(item["id"]), "input")[-1] if _is_reference(item) else item
+        items = [
+            self._get(owner, str(item["id"]), "input")[-1] if _is_reference(item) else item
             for item in items_of(body)
         ]
-        return {**body, "input": [*earlier, *own]}
+        return {**body, "input": items}
 
-    def keep(self, body: Body, response: Body) -> bool:
+    def keep(self, body: Body, response: Body, owner: bytes = b"") -> bool:
         """`body` is expanded. False if the response alone is too large."""
-        output = response.get("output") or []
-        for item in output:
-            self._put(str(item.get("id")), [item])
-        return self._put(str(response.get("id")), [*items_of(body), *output])
+        self.keep_items(response, owner)
+        history = [*items_of(body), *(response.get("output") or [])]
+        return self._put(owner, str(response.get("id")), history)
 
-    def _get(self, name: str, param: str) -> list[Any]:
-        if name not in self._entries:
-            message = (
-                f"The response or item that {param} names was not found. Only the latest are "
-                "kept, until the server ends. Send the whole history as input."
-            )
-            is_item = param == "input"
-            code = "item_not_found" if is_item else "previous_response_not_found"
-            raise ApiError(message, status=404 if is_item else 400, param=param, code=code)
-        self._entries.move_to_end(name)
-        return list(json.loads(self._entries[name]))
+    def keep_items(self, response: Body, owner: bytes) -> None:
+        for item in response.get("output") or []:
+            self._put(owner, str(item.get("id")), [item])
 
-    def _put(self, name: str, items: list[Any]) -> bool:
+    def _get(self, owner: bytes, name: str, param: str) -> list[Any]:
+        key = (owner, name)
+        if key not in self._entries:
+            raise not_found(param)
+        self._entries.move_to_end(key)
+        return list(json.loads(self._entries[key]))
+
+    def _put(self, owner: bytes, name: str, items: list[Any]) -> bool:
+        key = (owner, name)
         text = json.dumps(items, separators=(",", ":"))
-        if name in self._entries or len(text) + _ENTRY_BYTES > self._max_bytes:
-            return name in self._entries
-        self._entries[name] = text
+        if key in self._entries or len(text) + _ENTRY_BYTES > self._max_bytes:
+            return key in self._entries
+        self._entries[key] = text
         self._bytes += len(text) + _ENTRY_BYTES
         while self._bytes > self._max_bytes:
             self._bytes -= len(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
