@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fixserve.protocol.privacy import AGENT_HEADER
+
 _PROVIDER = "fixserve"
 _KEY_VARIABLE = "LOCAL_SERVER_API_KEY"
 _LONGEST_REPLY = 32000
@@ -48,9 +50,11 @@ def _claude(server: Endpoint, folder: Path) -> Launch:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.reply_limit),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "API_TIMEOUT_MS": str(_PATIENCE_MS),
+        # This also replaces the user's own headers, which may hold a key.
+        "ANTHROPIC_CUSTOM_HEADERS": f"{AGENT_HEADER}: claude",
     }
     clouds = [f"CLAUDE_CODE_USE_{name}" for name in _CLAUDE_CLOUDS]
-    secrets = ["ANTHROPIC_API_KEY", "ANTHROPIC_CUSTOM_HEADERS", "CLAUDE_CODE_OAUTH_TOKEN"]
+    secrets = ["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"]
     variables |= dict.fromkeys([*secrets, *clouds], "")
     # The user's settings beat the environment, and this file beats them. The helper takes the
     # place of the key that a login has stored.
@@ -66,6 +70,7 @@ def _codex(server: Endpoint, folder: Path) -> Launch:
         for name, value in {
             **provider,
             "env_key": _KEY_VARIABLE,
+            f"http_headers.{AGENT_HEADER}": "codex",
             "stream_idle_timeout_ms": _PATIENCE_MS,
         }.items()
     }
@@ -80,7 +85,11 @@ def _opencode(server: Endpoint, folder: Path) -> Launch:
     limit = {"context": server.context, "output": server.reply_limit}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{server.url}/v1", "apiKey": server.key},
+        "options": {
+            "baseURL": f"{server.url}/v1",
+            "apiKey": server.key,
+            "headers": {AGENT_HEADER: "opencode"},
+        },
         "models": {"local": {"id": server.model, "name": server.model, "limit": limit}},
     }
     chosen = dict.fromkeys(("model", "small_model"), f"{_PROVIDER}/local")
@@ -99,7 +108,12 @@ def _pi(server: Endpoint, folder: Path) -> Launch:
     }
     limits = {"contextWindow": server.context, "maxTokens": server.reply_limit}
     free = dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0)
-    provider = {"baseUrl": f"{server.url}/v1", "apiKey": _KEY_VARIABLE, "api": "openai-completions"}
+    provider = {
+        "baseUrl": f"{server.url}/v1",
+        "apiKey": _KEY_VARIABLE,
+        "api": "openai-completions",
+        "headers": {AGENT_HEADER: "pi"},
+    }
     described = json.dumps({**provider, "models": [{**model, **limits, "cost": free}]}, indent=2)
     path = folder / "provider.ts"
     return Launch(
@@ -117,13 +131,14 @@ def _aider(server: Endpoint, folder: Path) -> Launch:
     )
     # These beat every other place where aider looks for a key or an address.
     own = {"api_base": f"{server.url}/v1", "api_key": server.key}
+    parameters = {**own, "extra_headers": {AGENT_HEADER: "aider"}}
     sizes = {"max_input_tokens": server.context, "max_output_tokens": server.reply_limit}
     roles = [word for role in ("", "weak-", "editor-") for word in (f"--{role}model", name)]
     return Launch(
         [*roles, "--model-settings-file", str(settings), "--model-metadata-file", str(metadata)],
         {"OPENAI_API_BASE": own["api_base"], "OPENAI_API_KEY": server.key},
         {
-            settings: json.dumps([{"name": name, "extra_params": own}], ensure_ascii=False),
+            settings: json.dumps([{"name": name, "extra_params": parameters}], ensure_ascii=False),
             metadata: json.dumps({name: {**sizes, "litellm_provider": "openai", "mode": "chat"}}),
         },
     )

@@ -26,6 +26,9 @@ def test_an_agent_does_its_task_and_finishes(running, folder, agent, server):
     assert (folder / "work" / PROOF).read_text().strip() == agent
     assert {each.status for each in run.requests if each.data} == {200}
     assert validate(run.requests)
+    for request in (each for each in run.requests if each.data):
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        assert headers["x-fixserve-agent"] == agent
     if PROGRAMS[agent].tool:
         first, second = (turn.usage for turn in run.turns)
         assert second.cached >= first.prompt - ALLOWANCE

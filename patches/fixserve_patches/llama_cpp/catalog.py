@@ -26,7 +26,8 @@ FIXES = fixes_of(
     upstream.NAME,
     """graceful-decode checkpoint-rescue token-int32 grammar-guard cached-tokens adapter-cache
     fresh-randomness request-checks queue-requests chat-history tool-calls context-limit
-    joinable-streams model-list constraints disk-cache memory-budget abandoned-requests""",
+    joinable-streams model-list constraints disk-cache memory-budget abandoned-requests
+    private-requests""",
     *own_fixes(upstream.NAME, "messages-api"),
     responses_api(upstream.NAME),
 )

@@ -21,7 +21,8 @@ class RequestState:
     """What stays the same over all attempts at a request. Layers keep their state in `notes`.
 
     `delivered` counts the events that its client has, and `child` got its latest attempt. `cors`
-    are the headers that the server gives its origin. `sent` holds the latest attempt.
+    are the headers that the server gives its origin. `sent` holds the latest attempt. Nothing of
+    a request that `is_private` may be written to disk.
     """
 
     number: int
@@ -32,6 +33,7 @@ class RequestState:
     dialect_of: Callable[[str], Dialect] = dialect_of
     cors: Headers = field(default_factory=list)
     sent: list["Call"] = field(default_factory=list)
+    is_private: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ from fixserve.host.settings import Settings
 from fixserve.private_socket import FILE_NAME
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
+from fixserve.protocol.privacy import PRIVATE_HEADER
 from fixserve.status.telling import HEADER
 
 _HOP_BY_HOP = {"connection", "http2-settings", "keep-alive", "proxy-connection", "te", "trailer"}
@@ -171,6 +172,8 @@ class ChildClient:
         call.state.child = await self.supervisor.ready()
         call.state.sent[:], number = [call], call.state.number
         headers = [*call.headers, (HEADER, str(number))]
+        if call.state.is_private:
+            headers.append((PRIVATE_HEADER, "1"))
         opened = self.open("POST", call.target, headers, call.payload(), number)
         self.backend.note_sent(call)
         async with opened as response:

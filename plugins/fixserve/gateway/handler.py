@@ -24,6 +24,7 @@ from fixserve.gateway.reports import Overview, Reports
 from fixserve.gateway.request_gate import DIGEST, RequestGate
 from fixserve.gateway.retrying_response import RetryingResponse
 from fixserve.host.selection import Decision
+from fixserve.protocol.privacy import is_private
 from fixserve.status.snapshot import PAGES, ROUTES, shown_at
 from fixserve.status.telling import HEADER
 
@@ -191,6 +192,7 @@ class Handler:
         state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
         state.cors = request.get(CORS, [])
         call = Call(state, target_of(request), route, headers, *parsed)
+        state.is_private = is_private(call.body, request.headers)
         relay = self._chain.around_admission(partial(self._once_admitted, admitting))
         goes_on = self._backend.outlives_client(call)
         client = Client(request, goes_on=goes_on)

@@ -11,6 +11,7 @@ from fixserve.errors import ApiError, NoRoomYetError
 from fixserve.protocol.body import parse_body
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.paths import Body
+from fixserve.protocol.privacy import is_private
 from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter, json_object
 from fixserve.serving.journaling import journaled
@@ -92,6 +93,8 @@ class AsgiAdapter:
             request = Request(path, parse_body(data := await _read_body(receive)))
             number = dict(scope["headers"]).get(HEADER.encode(), b"")
             reply.exchange = exchange = Exchange(pipeline, request)
+            header_names = [name.decode("latin-1") for name, _ in scope["headers"]]
+            exchange.may_be_saved = not is_private(request.body, header_names)
             with journaled(exchange, len(data), number), exchange.as_current(), exchange.cleanup:
                 if not request.streams:  # the server itself sees to a stream whose client leaves
                     exchange.cleanup.callback(

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from fixserve.errors import ApiError
 from fixserve.protocol.body import parse_body
 from fixserve.protocol.paths import Body
+from fixserve.protocol.privacy import is_private
 from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter
 from fixserve.serving.journaling import journaled
@@ -65,6 +66,7 @@ class HttpServerAdapter:
         try:
             exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
             exchange.has_left = partial(_has_closed, handler.connection)
+            exchange.may_be_saved = not is_private(exchange.request.body, handler.headers.keys())
             size, number = int(handler.headers["Content-Length"]), handler.headers.get(HEADER, "")
             with journaled(exchange, size, number), exchange.as_current(), exchange.cleanup:
                 self.respond(exchange, run_handler)

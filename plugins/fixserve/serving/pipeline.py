@@ -64,6 +64,7 @@ class Exchange:
     `request` is as the request hooks have left it. `usage` is what the server's adapter counted.
     A server may turn an exception into a reply of its own, so fixserve's also go into `error`.
     Inside a server, `has_left` tells whether the client has gone, and `cleanup` runs at the end.
+    There, the request's state is written to disk only if it `may_be_saved`.
     """
 
     def __init__(self, pipeline: Pipeline, request: Request) -> None:
@@ -74,6 +75,7 @@ class Exchange:
         self.error: ApiError | None = None
         self.status: int | None = None
         self.is_generating = False
+        self.may_be_saved = False
         self.has_left: Callable[[], bool] = lambda: False
         self.cleanup = ExitStack()
 

@@ -36,7 +36,7 @@ def snapshot_of(
 
 
 def checkpoint_of(layers: Sequence[Any], nbytes: int) -> Checkpoint:
-    return Checkpoint(nbytes, partial(_encode, [*layers]))
+    return Checkpoint(nbytes, partial(_encode_checkpoint, [*layers]))
 
 
 def restore(blank: Cache, state: State) -> Cache:
@@ -70,6 +70,18 @@ def _rows(body: Sequence[Any], start: int, stop: int) -> bytes:
     if any(layer.keys is not None and layer.offset < stop for layer in body):
         raise ValueError("the rows do not reach the position")
     return _encode([_cut(layer, start, stop) for layer in body])
+
+
+def _encode_checkpoint(layers: Sequence[Any]) -> bytes:
+    return _encode([*map(_without_trimmed_rows, layers)])
+
+
+def _without_trimmed_rows(layer: Any) -> Any:
+    """Trimming a window only moves its offset. The rows past that may be a private request's."""
+    is_window = type(layer).__name__ == "RotatingKVCache" and isinstance(layer.keys, mx.array)
+    if is_window and layer.offset < layer.keys.shape[_TOKEN_AXIS]:
+        return _cut(layer, 0, layer.offset)
+    return layer
 
 
 def _cut(layer: Any, start: int, stop: int) -> Any:

@@ -53,6 +53,7 @@ def _attempt(exchange: Exchange, run: Callable[[], None], facts: ServerFacts | N
     submission, request = _submission(exchange), exchange.request
     submission.checked_with, submission.number = facts, working_on.get()
     submission.has_limit = any(request.body.get(n) is not None for n in request.dialect.limit_names)
+    submission.may_be_saved = exchange.may_be_saved
     submission.counts_only = bool(request.body.get(COUNT_ONLY))
     try:
         run()

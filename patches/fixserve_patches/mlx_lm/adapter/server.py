@@ -37,6 +37,8 @@ class Submission:
     usage: Usage
     has_limit: bool = True
     counts_only: bool = False
+    # Whether its state may be written to disk.
+    may_be_saved: bool = False
     # Its entry in the journal.
     number: int | None = None
 

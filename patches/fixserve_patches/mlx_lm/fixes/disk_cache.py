@@ -12,6 +12,7 @@ from fixserve_patches.features.checkpoints.store import Conversation
 from fixserve_patches.features.checkpoints.tokens import has_negative, length, pack
 from fixserve_patches.features.disk import folder, states
 from fixserve_patches.features.disk.backlog import BACKLOG, before_signals_end_the_process
+from fixserve_patches.features.disk.running_prompts import RUNNING_PROMPTS
 from fixserve_patches.features.disk.shelf import Shelf
 from fixserve_patches.features.mlx import disk_cache, disk_codec
 from fixserve_patches.mlx_lm.adapter import cache_parts, server, store, types, upstream
@@ -92,6 +93,8 @@ def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None
 def _note_start(entry: store.Entry) -> None:
     if (job := entry.job) is None or (shelf := _shelf_of(entry)) is None:
         return
+    may_be_saved = job.submission is not None and job.submission.may_be_saved
+    RUNNING_PROMPTS.add(pack(entry.tokens), may_be_saved=may_be_saved)
     if job.cold:  # it has failed, and the disk may hold the cause
         for is_quantised in (False, True):
             states.forget(shelf.variant(is_quantised), pack(entry.tokens))
@@ -100,7 +103,8 @@ def _note_start(entry: store.Entry) -> None:
 
 @FIX.at(store.storing)
 def _keep_entry(entry: store.Entry) -> bool:
-    if (shelf := _shelf_of(entry)) and entry.cache:
+    shelf = _shelf_of(entry)
+    if shelf and entry.cache and RUNNING_PROMPTS.may_save(pack(entry.tokens)):
         body, others = disk_codec.split(entry.cache)
         tokens, variant = pack(entry.tokens), shelf.variant(cache_parts.is_quantised(entry.cache))
         snapshot = disk_codec.snapshot_of(variant, tokens, body, others)
@@ -115,6 +119,8 @@ def _keep_entry(entry: store.Entry) -> bool:
 
 
 def _keep_conversation(shelves: dict[object, Shelf], conversation: Conversation) -> None:
+    if not RUNNING_PROMPTS.may_save(conversation.tokens):
+        return
     if (body := conversation.body) and (shelf := shelves.get(conversation.model)):
         snapshot = disk_codec.snapshot_of(shelf.variant(body.kind), conversation.tokens, body.state)
         for at, saved in conversation.checkpoints.items():
@@ -126,7 +132,10 @@ def _keep_conversation(shelves: dict[object, Shelf], conversation: Conversation)
 
 @FIX.at(server.receiving)
 def _write_when_idle(owner: types.ResponseGenerator, /, timeout: float | None = None) -> None:
-    BACKLOG.tick(is_busy=timeout is None, is_wanted=lambda: not server.queue_of(owner).empty())
+    is_busy = timeout is None
+    if not is_busy:
+        RUNNING_PROMPTS.clear()
+    BACKLOG.tick(is_busy=is_busy, is_wanted=lambda: not server.queue_of(owner).empty())
 
 
 @FIX.at(server.generation_loop)

@@ -10,7 +10,7 @@ from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, STAGED
 
 _APC = Namespace("mlx_vlm.apc", STAGED)
 _MANAGER = _APC / "APCManager"
-_ORDER = "memory-budget disk-cache"
+_ORDER = "memory-budget disk-cache private-requests"
 _caches: Any = LazyModule(CACHE.path)
 
 looking_up = _APC.stage(

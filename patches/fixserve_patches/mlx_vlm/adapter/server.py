@@ -30,7 +30,7 @@ submitting = _OWNER.stage(
     "generate",
     "prompt * args",
     order="""constraints tool-calls stop-strings request-checks context-limit memory-budget
-    abandoned-requests""",
+    abandoned-requests private-requests""",
 )
 _GENERATION = Namespace(f"{SERVER}.generation", STAGED)
 checking_size = _GENERATION.stage(
@@ -42,7 +42,12 @@ listing_models: Stage[ReadEdit] = Stage()
 generation_loop = _OWNER.stage("_run")
 loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
 receiving = _OWNER.stage(
-    "_collect_pending_requests", "active", order="disk-cache memory-budget graceful-decode"
+    "_collect_pending_requests",
+    "active",
+    order="private-requests disk-cache memory-budget graceful-decode",
+)
+QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
+    "raw_inputs args apc_semantic_hash"
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
 cancelling = _OWNER.stage("_drain_cancellations")

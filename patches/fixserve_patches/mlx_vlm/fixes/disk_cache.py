@@ -17,6 +17,7 @@ from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import length, pack
 from fixserve_patches.features.disk import folder
 from fixserve_patches.features.disk.backlog import BACKLOG
+from fixserve_patches.features.disk.running_prompts import RUNNING_PROMPTS
 from fixserve_patches.features.mlx import disk_cache, disk_codec
 from fixserve_patches.features.mlx.adapter.core import Array, Cache
 from fixserve_patches.features.recent_prompts import number_of
@@ -29,6 +30,7 @@ FIX = ModuleFix(
     serving=True,
     setting="disk_cache_bytes",
     notice=folder.notice,
+    requires=("mlx-vlm.private-requests",),
     seams=(*server.LOADED, *prefix_cache.MANAGER),
     wraps=[uvicorn_exit.at_exit(BACKLOG.wait_for_the_loop)],
 )
@@ -79,6 +81,11 @@ def _find_fork(result: int, manager: Any, /, token_ids: list[int], extra_hash: i
     return max([result, *(m.shared for m in matches if m.shared < min(m.end, len(token_ids)))])
 
 
+def _is_wanted(manager: Any, tokens: bytes, extra_hash: int) -> bool:
+    has_files = getattr(manager, "fixserve_shelf", None) is not None
+    return has_files and RUNNING_PROMPTS.may_save(tokens, extra_hash)
+
+
 def _keep(manager: Any, tokens: bytes, cache: Cache, extra_hash: int) -> None:
     shelf, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
     snapshot = disk_codec.snapshot_of(shelf.variant(extra_hash), tokens, body, others)
@@ -93,9 +100,10 @@ def _keep(manager: Any, tokens: bytes, cache: Cache, extra_hash: int) -> None:
 def _keep_state(
     manager: Any, /, token_ids: list[int], prompt_cache: Cache, extra_hash: int = 0
 ) -> None:
-    if getattr(manager, "fixserve_shelf", None):
+    tokens = pack(token_ids)
+    if _is_wanted(manager, tokens, extra_hash):
         # Copying an array shares its memory until one side is written to.
-        _keep(manager, pack(token_ids), copy.deepcopy([*prompt_cache]), extra_hash)
+        _keep(manager, tokens, copy.deepcopy([*prompt_cache]), extra_hash)
 
 
 @FIX.at(prefix_cache.storing_blocks)
@@ -107,7 +115,7 @@ def _keep_rows(
     layer_values: list[Array],
     extra_hash: int = 0,
 ) -> None:
-    if getattr(manager, "fixserve_shelf", None) and layer_keys:
+    if layer_keys and _is_wanted(manager, pack(token_ids), extra_hash):
         cache = [*map(prefix_cache.layer_of, *copy.deepcopy([layer_keys, layer_values]))]
         _keep(manager, pack(token_ids[: layer_keys[0].shape[2]]), cache, extra_hash)
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from typing import Any
 from weakref import WeakSet
 
-from fixserve import ModuleFix, Proceed, set_note
+from fixserve import ModuleFix, Proceed, current_exchange, set_note
 from fixserve_patches.features import uvicorn_exit
 from fixserve_patches.features.checkpoints.tokens import common_length, pack
 from fixserve_patches.features.disk import folder, states
@@ -66,6 +66,8 @@ def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iter
         yield from proceed()
         return
     keeper.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
+    exchange = current_exchange()
+    keeper.admit(may_be_saved=exchange is not None and exchange.may_be_saved)
     with closing(proceed()) as chunks:
         while True:
             with keeper.lock:
@@ -73,8 +75,9 @@ def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iter
                     chunk = next(chunks, None)
                 finally:
                     keeper.note_use()
-            if chunk is None:
-                return
+                if chunk is None:
+                    return
+                keeper.note_reply(llama)
             yield chunk
 
 

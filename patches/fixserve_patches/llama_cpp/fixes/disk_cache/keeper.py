@@ -28,6 +28,9 @@ class ContextKeeper:
         self._used_at = 0.0
         self.wants_scores = self.scores_are_stale = False
         self._prompt = b""
+        self._request_may_be_saved = False
+        # The context is written only while it holds these tokens, or a prefix of them.
+        self._public_tokens = b""
         self._has_changed = False
         self._is_open = True
         threading.Thread(target=self._watch, name="fixserve-idle", daemon=True).start()
@@ -35,13 +38,30 @@ class ContextKeeper:
     def note_use(self) -> None:
         self._used_at, self._has_changed = time.monotonic(), True
 
+    def admit(self, *, may_be_saved: bool) -> None:
+        """Prepare for a request. A private one ends the chance to save what the context holds."""
+        with self.lock:
+            if not may_be_saved:
+                self._save_before_it_is_lost()
+                self._public_tokens = b""
+            self._request_may_be_saved = may_be_saved
+
+    def note_reply(self, llama: Llama) -> None:
+        """Note that the request has produced output, so that all in the context is its own."""
+        if self._request_may_be_saved:
+            self._public_tokens = packed_tokens(llama)
+
     def begin(self, prompt: bytes) -> None:
         """There is one context, and this prompt may push another conversation out of it."""
         if length(self._prompt) - common_length(self._prompt, prompt) > _WORTH_KEEPING:
-            self.take_snapshot()
-            if BACKLOG.nbytes > BACKLOG.room:
-                BACKLOG.write()
+            self._save_before_it_is_lost()
         self._prompt = prompt
+        self._public_tokens = prompt if self._request_may_be_saved else b""
+
+    def _save_before_it_is_lost(self) -> None:
+        self.take_snapshot()
+        if BACKLOG.nbytes > BACKLOG.room:
+            BACKLOG.write()
 
     def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
         """If the disk gets further than `held`."""
@@ -68,6 +88,8 @@ class ContextKeeper:
                 return
             memory, tokens = Memory.of(llama), packed_tokens(llama)
             if not SHORTEST <= length(tokens) <= memory.length:
+                return
+            if not self._public_tokens.startswith(tokens):
                 return
             switcher = getattr(llama, "fixserve_switcher", None)
             checkpoints = switcher.checkpoints_for(tokens) if switcher else {}
