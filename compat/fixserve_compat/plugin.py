@@ -20,7 +20,8 @@ def fixserve_cases() -> list[Any]:
     from fixserve_compat.llama_server import cases as llama_server
     from fixserve_compat.mlx_lm import cases as mlx_lm
     from fixserve_compat.mlx_vlm import cases as mlx_vlm
-    from fixserve_compat.storage import budget, leaving, restarts
+    from fixserve_compat.storage import budget, leaving, privacy, restarts
 
-    modules = (mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio)
-    return [case for module in (*modules, restarts, leaving, budget) for case in module.CASES]
+    modules = [mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio]
+    modules += (restarts, leaving, budget, privacy)
+    return [case for module in modules for case in module.CASES]

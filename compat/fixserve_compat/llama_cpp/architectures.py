@@ -24,7 +24,7 @@ SMALL_STEP = 7
 
 
 def small_gguf(name: str) -> str:
-    """A kind of memory, or `adapter-0` or `adapter-1` for the dense one."""
+    """A kind of memory, or `adapter-0`, `adapter-1` or `activated-adapter` for the dense one."""
     return str(serving.written("memory-kinds", memory_kinds) / f"{name}.gguf")
 
 

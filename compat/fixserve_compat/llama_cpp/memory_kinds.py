@@ -108,6 +108,11 @@ def main(folder: str) -> None:
         writer = gguf.GGUFWriter(Path(folder, f"adapter-{number}.gguf"), KINDS["dense"][0])
         _write_adapter(tiny, writer, number)
         tiny.finish(writer)
+    writer = gguf.GGUFWriter(Path(folder, "activated-adapter.gguf"), KINDS["dense"][0])
+    types = gguf.GGUFValueType
+    writer.add_key_value("adapter.alora.invocation_tokens", [100], types.ARRAY, types.UINT32)
+    _write_adapter(tiny, writer, 0)
+    tiny.finish(writer)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ def _with_llama_servers_draft(lab: Lab) -> Evidence:
         yield Check.equal("with no restart", restarts(served.server), 0)
 
 
-def _with_two_models(lab: Lab) -> AbstractContextManager[LiveServer]:
+def with_two_models(lab: Lab) -> AbstractContextManager[LiveServer]:
     """Each has its kind for a name, and only one is loaded at a time."""
     variables = disk_variables(lab)
     if lab.environment.server.name == "llama-server":
@@ -145,7 +145,7 @@ def another_model_and_back(lab: Lab) -> Evidence:
         with serve(lab, first) as served:
             yield from _there_and_back(served, second, cold)
     else:
-        with _with_two_models(lab) as server:
+        with with_two_models(lab) as server:
             yield from _there_and_back(Served(lab, server, _SWAPPED[0]), _SWAPPED[1], cold)
 
 

@@ -17,11 +17,13 @@ def own_fixes(server: str, names: str) -> list[Fix]:
     return [module.FIX.frozen() for module in modules]
 
 
-def fixes_of(server: str, names: str, *in_gateway: Fix, with_tools: str = "") -> tuple[Fix, ...]:
+def fixes_of(
+    server: str, names: str, *in_gateway: Fix, with_tools: str = "", api_state: str = ""
+) -> tuple[Fix, ...]:
     """A Python server's own, then those that it gets from the gateway.
 
     Without supervision there is no gateway, and so none of those. `with_tools` are the releases
-    that read tools.
+    that read tools. `api_state` names a layer that sets again what a restart has undone.
     """
     outside = (
         billing_line(server),
@@ -31,7 +33,10 @@ def fixes_of(server: str, names: str, *in_gateway: Fix, with_tools: str = "") ->
         schema_check(server, with_tools),
     )
     needing = (replace(fix, requires=(f"{server}.supervision",)) for fix in outside)
-    return (*own_fixes(server, names), supervision(server), *needing)
+    supervised = supervision(server)
+    if api_state:
+        supervised = replace(supervised, layers=(*supervised.layers, api_state))
+    return (*own_fixes(server, names), supervised, *needing)
 
 
 def billing_line(server: str) -> Fix:

@@ -120,7 +120,12 @@ FIXES = (
     ),
     replace(
         supervised := supervision(NAME, streams="A stream goes on where it stopped."),
-        layers=(*supervised.layers, f"{_FIXES}.supervision:RouterSupervision"),
+        layers=(
+            *supervised.layers,
+            f"{_FIXES}.supervision:RouterSupervision",
+            f"{_HERE}.api_state:LoraScales",
+            f"{_HERE}.api_state:RouterModels",
+        ),
         on_any_release=True,
     ),
     Fix(

@@ -32,4 +32,5 @@ FIXES = fixes_of(
     tool-calls constraints private-requests disk-cache memory-budget abandoned-requests""",
     *own_fixes(upstream.NAME, "messages-api responses-api prefix-cache"),
     with_tools=upstream.STAGED,
+    api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",
 )

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import ClassVar, cast
 
 from fixserve.errors import ApiError
+from fixserve.gateway.api_state import ApiChange
 from fixserve.gateway.bodies import off_loop, whole_body, with_whole_body
 from fixserve.gateway.call import (
     Call,
@@ -148,6 +149,16 @@ class Layer:
     def last_work(self) -> Awaitable[None] | None:
         """What has to be done with the child before it gets the signal to stop."""
         return None
+
+    def keeps_changes_to(self, method: str, route: str) -> bool:
+        """Return whether such a request sets state in the server that `note_change` must see."""
+        return False
+
+    async def note_change(self, change: ApiChange) -> None:
+        """Take note of such a request, which the server has accepted."""
+
+    async def after_restart(self) -> None:
+        """Prepare a new child. No request reaches it before this has returned."""
 
     async def edit_read(self, headers: Headers, reply: Body) -> Body:
         return reply

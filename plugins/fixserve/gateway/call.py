@@ -22,7 +22,8 @@ class RequestState:
 
     `delivered` counts the events that its client has, and `child` got its latest attempt. `cors`
     are the headers that the server gives its origin. `sent` holds the latest attempt. Nothing of
-    a request that `is_private` may be written to disk.
+    a request that `is_private` may be written to disk. While `only_child` is set, the attempt is
+    interrupted rather than sent to a later child.
     """
 
     number: int
@@ -34,6 +35,7 @@ class RequestState:
     cors: Headers = field(default_factory=list)
     sent: list["Call"] = field(default_factory=list)
     is_private: bool = False
+    only_child: Child | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,7 @@ class Chain:
         for layer in layers:
             backend.add_defaults(layer.variables)
             link.supervisor.before_stop.append(layer.last_work)
+            link.supervisor.after_restart.append(layer.after_restart)
         self._adders = {route: layer for layer in layers for route in layer.added_routes}
         self.readers = {route: layer for layer in layers for route in layer.read_routes}
         self._attempt = self._around(link.send, [layer for layer in layers if layer.per_attempt])

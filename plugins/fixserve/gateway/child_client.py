@@ -169,6 +169,7 @@ class ChildClient:
 
     async def send(self, call: Call, sink: Sink) -> None:
         """One attempt at a request."""
+        _check_child(call)
         call.state.child = await self.supervisor.ready()
         call.state.sent[:], number = [call], call.state.number
         headers = [*call.headers, (HEADER, str(number))]
@@ -215,6 +216,7 @@ class ChildClient:
 
     async def ask(self, call: Call, route: str, body: object = None) -> Any:
         """A question on behalf of `call`, with its API key. None if the server declines."""
+        _check_child(call)
         return _value(*await self._question(route, call.headers, body, call.state.number))
 
     async def look(self, route: str, headers: Headers, body: object = None) -> Any:
@@ -250,6 +252,11 @@ class ChildClient:
                 return self.backend.is_ready(response.status, await response.read())
         except BROKEN:
             return False
+
+
+def _check_child(call: Call) -> None:
+    if (child := call.state.only_child) and child.ended.done():
+        raise ChildDiedError(child)
 
 
 def _refuse_a_long_header(headers: Headers) -> None:

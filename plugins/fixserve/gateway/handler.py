@@ -12,12 +12,14 @@ from aiohttp import web
 from fixserve.errors import ApiError
 from fixserve.events import log_failure
 from fixserve.fix import Server
+from fixserve.gateway.api_state import ApiChanges
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.bodies import BodyParser, Parsed
 from fixserve.gateway.call import Call, Head, Headers, PassingRequest, Relay, RequestState, Sink
 from fixserve.gateway.chain import Chain
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
 from fixserve.gateway.client import CORS, Client, error_response
+from fixserve.gateway.idle_memory import IdleMemory
 from fixserve.gateway.journaling import Journaling
 from fixserve.gateway.passthrough import pass_edited, pass_through, pass_websocket
 from fixserve.gateway.reports import Overview, Reports
@@ -52,12 +54,14 @@ class Handler:
         self._link = link
         self._is_native = bool(server.program)
         self._gate = RequestGate(link)
+        self._changes = ApiChanges(link)
         self._parser = BodyParser()
         self._reports = Reports(server, decisions, link, backend)
         self._journaling = Journaling(link, backend)
         self._numbers = itertools.count(1)
         self._without_client: set[asyncio.Future[None]] = set()
         self._chain = Chain(server, [d.fix for d in decisions if d.active], link, backend)
+        self._memory = IdleMemory(lambda: self.is_idle)
 
     @property
     def is_idle(self) -> bool:
@@ -74,6 +78,9 @@ class Handler:
         except ApiError as error:
             dialect = self._backend.dialect(route.removesuffix("/count_tokens"))
             return error_response(request, error, dialect)
+        finally:
+            if request.body_exists:  # an open status page must not put this off
+                self._memory.note_request_ended()
 
     async def _handle(self, request: web.BaseRequest, route: str) -> web.StreamResponse:
         link = self._link
@@ -112,7 +119,7 @@ class Handler:
             with self._gate.place(request):
                 if starts_early or admitting.result().computes:
                     return await self._compute(request, route, chunks, admitting)
-                return await pass_through(self._link, request, admitting.result().headers, chunks)
+                return await self._pass_on(request, route, admitting.result().headers, chunks)
 
     async def _starts_early(
         self, request: web.BaseRequest, route: str, admitting: "asyncio.Future[_Admission]"
@@ -145,6 +152,16 @@ class Handler:
     async def _check_host(self, request: web.BaseRequest, *, wait: bool) -> None:
         if request.method != "OPTIONS" and _came_over_loopback(request):
             await self._backend.check_host(self._link, request.headers.get("Host", ""), wait=wait)
+
+    async def _pass_on(
+        self, request: web.BaseRequest, route: str, headers: Headers, chunks: list[bytes]
+    ) -> web.StreamResponse:
+        """Pipe a request through that computes nothing. Layers hear of what it has set."""
+        layers = [one for one in self._chain.layers if one.keeps_changes_to(request.method, route)]
+        if not layers:
+            return await pass_through(self._link, request, headers, chunks)
+        listeners = [layer.note_change for layer in layers]
+        return await self._changes.pass_on(request, route, b"".join(chunks), listeners)
 
     async def _page(self, request: web.BaseRequest, route: str) -> web.Response:
         """It holds no data. A browser that is refused gets it too, and is asked for the key."""

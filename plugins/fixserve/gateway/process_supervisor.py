@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fixserve.errors import ApiError
-from fixserve.events import record
+from fixserve.events import log_failure, record
 from fixserve.gateway.child import Child, private_port
 from fixserve.gateway.launcher import Launcher
+from fixserve.upstream import Scoped
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10.0
@@ -18,6 +19,8 @@ _MAX_FAILED_STARTS = 12
 _STABLE_SECONDS = 10.0
 _LAST_WORK_SECONDS = 20.0
 _Probe = Callable[[Child], Awaitable[bool]]
+# The child that this task prepares. It is ready for that task alone.
+_preparing = Scoped[Child]()
 
 
 def shutting_down() -> ApiError:
@@ -42,6 +45,7 @@ class ProcessSupervisor:
         self.fix_id: str | None = None
         self.restarts = 0
         self.before_stop: list[Callable[[], Awaitable[None] | None]] = []
+        self.after_restart: list[Callable[[], Awaitable[None]]] = []
 
     @property
     def is_ready(self) -> bool:
@@ -54,6 +58,8 @@ class ProcessSupervisor:
         return self.is_ready or bool(is_first and self.child and self.child.listens)
 
     async def ready(self, *, for_reads: bool = False) -> Child:
+        if (child := _preparing.get()) is not None:
+            return child
         while not (self.takes_reads if for_reads else self.is_ready):
             if self.has_ended:
                 raise shutting_down()
@@ -116,13 +122,24 @@ class ProcessSupervisor:
     async def _start(self, child: Child) -> bool:
         began = time.monotonic()
         while not child.ended.done():
-            self._is_up = await self._answers(child)
+            answers = await self._answers(child)
+            if answers and self.restarts:
+                await self._prepare(child)
+            self._is_up = answers
             if child.listens or self._is_up:
                 self._announce()
             if self._is_up:
                 return True
             await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 50, 0.5))
         return False
+
+    async def _prepare(self, child: Child) -> None:
+        with _preparing.set(child):
+            for prepare in self.after_restart:
+                try:
+                    await prepare()
+                except Exception as error:
+                    log_failure("preparing a restarted server", error)
 
     def _announce(self) -> None:
         self._changed.set()

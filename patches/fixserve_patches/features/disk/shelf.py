@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
@@ -21,6 +20,7 @@ from fixserve_patches.features.disk import file_format
 from fixserve_patches.features.disk.file_format import Label
 from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.identity import digest
+from fixserve_patches.features.disk.label_cache import LabelCache
 from fixserve_patches.features.disk.pace import Pace
 
 # Rows of full attention, the rest of a state, or all that a slot of llama-server holds.
@@ -48,6 +48,7 @@ class Shelf:
     fix_id: str
     about: Mapping[str, str]
     pace: Pace = field(default_factory=Pace)
+    labels: LabelCache = field(default_factory=LabelCache)
 
     def variant(self, salt: object) -> "Shelf":
         """For the same model's states of another kind, such as quantised ones."""
@@ -58,7 +59,9 @@ class Shelf:
 
     def matches(self, prompt: bytes, kind: Kind) -> list[Match]:
         """Those whose stretch begins on this prompt."""
-        parsed = (m for name in self.names() if (m := _NAME.fullmatch(name)) and m[1] == kind)
+        names = self.names()
+        self.labels.keep_only(names)
+        parsed = (m for name in names if (m := _NAME.fullmatch(name)) and m[1] == kind)
         files = [(m[0], int(m[2]), int(m[3]), m[4], m[5]) for m in parsed]
         digests, found = _digests(prompt, (at for file in files for at in file[1:3])), []
         for name, start, end, before, after in files:
@@ -70,11 +73,16 @@ class Shelf:
         return found
 
     def label(self, name: str) -> Label | None:
+        if (label := self.labels.get(name)) is not None:
+            return label
         try:
-            return _label(self.folder, name)
+            with self.folder.open(name) as file:
+                label = _own_label(file, name)
         except OSError as error:
             self.drop(name, error)
             return None
+        self.labels.add(name, label)
+        return label
 
     def read(self, name: str) -> bytes:
         with self._reading(name) as (file, label):
@@ -110,6 +118,7 @@ class Shelf:
         with path.open("r+b") as file:
             file_format.append_label(file, stretch(tokens, start, end), facts)
         self.folder.publish(path, name)
+        self.labels.discard(name)
         return name
 
     @contextmanager
@@ -122,12 +131,6 @@ class Shelf:
             self.drop(name, error)
             raise
         self.pace.note_read(label.state_bytes, time.monotonic() - began)
-
-
-@lru_cache(maxsize=1024)
-def _label(folder: Folder, name: str) -> Label:
-    with folder.open(name) as file:
-        return _own_label(file, name)
 
 
 def _own_label(file: BinaryIO, name: str) -> Label:

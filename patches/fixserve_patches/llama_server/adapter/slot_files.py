@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from fixserve.gateway.backend import ChildClient, Headers
 from fixserve.protocol.paths import Body, objects_in
@@ -36,19 +37,33 @@ def tokens_in(path: Path) -> list[int]:
     return words[3 : 3 + words[2]] if words[:1] == [_MARK] else words
 
 
+class Slot(NamedTuple):
+    """A slot as the server lists it. `task` numbers its latest task, and is -1 if it had none."""
+
+    id: int
+    task: int
+    is_busy: bool
+
+
 class Slots:
     """Those of one instance, asked with a client's `headers`. Nothing here loads a model."""
 
     def __init__(self, link: ChildClient, instance: Instance, headers: Headers) -> None:
-        self._link, self._instance, self._headers = link, instance, headers
+        self._link = link
+        self._headers = headers
+        self.instance = instance
 
-    async def tasks(self) -> dict[int, object]:
-        """The latest task of each idle slot that has had one. With --no-slots, all may be new."""
-        listed = await self._instance.look(self._link, "/slots", self._headers)
-        if listed is None:
-            return {slot: object() for slot in range(self._instance.setup.slots)}
-        idle = (slot for slot in objects_in(listed) if not slot.get("is_processing"))
-        return {slot["id"]: slot["id_task"] for slot in idle if slot.get("id_task", -1) >= 0}
+    async def listed(self) -> list[Slot] | None:
+        """Return all slots, or None if the server has ended or runs with --no-slots."""
+        if self.instance.child.ended.done():
+            return None
+        listed = await self.instance.look(self._link, "/slots", self._headers)
+        if listed is None or self.instance.child.ended.done():
+            return None
+        return [
+            Slot(slot["id"], slot.get("id_task", -1), bool(slot.get("is_processing")))
+            for slot in objects_in(listed)
+        ]
 
     async def read(self, tokens: list[int], *, cached: bool) -> int | None:
         """Has these read, and returns the slot that the server has chosen for them."""
@@ -65,16 +80,16 @@ class Slots:
             return (await self._post(f"/slots/{slot}?action={action}&", {"filename": name}))[0]
 
     async def _post(self, route: str, body: Body) -> tuple[int, Body]:
-        if self._instance.child.ended.done():
+        if self.instance.child.ended.done():
             return 0, {}
-        named = {**body, "model": self._instance.name} if self._instance.name else body
+        named = {**body, "model": self.instance.name} if self.instance.name else body
         status, answer = await self._link.probe(f"{route}autoload=false", self._headers, named)
         return status, json_object(answer)
 
     @contextmanager
     def _link_to(self, file: Path) -> Iterator[str]:
         """The server takes only a name in its one folder, which may be the user's own."""
-        link = Path(self._instance.flags.value(FLAG) or "", f"fixserve-{secrets.token_hex(16)}")
+        link = Path(self.instance.flags.value(FLAG) or "", f"fixserve-{secrets.token_hex(16)}")
         with self._opened(link.parent):
             link.symlink_to(file)
         try:
@@ -85,7 +100,7 @@ class Slots:
 
     @contextmanager
     def _opened(self, folder: Path) -> Iterator[None]:
-        if is_own := folder.parent == self._instance.child.folder:
+        if is_own := folder.parent == self.instance.child.folder:
             os.chmod(folder, _OPEN)
         try:
             yield

@@ -4,61 +4,98 @@ Builds up to 9222 compare a request's adapters with its slot's only if it names 
 record of them in the cache that they hold in memory beside the slots.
 """
 
+import json
+import math
 from collections import deque
+from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fixserve import record
-from fixserve.gateway.backend import Call, ChildClient, Layer, Relay, Sink
+from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
+from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
-from fixserve_patches.llama_server.adapter import dialects, prompts
+from fixserve_patches.llama_server.adapter import dialects, lora, prompts
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.adapter.slot_files import Slots
+from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 
-# The scale of each adapter that is on, by its id.
-Scales = frozenset[tuple[int, float]]
-
-_REMEMBERED_TOKENS = 2**23
+_USUAL_CACHE_MIB = 8192
+# The smallest trained models take over 4 KiB a token, so the server has forgotten more than this.
+_TOKENS_PER_MIB = 256
+_FEWEST_TOKENS = 2**20
+_TOKENS_WITHOUT_A_LIMIT = 2**23
 # A prompt that is sent turn by turn may be stored when it is only this long.
 _SHORTEST_PART = 64
+# A conversation's previous turn is looked for among this many of the latest prompts.
+_RECENT = 32
 
 
 class _Sent(NamedTuple):
-    """`tokens` are those that the prompt is known to begin with."""
+    """A prompt, with the earlier turns of its conversation. It is known to begin with `tokens`.
 
-    scales: Scales
+    `shortest` is the length of the first of those turns.
+    """
+
+    scales: lora.Scales
     tokens: bytes
     exact: bool
+    shortest: int
 
     def shared_with(self, other: "_Sent") -> float:
+        """Return the most tokens that this prompt may share with any turn of `other`."""
         shared = common_length(self.tokens, other.tokens)
-        may_go_on = any(shared == length(sent.tokens) and not sent.exact for sent in (self, other))
-        return float("inf") if may_go_on else shared
+        if any(shared == length(sent.tokens) and not sent.exact for sent in (self, other)):
+            return math.inf
+        # An earlier turn may have had another ending, where the template opens the reply.
+        has_earlier_turns = other.shortest < length(other.tokens)
+        return shared + NEAR if has_earlier_turns and shared + NEAR >= other.shortest else shared
+
+    def continues(self, other: "_Sent") -> bool:
+        """Return whether this prompt is a later turn of `other`, or the same again."""
+        if (self.scales, self.exact) != (other.scales, other.exact):
+            return False
+        if self.tokens == other.tokens:
+            return True
+        is_longer = self.exact and length(self.tokens) > length(other.tokens)
+        return is_longer and common_length(self.tokens, other.tokens) >= length(other.tokens) - NEAR
 
 
 class _History:
     """The prompts that one child may still hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int) -> None:
+        self._most_tokens = most_tokens
         self._sent: deque[_Sent] = deque()
         self._tokens = 0
-        self.running = 0
+        # A slot may hold a prompt for any length of time, so these are never forgotten.
+        self._scales_seen: set[lora.Scales] = set()
+        self.running: list[_Sent] = []
         # The last request, if nothing ran beside it. Its state is still in its slot.
         self.in_slot: _Sent | None = None
 
     def add(self, sent: _Sent) -> None:
+        """Remember a prompt. Each conversation counts once, so a long one pushes out no other."""
+        if len(self._scales_seen) < 2:
+            self._scales_seen.add(sent.scales)
+        recent = islice(reversed(self._sent), _RECENT)
+        if (earlier := next(filter(sent.continues, recent), None)) is not None:
+            self._forget(earlier)
+            sent = sent._replace(shortest=earlier.shortest)
         self._sent.append(sent)
         self._tokens += length(sent.tokens) + _SHORTEST_PART
-        while self._tokens > _REMEMBERED_TOKENS:
-            self._tokens -= length(self._sent.popleft().tokens) + _SHORTEST_PART
+        while self._tokens > self._most_tokens:
+            self._forget(self._sent[0])
 
-    def is_mixed(self, scales: Scales) -> bool:
-        return any(other.scales != scales for other in self._sent)
+    def is_mixed(self, scales: lora.Scales) -> bool:
+        """Return whether any request has used other scales."""
+        return bool(self._scales_seen - {scales})
 
     def may_load_another(self, sent: _Sent, in_parts: bool) -> bool:
         """The server loads a stored prompt if it can keep a quarter, and its slot has less."""
         others = (other for other in self._sent if other.scales != sent.scales)
-        sizes = ((sent.shared_with(other), length(other.tokens)) for other in others)
+        sizes = ((sent.shared_with(other), other.shortest) for other in others)
         risks = [n for n, stored in sizes if 4 * n >= (_SHORTEST_PART if in_parts else stored)]
         if not risks:
             return False
@@ -67,13 +104,9 @@ class _History:
         own = common_length(self.in_slot.tokens, sent.tokens)
         return own < max(risks) or 2 * own < length(sent.tokens)
 
-
-def _scales(adapters: Any) -> Scales | None:
-    try:
-        by_id = {int(each.get("id", -1)): float(each.get("scale", 0)) for each in adapters}
-    except (AttributeError, TypeError, ValueError, OverflowError):
-        return None  # the server will say what is wrong
-    return frozenset(item for item in by_id.items() if item[1])
+    def _forget(self, sent: _Sent) -> None:
+        self._sent.remove(sent)
+        self._tokens -= length(sent.tokens) + _SHORTEST_PART
 
 
 class AdapterCache(Layer):
@@ -81,45 +114,76 @@ class AdapterCache(Layer):
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        self._histories: WeakKeyDictionary[Instance, _History | None] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Instance, _History] = WeakKeyDictionary()
+
+    def keeps_changes_to(self, method: str, route: str) -> bool:
+        return (method, route) == ("POST", lora.ROUTE)
+
+    async def note_change(self, change: ApiChange) -> None:
+        """A request that names no adapters, and still waits for a slot, gets the new scales."""
+        if (scales := lora.scales_in(json.loads(change.data))) is None:
+            return
+        for history in self._histories.values():
+            for sent in history.running:
+                history.add(sent._replace(scales=scales))
+                history.in_slot = None
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if call.route not in dialects.DIALECTS:
-            return await onward(call, sink)
-        if (instance := await instance_of(self.link, call)) not in self._histories:
-            has_adapters = instance.flags.matches("--lora(-scaled)?")
-            self._histories[instance] = _History() if has_adapters else None
-        if (history := self._histories[instance]) is None:
-            return await onward(call, sink)
+        instance = await instance_of(self.link, call) if call.route in dialects.DIALECTS else None
+        if instance is None or not lora.has_adapters(instance):
+            await onward(call, sink)
+            return
+        # The history of the next child would not know of a request that was meant for this one.
+        call.state.only_child = instance.child
+        try:
+            await self._relay_to(instance, call, sink, onward)
+        finally:
+            call.state.only_child = None
+
+    async def _relay_to(self, instance: Instance, call: Call, sink: Sink, onward: Relay) -> None:
+        cache_mib = instance.flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)
+        if instance not in self._histories:
+            most_tokens = max(cache_mib * _TOKENS_PER_MIB, _FEWEST_TOKENS)
+            self._histories[instance] = _History(
+                _TOKENS_WITHOUT_A_LIMIT if cache_mib < 0 else most_tokens
+            )
+        history = self._histories[instance]
+        prompt = await prompts.prompt_of(self.link, call)
         is_direct = dialects.DIALECTS[call.route].passes_on_fields
         named = call.body.get("lora") if is_direct else None
-        adapters = named or await instance.look(self.link, "/lora-adapters", call.headers)
-        if (scales := _scales(adapters)) is None:
-            return await onward(call, sink)
-        prompt, setup = await prompts.prompt_of(self.link, call), instance.setup
-        sent = _Sent(scales, pack(prompt.tokens), prompt.exact)
-        fields: dict[str, Any] = {}
-        if history.is_mixed(scales):
-            fields["lora"] = [{"id": a.get("id"), "scale": a.get("scale")} for a in adapters]
-            stores_prompts = instance.flags.number("-cram --cache-ram CACHE_RAM", -1) != 0
-            if stores_prompts and history.may_load_another(sent, setup.checkpoints > 0):
-                record(self.fix_id, "repaired", "read a prompt anew, as another adapter read it")
-                fields["cache_prompt"] = False
+        adapters = named or await lora.listed_adapters(self.link, instance, call.headers)
+        if adapters is None or (scales := lora.scales_in(adapters)) is None:
+            await onward(call, sink)  # the server will say what is wrong
+            return
+        sent = _Sent(scales, pack(prompt.tokens), prompt.exact, len(prompt.tokens))
+        fields: dict[str, Any] = {"lora": lora.as_field(adapters)}
+        is_mixed = history.is_mixed(scales)
+        in_parts = instance.setup.checkpoints > 0
+        if is_mixed and cache_mib != 0 and history.may_load_another(sent, in_parts):
+            record(self.fix_id, "repaired", "read a prompt anew, as another adapter read it")
+            fields["cache_prompt"] = False
         history.add(sent)
         history.in_slot = None if history.running else sent
-        history.running += 1
+        history.running.append(sent)
         try:
             if is_direct:
-                call = call.with_body({**call.body, **fields}) if fields else call
-            elif fields and len(prompt.tokens) > 1:  # this leaves the right state in a slot
-                reader = Reader(self.link, call)
-                if start := await prompt.cut(reader, setup, len(prompt.tokens) - 1):
-                    await reader.ask(
-                        "/completion", {"prompt": start, **prompts.ONLY_READ, **fields}
-                    )
+                # Named in any case, since the defaults may change while it waits for a slot.
+                call = call.with_body({**call.body, **fields})
+            elif is_mixed and len(prompt.tokens) > 1:
+                await self._fill_a_slot(instance, call, prompt, fields)
             await onward(call, sink)
         except BaseException:
             history.in_slot = None
             raise
         finally:
-            history.running -= 1
+            history.running.remove(sent)
+
+    async def _fill_a_slot(
+        self, instance: Instance, call: Call, prompt: prompts.Prompt, fields: dict[str, Any]
+    ) -> None:
+        """Leave the right state in a slot, for a route that passes no `lora` on."""
+        reader = Reader(self.link, call)
+        if start := await prompt.cut(reader, instance.setup, len(prompt.tokens) - 1):
+            trust = trust_by_model(self.link)[instance.name]
+            async with trust.untrusted_request(Slots(self.link, instance, call.headers)):
+                await reader.ask("/completion", {"prompt": start, **prompts.ONLY_READ, **fields})

@@ -1,27 +1,47 @@
 """Keeps the server's slots on disk, through its own routes for saving and restoring them."""
 
 import asyncio
+import json
 import posixpath
+import re
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from fixserve import ApiError, set_note
-from fixserve.gateway.backend import Call, ChildClient, Layer, Relay, Sink
+from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
+from fixserve.protocol.paths import Body, at
 from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.shelf import Shelf
-from fixserve_patches.llama_server.adapter import slot_files
+from fixserve_patches.llama_server.adapter import lora, slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, on_loading
 from fixserve_patches.llama_server.adapter.setup import DRAFT_MODEL
+from fixserve_patches.llama_server.adapter.slot_files import Slots
+from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import OLDEST, is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
+from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.identity import identity_of
 from fixserve_patches.llama_server.fixes.disk_cache.keeper import SlotKeeper
 
-_ADAPTERS = "--lora(-scaled)?"
+# These POST routes put nothing into a slot. Any other may, including one that is added later.
+_LEAVES_SLOTS_ALONE = re.compile(
+    r".*/((de)?tokenize|apply-template|(count|input)_tokens|props|lora-adapters|tools|cors-proxy"
+    r"|models(/.*)?|streams/lookup|control)"
+)
+_OTHER_SCALES = "other LoRA scales were used"
+_CANNOT_TELL_SLOTS_APART = "Writes nothing, as --no-slots hides which slot a private request took."
+
+
+class _Model(NamedTuple):
+    """A running model. Its `keeper` is None if it has no disk cache. Its files are for `scales`."""
+
+    instance: Instance
+    keeper: SlotKeeper | None
+    scales: lora.Scales | None
 
 
 class DiskCache(Layer):
@@ -30,7 +50,8 @@ class DiskCache(Layer):
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
         self._folder = Folder(link.settings.disk_cache_bytes or 0)
-        self._keepers: dict[str | None, tuple[Instance, SlotKeeper | None, object]] = {}
+        self._models: dict[str | None, _Model] = {}
+        self._trust = trust_by_model(link)
         backend, private = cast(LlamaServer, self.backend), link.supervisor.folder
         self._has_opened_slots = private is not None and not _user_saves_slots(backend)
         if private and self._has_opened_slots:
@@ -38,44 +59,89 @@ class DiskCache(Layer):
         on_loading(link).append(self._save)
 
     def check_passing(self, method: str, route: str) -> None:
-        if self._has_opened_slots and method == "POST" and _is_of_slots(route):
+        if method != "POST" or self.backend.computes(route):
+            return
+        if self._has_opened_slots and _is_of_slots(route):
             message = f"Slots can be saved, restored and erased only with {slot_files.FLAG}."
             raise ApiError(message, status=slot_files.NOT_SUPPORTED, code="not_supported")
+        if not _LEAVES_SLOTS_ALONE.fullmatch(route):
+            for name in {None, *self._models}:
+                self._trust[name].after_unknown_request()
+
+    def keeps_changes_to(self, method: str, route: str) -> bool:
+        return (method, route) == ("POST", lora.ROUTE)
+
+    async def note_change(self, change: ApiChange) -> None:
+        """A request that is still waiting for a slot will get the new scales."""
+        for model in self._models.values():
+            if model.keeper and model.scales != lora.scales_in(json.loads(change.data)):
+                model.keeper.turn_off(_OTHER_SCALES)
 
     def last_work(self) -> Awaitable[None] | None:
         return self._save() if any(keeper.has_unsaved for keeper in self._all()) else None
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        instance = await instance_of(self.link, call) if call.route in DIALECTS else None
-        keeper = await self._keeper_of(instance, call) if instance else None
-        caches = call.body.get("cache_prompt") is not False and "id_slot" not in call.body
-        if keeper:
-            await keeper.relay(call, sink, onward, may_restore=caches)
-        else:
+        if call.route not in DIALECTS and _LEAVES_SLOTS_ALONE.fullmatch(call.route):
             await onward(call, sink)
+            return
+        instance = await instance_of(self.link, call)
+        keeper = await self._keeper_for(instance, call)
+        fields = lora.own_fields(call.body)
+        may_restore = fields.get("cache_prompt") is not False and "id_slot" not in fields
+        trust = self._trust[instance.name]
+        slots = Slots(self.link, instance, call.headers)
+        ending = Ending(sink)
+        if keeper and call.route in DIALECTS and _may_be_saved(call):
+            async with trust.lock:
+                await trust.before_trusted_request(slots)
+            try:
+                await keeper.relay(call, ending, onward, may_restore=may_restore, may_save=True)
+            finally:
+                if trust.has_seen_untrusted and not ending.has_succeeded(call):
+                    trust.after_failed_request()
+            return
+        if keeper and instance.flags.switch("--slots ENDPOINT_SLOTS", "--no-slots") is False:
+            set_note(self.fix_id, _CANNOT_TELL_SLOTS_APART)
+        async with trust.untrusted_request(slots):
+            if keeper and call.route in DIALECTS:
+                await keeper.relay(call, ending, onward, may_restore=may_restore, may_save=False)
+            else:
+                with keeper.busy() if keeper else nullcontext():
+                    await onward(call, sink)
 
     def _all(self) -> list[SlotKeeper]:
-        return [keeper for _, keeper, _ in self._keepers.values() if keeper]
+        return [model.keeper for model in self._models.values() if model.keeper]
 
     async def _save(self) -> None:
         await asyncio.gather(*(keeper.save(in_any_case=True) for keeper in self._all()))
 
-    async def _keeper_of(self, instance: Instance, call: Call) -> SlotKeeper | None:
+    async def _keeper_for(self, instance: Instance, call: Call) -> SlotKeeper | None:
+        """Return the model's keeper, if its files hold the state that this request computes."""
         if not instance.setup.context:
             return None
-        adapters = None
-        if instance.flags.matches(_ADAPTERS):
-            adapters = await instance.look(self.link, "/lora-adapters", call.headers)
-        if self._keepers.get(instance.name, (None,))[0] is not instance:
-            self._keepers[instance.name] = instance, self._open(instance, adapters), adapters
-        _, keeper, first = self._keepers[instance.name]
-        # A file does not tell the scales that its slot was read with.
-        if keeper and (adapters != first or (adapters and call.body.get("lora") is not None)):
-            keeper.turn_off()
-        return keeper
+        adapters = await lora.listed_adapters(self.link, instance, call.headers)
+        if adapters is None:
+            return None
+        defaults = lora.scales_in(adapters)
+        model = self._models.get(instance.name)
+        if model is None or model.instance is not instance:
+            model = _Model(instance, self._open(instance, adapters), defaults)
+            self._models[instance.name] = model
+        if model.keeper is None:
+            return None
+        # Older builds pass over `extra_params`, so either field may be the one that counts.
+        named = (call.body.get("lora"), at(call.body, ("extra_params", "lora")))
+        used = {defaults, *(lora.scales_in(field) for field in named if field)}
+        # A file does not tell its scales, and older builds mix the states of different ones.
+        if adapters and used != {model.scales}:
+            model.keeper.turn_off(_OTHER_SCALES)
+        return model.keeper if model.keeper.is_on else None
 
-    def _open(self, instance: Instance, adapters: object) -> SlotKeeper | None:
+    def _open(self, instance: Instance, adapters: list[Body]) -> SlotKeeper | None:
         identify = partial(identity_of, instance, self.backend.program[0], adapters)
+        if lora.uses_activated_lora(adapters):
+            set_note(self.fix_id, "Off with an aLoRA, whose state does not follow from a prefix.")
+            return None
         if not instance.flags.value(slot_files.FLAG):
             set_note(self.fix_id, f"Off for a model whose preset has no {slot_files.FLAG}.")
             return None
@@ -88,6 +154,12 @@ class DiskCache(Layer):
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
         shelf = Shelf(self._folder, own, self.fix_id, about)
         return SlotKeeper(self.link, instance, shelf, lambda: identify() == own)
+
+
+def _may_be_saved(call: Call) -> bool:
+    # With `n_cache_reuse`, the server shifts rows of another prompt into this one.
+    reuses_chunks = bool(lora.own_fields(call.body).get("n_cache_reuse"))
+    return not (call.state.is_private or reuses_chunks)
 
 
 def _is_of_slots(route: str) -> bool:

@@ -3,33 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fixserve.gateway.backend import Call
+from fixserve.gateway.backend import Call, Headers
+from fixserve.protocol.paths import Body
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import common_length, length
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING
 
 _MOST = 32
+# A chat whose body was dropped is still recognised, at the cost of tokenizing its next turn.
+_MOST_BODY_BYTES = 2 * 2**20
 _HISTORIES = ("messages", "input", "prompt")
 _OPENINGS = ("system", "instructions", "tools")
 
 
 @dataclass(eq=False)
 class Chat:
-    """`call` is its latest request. `tokens` are as far as known, and `files` have them.
+    """A conversation. `body` and `headers` are those of its latest request.
 
-    A state from a file with no checkpoints cannot go back to before its `floor`.
+    `tokens` are as far as known, and `files` have them. `untokenized` is a request that waits to
+    be saved, until `tokens` are its own. A state from a file with no checkpoints cannot go back to
+    before its `floor`.
     """
 
-    call: Call
+    body: Body = field(default_factory=dict)
+    body_bytes: int = 0
+    headers: Headers = field(default_factory=list)
+    untokenized: Call | None = None
     tokens: bytes = b""
     checkpoints: Sequence[int] = ()
     floor: int = 0
     files: set[str] = field(default_factory=set)
-    is_saved: bool = True
+    needs_saving: bool = False
 
     def is_continued_by(self, call: Call) -> bool:
         """Told without tokens. A client may change the last message, to move its cache marks."""
-        old, new = self.call.body, call.body
+        old, new = self.body, call.body
         if call.bulk or any(old.get(name) != new.get(name) for name in _OPENINGS):
             return False
         name = next((name for name in _HISTORIES if name in old), "")
@@ -44,6 +52,16 @@ class Chat:
         goes_on = shared >= max(length(self.tokens) - NEAR, self.floor)
         return shared if goes_on or not self.floor or shared > self.floor + SPACING else 0
 
+    def wait_for_saving(self, call: Call) -> None:
+        """Have the state of this request saved when the server is next idle."""
+        self.untokenized = call
+        self.needs_saving = True
+
+    def stop_waiting(self) -> None:
+        """Note that it was saved, or never will be."""
+        self.untokenized = None
+        self.needs_saving = False
+
 
 class Chats(list[Chat]):
     """The most recent last."""
@@ -51,11 +69,29 @@ class Chats(list[Chat]):
     def for_call(self, call: Call) -> tuple[Chat, bool]:
         """Its chat, and whether that is one which the server holds."""
         known = next((chat for chat in reversed(self) if chat.is_continued_by(call)), None)
-        chat = known or Chat(call)
-        chat.call = call
+        chat = known or Chat()
+        chat.body = call.body
+        chat.body_bytes = len(call.data)
+        chat.headers = call.headers
         self[:] = [*(other for other in self if other is not chat), chat][-_MOST:]
         return chat, known is not None
+
+    def unsaved(self) -> list[Chat]:
+        """Return those that wait to be saved."""
+        return [chat for chat in self if chat.needs_saving]
 
     def keep_within(self, tokens: float, at_least: int) -> None:
         while len(self) > at_least and sum(length(chat.tokens) for chat in self) > tokens:
             del self[0]
+
+    def release_memory(self, slots: int) -> None:
+        """Drop the requests that no slot holds any more, and the bodies beyond the bound."""
+        for chat in self.unsaved()[:-slots]:
+            chat.stop_waiting()
+        room = _MOST_BODY_BYTES
+        for chat in reversed(self):
+            if chat.body_bytes <= room:
+                room -= chat.body_bytes
+            elif chat.untokenized is None:
+                chat.body = {}
+                chat.body_bytes = 0

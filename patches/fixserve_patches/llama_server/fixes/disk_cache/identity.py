@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from fixserve.protocol.paths import Body
 from fixserve_patches.features.disk.identity import digest, fingerprint, model_files
 from fixserve_patches.llama_server.adapter.instance import Instance
 
@@ -19,7 +20,7 @@ _HARMLESS = re.compile(
 )
 
 
-def identity_of(instance: Instance, binary: str, adapters: object) -> str | None:
+def identity_of(instance: Instance, binary: str, adapters: list[Body]) -> str | None:
     """None if a file has changed since the process began, which may have read the earlier one."""
     settings = [each for each in instance.flags.everything() if not _HARMLESS.fullmatch(each[0])]
     # A value may list files, each with a scale.
@@ -31,7 +32,10 @@ def identity_of(instance: Instance, binary: str, adapters: object) -> str | None
     changed_at = max((int(str(each[-1])) for each in files), default=0) / 1e9
     if not files or changed_at > _started_at(instance):
         return None
-    return digest(settings, files, fingerprint(sorted(engine)), instance.setup.build, adapters)
+    # Files that earlier releases of fixserve wrote with adapters may hold a state of other scales.
+    # They were named after the bare list of adapters, so this form makes them misses.
+    scales = ("scales", adapters) if adapters else None
+    return digest(settings, files, fingerprint(sorted(engine)), instance.setup.build, scales)
 
 
 def _is_gguf(name: str) -> bool:

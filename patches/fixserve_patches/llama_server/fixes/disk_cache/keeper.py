@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from fixserve import ApiError, record, set_note
 from fixserve.events import log_failure
-from fixserve.gateway.backend import Call, ChildClient, Head, InterruptedCallError, Relay, Sink
+from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Relay
 from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.disk.backlog import IDLE_SECONDS
@@ -18,28 +17,14 @@ from fixserve_patches.llama_server.adapter.held_state import HeldState, held_sta
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
 from fixserve_patches.llama_server.adapter.slot_files import Slots
+from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
+from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
 
 _USUAL_CACHE_MIB = 8192
-_CHANGED = "Off until the next start, as a model's file or an adapter's scale has changed."
-
-
-class _Ending(Sink):
-    """Keeps the last events of a reply, which have its counts."""
-
-    def __init__(self, onward: Sink) -> None:
-        super().__init__(onward)
-        self.last: deque[bytes] = deque(maxlen=2)
-
-    async def whole(self, head: Head, data: bytes) -> None:
-        self.last.append(data)
-        await self.onward.whole(head, data)
-
-    async def event(self, data: bytes) -> None:
-        self.last.append(data)
-        await self.onward.event(data)
+_FILE_HAS_CHANGED = "a model's file has changed"
 
 
 class SlotKeeper:
@@ -53,68 +38,89 @@ class SlotKeeper:
         # Those builds save no checkpoints, and leave a slot's old ones beside a restored state.
         self._needs_prefixes = instance.setup.cannot_trim and is_numbered(link.backend.version)
         self._saver = Saver(link, instance, shelf, needs_prefixes=self._needs_prefixes)
-        self._chats, self._turn = Chats(), asyncio.Lock()
+        self._chats = Chats()
+        self._turn = trust_by_model(link)[instance.name].lock
         self._inside, self._quiet_since = 0, time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._saving: asyncio.Future[None] | None = None
 
     @property
+    def is_on(self) -> bool:
+        return self._saver.is_possible
+
+    @property
     def has_unsaved(self) -> bool:
-        return self._saver.is_possible and not all(chat.is_saved for chat in self._chats)
+        return self.is_on and bool(self._chats.unsaved()) and not self._instance.child.ended.done()
 
-    def turn_off(self) -> None:
+    def turn_off(self, why: str) -> None:
+        """Neither restore nor save any more, for as long as this process runs."""
+        if self.is_on:
+            set_note(self._shelf.fix_id, f"Off until the next start, as {why}.")
         self._saver.is_possible = False
-        set_note(self._shelf.fix_id, _CHANGED)
+        self._chats.clear()
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay, *, may_restore: bool) -> None:
-        state = held_state(call, HeldState())
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Put off saving while the server works on a request."""
         if self._timer:
             self._timer.cancel()
-        if self._saver.is_possible:
-            self._forget_what_it_has_dropped()
-            chat, is_held = self._chats.for_call(call)
-            async with self._turn:
-                if may_restore and not is_held:
-                    await self._restore(call, chat, state)
-            if self._needs_prefixes:
-                state.at_system_prompt = partial(self._save_system_prompt, chat)
-                async with self._turn:  # behind those that came together with it
-                    pass
-        else:
-            chat = Chat(call)
         self._inside += 1
-        began, ending = time.monotonic(), _Ending(sink)
         try:
-            await onward(call, ending)
-        except InterruptedCallError:
-            if state.restored and not ending.last:
-                self._distrust(chat.tokens)
-            raise
+            yield
         finally:
             self._inside -= 1
             self._quiet_since = time.monotonic()
-            chat.checkpoints, chat.is_saved = state.checkpoints or chat.checkpoints, False
+            self._chats.release_memory(self._instance.setup.slots)
             if not self._inside and self.has_unsaved:
                 self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._when_idle)
+
+    async def relay(
+        self, call: Call, ending: Ending, onward: Relay, *, may_restore: bool, may_save: bool
+    ) -> None:
+        """Run a request that generates, from a file if that is quicker."""
+        state = held_state(call, HeldState())
+        if self._timer:
+            self._timer.cancel()
+        self._forget_what_it_has_dropped()
+        async with self._turn:
+            chat, is_held = self._chats.for_call(call)
+            if may_restore and not is_held:
+                await self._restore(call, chat, state)
+        if self._needs_prefixes and may_save:
+            async with self._turn:  # behind those that came together with it
+                state.at_system_prompt = partial(self._save_system_prompt, call, chat)
+        began = time.monotonic()
+        with self.busy():
+            try:
+                await onward(call, ending)
+            except InterruptedCallError:
+                if state.restored and not ending.last:
+                    self._distrust(chat.tokens)
+                raise
+            finally:
+                state.at_system_prompt = None  # it refers to the call, which refers to it
+                if may_save:
+                    chat.checkpoints = state.checkpoints or chat.checkpoints
+                    chat.wait_for_saving(call)
         self._note_pace(call, ending, time.monotonic() - began)
 
     async def save(self, *, in_any_case: bool) -> None:
+        if not self.has_unsaved:
+            return
         async with self._turn:
-            if self._inside or not self.has_unsaved or self._instance.child.ended.done():
+            if self._inside or not self.has_unsaved:
                 return
             if not await asyncio.to_thread(self._is_unchanged):
-                self.turn_off()
+                self.turn_off(_FILE_HAS_CHANGED)
                 return
-            unsaved = [chat for chat in self._chats if not chat.is_saved]
-            for chat in unsaved[: -self._instance.setup.slots]:  # no slot holds these any more
-                chat.is_saved = True
             try:
                 with suppress(ApiError, InterruptedCallError):  # the server has ended
-                    await self._saver.save(
-                        unsaved[-self._instance.setup.slots :], in_any_case=in_any_case
-                    )
+                    await self._saver.save(self._chats.unsaved(), in_any_case=in_any_case)
             except Exception as error:
                 log_failure("saving a slot", error)
+            if not self.is_on:
+                self._chats.clear()
+            self._chats.release_memory(self._instance.setup.slots)
 
     def _distrust(self, prompt: bytes) -> None:
         """A state that the server may have died of is not handed to the next one."""
@@ -126,14 +132,14 @@ class SlotKeeper:
     def _when_idle(self) -> None:
         self._saving = asyncio.ensure_future(self.save(in_any_case=False))
 
-    async def _save_system_prompt(self, chat: Chat, slot: int) -> None:
+    async def _save_system_prompt(self, call: Call, chat: Chat, slot: int) -> None:
         """The only moment at which a slot holds just that."""
         if self._inside == 1 and not self._turn.locked():
             async with self._turn:
-                chat.tokens = pack((await prompt_of(self._link, chat.call)).tokens)
+                chat.tokens = pack((await prompt_of(self._link, call)).tokens)
                 if await asyncio.to_thread(self._is_unchanged):
-                    slots = Slots(self._link, self._instance, chat.call.headers)
-                    await self._saver.save_slot(slots, slot, [chat], "system")
+                    slots = Slots(self._link, self._instance, call.headers)
+                    await self._saver.save_if_trusted(slots, slot, chat, "system")
 
     def _forget_what_it_has_dropped(self) -> None:
         flags, setup = self._instance.flags, self._instance.setup
@@ -187,7 +193,7 @@ class SlotKeeper:
     async def _load(self, call: Call, name: str, any_token: int) -> bool:
         shelf, slots = self._shelf, Slots(self._link, self._instance, call.headers)
         if not await asyncio.to_thread(self._is_unchanged):
-            self.turn_off()
+            self.turn_off(_FILE_HAS_CHANGED)
             return False
         try:
             await asyncio.to_thread(shelf.check, name)
@@ -202,7 +208,7 @@ class SlotKeeper:
         shelf.folder.mark_used([name])
         return status == 200
 
-    def _note_pace(self, call: Call, ending: _Ending, seconds: float) -> None:
+    def _note_pace(self, call: Call, ending: Ending, seconds: float) -> None:
         for chunk in (chunk for chunk in map(call.chunk, ending.last) if not chunk.is_large):
             if (usage := chunk.usage) and usage.prompt and usage.cached is not None:
                 self._shelf.pace.note_computed(usage.prompt - usage.cached, seconds)

@@ -15,6 +15,7 @@ from fixserve_patches.llama_server.adapter import slot_files
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
 from fixserve_patches.llama_server.adapter.slot_files import Slots
+from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat
 
 _HOUR = 3600
@@ -33,7 +34,8 @@ class Saver:
     ) -> None:
         self._link, self._instance, self._shelf = link, instance, shelf
         self._needs_prefixes = needs_prefixes
-        self._tasks: dict[int, object] = {}
+        self._trust = trust_by_model(link)[instance.name]
+        self._saved_tasks: dict[int, int | None] = {}
         self._written: deque[tuple[float, int]] = deque()
         self.bytes_per_token = 0.0
         self.is_possible = True
@@ -41,24 +43,31 @@ class Saver:
     async def save(self, chats: Sequence[Chat], *, in_any_case: bool) -> None:
         """Those of them that are still in a slot."""
         for chat in chats:
-            chat.tokens = pack((await prompt_of(self._link, chat.call, blame=False)).tokens)
+            if (call := chat.untokenized) is not None:
+                chat.tokens = pack((await prompt_of(self._link, call, blame=False)).tokens)
+                chat.untokenized = None
         if not (due := [chat for chat in chats if self._is_due(chat, in_any_case)]):
             return
-        slots, saved = Slots(self._link, self._instance, chats[-1].call.headers), []
-        for slot, task in (await slots.tasks()).items():
-            if self._tasks.get(slot) != task and (
-                found := await self.save_slot(slots, slot, chats)
-            ):
-                self._tasks[slot] = task
+        slots, saved = Slots(self._link, self._instance, chats[-1].headers), []
+        for slot, task in (await self._trust.trusted_slots(slots)).items():
+            if task is not None and task == self._saved_tasks.get(slot):
+                continue
+            if found := await self._save_slot(slots, slot, chats):
+                self._saved_tasks[slot] = task
                 saved.append(found)
         for chat, name in saved if self._needs_prefixes else ():
             await self._save_prompt(slots, chat, name)
         for chat, name in saved:
             self._remove_earlier_turns(chat, name)
         for chat in due:
-            chat.is_saved = True
+            chat.stop_waiting()
 
-    async def save_slot(
+    async def save_if_trusted(self, slots: Slots, slot: int, chat: Chat, role: str) -> None:
+        """Save a slot that has just read a prefix of this chat's prompt."""
+        if slot in await self._trust.trusted_slots(slots):
+            await self._save_slot(slots, slot, [chat], role)
+
+    async def _save_slot(
         self, slots: Slots, slot: int, chats: Sequence[Chat], role: str = "turn"
     ) -> tuple[Chat, str] | None:
         """Returns its chat, and the name of its file."""
@@ -81,7 +90,11 @@ class Saver:
         self._written.append((time.monotonic(), size))
         named = [(_with_images_of(chat.tokens, held), chat) for chat in reversed(chats)]
         tokens, chat = max(named, key=lambda each: common_length(each[0], each[1].tokens))
-        if common_length(tokens, chat.tokens) < SHORTEST:
+        shared = common_length(tokens, chat.tokens)
+        if shared < SHORTEST or not self.is_possible:
+            return None
+        # A request whose client has left may reach a slot later than it seemed to end.
+        if self._trust.has_seen_untrusted and shared < min(len(held), length(chat.tokens)):
             return None
         self.bytes_per_token = size / len(held)
         places = [] if self._needs_prefixes else [*chat.checkpoints, length(chat.tokens) - 4]
@@ -98,20 +111,20 @@ class Saver:
         # A prompt that ends at a checkpoint can abort this build. Another ending drops that one.
         await slots.read([*start[:-1], int(not start[-1])], cached=True)
         if (slot := await slots.read(start, cached=True)) is not None:
-            await self.save_slot(slots, slot, [chat])
+            await self.save_if_trusted(slots, slot, chat, "turn")
             try:
                 await asyncio.to_thread(self._shelf.check, whole)
                 await slots.act("restore", slot, self._shelf.folder.path / whole)
             except OSError:  # a slot that holds just a prompt can abort this build
                 await slots.read(start[:1], cached=False)
-            self._tasks[slot] = (await slots.tasks()).get(slot)
+            self._saved_tasks[slot] = (await self._trust.trusted_slots(slots)).get(slot)
 
     def _is_due(self, chat: Chat, in_any_case: bool) -> bool:
         while self._written and self._written[0][0] < time.monotonic() - _HOUR:
             self._written.popleft()
         size, budget = self.bytes_per_token * length(chat.tokens), self._shelf.folder.budget
         if length(chat.tokens) < SHORTEST or size > budget:
-            chat.is_saved = True
+            chat.stop_waiting()
             return False
         on_disk = max((m.shared for m in self._shelf.matches(chat.tokens, "slot")), default=0)
         is_affordable = sum(written for _, written in self._written) + size <= budget
