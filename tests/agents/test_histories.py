@@ -2,9 +2,10 @@
 
 import os
 import random
+import re
 
 import pytest
-from histories import FAMILIES, History
+from histories import FAMILIES, TOOLS, History
 from support import EVERY_SERVER, install_plugin
 
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES
@@ -65,3 +66,33 @@ def test_none_is_refused_and_every_text_reaches_the_prompt(testbed, tmp_path, se
             if lost := [text for text in history.texts if text not in prompt]:
                 faults.append(f"{route} lost {lost} of {body}")
     assert not faults, f"{len(faults)}: {min(faults, key=len)}"
+
+
+@pytest.mark.parametrize(
+    "server", ["mlx-lm", *(pytest.param(s, marks=pytest.mark.slow) for s in EVERY_SERVER[1:4])]
+)
+def test_a_template_that_insists_on_reasoning_gets_each_turn_whole(testbed, tmp_path, server):
+    if is_native := server == "llama-server":
+        flags, variables = ("-np", 1), {"LLAMA_SERVER_SLOTS_DEBUG": "1"}
+    else:
+        flags, variables = (), install_plugin(tmp_path, "spy", SPY) | {"SPY": f"{server}.spy"}
+    history = History(random.Random(0), cuts=False)
+    call = history.call()
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "WordOfTheResult"}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    with (
+        testbed(server=server).patched() as lab,
+        serve(
+            lab, scripted_model({"": "Fine."}, "IFM-K2-Horizon"), *flags, variables=variables
+        ) as live,
+    ):
+        for reasoning in ("", "WordOfTheThought"):
+            said = turn | {"reasoning_content": reasoning} if reasoning else turn
+            messages = [{"role": "user", "content": "WordOfTheUser"}, said, result]
+            reply = live.chat(messages, model="default_model", tools=TOOLS, max_tokens=1)
+            assert reply.ok, reply
+            slots = live.get("/slots").events[0] if is_native else None
+            prompt = slots[0]["prompt"] if slots else (lab.directory / "prompt.txt").read_text()
+            assert "user\nWordOfTheUser<|ifm|im_end|>" in prompt
+            assert re.search(rf"{reasoning} ?</ifm\|think>\s*<ifm\|tool_calls>", prompt)
+            assert "tool\nWordOfTheResult<|ifm|im_end|>" in prompt

@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -5,6 +6,7 @@ import pytest
 from histories import FAMILIES, TOOLS, History
 from real_templates import renderer
 
+from fixserve_compat.agents.scripted import templates
 from fixserve_patches.features.history.fitting import fitted
 from fixserve_patches.features.history.template import Findings, Template
 
@@ -47,3 +49,41 @@ def test_a_role_that_the_template_has_is_kept_and_one_that_it_lacks_is_not():
 @pytest.mark.parametrize("messages", [[], [5], [{"role": 1}], [USER | {"content": 5}]])
 def test_a_malformed_history_is_left_for_the_server_to_refuse(messages):
     assert fitter(FAMILIES[0])(messages) is messages
+
+
+def renderer_of_mlx_lm(name):
+    """That server parses a call's arguments before the template sees them."""
+    render = renderer(name)
+
+    def parse_and_render(messages, tools):
+        messages = copy.deepcopy(messages)
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            try:
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            except (TypeError, ValueError):
+                return None
+        return render(messages, tools)
+
+    return parse_and_render
+
+
+def test_no_real_template_gets_another_history_than_one_that_it_renders_whole():
+    changed, whole = set(), 0
+    for name in sorted(path.stem for path in templates().glob("*.jinja")):
+        render, chance = renderer_of_mlx_lm(name), random.Random(name)
+        template = Template(render, Findings(), has_tools=True)
+        for number in range(30):
+            history = History(chance, cuts=False)
+            for message in history.messages:
+                if message["role"] == "assistant" and number % 3:
+                    message["reasoning_content"] = "A thought."
+            prompt = render(history.messages, TOOLS) or ""
+            printed_values = ("None", "'type': 'text'", '"type": "text"')
+            if any(value in prompt for value in printed_values):
+                continue
+            if all(text in prompt for text in history.texts):
+                whole += 1
+                if fitted(history.messages, template) is not history.messages:
+                    changed.add(name)
+    assert whole > 500
+    assert not changed

@@ -117,6 +117,20 @@ def text_in(part: Body) -> str | None:
     return text if isinstance(text, str) else None
 
 
+def with_text(part: Body, text: str) -> Body:
+    """Return a part that holds text, with other text in it."""
+    return {**part, _TEXTS[part["type"]]: text}
+
+
+def with_reasoning(message: Message, blank: str | None) -> Message:
+    """Give an assistant's message the field of reasoning, for a template that insists on it."""
+    if blank is None or message["role"] != "assistant":
+        return message
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    has_reasoning = reasoning and isinstance(reasoning, str)
+    return {**message, "reasoning_content": reasoning if has_reasoning else blank}
+
+
 def joined(content: Any, separator: str) -> Any:
     """Parts as one string, if all are text."""
     if not isinstance(content, list) or None in (texts := [*map(text_in, content)]):

@@ -1,7 +1,7 @@
 """Gives each message of a history the first form that its template takes at that place.
 
 The form depends on the messages before it, so that earlier turns stay as they were and the prompt
-cache keeps them. What the template takes is left as it is.
+cache keeps them. A history that the template renders whole is left as it is.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from fixserve.protocol.openai import parts_of
 from fixserve.protocol.paths import Body
 from fixserve_patches.features.history import content
 from fixserve_patches.features.history.content import INSTRUCTIONS, Message, calls_of, without
+from fixserve_patches.features.history.outline import renders_whole
 from fixserve_patches.features.history.template import (
     CALL,
     CALL_WITH_TEXT,
@@ -45,7 +46,10 @@ def fitted(messages: list[Message], template: Template) -> list[Message]:
     # Some templates have a place for the system prompt only while the user has the last word.
     if history.has_system and not template.takes("system", *history.end):
         history = _History(template, messages, keeps_system=False)
-    return messages if history.messages == messages else history.messages
+    # The small samples can fail where this history does not, so it has the last word.
+    if history.messages == messages or renders_whole(messages, template):
+        return messages
+    return history.messages
 
 
 class _History:
@@ -59,26 +63,41 @@ class _History:
         self.end: Shape = ()
         answers = (n for n, m in enumerate(given) if m["role"] == "assistant" and not calls_of(m))
         last_answer = max(answers, default=-1)
-        for index, message, results in _exchanges([*map(self._readable, given)]):
+        first = next((n for n, m in enumerate(given) if m.get("content")), len(given))
+        readable = [self._readable(m, is_later=n > first) for n, m in enumerate(given)]
+        for index, message, results in _exchanges(readable):
             if calls_of(message):
                 self._add_calls(message, results, is_answered=index < last_answer)
             else:
                 self._add(message)
         if not (self.end and self._template.takes(*self.end)):
             self._add(_FILLERS["user"])
-        self.messages = [*map(_merged, self._turns)]
+        blank = template.blank_reasoning
+        self.messages = [content.with_reasoning(_merged(turn), blank) for turn in self._turns]
         self.has_system = self.messages[0]["role"] == "system" and "system" not in self.end[:1]
 
-    def _readable(self, message: Message) -> Message:
+    def _readable(self, message: Message, *, is_later: bool) -> Message:
         message, takes = content.with_plain_parts(message), self._template.takes
         role, given = message["role"], message.get("content")
         if isinstance(given, list):
-            shape = (*_BEFORE.get(role, ()), role + IN_PARTS, *_closing(role, ()))
-            if not (given and role in _ROLES and takes(*shape)):
+            if not (given and role in _ROLES and self._takes_parts(role, is_later=is_later)):
                 message = {**message, "content": content.joined(given, "\n")}
         elif given is None and not (calls_of(message) and takes("user", NULL, "tool")):
             message = {**message, "content": ""}
         return message
+
+    def _takes_parts(self, role: str, *, is_later: bool) -> bool:
+        takes = self._template.takes
+        if takes(*_BEFORE.get(role, ()), role + IN_PARTS, *_closing(role, ())):
+            return True
+        if not (is_later and role in INSTRUCTIONS):
+            return False
+        # Gemma 4 reads the parts of every instruction but the first. One may become a user's turn.
+        return (
+            takes("system", role + IN_PARTS, "user")
+            and takes("user", role + IN_PARTS, "assistant", "user")
+            and takes("user" + IN_PARTS)
+        )
 
     def _takes(self, *kinds: str) -> bool:
         closing = _closing(kinds[-1], (*self.end, *kinds[:-1]))

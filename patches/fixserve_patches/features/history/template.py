@@ -8,7 +8,7 @@ from typing import Any
 
 from fixserve.protocol.openai import text_part, tool_call
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.history.content import CallStyle, Message
+from fixserve_patches.features.history.content import CallStyle, Message, with_reasoning
 
 # The kinds of messages in a history. A kind is a role, or one of the names below.
 Shape = tuple[str, ...]
@@ -22,6 +22,8 @@ TOOLS: list[Body] = [{"type": "function", "function": _FUNCTION}]
 # What shows that a value was printed as Python or as JSON, in place of being read.
 _MISREAD = ("None", "'type'", '"type"', '\\"')
 _FORMS: tuple[Any, ...] = ("as given", "object", "text", "quoted")
+# What may stand for reasoning that a turn does not have. llama-server drops an empty text.
+_BLANKS = (None, "", " ")
 
 # Takes messages and tools, and gives the prompt as the server would, or None if that refuses.
 Render = Callable[[list[Message], list[Body] | None], str | None]
@@ -33,6 +35,12 @@ class Findings:
 
     shapes: dict[Shape, bool] = field(default_factory=dict)
     styles: dict[type, CallStyle] = field(default_factory=dict)
+    blanks: dict[str | None, bool] = field(default_factory=dict)
+
+
+def is_misread(prompt: str, usual: str | None) -> bool:
+    """Return whether a prompt prints values that the `usual` one, from plain strings, does not."""
+    return any(prompt.count(sign) > (usual or "").count(sign) for sign in _MISREAD)
 
 
 @dataclass
@@ -61,6 +69,23 @@ class Template:
             self.findings.styles[self.argument_type] = self._own(found) if found else CallStyle()
         return self.findings.styles[self.argument_type]
 
+    @property
+    def blank_reasoning(self) -> str | None:
+        """The reasoning that an assistant's turn needs if it has none. Most templates need None."""
+        for blank in _BLANKS:
+            if blank not in self.findings.blanks:
+                sample = _Sample(CallStyle(), self.argument_type)
+                messages = sample.of(("user", "assistant", "user"))
+                prompt = self.prompt_for([with_reasoning(message, blank) for message in messages])
+                self.findings.blanks[blank] = prompt is not None
+            if self.findings.blanks[blank]:
+                return blank
+        return None
+
+    def prompt_for(self, messages: list[Message]) -> str | None:
+        """Render exactly these messages. None means that the template refuses them."""
+        return self.render(messages, TOOLS if self.has_tools else None)
+
     def _own(self, style: CallStyle) -> CallStyle:
         """Some templates pass text through, and write the model's own syntax only for an object."""
         of_objects = replace(style, arguments="object")
@@ -81,11 +106,11 @@ class Template:
         if plain == shape:
             return True
         twin = _Sample(style, self.argument_type)
-        usual = self._prompt(twin.of(plain)) or ""
-        return all(prompt.count(sign) <= usual.count(sign) for sign in _MISREAD)
+        return not is_misread(prompt, self._prompt(twin.of(plain)))
 
-    def _prompt(self, messages: list[Message]) -> str | None:
-        return self.render(messages, TOOLS if self.has_tools else None)
+    def _prompt(self, sample: list[Message]) -> str | None:
+        blank = self.blank_reasoning
+        return self.prompt_for([with_reasoning(message, blank) for message in sample])
 
 
 class _Sample:

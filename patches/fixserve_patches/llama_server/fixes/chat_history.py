@@ -59,6 +59,8 @@ class ChatHistory(Layer):
         messages = content.without_images(given, ["tool"]) if is_blind else given
         model = {"model": str(body.get("model"))} if setup.is_router else {}
         known = await self._known_of((dialect, has_tools, *model.values()))
+        # Only the findings last. The prompts include this history's outline, and would pile up.
+        known = _Known(known.findings)
         template = Template(partial(_render, dialect, known, model), known.findings, has_tools)
         while True:
             try:
