@@ -132,8 +132,7 @@ def limited(route: str, limit: int) -> dict[str, Any]:
 
 def _can_show(slip: Slip, release: Environment, route: str, stream: bool) -> bool:
     if release.server.name != "llama-server":
-        # This release takes Mistral's mark out of the text, and leaves no trace of it.
-        return not (release.version == "0.31.2" and ".[TOOL_CALLS]" in slip.script)
+        return True
     # The newest build's grammar reaches into the reasoning.
     is_bound = "</tool_call>" in slip.script.rpartition("</think>")[0] and "!" in release.version
     # It also wants a token for each mark, and the scripted model has each token only once.
