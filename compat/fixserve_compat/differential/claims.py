@@ -119,6 +119,11 @@ def now_refused(d: Difference) -> bool:
     return d.patched.status == 400
 
 
+def refuses_best_of(d: Difference) -> bool:
+    """The bare server ignores it, and gives a reply that is the best of one."""
+    return now_refused(d) and d.question.body.get("best_of", 1) > 1 and "best_of" in d.patched.error
+
+
 def both_served(d: Difference) -> bool:
     return d.bare.ok and d.patched.ok
 
@@ -218,6 +223,7 @@ CLAIMS = (
     Claim("request-checks", _UNUSUAL, now_served),
     Claim("request-checks", (*_UNUSUAL, *_UNREADABLE), now_a_clear_error),
     Claim("request-checks", ("wrong value",), now_refused),
+    Claim("request-checks", ("loose value",), refuses_best_of, "mlx|llama-cpp"),
     Claim("request-checks", ("loose value",), only_adds(r"^\.end$"), "mlx-lm"),
     Claim("request-checks", (*_SPELLINGS, "no type", "as curl -d"), as_its_twin),
     Claim("cached-tokens", ("usage",), only_adds(r"^\.usage\."), "llama-cpp"),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fixserve import Fix, record
+from fixserve import Fix, RequestError
 
 MAX_CHOICES = 8
 
@@ -28,9 +28,11 @@ def choices_wanted(body: Mapping[str, Any]) -> int:
     return max(int(body["n"]), 1) if is_whole else 1
 
 
-def warn_of_one_choice(fix_id: str, body: Mapping[str, Any]) -> None:
-    """Inside a server, where `n` arrives only if no gateway has dealt with it."""
+def check_one_choice(body: Mapping[str, Any]) -> None:
+    """Refuse more than the one choice that a Python server makes."""
     if choices_wanted(body) > 1:
-        record(fix_id, "warned", "n needs the gateway; the reply has one choice", once=True)
+        message = "n above 1 needs fixserve's gateway. Send a request for each choice."
+        raise RequestError("n", message)
     if choices_wanted({"n": body.get("best_of")}) > 1:
-        record(fix_id, "warned", "the server ignores best_of", once=True)
+        message = "This server cannot pick the best of several replies. Leave out best_of."
+        raise RequestError("best_of", message)

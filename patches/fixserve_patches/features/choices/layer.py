@@ -34,6 +34,8 @@ class Choices(Layer):
 
 def _one_of(call: Call, index: int) -> Call:
     body = {**call.body, "n": 1}
+    if body.get("best_of") == call.body["n"]:  # the best n of n are all of them
+        del body["best_of"]
     if type(seed := body.get("seed")) is int and seed not in _RANDOM_SEEDS:
         body["seed"] = seed + index  # as llama-server does
     return replace(call.with_body(body), errand=replace(call.state, notes={}))

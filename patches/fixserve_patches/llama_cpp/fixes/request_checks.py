@@ -12,7 +12,7 @@ from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
 from fixserve_patches.features.checks import REQUEST_CHECKS
 from fixserve_patches.features.checks.fields import Fields, is_number
 from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
-from fixserve_patches.features.choices import warn_of_one_choice
+from fixserve_patches.features.choices import check_one_choice
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 
@@ -39,7 +39,7 @@ def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
         fields.body["logit_bias"] = by_text
     elif biases := fields.get("logit_bias"):
         fields.body["logit_bias"] = {key: max(bias, _LOWEST_BIAS) for key, bias in biases.items()}
-    warn_of_one_choice(FIX.id, body)
+    check_one_choice(body)
     if fields.typed("grammar", str, "a GBNF grammar") == "":
         fields.drop("grammar")
     fields.integer("min_tokens", 0)

@@ -12,7 +12,7 @@ from fixserve_patches.features.checks import REQUEST_CHECKS
 from fixserve_patches.features.checks.content import check_tool_calls
 from fixserve_patches.features.checks.fields import Fields
 from fixserve_patches.features.checks.tolerance import tolerant
-from fixserve_patches.features.choices import warn_of_one_choice
+from fixserve_patches.features.choices import check_one_choice
 from fixserve_patches.mlx_lm.adapter import http, server, upstream
 
 FIX = ModuleFix(__name__)
@@ -25,6 +25,8 @@ _ONLY_VALUE = {"echo": False, "suffix": ""}
 
 def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
+    check_one_choice(fields.body)
+    _check_response_format(fields, is_chat=request.is_chat)
     fields.integer("num_draft_tokens", 0)
     fields.typed("adapters", str, "the path of an adapter")
     if request.body.get("draft_model") is not None:  # here null means "no draft model"
@@ -42,9 +44,20 @@ def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
     return fields.body
 
 
+def _check_response_format(fields: Fields, *, is_chat: bool) -> None:
+    """Refuse a format that nothing would enforce, since the reply would be free text."""
+    wanted = fields.get("response_format")
+    kind = wanted.get("type") if isinstance(wanted, dict) else None
+    if kind in (None, "text"):
+        return
+    if not is_chat:
+        fields.refuse("response_format", 'of type "text" in a completion (a chat enforces JSON)')
+    if kind not in ("json_object", "json_schema"):
+        fields.refuse("response_format", 'of type "text", "json_object" or "json_schema"')
+
+
 @FIX.wrap(upstream.HANDLER, "validate_model_parameters")
 def _validate(proceed: Proceed[object], handler: Any, /) -> None:
-    warn_of_one_choice(FIX.id, handler.body)
     # Upstream stops short of OpenAI's limit, though it can serve any number.
     with temporarily(handler, "top_logprobs", min(handler.top_logprobs, _UPSTREAM_TOP_LOGPROBS)):
         proceed()

@@ -13,7 +13,7 @@ from fixserve_patches.features.checks.fields import Fields, is_number
 from fixserve_patches.features.checks.penalties import WINDOW_OF, default_penalty_window
 from fixserve_patches.features.checks.sampling import check_sampling
 from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
-from fixserve_patches.features.choices import warn_of_one_choice
+from fixserve_patches.features.choices import check_one_choice
 from fixserve_patches.features.mlx.processors import additive_penalties
 from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
 from fixserve_patches.mlx_vlm.adapter.server import submitting
@@ -39,7 +39,7 @@ def turn_off_samplers(request: Request, facts: ServerFacts) -> dict[str, Any]:
 
 def check_own_fields(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
-    warn_of_one_choice(FIX.id, fields.body)
+    check_one_choice(fields.body)
     if not fields.get("messages"):
         fields.refuse("messages", "a list of at least one message")
     if "max_completion_tokens" in fields.body:
