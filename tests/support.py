@@ -1,12 +1,14 @@
 """Helpers for tests that run real commands."""
 
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fixserve.host.interpreter import ask
@@ -107,3 +109,13 @@ def eventually(condition, seconds=30, pause=0.02):
         assert time.monotonic() < deadline, "it never came about"
         time.sleep(pause)
     return value
+
+
+def two_free_ports():
+    """The first of them. They lie below the ports that the system hands to connections."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 32_000, 2)
+        with suppress(OSError), ExitStack() as stack:
+            for port in (first, first + 1):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first

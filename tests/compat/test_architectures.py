@@ -61,9 +61,15 @@ def test_a_quantised_bfloat16_model_only_rounds_and_is_still_batched(testbed):
     assert findings.EXACT < finding.rounding < 0.5
 
 
-@pytest.mark.parametrize("name", ["mamba", "llama4"])
-def test_an_old_release_is_no_worse_than_bare(testbed, name):
-    assert check(testbed(MLX_LM_RELEASES[0]), name).worse_than_bare == []
+def test_an_old_release_is_no_worse_than_bare(testbed):
+    assert check(testbed(MLX_LM_RELEASES[0]), "mamba").worse_than_bare == []
+
+
+@pytest.mark.parametrize("name", ["llama4", "gemma3n"])
+def test_an_old_release_gives_the_cold_answer_of_the_newest(testbed, name):
+    finding = check(testbed(MLX_LM_RELEASES[0]), name)
+    assert finding.patched.verdict == "right", finding.patched.faults
+    assert finding.bare.faults
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen3_5"])

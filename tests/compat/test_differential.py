@@ -82,17 +82,18 @@ def test_a_seed_fixes_the_traffic_and_it_has_every_kind():
     assert {question.path for question in first} > set(routes)
 
 
-def test_the_order_of_mlx_lms_top_logprobs_is_no_difference_but_their_values_are():
-    def answer(*pairs):
+def test_mlx_lms_top_logprobs_must_be_the_bare_ones_in_order():
+    def answer(*pairs, is_bare=False):
         top = [{"id": token, "token": str(token), "logprob": value} for token, value in pairs]
         reply = io.BytesIO(json.dumps({"content": [top[0] | {"top_logprobs": top}]}).encode())
         reply.status, reply.headers = 200, message_from_string("Content-Type: application/json")
-        return read_answer(reply)
+        return read_answer(reply, sorts_logprobs=is_bare)
 
-    first = answer((1, -2.0), (2, -1.5))
-    assert not first.differences(answer((2, -1.5), (1, -2.0)))
-    assert first.differences(answer((2, -1.5), (1, -2.1)))
-    assert first.differences(answer((2, -1.5), (3, -2.0)))
+    bare = answer((1, -2.0), (2, -1.5), is_bare=True)
+    assert not bare.differences(answer((2, -1.5), (1, -2.0)))
+    assert bare.differences(answer((1, -2.0), (2, -1.5)))
+    assert bare.differences(answer((2, -1.5), (1, -2.1)))
+    assert bare.differences(answer((2, -1.5), (3, -2.0)))
 
 
 def never_asked(server, routes):

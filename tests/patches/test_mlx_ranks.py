@@ -2,9 +2,7 @@
 
 import json
 import os
-import random
 import shutil
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -12,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import FIXSERVE, MLX_LM_RELEASES, eventually, started, write
+from support import FIXSERVE, MLX_LM_RELEASES, eventually, started, two_free_ports, write
 
 from fixserve_compat import chats
 from fixserve_compat.agents import helper
@@ -26,16 +24,6 @@ pytestmark = pytest.mark.full
 
 CULPRIT = "A zebra"
 NEIGHBOUR = {"prompt": words(5), "max_tokens": 40, "stream": True, **ONLY_WORDS}
-
-
-def two_free_ports():
-    """The first of them. They lie below the ports that the system hands to connections."""
-    while True:
-        first = random.SystemRandom().randrange(20_000, 32_000, 2)
-        with suppress(OSError), ExitStack() as stack:
-            for port in (first, first + 1):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
 
 
 def kill_family(process):

@@ -52,13 +52,14 @@ def _agree(first: list[Any], second: list[Any]) -> bool:
     )
 
 
-def read_answer(response: http.client.HTTPResponse) -> Answer:
+def read_answer(response: http.client.HTTPResponse, *, sorts_logprobs: bool = False) -> Answer:
+    """Read a reply. `sorts_logprobs` is for bare mlx-lm, whose order changes with rounding."""
     data, kind = response.read(), response.headers.get_content_type()
     texts = re.findall(rb"^data: ?(.*?)\r?$", data, re.M) if "event-stream" in kind else [data]
     values: dict[str, list[Any]] = defaultdict(list)
     for text in texts:
         try:
-            value = json.loads(text)
+            value = json.loads(text, object_hook=_as_it_should_be if sorts_logprobs else None)
         except ValueError:
             value = {"end": text.decode()} if text == b"[DONE]" else {}
         if response.status >= 400 or (isinstance(value, dict) and value.get("error")):
@@ -89,16 +90,15 @@ def _own_usage(value: Any) -> Any:
     return value
 
 
-def _in_order(node: dict[str, Any]) -> dict[str, Any]:
-    """mlx-lm lists the likeliest tokens unsorted, and repeats the first as the token itself.
+def _as_it_should_be(node: dict[str, Any]) -> dict[str, Any]:
+    """Sort an entry of bare mlx-lm's top_logprobs, and name its likeliest token as the written one.
 
-    Their order comes from `argpartition`, so rounding changes it.
+    Only greedy replies are compared, so this is what `own-top-logprobs` has to make of it.
     """
     if node.keys() != {"id", "token", "logprob", "top_logprobs"} or not node["top_logprobs"]:
         return node
-    likeliest = sorted(node["top_logprobs"], key=lambda entry: -entry["logprob"])
-    is_repeated = node["top_logprobs"][0].items() <= node.items()
-    return node | (likeliest[0] if is_repeated else {}) | {"top_logprobs": likeliest}
+    likeliest = sorted(node["top_logprobs"], key=lambda entry: (-entry["logprob"], entry["id"]))
+    return {**node, **likeliest[0], "top_logprobs": likeliest}
 
 
 def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
@@ -108,7 +108,7 @@ def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(node, dict):
         place += "".join(f"[{node[name]}]" for name in ("type", "index") if name in node)
         place = place.replace("[response.incomplete]", "[response.completed]")  # its status tells
-        for name, value in _in_order(node).items():
+        for name, value in node.items():
             # A token's id is a number.
             if not _VOLATILE.fullmatch(name) or (name == "id" and type(value) is int):
                 yield from _leaves(value, f"{place}.{name}")

@@ -52,6 +52,7 @@ class Tally:
 class _Side:
     def __init__(self, stage: Stage, lab: Lab) -> None:
         self._start = partial(stage.start, lab)
+        self._is_bare_mlx_lm = lab.environment.server.name == "mlx-lm" and not lab.patched
         self.stack = ExitStack()
         self.restart()
 
@@ -60,7 +61,7 @@ class _Side:
         self.server = self.stack.enter_context(self._start())
 
     def ask(self, question: Question) -> Answer:
-        return ask(self.server.port, question)
+        return ask(self.server.port, question, sorts_logprobs=self._is_bare_mlx_lm)
 
     def ask_and_recover(self, question: Question) -> Answer:
         """So that one crash of the bare server is one difference."""

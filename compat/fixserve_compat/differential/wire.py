@@ -92,12 +92,14 @@ class Question:
         return "\r\n".join([*lines, "", ""]).encode("latin-1") + data
 
 
-def ask(port: int, question: Question) -> Answer:
+def ask(port: int, question: Question, *, sorts_logprobs: bool = False) -> Answer:
     try:
         with socket.create_connection(("127.0.0.1", port), _PATIENCE_SECONDS) as connection:
             connection.sendall(question.as_bytes())
             with closing(http.client.HTTPResponse(connection, method=question.method)) as response:
                 response.begin()
-                return Answer(response.status) if question.endless else read_answer(response)
+                if question.endless:
+                    return Answer(response.status)
+                return read_answer(response, sorts_logprobs=sorts_logprobs)
     except (OSError, http.client.HTTPException) as error:
         return Answer(None, error=type(error).__name__)

@@ -5,16 +5,19 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from fixserve_compat import Lab, Reply
 from fixserve_compat.architectures.answers import ASKED, Step
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
 from fixserve_compat.chats import Messages, text_only
+from fixserve_compat.mlx_lm.models import newest_mlx_lm
 from fixserve_compat.mlx_lm.serving import PATHS
 from fixserve_compat.mlx_lm.zoo import characters, random_models, shrinking, upstream_configs
 from fixserve_compat.mlx_lm.zoo import cold_runs as library
@@ -23,6 +26,8 @@ from fixserve_compat.mlx_lm.zoo import cold_runs as library
 VARIABLES = {"MLX_DISABLE_COMPILE": "1"} if sys.platform == "linux" else {}
 # These are also checked as they are published: in bfloat16, at 4 bits.
 _ALSO_QUANTISED = ("qwen3_5", "llama", "gemma3_text", "olmo_hybrid")
+# Earlier releases drop rows of the first one's chunks, and misplace the second one's queries.
+_MENDED_IN_0_32 = ("llama4", "gemma3n")
 ZOO_SOURCE = "".join(inspect.getsource(module) for module in (characters, random_models, shrinking))
 
 
@@ -93,7 +98,7 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
 
 
 def steps(reply: Reply) -> list[Step]:
-    """An entry's own id is just one of its top tokens. Of equals, the lowest id is sampled."""
+    """Unpatched, an entry's id is any of its top tokens. Of equals, the lowest id is sampled."""
     tops = (
         sorted(entry["top_logprobs"], key=lambda top: (-top["logprob"], top["id"]))
         for entry in reply.logprobs
@@ -107,6 +112,15 @@ def steps(reply: Reply) -> list[Step]:
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:
     plain = [text_only(chat) for chat in chats]
     arguments = (model.path, plain, LONGEST_REPLY)
-    return ColdRuns(
-        *lab.unpatched_call(library.cold_runs, *arguments, variables=VARIABLES, seconds=None)
-    )
+    with newest_mlx_lm() if _is_wrong_when_cold(lab, model) else nullcontext(lab) as reference:
+        runs = reference.unpatched_call(
+            library.cold_runs, *arguments, variables=VARIABLES, seconds=None
+        )
+    return ColdRuns(*runs)
+
+
+def _is_wrong_when_cold(lab: Lab, model: Model) -> bool:
+    """Return whether this release's own cold run is no measure for the model."""
+    config = json.loads(Path(model.path, "config.json").read_text())
+    is_old = Version(lab.environment.version) < Version("0.32")
+    return is_old and config.get("model_type") in _MENDED_IN_0_32

@@ -2,7 +2,7 @@
 
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from fixserve_compat.lab import Lab
@@ -25,18 +25,17 @@ def tiny_model(lab: Lab, kind: str) -> str:
     from fixserve_compat.store import cached
 
     def build(folder: Path) -> None:
-        with _with_mlx_lm(lab) as writer:
+        # mlx-vlm serves these models too, but cannot write them.
+        is_vlm = lab.environment.server.name == "mlx-vlm"
+        with newest_mlx_lm() if is_vlm else nullcontext(lab) as writer:
             writer.call(tiny.write_models, str(folder), download(lab, "tokenizer*.json"))
 
     return str(cached("tiny-mlx", Path(tiny.__file__).read_text(), build) / kind)
 
 
 @contextmanager
-def _with_mlx_lm(lab: Lab) -> Iterator[Lab]:
-    """mlx-vlm serves these models too, but cannot write them."""
-    if lab.environment.server.name != "mlx-vlm":
-        yield lab
-        return
+def newest_mlx_lm() -> Iterator[Lab]:
+    """Give an unpatched lab of the newest release of mlx-lm, and install that if need be."""
     from fixserve.host.registry import Registry
     from fixserve_compat.plan import make_plan
     from fixserve_compat.testbed import Testbed

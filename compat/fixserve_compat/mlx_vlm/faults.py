@@ -27,3 +27,10 @@ def inject(fault: str, once: bool = False) -> None:
         return outputs[0]
 
     model.__call__ = faulty_forward
+
+
+def let_ranks_take_llama() -> None:
+    """Have each rank keep the whole of a Llama, since the scripted one has one head."""
+    llama: Any = import_module("mlx_vlm.models.llama")
+    llama.Model.shard = lambda model, group=None: None
+    llama.validate_sharding = lambda config, count: None

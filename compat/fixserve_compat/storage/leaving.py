@@ -5,11 +5,12 @@ import time
 from contextlib import closing
 from typing import Any
 
-from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS
+from fixserve_compat import Case, Check, Evidence, Lab, LiveServer
+from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS, asking
+from fixserve_compat.agents.helper import CHAT, ENDLESS_CALL, GREETING, TOOLS, user
 from fixserve_compat.chats import Messages
 from fixserve_compat.memory import cpu_seconds
-from fixserve_compat.storage.serving import Served, cold_replies, model_of, serve
+from fixserve_compat.storage.serving import cold_replies, model_of, serve
 from fixserve_compat.workloads import require, same_answer, words
 
 _NO_DISK = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
@@ -18,19 +19,19 @@ _PROMPT_WORDS = 3000
 _WINDOW_SECONDS, _WINDOWS = 0.5, 8
 
 
-def _leave(served: Served, body: dict[str, Any], after_seconds: float) -> None:
-    until, deadline = cpu_seconds(served.server) + after_seconds, time.monotonic() + 60
-    with closing(served.server.connection()) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), served.server.headers)
-        while cpu_seconds(served.server) < until and time.monotonic() < deadline:
+def _leave(server: LiveServer, body: dict[str, Any], after_seconds: float) -> None:
+    until, deadline = cpu_seconds(server) + after_seconds, time.monotonic() + 60
+    with closing(server.connection()) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), server.headers)
+        while cpu_seconds(server) < until and time.monotonic() < deadline:
             time.sleep(0.005)
 
 
-def _comes_to_rest(served: Served) -> bool:
+def _comes_to_rest(server: LiveServer) -> bool:
     for _ in range(_WINDOWS):
-        before = cpu_seconds(served.server)
+        before = cpu_seconds(server)
         time.sleep(_WINDOW_SECONDS)
-        if cpu_seconds(served.server) - before < _WINDOW_SECONDS / 10:
+        if cpu_seconds(server) - before < _WINDOW_SECONDS / 10:
             return True
     return False
 
@@ -42,14 +43,34 @@ def _question(name: str, size: int = _PROMPT_WORDS) -> Messages:
     ]
 
 
-def left_without_a_stream(lab: Lab) -> Evidence:
+def left_without_a_stream(lab: Lab, kind: str = "dense") -> Evidence:
     """The reply would go on for 30,000 tokens."""
-    with serve(lab, model_of(lab, "dense"), context=_CONTEXT, variables=_NO_DISK) as served:
+    with serve(lab, model_of(lab, kind), context=_CONTEXT, variables=_NO_DISK) as served:
         right = require(served.ask(_question("A", 5)))
-        _leave(served, served.body(_question("B", 5), max_tokens=30_000, logprobs=False), 0.3)
-        yield Check("the server stops computing", has_stopped := _comes_to_rest(served))
+        _leave(
+            served.server, served.body(_question("B", 5), max_tokens=30_000, logprobs=False), 0.3
+        )
+        yield Check("the server stops computing", has_stopped := _comes_to_rest(served.server))
         if has_stopped:
             yield same_answer("it answers as before", served.ask(_question("A", 5)), right)
+
+
+def left_without_a_batch(lab: Lab) -> Evidence:
+    """The same on a release that generates in its event loop, and loads only vision models."""
+    return left_without_a_stream(lab, "gemma")
+
+
+def left_in_a_tool_call(lab: Lab) -> Evidence:
+    """The model streams a call without end, whose text is held back. So nothing is being sent."""
+    for gateway in {False, lab.patched}:
+        with asking(lab, gateway=gateway, variables=_NO_DISK) as ask:
+            require(ask(CHAT, "Hi").reply)
+            body = {"model": ask.model, "messages": [user(ENDLESS_CALL)], "tools": TOOLS}
+            _leave(ask.server, body | {"stream": True, "temperature": 0, "max_tokens": 30_000}, 1)
+            has_stopped = _comes_to_rest(ask.server)
+            yield Check(f"gateway={gateway}: the server stops computing", has_stopped)
+            if has_stopped:
+                yield Check.equal(f"gateway={gateway}: it goes on", ask(CHAT, "Ho").text, GREETING)
 
 
 def left_in_the_prefill(lab: Lab) -> Evidence:
@@ -67,8 +88,8 @@ def left_in_the_prefill(lab: Lab) -> Evidence:
         # Any later, and mlx-vlm's own checkpoint at 2,048 tokens may save the work.
         third = (cpu_seconds(served.server) - before) / 3
         for stream, chat, right in zip((True, False), chats, cold, strict=True):
-            _leave(served, served.body(chat, stream=stream), third)
-            _comes_to_rest(served)
+            _leave(served.server, served.body(chat, stream=stream), third)
+            _comes_to_rest(served.server)
             turn = served.turn(chat)
             yield same_answer(f"stream={stream}: the retry has the cold text", turn.reply, right)
             yield Check(
@@ -90,6 +111,8 @@ CASES = [
         for server, versions in (("mlx-lm", ">=0.31"), ("mlx-vlm", WITH_TEXT_MODELS))
         for run in (left_without_a_stream, left_in_the_prefill)
     ),
+    Case("mlx-lm.abandoned-requests", left_in_a_tool_call),
+    Case("mlx-vlm.abandoned-requests", left_without_a_batch, versions="<0.5"),
     Case("mlx-lm.abandoned-requests", left_at_any_time, versions="<0.31"),
     Case("llama-cpp.abandoned-requests", left_at_any_time),
 ]

@@ -31,7 +31,7 @@ FIXES = fixes_of(
     additive-penalties xtc-tokens fresh-randomness default-adapter adapter-cache untrusted-code
     model-swap batch-probe graceful-decode token-int32 cached-tokens chat-history context-limit
     joinable-streams model-names model-list failed-start stop-strings tool-calls constraints
-    disk-cache memory-budget abandoned-requests""",
+    disk-cache memory-budget abandoned-requests chunked-cache nul-characters""",
     *own_fixes(NAME, "messages-api"),
     responses_api(NAME),
 )

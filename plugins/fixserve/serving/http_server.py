@@ -65,7 +65,7 @@ class HttpServerAdapter:
 
         try:
             exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
-            exchange.has_left = partial(_has_closed, handler.connection)
+            exchange.has_left = partial(has_closed, handler.connection)
             exchange.may_be_saved = not is_private(exchange.request.body, handler.headers.keys())
             size, number = int(handler.headers["Content-Length"]), handler.headers.get(HEADER, "")
             with journaled(exchange, size, number), exchange.as_current(), exchange.cleanup:
@@ -144,7 +144,8 @@ class _Reply(io.BufferedIOBase):
             self.socket.write(data)
 
 
-def _has_closed(connection: Socket) -> bool:
+def has_closed(connection: Socket) -> bool:
+    """Return whether the other side has closed a connection, without reading from it."""
     try:
         return not connection.recv(1, MSG_PEEK | MSG_DONTWAIT)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from fixserve_compat.agents.cases import (
     calls,
+    characters,
     chats,
     early_mlx_vlm,
     limits,
@@ -11,5 +12,5 @@ from fixserve_compat.agents.cases import (
     silence,
 )
 
-_MODULES = (messages, responses, chats, limits, models, silence, calls, early_mlx_vlm)
+_MODULES = (messages, responses, chats, limits, models, silence, calls, characters, early_mlx_vlm)
 CASES = [case for module in _MODULES for case in module.CASES]

@@ -16,6 +16,7 @@ from fixserve_compat.mlx_lm.cases import (
     recovery,
     requests,
     serving,
+    texts,
     token_ids,
 )
 
@@ -40,7 +41,7 @@ CASES = [
     case if case.injected else _without_rescue(case)
     for module in (
         *(requests, penalties, caches, checkpoints, batching, architectures, graphs, adapters),
-        *(recovery, token_ids, crashes, serving),
+        *(recovery, token_ids, crashes, serving, texts),
     )
     for case in module.CASES
 ]

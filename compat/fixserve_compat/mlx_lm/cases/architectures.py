@@ -7,6 +7,7 @@ from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.architectures.judging import scenes_hold
+from fixserve_compat.chunks import whole_chunks
 from fixserve_compat.mlx_lm import architectures
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
 from fixserve_compat.mlx_lm.inside.driver import (
@@ -51,7 +52,7 @@ def trim_each_way(folder: str) -> list[float]:
     """For each place to leave a stored prompt, how far the logits then are from a cold run's."""
     import mlx.core as mx
 
-    # Before 0.32, a chunk must be longer than the 256 rows by which a cache grows.
+    # Unpatched before 0.32, a chunk must be longer than the 256 rows by which a cache grows.
     text = json.loads(Path(folder, "config.json").read_text())["text_config"]
     longer = {"text_config": text | {"attention_chunk_size": 384}}
     model = import_module("mlx_lm.utils").load_model(Path(folder), model_config=longer)[0]
@@ -136,6 +137,7 @@ def gemma4_with_kv_bits(lab: Lab) -> Evidence:
 CASES = [
     Case("mlx-lm.unpadded-prefill", recurrent_prompts_of_unequal_length),
     Case("mlx-lm.gemma3n-batches", gemma3n_in_a_batch),
+    Case("mlx-lm.chunked-cache", whole_chunks),
     Case("mlx-lm.safe-trim", edit_inside_a_chunk),
     Case("mlx-lm.batch-probe", positions_from_the_cache_length),
     Case("mlx-lm.draft-cache-split", gemma3n_as_its_own_draft),

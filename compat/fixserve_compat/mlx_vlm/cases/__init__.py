@@ -4,6 +4,8 @@ from fixserve_compat.mlx_vlm.cases import (
     adapters,
     architectures,
     batches,
+    drafts,
+    gemma3n,
     library,
     requests,
     serving,
@@ -16,6 +18,8 @@ CASES = [
     *serving.CASES,
     *requests.CASES,
     *architectures.CASES,
+    *gemma3n.CASES,
+    *drafts.CASES,
     *adapters.CASES,
     *untrusted.CASES,
 ]

@@ -8,6 +8,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.architectures.judging import scenes_hold
 from fixserve_compat.architectures.subject import Model
+from fixserve_compat.chunks import whole_chunks
 from fixserve_compat.mlx_lm.architectures import VARIABLES
 from fixserve_compat.mlx_lm.inside.graphs import MOST_PENDING, pending_nodes
 from fixserve_compat.mlx_vlm import architectures
@@ -94,6 +95,8 @@ def long_reply(lab: Lab) -> Evidence:
 
 CASES = [
     Case("mlx-vlm.settle-caches", long_reply),
+    # Release 0.4.3 uses mlx-lm's class, which mlx-lm's fix mends.
+    Case("mlx-vlm.chunked-cache", whole_chunks, versions=">=0.5"),
     Case(_ID, deepstack_in_a_batch, versions=_WITH_A_BATCH),
     Case("mlx-vlm.batch-padding", deepstack_in_batch_generate, versions=_WITH_A_BATCH),
     Case(_ID, images_in_turn, versions=_WITHOUT),

@@ -25,7 +25,7 @@ def is_quantised(cache: Cache) -> bool:
 
 
 def can_be_read_in_parts(cache: Cache) -> bool:
-    """Before 0.32 a chunked cache drops rows that it needs, and where depends on the steps."""
+    """Return False if a chunked cache drops rows that it needs, as it does bare before 0.32."""
     if not any(type(layer) is caches.ChunkedKVCache for layer in layers_of(cache)):
         return True
     trial, row = caches.ChunkedKVCache(2), mx.zeros((1, 1, 1, 1))

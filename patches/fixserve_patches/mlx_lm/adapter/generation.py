@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fixserve.seam import WrapStage
-from fixserve.upstream import Attribute
+from fixserve.upstream import Attribute, Namespace
 from fixserve_patches.features.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_lm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, GENERATE, ONE_STAGE, STAGED
@@ -27,6 +27,8 @@ generating = GENERATE.stage("generate_step", _WITHOUT_DRAFT, order=_ORDER_ALONE)
 speculating = GENERATE.stage("speculative_generate_step", _WITH_DRAFT, order=_ORDER_ALONE)
 # The token generators that serve one sequence.
 ALONE = generating, speculating
+_BYTE_LEVEL = Namespace("mlx_lm.tokenizer_utils:BPEStreamingDetokenizer")
+decoding_bytes = _BYTE_LEVEL.stage("_decode_bytes", "seq")
 trimming = CACHE.stage("trim_prompt_cache", "cache num_tokens", order="draft-rollback safe-trim")
 
 making_generator = GENERATOR.stage("__init__", "* sampler", order="token-int32 graceful-decode")

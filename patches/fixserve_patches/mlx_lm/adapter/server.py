@@ -129,12 +129,12 @@ LIFECYCLE = (
 
 listening = SERVER.stage("_run_http_server")
 # In the order in which a request comes to them. The first two are in its handler's thread.
-handling = HANDLER.stage("handle_completion")
+handling = HANDLER.stage("handle_completion", order="graceful-decode abandoned-requests")
 submitting = RESPONSE_GENERATOR.stage(
     "generate",
     "request generation_args",
     order="""model-names constraints joinable-streams tool-calls messages-api stop-strings
-    abandoned-requests graceful-decode additive-penalties memory-budget""",
+    own-top-logprobs abandoned-requests graceful-decode additive-penalties memory-budget""",
 )
 generation_loop = RESPONSE_GENERATOR.stage("_generate", order="disk-cache graceful-decode")
 receiving = RESPONSE_GENERATOR.stage("_next_request", "timeout", order="disk-cache graceful-decode")
@@ -169,5 +169,5 @@ listing_top_logprobs = WrapStage(
 wording = HANDLER.stage(
     "generate_response",
     "text finish_reason * token_logprobs top_tokens tokens tool_calls reasoning_text",
-    order="tool-calls joinable-streams",
+    order="tool-calls joinable-streams own-top-logprobs",
 )

@@ -1,12 +1,13 @@
-"""A request with no stream runs on after its client has left, and a prefill that is cut is lost.
+"""A reply runs on after its client has left, unless it is sending text. A cut prefill is lost.
 
-Stops that request, and keeps what has been read of its prompt for the retry.
+Stops that request, also in a tool call, and keeps what has been read of its prompt for the retry.
 """
 
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from fixserve import ModuleFix, Proceed, attached, current_exchange
+from fixserve import Exchange, ModuleFix, Proceed, attached, current_exchange
 from fixserve.errors import ClientLeftError
 from fixserve_patches.mlx_lm.adapter import generation, history, rows, server, types, upstream
 
@@ -17,11 +18,33 @@ FIX = ModuleFix(
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
+@FIX.at(server.handling)
+def _note_handler(handler: object, /) -> None:
+    if exchange := current_exchange():
+        attached(exchange, "handler", lambda: handler)
+
+
+def _has_left(exchange: Exchange) -> bool:
+    """Return whether nobody reads the reply any more."""
+    if not exchange.has_left():
+        return False
+    handler: Any = attached(exchange, "handler", lambda: None)
+    if handler is None or not exchange.request.streams:
+        return True
+    # A client may close only its sending side and read on. A write tells the two apart.
+    try:
+        handler.wfile.write(b": keepalive\n\n")
+        handler.wfile.flush()
+    except OSError:
+        return True
+    return False
+
+
 @FIX.at(server.submitting)
 def _submit(
     proceed: Proceed[types.Submitted], /, progress_callback: Callable[..., object] | None = None
 ) -> object:
-    if (exchange := current_exchange()) is None or exchange.request.streams:
+    if (exchange := current_exchange()) is None:
         return proceed()
     looked_at = time.monotonic()
 
@@ -29,7 +52,7 @@ def _submit(
         nonlocal looked_at
         if time.monotonic() - looked_at > _SECONDS_BETWEEN_LOOKS:
             looked_at = time.monotonic()
-            if exchange.has_left():
+            if _has_left(exchange):
                 FIX.record("repaired", "stopped a request whose client has left")
                 raise ClientLeftError
 

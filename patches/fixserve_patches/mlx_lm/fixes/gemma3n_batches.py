@@ -1,6 +1,6 @@
-"""Gemma 3n fails every request that has no seed.
+"""Gemma 3n fails every request that has no seed, and its shared layers place queries too late.
 
-Gives its shared layers just the keys and values, and each row its own position.
+Gives those layers just the keys and values, and each query the position of its own token.
 """
 
 from typing import Any
@@ -21,6 +21,6 @@ def _attend(layer: Any, /, x: Array, mask: object = None, cache: Any = None) -> 
     view: Any = BeforeUpdate(cache)
     if layer.is_kv_shared_layer:
         view.state = cache.state[:2]
-        # These layers read the offset after the update. Each token gets what it does when alone.
-        view.offset = view.offset - (x.shape[1] - 1)
+        # The layer that owns this cache has already added the step's tokens to it.
+        view.offset = view.offset - x.shape[1]
     return {"cache": view}

@@ -23,7 +23,7 @@ def _in_all(name: str, parameters: str = "") -> tuple[Seam, Seam]:
 preparing_inputs = UTILS.stage(
     "prepare_inputs", order="image-guard token-buffer-seed batch-padding"
 )
-streaming = OLD_GENERATE.stage("stream_generate", order="stop-strings")
+streaming = OLD_GENERATE.stage("stream_generate", order="stop-strings abandoned-requests")
 generating = WrapStage(
     *_in_all("generate_step", "input_ids model * sampler logits_processors"),
     order="messages-api context-limit request-checks token-int32 token-buffer-seed settle-caches",

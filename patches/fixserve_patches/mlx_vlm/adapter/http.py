@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
@@ -14,6 +15,7 @@ from fixserve.host.activation import pipeline_of, status
 from fixserve.protocol.paths import Body
 from fixserve.seam import Wrap
 from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send, handed_over
+from fixserve.serving.http_server import has_closed
 from fixserve_patches.features import model_list
 from fixserve_patches.mlx_vlm.adapter import journal
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
@@ -68,20 +70,36 @@ async def _route(app: App, router: object, /, scope: Message, receive: Receive, 
     module = sys.modules[SERVER]
     if router is not getattr(getattr(module, "app", None), "router", None):
         await app(scope, receive, send)
+    elif hasattr(module, "ResponseGenerator"):
+        await _adapter.serve(app, scope, receive, send)
     else:
-        has_batch = hasattr(module, "ResponseGenerator")
-        await _adapter.serve(app if has_batch else partial(_in_turn, app), scope, receive, send)
+        # uvicorn's `receive` is a method of an object that holds the connection.
+        transport = getattr(getattr(receive, "__self__", None), "transport", None)
+        await _adapter.serve(partial(_in_turn, app, transport), scope, receive, send)
 
 
-async def _in_turn(app: App, scope: Message, receive: Receive, send: Send) -> None:
+async def _in_turn(
+    app: App, transport: asyncio.Transport | None, scope: Message, receive: Receive, send: Send
+) -> None:
     """A server without a batch has one detokenizer, so its replies must not interleave."""
 
     async def send_and_yield(message: Message) -> None:
         await send(message)
         await asyncio.sleep(0)  # it generates in the event loop, and would not see a client leave
 
-    async with _turn() if current_exchange() else nullcontext():
+    exchange = current_exchange()
+    if exchange is not None and transport is not None:
+        exchange.has_left = partial(_has_closed, transport)
+    async with _turn() if exchange else nullcontext():
         await app(scope, receive, send_and_yield)
+
+
+def _has_closed(transport: asyncio.Transport) -> bool:
+    """Ask the socket itself, since the event loop stands still while a whole reply is generated."""
+    if transport.is_closing():
+        return True
+    with socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno())) as connection:
+        return has_closed(connection)
 
 
 _turn = cache(asyncio.Lock)

@@ -44,14 +44,19 @@ loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
 receiving = _OWNER.stage(
     "_collect_pending_requests",
     "active",
-    order="private-requests disk-cache memory-budget graceful-decode",
+    order="private-requests disk-cache memory-budget graceful-decode shared-batch",
 )
 QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
     "raw_inputs args apc_semantic_hash"
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
+REQUESTS = _OWNER.seam("requests")
 cancelling = _OWNER.stage("_drain_cancellations")
 choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
+# The coordinator of a cluster hands each request to all of its ranks here.
+relaying = Namespace(f"{SERVER}.distributed:Coordinator", STAGED, if_module_exists=True).stage(
+    "relay", "path body"
+)
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")
 making_sampler = _OWNER.stage("_make_sampler", "args")
 making_processors = _OWNER.stage(

@@ -17,6 +17,7 @@ ONE_STAGE = "<0.5"
 STAGED = ">=0.5"
 # These keep a batch for each set of sampling settings, and can pick greedy tokens from raw logits.
 GROUPED = ">=0.7.12"
+ONE_BATCH = ">=0.5,<0.7.12"
 
 OLD_GENERATE = Namespace("mlx_vlm.generate", ONE_STAGE)
 GENERATE = Namespace("mlx_vlm.generate.ar", STAGED)

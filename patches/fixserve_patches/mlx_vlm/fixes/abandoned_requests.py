@@ -4,13 +4,14 @@ Stops that request at its next token, and keeps what has been read of a prompt f
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from fixserve import ModuleFix, current_exchange
+from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve.errors import ClientLeftError
 from fixserve_patches.mlx_vlm.adapter import generation, server, types, upstream
 
-FIX = ModuleFix(__name__, affects=upstream.STAGED, serving=True, seams=generation.PREFILLS)
+FIX = ModuleFix(__name__, serving=True, seams=generation.PREFILLS)
 
 
 @FIX.at(generation.removing)
@@ -34,3 +35,14 @@ def _submit(result: tuple[object, Any], /) -> object:
         return next(items)
 
     return context, server.ReplyItems(items, advance)
+
+
+@FIX.at(generation.streaming)
+def _stream(proceed: Proceed[Iterator[object]], /) -> Iterator[object]:
+    """Stop a reply in the releases without a batch, which generate in the request's own call."""
+    exchange = current_exchange()
+    for result in proceed():
+        if exchange is not None and not exchange.request.streams and exchange.has_left():
+            FIX.record("repaired", "stopped a request whose client has left")
+            raise ClientLeftError
+        yield result

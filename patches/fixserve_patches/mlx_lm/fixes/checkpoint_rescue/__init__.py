@@ -26,7 +26,7 @@ FIX = ModuleFix(__name__, requires=("mlx-lm.token-buffer-seed",), seams=_SEAMS, 
 
 _NO_CHECKPOINTS = (
     "This model takes no checkpoints, because this mlx-lm's chunked attention depends on how a "
-    "prompt is cut. mlx-lm 0.32 mends that."
+    "prompt is cut. `chunked-cache` mends that, and so does mlx-lm 0.32."
 )
 
 
