@@ -20,8 +20,8 @@ def fixserve_cases() -> list[Any]:
     from fixserve_compat.llama_server import cases as llama_server
     from fixserve_compat.mlx_lm import cases as mlx_lm
     from fixserve_compat.mlx_vlm import cases as mlx_vlm
-    from fixserve_compat.storage import budget, leaving, privacy, restarts
+    from fixserve_compat.storage import budget, leaving, media, privacy, restarts
 
     modules = [mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio]
-    modules += (restarts, leaving, budget, privacy)
+    modules += (restarts, leaving, budget, privacy, media)
     return [case for module in modules for case in module.CASES]

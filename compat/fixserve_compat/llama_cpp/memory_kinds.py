@@ -110,7 +110,7 @@ def main(folder: str) -> None:
         tiny.finish(writer)
     writer = gguf.GGUFWriter(Path(folder, "activated-adapter.gguf"), KINDS["dense"][0])
     types = gguf.GGUFValueType
-    writer.add_key_value("adapter.alora.invocation_tokens", [100], types.ARRAY, types.UINT32)
+    writer.add_key_value("adapter.alora.invocation_tokens", [10], types.ARRAY, types.UINT32)
     _write_adapter(tiny, writer, 0)
     tiny.finish(writer)
 

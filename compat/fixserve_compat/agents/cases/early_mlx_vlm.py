@@ -110,5 +110,6 @@ _BY_FIX = {
     **dict.fromkeys(("chat-history", "responses-api", "prefix-cache"), plain_turns_on_gemma),
     **dict.fromkeys(("tool-calls", "constraints", "schema-check"), plain_turns_on_gemma),
     **dict.fromkeys(("disk-cache", "memory-budget", "abandoned-requests"), plain_turns_on_gemma),
+    **dict.fromkeys(("private-requests", "media-cache"), plain_turns_on_gemma),
 }
 CASES = [Case(f"mlx-vlm.{name}", run, versions="<0.5") for name, run in _BY_FIX.items()]

@@ -12,6 +12,7 @@ _APC = Namespace("mlx_vlm.apc", STAGED)
 _MANAGER = _APC / "APCManager"
 _ORDER = "memory-budget disk-cache private-requests"
 _caches: Any = LazyModule(CACHE.path)
+_apc: Any = LazyModule(_APC.path)
 
 looking_up = _APC.stage(
     "apc_lookup_plan", "manager ids_list * extra_hash apc_mode safe_lookup_min suffix_is_text_only"
@@ -23,6 +24,12 @@ storing_blocks = _MANAGER.stage(
 # Where a prompt leaves those that it holds. It makes a checkpoint there.
 finding_fork = _MANAGER.on(">=0.8.6").stage("checkpoint_prefix_length", "token_ids * extra_hash")
 MANAGER = _MANAGER.seams("disk release clear resident_bytes")
+HASHING = _APC.seam("semantic_extra_hash", "* image_hash media")
+
+
+def key_with(extra_hash: int, inputs: dict[str, Any]) -> int:
+    """Return a state's key for what is not in its tokens, with these inputs hashed into it."""
+    return int(_apc.semantic_extra_hash(image_hash=extra_hash, media=inputs))
 
 
 def layer_of(keys: Array, values: Array) -> object:

@@ -44,10 +44,10 @@ loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
 receiving = _OWNER.stage(
     "_collect_pending_requests",
     "active",
-    order="private-requests disk-cache memory-budget graceful-decode shared-batch",
+    order="private-requests media-cache disk-cache memory-budget graceful-decode shared-batch",
 )
 QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
-    "raw_inputs args apc_semantic_hash"
+    "raw_inputs args images audio videos apc_semantic_hash"
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
 REQUESTS = _OWNER.seam("requests")

@@ -30,7 +30,7 @@ FIX = ModuleFix(
     serving=True,
     setting="disk_cache_bytes",
     notice=folder.notice,
-    requires=("mlx-vlm.private-requests",),
+    requires=("mlx-vlm.private-requests", "mlx-vlm.media-cache"),
     seams=(*server.LOADED, *prefix_cache.MANAGER),
     wraps=[uvicorn_exit.at_exit(BACKLOG.wait_for_the_loop)],
 )
