@@ -57,7 +57,9 @@ class MessageWriter(Writer):
     def _begin(self, kind: str, **fields: object) -> Iterator[Body]:
         yield from self._close()
         self._open = kind
-        self._blocks.append(block := {"type": kind, **fields})
+        block = {"type": kind, **fields}
+        # A copy is filled in, since the event may be encoded only after that.
+        self._blocks.append(dict(block))
         yield {
             "type": "content_block_start",
             "index": len(self._blocks) - 1,
