@@ -7,6 +7,7 @@ from fixserve import ApiError, record
 from fixserve.gateway.backend import Call, Head, Sink, off_loop
 from fixserve.protocol.events import Event, Finish, Text, ToolCall
 from fixserve_patches.features.grammar.validation import UncheckedError
+from fixserve_patches.features.history.content import is_cut
 
 # Each says what is wrong with a text: the reply's own under None, and a tool's under its name.
 Checks = dict[str | None, Callable[[str], Awaitable[str | None]]]
@@ -60,7 +61,7 @@ class CheckedReply(Sink):
         replies: list[tuple[str | None, str]] = [*calls.values()]
         replies = replies or [(None, text) for text in texts.values()]
         if calls and any(isinstance(p, Finish) and p.reason == "length" for p in self._parts):
-            replies.pop()  # the server may have closed the last one's JSON itself
+            replies = [(tool, text) for tool, text in replies if not is_cut(text)]
         for tool, text in replies:
             if tool in self._checks and text:
                 await self._check_one(tool, text)
