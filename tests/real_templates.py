@@ -16,7 +16,7 @@ def _refuse(message):
     raise ValueError(message)
 
 
-def renderer(name):
+def renderer(name, **variables):
     """It gives None for a history that the template refuses."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -29,6 +29,7 @@ def renderer(name):
     )
     usual = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
     usual |= {"raise_exception": _refuse, "strftime_now": lambda _: "today"}
+    usual |= variables
 
     def render(messages, tools=None):
         try:

@@ -59,7 +59,7 @@ def test_each_choice_holds_in_a_stream_of_each_api(running, folder, server):
 def test_llama_server_runs_no_call_that_is_shown_or_cut(running, route):
     call = qwen_call("paint", colour="red")
     texts = {
-        "": f"You would write {call}",
+        "": f"I will paint it \n\n{call}",
         "CUE_CODE": f"So:\n```\n{call}",
         "CUE_REAL": f"Sure. {call}",
     }
@@ -71,7 +71,7 @@ def test_llama_server_runs_no_call_that_is_shown_or_cut(running, route):
     )
     said = [ask(route, f"Hi {cue}", tools=tools, **slips.limited(route, 30)) for cue in texts]
     assert [(len(each.calls), "paint(" in each.text) for each in said] == [
-        (0, True),
+        (1, False),
         (0, True),
         (1, False),
         (0, True),

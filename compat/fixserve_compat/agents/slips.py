@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -130,21 +129,21 @@ def limited(route: str, limit: int) -> dict[str, Any]:
     return {"max_output_tokens" if route == RESPONSES else "max_tokens": limit, **thinking}
 
 
-def _can_show(slip: Slip, release: Environment, route: str, stream: bool) -> bool:
+def _can_show(slip: Slip, release: Environment) -> bool:
     if release.server.name != "llama-server":
         return True
     # The newest build's grammar reaches into the reasoning.
     is_bound = "</tool_call>" in slip.script.rpartition("</think>")[0] and "!" in release.version
     # It also wants a token for each mark, and the scripted model has each token only once.
     is_bound |= slip.script.count("<|channel|>") > 1 and "!" in release.version
-    # In a whole message, the server puts {} in place of arguments that were cut.
-    is_lost = slip.limit < 200 and route == MESSAGES and not stream
-    return not (slip.needs_freedom or is_bound or is_lost)
+    return not (slip.needs_freedom or is_bound)
 
 
 def judge_slips(ask: Asker, release: Environment, template: str, route: str) -> Iterator[Check]:
     for number, (name, slip) in enumerate(SLIPS[template].items()):
-        for stream in filter(partial(_can_show, slip, release, route), (False, True)):
+        if not _can_show(slip, release):
+            continue
+        for stream in (False, True):
             tools = tools_for(route, SCHEMAS)
             said = ask(
                 route, _cue(number), tools=tools, stream=stream, **limited(route, slip.limit)

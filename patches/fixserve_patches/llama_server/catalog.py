@@ -99,7 +99,10 @@ FIXES = (
         id=f"{NAME}.tool-calls",
         symptom="A call stays in the reasoning or the text, and one that broke off is delivered.",
         remedy="Delivers each whole call whose meaning is certain, and all else as text.",
-        layers=(f"{_FIXES}.tool_calls:ToolCalls",),
+        layers=(
+            f"{_FIXES}.tool_calls:ToolCalls",
+            f"{_FIXES}.tool_calls.whole_messages:WholeMessages",
+        ),
     ),
     Fix(
         id=f"{NAME}.constraints",

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from typing import Any
 
@@ -12,6 +13,31 @@ _TYPES |= {type(None): "null", str: "string"}
 # Templates that print a value with Python's `str` teach the model these.
 _WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 _LONGEST_LITERAL = 2**16
+# Far below Python's limit on recursion, so that a call can be encoded from any stack.
+_DEEPEST_VALUE = 256
+# Tools also name their types as Gemini, Python or SQL do, and the servers' parsers accept that.
+_TYPE_NAMES = {
+    "string": re.compile(r"str|string|text|varchar|char|enum"),
+    "integer": re.compile(r"integer|u?int\d*|long|short|unsigned.*"),
+    "number": re.compile(r"num|number|numeric|float\d*|double|decimal"),
+    "boolean": re.compile(r"bool|boolean|binary"),
+    "array": re.compile(r"arr|array|(list|tuple|array)[\[<].*|list|tuple"),
+    "object": re.compile(r"object|dict(\[.*)?|dictionary"),
+    "null": re.compile(r"null|none"),
+}
+
+
+def check_encodable(value: Any) -> None:
+    """Raise ValueError or TypeError unless the value can be sent as JSON."""
+    level = [value]
+    for _ in range(_DEEPEST_VALUE):
+        objects = (each.values() for each in level if isinstance(each, dict))
+        lists = (each for each in level if isinstance(each, list))
+        level = [item for container in (*objects, *lists) for item in container]
+        if not level:
+            json.dumps(value, allow_nan=False)
+            return
+    raise ValueError("the value is nested too deeply")
 
 
 def typed(text: str, parameters: Any, name: str) -> Any:
@@ -21,14 +47,30 @@ def typed(text: str, parameters: Any, name: str) -> Any:
         return text
     try:
         value = _value_of(text.strip(), is_loose="string" not in allowed)
-        json.dumps(value, allow_nan=False)
+        check_encodable(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
     if type(value) is float and "integer" in allowed and value.is_integer() and abs(value) < 2**53:
         value = int(value)
-    kind = _TYPES.get(type(value), "string")
-    fits = not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
-    return value if fits and kind != "string" else text
+    return value if _fits(value, allowed) and not isinstance(value, str) else text
+
+
+def _fits(value: Any, allowed: set[str]) -> bool:
+    kind = _TYPES[type(value)]
+    return not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
+
+
+def better_value(ours: Any, servers: Any, allowed: set[str]) -> Any:
+    """Choose between our reading of an argument and that of the server's own parser.
+
+    The server's type stands, unless it breaks the schema where ours does not. Of two values of one
+    type ours is kept, since some parsers strip a string or end it early.
+    """
+    if type(ours) is type(servers):
+        return ours
+    if isinstance(ours, str) and isinstance(servers, bool) and allowed:
+        return ours  # Some parsers take every word but "true" for false.
+    return servers if _fits(servers, allowed) or not _fits(ours, allowed) else ours
 
 
 def _value_of(text: str, *, is_loose: bool) -> Any:
@@ -55,18 +97,27 @@ def retyped(arguments: Body, parameters: Any) -> dict[str, Any]:
 
 
 def types_of(parameters: Any, name: str) -> set[str]:
-    """Empty if the schema does not say."""
+    """Return the JSON types that an argument may have, or none if the schema does not say."""
     objects = _alternatives(parameters, parameters)
     own = [found for each in objects if (found := at(each, ("properties", name))) is not None]
     own = own or [each.get("additionalProperties") for each in objects]
     kinds: set[str] = set()
     for schema in (schema for each in own for schema in _alternatives(each, parameters)):
         named = schema.get("type") or []
-        kinds |= {*map(str, named)} if isinstance(named, list) else {str(named)}
+        for type_name in named if isinstance(named, list) else [named]:
+            if (kind := _json_type(str(type_name))) is None:
+                return set()
+            kinds.add(kind)
         values = [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else [])]
         kinds |= {_TYPES[type(value)] for value in values}
-        kinds |= {"null"} if schema.get("nullable") is True else set()
+        if schema.get("nullable") is True and (named or values):
+            kinds.add("null")
     return kinds
+
+
+def _json_type(type_name: str) -> str | None:
+    spelling = type_name.strip().lower()
+    return next((kind for kind, names in _TYPE_NAMES.items() if names.fullmatch(spelling)), None)
 
 
 def _alternatives(schema: Any, root: Any) -> list[Body]:

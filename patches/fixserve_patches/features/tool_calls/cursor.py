@@ -83,6 +83,13 @@ class Cursor:
         text, self.place = self.text[self.place : found.start()], found.end()
         return text
 
+    def rest_of_line(self, length: int) -> str:
+        """Return what follows on this line, up to `length` characters, without moving on."""
+        text = self.text[self.place : min(self.place + length, self.end)]
+        if len(text) < length and "\n" not in text:
+            self.wait()
+        return text.partition("\n")[0]
+
     def _after_space(self) -> int:
         found = _SPACE.match(self.text, self.place, self.end)
         return found.end() if found else self.place

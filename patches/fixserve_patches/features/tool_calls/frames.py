@@ -1,5 +1,6 @@
 """Reads one call with its tags, or several that share theirs."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,8 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fixserve import CallFormat
-from fixserve.protocol.paths import at
-from fixserve_patches.features.tool_calls.arguments import retyped
+from fixserve_patches.features.tool_calls.arguments import (
+    better_value,
+    check_encodable,
+    retyped,
+    types_of,
+)
 from fixserve_patches.features.tool_calls.bodies import Found, read_body
 from fixserve_patches.features.tool_calls.cursor import Cursor, NoCallError
 from fixserve_patches.features.tool_calls.objects import parsed
@@ -41,6 +46,11 @@ class Parser:
         others = (each.opening for each in (*self.added, self.own, self.learnt) if each)
         return [*FRAMES, *filter(None, others)]
 
+    def is_the_models_own_way(self, found: Found) -> bool:
+        """Return whether a call is written as the template or the server's parser expects."""
+        is_whole = not {NO_OPENING, NO_CLOSING} & {*found.slips}
+        return is_whole and (self.family is None or found.family in (self.family, "own", "added"))
+
     def read(self, cursor: Cursor, *, may_be_bare: bool = False) -> Found:
         """Where a call `may_be_bare`, JSON needs no tags at all."""
         start, cursor.is_committed = cursor.place, False
@@ -52,7 +62,7 @@ class Parser:
         except NoCallError:
             is_broken = cursor.is_committed and cursor.place < cursor.end
             if self.family and not is_broken:
-                raise
+                return self._read_as_the_server_does(cursor, start)
         other = replace(cursor, place=start, is_committed=False)
         with suppress(NoCallError):
             if calls := self._read_other(other):
@@ -69,6 +79,8 @@ class Parser:
         start, found = cursor.place, read_body(cursor, self.tools, is_framed=bool(opening))
         inner = cursor.text[start : cursor.place]
         closing = cursor.takes(*_CLOSINGS) if FRAMES.get(opening, True) else ""
+        if not closing and cursor.is_cut and opening in FRAMES:
+            _skip_a_cut_tag(cursor, FRAMES[opening])
         if closing == _CLOSINGS[1]:
             cursor.takes(_AWAITING_A_RESULT)
         if not (opening or closing) and found.family == "json":
@@ -84,32 +96,74 @@ class Parser:
         return found
 
     def _beside_own(self, found: Found, own: list[Call]) -> Found:
-        """The server's parser knows best where the schema is silent."""
+        """Take over the ids and the types that the server's parser gives, where it is right."""
         if [call.name for call in own] != [call.name for call in found.calls]:
             return replace(found, slips=["a form that the server does not read"])
         for call, its in zip(found.calls, own, strict=True):
             for key in call.arguments.keys() & its.arguments.keys():
-                if not at(self.tools, (call.name, "properties", key)):
-                    call.arguments[key] = its.arguments[key]
+                allowed = types_of(self.tools.get(call.name), key)
+                call.arguments[key] = better_value(call.arguments[key], its.arguments[key], allowed)
         is_same = all(a.arguments == b.arguments for a, b in zip(found.calls, own, strict=True))
         return replace(found, calls=own) if is_same else replace(found, slips=["a mistyped value"])
 
+    def _read_as_the_server_does(self, cursor: Cursor, start: int) -> Found:
+        """Read an odd form between the server's tags, which only its own parser knows."""
+        other = replace(cursor, place=start)
+        if not (self.own and self.own.closing and other.takes(self.own.opening)):
+            raise NoCallError
+        # Prose that only names the tag must not be held back.
+        if other.rest_of_line(1) and not other.sees("{", "[", "<", *self.tools):
+            raise NoCallError
+        tags = f"{re.escape(self.own.closing)}|{re.escape(self.own.opening)}"
+        text = other.until(re.compile(tags))
+        is_closed = other.text.endswith(self.own.closing, 0, other.place)
+        # The closing tag may be inside an argument of a call that a limit has cut.
+        if not is_closed or (cursor.is_committed and cursor.is_cut):
+            raise NoCallError
+        calls = _calls_in(text, self.own)
+        if not calls or any(call.name not in self.tools for call in calls):
+            raise NoCallError
+        cursor.place = other.place
+        return Found("own", calls)
+
     def _read_other(self, cursor: Cursor) -> list[Call]:
-        if self.own and cursor.takes(self.own.opening):
-            calls = self._between_marks(cursor, self.own)
-            # Some parsers take any word for a name.
-            is_plausible = not self.family or all(call.name in self.tools for call in calls)
-            return calls if is_plausible else []
-        if self.learnt and self.tools and cursor.sees(self.learnt.opening):
+        start = cursor.place
+        if not (self.own and cursor.takes(self.own.opening)):
+            return self._read_learnt(cursor)
+        if self.own.closing and cursor.text.find(self.own.closing, cursor.place, cursor.end) < 0:
             cursor.wait()
-            try:
-                text = cursor.text[: cursor.end]
-                calls, cursor.place = self.learnt.read(text, cursor.place, self.tools)
-            except (ValueError, RecursionError):
-                cursor.is_committed = True
-                raise cursor.run_out() from None
-            return calls
-        return []
+            return self._read_unclosed(cursor, self.own, start)
+        calls = self._between_marks(cursor, self.own)
+        # Some parsers take any word for a name.
+        is_plausible = not self.family or all(call.name in self.tools for call in calls)
+        return calls if is_plausible else []
+
+    def _read_unclosed(self, cursor: Cursor, own: CallFormat, start: int) -> list[Call]:
+        """Read a call in the server's format that lasts to the end of the reply."""
+        cursor.is_committed = True
+        calls: list[Call] = []
+        if cursor.is_cut:
+            # The server's parser may take a part of the arguments for all of them.
+            cursor.place = start
+            if calls := self._read_learnt(cursor):
+                return calls
+        elif not self.family:
+            calls = self._between_marks(cursor, replace(own, closing=""))
+        cursor.place = cursor.end
+        return calls if all(call.name in self.tools for call in calls) else []
+
+    def _read_learnt(self, cursor: Cursor) -> list[Call]:
+        if not (self.learnt and self.tools and cursor.sees(self.learnt.opening)):
+            return []
+        cursor.wait()
+        try:
+            text = cursor.text[: cursor.end]
+            calls, cursor.place = self.learnt.read(text, cursor.place, self.tools)
+            check_encodable([call.arguments for call in calls])
+        except (ValueError, RecursionError):
+            cursor.is_committed = True
+            raise cursor.run_out() from None
+        return calls
 
     def _between_marks(self, cursor: Cursor, marked: CallFormat) -> list[Call]:
         cursor.is_committed = True
@@ -119,6 +173,13 @@ class Parser:
         if not (calls := _calls_in(text, marked)):
             raise NoCallError
         return [replace(c, arguments=retyped(c.arguments, self.tools.get(c.name))) for c in calls]
+
+
+def _skip_a_cut_tag(cursor: Cursor, tag: str) -> None:
+    if cursor.end - cursor.place <= 2 * len(tag):
+        rest = cursor.text[cursor.place : cursor.end].lstrip()
+        if tag.startswith(rest):
+            cursor.place = cursor.end
 
 
 def _calls_in(text: str, marked: CallFormat) -> list[Call]:
@@ -134,7 +195,9 @@ def _calls_in(text: str, marked: CallFormat) -> list[Call]:
 
 
 def _as_object(arguments: Any) -> dict[str, Any]:
-    return {**(parsed(arguments) if isinstance(arguments, str) else arguments)}
+    """A parser may give Python values, such as a set, that JSON lacks."""
+    text = arguments if isinstance(arguments, str) else json.dumps(dict(arguments))
+    return {**parsed(text)}
 
 
 def end_of_a_broken_call(cursor: Cursor, parser: Parser) -> int:

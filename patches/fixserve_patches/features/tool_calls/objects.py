@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from fixserve_patches.features.tool_calls.arguments import check_encodable
 from fixserve_patches.features.tool_calls.cursor import Cursor, NoCallError
 
 QUOTE = '<|"|>'
@@ -19,7 +20,7 @@ def parsed(text: str) -> Any:
     """A raw newline in a string is taken for what it is."""
     try:
         value = json.loads(text, strict=False)
-        json.dumps(value, allow_nan=False)
+        check_encodable(value)
     except (ValueError, RecursionError):
         raise NoCallError from None
     return value

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fixserve.protocol.events import Reasoning, Text, ToolCall
+from fixserve_patches.features.tool_calls import examples
 from fixserve_patches.features.tool_calls.bodies import Found
 from fixserve_patches.features.tool_calls.cursor import Cursor, NoCallError, UnfinishedError
 from fixserve_patches.features.tool_calls.frames import (
@@ -20,7 +21,6 @@ from fixserve_patches.features.tool_calls.syntax import Call
 
 # Text that is held is read again from its start, but only so often that the time stays linear.
 _READINGS, _FREE_READING = 8, 2**16
-_SAME_LINE = re.compile(r"([ \t]*)(\S?)")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class MarkupReader:
         self._starts = re.compile(rf"[{firsts}]|^[ \t]*\S", re.M)
         self._held: list[str] = []
         self._size = self._spent = 0
-        self.prose = Prose()
+        self._prose = Prose()
+        self._is_block_never_closed = False
 
     @property
     def is_holding(self) -> bool:
@@ -108,61 +109,110 @@ class MarkupReader:
 
     def _say(self, text: str) -> Iterator[Piece]:
         if text:
-            self.prose.add(text)
+            self._prose.add(text)
             yield Reasoning(text) if self._is_reasoning else Text(text)
 
     def _pieces_at(self, cursor: Cursor, closes: int) -> list[Piece]:
-        """None, if text stands there. The cursor is then after what is sure to be text."""
+        """Return the tag or the calls at the cursor, and move the cursor past them.
+
+        If text stands there, return nothing. The cursor is then after what is sure to be text.
+        """
         is_marked = cursor.text[cursor.place] in self._firsts
-        if is_marked and self._is_reasoning and cursor.takes(self._closes):
+        if is_marked and self._takes_a_tag(cursor):
             return [self._turn()]
-        is_possible = is_marked or self.prose.is_line_blank
-        if not is_possible or cursor.text[cursor.place] in "`~":
+        is_possible = is_marked or self._prose.is_line_blank
+        if self._parser is None or not is_possible or cursor.text[cursor.place] in "`~":
             return []
-        is_shown = self.prose.shows_only()
-        may_open = self._opens and self.prose.is_line_blank and not self._is_reasoning
-        if may_open and not is_shown and cursor.takes(self._opens):
-            return [self._turn()]
-        # One that begins in a line of code may go on below it, and is passed over whole.
-        if self._parser is None or self.prose.is_fenced:
+        if self._prose.is_in_a_code_block:
+            run = self._run_in_a_code_block(self._parser, cursor)
+        elif self._is_reasoning:
+            run = self._run_in_the_reasoning(self._parser, cursor, closes)
+        else:
+            run = self._run_at(self._parser, cursor)
+        if not run:
             return []
-        # A call that is only begun in the reasoning must not run on into the answer.
-        is_closed = self._is_reasoning and closes >= 0
-        own = replace(cursor, end=closes, is_whole=True, is_cut=True) if is_closed else cursor
-        run = [] if is_shown and not is_marked else self._run_at(self._parser, own)
-        run = [] if is_shown else run
-        if run and self._is_reasoning:
-            if is_closed:
-                own = replace(cursor, place=closes + len(self._closes))
-            if not own.is_at_the_end() or cursor.is_cut:
-                cursor.place = closes if is_closed else own.place
-                return []
-            run[0].slips.append("a place inside the reasoning")
-        cursor.place = own.end if run and self._is_reasoning else own.place
         for slip in (slip for found in run for slip in found.slips):
             self._repaired(f"a call with {slip}")
-        calls = [as_event(call) for found in run for call in found.calls]
-        if calls:
-            self.prose = Prose()
-            self.prose.is_blank = False
-        return [self._turn(), *calls] if calls and self._is_reasoning else [*calls]
+        pieces: list[Piece] = [self._turn()] if self._is_reasoning else []
+        pieces += (as_event(call) for found in run for call in found.calls)
+        self._prose = Prose()
+        self._prose.is_blank = False
+        return pieces
+
+    def _takes_a_tag(self, cursor: Cursor) -> bool:
+        """Move past the tag that opens or closes the reasoning, if it is at the cursor."""
+        if self._is_reasoning:
+            return bool(cursor.takes(self._closes))
+        start = cursor.place
+        if not (self._opens and cursor.takes(self._opens)):
+            return False
+        if examples.shows_a_tag(self._prose, cursor):
+            cursor.place = start
+            return False
+        return True
 
     def _turn(self) -> Tag:
-        self._is_reasoning, self.prose = not self._is_reasoning, Prose()
+        self._is_reasoning = not self._is_reasoning
+        self._prose = Prose()
         return Tag(self._opens if self._is_reasoning else self._closes)
 
+    def _run_in_a_code_block(self, parser: Parser, cursor: Cursor) -> list[Found]:
+        """Return well-formed calls only if the model has forgotten to close the block."""
+        if self._is_reasoning or self._only_last or not cursor.sees(*parser.openings):
+            return []
+        if not self._is_block_never_closed:
+            assert self._prose.fence is not None
+            end = examples.end_of_the_code_block(self._prose.fence, cursor)
+            if end is not None or cursor.is_cut:
+                cursor.place = cursor.end if end is None else end
+                return []
+            self._is_block_never_closed = True
+        run = self._run_at(parser, cursor)
+        return run if all(map(parser.is_the_models_own_way, run)) else []
+
+    def _run_in_the_reasoning(self, parser: Parser, cursor: Cursor, closes: int) -> list[Found]:
+        """Return calls only if the reply ends with them. Any others were drafts."""
+        is_closed = closes >= 0
+        # A call that is only begun in the reasoning must not run on into the answer.
+        inside = replace(cursor, end=closes, is_whole=True, is_cut=True) if is_closed else cursor
+        run = self._run_at(parser, inside)
+        cursor.place = inside.place
+        if not run:
+            return []
+        after = replace(cursor, place=closes + len(self._closes)) if is_closed else cursor
+        if not after.is_at_the_end() or cursor.is_cut:
+            cursor.place = closes if is_closed else cursor.place
+            return []
+        run[0].slips.append("a place inside the reasoning")
+        cursor.place = cursor.end
+        return run
+
     def _run_at(self, parser: Parser, cursor: Cursor) -> list[Found]:
-        """A call that leaves any doubt counts only if nothing but calls follows it."""
-        start, is_first = cursor.place, self.prose.is_blank and not self._is_reasoning
+        """Return the calls at the cursor, unless they are only shown.
+
+        A call that leaves any doubt counts only if nothing but calls follows it.
+        """
+        start = cursor.place
+        is_first = self._prose.is_blank and not self._is_reasoning
         may_be_bare = is_first and parser.family == "bare"
         try:
-            run = [first := parser.read(cursor, may_be_bare=may_be_bare)]
+            first = parser.read(cursor, may_be_bare=may_be_bare)
         except NoCallError:
             cursor.place = end_of_a_broken_call(cursor, parser) if cursor.is_committed else start
             return []
-        lacks_a_tag = first.family == "bare" or {NO_OPENING, NO_CLOSING} & {*first.slips}
-        if not (lacks_a_tag or self._is_reasoning or self._only_last):
-            return [] if self._goes_on_in_a_sentence(parser, cursor) else run
+        run = [first]
+        lacks_a_tag = first.family == "bare" or bool({NO_OPENING, NO_CLOSING} & {*first.slips})
+        must_be_last = lacks_a_tag or self._is_reasoning or self._only_last
+        if must_be_last or examples.may_show_a_call(self._prose):
+            is_last = self._extend(run, parser, cursor, may_be_bare=may_be_bare)
+            if must_be_last and not is_last:
+                return []
+        return [] if examples.shows_a_call(self._prose, cursor) else run
+
+    def _extend(
+        self, run: list[Found], parser: Parser, cursor: Cursor, *, may_be_bare: bool
+    ) -> bool:
+        """Add the calls that follow at once, and return whether no prose comes after them."""
         while not cursor.is_at_the_end():
             end = cursor.place
             if self._is_reasoning:
@@ -172,14 +222,5 @@ class MarkupReader:
                 run.append(parser.read(cursor, may_be_bare=may_be_bare))
             except NoCallError:
                 cursor.place = end
-                return run if cursor.is_committed and not self._is_reasoning else []
-        return run
-
-    def _goes_on_in_a_sentence(self, parser: Parser, cursor: Cursor) -> bool:
-        after = _SAME_LINE.match(cursor.text, cursor.place, cursor.end)
-        assert after is not None
-        if after.end() == cursor.end and not after[2]:
-            cursor.wait()
-        if not after[2] or after[2] in self._firsts:
-            return False
-        return bool(after[1]) or not (self.prose.is_line_blank and after[2].isalpha())
+                return cursor.is_committed and not self._is_reasoning
+        return True

@@ -1,7 +1,6 @@
 """Checks what a server's own parser made of a reply, in any API, and mends it where it must."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,16 +11,16 @@ from fixserve.protocol import sse
 from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall
 from fixserve_patches.features.apis.responses_finishing import is_cut_untold
 from fixserve_patches.features.history.content import is_cut
-from fixserve_patches.features.tool_calls.arguments import retyped
+from fixserve_patches.features.tool_calls.arguments import check_encodable, retyped
 from fixserve_patches.features.tool_calls.frames import Parser
 from fixserve_patches.features.tool_calls.markup import SECOND_CALL
-from fixserve_patches.features.tool_calls.reader import MarkupReader, Piece, Tag
+from fixserve_patches.features.tool_calls.prose import Prose
+from fixserve_patches.features.tool_calls.reader import MarkupReader, Piece, Repaired, Tag
 from fixserve_patches.features.tool_calls.rewriting import OPENINGS, Said, rewritten
 from fixserve_patches.features.tool_calls.wishes import Wishes
 
 # The server has taken the real tags away.
 _THINKING = ("\0opens\0", "\0closes\0")
-_IN_A_SENTENCE = re.compile(r"[\w,] ")
 
 
 class Recovery(ReplyEditor):
@@ -31,14 +30,15 @@ class Recovery(ReplyEditor):
         self._request = request
         self._wishes = wishes
         self._repaired = partial(record, fix_id, "repaired")
-        parser = Parser(wishes.tools, family="json", added=call_formats())
-        self._reader = MarkupReader(parser, _THINKING, only_last=True, repaired=self._repaired)
+        self._reader = _reader_for(wishes, self._repaired)
         self._passed: list[Chunk] = []
         self._held: list[Chunk] = []
         self._pieces: list[Piece] = []
         self._kind: type[Event] | None = None
-        self._reason = self._last = ""
-        self._is_calling = self._is_shown = False
+        self._prose = Prose()
+        self._reason = ""
+        self._is_calling = False
+        self._is_shown = False
 
     def edit(self, chunk: Chunk) -> Iterator[bytes]:
         if not (chunk.is_whole or sse.has_data(chunk)):
@@ -68,15 +68,19 @@ class Recovery(ReplyEditor):
         elif isinstance(event, (Text, Reasoning)):
             was, self._kind = self._kind is Reasoning, type(event)
             tag = _THINKING[was] if was != isinstance(event, Reasoning) else ""
-            self._last = (self._last + event.text)[-2:]
-            self._pieces += self._reader.feed(tag + event.text)
-            self._is_calling |= any(isinstance(piece, ToolCall) for piece in self._pieces[-2:])
+            if isinstance(event, Text):
+                self._prose.add(event.text)
+            pieces = [*self._reader.feed(tag + event.text)]
+            self._pieces += pieces
+            self._is_calling |= any(isinstance(piece, ToolCall) for piece in pieces)
 
     def _only_shows(self) -> bool:
-        """The server's grammar lets no text follow a call, so only what came before can tell."""
-        if self._kind is not Text or self._wishes.requires:
-            return False
-        return self._reader.prose.shows_only() or bool(_IN_A_SENTENCE.fullmatch(self._last))
+        """Return whether the call that the server has found is only an example.
+
+        Its grammar lets no text follow a call, and it may strip the newlines before one. So a call
+        in a sentence or a quotation looks the same as one below it, and only a fence is clear.
+        """
+        return self._prose.is_in_a_code_block and not self._wishes.requires
 
     def finish(self) -> Iterator[bytes]:
         held, self._held = self._held, []
@@ -84,11 +88,11 @@ class Recovery(ReplyEditor):
             yield from (c for c in held if c.is_whole or ToolCall not in map(type, c.content))
             return
         is_limited = self._reason == "length" or any(map(self._is_cut_untold, held))
-        own = joined_calls(event for chunk in held for event in chunk.content)
+        own = joined_calls((event for chunk in held for event in chunk.content), is_limited)
         # Beside a real call, one in the reasoning was a draft.
         self._pieces += self._reader.finish(is_cut=is_limited or bool(own))
         has_found = any(isinstance(piece, ToolCall) for piece in self._pieces)
-        checked = [*self._checked(own, is_limited)]
+        checked = [*self._checked(own)]
         pieces = self._with_one_call(
             [p for p in (*self._pieces, *checked) if not isinstance(p, Tag)]
         )
@@ -103,35 +107,63 @@ class Recovery(ReplyEditor):
     def _is_cut_untold(self, chunk: Chunk) -> bool:
         return is_cut_untold(chunk.json.get("response", chunk.json), self._request.body)
 
-    def _checked(self, calls: Sequence[ToolCall], is_limited: bool) -> Iterator[Said]:
+    def _checked(self, calls: Sequence[ToolCall]) -> Iterator[Said]:
         for call in calls:
-            # At a limit, the server may have closed the last one's JSON itself.
-            is_broken = is_cut(call.arguments) or (is_limited and call is calls[-1])
-            if is_broken or self._is_shown:
+            if is_cut(call.arguments) or self._is_shown:
                 self._repaired("sent a call that broke off or was only shown as text")
-                yield Text(f"{call.name}({call.arguments}")
-                continue
+                yield as_text(call)
+            else:
+                yield self._retyped(call)
+
+    def _retyped(self, call: ToolCall) -> ToolCall:
+        try:
             given = json.loads(call.arguments)
-            if (arguments := retyped(given, self._wishes.tools.get(call.name))) != given:
-                self._repaired("a call with a mistyped value")
-                call = replace(call, arguments=json.dumps(arguments, ensure_ascii=False))
-            yield call
+            check_encodable(given)
+        except (ValueError, RecursionError):
+            return call
+        arguments = retyped(given, self._wishes.tools.get(call.name))
+        if arguments == given:
+            return call
+        self._repaired("a call with a mistyped value")
+        return replace(call, arguments=json.dumps(arguments, ensure_ascii=False))
 
     def _with_one_call(self, pieces: list[Said]) -> list[Said]:
-        extra = [id(p) for p in pieces if isinstance(p, ToolCall)][1:] * self._wishes.single
-        if extra:
-            self._repaired(SECOND_CALL)
+        extra = {id(piece) for piece in [p for p in pieces if isinstance(p, ToolCall)][1:]}
+        if not (extra and self._wishes.single):
+            return pieces
+        self._repaired(SECOND_CALL)
         return [piece for piece in pieces if id(piece) not in extra]
 
 
-def joined_calls(events: Iterable[Event]) -> list[ToolCall]:
-    calls: dict[int, list[ToolCall]] = {}
+def _reader_for(wishes: Wishes, repaired: Repaired) -> MarkupReader:
+    parser = Parser(wishes.tools, family="json", added=call_formats())
+    return MarkupReader(parser, _THINKING, only_last=True, repaired=repaired)
+
+
+def calls_in_text(text: str, wishes: Wishes, *, is_limited: bool) -> list[ToolCall]:
+    """Return the calls that `Recovery` finds in text that the server's parser has passed over."""
+    reader = _reader_for(wishes, repaired=lambda slip: None)
+    pieces = [*reader.feed(text), *reader.finish(is_cut=is_limited)]
+    return [piece for piece in pieces if isinstance(piece, ToolCall)]
+
+
+def as_text(call: ToolCall) -> Text:
+    """Stand in for the model's own text of a call, which the server does not pass on."""
+    return Text(f"{call.name}({call.arguments}")
+
+
+def joined_calls(events: Iterable[Event], is_limited: bool) -> list[ToolCall]:
+    """Join the pieces of each call. If the reply `is_limited`, a limit has ended it."""
+    pieces_by_index: dict[int, list[ToolCall]] = {}
     for event in events:
         if isinstance(event, ToolCall) and event.index is not None:
-            calls.setdefault(event.index, []).append(event)
-    return [*map(_joined, calls.values())]
-
-
-def _joined(pieces: Sequence[ToolCall]) -> ToolCall:
-    name = next((piece.name for piece in pieces if piece.name), "")
-    return ToolCall(None, name, "".join(p.arguments for p in pieces) or "{}", id=pieces[0].id)
+            pieces_by_index.setdefault(event.index, []).append(event)
+    calls = []
+    for number, pieces in enumerate(pieces_by_index.values(), start=1):
+        name = next((piece.name for piece in pieces if piece.name), "")
+        arguments = "".join(piece.arguments for piece in pieces)
+        may_be_cut = is_limited and number == len(pieces_by_index)
+        if not (arguments or may_be_cut):
+            arguments = "{}"
+        calls.append(ToolCall(None, name, arguments, id=pieces[0].id))
+    return calls

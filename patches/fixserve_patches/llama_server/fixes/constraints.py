@@ -5,6 +5,7 @@ grammar for JSON does neither, but is not how the model has learnt to call, so t
 """
 
 import json
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,14 +19,26 @@ from fixserve.protocol.paths import Body
 from fixserve.protocol.sse import json_object
 from fixserve_patches.features.apis.responses_finishing import is_cut_untold
 from fixserve_patches.features.apis.translation import as_chat_call, schema_format
+from fixserve_patches.features.choices.splitting import HoldingSink, KeptReply
 from fixserve_patches.features.constraints.plan import check_choice
 from fixserve_patches.features.grammar.validation import UncheckedError, misfit
-from fixserve_patches.features.history.content import without
-from fixserve_patches.features.tool_calls.recovery import joined_calls
-from fixserve_patches.features.tool_calls.rewriting import OPENINGS, rewritten
+from fixserve_patches.features.history.content import is_cut, without
+from fixserve_patches.features.tool_calls.recovery import as_text, calls_in_text, joined_calls
+from fixserve_patches.features.tool_calls.rewriting import OPENINGS, Said, rewritten
 from fixserve_patches.features.tool_calls.wishes import Wishes, function_in, wishes_of
+from fixserve_patches.llama_server.adapter.choices import relay_each_choice
 
 _OF_THE_FIRST = ("stream", "stream_options", "parallel_tool_calls", "grammar", "stop", "logprobs")
+_COUNTS_OF_CHOICES = ("n", "n_cmpl")
+# The second request must run on the same weights, and be as private as the first.
+_ALSO_OF_THE_SECOND = (
+    "model",
+    "temperature",
+    "lora",
+    "cache_prompt",
+    "store",
+    "prompt_cache_retention",
+)
 
 
 class Constraints(Layer):
@@ -34,16 +47,19 @@ class Constraints(Layer):
         if (body := self._in_its_terms(call, wishes)) != call.body:
             record(self.fix_id, "repaired", "rewrote a tool_choice")
             call = call.with_body(body)
-        is_bound = (wishes.requires or wishes.strict) and body.get("n") in (None, 1)
+        is_bound = wishes.requires or wishes.strict
         if not (is_bound and call.dialect.is_chat and not call.bulk):
-            return await onward(call, sink)
-        await onward(call, first := _FirstReply(sink, call))
-        calls = given = joined_calls(event for chunk in first.held for event in chunk.content)
-        if first.reason not in ("", "length"):  # a call that broke off is not completed
-            calls = [await self._fitting(call, wishes, each, onward) for each in given]
-        if wishes.requires and first.has_text and first.reason and not calls:
-            calls = await self._any_call(call, wishes, onward)
-        return await first.finish(None if calls == given else calls)
+            await onward(call, sink)
+            return
+
+        async def mend(first: _FirstReply) -> list[ToolCall]:
+            if first.calls:
+                return [await self._fitting(call, wishes, each, onward) for each in first.calls]
+            if wishes.requires and first.text.strip() and not _has_called_in_text(first, wishes):
+                return await self._any_call(call, wishes, onward)
+            return []
+
+        await relay_each_choice(call, sink, onward, lambda outer: _FirstReply(outer, call, mend))
 
     def _in_its_terms(self, call: Call, wishes: Wishes) -> Body:
         dialect = self.backend.dialect(call.route.removesuffix("/count_tokens"))
@@ -56,23 +72,36 @@ class Constraints(Layer):
         return {**call.body, "tools": tools, **choice}
 
     async def _fitting(self, call: Call, wishes: Wishes, made: ToolCall, onward: Relay) -> ToolCall:
-        if made.name in wishes.strict:
+        # A call that broke off is not completed.
+        if made.name in wishes.strict and not is_cut(made.arguments):
             with suppress(UncheckedError):
                 if problem := await misfit(schema := wishes.tools[made.name], None, made.arguments):
                     turns = _corrected(
                         made, f"The arguments do not fit: {problem}. Give them again."
                     )
                     fitting = await self._ask(call, turns, schema, onward)
-                    return replace(made, arguments=json.dumps(fitting)) if fitting else made
+                    if fitting is not None:
+                        return replace(made, arguments=json.dumps(fitting))
         return made
 
-    async def _any_call(self, call: Call, wishes: Wishes, onward: Relay) -> list[ToolCall]:
+    async def _chosen_tool(self, call: Call, wishes: Wishes, onward: Relay) -> str | None:
+        """Return the tool that the client or the model chooses, or None if neither does."""
         names = [wishes.named] if wishes.named else [*wishes.tools]
-        choice = {"properties": {"name": {"enum": names}}, "required": ["name"]}
-        closed = {"type": "object", "additionalProperties": False}
+        if len(names) == 1:
+            return names[0]
+        schema = {
+            "type": "object",
+            "properties": {"name": {"enum": names}},
+            "required": ["name"],
+            "additionalProperties": False,
+        }
         asking = [{"role": "user", "content": "Name the tool to call, as JSON."}]
-        chosen = await self._ask(call, asking, choice | closed, onward) if names[1:] else {}
-        if (name := (chosen or {}).get("name", names[0])) not in names:
+        answer = await self._ask(call, asking, schema, onward) or {}
+        return answer["name"] if answer.get("name") in names else None
+
+    async def _any_call(self, call: Call, wishes: Wishes, onward: Relay) -> list[ToolCall]:
+        name = await self._chosen_tool(call, wishes, onward)
+        if name is None:
             return []
         asking = [{"role": "user", "content": f"Give the arguments for {name}, as JSON."}]
         arguments = await self._ask(call, asking, {"type": "object", **wishes.tools[name]}, onward)
@@ -81,8 +110,10 @@ class Constraints(Layer):
     async def _ask(self, call: Call, turns: list[Any], schema: Any, onward: Relay) -> Body | None:
         """The prompt starts as before, so the cache has it."""
         record(self.fix_id, "retried", "a call, under the grammar of its schema")
-        chat = without(call.dialect.as_chat(call.body), *_OF_THE_FIRST)
-        chat |= {name: call.body[name] for name in call.body.keys() & {"model", "temperature"}}
+        chat = dict(call.dialect.as_chat(call.body))
+        for given in (call.body, call.body.get("extra_params") or {}):
+            chat |= {name: given[name] for name in _ALSO_OF_THE_SECOND if name in given}
+        chat = without(chat, *_OF_THE_FIRST, *_COUNTS_OF_CHOICES)
         chat |= {"messages": [*chat["messages"], *turns], "tool_choice": "none"}
         chat |= {
             "response_format": schema_format({"schema": schema}),
@@ -93,7 +124,7 @@ class Constraints(Layer):
             "enable_thinking": False,
         }
         again = await as_chat_call(replace(call, errand=replace(call.state, notes={})), chat)
-        await onward(again, second := _Kept())
+        await onward(again, second := KeptReply())
         said = again.chunk(second.data).content
         is_whole = Finish("stop") in said
         return (
@@ -111,25 +142,44 @@ def _corrected(made: ToolCall, why: str) -> list[Body]:
     ]
 
 
-class _Kept(Sink):
-    def __init__(self) -> None:
-        self.data = b""
-
-    async def whole(self, head: Head, data: bytes) -> None:
-        self.data = data
+def _has_called_in_text(first: "_FirstReply", wishes: Wishes) -> bool:
+    """Return whether the text holds a call that `tool-calls` will deliver, and that will do."""
+    calls = calls_in_text(first.text, wishes, is_limited=first.is_limited)
+    return bool(calls) and all(wishes.named in (None, each.name) for each in calls)
 
 
-class _FirstReply(Sink):
-    """Its calls and its end are held. It has no `reason` if it has failed."""
+class _FirstReply(HoldingSink):
+    """Holds the calls and the end of a reply, and sends the calls that `mend` gives for them."""
 
-    def __init__(self, onward: Sink, call: Call) -> None:
+    def __init__(
+        self,
+        onward: Sink,
+        call: Call,
+        mend: Callable[["_FirstReply"], Awaitable[list[ToolCall]]],
+    ) -> None:
         super().__init__(onward)
         self._call = call
+        self._mend = mend
         self._head: Head | None = None
         self._passed: list[Chunk] = []
-        self._is_ending = self.has_text = False
-        self.held: list[Chunk] = []
-        self.reason = ""
+        self._held: list[Chunk] = []
+        self._texts: list[str] = []
+        self._is_ending = False
+        # A reply that has failed never gets a reason.
+        self._reason = ""
+
+    @property
+    def is_limited(self) -> bool:
+        return self._reason == "length"
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        events = (event for chunk in self._held for event in chunk.content)
+        return joined_calls(events, self.is_limited)
 
     async def whole(self, head: Head, data: bytes) -> None:
         self._head = head
@@ -138,28 +188,32 @@ class _FirstReply(Sink):
     async def event(self, data: bytes) -> None:
         chunk = self._hold(data)
         if not (self._is_ending or chunk.json.get("type") in OPENINGS):
-            held, self.held = self.held, []
+            held, self._held = self._held, []
             self._passed += held
             for event in held:
                 await self.onward.event(event)
 
     def _hold(self, data: bytes) -> Chunk:
-        self.held.append(chunk := self._call.chunk(data))
+        self._held.append(chunk := self._call.chunk(data))
         for event in chunk.content:
             self._is_ending |= isinstance(event, (ToolCall, Finish))
             if isinstance(event, Finish) and event.reason:
-                is_cut = is_cut_untold(chunk.json.get("response", chunk.json), self._call.body)
-                self.reason = "length" if is_cut else event.reason
-            self.has_text |= isinstance(event, Text) and bool(event.text.strip())
+                response = chunk.json.get("response", chunk.json)
+                is_untold = is_cut_untold(response, self._call.body)
+                self._reason = "length" if is_untold else event.reason
+            elif isinstance(event, Text):
+                self._texts.append(event.text)
         return chunk
 
-    async def finish(self, calls: list[ToolCall] | None) -> None:
-        """With these calls in place of its own, if any are given."""
-        events: Any = self.held
-        if calls is not None:
-            said = [
-                e for chunk in self.held for e in chunk.content if isinstance(e, (Text, Reasoning))
-            ]
-            events = rewritten(self._passed, self.held, [*said, *calls], "tool_calls")
+    async def finish(self) -> None:
+        given = self.calls
+        calls = await self._mend(self) if self._reason else given
+        events: Any = self._held
+        if calls != given:
+            held = (event for chunk in self._held for event in chunk.content)
+            pieces: list[Said] = [event for event in held if isinstance(event, (Text, Reasoning))]
+            pieces += (as_text(call) if is_cut(call.arguments) else call for call in calls)
+            reason = "length" if self.is_limited and given else "tool_calls"
+            events = rewritten(self._passed, self._held, pieces, reason)
         for event in events:
             await (self.onward.whole(self._head, event) if self._head else self.onward.event(event))

@@ -1,23 +1,26 @@
 """Has the replies to requests with tools checked, in the API of the server's own route."""
 
 from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
+from fixserve_patches.features.choices.splitting import HoldingSink
 from fixserve_patches.features.tool_calls.recovery import Recovery
 from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.llama_server.adapter.choices import relay_each_choice
 
 
 class ToolCalls(Layer):
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         wishes = wishes_of(call.body)
-        if not (wishes.tools and call.dialect.is_chat and call.body.get("n") in (None, 1)):
-            return await onward(call, sink)
-        recovery = Recovery(self.fix_id, call.request, wishes)
-        await onward(call, _Recovered(sink, call, recovery))
-        for event in recovery.finish():
-            await sink.event(event)
-        return None
+        if not (wishes.tools and call.dialect.is_chat):
+            await onward(call, sink)
+            return
+
+        def new_sink(outer: Sink) -> HoldingSink:
+            return _Recovered(outer, call, Recovery(self.fix_id, call.request, wishes))
+
+        await relay_each_choice(call, sink, onward, new_sink)
 
 
-class _Recovered(Sink):
+class _Recovered(HoldingSink):
     def __init__(self, onward: Sink, call: Call, recovery: Recovery) -> None:
         super().__init__(onward)
         self._call = call
@@ -31,4 +34,8 @@ class _Recovered(Sink):
 
     async def event(self, data: bytes) -> None:
         for event in self._recovery.edit(self._call.chunk(data)):
+            await self.onward.event(event)
+
+    async def finish(self) -> None:
+        for event in self._recovery.finish():
             await self.onward.event(event)
