@@ -16,6 +16,7 @@ _ARGUMENTS = ("arguments", "parameters")
 _BESIDE_THEM = ("name", "id", "type")
 _FIRST_KEYS = [f'"{key}"' for key in (*_BESIDE_THEM, *_ARGUMENTS)]
 _CLOSING = "</tool_call>"
+FUNCTION_TAG = "<function="
 _QWEN_VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|</function>|</tool_call>|\Z))")
 _QWEN_LAST_TAGS = re.compile(r"(?=\n</function>\s{0,9}</tool_call>\s{0,9}\Z)")
 _GLM_VALUE_END = re.compile(r"</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))")
@@ -34,7 +35,7 @@ def read_body(cursor: Cursor, tools: Schemas, *, is_framed: bool) -> Found:
     """Without an opening tag, only a tool's name makes text a call."""
     if cursor.sees("{") or (is_framed and cursor.sees("[")):
         return _json(cursor, tools, is_framed)
-    family = cursor.takes("<function=", "call:")
+    family = cursor.takes(FUNCTION_TAG, "call:")
     if not (is_framed or cursor.sees(*tools)):
         raise NoCallError
     name = cursor.word(_NAME)
@@ -43,7 +44,7 @@ def read_body(cursor: Cursor, tools: Schemas, *, is_framed: bool) -> Found:
     if family == "call:" and cursor.sees("{"):
         cursor.is_committed = True
         return Found("gemma", [_call(name, read_gemma(cursor), tools)])
-    if family == "<function=":
+    if family == FUNCTION_TAG:
         return _qwen(cursor, name, tools)
     if cursor.sees("<arg_key>") or (is_framed and name in tools and cursor.sees(_CLOSING)):
         return _glm(cursor, name, tools)

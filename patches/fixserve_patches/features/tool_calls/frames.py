@@ -60,15 +60,14 @@ class Parser:
         try:
             return self._read_known(cursor, may_be_bare)
         except NoCallError:
-            is_broken = cursor.is_committed and cursor.place < cursor.end
-            if self.family and not is_broken:
+            if self.family:
                 return self._read_as_the_server_does(cursor, start)
         other = replace(cursor, place=start, is_committed=False)
         with suppress(NoCallError):
             if calls := self._read_other(other):
                 cursor.place = other.place
                 return Found("own", calls)
-        if other.is_committed and not cursor.is_committed:
+        if other.is_committed:
             cursor.place, cursor.is_committed = other.place, True
         raise NoCallError
 
@@ -109,34 +108,36 @@ class Parser:
     def _read_as_the_server_does(self, cursor: Cursor, start: int) -> Found:
         """Read an odd form between the server's tags, which only its own parser knows."""
         other = replace(cursor, place=start)
-        if not (self.own and self.own.closing and other.takes(self.own.opening)):
+        if not (self.own and other.takes(self.own.opening)):
+            raise NoCallError
+        # A closing tag may then be a part of the argument that was being written.
+        if cursor.is_cut and cursor.place == cursor.end:
             raise NoCallError
         # Prose that only names the tag must not be held back.
-        if other.rest_of_line(1) and not other.sees("{", "[", "<", *self.tools):
+        is_named = other.rest_of_line(1) and not other.sees("{", "[", "<", *self.tools)
+        if is_named and not cursor.is_committed:
             raise NoCallError
-        tags = f"{re.escape(self.own.closing)}|{re.escape(self.own.opening)}"
-        text = other.until(re.compile(tags))
+        if not self.own.closing:
+            other.wait()
+        closing = re.escape(self.own.closing) or r"\Z"
+        text = other.until(re.compile(f"{closing}|(?={re.escape(self.own.opening)})"))
         is_closed = other.text.endswith(self.own.closing, 0, other.place)
-        # The closing tag may be inside an argument of a call that a limit has cut.
-        if not is_closed or (cursor.is_committed and cursor.is_cut):
-            raise NoCallError
-        calls = _calls_in(text, self.own)
+        calls = _calls_in(text, self.own) if is_closed else []
+        # Some parsers take any word for a name.
         if not calls or any(call.name not in self.tools for call in calls):
             raise NoCallError
         cursor.place = other.place
         return Found("own", calls)
 
     def _read_other(self, cursor: Cursor) -> list[Call]:
+        """Read the calls of a model whose family is not known."""
         start = cursor.place
         if not (self.own and cursor.takes(self.own.opening)):
             return self._read_learnt(cursor)
         if self.own.closing and cursor.text.find(self.own.closing, cursor.place, cursor.end) < 0:
             cursor.wait()
             return self._read_unclosed(cursor, self.own, start)
-        calls = self._between_marks(cursor, self.own)
-        # Some parsers take any word for a name.
-        is_plausible = not self.family or all(call.name in self.tools for call in calls)
-        return calls if is_plausible else []
+        return self._between_marks(cursor, self.own)
 
     def _read_unclosed(self, cursor: Cursor, own: CallFormat, start: int) -> list[Call]:
         """Read a call in the server's format that lasts to the end of the reply."""
@@ -147,7 +148,7 @@ class Parser:
             cursor.place = start
             if calls := self._read_learnt(cursor):
                 return calls
-        elif not self.family:
+        else:
             calls = self._between_marks(cursor, replace(own, closing=""))
         cursor.place = cursor.end
         return calls if all(call.name in self.tools for call in calls) else []

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fixserve.protocol.events import Reasoning, Text, ToolCall
 from fixserve_patches.features.tool_calls import examples
-from fixserve_patches.features.tool_calls.bodies import Found
+from fixserve_patches.features.tool_calls.bodies import FUNCTION_TAG, Found
 from fixserve_patches.features.tool_calls.cursor import Cursor, NoCallError, UnfinishedError
 from fixserve_patches.features.tool_calls.frames import (
     NO_CLOSING,
@@ -43,6 +43,15 @@ def as_event(call: Call) -> ToolCall:
     return ToolCall(None, call.name, json.dumps(call.arguments, ensure_ascii=False), id=call.id)
 
 
+def _pattern_of_starts(marks: Sequence[str]) -> re.Pattern[str]:
+    """Match up to the first character of a mark, of one that may be on its way, or of a line."""
+    marks = [mark.lstrip() for mark in marks]
+    firsts = re.escape("".join(mark[0] for mark in marks))
+    whole = "|".join(map(re.escape, marks))
+    near_the_end = rf"(?s:.{{1,{max(map(len, marks))}}})\Z"
+    return re.compile(rf"(?=[{firsts}])(?={whole}|{near_the_end}).|^[ \t]*\S", re.M)
+
+
 class MarkupReader:
     """With no `parser` it finds only the reasoning. `repaired` hears of each slip.
 
@@ -63,10 +72,9 @@ class MarkupReader:
         self._is_reasoning = is_reasoning
         self._only_last = only_last
         self._repaired = repaired
-        marks = [*(parser.openings if parser else ()), "<", *(thinking or ())]
+        marks = [*(parser.openings if parser else ()), FUNCTION_TAG, *(thinking or ())]
         self._firsts = {mark.lstrip()[0] for mark in marks}
-        firsts = re.escape("".join(self._firsts))
-        self._starts = re.compile(rf"[{firsts}]|^[ \t]*\S", re.M)
+        self._starts = _pattern_of_starts(marks)
         self._held: list[str] = []
         self._size = self._spent = 0
         self._prose = Prose()
