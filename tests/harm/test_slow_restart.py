@@ -20,12 +20,11 @@ KEY_FLAGS = {"llama-server": "--api-key", "llama-cpp": "--api_key", "mlx-vlm": "
 
 def wait_at_each_start(lab, gate):
     """The server's program starts only while the file `gate` is absent."""
-    field = "binary" if lab.environment.binary else "python"
-    real = shlex.quote(str(getattr(lab.environment, field)))
     wrapper = lab.directory / "bin" / "slow-start"
     wrapper.parent.mkdir()
-    waiting = f"while [ -e {shlex.quote(str(gate))} ]; do sleep 0.1; done"
-    if field == "binary":
+    if lab.environment.binary:
+        waiting = f"while [ -e {shlex.quote(str(gate))} ]; do sleep 0.1; done"
+        real = shlex.quote(str(lab.environment.binary))
         wrapper.write_text(f'#!/bin/sh\n{waiting}\nexec {real} "$@"\n')
         wrapper.chmod(0o700)
         lab.environment = replace(lab.environment, binary=str(wrapper))
@@ -34,6 +33,10 @@ def wait_at_each_start(lab, gate):
         f"import os, time\nwhile os.path.exists({str(gate)!r}):\n    time.sleep(0.1)\n"
     )
     return {"PYTHONPATH": str(wrapper.parent)}
+
+
+def state_of_child(server):
+    return server.get("/fixserve/status").events[0]["child"]["state"]
 
 
 def send(ask, route, key):
@@ -64,7 +67,8 @@ def test_a_new_stream_hears_from_the_gateway_while_the_server_restarts(labs, nam
         eventually(lambda: ask(CHAT, "Hi").reply.ok, 90, pause=0.5)
         gate.touch()
         os.kill(server_pid(ask.server), signal.SIGKILL)
-        eventually(lambda: ask.server.get("/health").status == 503)
+        eventually(lambda: state_of_child(ask.server) == "starting")
+        assert ask.server.get("/health").status == 503
 
         ask.server.timeout = 30
         routes = (CHAT, MESSAGES, RESPONSES)

@@ -5,12 +5,16 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import anthropic
 import openai
 import pytest
 from support import LLAMA_SERVER_RELEASES
 
+from fixserve_compat.agents.cases.common import asking
+from fixserve_compat.agents.helper import CHAT, MESSAGES
+from fixserve_compat.agents.scripted import after_thinking, scripted_model
 from fixserve_compat.chats import computed_tokens, history
 from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import (
@@ -152,3 +156,16 @@ def test_only_a_model_that_needs_checkpoints_gets_them_and_usage_stays_true(lab,
         assert computed_tokens(reply) == reply.usage["prompt_tokens"]
         rescue = server.get("/fixserve/status").events[0]["servers"][0]["fixes"][-1]
         assert (rescue["id"], bool(rescue["events"])) == ("llama-server.checkpoint-rescue", rescued)
+
+
+def test_a_byte_that_is_not_utf8_costs_no_reasoning_and_makes_none_into_text(testbed):
+    scripts = {"": after_thinking("A greeting.", "Hello \udcff there."), "CUE_CUT": "Odd \udcff."}
+    with (
+        testbed("9222", "llama-server").patched() as lab,
+        asking(lab, model=scripted_model(scripts)) as ask,
+    ):
+        for route, stream in product((CHAT, MESSAGES), (False, True)):
+            said = ask(route, "Hi", stream=stream)
+            assert (said.reasoning, said.text) == ("A greeting.", "Hello \ufffd there."), said
+            cut = ask(route, "CUE_CUT", stream=stream)
+            assert (cut.text, cut.reply.error["code"]) == ("", "invalid_model_output"), cut

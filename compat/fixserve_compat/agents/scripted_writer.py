@@ -83,10 +83,10 @@ class Vocabulary:
 
 
 def _spelt(text: str) -> str:
-    """As a byte-level vocabulary has it."""
+    """As a byte-level vocabulary has it. A lone surrogate stands for a byte that is not UTF-8."""
     from gguf.vocab import bytes_to_unicode
 
-    return "".join(map(bytes_to_unicode().get, text.encode()))
+    return "".join(map(bytes_to_unicode().get, text.encode(errors="surrogateescape")))
 
 
 def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.launcher import LOOPBACK, Address, port_number
 from fixserve.protocol.dialect import Dialect
 from fixserve_patches.features.checkpoints.tokens import common_length, pack
-from fixserve_patches.llama_server.adapter import exposure, journal, version
+from fixserve_patches.llama_server.adapter import exposure, journal, router, version
 from fixserve_patches.llama_server.adapter.conversations import Conversations, conversation_of
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
@@ -189,7 +189,8 @@ class LlamaServer(Backend):
             check_count(call, await off_loop(is_large, journal.note_reply, call, chunks))
 
     async def shared_tokens(self, link: ChildClient, earlier: Call, call: Call) -> int | None:
-        old, new = [(await prompt_of(link, each, blame=False)).tokens for each in (earlier, call)]
+        ended = [router.without_loading(each) for each in (earlier, call)]
+        old, new = [(await prompt_of(link, each, blame=False)).tokens for each in ended]
         return common_length(pack(old), pack(new)) if old and new else None
 
     async def watch_prefills(self, link: ChildClient, headers: Headers) -> None:
@@ -197,7 +198,10 @@ class LlamaServer(Backend):
 
     def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
         completion = {**ONLY_READ, "prompt": "a", "n_predict": 2, "cache_prompt": False}
-        return [("/completion", completion), ("/embedding", {"content": "a"})]
+        return [
+            (router.route_as_for(call, "/completion"), completion),
+            (router.route_as_for(call, "/embedding"), {"content": "a"}),
+        ]
 
     async def facts(self, link: ChildClient, call: Call) -> ServerFacts:
         context = (await setup_of(link, call)).context or None

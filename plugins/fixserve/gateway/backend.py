@@ -53,6 +53,8 @@ class Backend(Launcher):
         """Whether the server itself takes a POST there. It is asked once, with an empty body."""
         while route not in (child := await link.supervisor.ready()).routes:
             status, _ = await link.probe(route, [], {})
+            if status in (429, 503):  # it is busy, so this tells nothing for later
+                return True
             if status or not child.ended.done():
                 child.routes[route] = status not in (404, 405)
         return child.routes[route]

@@ -216,8 +216,12 @@ class ChildClient:
 
     async def ask(self, call: Call, route: str, body: object = None) -> Any:
         """A question on behalf of `call`, with its API key. None if the server declines."""
+        return _value(*await self.probe_for(call, route, body))
+
+    async def probe_for(self, call: Call, route: str, body: object = None) -> tuple[int, bytes]:
+        """As `ask`, with the answer's status and bytes."""
         _check_child(call)
-        return _value(*await self._question(route, call.headers, body, call.state.number))
+        return await self._question(route, call.headers, body, call.state.number)
 
     async def look(self, route: str, headers: Headers, body: object = None) -> Any:
         """As `ask`, but no request is to blame for it. None also if the child dies."""

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import parse_qs, urlencode, urlsplit
 from weakref import WeakKeyDictionary
 
 from fixserve import attached
@@ -33,6 +32,20 @@ class Instance:
     async def look(self, link: ChildClient, route: str, headers: Headers) -> Any:
         """A GET that loads no model."""
         return await link.look(router.route_for(self.name, route), headers)
+
+    @property
+    def has_no_model(self) -> bool:
+        """Whether it stands for a router's model that is unknown or could not be loaded."""
+        return self.setup.is_router and not self.setup.context
+
+    async def still_runs(self, link: ChildClient, headers: Headers) -> bool:
+        """Whether this very run has served all along, so that an error came from its model."""
+        if not self.setup.is_router:
+            return not self.child.ended.done()
+        if self.has_no_model or self.name is None:
+            return False
+        answers = bool(await self.look(link, "/props", headers))
+        return answers and await router.is_listed(link, headers, self.name, self.arguments)
 
 
 _known: WeakKeyDictionary[Child, dict[str | None, Instance]] = WeakKeyDictionary()
@@ -93,9 +106,10 @@ async def _of_model(link: ChildClient, call: Call, own: Instance, name: str) -> 
         return known[name]
     for prepare in () if router.is_loaded(entry) else on_loading(link):
         await prepare()
-    autoload = parse_qs(urlsplit(call.target).query).get("autoload", ())
-    query = urlencode([("model", name), *(("autoload", value) for value in autoload)])
-    props = await link.look(f"/props?{query}", call.headers)
+    if at(entry, ("status", "value")) == "loading":
+        # Without autoload the router would not wait, and the request might slip in unchecked.
+        await router.wait_while_loading(link, call.headers, name)
+    props = await link.look(router.route_as_for(call, "/props", model=name), call.headers)
     arguments = _arguments(await router.entry_of(link, call.headers, name))
     flags = Flags(arguments[1:], link.backend.variables)
     if not props:

@@ -3,11 +3,13 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from fixserve import attached
 from fixserve.gateway.backend import Call, ChildClient
+from fixserve.gateway.bodies import mentions, whole_body
 from fixserve_patches.llama_server.adapter import media
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, setup_of
@@ -72,6 +74,7 @@ def choices_of(body: Mapping[str, Any]) -> int:
 
 
 _known: WeakKeyDictionary[Call, Prompt] = WeakKeyDictionary()
+_known_of_large: WeakKeyDictionary[Call, Prompt] = WeakKeyDictionary()
 
 
 def upper_bound(call: Call, setup: Setup) -> int:
@@ -79,22 +82,46 @@ def upper_bound(call: Call, setup: Setup) -> int:
     if has_media(call, setup):
         return sys.maxsize
     dialect = DIALECTS.get(call.route)
-    return len(call.data) + (1024 if dialect and dialect.is_chat else 8)
+    size = sum(map(len, (call.data, *call.bulk)))
+    return size + (1024 if dialect and dialect.is_chat else 8)
 
 
 def has_media(call: Call, setup: Setup) -> bool:
-    return setup.takes_media and not call.bulk and bool(_MEDIUM.search(call.data))
+    return setup.takes_media and mentions(call, _MEDIUM)
 
 
 async def prompt_of(link: ChildClient, call: Call, *, blame: bool = True) -> Prompt:
-    if call not in _known:
-        setup, reader = await setup_of(link, call), Reader(link, call, blame=blame)
-        if has_media(call, setup):
-            prompt = await _read_with_media(call, setup, reader)
-        else:
-            prompt = await _read_a_sequel(call, await instance_of(link, call), reader)
-        _known[call] = prompt or await _read(call, setup, reader)
-    return _known[call]
+    """Returns a request's prompt. That of a very large body is not read."""
+    if call in _known:
+        return _known[call]
+    setup = await setup_of(link, call)
+    reader = Reader(link, call, blame=blame)
+    if has_media(call, setup) and not call.bulk:
+        prompt = await _read_with_media(call, setup, reader)
+    else:
+        prompt = await _read_a_sequel(call, await instance_of(link, call), reader)
+    prompt = prompt or await _read(call, setup, reader)
+    if not reader.is_reliable:
+        return Prompt([], min(upper_bound(call, setup), setup.context))
+    _known[call] = prompt
+    return prompt
+
+
+async def whole_prompt_of(link: ChildClient, call: Call, *, blame: bool = True) -> Prompt:
+    """As `prompt_of`, but it parses a very large body too. The guards cannot do without."""
+    if not call.bulk:
+        return await prompt_of(link, call, blame=blame)
+    if call in _known_of_large:
+        return _known_of_large[call]
+    setup = await setup_of(link, call)
+    parsed = replace(call, body=await whole_body(call), bulk=())
+    reader = Reader(link, parsed, blame=blame)
+    prompt = await _read_with_media(parsed, setup, reader) if has_media(call, setup) else None
+    prompt = prompt or await _read(parsed, setup, reader)
+    if not (prompt.exact and reader.is_reliable):
+        return Prompt([], setup.context)
+    _known_of_large[call] = Prompt(prompt.tokens, prompt.size)  # without its images
+    return _known_of_large[call]
 
 
 def check_count(call: Call, counts: tuple[int, int] | None) -> None:

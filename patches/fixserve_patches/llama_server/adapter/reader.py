@@ -10,12 +10,14 @@ from fixserve.gateway.backend import Call, ChildClient
 from fixserve.protocol.openai import text_part
 from fixserve.protocol.paths import Body, at, objects_in
 from fixserve.protocol.sse import json_object
+from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.media import Medium, without_media
 
 MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
 _REMEMBERED_MEDIA = 4096
+_REFUSALS = (400, 404, 500, 501)
 _TOO_MANY = ("error", "n_prompt_tokens")
 
 
@@ -32,19 +34,22 @@ _sizes: WeakKeyDictionary[Instance, _Sizes] = WeakKeyDictionary()
 
 
 class Reader:
-    """With `blame`, a crash over a question counts against `call`."""
+    """Asks on behalf of `call`. With `blame`, a crash over a question counts against that.
+
+    `is_reliable` turns False once a question has failed for a reason that may pass, as when a
+    router's model is not loaded. What was learnt with this reader must then not be remembered.
+    """
 
     def __init__(self, link: ChildClient, call: Call, *, blame: bool = True) -> None:
         self._link = link
         self._call = call
         self._blame = blame
+        self.is_reliable = True
 
     async def ask(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        if self._blame:
-            answer = await self._link.ask(self._call, route, self._named(body))
-        else:
-            answer = await self._link.look(route, self._call.headers, self._named(body))
-        return answer if isinstance(answer, dict) else {}
+        """Returns the server's answer, or an empty one if it declines."""
+        status, answer = await self._post(route, body, blame=self._blame)
+        return answer if status == 200 else {}
 
     async def render(self, chat: Mapping[str, Any]) -> str | None:
         text: str | None = (await self.ask("/apply-template", chat)).get("prompt")
@@ -94,16 +99,21 @@ class Reader:
             if (text := await self.render(without_media(chat)[0])) is None:
                 return None
             between = await self.tokenize_between(text.split(instance.setup.media_marker))
+            if not self.is_reliable:
+                return None
             sizes.around[key] = sum(map(len, between))
         if can_count:
-            status, answer = await self._probe("/v1/chat/completions/input_tokens", chat)
+            status, answer = await self._post(
+                "/v1/chat/completions/input_tokens", chat, blame=False
+            )
             if status == 404:
                 sizes.can_count = False
                 return await self._measure(medium, instance, sizes)
             total = answer.get("input_tokens")
         elif sizes.around[key] >= padding:
             chat = {**chat, "max_tokens": 1, **await self._idle_slot(instance)}
-            total = at((await self._probe("/v1/chat/completions", chat))[1], _TOO_MANY)
+            _, answer = await self._post("/v1/chat/completions", chat, blame=False)
+            total = at(answer, _TOO_MANY)
         else:
             return None
         return total - sizes.around[key] if isinstance(total, int) else None
@@ -115,9 +125,23 @@ class Reader:
         slots = objects_in(await instance.look(self._link, "/slots", self._call.headers))
         return next(({"id_slot": s.get("id")} for s in slots if not s.get("is_processing")), {})
 
-    async def _probe(self, route: str, body: Body) -> tuple[int, Body]:
-        status, answer = await self._link.probe(route, self._call.headers, self._named(body))
+    async def _post(self, route: str, body: Body, *, blame: bool) -> tuple[int, dict[str, Any]]:
+        link, call = self._link, self._call
+        target = router.route_as_for(call, route)
+        if blame:
+            status, answer = await link.probe_for(call, target, self._named(body))
+        else:
+            status, answer = await link.probe(target, call.headers, self._named(body))
+        if status != 200 and not await self._is_lasting(status):
+            self.is_reliable = False
         return status, json_object(answer)
+
+    async def _is_lasting(self, status: int) -> bool:
+        """A router refuses with the same statuses as a model does, so the model must be there."""
+        if status not in _REFUSALS:
+            return False
+        instance = await instance_of(self._link, self._call)
+        return await instance.still_runs(self._link, self._call.headers)
 
     def _named(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
         """For a server that routes between models."""

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from urllib.parse import urlencode
+from dataclasses import replace
+from urllib.parse import parse_qs, urlencode, urlsplit
 
-from fixserve.gateway.backend import ChildClient, Headers
+from fixserve.gateway.backend import Call, ChildClient, Headers
 from fixserve.protocol.paths import Body, at, objects_in
 
 _PAUSE_SECONDS = 0.02
@@ -26,6 +27,18 @@ def is_loaded(entry: Body) -> bool:
 def route_for(model: object, route: str) -> str:
     """For a GET about one model, which must not load it."""
     return route if model is None else f"{route}?{urlencode({'model': model, 'autoload': 'false'})}"
+
+
+def route_as_for(call: Call, route: str, **query: str) -> str:
+    """Returns the target of a question that loads a model only if `call` itself would."""
+    for value in parse_qs(urlsplit(call.target).query).get("autoload", ())[:1]:
+        query["autoload"] = value
+    return f"{route}?{urlencode(query)}" if query else route
+
+
+def without_loading(call: Call) -> Call:
+    """Returns the request as a basis for questions after its end, which must load no model."""
+    return replace(call, target=f"{call.route}?autoload=false")
 
 
 async def entries_of(link: ChildClient, headers: Headers) -> Sequence[Body]:
@@ -61,5 +74,9 @@ async def unload(link: ChildClient, headers: Headers, name: str) -> None:
 async def load(link: ChildClient, headers: Headers, name: str) -> None:
     """Also where requests do not load models. It returns when that has ended, well or not."""
     await link.look("/models/load", headers, {"model": name})
+    await wait_while_loading(link, headers, name)
+
+
+async def wait_while_loading(link: ChildClient, headers: Headers, name: str) -> None:
     while at(await entry_of(link, headers, name), ("status", "value")) == "loading":
         await asyncio.sleep(_PAUSE_SECONDS)

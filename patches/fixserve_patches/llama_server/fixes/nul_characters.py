@@ -1,29 +1,63 @@
 """With a projector, builds up to 9222 read a prompt as a C string, so it ends at its first NUL."""
 
-import json
 import re
+from typing import Any
 
 from fixserve import record
 from fixserve.gateway.backend import Call, Layer, Relay, Sink
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve.gateway.bodies import mentions, off_loop, whole_body, with_whole_body
+from fixserve.gateway.outline import PROMPT_FIELDS
+from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.adapter.instance import setup_of
 
-# A schema, a grammar or a stop string may mean a NUL, and the server reads those whole.
-_OF_THE_PROMPT = {"messages", "system", "input", "instructions", "prompt"}
-_NUL = rb"\u0000"
-_AFTER_WHOLE_ESCAPES = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
+# A grammar, a stop string or the reply's schema may mean a NUL, and the server reads those whole.
+_OF_THE_PROMPT = (*PROMPT_FIELDS, "query", "texts", "chat_template_kwargs")
+# These hand back what they were given, and the model reads none of it.
+_ONLY_CONVERT = ("/tokenize", "/detokenize", "/apply-template")
+_NUL_IN_A_BODY = re.compile(rb"\\u0000")
+_ESCAPED_NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
+_REPLACEMENT = "\ufffd"
 
 
-def _without_nul(value: object) -> object:
-    return json.loads(_AFTER_WHOLE_ESCAPES.sub(r"\1\\ufffd", json.dumps(value)))
+def _without_nul(value: Any, name: str = "") -> Any:
+    """Returns a part of a prompt with U+FFFD for each NUL. `name` is the key that it has."""
+    if isinstance(value, list):
+        return [_without_nul(item) for item in value]
+    if isinstance(value, dict):
+        return {_without_nul(key): _without_nul(item, key) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if name == "arguments":  # JSON in a string, which the server parses for the template
+        value = _ESCAPED_NUL.sub(rf"\1{_REPLACEMENT}", value)
+    return value.replace("\0", _REPLACEMENT)
+
+
+def _with_clean_descriptions(value: Any) -> Any:
+    """Some templates print a tool's descriptions as they are. The rest of it makes a grammar."""
+    if isinstance(value, list):
+        return [_with_clean_descriptions(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    cleaned = {key: _with_clean_descriptions(item) for key, item in value.items()}
+    if isinstance(value.get("description"), str):
+        cleaned["description"] = _without_nul(value["description"])
+    return cleaned
+
+
+def _cleaned(body: Body) -> Body:
+    changes = {name: _without_nul(body[name]) for name in _OF_THE_PROMPT if name in body}
+    if "tools" in body:
+        changes["tools"] = _with_clean_descriptions(body["tools"])
+    return {**body, **changes}
 
 
 class NulCharacters(Layer):
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        may_have_one = call.route in DIALECTS and _NUL in call.data
+        may_have_one = not call.route.endswith(_ONLY_CONVERT) and mentions(call, _NUL_IN_A_BODY)
         if may_have_one and (await setup_of(self.link, call)).takes_media:
-            texts = {name: _without_nul(call.body[name]) for name in _OF_THE_PROMPT & {*call.body}}
-            if (body := {**call.body, **texts}) != call.body:
+            given = await whole_body(call)
+            body = await off_loop(bool(call.bulk), _cleaned, given)
+            if body != given:
                 record(self.fix_id, "repaired", "put U+FFFD in place of a NUL")
-                call = call.with_body(body)
+                call = await with_whole_body(call, body)
         await onward(call, sink)

@@ -11,7 +11,7 @@ from fixserve.gateway.call import Call, Head, InterruptedCallError, Relay, Sink
 from fixserve.protocol.events import Finish
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import instance_of, setup_of
-from fixserve_patches.llama_server.adapter.prompts import choices_of, prompt_of, upper_bound
+from fixserve_patches.llama_server.adapter.prompts import choices_of, upper_bound, whole_prompt_of
 from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import SHORT_REPLY, Claim, Pool
 
@@ -123,7 +123,7 @@ class _Admission(Layer):
         limit = _limit(call, setup)
         if not setup.context or upper_bound(call, setup) + limit + setup.draft < setup.context:
             return call
-        prompt = await prompt_of(self.link, call)
+        prompt = await whole_prompt_of(self.link, call)
         room = setup.context - prompt.size - setup.draft - 1
         if not prompt.exact or setup.shifts_context or limit <= room:
             return call
@@ -239,7 +239,7 @@ class _Admission(Layer):
         try:
             claim, setup = entry.claim, await setup_of(self.link, entry.call)
             if entry.call.route in DIALECTS:
-                claim.prompt = (await prompt_of(self.link, entry.call, blame=False)).size
+                claim.prompt = (await whole_prompt_of(self.link, entry.call, blame=False)).size
             if claim.prompt >= setup.context:  # the server refuses it at once, or it is a guess
                 claim.prompt = 0 if claim.hopeful else setup.context
             claim.limit = min(claim.limit, setup.context - claim.prompt)
