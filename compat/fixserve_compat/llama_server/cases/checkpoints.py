@@ -137,7 +137,24 @@ def prompt_that_ends_at_a_checkpoint(lab: Lab) -> Evidence:
                 return
 
 
+def prompt_that_goes_on_from_a_reply(lab: Lab) -> Evidence:
+    """A hybrid model's prompt is an earlier one and its reply, but for the last token."""
+    ways: dict[str, dict[str, Any]] = {"whole": {}, "streamed": {"stream": True}, "n": {"n": 2}}
+    with serve(lab, kind="hybrid") as server:
+        for seed, (size, (way, settings)) in enumerate(product((5, 100), ways.items())):
+            start = words(size, seed)
+            first = require(server.complete(start, max_tokens=6, **GREEDY_WORDS, **settings))
+            text = "".join(choice["text"] for choice in first.choices if choice["index"] == 0)
+            kept, space, last = text.rpartition(" ")
+            reply = server.complete(start + kept, max_tokens=1, **GREEDY_WORDS)
+            holds = reply.ok and reply.text == space + last and not restarts(server)
+            yield Check(f"{size} words, {way}", holds, f"{reply}, with {restarts(server)} restarts")
+            if not holds:
+                return
+
+
 CASES = [
+    Case(FIX, prompt_that_goes_on_from_a_reply),
     Case(FIX, prompt_that_ends_at_a_checkpoint),
     Case(FIX, same_prompt_in_other_ways),
     Case(FIX, same_prompt_again),

@@ -10,15 +10,21 @@ from weakref import WeakKeyDictionary
 
 from fixserve import Chunk, record, set_note
 from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
+from fixserve.protocol.events import Reasoning, Text
 from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.plan import system_stop
-from fixserve_patches.features.checkpoints.tokens import pack, prefix
+from fixserve_patches.features.checkpoints.tokens import length, pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.journal import note_part
-from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, Prompt, choices_of, prompt_of
+from fixserve_patches.llama_server.adapter.prompts import (
+    ONLY_READ,
+    Prompt,
+    choices_of,
+    whole_prompt_of,
+)
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.adapter.version import is_numbered
@@ -32,6 +38,9 @@ _ALSO_FOR_A_PREFIX = ("id_slot", "lora")
 _TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
 _ANSWER_SECONDS = 600
 _MAX_MISSES = 2
+# How far a count of a reply's text may be off: by merges, and by marks that the text lacks.
+_MERGED_TOKENS = 2
+_UNSEEN_TOKENS = 8
 _TOLD = ("timings", "id_slot")
 # The policy's thread inherits the reader of the request that it works for.
 _reader: ContextVar[Reader] = ContextVar("reader")
@@ -66,6 +75,32 @@ class _TrueCounts(Sink):
         return chunk.edited(lambda reply: chunk.dialect.shifted(reply, cached=-primed))
 
 
+class _Recorded(Sink):
+    """Keeps a reply's chunks, which are parsed only if its text is asked for."""
+
+    def __init__(self, onward: Sink, call: Call) -> None:
+        super().__init__(onward)
+        self._call = call
+        self._chunks: list[Chunk] = []
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        self._chunks.append(self._call.chunk(data))
+        await self.onward.whole(head, self._chunks[-1])
+
+    async def event(self, data: bytes) -> None:
+        self._chunks.append(self._call.chunk(data))
+        await self.onward.event(self._chunks[-1])
+
+    def texts(self) -> list[str]:
+        """Returns the reasoning and the text of each choice."""
+        pieces: dict[int, list[str]] = {}
+        for chunk in self._chunks:
+            for event in chunk.content:
+                if isinstance(event, (Text, Reasoning)):
+                    pieces.setdefault(event.choice, []).append(event.text)
+        return ["".join(of_choice) for of_choice in pieces.values()]
+
+
 class CheckpointRescue(Layer):
     per_attempt = True
     # Later builds thin a full list of checkpoints out to one in 8192 tokens.
@@ -94,13 +129,16 @@ class _Rescue(Layer):
         self._planner = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
         self._learnt: tuple[Turns, int] | None = None
         self._aborts_on_full_hit = setup.recurrent and is_numbered(link.backend.version)
+        # Prompts, each with the text of a reply whose number of tokens the server did not tell.
+        self._uncounted: list[tuple[bytes, str]] = []
         self._misses: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         # A run without the cache matters only for the fully cached prompt that it may leave.
-        if call.body.get("cache_prompt") is not False or self._aborts_on_full_hit:
-            prompt = await prompt_of(self.link, call)
+        gets_checkpoints = call.body.get("cache_prompt") is not False and not call.bulk
+        if gets_checkpoints or self._aborts_on_full_hit:
+            prompt = await whole_prompt_of(self.link, call)
             if prompt.tokens and prompt.size < self._setup.context:
                 await self._rescue(call, prompt, _TrueCounts(sink, call), onward)
                 return
@@ -108,24 +146,28 @@ class _Rescue(Layer):
 
     async def _rescue(self, call: Call, prompt: Prompt, counts: _TrueCounts, onward: Relay) -> None:
         child, choices = await self.link.supervisor.ready(), choices_of(call.body)
-        tokens, fully_cached = prompt.tokens, self._planner.fully_cached
-        packed, sent = pack(tokens), list[bytes]()
+        fully_cached = self._planner.fully_cached
+        packed, sent = pack(prompt.tokens), list[bytes]()
         is_alone = not child.working_on
         is_brief = call.request.limit in (0, 1)
+        await self._count_earlier_replies(call)
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(fully_cached.lock(packed))
             if call.body.get("cache_prompt") is not False:
-                if self._must_start_over(tokens, packed, fully_cached, child):
+                if self._must_start_over(call, packed, fully_cached, child):
                     record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
                     call = call.with_field("cache_prompt", False)
-                elif self._misses[call.route] < _MAX_MISSES:
+                elif self._can_prime(call):
                     counts.primed = await self._prime(call, prompt, packed, sent)
             self._expect_checkpoints(packed)
             if not is_brief:
                 await turn.aclose()
+            reply = _Recorded(counts, call)
             try:
-                await onward(call, counts)
+                await onward(call, reply)
             finally:
+                if self._aborts_on_full_hit:
+                    self._note_reply(packed, reply, counts.generated if choices == 1 else None)
                 if is_brief or (counts.generated or 0) < 2 or choices > 1:
                     is_certain = counts.generated is not None and (is_brief or choices == 1)
                     fully_cached.add(packed, choices if is_certain else 0)
@@ -133,6 +175,27 @@ class _Rescue(Layer):
                     fully_cached.forget(sent)
         if is_alone and not child.working_on and DIALECTS[call.route].counted_at:
             self._check_conversion(call.route, counts)
+
+    def _can_prime(self, call: Call) -> bool:
+        """Each part of a very large body would carry its images again."""
+        return not call.bulk and self._misses[call.route] < _MAX_MISSES
+
+    def _note_reply(self, prompt: bytes, reply: "_Recorded", generated: int | None) -> None:
+        if generated is None:
+            self._uncounted += [(prompt, text) for text in reply.texts()]
+        elif generated > 1:
+            self._planner.fully_cached.add_reply(prompt, generated, generated)
+
+    async def _count_earlier_replies(self, call: Call) -> None:
+        """For a stream that was left, and for several choices. A client can send that text back."""
+        reader = Reader(self.link, call, blame=False)
+        for entry in list(self._uncounted):
+            prompt, text = entry
+            count = len(await reader.tokenize(text, whole=False))
+            if reader.is_reliable and entry in self._uncounted:
+                self._uncounted.remove(entry)
+                fewest = count - _MERGED_TOKENS
+                self._planner.fully_cached.add_reply(prompt, fewest, count + _UNSEEN_TOKENS)
 
     def _expect_checkpoints(self, prompt: bytes) -> None:
         if self._aborts_on_full_hit:
@@ -148,13 +211,14 @@ class _Rescue(Layer):
             set_note(self.fix_id, f"off for {route}, whose prompts the server renders otherwise")
 
     def _must_start_over(
-        self, tokens: list[int], packed: bytes, fully_cached: FullyCachedPrompts, child: Child
+        self, call: Call, packed: bytes, fully_cached: FullyCachedPrompts, child: Child
     ) -> bool:
         if not (self._aborts_on_full_hit and packed in fully_cached):
             return False
         # A short prompt has no checkpoint, so the server would start over in any case.
-        busy = bool(child.working_on)
-        return len(tokens) <= SPACING or not fully_cached.can_take_back(packed, busy=busy)
+        if length(packed) <= SPACING or not self._can_prime(call):
+            return True
+        return not fully_cached.can_take_back(packed, busy=bool(child.working_on))
 
     async def _prime(self, call: Call, prompt: Prompt, packed: bytes, sent: list[bytes]) -> int:
         """Returns how many tokens that computed, and adds the prefixes to `sent`."""
@@ -207,11 +271,10 @@ class _Rescue(Layer):
         """The turn boundaries, and the end of the system prompt."""
         _reader.set(reader := Reader(self.link, call, blame=False))
         if (learnt := self._learnt) is None:
-            child = await self.link.supervisor.ready()
             turns = await asyncio.to_thread(Turns, self._render, self._tokenize)
             # The policy tokenizes without the tokens that the model wants before a prompt.
             learnt = (turns, len(await reader.tokenize("", whole=True)))
-            self._learnt = None if child.ended.done() else learnt
+            self._learnt = learnt if reader.is_reliable else None
         turns, lead = learnt
         boundaries, dialect = turns.boundaries(prompt), DIALECTS[call.route]
         if not dialect.is_chat:

@@ -1,36 +1,57 @@
 """The prompts that the server may hold to the token, with nothing generated after them.
 
-That is how a reply of one token leaves a slot, and what a checkpoint holds. Such a prompt aborts
-build 9222 on a hybrid model. A slightly shorter one takes that slot back to a checkpoint first, as
-long as there is one such slot and no other request moves it to the server's RAM cache. Otherwise
-only a run without the cache is safe.
+That is how a reply of one token leaves a slot, and what a checkpoint holds. After a longer reply
+the slot holds the prompt and all of the reply but its last token. Such a prompt aborts build 9222
+on a hybrid model. A slightly shorter one takes that slot back to a checkpoint first, as long as
+there is one such slot and no other request moves it to the server's RAM cache. Otherwise only a
+run without the cache is safe.
 """
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from fixserve_patches.features.checkpoints.tokens import length, prefix
 
 _REMEMBERED = 16384
+_REMEMBERED_REPLIES = 1024
 # The server takes a checkpoint this far before a prompt's end, and one a micro-batch before that.
 _TAIL = 4
 _SHORTEST_CHECKPOINT = 64
 
 
+class _Reply(NamedTuple):
+    """A slot after a reply. The server does not tell the reply's tokens, so only lengths count."""
+
+    prompt_hash: int
+    prompt_length: int
+    slot_lengths: range
+
+    def may_equal(self, prompt: bytes) -> bool:
+        if length(prompt) not in self.slot_lengths:
+            return False
+        return hash(prefix(prompt, self.prompt_length)) == self.prompt_hash
+
+
 class FullyCachedPrompts:
     def __init__(self) -> None:
         self._copies: OrderedDict[int, int] = OrderedDict()
+        self._replies: deque[_Reply] = deque(maxlen=_REMEMBERED_REPLIES)
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def __contains__(self, prompt: bytes) -> bool:
-        return hash(prompt) in self._copies
+        return hash(prompt) in self._copies or any(r.may_equal(prompt) for r in self._replies)
 
     def can_take_back(self, prompt: bytes, *, busy: bool) -> bool:
         """Whether to rely on a shorter prompt. If so, its copy is no longer certain."""
-        if self._copies[hash(prompt)] > (0 if busy else 1):
+        replies = [reply for reply in self._replies if reply.may_equal(prompt)]
+        certain = [reply for reply in replies if len(reply.slot_lengths) == 1]
+        if self._copies.get(hash(prompt), 0) + len(certain) > (0 if busy else 1):
             return False
+        for reply in certain:
+            self._replies.remove(reply)
         self._copies[hash(prompt)] = 0
         return True
 
@@ -39,6 +60,12 @@ class FullyCachedPrompts:
         self._copies[hash(prompt)] = self._copies.pop(hash(prompt), 0) + copies
         if len(self._copies) > _REMEMBERED:
             self._copies.popitem(last=False)
+
+    def add_reply(self, prompt: bytes, fewest: int, most: int) -> None:
+        """Notes that the model has generated between `fewest` and `most` tokens after `prompt`."""
+        start = length(prompt)
+        slot_lengths = range(start + max(fewest - 1, 1), start + most)
+        self._replies.append(_Reply(hash(prompt), start, slot_lengths))
 
     def add_checkpoints(self, prompt: bytes, micro_batch: int) -> None:
         """Those that reading `prompt` may leave."""
