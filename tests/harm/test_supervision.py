@@ -107,7 +107,7 @@ def test_a_step_that_only_seemed_to_hang_gets_more_time_and_no_refusal(labs):
         assert (reply.ok, restarts(server) > 0) == (True, True)
 
 
-def test_where_progress_cannot_be_told_nothing_is_killed(labs):
+def test_a_slow_model_is_left_alone_without_slots_and_behind_a_router(labs):
     lab = labs("llama-server", "9222")
     (models := lab.directory / "models").mkdir()
     (models / "tiny.gguf").symlink_to(llama_cpp.tiny_gguf("dense"))
@@ -117,6 +117,7 @@ def test_where_progress_cannot_be_told_nothing_is_killed(labs):
             set_fault(lab, "slow 0.5")
             reply = server.complete("Hi", model="tiny", max_tokens=6, **GREEDY_WORDS)
             assert (reply.ok, restarts(server)) == (True, 0), flags
+            assert "supervision retried" not in server.process.log()
 
 
 @pytest.mark.full

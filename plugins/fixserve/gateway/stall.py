@@ -1,12 +1,13 @@
-"""Kills a child whose model is known to be in one step for too long."""
+"""Kills a process whose model is known to be in one step for too long."""
 
 import asyncio
 import signal
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.call import Headers
-from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
 
 # An idle server that answers these probes stays far below this share of one core.
@@ -17,49 +18,80 @@ _ROUNDS = 4
 _SUSPENDED = "suspended"
 
 
-class StallWatch:
-    """A watchdog. It asks with a recent request's `headers`, and `patience` scales its limit."""
+class Process(Protocol):
+    """A process that runs a model: the child, or one that the child has started."""
+
+    working_on: set[int]
+
+    @property
+    def ended(self) -> "asyncio.Future[Any]": ...
+    def cpu_seconds(self) -> float: ...
+    def is_suspended(self) -> bool: ...
+
+
+class StallDetector:
+    """Tells when one step has lasted `seconds`, times `patience`.
+
+    `heard` gives a count of the pieces of streams that have come. `progress` gives a value that
+    changes with each step of the model, or None if that cannot be told.
+    """
+
+    def __init__(
+        self, seconds: float, heard: Callable[[], int], progress: Callable[[], Awaitable[object]]
+    ) -> None:
+        self._seconds = seconds
+        self._heard = heard
+        self._progress = progress
+        self.patience = 1
+
+    async def watch(self, process: Process) -> None:
+        """Returns when the process has ended or stalled."""
+        interval = self._seconds / _ROUNDS
+        stuck = idle = 0  # counted in rounds, so that a laptop's sleep does not count
+        mark: object = None
+        while max(idle, stuck / _PATIENCE_WHILE_BUSY) < _ROUNDS * self.patience:
+            heard = self._heard()
+            cpu = process.cpu_seconds()
+            since = time.monotonic()
+            await asyncio.wait([process.ended], timeout=interval / 2)
+            before = mark
+            is_quiet = process.working_on and heard == self._heard()
+            mark = await self._mark(process, interval / 2) if is_quiet else None
+            await asyncio.wait([process.ended], timeout=since + interval - time.monotonic())
+            if process.ended.done():
+                return
+            if mark is None or mark != before or heard != self._heard():
+                stuck = idle = 0
+            else:
+                stuck += 1
+                idle = 0 if process.cpu_seconds() - cpu > _BUSY * interval else idle + 1
+
+    async def _mark(self, process: Process, seconds: float) -> object:
+        if process.is_suspended():
+            return _SUSPENDED
+        try:
+            return await asyncio.wait_for(self._progress(), seconds)
+        except asyncio.TimeoutError:
+            return None
+
+
+class StallWatch(StallDetector):
+    """The watchdog of each child in turn. It asks with a recent request's `headers`."""
 
     def __init__(self, link: ChildClient, backend: Backend) -> None:
-        self._backend = backend
+        super().__init__(
+            link.settings.stall_seconds,
+            heard=lambda: link.heard,
+            progress=lambda: backend.progress(link, self.headers),
+        )
         self._link = link
-        self._limit = link.settings.stall_seconds
         self.headers: Headers = []
-        self.patience = 1
 
     async def run(self) -> None:
         while True:
             child = await self._link.supervisor.ready()
-            await self._watch(child)
+            await self.watch(child)
             if not child.ended.done():
                 child.stalled = True
                 child.send_signal(signal.SIGKILL)
                 await asyncio.wait([child.ended])
-
-    async def _watch(self, child: Child) -> None:
-        """Returns when the child has ended or stalled."""
-        interval = self._limit / _ROUNDS
-        stuck = idle = 0  # counted in rounds, so that a laptop's sleep does not count
-        mark: object = None
-        while max(idle, stuck / _PATIENCE_WHILE_BUSY) < _ROUNDS * self.patience:
-            heard, cpu, since = self._link.heard, child.cpu_seconds(), time.monotonic()
-            await asyncio.wait([child.ended], timeout=interval / 2)
-            before, is_quiet = mark, child.working_on and heard == self._link.heard
-            mark = await self._progress(child, interval / 2) if is_quiet else None
-            await asyncio.wait([child.ended], timeout=since + interval - time.monotonic())
-            if child.ended.done():
-                return
-            if mark is None or mark != before or heard != self._link.heard:
-                stuck = idle = 0
-            else:
-                stuck += 1
-                idle = 0 if child.cpu_seconds() - cpu > _BUSY * interval else idle + 1
-
-    async def _progress(self, child: Child, seconds: float) -> object:
-        if child.is_suspended():
-            return _SUSPENDED
-        try:
-            probe = self._backend.progress(self._link, self.headers)
-            return await asyncio.wait_for(probe, seconds)
-        except asyncio.TimeoutError:
-            return None

@@ -35,6 +35,15 @@ class _History:
         return self.stalls > 0 or self.repeats > _REPEATS // 2
 
 
+def patience_for(call: Call) -> int:
+    """Returns how many times the usual limit a step may take, since a stall may have been none.
+
+    A request that has stalled runs alone, so this holds for the whole process.
+    """
+    history: _History = call.state.notes.get(_NOTE) or _History()
+    return 1 << history.stalls
+
+
 class _ErrorWatch(Sink):
     def __init__(self, onward: Sink, call: Call, sickness: SicknessCheck) -> None:
         super().__init__(onward)
@@ -116,8 +125,7 @@ class Supervision(Layer):
         async with self._isolation.entered(state.number, alone=alone):
             self._refuse_if_guilty(call)  # a twin may have been found guilty in the meantime
             await self._sickness.before_attempt(call)
-            # The step may only have been slow. A request that stalled runs alone.
-            self._watch.patience = 2**history.stalls
+            self._watch.patience = patience_for(call)
             try:
                 await onward(call, _ErrorWatch(sink, call, self._sickness))
             except ChildDiedError as death:

@@ -14,7 +14,7 @@ from fixserve_compat.workloads import require, words
 _KINDS = ("dense", "deltanet")
 
 
-def _pid_of(server: LiveServer, model: str) -> int:
+def pid_of(server: LiveServer, model: str) -> int:
     import psutil
 
     assert server.process is not None
@@ -62,14 +62,14 @@ def death_of_a_routed_model(lab: Lab) -> Evidence:
             body = {"prompt": "Hi", "model": model, "max_tokens": 400, "stream": True}
             body |= {"ignore_eos": True, **GREEDY_WORDS}
             right, events = require(server.post("/v1/completions", body)), count()
-            pid = _pid_of(server, model)
+            pid = pid_of(server, model)
 
             def kill(pid: int = pid, events: "count[int]" = events) -> None:
                 if next(events) == 3:
                     os.kill(pid, signal.SIGKILL)
 
             reply = server.post("/v1/completions", body, kill)
-            holds = reply.ok and reply.text == right.text and _pid_of(server, model) != pid
+            holds = reply.ok and reply.text == right.text and pid_of(server, model) != pid
             yield Check(f"{model}: the stream ends as it would have", holds, str(reply))
         yield Check.equal("restarts of the router", restarts(server), 0)
 

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from fixserve.gateway.backend import ChildClient, Headers
+from fixserve_patches.llama_server.adapter.router import route_for
 
 _PREFILL_COUNTER = "n_prompt_tokens_processed"
 _COUNTERS = ("id_task", "n_prompt_tokens", _PREFILL_COUNTER, "next_token")
@@ -11,18 +12,25 @@ _IN_ONE_BATCH = "in one batch"
 
 
 class SlotWatch:
-    """A watch on `/slots`. It cannot tell with `--no-slots`, in router mode or during a load."""
+    """A watch on `/slots`, of a router's `model` if one is named.
 
-    def __init__(self) -> None:
+    It cannot tell with `--no-slots` or during a load.
+    """
+
+    def __init__(self, model: str | None = None) -> None:
+        self._model = model
         self._asking: asyncio.Future[Any] | None = None
         self._answers = 0
 
     async def progress(self, link: ChildClient, headers: Headers) -> object:
         # The question stays open from one look to the next, since a batch may outlast them.
-        self._asking = asking = self._asking or asyncio.ensure_future(link.look("/slots", headers))
+        if self._asking is None:
+            slots_route = route_for(self._model, "/slots")
+            self._asking = asyncio.ensure_future(link.look(slots_route, headers))
+        asking = self._asking
         await asyncio.wait([asking], timeout=link.settings.stall_seconds / 16)
         if not asking.done():
-            props = await link.look("/props", headers) or {}
+            props = await link.look(route_for(self._model, "/props"), headers) or {}
             is_awake = props.get("endpoint_slots") and not props.get("is_sleeping")
             return (self._answers, _IN_ONE_BATCH) if is_awake else None
         self._asking, self._answers = None, self._answers + 1

@@ -1,18 +1,19 @@
-"""In router mode, a model's process that dies counts as a death of the server for its requests."""
+"""In router mode, a model that dies or hangs counts as a death of the server for its requests."""
 
 import asyncio
 import re
 import time
 from collections import Counter
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from fixserve import ApiError, record
 from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink
 from fixserve.gateway.child_client import ChildDiedError
+from fixserve.protocol import sse
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.instance import Instance, forget_instance, instance_of
+from fixserve_patches.llama_server.adapter.model_process import ModelProcess
 from fixserve_patches.llama_server.adapter.version import is_numbered
 
 # The router's words when it has lost the process, after whatever had come of the reply.
@@ -27,6 +28,10 @@ class _LostError(Exception):
 
 
 class _Watch(Sink):
+    def __init__(self, onward: Sink, run: ModelProcess) -> None:
+        super().__init__(onward)
+        self._run = run
+
     async def whole(self, head: Head, data: bytes) -> None:
         if _LOST.search(data[-_LOST_BYTES:]):
             raise _LostError
@@ -35,22 +40,8 @@ class _Watch(Sink):
     async def event(self, data: bytes) -> None:
         if not data.endswith(b"\n") and _LOST.search(data[-_LOST_BYTES:]):
             raise _LostError
+        self._run.heard += sse.has_data(data)  # a hung model may go on sending pings
         await self.onward.event(data)
-
-
-@dataclass
-class _Run:
-    """What supervision asks of a process. The router does not tell by which signal it ended."""
-
-    working_on: set[int] = field(default_factory=set)
-    ever_worked_on: set[int] = field(default_factory=set)
-    last_worked_on: frozenset[int] = frozenset()
-    ending: "asyncio.Future[str] | None" = None
-    stalled: bool = False
-    killed_from_outside: bool = False
-
-    def cause_of_death(self) -> str:
-        return "the model's process ended"
 
 
 class RouterSupervision(Layer):
@@ -58,12 +49,12 @@ class RouterSupervision(Layer):
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        self._runs: WeakKeyDictionary[Instance, _Run] = WeakKeyDictionary()
+        self._runs: WeakKeyDictionary[Instance, ModelProcess] = WeakKeyDictionary()
         self._attempts: Counter[str] = Counter()
         self._recoveries: dict[str, asyncio.Future[str]] = {}
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        instance, number = await instance_of(self.link, call), call.state.number
+        instance = await instance_of(self.link, call)
         if (name := instance.name) is None:
             await onward(call, sink)
             return
@@ -71,13 +62,13 @@ class RouterSupervision(Layer):
             await asyncio.wait([recovery])
             forget_instance(call)
             instance = await instance_of(self.link, call)
-        run = self._runs.setdefault(instance, _Run())
-        run.working_on.add(number)
-        if len(run.ever_worked_on) < 2:
-            run.ever_worked_on.add(number)
+        if instance not in self._runs:
+            self._runs[instance] = ModelProcess(self.link, instance)
+        run = self._runs[instance]
+        run.begin(call)
         self._attempts[name] += 1
         try:
-            await onward(call, _Watch(sink))
+            await onward(call, _Watch(sink, run))
             return
         except _LostError:
             if run.ending is None:
@@ -85,12 +76,12 @@ class RouterSupervision(Layer):
                 run.ending = asyncio.ensure_future(self._find_cause(call, instance, name))
                 self._recoveries[name] = run.ending
         finally:
-            run.working_on.discard(number)
+            run.end(call)
             self._attempts[name] -= 1
         forget_instance(call)
         await self._go_on(name, run, await asyncio.shield(run.ending))
 
-    async def _go_on(self, name: str, run: _Run, cause: str) -> None:
+    async def _go_on(self, name: str, run: ModelProcess, cause: str) -> None:
         if cause == "alive":
             run.ending = None
             raise ApiError("The router lost its model's reply.", status=502, code="bad_gateway")

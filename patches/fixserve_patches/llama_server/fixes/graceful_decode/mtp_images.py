@@ -1,20 +1,22 @@
 """Build 9222 aborts when its MTP draft meets an image. It then runs on without that draft.
 
 The flags alone are no reason to give up the draft: text is served well, and other builds may be.
+A router's flags cannot be changed without ending its other models, so there the image is refused.
 """
 
 import asyncio
 import signal
 from typing import cast
 
-from fixserve import set_note
+from fixserve import refusal, set_note
 from fixserve.gateway.backend import Call, Layer, Relay, Sink
-from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.prompts import has_media
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
 
 _MTP = "draft-mtp"
+_LAST_KNOWN_TO_ABORT = 9222
 
 
 class MtpImages(Layer):
@@ -22,8 +24,14 @@ class MtpImages(Layer):
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         backend = cast(LlamaServer, self.backend)
-        is_exposed = _MTP in backend.flags.kinds_of_draft() and is_numbered(backend.version)
-        if not (is_exposed and has_media(call, await setup_of(self.link, call))):
+        instance = await instance_of(self.link, call)
+        is_exposed = _MTP in instance.flags.kinds_of_draft() and is_numbered(backend.version)
+        only_renders = call.route.endswith(("_tokens", "/apply-template"))
+        if only_renders or not (is_exposed and has_media(call, instance.setup)):
+            await onward(call, sink)
+            return
+        if instance.setup.is_router:
+            self._refuse_on_a_known_build(backend.version)
             await onward(call, sink)
             return
 
@@ -38,3 +46,11 @@ class MtpImages(Layer):
             await onward(call, sink)
         finally:
             child.ended.remove_done_callback(give_up_the_draft)
+
+    def _refuse_on_a_known_build(self, version: str) -> None:
+        if version.isdigit() and int(version) <= _LAST_KNOWN_TO_ABORT:
+            message = (
+                f"Build {version} aborts on an image with --spec-type {_MTP}. Load this model "
+                "without that draft, or use a later build."
+            )
+            raise refusal(self.fix_id, "messages", message, code="image_not_supported")

@@ -1,0 +1,90 @@
+"""The process in which a router runs one model, and the watchdog that ends it if it hangs."""
+
+import asyncio
+from contextlib import suppress
+
+import psutil
+
+from fixserve import ApiError
+from fixserve.gateway.backend import Call, ChildClient, Headers
+from fixserve.gateway.stall import StallDetector
+from fixserve.gateway.supervision import patience_for
+from fixserve_patches.llama_server.adapter.instance import Instance
+from fixserve_patches.llama_server.adapter.progress import SlotWatch
+
+
+class ModelProcess:
+    """What supervision asks of a process. The router does not tell by which signal it ended.
+
+    `heard` counts the events of its streams. `ending` finds out why the router has lost it.
+    """
+
+    def __init__(self, link: ChildClient, instance: Instance) -> None:
+        self.working_on: set[int] = set()
+        self.ever_worked_on: set[int] = set()
+        self.last_worked_on: frozenset[int] = frozenset()
+        self.ending: asyncio.Future[str] | None = None
+        self.ended = instance.child.ended
+        self.stalled = False
+        self.killed_from_outside = False
+        self.heard = 0
+        self._process = _find(instance)
+        self._headers: Headers = []
+        self._watching: asyncio.Future[None] | None = None
+        slots = SlotWatch(instance.name)
+        self._detector = StallDetector(
+            link.settings.stall_seconds,
+            heard=lambda: self.heard,
+            progress=lambda: slots.progress(link, self._headers),
+        )
+
+    def begin(self, call: Call) -> None:
+        """Notes an attempt at a request. The process is watched for as long as it has any."""
+        self.working_on.add(call.state.number)
+        if len(self.ever_worked_on) < 2:
+            self.ever_worked_on.add(call.state.number)
+        self._headers = call.headers
+        self._detector.patience = patience_for(call)
+        if self._watching is None and self._process is not None:
+            self._watching = asyncio.ensure_future(self._kill_if_stalled(self._process))
+
+    def end(self, call: Call) -> None:
+        self.working_on.discard(call.state.number)
+        if self._watching is not None and not self.working_on:
+            self._watching.cancel()
+            self._watching = None
+
+    def cause_of_death(self) -> str:
+        return "the model stopped making progress" if self.stalled else "the model's process ended"
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            if self._process is not None:
+                return float(sum(self._process.cpu_times()[:2]))
+        return 0.0
+
+    def is_suspended(self) -> bool:
+        with suppress(psutil.Error):
+            if self._process is not None:
+                return self._process.status() == psutil.STATUS_STOPPED
+        return False
+
+    async def _kill_if_stalled(self, process: psutil.Process) -> None:
+        with suppress(ApiError, psutil.Error):  # the gateway is shutting down, or it has ended
+            await self._detector.watch(self)
+            if not self.ended.done():
+                self.stalled = True
+                process.kill()
+
+
+def _find(instance: Instance) -> psutil.Process | None:
+    """Returns the router's own child with the arguments of this run, which name its port."""
+    try:
+        candidates = psutil.Process(instance.child.pid).children(recursive=True)
+    except psutil.Error:
+        return None
+    for process in candidates:
+        with suppress(psutil.Error):
+            if instance.arguments and process.cmdline()[1:] == instance.arguments[1:]:
+                return process
+    return None
