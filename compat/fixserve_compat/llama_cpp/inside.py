@@ -83,3 +83,25 @@ def inject(fault: str) -> None:
         return code
 
     native.llama_decode = faulty  # type: ignore[attr-defined]
+
+
+def fail_once() -> None:
+    """The file `armed` holds how many calls of `llama_decode` succeed before one fails.
+
+    That one does its work, reports a failure, and removes the file.
+    """
+    native = import_module("llama_cpp.llama_cpp")
+    decode = native.llama_decode
+    armed = Path(ARMED)
+
+    def faulty(context: Any, batch: Any) -> Any:
+        code = decode(context, batch)
+        if not armed.exists():
+            return code
+        if remaining := int(armed.read_text()):
+            armed.write_text(str(remaining - 1))
+            return code
+        armed.unlink()
+        return -3
+
+    native.llama_decode = faulty  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from fixserve_compat import Lab, LiveServer
-from fixserve_compat.llama_cpp import smollm, tiny, tiny_vision
+from fixserve_compat.llama_cpp import smollm, tiny, tiny_embedding, tiny_vision
 
 # A float32 cache keeps rounding from changing a random model's choice when batches differ.
 OPTIONS = {
@@ -24,8 +24,11 @@ OPTIONS = {
 def tiny_gguf(kind: str) -> str:
     """The dense, sliding, hybrid (LFM2) or deltanet (Qwen3.5) model, with SmolLM2's tokenizer.
 
-    "mtp" is Qwen3.5 with the layer that drafts, and "mmproj" a projector for images.
+    "mtp" is Qwen3.5 with the layer that drafts, and "mmproj" a projector for images. "encoder",
+    "mean-pooled" and "last-pooled" are for embeddings.
     """
+    if kind in ("encoder", "mean-pooled", "last-pooled"):
+        return str(written("tiny-embedding-gguf", tiny_embedding) / f"{kind}.gguf")
     if kind in ("mtp", "mmproj"):
         return str(written("tiny-vision-gguf", tiny_vision) / f"{kind}.gguf")
     return str(written("tiny-gguf", tiny) / f"{kind}.gguf")

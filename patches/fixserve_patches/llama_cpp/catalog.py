@@ -18,7 +18,7 @@ SERVER = Server(
         private_socket.FOR_UVICORN,
         upstream.decoding(progress.step),
         upstream.generating(progress.generating),
-        upstream.LLAMA.wrap("embed", progress.computing),
+        upstream.embedding(progress.computing),
     ),
 )
 
@@ -27,7 +27,7 @@ FIXES = fixes_of(
     """graceful-decode checkpoint-rescue token-int32 grammar-guard cached-tokens adapter-cache
     fresh-randomness request-checks queue-requests chat-history tool-calls context-limit
     joinable-streams model-list constraints disk-cache memory-budget abandoned-requests
-    private-requests""",
+    private-requests long-embeddings""",
     *own_fixes(upstream.NAME, "messages-api"),
     responses_api(upstream.NAME),
 )

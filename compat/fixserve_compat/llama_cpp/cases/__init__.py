@@ -1,5 +1,14 @@
 """Every case for llama-cpp-python."""
 
-from fixserve_compat.llama_cpp.cases import adapters, crashes, grammars, requests, state
+from fixserve_compat.llama_cpp.cases import (
+    adapters,
+    crashes,
+    embeddings,
+    grammars,
+    images,
+    requests,
+    state,
+)
 
 CASES = [*state.CASES, *grammars.CASES, *requests.CASES, *adapters.CASES, *crashes.CASES]
+CASES += [*images.CASES, *embeddings.CASES]

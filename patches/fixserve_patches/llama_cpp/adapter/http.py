@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from fixserve import ApiError, Exchange, Namespace, Proceed, Request, RequestError, ServerFacts
+from fixserve.errors import ContextFullError
 from fixserve.events import log_failure
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
@@ -28,6 +29,7 @@ _server: Any = LazyModule(APP.path)
 handing_over: Stage[Callable[[Request], Body | None]] = Stage()
 listing_models: Stage[ReadEdit] = Stage()
 TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
+_TOO_LONG_WITH_IMAGES = re.compile(r"Prompt exceeds n_ctx: (\d+) > (\d+)")
 _WHERE_IN_BODY = 2
 
 
@@ -95,6 +97,11 @@ def as_api_error(error: BaseException) -> ApiError:
     if found := TOO_LONG.search(str(error)):
         message = f"The prompt has {found[1]} tokens and the context holds {found[2]}. Shorten it."
         return RequestError("messages", message, code="context_length_exceeded")
+    if found := _TOO_LONG_WITH_IMAGES.search(str(error)):
+        return ContextFullError(int(found[1]), int(found[2]))
+    if str(error) == "Failed to create bitmap from image bytes":
+        message = "An image does not load. Send a whole PNG or JPEG."
+        return RequestError("messages", message, code="invalid_image")
     if isinstance(error, UnicodeEncodeError):
         return RequestError(None, "The request holds half of a UTF-16 surrogate pair. Remove it.")
     if type(error).__module__.startswith("jinja2"):

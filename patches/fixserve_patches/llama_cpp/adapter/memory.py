@@ -90,14 +90,17 @@ class Memory:
         state = self._read(_UNTRIMMABLE_PART)
         return state[self._recurrent_start(state) :] if self._saves_whole() else state
 
-    def load_checkpoint(self, state: bytes, position: int) -> None:
-        """Needs the attention rows of at least `position` tokens to be in place."""
+    def load_checkpoint(self, state: bytes, position: int, length: int | None = None) -> None:
+        """Needs the attention rows of at least `position` tokens to be in place.
+
+        `length` is what the cache had when it was saved, if that is not `position`.
+        """
         if self._saves_whole():
             whole = self._read(0)
             state = whole[: self._recurrent_start(whole)] + state
         self._write(state, _UNTRIMMABLE_PART)
         native.llama_memory_seq_rm(self._context.memory, _SEQUENCE, position, -1)
-        if self.length != position:
+        if self.length != (length or position):
             raise RuntimeError("the checkpoint did not load")
 
     def _saves_whole(self) -> bool:
@@ -133,11 +136,9 @@ def set_token_count(llama: Llama, count: int) -> None:
     llama._requires_eval = True  # the logits in the context belong to another position
 
 
-def set_tokens(llama: Llama, packed: bytes) -> None:
-    """After a state with these tokens has been loaded."""
-    tokens = memoryview(packed).cast("q")
-    llama.input_ids[: len(tokens)] = tokens
-    set_token_count(llama, len(tokens))
+def has_fresh_logits(llama: Llama) -> bool:
+    """Return whether upstream would sample after the held tokens without reading one again."""
+    return not getattr(llama, "_requires_eval", True)
 
 
 def start_over(llama: Llama) -> None:

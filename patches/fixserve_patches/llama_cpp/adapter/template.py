@@ -6,7 +6,7 @@ from typing import Any
 from fixserve import Namespace
 from fixserve.protocol.paths import Body
 from fixserve.upstream import Attribute
-from fixserve_patches.llama_cpp.adapter.upstream import LLAMA, Llama
+from fixserve_patches.llama_cpp.adapter.upstream import LLAMA, Llama, sees_images
 
 _FORMATS = Namespace("llama_cpp.llama_chat_format")
 _handlers_of: Attribute[dict[object, Any]] = LLAMA.attribute("_chat_handlers")
@@ -27,6 +27,17 @@ class _StopsAtThePrompt:
 def has_own_template(llama: Llama) -> bool:
     """Whether its chats go through a template of the GGUF's, and not through a built-in format."""
     return llama.chat_handler is None and llama.chat_format in _handlers_of(llama)
+
+
+def reads_only_text(llama: Llama) -> bool:
+    """A handler that a program has written itself may take anything."""
+    if llama.chat_handler is None:
+        return True
+    return is_upstreams_handler(llama) and not sees_images(llama)
+
+
+def is_upstreams_handler(llama: Llama) -> bool:
+    return getattr(llama.chat_handler, "__module__", None) == _FORMATS.path
 
 
 def render(llama: Llama, messages: list[Body], tools: list[Body] | None) -> str | None:

@@ -1,5 +1,6 @@
 """llama-cpp-python's classes and stages. Importing this does not import it."""
 
+import ctypes
 import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -42,6 +43,9 @@ class Llama(Protocol):
     chat_handler: object
     chat_format: str | None
     draft_model: object
+    cache: Any
+    context_params: Any
+    kv_overrides: object
     input_ids: Any
     n_tokens: int
     n_batch: int
@@ -50,6 +54,9 @@ class Llama(Protocol):
 
     def n_ctx(self) -> int: ...
     def n_vocab(self) -> int: ...
+    def n_embd(self) -> int: ...
+    def pooling_type(self) -> int: ...
+    def tokenize(self, text: bytes) -> list[int]: ...
     def token_bos(self) -> int: ...
     def token_eos(self) -> int: ...
     def detokenize(self, tokens: list[int], *, special: bool) -> bytes: ...
@@ -59,11 +66,11 @@ class Llama(Protocol):
 
 
 # In the order in which a request comes to them.
-loading = LLAMA.stage("__init__")
+loading = LLAMA.stage("__init__", order="adapter-cache disk-cache graceful-decode")
 chatting = LLAMA.stage(
     "create_chat_completion",
     "messages * tools response_format",
-    order="chat-history tool-calls constraints grammar-guard checkpoint-rescue",
+    order="chat-history tool-calls constraints grammar-guard cached-tokens checkpoint-rescue",
 )
 spelling_out_bound = GRAMMARS.stage(
     "_build_repetition", "item_rule min_items max_items separator_rule"
@@ -72,13 +79,13 @@ completing = LLAMA.stage(
     "_create_completion",
     "prompt * max_tokens logprobs echo seed logits_processor logit_bias",
     order="""memory-budget disk-cache messages-api context-limit tool-calls constraints
-    request-checks fresh-randomness cached-tokens token-int32 checkpoint-rescue""",
+    request-checks fresh-randomness cached-tokens token-int32 adapter-cache checkpoint-rescue""",
 )
 # So the rescue acts before graceful-decode would start over, and what both read is counted.
 generating = WrapStage(
     LLAMA.seam("generate", "tokens * reset"),
-    order="""messages-api constraints request-checks memory-budget cached-tokens disk-cache
-    checkpoint-rescue graceful-decode""",
+    order="""messages-api constraints request-checks adapter-cache memory-budget cached-tokens
+    disk-cache checkpoint-rescue graceful-decode""",
     needs=LLAMA.seams_of(Llama),
 )
 # The context is as near to a prompt as the checkpoints in memory can bring it.
@@ -88,6 +95,9 @@ adding_grammar = _INTERNALS.stage("LlamaSampler.add_grammar", "model grammar")
 evaluating = LLAMA.stage(
     "eval", "tokens", order="token-int32 checkpoint-rescue disk-cache graceful-decode"
 )
+embedding = LLAMA.stage("embed", "input normalize truncate return_count")
+saving_state = LLAMA.stage("save_state", order="adapter-cache graceful-decode")
+loading_state = LLAMA.stage("load_state", "state")
 adding_sequence = _INTERNALS.stage("LlamaBatch.add_sequence", "batch")
 decoding = _INTERNALS.stage("LlamaContext.decode", "batch", "abandoned-requests cached-tokens")
 sampling = _INTERNALS.stage(
@@ -111,6 +121,22 @@ def engine() -> object:
     library = os.stat(name) if os.path.exists(name) else None
     built = library and (library.st_size, library.st_mtime_ns)
     return import_module("llama_cpp").__version__, built, native.llama_print_system_info()
+
+
+def context_settings(llama: Llama) -> list[tuple[str, object]]:
+    """Return the numbers that the context was made with, apart from its counts of threads."""
+    parameters = llama.context_params
+    numbers = (ctypes.c_bool, ctypes.c_int, ctypes.c_uint, ctypes.c_float)
+    return [
+        (name, getattr(parameters, name))
+        for name, kind in vars(type(parameters))["_fields_"]
+        if kind in numbers and not name.startswith("n_threads")
+    ]
+
+
+def address_of(pointer: Any) -> int:
+    """Return the address in any form of pointer that ctypes takes, or 0 for NULL."""
+    return pointer if type(pointer) is int else ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 
 def sees_images(llama: Llama) -> bool:

@@ -34,6 +34,12 @@ def _decode(result: None, context: Context, /, batch: Any) -> None:
         tell(computed=size, read=batch.batch.pos[size - 1] + 1)
 
 
+@FIX.at(upstream.chatting)
+def _chat(llama: Llama, /) -> None:
+    """A handler for images reads all of its prompt itself, before it generates."""
+    _counts_of(context_of(llama))["is_read_anew"] = upstream.sees_images(llama)
+
+
 @FIX.at(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int]
@@ -42,6 +48,7 @@ def _generate(
     counts, vocabulary = _counts_of(context_of(llama)), model_of(llama).vocab
     counts["decoded"], usage = 0, exchange.usage if (exchange := current_exchange()) else Usage()
     counts["is_reading"], number = True, working_on.get()
+    is_read_anew = counts.pop("is_read_anew", False)
     tell_prompt(tokens)
     tell(began=time.time())
     with closing(proceed()) as steps, ExitStack() as ending, suppress(StopIteration):
@@ -49,6 +56,8 @@ def _generate(
         counts["is_reading"] = False
         tell(first_token=time.time(), computed=0)
         ending.callback(lambda: tell(number, generated=usage.generated or 0))
+        if is_read_anew:
+            counts["decoded"] = len(tokens)
         counts["cached"] = cached = max(len(tokens) - counts["decoded"], 0)
         events.count_prompt_tokens(reused=cached, computed=counts["decoded"])
         usage.prompt, usage.cached, usage.generated = len(tokens), cached, 0

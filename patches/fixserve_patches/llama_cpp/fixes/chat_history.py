@@ -1,18 +1,24 @@
 """Messages are refused or dropped, such as `developer`, a late system message or a tool call.
 
-Finds out what the template renders, and gives it the rest in a form that it takes.
+Finds out what the template renders, and gives it the rest in a form that it takes. An image or a
+sound that the model would never get is refused, but a note stands for an image from a tool.
 """
 
 from functools import partial
 
 from fixserve import Changes, ModuleFix, Request, attached, current_exchange
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.history import content
+from fixserve_patches.features.history import content, media
 from fixserve_patches.features.history.content import Message
 from fixserve_patches.features.history.fitting import fitted
 from fixserve_patches.features.history.template import Findings, Template
 from fixserve_patches.llama_cpp.adapter import http, upstream
-from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, render
+from fixserve_patches.llama_cpp.adapter.template import (
+    TEMPLATE,
+    is_upstreams_handler,
+    reads_only_text,
+    render,
+)
 
 FIX = ModuleFix(__name__, serving=True, seams=TEMPLATE)
 
@@ -37,16 +43,34 @@ def _as_validated(message: Message) -> Message:
     return {n: v for n, v in message.items() if n in names and (v is not None or n == "content")}
 
 
+def _check_media(llama: upstream.Llama, messages: list[Message]) -> None:
+    """Upstream's handlers read a user's `image_url`, and pass over all other media."""
+    for role, part in media.media_in(messages):
+        kind = media.kind_of(part)
+        if llama.chat_handler is not None and not is_upstreams_handler(llama):
+            return
+        if kind != media.IMAGE:
+            why = "llama-cpp-python cannot read that. Remove it, or use llama-server"
+        elif reads_only_text(llama):
+            why = "this model cannot see. Remove it, or set --clip_model_path and --chat_format"
+        elif role != "user" or part["type"] != "image_url":
+            why = "llama-cpp-python reads one only as an `image_url` of the user's. Send it as that"
+        else:
+            continue
+        raise media.unreadable(FIX.id, kind, why)
+
+
 @FIX.at(upstream.chatting)
 def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
     exchange = current_exchange()
     if not (history := exchange and _history_of(exchange.request)):
         return None
     messages = given = [*map(_as_validated, history)]
-    if llama.chat_handler is None:  # only a handler sees images
-        messages = content.without_images(messages, _ROLES)
+    if reads_only_text(llama):
+        messages = content.without_images(messages, ("tool", "function"))
     else:
         messages = [*content.with_images_from_the_user(messages)]
+    _check_media(llama, messages)
     findings = attached(llama, f"findings_{bool(tools)}", Findings)
     template = Template(partial(render, llama), findings, bool(tools))
     if template.takes("user"):

@@ -2,7 +2,7 @@
 
 Keeps the token count and the native cache in agreement, and reads the tokens again where the cache
 cannot be trimmed. A failed decode is retried in smaller batches, then fails that request with its
-cause.
+cause. An image is kept through all that, and no later prompt is answered from it.
 """
 
 import re
@@ -11,9 +11,17 @@ from typing import Any
 
 from fixserve import ApiError, ModuleFix, Proceed, RequestError, temporarily
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, set_token_count, start_over
+from fixserve_patches.llama_cpp.adapter.contents import CACHE_WATCHERS, CONTENTS, Contents
+from fixserve_patches.llama_cpp.adapter.memory import (
+    Memory,
+    has_fresh_logits,
+    set_token_count,
+    start_over,
+)
+from fixserve_patches.llama_cpp.adapter.upstream import Llama
+from fixserve_patches.llama_cpp.adapter.weights import WEIGHT_WATCHERS
 
-FIX = ModuleFix(__name__, seams=MEMORY)
+FIX = ModuleFix(__name__, seams=CONTENTS, wraps=[*CACHE_WATCHERS, *WEIGHT_WATCHERS])
 
 _SMALLEST_BATCH = 32
 _INVALID_INPUT = -1
@@ -32,40 +40,78 @@ class DecodeError(ApiError, RuntimeError):
         super().__init__(f"llama_decode returned {code}: {cause}.", code=name)
 
 
+class LostStateError(ApiError, RuntimeError):
+    def __init__(self) -> None:
+        message = (
+            "The context cannot go back that far, and holds an image, a sound or other state that "
+            "its tokens do not give. Send the whole request again."
+        )
+        super().__init__(message, code="generation_failed")
+
+
+@FIX.at(upstream.loading)
+def _start_watching(result: None, llama: Llama, /) -> None:
+    Contents.of(llama)
+
+
+@FIX.at(upstream.saving_state)
+def _save_state(result: Any, llama: Llama, /) -> None:
+    result.fixserve_contents = Contents.of(llama).as_saved()
+
+
+@FIX.at(upstream.loading_state)
+def _load_state(result: None, llama: Llama, /, state: object) -> None:
+    Contents.of(llama).after_load(llama, getattr(state, "fixserve_contents", None))
+
+
 @FIX.at(upstream.evaluating)
-def _eval(proceed: Proceed[None], llama: upstream.Llama, /, tokens: Sequence[int]) -> None:
+def _eval(proceed: Proceed[None], llama: Llama, /, tokens: Sequence[int]) -> None:
     if upstream.context_of(llama).memory is None:  # an encoder has no cache
         return proceed()
-    start, retried = llama.n_tokens, False
-    wanted: list[int] | None = None
+    contents = Contents.of(llama)
+    contents.before_eval(llama)
+    start = llama.n_tokens
+    end = start + len(tokens)
+    if not contents.trim_to(start):
+        FIX.record("retried", f"reading up to {start} tokens again: no way to trim")
+        if not _fall_back(llama, contents):
+            raise LostStateError
+    has_retried = False
     with temporarily(llama, "n_batch", llama.n_batch):
         while True:
-            if not Memory.of(llama).rewind(llama.n_tokens):
-                wanted = wanted or [*llama.input_ids[:start].tolist(), *tokens]
-                FIX.record("retried", f"reading {llama.n_tokens} tokens again: no way to trim")
-                start_over(llama)
             try:
-                return proceed(tokens=tokens if wanted is None else wanted[llama.n_tokens :])
+                if llama.n_tokens < start:
+                    proceed(tokens=llama.input_ids[llama.n_tokens : start].tolist())
+                return proceed(tokens=tokens[llama.n_tokens - start :])
             except RuntimeError as error:
                 code = _code_of(error)
-            wanted = wanted or [*llama.input_ids[:start].tolist(), *tokens]
-            failed = min(llama.n_batch, len(wanted) - llama.n_tokens)
-            hopeless = code == _INVALID_INPUT or len(wanted) > llama.n_ctx()
-            _settle(llama)
-            if hopeless or (retried and failed <= _SMALLEST_BATCH):
+            finally:
+                contents.after_eval(llama)
+            failed = min(llama.n_batch, end - llama.n_tokens)
+            can_go_on = _settle(llama, contents) and code != _INVALID_INPUT and end <= llama.n_ctx()
+            if not can_go_on or (has_retried and failed <= _SMALLEST_BATCH):
                 FIX.record("refused", f"one request, after llama_decode returned {code}")
                 raise DecodeError(code) from None
             FIX.record("retried", f"in smaller batches, after llama_decode returned {code}")
-            retried, llama.n_batch = True, min(llama.n_batch, max(failed // 4, _SMALLEST_BATCH))
+            has_retried = True
+            llama.n_batch = min(llama.n_batch, max(failed // 4, _SMALLEST_BATCH))
 
 
-def _settle(llama: upstream.Llama) -> None:
+def _settle(llama: Llama, contents: Contents) -> bool:
     """A failed call may have read part of its batch, or half updated a recurrent state."""
-    memory = Memory.of(llama)
-    if not memory.recurrent and memory.rewind(llama.n_tokens):
+    if not Memory.of(llama).recurrent and contents.trim_to(llama.n_tokens):
         set_token_count(llama, llama.n_tokens)
-    else:
-        start_over(llama)
+        return True
+    return _fall_back(llama, contents)
+
+
+def _fall_back(llama: Llama, contents: Contents) -> bool:
+    """Go back to a sound state. Return whether `input_ids` lead on from there to the present."""
+    if contents.resume_before(llama, llama.n_tokens):
+        return True
+    is_reproducible = contents.is_reproducible
+    start_over(llama)
+    return is_reproducible
 
 
 def _code_of(error: RuntimeError) -> int:
@@ -76,18 +122,34 @@ def _code_of(error: RuntimeError) -> int:
 
 @FIX.at(upstream.generating)
 def _generate(
-    proceed: Proceed[Any], llama: upstream.Llama, /, tokens: Sequence[int], reset: bool = True
+    proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> object:
-    """Newer releases trim before `eval` does, and miss a window whose rows are gone."""
-    memory = Memory.of(llama)
-    if memory.window and llama.n_tokens and reset:
-        shared = llama.longest_token_prefix(upstream.held_tokens(llama), tokens[:-1])
-        if memory.rewind(shared):
-            set_token_count(llama, shared)
-        else:
-            FIX.record("retried", f"reading {shared} tokens again: their window is gone")
-            start_over(llama)
+    """Where newer releases cannot trim, they read an image's stand-in tokens as text.
+
+    They also trim before `eval` does, and miss a window whose rows are gone.
+    """
+    contents = Contents.of(llama)
+    if reset and llama.n_tokens and (Memory.of(llama).window or not contents.is_reproducible):
+        contents.before_generate(llama)
+        _keep_shared_prefix(llama, contents, tokens)
     yield from proceed()
+
+
+def _keep_shared_prefix(llama: Llama, contents: Contents, tokens: Sequence[int]) -> None:
+    shared = llama.longest_token_prefix(upstream.held_tokens(llama), tokens)
+    if shared == len(tokens) == llama.n_tokens and has_fresh_logits(llama):
+        return
+    # The last token is read again, for its logits.
+    kept = contents.outside_media(max(min(shared, len(tokens) - 1), 0))
+    media_ends = [span.stop for span in contents.spans if span.kind == "media"]
+    if contents.trim_to(kept):
+        set_token_count(llama, kept)
+    elif not contents.resume_before(llama, kept):
+        FIX.record("retried", f"reading {kept} tokens again: no way to trim")
+        start_over(llama)
+    if any(llama.n_tokens < end <= shared for end in media_ends):
+        FIX.record("refused", "one request, whose image would have been lost")
+        raise LostStateError
 
 
 @FIX.at(upstream.sampling)

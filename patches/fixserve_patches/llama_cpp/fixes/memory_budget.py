@@ -15,10 +15,16 @@ from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.features.disk.identity import model_files
 from fixserve_patches.features.memory.budget import budget_for, machine_memory, never_fits
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, start_over
+from fixserve_patches.llama_cpp.adapter.contents import CONTENTS, Contents
+from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 
-FIX = ModuleFix(__name__, serving=True, seams=(*MEMORY, upstream.keeps_all_logits))
+FIX = ModuleFix(
+    __name__,
+    serving=True,
+    requires=("llama-cpp.graceful-decode",),
+    seams=(*CONTENTS, upstream.keeps_all_logits),
+)
 
 _FLOAT_BYTES = 4
 _USUAL_REPLY = 512
@@ -70,7 +76,8 @@ def _make_room(llama: Llama, /, tokens: Sequence[int]) -> None:
     costs = attached(llama, "costs", lambda: _costs_of(llama))
     if (budget := costs.budget) is None or upstream.context_of(llama).memory is None:
         return
-    if not costs.row:
+    # An image may have far more rows than positions, which would overstate the cost of a token.
+    if not costs.row and Contents.of(llama).is_reproducible:
         _measure(llama, costs)
     needed = int(costs.fixed + len(tokens) * (costs.row + costs.scores))
     # By default the system has the say: it has granted this context already.

@@ -12,20 +12,24 @@ from fixserve import ModuleFix, Proceed, attached
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, start_over
+from fixserve_patches.llama_cpp.adapter.contents import CONTENTS, Contents
+from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
+from fixserve_patches.llama_cpp.adapter.weights import Weights
 from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ContextSwitcher
 
-FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*MEMORY, model_of))
+FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*CONTENTS, model_of))
 
 
 def _switcher_of(llama: Llama) -> ContextSwitcher | None:
     def make() -> ContextSwitcher | None:
         memory = Memory.of(llama)
         needed = memory.needs_checkpoints and not upstream.sees_images(llama)
-        return ContextSwitcher(memory) if needed else None
+        return ContextSwitcher(memory, Weights.of(llama).key) if needed else None
 
-    return attached(llama, "switcher", make)
+    if switcher := attached(llama, "switcher", make):
+        switcher.use_weights(Weights.of(llama).key)
+    return switcher
 
 
 def _turns_of(llama: Llama) -> Turns:
@@ -60,7 +64,7 @@ def _generate(
     if switcher := _switcher_of(llama):
         chat, wants_scores = switcher.chat, switcher.wants_scores
         switcher.chat, switcher.wants_scores = ((), {}), False
-        if len(tokens) and reset:
+        if len(tokens) and reset and Contents.of(llama).is_reproducible:
             tokens = [*map(int, tokens)]
             turns, prompt = attached(llama, "turns", lambda: _turns_of(llama)), pack(tokens)
             places = (turns.boundaries(prompt), turns.system_end(prompt, *chat))
@@ -73,5 +77,7 @@ def _generate(
 
 @FIX.at(upstream.evaluating)
 def _eval(llama: Llama, /, tokens: Sequence[int]) -> None:
-    if switcher := getattr(llama, "fixserve_switcher", None):
+    switcher = getattr(llama, "fixserve_switcher", None)
+    if switcher and Contents.of(llama).is_reproducible:
+        switcher.use_weights(Weights.of(llama).key)
         switcher.before_eval(llama, len(tokens))

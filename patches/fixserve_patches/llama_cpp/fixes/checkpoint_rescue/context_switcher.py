@@ -8,12 +8,8 @@ from fixserve_patches.features.checkpoints.recording import Recording, new_store
 from fixserve_patches.features.checkpoints.store import Conversation, Saved
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message
-from fixserve_patches.llama_cpp.adapter.memory import (
-    Memory,
-    set_token_count,
-    set_tokens,
-    start_over,
-)
+from fixserve_patches.llama_cpp.adapter.contents import set_tokens
+from fixserve_patches.llama_cpp.adapter.memory import Memory, set_token_count, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens, packed_tokens, resuming
 
 ID = "llama-cpp.checkpoint-rescue"
@@ -27,8 +23,9 @@ def _saved(state: bytes) -> Saved:
 
 
 class ContextSwitcher:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, weights_key: str) -> None:
         self._memory = memory
+        self._weights_key = weights_key
         self.store = new_store()
         self._live: Conversation | None = None
         # Where a round of draft tokens began: the tokens up to there, and the state.
@@ -38,6 +35,15 @@ class ContextSwitcher:
         # Of the call that is under way. Its chat is only a hint, and checked against the tokens.
         self.chat: tuple[Sequence[Message], dict[str, object]] = ((), {})
         self.wants_scores = False
+
+    def use_weights(self, key: str) -> None:
+        """Forget all that was saved under other adapters."""
+        if key != self._weights_key:
+            self._weights_key = key
+            self._live = None
+            self._round = None
+            self.store.clear()
+            report_size(self.store)
 
     def read_prompt(
         self, llama: Llama, tokens: list[int], boundaries: Sequence[int], system_end: int | None

@@ -16,7 +16,8 @@ from fixserve_patches.features.checkpoints.tokens import common_length, pack
 from fixserve_patches.features.disk import folder, states
 from fixserve_patches.features.disk.identity import fingerprint, model_files
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.memory import MEMORY, Memory, start_over
+from fixserve_patches.llama_cpp.adapter.contents import CONTENTS
+from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.disk_cache.keeper import ContextKeeper
 
@@ -34,7 +35,7 @@ FIX = ModuleFix(
     setting="disk_cache_bytes",
     notice=folder.notice,
     requires=("llama-cpp.checkpoint-rescue",),
-    seams=MEMORY,
+    seams=CONTENTS,
     wraps=[uvicorn_exit.at_exit(_close_all)],
 )
 

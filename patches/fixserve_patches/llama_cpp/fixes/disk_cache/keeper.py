@@ -10,13 +10,20 @@ from fixserve_patches.features.checkpoints.tokens import common_length, length, 
 from fixserve_patches.features.disk import states
 from fixserve_patches.features.disk.backlog import BACKLOG, IDLE_SECONDS
 from fixserve_patches.features.disk.shelf import SHORTEST, Shelf
-from fixserve_patches.llama_cpp.adapter.memory import Memory, set_tokens, start_over
+from fixserve_patches.llama_cpp.adapter.contents import Contents, set_tokens
+from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, packed_tokens
+from fixserve_patches.llama_cpp.adapter.weights import Weights
 from fixserve_patches.llama_cpp.fixes.disk_cache import codec
 
 _GLANCE_SECONDS = 0.2
 # Losing fewer tokens than these is not worth copying the context while a request waits.
 _WORTH_KEEPING = 256
+
+
+def _matches_the_files(llama: Llama) -> bool:
+    """The files are named by the tokens alone, and belong to the model as it was loaded."""
+    return Weights.of(llama).are_as_loaded and Contents.of(llama).is_reproducible
 
 
 class ContextKeeper:
@@ -65,7 +72,7 @@ class ContextKeeper:
 
     def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
         """If the disk gets further than `held`."""
-        if self.wants_scores or length(prompt) - held <= NEAR:
+        if self.wants_scores or length(prompt) - held <= NEAR or not _matches_the_files(llama):
             return
         memory, shelf = Memory.of(llama), self.shelf
         BACKLOG.write_if_useful(shelf, prompt, held)
@@ -87,7 +94,7 @@ class ContextKeeper:
             if not (has_changed and self._is_open and (llama := self._llama())):
                 return
             memory, tokens = Memory.of(llama), packed_tokens(llama)
-            if not SHORTEST <= length(tokens) <= memory.length:
+            if not SHORTEST <= length(tokens) <= memory.length or not _matches_the_files(llama):
                 return
             if not self._public_tokens.startswith(tokens):
                 return

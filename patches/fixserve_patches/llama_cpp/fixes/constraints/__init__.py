@@ -1,6 +1,7 @@
 """`tool_choice: "required"` and a tool's `strict` are silently ignored.
 
-Enforces them with llguidance, for a model with its own template. A model may reason first.
+Enforces them with llguidance, for a model with its own template. A model may reason first. With
+another chat format, a constraint that upstream cannot be made to enforce gets 400.
 """
 
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fixserve import ApiError, Changes, ModuleFix, Proceed, attached, current_exchange
+from fixserve import ApiError, Changes, Exchange, ModuleFix, Proceed, attached, current_exchange
 from fixserve.upstream import LazyModule
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
@@ -17,9 +18,20 @@ from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.markup import end_of, markup_of
 from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, has_own_template
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
+from fixserve_patches.llama_cpp.fixes.constraints.other_formats import OtherFormat
+
+
+def _edit(exchange: Exchange) -> OtherFormat | None:
+    wishes = wishes_of(exchange.request.body)
+    return OtherFormat.of(exchange) if wishes.requires or wishes.single else None
+
 
 FIX = ModuleFix(
-    __name__, serving=True, seams=(*TEMPLATE, model_of), requires=("llama-cpp.tool-calls",)
+    __name__,
+    serving=True,
+    seams=(*TEMPLATE, model_of),
+    requires=("llama-cpp.tool-calls",),
+    reply_hooks=(_edit,),
 )
 
 _numpy: Any = LazyModule("numpy")
@@ -59,8 +71,10 @@ def _vocabulary(llama: Llama) -> object:
 
 @FIX.at(upstream.chatting)
 def _chat(llama: Llama, /) -> Changes:
-    if not ((exchange := current_exchange()) and has_own_template(llama)):
+    if (exchange := current_exchange()) is None:
         return None
+    if not has_own_template(llama):
+        return OtherFormat.of(exchange).begin(llama.chat_format)
     _guided().demands = demands = Demands(wishes_of(exchange.request.body))
     return {"response_format": None} if demands.wishes.requires else None  # a call is no text
 
@@ -69,6 +83,8 @@ def _chat(llama: Llama, /) -> Changes:
 def _complete(
     proceed: Proceed[Any], llama: Llama, /, prompt: list[int], grammar: object = None
 ) -> Iterator[object]:
+    if exchange := current_exchange():
+        OtherFormat.of(exchange).check_grammar(grammar)
     # For a named tool the server has a grammar of its own.
     if (guided := _guided()).demands and grammar is None:
         vocabulary = attached(llama, "vocabulary", lambda: _vocabulary(llama))

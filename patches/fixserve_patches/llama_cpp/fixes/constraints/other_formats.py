@@ -1,0 +1,85 @@
+"""Constraints for a chat that goes through one of upstream's formats or handlers.
+
+These write no calls that fixserve could guide. So a constraint is put in a form that upstream
+enforces itself, or applied to the reply, or refused.
+"""
+
+from collections.abc import Iterable
+
+from fixserve import Changes, Chunk, Exchange, ReplyEditor, attached, record, refusal
+from fixserve.protocol.paths import Body, objects_in
+from fixserve_patches.features.tool_calls.recovery import Recovery
+from fixserve_patches.features.tool_calls.wishes import reply_schema_of, wishes_of
+
+ID = "llama-cpp.constraints"
+
+
+class OtherFormat(ReplyEditor):
+    """It changes nothing until `begin` says that the request's model has such a format."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._request = exchange.request
+        self._wishes = wishes_of(exchange.request.body)
+        self._has_begun = False
+        self._editor = ReplyEditor()
+
+    @staticmethod
+    def of(exchange: Exchange) -> "OtherFormat":
+        return attached(exchange, "other_format", lambda: OtherFormat(exchange))
+
+    def begin(self, chat_format: str | None) -> Changes:
+        """Return the arguments of the chat that have to change."""
+        self._has_begun = True
+        wishes = self._wishes
+        may_choose = wishes.tools and self._request.body.get("tool_choice") == "auto"
+        if chat_format == "chatml-function-calling" and may_choose:
+            self._refuse_any_response_format()  # it then uses only grammars of its own
+        if wishes.named or not wishes.requires:
+            return None
+        if len(wishes.tools) > 1:
+            message = (
+                'This chat format cannot enforce a tool_choice of "required" among several tools. '
+                "Name one of them, or start the server with --chat_format chat_template.default."
+            )
+            raise refusal(ID, "tool_choice", message)
+        # Upstream makes a call of whatever the model has written, even if a limit has cut it.
+        self._editor = Recovery(ID, self._request, wishes)
+        (name,) = wishes.tools
+        return {"tool_choice": {"type": "function", "function": {"name": name}}}
+
+    def check_grammar(self, grammar: object) -> None:
+        """Refuse a `response_format` that the handler has not made a grammar of."""
+        if self._has_begun and grammar is None:
+            self._refuse_any_response_format()
+
+    def _refuse_any_response_format(self) -> None:
+        if reply_schema_of(self._request.body) is not None:
+            message = (
+                "This chat format cannot enforce response_format here. Send it without tools, or "
+                "start the server with --chat_format chat_template.default."
+            )
+            raise refusal(ID, "response_format", message)
+
+    def edit(self, chunk: Chunk) -> Iterable[bytes]:
+        if self._has_begun and self._wishes.single:
+            chunk = chunk.edited(_with_one_call)
+        return self._editor.edit(chunk)
+
+    def finish(self) -> Iterable[bytes]:
+        return self._editor.finish()
+
+
+def _with_one_call(reply: Body) -> Body:
+    choices = objects_in(reply.get("choices"))
+    edited = [*map(_choice_with_one_call, choices)]
+    if edited == choices:
+        return reply
+    record(ID, "repaired", "left out a call after the first")
+    return {**reply, "choices": edited}
+
+
+def _choice_with_one_call(choice: Body) -> Body:
+    field = "delta" if "delta" in choice else "message"
+    calls = objects_in((choice.get(field) or {}).get("tool_calls"))
+    first = [call for place, call in enumerate(calls) if call.get("index", place) == 0]
+    return choice if first == calls else {**choice, field: {**choice[field], "tool_calls": first}}

@@ -1,0 +1,65 @@
+"""What llama-cpp-python's context holds, beyond the tokens in `input_ids`."""
+
+import pytest
+import state_probes
+from support import LLAMA_CPP_RELEASES
+
+from fixserve_compat.llama_cpp.architectures import small_gguf
+from fixserve_compat.llama_cpp.serving import tiny_gguf
+
+every_release = pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+
+
+# In 0.3.16, the hybrid model takes no control vector.
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [("0.3.16", "dense"), ("0.3.16", "sliding"), ("0.3.38", "dense"), ("0.3.38", "hybrid")],
+)
+def test_no_cache_or_checkpoint_outlives_a_control_vector(testbed, version, kind):
+    with testbed(version, "llama-cpp").patched() as lab:
+        answers, expected = lab.call(state_probes.answers_under_control_vectors, tiny_gguf(kind))
+    assert expected[0] != expected[2]
+    assert answers == expected
+
+
+@every_release
+def test_a_saved_state_is_read_again_under_another_adapter(testbed, version):
+    files = small_gguf("dense"), small_gguf("adapter-0")
+    with testbed(version, "llama-cpp").patched() as lab:
+        answer, expected, without = lab.call(state_probes.state_under_another_adapter, *files)
+    assert answer == expected != without
+
+
+@every_release
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_an_injected_failure_keeps_what_a_program_has_decoded_itself(testbed, version, kind):
+    with testbed(version, "llama-cpp").patched() as lab:
+        outcome = lab.call(state_probes.failure_after_own_decode, tiny_gguf(kind))
+    after_a_failure, undisturbed, from_input_ids = outcome
+    assert after_a_failure == undisturbed != from_input_ids
+
+
+@every_release
+def test_a_recurrent_state_that_cannot_be_computed_again_gives_an_error(testbed, version):
+    with testbed(version, "llama-cpp").patched() as lab:
+        error = lab.attempt(state_probes.step_back_into_own_decode, tiny_gguf("hybrid"))
+    assert "Send the whole request again" in error
+
+
+@every_release
+def test_a_long_text_is_embedded_with_its_adapter_and_cut_only_on_request(testbed, version):
+    files = small_gguf("dense"), small_gguf("adapter-0")
+    with testbed(version, "llama-cpp").patched() as lab:
+        found = lab.call(state_probes.long_embeddings, *files)
+    assert found["whole"] == pytest.approx(found["in one batch"], abs=1e-4)
+    assert found["whole"] != pytest.approx(found["without the adapter"], abs=1e-4)
+    assert found["tokens when cut"] == 64
+
+
+@every_release
+def test_a_text_too_long_for_the_memory_budget_is_refused(testbed, version):
+    files = small_gguf("dense"), small_gguf("adapter-0")
+    with testbed(version, "llama-cpp").patched() as lab:
+        small = {"FIXSERVE_MEMORY_BYTES": "1000000"}
+        error = lab.attempt(state_probes.long_embeddings, *files, variables=small)
+    assert "raise --memory-bytes" in error
