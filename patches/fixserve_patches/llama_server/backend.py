@@ -49,6 +49,7 @@ class LlamaServer(Backend):
         self.prefix = self.flags.value("--api-prefix API_PREFIX") or ""
         self._slots, self._prefills = SlotWatch(), Prefills()
         self._host_rule = exposure.HostRule()
+        self._batch_flags: list[str] = []
 
     @classmethod
     def version_of(cls, binary: str) -> str | None:
@@ -123,6 +124,7 @@ class LlamaServer(Backend):
         # As a default of the server's own, this reaches the routes that pass on no such field.
         if (window := self.settings.penalty_window or 0) > 0:
             arguments = ["--repeat-last-n", str(window), *arguments]
+        arguments += self._batch_flags
         public = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")
         variables = {name: value for name, value in self.variables.items() if name not in public}
         # Last, because a preset such as --gpt-oss-20b-default sets a port too.
@@ -131,6 +133,10 @@ class LlamaServer(Backend):
     def add_arguments(self, *words: str) -> None:
         self.arguments += words
         self.flags = Flags(self.arguments, self.variables, read_config(self._config_files()))
+
+    def set_batch_size(self, tokens: int | None) -> None:
+        """Set both sizes of a batch from its next start on. None goes back to the user's flags."""
+        self._batch_flags = ["-b", str(tokens), "-ub", str(tokens)] if tokens else []
 
     def leave_out_draft(self, kind: str) -> None:
         """From its next start on."""

@@ -84,6 +84,15 @@ FIXES = (
         layers=(f"{_FIXES}.context_limit:ContextLimit",),
     ),
     Fix(
+        id=f"{NAME}.long-embeddings",
+        symptom="A text to embed or rerank gets 500 if it has over 512 tokens.",
+        remedy=(
+            "Starts the server again with a batch that holds it. It gets 400 if it does not fit "
+            "the context, the memory or a batch size that was set."
+        ),
+        layers=(f"{_FIXES}.long_embeddings:LongEmbeddings",),
+    ),
+    Fix(
         id=f"{NAME}.chat-history",
         symptom="Messages are refused or dropped, such as a second system message or a cut call.",
         remedy="Finds out what the template renders, and gives it the rest in a form it takes.",

@@ -4,6 +4,7 @@ from fixserve_compat.llama_server.cases import (
     adapters,
     checkpoints,
     crashes,
+    embeddings,
     full_cache,
     grammars,
     images,
@@ -20,6 +21,7 @@ CASES = [
     *checkpoints.CASES,
     *adapters.CASES,
     *images.CASES,
+    *embeddings.CASES,
     *reporters.CASES,
     *router.CASES,
 ]
