@@ -119,6 +119,11 @@ def now_refused(d: Difference) -> bool:
     return d.patched.status == 400
 
 
+def refuses_an_unseen_image(d: Difference) -> bool:
+    """The bare server fails on it, or answers as if it were not there."""
+    return now_refused(d) and "The request has an image" in d.patched.error
+
+
 def refuses_best_of(d: Difference) -> bool:
     """The bare server ignores it, and gives a reply that is the best of one."""
     return now_refused(d) and d.question.body.get("best_of", 1) > 1 and "best_of" in d.patched.error
@@ -201,6 +206,24 @@ def each_choice_as_its_twin(d: Difference) -> bool:
     )
 
 
+def each_text_as_alone(d: Difference) -> bool:
+    """The bare server mixes up the vectors of several texts, or refuses the second."""
+    texts = d.question.body.get("input")
+    if not (d.patched.ok and "embedding" in d.question.path and isinstance(texts, list)):
+        return False
+
+    def vector(answer: Answer, index: int) -> Answer:
+        return Answer(answer.status, {"": answer.values.get(f".data[{index}].embedding", [])})
+
+    for index, text in enumerate(texts):
+        body = {**d.question.body, "input": text}
+        alone = d.ask_bare(replace(d.question, body=body, manner="plain"), False)
+        expected = vector(alone, 0)
+        if not expected.values[""] or expected.differences(vector(d.patched, index)):
+            return False
+    return True
+
+
 def cut_at_a_stop(d: Difference) -> bool:
     def text(answer: Answer) -> str:
         return "".join(v[0] for p, v in answer.values.items() if p.endswith((".content", ".text")))
@@ -238,9 +261,11 @@ CLAIMS = (
     Claim("responses-api", (), an_added_route("/v1/responses")),
     Claim("billing-line", ("billing line",), as_its_twin),
     Claim("chat-history", ("cut call",), now_served),
-    Claim("chat-history", ("image",), now_served, "llama-cpp"),
+    Claim("chat-history", ("image",), refuses_an_unseen_image, "llama-cpp|mlx-lm"),
+    Claim("image-guard", ("image",), refuses_an_unseen_image),
     Claim("chat-history", ("earlier call", "cut call", "null content"), as_its_twin),
     Claim("chat-history", ("earlier call", "cut call", "null content"), reads_more, "mlx-vlm"),
+    Claim("long-embeddings", (), each_text_as_alone, "llama-cpp"),
     Claim("prefix-cache", (), lambda d: both_served(d) and "/cache/" in d.question.path),
     Claim("tool-calls", (*_TOOLS, "tool"), a_cut_call_as_text),
     Claim("tool-calls", (*_TOOLS, "tool"), only_trims, "mlx-vlm"),

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from fixserve import RequestError
 from fixserve.protocol.paths import Body, at, objects_in
 from fixserve.protocol.responses import Responses, items_of
 from fixserve_patches.features.apis.errors import field, listed
 from fixserve_patches.features.apis.responses_tools import Tools, flat_name
 from fixserve_patches.features.apis.translation import chat_body, named_tool, schema_format
+from fixserve_patches.features.history import media
 from fixserve_patches.features.history.content import as_text, text_in, without
 
 _OWN_FIELDS = {"input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text"}
@@ -77,7 +79,11 @@ class PlainRequest:
         if not isinstance(given := field(item, name, str, list, where=where, optional=True), list):
             return given or ""
         kind = "output_text" if is_output else "input_text"
-        return [self._part(part, place, kind) for place, part in listed(item, name, where)]
+        parts = list(listed(item, name, where))
+        if item.get("role") == "user":
+            for place, part in parts:
+                _check_medium(part, place)
+        return [self._part(part, place, kind) for place, part in parts]
 
     def _part(self, part: Body, where: str, text_kind: str) -> Body:
         kind = field(part, "type", str, where=where)
@@ -90,6 +96,18 @@ class PlainRequest:
             return {"type": "input_image", "image_url": url}
         text = text_in(part)
         return {**part, "type": text_kind, "text": as_text(part) if text is None else text}
+
+
+def _check_medium(part: Body, where: str) -> None:
+    """A note or its JSON would take the place of a user's image or sound that cannot be read."""
+    url = part.get("image_url")
+    has_url = isinstance(url if part.get("type") == "input_image" else at(url, ("url",)), str)
+    if (kind := media.kind_of(part)) and not has_url:
+        message = (
+            f"{where} is {kind}, and this route takes only an input_image with an image_url. "
+            "Send it as that, or use chat completions."
+        )
+        raise RequestError(where, message, code="unsupported_media")
 
 
 def _call(item: Body, where: str) -> Body:

@@ -9,7 +9,7 @@ from typing import Any
 from fixserve import ModuleFix, attached
 from fixserve.protocol.paths import Body
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.history import content
+from fixserve_patches.features.history import content, media
 from fixserve_patches.features.history.fitting import fitted
 from fixserve_patches.features.history.template import Findings, Template
 from fixserve_patches.mlx_lm.adapter import server, upstream
@@ -36,6 +36,10 @@ def _fit(job: server.Job) -> None:
         return
     sees_images = getattr(job.provider, "processor", None) is not None
     messages = given if sees_images else content.without_images(given, ["tool"])
+    for _, part in media.media_in(messages):
+        if not sees_images or media.kind_of(part) != media.IMAGE:
+            why = "this model cannot take that on mlx-lm. Remove it, or use mlx-vlm"
+            raise media.unreadable(FIX.id, media.kind_of(part), why)
     has_tools = bool(job.request.tools)
     findings = attached(job.tokenizer, f"findings_{has_tools}", Findings)
     if (messages := fitted(messages, Template(render, findings, has_tools))) != given:

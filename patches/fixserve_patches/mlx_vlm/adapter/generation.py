@@ -21,7 +21,7 @@ def _in_all(name: str, parameters: str = "") -> tuple[Seam, Seam]:
 
 
 preparing_inputs = UTILS.stage(
-    "prepare_inputs", order="image-guard token-buffer-seed batch-padding"
+    "prepare_inputs", "processor", order="chat-history image-guard token-buffer-seed batch-padding"
 )
 streaming = OLD_GENERATE.stage("stream_generate", order="stop-strings abandoned-requests")
 generating = WrapStage(

@@ -1,6 +1,7 @@
 """The stages of the server's own prompt cache, APC. It keeps blocks of rows, or whole states."""
 
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 from fixserve import Namespace
@@ -23,6 +24,8 @@ storing_blocks = _MANAGER.stage(
 )
 # Where a prompt leaves those that it holds. It makes a checkpoint there.
 finding_fork = _MANAGER.on(">=0.8.6").stage("checkpoint_prefix_length", "token_ids * extra_hash")
+# Names all that a prompt holds beside its tokens. The caches keep prompts apart by that.
+naming_media = _APC.stage("semantic_extra_hash", "media")
 MANAGER = _MANAGER.seams("disk release clear resident_bytes")
 HASHING = _APC.seam("semantic_extra_hash", "* image_hash media")
 
@@ -30,6 +33,10 @@ HASHING = _APC.seam("semantic_extra_hash", "* image_hash media")
 def key_with(extra_hash: int, inputs: dict[str, Any]) -> int:
     """Return a state's key for what is not in its tokens, with these inputs hashed into it."""
     return int(_apc.semantic_extra_hash(image_hash=extra_hash, media=inputs))
+
+
+def hash_of_pixels(pixel_values: object) -> int:
+    return int(import_module(_APC.path).hash_image_payload(pixel_values=pixel_values))
 
 
 def layer_of(keys: Array, values: Array) -> object:

@@ -20,7 +20,7 @@ _ARGUMENTS = Namespace(f"{SERVER}.request_normalization", STAGED)
 getting_model = WrapStage(
     Namespace(SERVER, ONE_STAGE).seam("get_cached_model", "model_path adapter_path"),
     Namespace(f"{SERVER}.app", STAGED).seam("get_cached_model", "model_path adapter_path"),
-    order="model-names default-adapter model-swap untrusted-code",
+    order="image-guard model-names default-adapter model-swap untrusted-code",
 )
 reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
 _PACKAGE = Namespace(SERVER, STAGED)
@@ -51,6 +51,7 @@ QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
 REQUESTS = _OWNER.seam("requests")
+embedding = _OWNER.stage("_gpu_embed", "raw_inputs images")
 cancelling = _OWNER.stage("_drain_cancellations")
 choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
 # The coordinator of a cluster hands each request to all of its ranks here.

@@ -5,16 +5,17 @@ message stays in its place, so that the turns before it stay cached.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from fixserve import ModuleFix, Proceed, Request, attached, current_exchange
+from fixserve import Changes, ModuleFix, Proceed, Request, attached, current_exchange
 from fixserve.protocol.openai import Chat, tool_call
 from fixserve.protocol.paths import Body, objects_in
 from fixserve_patches.features.history import content
 from fixserve_patches.features.history.content import Message
 from fixserve_patches.features.history.fitting import fitted
 from fixserve_patches.features.history.template import Findings, Template
-from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.mlx_vlm.adapter import generation, senses, server, upstream
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 
@@ -89,10 +90,20 @@ def _apply(proceed: Proceed[object], /, processor: object, prompt: Any, **option
             return None
         return text if isinstance(text, str) else None
 
-    if current_exchange() is None or not content.is_well_formed(prompt):
+    if (exchange := current_exchange()) is None or not content.is_well_formed(prompt):
         return proceed()
     has_tools, given = bool(options.get("tools")), [*map(_unmasked, prompt)]
+    if senses.is_for_a_blind_model(exchange) and options.get("num_images"):
+        # A user's own image has been refused. The server has moved a tool's into a user's turn.
+        given = content.without_images(given, ("user", "tool"))
+        proceed = partial(proceed, num_images=0)
     findings = attached(processor, f"findings_{has_tools}", Findings)
     if (messages := fitted(given, Template(render, findings, has_tools))) is not given:
         FIX.record("repaired", "fitted a history to the template")
     return proceed(prompt=messages)
+
+
+@FIX.at(generation.preparing_inputs)
+def _leave_out_noted_images() -> Changes:
+    exchange = current_exchange()
+    return {"images": None} if exchange and senses.is_for_a_blind_model(exchange) else None

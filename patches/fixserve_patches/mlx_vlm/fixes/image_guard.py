@@ -1,18 +1,37 @@
-"""A broken image gets 500, and a huge one is decoded at any cost in memory.
+"""An image or a sound is silently dropped, a broken image gets 500, and a huge one is decoded.
 
-Refuses either with 400, by the image's header where that tells.
+Refuses with 400 an image, audio or a video that the model would never get, and an image that is
+broken or huge. Has the caches tell all sounds apart, and an image from an older one at its URL.
 """
 
 from typing import Any
 
-from fixserve import ApiError, ModuleFix, Namespace, Proceed, current_exchange, refusal
-from fixserve_patches.mlx_vlm.adapter import generation, server, upstream
+from fixserve import (
+    ApiError,
+    Changes,
+    Exchange,
+    ModuleFix,
+    Namespace,
+    Proceed,
+    attached,
+    current_exchange,
+    refusal,
+)
+from fixserve.protocol.anthropic import Anthropic
+from fixserve.protocol.paths import objects_in
+from fixserve.protocol.responses import Responses
+from fixserve_patches.features.history import media
+from fixserve_patches.mlx_vlm.adapter import generation, prefix_cache, senses, server, upstream
 
-FIX = ModuleFix(__name__, serving=True)
+FIX = ModuleFix(__name__, serving=True, seams=senses.SENSES)
 
 # Above a 50-megapixel photograph. Decoding takes about 15 bytes for each pixel.
 MAX_PIXELS = 64_000_000
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels; scale it down"
+# The types of parts that the server reads in each API. It passes over all others.
+_PARTS_OF_A_CHAT = ("image_url", "input_image", "input_audio", "input_video", "video_url", "video")
+_PARTS_OF_RESPONSES = ("image_url", "input_image")
+_PARTS_OF_MESSAGES = ("image",)
 
 
 def _refusal(why: str) -> ApiError:
@@ -43,18 +62,93 @@ def _load(proceed: Proceed[object], /) -> object:
             raise _refusal(why) from None
 
 
+@FIX.at(server.getting_model)
+def _check_against_the_model(result: tuple[object, object, object], /) -> None:
+    """An image from a tool is not the user's, and gets a note in its place."""
+    if (exchange := current_exchange()) is None:
+        return
+    model, processor, config = result
+    if is_blind := senses.cannot_see(model, processor, config):
+        senses.note_blindness(exchange)
+    body = exchange.request.body
+    for role, part in media.media_in(objects_in(body.get("messages") or body.get("input"))):
+        kind = media.kind_of(part)
+        if role != "user":
+            continue
+        if kind == media.AUDIO and senses.cannot_hear(model, config):
+            why = "this model cannot hear. Remove it, or use another model"
+        elif kind != media.AUDIO and is_blind:
+            why = "this model cannot see. Remove it, or use another model"
+        elif part["type"] not in (readable := _readable_parts(exchange)):
+            why = f"this route reads only parts of these types: {', '.join(readable)}"
+        else:
+            continue
+        with server.noting_errors(exchange):
+            raise media.unreadable(FIX.id, kind, why)
+
+
+def _readable_parts(exchange: Exchange) -> tuple[str, ...]:
+    if isinstance(dialect := exchange.request.dialect, Responses):
+        return _PARTS_OF_RESPONSES
+    return _PARTS_OF_MESSAGES if isinstance(dialect, Anthropic) else _PARTS_OF_A_CHAT
+
+
 @FIX.at(generation.preparing_inputs)
-def _prepare_inputs(proceed: Proceed[object], /, images: object = None) -> object:
-    if (exchange := current_exchange()) is None or not images:
+def _prepare_inputs(
+    proceed: Proceed[Any],
+    /,
+    processor: object,
+    images: object = None,
+    audio: Any = None,
+    videos: object = None,
+) -> object:
+    if (exchange := current_exchange()) is None or not (images or audio or videos):
         return proceed()
     with server.noting_errors(exchange):
+        if audio and len(audio) > 1 and not getattr(processor, "supports_multiple_audio", False):
+            why = "this model takes only one sound in a conversation. Remove the others"
+            raise media.unreadable(FIX.id, media.AUDIO, why)
         try:
-            return proceed()
+            inputs = proceed()
         except ApiError:
             raise
         except Exception as error:
-            why = (
-                f"the model's processor raised {type(error).__name__}; check its size and shape, "
-                "and that the text holds no image token"
-            )
-            raise _refusal(why) from None
+            raise _refusal_after(error, has_images=bool(images), has_audio=bool(audio)) from None
+        if (images or videos) and not senses.media_among(inputs):
+            kind = media.IMAGE if images else media.VIDEO
+            raise media.unreadable(FIX.id, kind, "this model's processor drops it. Remove it")
+        if audio and not senses.audio_among(inputs):
+            why = "this model cannot hear. Remove it, or use another model"
+            raise media.unreadable(FIX.id, media.AUDIO, why)
+    if audio and inputs.get("input_features") is None:
+        _unnamed_audio(exchange).update(senses.audio_among(inputs))
+    return inputs
+
+
+def _refusal_after(error: Exception, *, has_images: bool, has_audio: bool) -> ApiError:
+    raised = f"the model's processor raised {type(error).__name__}"
+    if has_images:
+        check = "its size and shape, and that the text holds no image token"
+        return _refusal(f"{raised}; check {check}")
+    kind = media.AUDIO if has_audio else media.VIDEO
+    return media.unreadable(FIX.id, kind, f"{raised}. Check the file, and that the model takes it")
+
+
+def _unnamed_audio(exchange: Exchange) -> dict[str, object]:
+    return attached(exchange, "unnamed_audio", dict)
+
+
+@FIX.at(prefix_cache.naming_media, versions=upstream.STAGED)
+def _name_all_audio(**given: Any) -> Changes:
+    """The server names only `input_features`, so other families' sounds would share a cache."""
+    if (exchange := current_exchange()) and (audio := _unnamed_audio(exchange)):
+        return {"media": {**(given.get("media") or {}), **audio}}
+    return None
+
+
+@FIX.at(server.embedding, versions=f"{upstream.STAGED},<0.8.6")
+def _name_images_by_content(raw_inputs: dict[str, Any], images: Any = None) -> Changes:
+    """These releases keep an image's features under its path or URL, whose content may change."""
+    if not images or (pixels := raw_inputs.get("pixel_values")) is None:
+        return None
+    return {"images": [*images, str(prefix_cache.hash_of_pixels(pixels))]}
