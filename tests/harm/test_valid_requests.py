@@ -22,7 +22,7 @@ from fixserve_compat.mlx_lm import serving as mlx_lm
 from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.workloads import words
 from fixserve_patches.features.grammar.schemas import Rewriter
-from fixserve_patches.features.grammar.validation import UncheckedError, violation
+from fixserve_patches.features.grammar.validation import Verdict, check_relaxed
 from fixserve_patches.llama_server.adapter.continuation import is_constrained
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 
@@ -81,8 +81,12 @@ def test_a_call_is_checked_only_for_what_was_relaxed(labs, version):
             assert reply.choices[0]["finish_reason"] == "tool_calls"
 
 
+def verdict(schema, value):
+    return asyncio.run(check_relaxed(Rewriter(exact=False).rewrite(schema), json.dumps(value)))
+
+
 def found(schema, value):
-    return asyncio.run(violation(Rewriter(exact=False).rewrite(schema), json.dumps(value)))
+    return verdict(schema, value).problem
 
 
 def test_patterns_are_ecmas_and_a_union_is_judged_by_the_branch_that_fits():
@@ -91,8 +95,7 @@ def test_patterns_are_ecmas_and_a_union_is_judged_by_the_branch_that_fits():
     optional = parameters({"anyOf": [LONG | {"not": {}}, {"type": "null"}]}) | {"minProperties": 9}
     assert found(optional, {"a": "x"}) is None
     assert found(optional, {"a": "x" * 5001}) == "$.a breaks maxLength 5000"
-    with pytest.raises(UncheckedError):
-        found({"type": "string", "pattern": r"^(\S"}, "a")
+    assert verdict({"type": "string", "pattern": r"^(\S"}, "a") == Verdict(None, ("pattern",))
 
 
 def test_equal_prompts_in_one_stream_get_replies_of_their_own(labs):

@@ -60,7 +60,7 @@ def responses_api(
 def schema_check(server: str, affects: str = "") -> Fix:
     return Fix(
         id=f"{server}.schema-check",
-        symptom="A reply or a strict tool's call breaks a keyword that no grammar can enforce.",
+        symptom="A reply or a strict tool's call breaks a keyword that the grammar leaves out.",
         remedy="The gateway checks it, and fails that request with 422.",
         affects=affects,
         layers=(f"{_HERE}.constraints.schema_check:SchemaCheck",),

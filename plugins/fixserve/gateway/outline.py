@@ -21,6 +21,7 @@ PROMPT_FIELDS = ("messages", "input", "prompt", "system", "instructions", "conte
 _SMALL_PROMPT_BYTES = 2**20
 _GUARDED_FIELDS = {"tools", "tool_choice", "functions", "response_format", "json_schema", "grammar"}
 _GUARDED_FIELDS |= {"text", "output_config", "output_format", "extra_params", "lora", "stop"}
+_GUARDED_FIELDS |= {"grammar_triggers", "chat_parser"}
 # With this few, a number or a flag always fits among the small fields.
 _MAX_FIELDS = 1000
 # Each takes up to 200 bytes once it is parsed.

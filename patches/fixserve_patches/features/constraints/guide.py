@@ -31,6 +31,12 @@ class _State:
     is_over: bool = False
 
 
+def _check(matcher: Any) -> None:
+    if matcher.is_error():
+        message = "The schema is too complex to enforce. Simplify its patterns and unions."
+        raise ApiError(message, status=400, code="invalid_grammar")
+
+
 class Guide:
     """It can go back, since a draft's tokens may be rejected."""
 
@@ -45,6 +51,8 @@ class Guide:
             bits = 2 ** (8 * size) - 1 - sum(1 << token for token in set(plan.banned))
             self._unbanned = bits.to_bytes(size, "little")
         run = self._run(plan.grammar) if plan.grammar else None
+        if run is not None:
+            _check(run.matcher)  # here it fails one request, and later a whole batch
         self._states = [_State(run, is_reasoning=plan.is_reasoning)]
         self.tokens: list[int] = []
 
@@ -53,11 +61,7 @@ class Guide:
         if (state := self._states[-1]).run is None or state.is_over:
             return self._unbanned
         mask: bytes = state.run.matcher.compute_bitmask()
-        if state.run.matcher.is_error():
-            message = (
-                "The schema is too complex to enforce at this point of the reply. Simplify it."
-            )
-            raise ApiError(message, status=400, code="invalid_grammar")
+        _check(state.run.matcher)
         return mask
 
     def accept(self, token: int) -> None:

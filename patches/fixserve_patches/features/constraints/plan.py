@@ -109,7 +109,7 @@ class Planner:
         try:
             return self._relaxed(self.demands.schema)
         except SchemaError as error:
-            message = f"The schema of response_format cannot be used: {error}."
+            message = f"The schema of response_format cannot be used: {error}. Simplify it."
             raise refusal(self.fix_id, "response_format", message, code="invalid_grammar") from None
 
     def _after_head(self, lark: Lark, name: str) -> str:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from fixserve.upstream import LazyModule
+from fixserve_patches.features.grammar.schema_limits import SchemaLimitError, check_limits
 from fixserve_patches.features.grammar.schemas import RELAXED, with_subschemas
 
 llguidance: Any = LazyModule("llguidance")
@@ -14,6 +15,8 @@ llguidance: Any = LazyModule("llguidance")
 _LAYOUT = {"x-guidance": {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}}
 _STRUCTURE = {"properties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf"}
 _STRUCTURE |= {"allOf", "$ref", "$defs", "definitions"}
+# An agent sends the same schemas on each turn. Longer ones would take too much memory to keep.
+_LONGEST_REMEMBERED = 2**15
 # Each round gives up more. These compile alone, and may fail beside others.
 _ROUNDS: tuple[set[str], ...] = (
     set(),
@@ -28,7 +31,7 @@ _ROUNDS: tuple[set[str], ...] = (
 
 
 class SchemaError(ValueError):
-    """No part of the schema can be enforced, or no value fits it."""
+    """The schema is past a limit, no part of it can be enforced, or no value fits it."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,18 @@ def problem_in(grammar: str, vocabulary: object = None) -> str:
 
 
 def relaxed(schema: Any) -> Relaxed:
-    return _relaxed(json.dumps({} if schema is True else schema))
+    text = json.dumps({} if schema is True else schema)
+    return _relaxed(text) if len(text) > _LONGEST_REMEMBERED else _remembered(text)
 
 
-@lru_cache(maxsize=256)
 def _relaxed(text: str) -> Relaxed:
     schema = json.loads(text)
     if not isinstance(schema, dict):
         raise SchemaError("it must be an object")
+    try:
+        check_limits(schema)
+    except SchemaLimitError as error:
+        raise SchemaError(str(error)) from None
     if not (problem := problem_in(f"start: {json_rule(schema)}")):
         return Relaxed(schema)
     for given_up in _ROUNDS:
@@ -68,6 +75,9 @@ def _relaxed(text: str) -> Relaxed:
         if not (problem := problem_in(f"start: {json_rule(looser)}")):
             return Relaxed(looser, frozenset(keywords))
     raise SchemaError(problem)
+
+
+_remembered = lru_cache(maxsize=256)(_relaxed)
 
 
 def _without(schema: Any, given_up: set[str], keywords: set[str]) -> Any:
@@ -83,6 +93,5 @@ def _without(schema: Any, given_up: set[str], keywords: set[str]) -> Any:
     return kept
 
 
-@lru_cache(maxsize=1024)
 def _compiles(schema: str) -> bool:
     return not problem_in(f"start: %json {schema}")

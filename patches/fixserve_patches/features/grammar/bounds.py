@@ -12,10 +12,10 @@ MAX_NESTING = 1000
 NATIVE_LIMIT = 2000
 BLOCK = 400
 _MAX_ADDED_LENGTH = 8 * 2**20
-_SHORTHANDS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+SHORTHANDS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 # An item that is left open runs to the end. Or else each opening would be read to the end anew.
-_TOKEN = re.compile(
+TOKEN = re.compile(
     r"""
       (?P<skip> \s+ | \#[^\r\n]* )
     | (?P<item> "[^"\\]*(?:\\.[^"\\]*)*"? | \[[^\]\\]*(?:\\.[^\]\\]*)*\]? | !?<[^>]*>?
@@ -43,7 +43,7 @@ def expand_large_bounds(grammar: str) -> str:
     opened: list[tuple[int, int]] = []
     item_start: int | None = None
     made = weight = added = 0
-    for token in _TOKEN.finditer(grammar):
+    for token in TOKEN.finditer(grammar):
         text = token.group()
         if token["item"]:
             item_start, weight = len(pieces), 1
@@ -58,7 +58,7 @@ def expand_large_bounds(grammar: str) -> str:
         elif text == "{" and _COMMENTS_IN_BOUND.match(grammar, token.start()):
             raise GrammarError("a bound holds a comment; move the comment out")
         elif (token["bound"] or text in "*+?") and item_start is not None:
-            low, high = _bound(token)
+            low, high = repetition_of(token)
             times = max(high or low, 1)
             made += 1 if high is None else high - low
             if weight * times >= NATIVE_LIMIT:
@@ -75,9 +75,10 @@ def expand_large_bounds(grammar: str) -> str:
     return "\n".join(["".join(pieces), *rules, ""]) if rules else grammar
 
 
-def _bound(token: re.Match[str]) -> tuple[int, int | None]:
+def repetition_of(token: re.Match[str]) -> tuple[int, int | None]:
+    """Returns how often a bound or a `*`, `+` or `?` repeats its item, at least and at most."""
     if not token["bound"]:
-        return _SHORTHANDS[token.group()]
+        return SHORTHANDS[token.group()]
     low = _number(token["low"])
     high = _number(token["high"]) if token["high"] else None if token["comma"] else low
     if high is not None and high < low:

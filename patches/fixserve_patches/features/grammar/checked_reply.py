@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable
 from fixserve import ApiError, record
 from fixserve.gateway.backend import Call, Head, Sink, off_loop
 from fixserve.protocol.events import Event, Finish, Text, ToolCall
-from fixserve_patches.features.grammar.validation import UncheckedError
-from fixserve_patches.features.history.content import is_cut
+from fixserve_patches.features.grammar.validation import Verdict
 
 # Each says what is wrong with a text: the reply's own under None, and a tool's under its name.
-Checks = dict[str | None, Callable[[str], Awaitable[str | None]]]
+Checks = dict[str | None, Callable[[str], Awaitable[Verdict]]]
 
 
 def _is_final(part: Event) -> bool:
@@ -58,25 +57,27 @@ class CheckedReply(Sink):
             elif isinstance(part, ToolCall) and part.index is not None:
                 name, arguments = calls.get((part.choice, part.index), ("", ""))
                 calls[part.choice, part.index] = (name + part.name, arguments + part.arguments)
-        replies: list[tuple[str | None, str]] = [*calls.values()]
-        replies = replies or [(None, text) for text in texts.values()]
-        if calls and any(isinstance(p, Finish) and p.reason == "length" for p in self._parts):
-            replies = [(tool, text) for tool, text in replies if not is_cut(text)]
-        for tool, text in replies:
-            if tool in self._checks and text:
-                await self._check_one(tool, text)
+        cut = {p.choice for p in self._parts if isinstance(p, Finish) and p.reason == "length"}
+        for choice in sorted(texts.keys() | {choice for choice, _ in calls}):
+            made = [call for (of, _), call in calls.items() if of == choice]
+            if made:
+                for tool, arguments in made:
+                    await self._check_one(tool, arguments)
+            elif not (choice in cut and texts[choice][-1:].isdigit()):  # half a number is JSON too
+                await self._check_one(None, texts[choice])
 
     async def _check_one(self, tool: str | None, text: str) -> None:
-        try:
-            problem = await self._checks[tool](text)
-        except UncheckedError as why:
-            record(self._fix_id, "warned", f"let a reply pass unchecked, since {why}")
+        if tool not in self._checks or not text:
             return
-        if problem:
+        verdict = await self._checks[tool](text)
+        if verdict.skipped:
+            keywords = ", ".join(verdict.skipped)
+            record(self._fix_id, "warned", f"a schema has keywords that mean nothing: {keywords}")
+        if verdict.problem:
             record(self._fix_id, "refused", "a reply that breaks its schema")
             message = (
-                f"The reply does not match its schema: {problem}. The server could not "
-                "enforce all of it. Send the request again, or simplify the schema."
+                f"The reply does not match its schema: {verdict.problem}. The server could "
+                "not enforce all of it. Send the request again, or simplify the schema."
             )
             param = "response_format" if tool is None else "tools"
             raise ApiError(message, status=422, param=param, code="schema_violation")

@@ -3,10 +3,12 @@
 A keyword stays readable for the model, under a name that the converter ignores.
 """
 
+import json
 import re
 from contextlib import suppress
 from typing import Any
 
+from fixserve_patches.features.grammar.schema_limits import MAX_DEPTH, is_within_limits
 from fixserve_patches.features.grammar.schemas import RELAXED, with_subschemas
 
 _TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
@@ -56,6 +58,21 @@ def names_only(schema: Any) -> dict[str, Any]:
     definitions = {RELAXED + key: given[key] for key in ("$defs", "definitions") if key in given}
     shape = {"properties": plain, "required": required} if plain else {}
     return {"type": "object", **shape, **definitions}
+
+
+def within_limits(schema: Any, max_depth: int = MAX_DEPTH) -> Any:
+    """Returns the schema, or past a limit a harmless form in which the model can read it all."""
+    if is_within_limits(schema, max_depth):
+        return schema
+    plain = names_only(json.loads(json.dumps(schema), object_hook=_without_reference))
+    if is_within_limits(plain):
+        return plain
+    return {"type": "object", f"{RELAXED}schema": json.dumps(schema, ensure_ascii=False)}
+
+
+def _without_reference(node: dict[str, Any]) -> dict[str, Any]:
+    """Some builds follow a reference wherever it stands, even under a keyword that they ignore."""
+    return {RELAXED + key if key == "$ref" else key: value for key, value in node.items()}
 
 
 def _plain(schema: Any) -> dict[str, Any]:

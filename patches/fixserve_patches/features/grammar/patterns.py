@@ -1,9 +1,14 @@
 """Rewrites a schema's regular expression into one that llama.cpp can make a grammar of."""
 
 import re
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from fixserve_patches.features.grammar.bounds import BLOCK, MAX_BOUND, NATIVE_LIMIT
+from fixserve_patches.features.grammar.bounds import BLOCK, MAX_BOUND, NATIVE_LIMIT, SHORTHANDS
 
+MAX_NESTING = 32
+MAX_CHOICES = 2000
+MAX_OPTIONAL_IN_A_ROW = 24
 # The converter wraps a bound in a few rules of its own, which count towards the parser's limit.
 _LARGE = NATIVE_LIMIT - 5
 # A class that is left open runs to the end. Or else each `[` would be read to the end anew.
@@ -46,6 +51,86 @@ def plain_escapes(pattern: str) -> str | None:
         return None
 
 
+def spelled_out_size(pattern: str) -> int:
+    """Returns about how many symbols the grammar of a pattern has."""
+    tokens = _PATTERN_TOKEN.finditer(pattern)
+    return sum(max(int(token["low"] or 1), int(token["high"] or 1)) for token in tokens)
+
+
+@dataclass
+class _Item:
+    """A character or a group. `repeats` is the largest product of bounds inside each other.
+
+    `optional` counts the items in a row that it stands for if it may be empty, and is else 0.
+    """
+
+    optional: int = 0
+    repeats: int = 1
+
+
+@dataclass
+class _Group:
+    alternatives: list[list[_Item]] = field(default_factory=lambda: [[]])
+
+    def as_item(self) -> _Item:
+        empty = [each for each in self.alternatives if all(item.optional for item in each)]
+        optional = (max(sum(item.optional for item in each), 1) for each in empty)
+        repeats = (item.repeats for each in self.alternatives for item in each)
+        return _Item(max(optional, default=0), max(repeats, default=1))
+
+
+def _optional_at_end(items: list[_Item]) -> int:
+    counts = (item.optional for item in reversed(items))
+    return sum(takewhile(bool, counts))
+
+
+def is_safe(pattern: str) -> bool:
+    """Returns whether llama.cpp can follow the grammar of a pattern in bounded time and memory."""
+    groups = [_Group()]
+    choices = 0
+    for token in _PATTERN_TOKEN.finditer(pattern.replace("(?:", "(")):
+        text = token.group()
+        items = groups[-1].alternatives[-1]
+        if text == "(":
+            groups.append(_Group())
+        elif text == "|":
+            groups[-1].alternatives.append([])
+            choices += 1
+        elif text == ")" and len(groups) > 1:
+            closed = groups.pop().as_item()
+            groups[-1].alternatives[-1].append(closed)
+        elif items and (token["low"] is not None or text in SHORTHANDS):
+            low, high = SHORTHANDS.get(text) or _bound_of(token)
+            if not _repeat(items[-1], low, high):
+                return False
+            choices += 1
+        elif text not in "^$":
+            items.append(_Item())
+        if len(groups) > MAX_NESTING + 1 or choices > MAX_CHOICES:
+            return False
+        if _optional_at_end(groups[-1].alternatives[-1]) > MAX_OPTIONAL_IN_A_ROW:
+            return False
+    return True
+
+
+def _repeat(item: _Item, low: int, high: int | None) -> bool:
+    """Changes an item into its repetition. Returns false if that has too many readings."""
+    times = max(low if high is None else high, 1)
+    if item.optional and (high is None or high > 1):
+        return False
+    if min(item.repeats, times) > 1 and is_large(item.repeats * times):
+        return False
+    item.repeats *= times
+    if low == 0:
+        item.optional = max(item.optional, 1)
+    return True
+
+
+def _bound_of(token: re.Match[str]) -> tuple[int, int | None]:
+    low = int(token["low"] or 0)
+    return low, int(token["high"]) if token["high"] else None if token["comma"] else low
+
+
 def is_large(bound: object) -> bool:
     return isinstance(bound, (int, float)) and bound >= _LARGE
 
@@ -65,8 +150,7 @@ def expand_pattern(pattern: str) -> str | None:
             item_start = opened.pop() if text == ")" and opened else len(pieces)
             opened += [len(pieces)] * (text == "(")
         else:
-            low = int(token["low"] or 0)
-            high = int(token["high"]) if token["high"] else None if token["comma"] else low
+            low, high = _bound_of(token)
             total += 3 * BLOCK if is_large(max(low, high or 0)) else max(low, high or 0)
             if is_large(max(low, high or 0)):
                 item = "".join(pieces[item_start:])

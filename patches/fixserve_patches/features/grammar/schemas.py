@@ -1,9 +1,11 @@
 """Rewrites the large bounds of a JSON schema so that llama.cpp can make a grammar of it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from fixserve_patches.features.grammar import patterns
+from fixserve_patches.features.grammar.rules import MAX_SYMBOLS
 
 RELAXED = "x-"
 
@@ -11,8 +13,6 @@ RELAXED = "x-"
 _ONE_SCHEMA = ("items", "additionalProperties")
 _LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _NAMED = ("properties", "$defs", "definitions")
-# Patterns beyond this many characters in all, as read and as written, are only relaxed.
-_MAX_GROWTH = 400_000
 _BOUNDS = (("minLength", "maxLength"), ("minItems", "maxItems"))
 # The converter matches a pattern against the JSON text, so this is one character as JSON has it.
 _JSON_CHARACTER = r'([^"\\\x7F\x00-\x1F]|[\\](["\\bfnrt]|u[0-9a-fA-F]{4}))'
@@ -31,17 +31,30 @@ def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dic
     return new
 
 
+@dataclass
+class Room:
+    """What is left for the schemas of one request. Past it, bounds and patterns are relaxed.
+
+    `characters` are those of patterns, as read and as written. `symbols` are those of the grammar.
+    """
+
+    characters: int = 400_000
+    symbols: int = MAX_SYMBOLS
+
+
 class Rewriter:
     """A rewriter of one schema. If it has `relaxed` any of it, a reply has to be checked.
 
     A tool's schema is also shown to the model, and its strings may not be written as JSON. So
     there a bound is only relaxed, and stays readable under a name that the converter ignores.
+    If it `found_danger`, the server must not see the schema as it came.
     """
 
-    def __init__(self, *, exact: bool) -> None:
+    def __init__(self, *, exact: bool, room: Room | None = None) -> None:
         self._exact = exact
-        self._room = _MAX_GROWTH
+        self._room = room or Room()
         self.relaxed = False
+        self.found_danger = False
 
     def rewrite(self, schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -55,17 +68,32 @@ class Rewriter:
         for low, high in _BOUNDS:
             if patterns.is_large(new.get(low)) or patterns.is_large(new.get(high)):
                 self._rewrite_bound(new, low, high)
+            for key in (low, high):
+                if isinstance(count := new.get(key), (int, float)) and not self._takes(count):
+                    self._relax_danger(new, key)
         return new
 
     def _rewrite_pattern(self, schema: dict[str, Any]) -> None:
-        self._room -= len(schema["pattern"])
-        pattern = patterns.plain_escapes(schema["pattern"]) if self._room > 0 else None
+        self._room.characters -= len(schema["pattern"])
+        if self._room.characters < 0 or not patterns.is_safe(schema["pattern"]):
+            return self._relax_danger(schema, "pattern")
+        pattern = patterns.plain_escapes(schema["pattern"])
         expanded = pattern and patterns.expand_pattern(pattern)
-        self._room -= len(expanded or "")
-        if expanded is not None and (self._exact or expanded == pattern):
-            schema["pattern"] = expanded
-        else:
-            self._relax(schema, "pattern")
+        self._room.characters -= len(expanded or "")
+        compiled = schema["pattern"] if expanded is None else expanded
+        if not self._takes(patterns.spelled_out_size(compiled)):
+            return self._relax_danger(schema, "pattern")
+        if expanded is None or not (self._exact or expanded == pattern):
+            return self._relax(schema, "pattern")
+        schema["pattern"] = expanded
+        return None
+
+    def _takes(self, symbols: float) -> bool:
+        """Returns whether the grammar has room for so many more symbols, and reserves it."""
+        if not 0 <= symbols <= self._room.symbols:
+            return False
+        self._room.symbols -= int(symbols)
+        return True
 
     def _rewrite_bound(self, schema: dict[str, Any], low_key: str, high_key: str) -> None:
         low, high = schema.get(low_key, 0), schema.get(high_key)
@@ -73,10 +101,12 @@ class Rewriter:
         whole = type(low) is int and type(high or 0) is int
         is_string = plain and low_key == "minLength"
         if self._exact and is_string and whole and patterns.can_count(low, high):
-            schema["pattern"] = f"^{patterns.repeated(_JSON_CHARACTER, low, high)}$"
-            schema.pop(low_key, None)
-            schema.pop(high_key, None)
-            return
+            pattern = patterns.repeated(_JSON_CHARACTER, low, high)
+            if self._takes(patterns.spelled_out_size(pattern)):
+                schema["pattern"] = f"^{pattern}$"
+                schema.pop(low_key, None)
+                schema.pop(high_key, None)
+                return
         for key in (low_key, high_key):
             if patterns.is_large(schema.get(key)):
                 self._relax(schema, key)
@@ -84,3 +114,7 @@ class Rewriter:
     def _relax(self, schema: dict[str, Any], key: str) -> None:
         schema[RELAXED + key] = schema.pop(key)
         self.relaxed = True
+
+    def _relax_danger(self, schema: dict[str, Any], key: str) -> None:
+        self._relax(schema, key)
+        self.found_danger = True

@@ -1,151 +1,106 @@
-"""Checks a reply for the keywords that were relaxed, or against a whole schema.
+"""Checks replies against schemas, in a small pool of processes that are free to die.
 
-It does so in a process of its own, since a client's pattern can take forever.
+Checks wait their turn, and their limit is on CPU time, so load never changes a verdict.
 """
 
 import asyncio
 import json
-import os
-import re
-import string
+import signal
+import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-_TIMEOUT_SECONDS = 5
-_NICENESS = 5
-_SHORT = 2**16
-_MAY_TAKE_LONG = re.compile(r'"(pattern|patternProperties|\$ref|\$dynamicRef|uniqueItems)":')
-_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_SIGNS = f"{string.punctuation} "
-_CHECKED = ("pattern", "minLength", "maxLength", "minItems", "maxItems")
-# These lead to a relaxed keyword, or tell which branch of a union a value belongs to.
-_STRUCTURE = ["properties", "additionalProperties", "items", "prefixItems", "allOf", "anyOf"]
-_STRUCTURE += ["$ref", "type", "const", "enum"]
+from fixserve import ApiError
+
+WORKERS = 2
+CPU_SECONDS = 2
+
+_SCRIPT = Path(__file__).with_name("check_worker.py")
+# A worker ends itself when it is idle, and may be killed from outside. Neither is a verdict.
+_NOT_THE_CHECKS_DOING = (-signal.SIGALRM, -signal.SIGKILL, -signal.SIGTERM)
+_TRIES = 3
 
 
-class UncheckedError(Exception):
-    """The check could not run."""
+@dataclass(frozen=True)
+class Verdict:
+    """`problem` says what a text breaks, without quoting it. Text that is no JSON breaks nothing.
+
+    `skipped` are the keywords whose value makes no sense, such as a pattern that does not parse.
+    """
+
+    problem: str | None = None
+    skipped: tuple[str, ...] = ()
 
 
-async def violation(relaxed: Any, text: str) -> str | None:
-    """Which relaxed keyword `text` breaks, without quoting it. Text that is no JSON breaks none."""
-    if not any(f'"x-{name}"' in json.dumps(relaxed) for name in _CHECKED):
-        return None
-    return await _in_a_process("relaxed", relaxed, text)
+async def check_all(schema: Any, text: str) -> Verdict:
+    """Checks every keyword of a schema."""
+    return await _ask(schema, text, only_relaxed=False)
 
 
-async def misfit(schema: Any, keywords: list[str] | None, text: str) -> str | None:
-    """As `violation`, for a schema as the client gave it. With no `keywords`, all count."""
-    if len(text) > _SHORT or _MAY_TAKE_LONG.search(json.dumps(schema)):
-        return await _in_a_process("given", schema, keywords, text)
-    try:
-        return await asyncio.to_thread(_find_misfit, schema, keywords, text)
-    except Exception:
-        raise UncheckedError("the schema cannot be applied") from None
+async def check_relaxed(schema: Any, text: str) -> Verdict:
+    """Checks the keywords that were renamed to keep them from llama.cpp, such as `x-pattern`."""
+    return await _ask(schema, text, only_relaxed=True)
 
 
-async def _in_a_process(*question: Any) -> str | None:
-    pipe = asyncio.subprocess.PIPE
-    try:
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, __file__, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL
-        )
-    except OSError as error:
-        raise UncheckedError(f"its process did not start ({error.strerror})") from None
-    try:
-        asked = process.communicate(json.dumps(question).encode())
-        output, _ = await asyncio.wait_for(asked, _TIMEOUT_SECONDS)
-        found: str | None = json.loads(output)
-    except asyncio.TimeoutError:
-        raise UncheckedError(f"it took over {_TIMEOUT_SECONDS} s") from None
-    except ValueError:
-        raise UncheckedError("the schema cannot be applied") from None
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-    return found
+class _Worker(threading.local):
+    """Each thread of the pool has one process, which is started when it is needed."""
+
+    _process: "subprocess.Popen[bytes] | None" = None
+
+    def ask(self, schema: Any, text: str, only_relaxed: bool) -> Verdict:
+        question = json.dumps([schema, text, only_relaxed]).encode() + b"\n"
+        for _ in range(_TRIES):
+            try:
+                process = self._process = self._process or _start()
+            except OSError:
+                break
+            if line := _exchange(process, question):
+                problem, skipped = json.loads(line)
+                return Verdict(problem, tuple(skipped))
+            self._process = None
+            with suppress(BrokenPipeError), process:  # this closes its pipes
+                pass
+            if process.wait() not in _NOT_THE_CHECKS_DOING:
+                raise ApiError(
+                    "The reply cannot be checked against its schema within the limits on time, "
+                    "memory and depth. Simplify the schema's patterns and references.",
+                    status=400,
+                    code="invalid_grammar",
+                )
+        message = "No process could be kept running to check the reply. Send the request again."
+        raise ApiError(message, status=503, code="server_unavailable")
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Any:
-    import jsonschema
-    import regress
-
-    # The older syntax would take these too, but it reads a `\p{Han}` or `\Z` as plain letters.
-    spelled = _ESCAPE.sub(lambda e: e[0] if e[1] not in _SIGNS else f"\\x{ord(e[1]):02X}", pattern)
-    if isinstance(value, str) and regress.Regex(spelled, "u").find(value) is None:
-        yield jsonschema.ValidationError("pattern")
-
-
-def _items(validator: Any, items: Any, value: Any, schema: Any) -> Any:
-    import jsonschema
-
-    usual = jsonschema.Draft202012Validator.VALIDATORS
-    keyword = usual["prefixItems" if isinstance(items, list) else "items"]
-    return keyword(validator, items, value, schema)
+def _start() -> "subprocess.Popen[bytes]":
+    # It ends with its input, and so with the gateway. In its own session, Ctrl-C passes it by.
+    return subprocess.Popen(
+        [sys.executable, str(_SCRIPT), str(CPU_SECONDS)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
-def _is_due_to_relaxing(error: Any) -> bool:
-    """For a union: some branch would fit but for its relaxed keywords."""
-    if not error.context:
-        return str(error.validator).startswith("x-")
-    branches: dict[int, list[Any]] = {}
-    for inner in error.context:
-        branches.setdefault(inner.relative_schema_path[0], []).append(inner)
-    return any(all(map(_is_due_to_relaxing, errors)) for errors in branches.values())
+def _exchange(process: "subprocess.Popen[bytes]", question: bytes) -> bytes:
+    """Returns the answer, or nothing if the process has ended."""
+    assert process.stdin is not None
+    assert process.stdout is not None
+    with suppress(BrokenPipeError):
+        process.stdin.write(question)
+        process.stdin.flush()
+    return process.stdout.readline()
 
 
-def _find(schema: Any, text: str) -> str | None:
-    import jsonschema
-    import referencing
-
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return None
-    usual: dict[str, Any] = jsonschema.Draft202012Validator.VALIDATORS
-    keywords = {name: usual[name] for name in _STRUCTURE} | {"oneOf": usual["anyOf"]}
-    keywords |= {f"x-{name}": usual[name] for name in _CHECKED}
-    keywords |= {"x-pattern": _pattern, "items": _items}
-    kind = jsonschema.validators.create({}, keywords)
-    # A `$schema` would bring the usual keywords back. With an empty registry, no $ref is fetched.
-    plain = json.loads(json.dumps(schema), object_hook=_without_dialect)
-    errors = kind(plain, registry=referencing.Registry()).iter_errors(value)
-    if (error := next(filter(_is_due_to_relaxing, errors), None)) is None:
-        return None
-    while error.context:
-        error = next(filter(_is_due_to_relaxing, error.context))
-    keyword = str(error.validator).removeprefix("x-")
-    return f"{error.json_path} breaks {keyword} {json.dumps(error.validator_value)[:80]}"
+_pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="fixserve-check")
+_worker = _Worker()
 
 
-def _find_misfit(schema: Any, keywords: list[str] | None, text: str) -> str | None:
-    import jsonschema
-    import referencing
-
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return None
-    own = {"pattern": _pattern, "items": _items}
-    kind = jsonschema.validators.extend(jsonschema.Draft202012Validator, own)  # type: ignore[no-untyped-call]
-    plain = json.loads(json.dumps(schema), object_hook=_without_dialect)
-    errors = list(kind(plain, registry=referencing.Registry()).iter_errors(value))
-    for error in errors:
-        if keywords is None or set(keywords) & set(error.absolute_schema_path):
-            return f"{error.json_path} breaks {error.validator}"
-        errors += error.context
-    return None
-
-
-def _without_dialect(node: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in node.items() if k != "$schema" or not isinstance(v, str)}
-
-
-if __name__ == "__main__":
-    import signal
-
-    os.nice(_NICENESS)
-    signal.alarm(2 * _TIMEOUT_SECONDS)  # in case the gateway is gone by then
-    form, *arguments = json.load(sys.stdin)
-    print(json.dumps(_find(*arguments) if form == "relaxed" else _find_misfit(*arguments)))
+async def _ask(schema: Any, text: str, *, only_relaxed: bool) -> Verdict:
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_pool, _worker.ask, schema, text, only_relaxed)

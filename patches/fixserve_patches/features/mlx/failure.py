@@ -35,6 +35,7 @@ class Failure(NamedTuple):
     corrupt: bool
     uid: int | None
     fix_id: str
+    refusal: ApiError | None = None
 
     @classmethod
     def of(cls, error: BaseException, fix_id: str) -> "Failure":
@@ -42,10 +43,15 @@ class Failure(NamedTuple):
         log_failure("generating", error)
         if isinstance(error, BadTokenError):
             return cls(kind, str(error), False, True, error.uid, error.fix_id)
+        if isinstance(error, ApiError) and error.status < 500:
+            copy = ApiError(str(error), status=error.status, param=error.param, code=error.code)
+            return cls(kind, str(error), False, False, None, fix_id, copy)
         memory = isinstance(error, MemoryError) or bool(re.search(_OUT_OF_MEMORY, str(error)))
         return cls(kind, str(error), memory, False, None, fix_id)
 
     def as_api_error(self) -> ApiError:
+        if self.refusal is not None:
+            return self.refusal
         code = "invalid_model_output" if self.corrupt else "generation_failed"
         code = "out_of_memory" if self.out_of_memory else code
         return ApiError(_MESSAGES[code].format(kind=self.kind, message=self.message), code=code)

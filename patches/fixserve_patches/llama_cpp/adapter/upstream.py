@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
+from packaging.version import Version
+
 from fixserve import Namespace
 from fixserve.seam import Stage, WrapStage
 from fixserve.upstream import Attribute, LazyModule
@@ -151,3 +153,8 @@ def held_tokens(llama: Llama) -> list[int]:
 def packed_tokens(llama: Llama) -> bytes:
     """The same as `pack(held_tokens(llama))`, without a Python object for each."""
     return bytes(llama.input_ids[: llama.n_tokens].astype("q").tobytes())
+
+
+def takes_empty_loops() -> bool:
+    """Returns whether its llama.cpp can repeat a rule that may be empty. Before, it crashes."""
+    return Version(import_module("llama_cpp").__version__) >= Version("0.3.23")

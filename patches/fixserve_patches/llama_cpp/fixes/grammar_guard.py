@@ -1,7 +1,7 @@
 """A grammar that does not parse ends the process, and large bounds are dropped.
 
-Refuses a grammar that does not parse or allows no token, and a reply's schema that gives no
-grammar. Relaxes a tool's. Rewrites repetition bounds up to 100,000 exactly. Accepts json_schema.
+Refuses a grammar that does not parse, is past a limit or allows no token, and a reply's schema that
+gives no grammar. Relaxes a tool's. Rewrites bounds up to 100,000 exactly. Accepts json_schema.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, Request, RequestError, Scoped, ServerFacts, refusal
 from fixserve.upstream import LazyModule
+from fixserve_patches.features.grammar import grammar_limits, schema_limits
 from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import GRAMMARS, Model, native
@@ -36,8 +37,10 @@ def _refusal(param: str, why: str) -> RequestError:
 
 
 def _compile(model: Model, grammar: str, root: str) -> Any:
+    grammar_limits.check_length(grammar)
     if (text := expand_large_bounds(grammar)) != grammar:
         FIX.record("repaired", "rewrote a large repetition bound")
+    grammar_limits.check_limits(text, takes_empty_loops=upstream.takes_empty_loops())
     if sampler := native.llama_sampler_init_grammar(model.vocab, text.encode(), root.encode()):
         return sampler
     why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
@@ -82,10 +85,11 @@ def _repetition(proceed: Proceed[str], /, item_rule: str, min_items: int, **more
 
 
 @FIX.wrap(GRAMMARS, "LlamaGrammar.from_json_schema")
-def _from_schema(proceed: Proceed[object], /, json_schema: object) -> object:
+def _from_schema(proceed: Proceed[object], /, json_schema: str) -> object:
     in_chat = _reply_schema.get() is not None
     of_a_tool = in_chat and json_schema != _reply_schema.get()
     try:
+        schema_limits.check_limits(json.loads(json_schema))
         grammar = proceed()
     except Exception as error:
         if of_a_tool:  # upstream goes on with any JSON

@@ -6,12 +6,11 @@ grammar for JSON does neither, but is not how the model has learnt to call, so t
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from fixserve import Chunk, record
-from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink
+from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
 from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall
 from fixserve.protocol.openai import tool_call
@@ -21,7 +20,8 @@ from fixserve_patches.features.apis.responses_finishing import is_cut_untold
 from fixserve_patches.features.apis.translation import as_chat_call, schema_format
 from fixserve_patches.features.choices.splitting import HoldingSink, KeptReply
 from fixserve_patches.features.constraints.plan import check_choice
-from fixserve_patches.features.grammar.validation import UncheckedError, misfit
+from fixserve_patches.features.grammar.loosening import within_limits
+from fixserve_patches.features.grammar.validation import check_all
 from fixserve_patches.features.history.content import is_cut, without
 from fixserve_patches.features.tool_calls.recovery import as_text, calls_in_text, joined_calls
 from fixserve_patches.features.tool_calls.rewriting import OPENINGS, Said, rewritten
@@ -74,14 +74,12 @@ class Constraints(Layer):
     async def _fitting(self, call: Call, wishes: Wishes, made: ToolCall, onward: Relay) -> ToolCall:
         # A call that broke off is not completed.
         if made.name in wishes.strict and not is_cut(made.arguments):
-            with suppress(UncheckedError):
-                if problem := await misfit(schema := wishes.tools[made.name], None, made.arguments):
-                    turns = _corrected(
-                        made, f"The arguments do not fit: {problem}. Give them again."
-                    )
-                    fitting = await self._ask(call, turns, schema, onward)
-                    if fitting is not None:
-                        return replace(made, arguments=json.dumps(fitting))
+            schema = wishes.tools[made.name]
+            if problem := (await check_all(schema, made.arguments)).problem:
+                turns = _corrected(made, f"The arguments do not fit: {problem}. Give them again.")
+                fitting = await self._ask(call, turns, schema, onward)
+                if fitting is not None:
+                    return replace(made, arguments=json.dumps(fitting))
         return made
 
     async def _chosen_tool(self, call: Call, wishes: Wishes, onward: Relay) -> str | None:
@@ -110,6 +108,7 @@ class Constraints(Layer):
     async def _ask(self, call: Call, turns: list[Any], schema: Any, onward: Relay) -> Body | None:
         """The prompt starts as before, so the cache has it."""
         record(self.fix_id, "retried", "a call, under the grammar of its schema")
+        schema = await off_loop(True, within_limits, schema)
         chat = dict(call.dialect.as_chat(call.body))
         for given in (call.body, call.body.get("extra_params") or {}):
             chat |= {name: given[name] for name in _ALSO_OF_THE_SECOND if name in given}

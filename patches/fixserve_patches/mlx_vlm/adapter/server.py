@@ -23,6 +23,8 @@ getting_model = WrapStage(
     order="image-guard model-names default-adapter model-swap untrusted-code",
 )
 reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
+# The schema of a reply passes here on its way to llguidance, on every route.
+writing_schema = Namespace("mlx_vlm.structured", STAGED).stage("_serialize_schema", "schema")
 _PACKAGE = Namespace(SERVER, STAGED)
 choosing_tool_parser = _PACKAGE.stage("_infer_tool_parser_from_processor")
 loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")

@@ -4,6 +4,7 @@ Enforces them with llguidance. A model may reason first. Relaxes a response_form
 cannot enforce whole. With a draft model, whose tokens no grammar reaches, such a request gets 400.
 """
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
 from fixserve_patches.features.constraints.relaxing import SchemaError, relaxed
+from fixserve_patches.features.grammar.schema_limits import check_limits
 from fixserve_patches.features.mlx.adapter.core import Processor
 from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
 from fixserve_patches.features.mlx.markup import markup_of
@@ -71,6 +73,16 @@ def _submit(owner: Any, /, prompt: object, args: Any = None) -> None:
 def _add(result: list[Processor], owner: object, /, args: object) -> None:
     if plan := getattr(args, "fixserve_plan", None):
         result.append(guided(Guide(_vocabulary(owner), plan)))
+
+
+@FIX.at(server.writing_schema)
+def _check_schema(result: str, /) -> None:
+    with server.noting_errors(current_exchange()):
+        try:
+            check_limits(json.loads(result))
+        except (ValueError, RecursionError) as error:  # a schema may come as text
+            message = f"The schema of response_format cannot be used: {error}. Simplify it."
+            raise refusal(FIX.id, "response_format", message, code="invalid_grammar") from None
 
 
 def _relax(request: Request, facts: ServerFacts) -> Body | None:

@@ -1,6 +1,5 @@
 """A grammar or a schema is obeyed or refused, never dropped. A tool's is relaxed if it must be."""
 
-import json
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -9,20 +8,24 @@ from typing import Any
 from fixserve import Chunk, record, refusal
 from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink, off_loop
 from fixserve.protocol.dialect import Dialect
-from fixserve.protocol.paths import at, replaced
+from fixserve.protocol.paths import Path, at, replaced
 from fixserve.protocol.request import PLAIN
+from fixserve_patches.features.grammar import grammar_limits, schema_limits
 from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
 from fixserve_patches.features.grammar.checked_reply import CheckedReply, Checks
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
-from fixserve_patches.features.grammar.validation import violation
+from fixserve_patches.features.grammar.validation import check_relaxed
 from fixserve_patches.llama_server.adapter import dialects, version
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import (
+    check_native_fields,
+    lacks_llguidance,
+    max_schema_depth,
+)
 from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import Relaxed, ToolSchemas
 
-_MAX_GRAMMAR_LENGTH = 2**20
 _MAX_NAMED_TOKENS = 64
-_LARGE_LENGTH = 2000
 _DASH_OR_OTHER_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _DOES_NOT_COMPILE = re.compile("schema|grammar|generate parser", re.IGNORECASE)
 # These compile the tools too, though they generate nothing.
@@ -52,16 +55,15 @@ class GrammarGuard(Layer):
         if (dialect := dialects.DIALECTS.get(route)) is None:
             await onward(call, sink)
             return
-        relaxed: Relaxed = {}
-        if call.route in dialects.DIALECTS:
-            call, relaxed = await self._rewrite_constraints(call, dialect)
+        check_native_fields(self.fix_id, call.body)
+        call, relaxed = await self._rewrite_constraints(call, dialect)
         tools, first_error = await self._tools.of(call, dialect), None
         while True:
             if (body := tools.put_into(call.body)) is not call.body:
                 record(self.fix_id, "repaired", "relaxed a tool's schema")
             attempt = call if body is call.body else call.with_body(body)
             to_check = relaxed | tools.relaxed if call.route in dialects.DIALECTS else {}
-            checks: Checks = {name: partial(violation, each) for name, each in to_check.items()}
+            checks: Checks = {name: partial(check_relaxed, each) for name, each in to_check.items()}
             checked = CheckedReply(sink, call, checks, self.fix_id) if checks else None
             try:
                 await onward(attempt, _CompileWatch(checked or sink) if tools else checked or sink)
@@ -82,12 +84,12 @@ class GrammarGuard(Layer):
         relaxed: Relaxed = {}
         for tool, path in dialect.schemas(body):
             if tool is None and isinstance(schema := at(body, path), dict):
-                rewriter, is_large = Rewriter(exact=True), len(json.dumps(schema)) > _LARGE_LENGTH
-                if (rewritten := await off_loop(is_large, rewriter.rewrite, schema)) != schema:
+                rewriter = Rewriter(exact=True)
+                if (rewritten := await self._rewrite_schema(rewriter, schema, path)) != schema:
                     body = replaced(body, path, rewritten)
                 relaxed |= {None: rewritten} if rewriter.relaxed else {}
         grammar = body.get("grammar")
-        if isinstance(grammar, str) and grammar and not grammar.startswith("%llguidance"):
+        if isinstance(grammar, str) and grammar:
             rewritten = await self._rewrite_grammar(call, grammar)
             body = body if rewritten == grammar else {**body, "grammar": rewritten}
         if body is call.body:
@@ -95,14 +97,29 @@ class GrammarGuard(Layer):
         record(self.fix_id, "repaired", "rewrote a grammar or a schema")
         return call.with_body(body), relaxed
 
-    async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
-        if len(grammar) > _MAX_GRAMMAR_LENGTH:
-            record(self.fix_id, "warned", "a grammar is too long to check, and goes on as it is")
-            return grammar
-        # Later builds refuse a bad grammar themselves.
-        rewrite = _checked if version.is_numbered(self.link.backend.version) else _expanded
+    async def _rewrite_schema(self, rewriter: Rewriter, schema: Any, path: Path) -> Any:
+        def rewrite() -> Any:
+            schema_limits.check_limits(schema, max_schema_depth(self.link.backend.version))
+            return rewriter.rewrite(schema)
+
         try:
-            expanded, named = await off_loop(len(grammar) > _LARGE_LENGTH, rewrite, grammar)
+            return await off_loop(True, rewrite)
+        except schema_limits.SchemaLimitError as error:
+            param = str(path[0])
+            message = f"The schema of {param} cannot be used: {error}. Simplify it."
+            raise refusal(self.fix_id, param, message, code="invalid_grammar") from None
+
+    async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
+        # Later builds refuse a bad grammar themselves.
+        is_numbered = version.is_numbered(self.link.backend.version)
+        try:
+            grammar_limits.check_length(grammar)
+            if grammar.startswith("%llguidance"):
+                binary = self.link.backend.program[0]
+                if is_numbered and await off_loop(True, lacks_llguidance, binary):
+                    raise GrammarError("this build has no llguidance; write it in GBNF")
+                return grammar
+            expanded, named = await off_loop(True, _checked if is_numbered else _expanded, grammar)
             if len(named) > _MAX_NAMED_TOKENS:
                 record(self.fix_id, "warned", "a grammar names too many tokens to check them all")
             for name in sorted(named)[:_MAX_NAMED_TOKENS]:
@@ -115,11 +132,14 @@ class GrammarGuard(Layer):
 
 
 def _expanded(grammar: str) -> tuple[str, set[str]]:
-    return expand_large_bounds(grammar), set()
+    expanded = expand_large_bounds(grammar)
+    grammar_limits.check_limits(expanded, takes_empty_loops=True)
+    return expanded, set()
 
 
 def _checked(grammar: str) -> tuple[str, set[str]]:
-    """Also the tokens that it names."""
+    """Returns the grammar to send, and the tokens that it names."""
     # Only later builds know this escape.
     grammar = _DASH_OR_OTHER_ESCAPE.sub(lambda e: r"\x2D" if e[1] == "-" else e[0], grammar)
-    return expand_large_bounds(grammar), check_grammar(grammar)
+    expanded, _ = _expanded(grammar)
+    return expanded, check_grammar(grammar)

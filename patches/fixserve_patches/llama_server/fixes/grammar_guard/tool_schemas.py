@@ -13,15 +13,16 @@ from typing import Any
 from fixserve.gateway.backend import Call, ChildClient, off_loop
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Path, at, replaced
-from fixserve_patches.features.grammar.loosening import loosened, names_only
-from fixserve_patches.features.grammar.schemas import Rewriter
+from fixserve_patches.features.grammar.loosening import loosened, names_only, within_limits
+from fixserve_patches.features.grammar.schemas import Rewriter, Room
 from fixserve_patches.llama_server.adapter import version
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import max_schema_depth
 
 # The schemas after relaxing: the reply's own under None, and those of tools under their names.
 Relaxed = dict[str | None, Any]
 _REMEMBERED = 32
-_LARGE_LENGTH = 2000
+_LONGEST_REMEMBERED = 2**18
 _MAX_ASKED = 256
 
 
@@ -43,12 +44,15 @@ class _Tool:
     forms: list[_Form]
 
 
-def _forms(schema: Any, drops_grammars: bool) -> list[_Form]:
-    rewriter = Rewriter(exact=False)
+def _forms(schema: Any, build: str, room: Room) -> list[_Form]:
+    if (harmless := within_limits(schema, max_schema_depth(build))) is not schema:
+        return [_Form(harmless)]
+    rewriter = Rewriter(exact=False, room=room)
     rewritten = rewriter.rewrite(schema)
     checked, loose = rewritten if rewriter.relaxed else None, loosened(rewritten)
     # One build drops the whole grammar in silence over what another only leaves unenforced.
-    forms = [_Form(schema, checked)] * (not drops_grammars)
+    drops_grammars = version.is_numbered(build)
+    forms = [] if drops_grammars or rewriter.found_danger else [_Form(schema, checked)]
     for form in (_Form(rewritten, checked), _Form(loose, loose), _Form(names_only(schema), loose)):
         forms += [form] * (not forms or form.sent != forms[-1].sent)
     return forms
@@ -109,12 +113,17 @@ class ToolSchemas:
         found = [(name, path, at(call.body, path)) for name, path in places]
         if not (found := [entry for entry in found if entry[2] is not None]):
             return Tools(self._link, [])
-        text, drops = json.dumps(found), version.is_numbered(self._link.backend.version)
-        if (key := hashlib.sha256(text.encode()).digest()) not in self._known:
-            made = (_Tool(*entry, _forms(entry[2], drops)) for entry in found)
-            self._known[key] = await off_loop(len(text) > _LARGE_LENGTH, list, made)
-        self._known.move_to_end(key)
-        tools = self._known[key]
+        text = json.dumps(found)
+        build = self._link.backend.version
+        key = hashlib.sha256(text.encode()).digest()
+        if key in self._known:
+            tools = self._known.pop(key)
+        else:
+            room = Room()
+            made = (_Tool(*entry, _forms(entry[2], build, room)) for entry in found)
+            tools = await off_loop(True, list, made)
+        if len(text) <= _LONGEST_REMEMBERED:
+            self._known[key] = tools
         while len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
         return Tools(self._link, tools)
