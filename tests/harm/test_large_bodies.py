@@ -63,16 +63,16 @@ def test_a_nul_cuts_no_prompt_in_a_large_body_or_in_a_calls_arguments(lab):
 
 
 def test_large_images_count_against_the_kv_cache(lab):
-    """Each has 100 tokens and a reply of 60. The pool holds one such request at a time."""
+    """Each has 256 tokens and a reply of 60. The pool holds one such request at a time."""
 
     def ask(shade):
-        content = [large_picture(shade + 1, 320), {"type": "text", "text": f"Picture {shade}?"}]
+        content = [large_picture(shade + 1, 512), {"type": "text", "text": f"Picture {shade}?"}]
         return server.chat([user(content)], max_tokens=60, ignore_eos=True, **GREEDY_WORDS)
 
     slow = variables_for(lab)
     set_fault(lab, "slow 0.02")  # injected, so that the requests overlap
     with (
-        serve(lab, "-np", 4, "-kvu", *image_flags(), context=256, variables=slow) as server,
+        serve(lab, "-np", 4, "-kvu", *image_flags(), context=512, variables=slow) as server,
         ThreadPoolExecutor() as pool,
     ):
         assert [reply.ok for reply in pool.map(ask, range(2))] == [True] * 2

@@ -14,7 +14,11 @@ from fixserve_patches.features.catalog import (
 from fixserve_patches.features.choices import choices
 from fixserve_patches.features.disk.folder import notice
 from fixserve_patches.llama_server.adapter.version import OLDEST
-from fixserve_patches.llama_server.fixes.request_checks import accept_spellings, bound_samplers
+from fixserve_patches.llama_server.fixes.request_checks import (
+    accept_spellings,
+    bound_samplers,
+    refuse_what_crashes,
+)
 
 NAME = "llama-server"
 _HERE = __name__.rpartition(".")[0]
@@ -43,7 +47,7 @@ FIXES = (
             "Passes parameters on under the names and in the forms that the server reads, and "
             "bounds or refuses the values that would abort it or hold it up."
         ),
-        request_hooks=(accept_spellings, bound_samplers),
+        request_hooks=(accept_spellings, bound_samplers, refuse_what_crashes),
     ),
     billing_line(NAME),
     Fix(

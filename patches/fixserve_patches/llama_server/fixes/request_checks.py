@@ -1,9 +1,11 @@
 """Spellings that llama-server would ignore work, and values that would abort it are bounded."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from fixserve import Request, ServerFacts
+from fixserve import Request, RequestError, ServerFacts
 from fixserve.protocol.openai import Chat
+from fixserve.protocol.paths import Body, at, objects_in
 from fixserve_patches.features.checks.fields import Fields, is_number, refuse
 from fixserve_patches.features.checks.penalties import repetition_penalty
 from fixserve_patches.features.checks.tolerance import tolerant
@@ -13,6 +15,8 @@ _WITH_SAMPLING = ("/completion", "/completions", "/infill", "/responses")
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
 _LARGEST_WINDOW = 2**24
 _MAKE_A_GRAMMAR = ("grammar", "json_schema", "response_format", "tools", "text")
+# The server matches a name with a regex that recurses for each character. The APIs allow 128.
+_LONGEST_TOOL_NAME = 1024
 
 
 def _use_own_names(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
@@ -54,3 +58,28 @@ def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | Non
         if numbers.get(name, 0) > _LARGEST_WINDOW:
             changes[name] = facts.context_size or _LARGEST_WINDOW
     return {**request.body, **changes} if changes else None
+
+
+def _tool_names(holder: Body) -> Iterator[str]:
+    """Yields the names of the tools in any API's form, and those within a namespace."""
+    for tool in objects_in(holder.get("tools")):
+        for name in (tool.get("name"), at(tool, ("function", "name"))):
+            if isinstance(name, str):
+                yield name
+        yield from _tool_names(tool)
+
+
+def refuse_what_crashes(request: Request, facts: ServerFacts) -> None:
+    """Refuses the values with which the server would overflow its stack."""
+    # Items of a Responses request can bring tools too.
+    for holder in (request.body, *objects_in(request.body.get("input"))):
+        if any(len(name) > _LONGEST_TOOL_NAME for name in _tool_names(holder)):
+            message = f"A tool's name must have at most {_LONGEST_TOOL_NAME} characters."
+            raise RequestError("tools", message)
+    # It is a graph of rules, which the server follows without looking for a cycle.
+    for fields in (request.body, request.body.get("extra_params")):
+        parser = at(fields, ("chat_parser",))
+        if parser and isinstance(parser, str):
+            raise RequestError(
+                "chat_parser", "chat_parser is the server's own field. Leave it out."
+            )
