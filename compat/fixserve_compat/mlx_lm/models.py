@@ -37,12 +37,15 @@ def tiny_model(lab: Lab, kind: str) -> str:
 def newest_mlx_lm() -> Iterator[Lab]:
     """Give an unpatched lab of the newest release of mlx-lm, and install that if need be."""
     from fixserve.host.registry import Registry
-    from fixserve_compat.plan import make_plan
+    from fixserve_compat import environments
+    from fixserve_compat.plan import upstreams_of
     from fixserve_compat.testbed import Testbed
 
-    plan = make_plan(Registry.installed(), servers=["mlx-lm"])
-    with Testbed(plan.columns[-1].build(), plan.registry) as testbed, testbed.unpatched() as other:
-        yield other
+    registry = Registry.installed()
+    releases = [release for release in upstreams_of(registry) if release.server == "mlx-lm"]
+    environment = environments.build(registry.servers["mlx-lm"], releases[-1])
+    with Testbed(environment, registry) as testbed, testbed.unpatched() as lab:
+        yield lab
 
 
 def smollm(lab: Lab) -> str:
