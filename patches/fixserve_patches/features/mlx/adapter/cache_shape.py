@@ -34,6 +34,11 @@ class BeforeUpdate:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """Pass for the cache itself, since mlx-vlm picks its attention by the cache's class."""
+        return type(self._cache)
+
 
 def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
     for layer in cache:
