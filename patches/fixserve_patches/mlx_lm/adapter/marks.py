@@ -3,24 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from fixserve import Proceed, temporarily
 from fixserve_patches.mlx_lm.adapter.types import Response
-from fixserve_patches.mlx_lm.adapter.upstream import RESPONSE_GENERATOR
-
-_NO_TOKEN = -1
-
-
-def _keep_calls_open(proceed: Proceed[object], /, tokenizer: Any) -> object:
-    """0.31.2 ends a call that has no closing mark at once, which leaves no trace of its opening."""
-    if tokenizer.tool_call_end_tokens != ():
-        return proceed()
-    with temporarily(tokenizer, "_tool_call_end_tokens", (_NO_TOKEN,)):
-        return proceed()
-
-
-OPEN_CALLS = RESPONSE_GENERATOR.on("==0.31.2").wrap(
-    "_make_state_machine", _keep_calls_open, "model_key tokenizer"
-)
 
 
 class Marks:

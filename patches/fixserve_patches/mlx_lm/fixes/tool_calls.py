@@ -14,9 +14,9 @@ from fixserve_patches.features.tool_calls.chat_editor import ChatFields
 from fixserve_patches.features.tool_calls.reader import Piece, Reader, Tag
 from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.mlx_lm.adapter import server, types
-from fixserve_patches.mlx_lm.adapter.marks import OPEN_CALLS, Marks
+from fixserve_patches.mlx_lm.adapter.marks import Marks
 
-FIX = ModuleFix(__name__, wraps=[server.with_job, OPEN_CALLS])
+FIX = ModuleFix(__name__, wraps=[server.with_job])
 
 # Makes the handler send a chunk, whose fields are then filled in.
 _PLACEHOLDER = "\ue000"
