@@ -7,6 +7,7 @@ FULL = [
     *(f"[mlx-lm.{name}-0.32.2]" for name in ("settle-caches", "graceful-decode", "token-int32")),
     *(f"[mlx-lm.{name}-0.32.2]" for name in ("draft-cache-split", "batch-probe", "kv-bits-layers")),
     *(f"[mlx-vlm.{name}-0.8.6]" for name in ("shared-batch", "batch-probe", "own-prefill")),
+    *(f"[mlx-vlm.{name}-0.8.6]" for name in ("draft-settings", "gemma3n-positions")),
     "[llama-server.grammar-guard-9222]",
     "test_a_megabyte_is_read_only_a_few_times_over",
     "test_a_text_that_breaks_off_gives_only_whole_calls",

@@ -27,10 +27,10 @@ FIXES = fixes_of(
     upstream.NAME,
     """settle-caches cache-sizes cache-merge-guard gemma4-rows batch-padding own-prefill
     sequence-settings token-buffer-seed token-int32 stop-sequences batch-probe fresh-randomness
-    shared-batch graceful-decode request-checks untrusted-code model-swap default-adapter
-    image-guard stop-strings chat-history context-limit joinable-streams model-names model-list
-    tool-calls constraints private-requests media-cache disk-cache memory-budget abandoned-requests
-    chunked-cache gemma3n-positions""",
+    draft-settings shared-batch graceful-decode request-checks untrusted-code model-swap
+    default-adapter image-guard stop-strings chat-history context-limit joinable-streams
+    model-names model-list tool-calls constraints private-requests media-cache disk-cache
+    memory-budget abandoned-requests chunked-cache gemma3n-positions""",
     *own_fixes(upstream.NAME, "messages-api responses-api prefix-cache"),
     with_tools=upstream.STAGED,
     api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",

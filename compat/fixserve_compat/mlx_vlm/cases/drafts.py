@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
 
-from fixserve_compat import Case, Check, Evidence, Lab, LiveServer
+from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.cases.serving import beside
@@ -32,11 +32,11 @@ def write_draft(folder: str, target: str) -> None:
     mx.save_safetensors(f"{folder}/model.safetensors", dict(weights))
 
 
-def serve_with_a_draft(lab: Lab, *, gateway: bool = False) -> AbstractContextManager[LiveServer]:
+def serve_with_a_draft(lab: Lab) -> AbstractContextManager[LiveServer]:
     if not (folder := lab.directory / "draft").exists():
         lab.call(write_draft, str(folder), tiny_gemma(lab))
     flags = ("--draft-model", folder, "--draft-kind", "mtp")
-    return serve(lab, *flags, prepare=(faults.inject, "none"), gateway=gateway)
+    return serve(lab, *flags, prepare=(faults.inject, "none"))
 
 
 def settings_beside_a_draft(lab: Lab) -> Evidence:
@@ -54,23 +54,44 @@ def settings_beside_a_draft(lab: Lab) -> Evidence:
     yield Check.equal("each gets its answer alone", together, alone)
 
 
-def forced_call_beside_a_draft(lab: Lab) -> Evidence:
-    """The server applies no grammar to drafted tokens, so it cannot make the model call a tool."""
-    function = {"name": "look", "parameters": {"type": "object"}}
-    tools = [{"type": "function", "function": function}]
-    strict = [{"type": "function", "function": {**function, "strict": True}}]
+def settings_that_drafts_ignore(lab: Lab) -> Evidence:
+    """A bias, a penalty and logprobs, alone and beside a request that is drafted."""
+    plain = question(lab, "Hi", logit_bias=None)
+    bodies = [question(lab, "Hi"), plain | {"presence_penalty": 20}, plain | {"logprobs": True}]
+
+    def summary(reply: Reply) -> object:
+        return reply.text, [round(entry["logprob"], 2) for entry in reply.logprobs]
+
+    with serve(lab) as server:
+        right = [summary(require(ask(server, body))) for body in bodies]
     with serve_with_a_draft(lab) as server:
-        for choice in ("required", {"type": "function", "function": {"name": "look"}}):
-            reply = ask(server, question(lab, "Hi", tools=tools, tool_choice=choice))
-            is_refused = reply.status == 400 and "--draft-model" in str(reply.error)
-            yield Check(f"{choice} is refused, with the remedy", is_refused, str(reply))
-        reply = ask(server, question(lab, "Hi", tools=strict))
-        yield Check("so is a strict tool, with no gateway to check it", reply.status == 400)
-        reply = ask(server, question(lab, "Hi", tools=tools))
-        yield Check("any other request with tools is served", reply.ok, str(reply))
+        alone = [summary(ask(server, body)) for body in bodies]
+        yield Check.equal("each gets the answer of a server with no draft", alone, right)
+        (lab.directory / ARMED).touch()
+        _, *others = beside(server, plain | {"max_tokens": 20}, bodies)
+        yield Check.equal("also beside a drafted request", [*map(summary, others)], right)
+        timings = require(ask(server, plain)).events[0]["timings"]
+        yield Check("a plain request is still drafted", bool(timings.get("draft_n")), str(timings))
+        if lab.environment.version >= "0.8":
+            reply = ask(server, bodies[0] | {"resumable": True, "stream": True})
+            yield Check(
+                "one that can be paused is refused", "--draft-model" in str(reply), str(reply)
+            )
+
+
+def forced_call_beside_a_draft(lab: Lab) -> Evidence:
+    """The random model calls a tool only under a grammar, which drafted tokens would escape."""
+    parameters = {"type": "object", "properties": {}, "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": parameters}}]
+    body = question(lab, "Hi", tools=tools, tool_choice="required", max_tokens=60, logit_bias=None)
+    with serve_with_a_draft(lab) as server:
+        reply = ask(server, body | {"parallel_tool_calls": False})
+    calls = [call for choice in reply.choices for call in choice["message"].get("tool_calls") or ()]
+    yield Check("it calls the tool", [c["function"]["name"] for c in calls] == ["look"], str(reply))
 
 
 CASES = [
-    Case("mlx-vlm.shared-batch", settings_beside_a_draft, versions=_WITH_DRAFTS),
+    Case("mlx-vlm.draft-settings", settings_beside_a_draft, versions=_WITH_DRAFTS),
+    Case("mlx-vlm.draft-settings", settings_that_drafts_ignore, versions=_WITH_DRAFTS),
     Case("mlx-vlm.constraints", forced_call_beside_a_draft, versions=_WITH_DRAFTS),
 ]

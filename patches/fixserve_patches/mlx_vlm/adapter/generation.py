@@ -33,7 +33,7 @@ generating_batch = WrapStage(*_in_all("_generate_batch", "model processor"))
 
 making_generator = WrapStage(
     *_in_all("BatchGenerator.__init__", "model processor * stop_tokens"),
-    order="batch-probe stop-sequences sequence-settings",
+    order="draft-settings batch-probe stop-sequences sequence-settings",
 )
 inserting = WrapStage(
     _OLD_GENERATOR.seam("insert", "prompts"),

@@ -5,6 +5,13 @@ from collections.abc import Sequence
 from fixserve_patches.features.mlx.adapter.core import Array, Sampler, mx
 from fixserve_patches.features.mlx.token_ids import as_ids
 
+_SETTINGS = ("temperature", "top_p", "top_k", "seed", "top_n_sigma", "p_less", "typical_p")
+
+
+def sampling_of(args: object) -> tuple[object, ...]:
+    """Return those of a request's settings from which the server makes its sampler."""
+    return tuple(getattr(args, name, None) for name in _SETTINGS)
+
 
 def greedy(logprobs: Array) -> Array:
     return mx.argmax(logprobs, axis=-1)

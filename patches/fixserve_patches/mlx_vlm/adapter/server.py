@@ -31,8 +31,8 @@ loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")
 submitting = _OWNER.stage(
     "generate",
     "prompt * args",
-    order="""constraints tool-calls stop-strings request-checks context-limit memory-budget
-    abandoned-requests private-requests""",
+    order="""constraints tool-calls stop-strings request-checks draft-settings context-limit
+    memory-budget abandoned-requests private-requests""",
 )
 _GENERATION = Namespace(f"{SERVER}.generation", STAGED)
 checking_size = _GENERATION.stage(
@@ -46,7 +46,7 @@ loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
 receiving = _OWNER.stage(
     "_collect_pending_requests",
     "active",
-    order="private-requests media-cache disk-cache memory-budget graceful-decode shared-batch",
+    order="private-requests media-cache disk-cache memory-budget graceful-decode draft-settings",
 )
 QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
     "raw_inputs args images audio videos apc_semantic_hash"
@@ -55,13 +55,15 @@ LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
 REQUESTS = _OWNER.seam("requests")
 embedding = _OWNER.stage("_gpu_embed", "raw_inputs images")
 cancelling = _OWNER.stage("_drain_cancellations")
-choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
+choosing_batch = _OWNER.on(GROUPED).stage(
+    "_batch_key", "request", order="draft-settings shared-batch"
+)
 # The coordinator of a cluster hands each request to all of its ranks here.
 relaying = Namespace(f"{SERVER}.distributed:Coordinator", STAGED, if_module_exists=True).stage(
     "relay", "path body"
 )
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")
-making_sampler = _OWNER.stage("_make_sampler", "args")
+making_sampler = _OWNER.stage("_make_sampler", "args", order="draft-settings fresh-randomness")
 making_processors = _OWNER.stage(
     "_make_logits_processors", "args", order="graceful-decode constraints shared-batch"
 )

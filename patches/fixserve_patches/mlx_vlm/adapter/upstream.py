@@ -64,3 +64,8 @@ def configured_context() -> int | None:
 def has_ranks() -> bool:
     runtime = getattr(sys.modules.get(f"{SERVER}.runtime"), "runtime", None)
     return getattr(runtime, "distributed_worker", None) is not None
+
+
+def drafts_outside_batches(owner: Any) -> bool:
+    """Return whether the server runs its draft in a loop of its own, as 0.6 does but for MTP."""
+    return hasattr(owner, "_run_speculative") and owner.draft_kind != "mtp"

@@ -1,15 +1,14 @@
 """tool_choice is only a hint to the model, and a tool's `strict` is ignored.
 
 Enforces them with llguidance. A model may reason first. Relaxes a response_format that the server
-cannot enforce whole. With a draft model, whose tokens no grammar reaches, such a request gets 400.
+cannot enforce whole.
 """
 
 import json
 from contextlib import suppress
 from typing import Any
 
-from fixserve import ModuleFix, Request, ServerFacts, current_exchange, refusal, set_note
-from fixserve.private_socket import private_folder
+from fixserve import ModuleFix, Request, ServerFacts, current_exchange, set_note
 from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
@@ -18,31 +17,22 @@ from fixserve_patches.features.grammar.schema_limits import check_limits
 from fixserve_patches.features.mlx.adapter.core import Processor
 from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
 from fixserve_patches.features.mlx.markup import markup_of
-from fixserve_patches.features.tool_calls.wishes import Wishes, wishes_of
+from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.fixes.tool_calls import calls_of
 
-FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED, requires=("mlx-vlm.tool-calls",))
+FIX = ModuleFix(
+    __name__,
+    serving=True,
+    affects=upstream.STAGED,
+    requires=("mlx-vlm.tool-calls", "mlx-vlm.draft-settings"),
+)
 
 _SCHEMA = ("response_format", "json_schema", "schema")
 
 
 def _vocabulary(owner: Any) -> Any:
     return vocabulary_of(owner.tokenizer, owner.stop_tokens or [owner.tokenizer.eos_token_id])
-
-
-def _refuse_what_a_draft_ignores(wishes: Wishes) -> None:
-    """The server runs no logits processor on drafted tokens."""
-    remedy = "or start the server without --draft-model"
-    if wishes.requires:
-        message = f'A call cannot be forced with a draft model. Send tool_choice "auto", {remedy}.'
-        raise refusal(FIX.id, "tool_choice", message)
-    # A gateway checks each strict call, and fails the request if one does not fit.
-    if wishes.strict and private_folder() is None:
-        message = (
-            f"A strict tool cannot be enforced with a draft model. Leave out strict, {remedy}."
-        )
-        raise refusal(FIX.id, "tools", message)
 
 
 @FIX.at(server.submitting)
@@ -52,9 +42,8 @@ def _submit(owner: Any, /, prompt: object, args: Any = None) -> None:
     demands = Demands(wishes := wishes_of(exchange.request.body))
     if not demands or (args.logits_processors and not wishes.requires):
         return
-    if owner.draft_model is not None:
-        with server.noting_errors(exchange):
-            _refuse_what_a_draft_ignores(wishes)
+    # A grammar costs a request its draft, and the server itself hides tools that are forbidden.
+    if owner.draft_model is not None and wishes.forbids:
         return
     try:
         planner = Planner(

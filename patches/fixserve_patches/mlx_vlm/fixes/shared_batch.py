@@ -1,7 +1,6 @@
 """A request is sampled with a neighbour's settings, or from 0.7.12 needs its own batch.
 
-Runs requests in one batch, each with its own sampler. With a draft model a batch has one sampler,
-so before 0.7.12 a request with other settings waits for the batch to end.
+Runs requests in one batch, each with its own sampler.
 """
 
 from typing import Any
@@ -16,10 +15,9 @@ FIX = ModuleFix(
     links=(upstream.REPORT,),
     requires=("mlx-vlm.sequence-settings",),
     serving=True,
-    seams=(server.sampler_maker, *generation.LOGPROBS, server.REQUESTS),
+    seams=(server.sampler_maker, *generation.LOGPROBS),
 )
 
-_SETTINGS = ("temperature", "top_p", "top_k", "seed", "top_n_sigma", "p_less", "typical_p")
 _MAX_KNOWN_SAMPLERS = 256
 
 
@@ -28,10 +26,6 @@ class _Processors(list[Processor]):
 
     sampler: Sampler
     top_logprobs: int | None
-
-
-def _sampling_of(args: types.GenerationArguments) -> tuple[object, ...]:
-    return tuple(getattr(args, name, None) for name in _SETTINGS)
 
 
 @FIX.at(server.making_processors)
@@ -45,7 +39,7 @@ def _make_processors(
     known = attached(owner, "samplers", dict[object, Sampler])
     if len(known) >= _MAX_KNOWN_SAMPLERS:
         known.clear()
-    if (key := _sampling_of(args)) not in known:
+    if (key := row_sampler.sampling_of(args)) not in known:
         known[key] = server.sampler_maker(owner)(args) or row_sampler.greedy
     processors.sampler = known[key]
     processors.top_logprobs = owner.top_logprobs_k if args.logprobs else None
@@ -70,22 +64,3 @@ def _batch_key(proceed: Proceed[object], owner: types.ResponseGenerator, /, requ
     if owner.draft_model is not None or request.session is not None:
         return proceed()
     return (FIX.id, bool(request.args.logprobs))
-
-
-@FIX.at(server.receiving, versions=upstream.ONE_BATCH)
-def _collect(
-    result: tuple[list[Any], bool], owner: types.ResponseGenerator, /, active: bool
-) -> object:
-    """With a draft model, admit only the requests whose settings are those of the batch."""
-    arrived, should_stop = result
-    if owner.draft_model is None or not arrived:
-        return None
-    wanted = [(*_sampling_of(request.args), bool(request.args.logprobs)) for request in arrived]
-    of_batch = attached(owner, "batch_settings", list[object])
-    if not active:
-        of_batch[:] = wanted[0]
-    # None goes ahead of one that waits, which could otherwise wait for ever.
-    count = next((n for n, each in enumerate(wanted) if [*each] != of_batch), len(arrived))
-    with owner.requests.mutex:
-        owner.requests.queue.extendleft(reversed(arrived[count:]))
-    return arrived[:count], should_stop
