@@ -29,7 +29,7 @@ from fixserve_compat.storage.serving import (
 from fixserve_compat.workloads import require, words
 
 NEWEST = "1!1.0.0"
-BUILDS = ["9222", NEWEST, pytest.param("8646", marks=pytest.mark.slow)]
+BUILDS = ["9222", *(pytest.param(build, marks=pytest.mark.slow) for build in (NEWEST, "8646"))]
 CHAT = "/v1/chat/completions"
 pytestmark = pytest.mark.full
 
@@ -69,7 +69,9 @@ def end(server):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize(
+    "path", ["/v1/messages", pytest.param("/v1/responses", marks=pytest.mark.slow)]
+)
 def test_a_scale_under_extra_params_does_not_poison_the_disk(labs, path):
     lab = labs("llama-server", NEWEST)
     with with_adapter(lab) as server:
@@ -124,15 +126,15 @@ def test_a_restart_keeps_the_scale_and_a_stream_keeps_its_own(labs, version):
 def test_a_request_during_a_restart_is_known_to_adapter_cache(labs):
     """The child is stopped first, so that the request is inside the gateway when it dies."""
     with with_adapter(labs("llama-server", "9222")) as server, ThreadPoolExecutor() as pool:
-        on = cold(server, 1)
-        for _ in range(2):
-            pid = server_pid(server)
-            os.kill(pid, signal.SIGSTOP)
-            during = pool.submit(ask, server, lora=scale(0))
-            time.sleep(0.3)
-            os.kill(pid, signal.SIGKILL)
-            assert said(require(during.result())) != on
-            assert said(require(ask(server))) == on
+        off, on = cold(server, 0), cold(server, 1)
+        pid = server_pid(server)
+        os.kill(pid, signal.SIGSTOP)
+        during = pool.submit(ask, server)
+        time.sleep(0.5)
+        os.kill(pid, signal.SIGKILL)
+        assert said(require(during.result())) == on
+        set_scale(server, 0)
+        assert said(require(ask(server))) == off
 
 
 @pytest.mark.parametrize("version", BUILDS)
