@@ -27,6 +27,7 @@ OTHERS = [
     ("llama-server", "8646"),
     ("llama-server", "1!1.0.0"),
 ]
+IN_CI = [("llama-cpp", "0.3.16", "hybrid"), ("llama-server", "9222", "hybrid")]
 PRIVATE = [{"store": False}, {"cache_prompt": False}, {"prompt_cache_retention": "in_memory"}]
 REPLY_TOKENS = 8
 pytestmark = pytest.mark.full
@@ -72,9 +73,9 @@ def requests_in_each_api(served):
 @pytest.mark.parametrize(
     ("name", "version", "kind"),
     [
-        *((name, version, "hybrid") for name, version in SERVERS.items()),
-        *(slow(name, version, "dense") for name, version in SERVERS.items()),
-        *(slow(name, version, kind) for name, version in OTHERS for kind in ("dense", "hybrid")),
+        (name, version, kind) if (name, version, kind) in IN_CI else slow(name, version, kind)
+        for name, version in [*SERVERS.items(), *OTHERS]
+        for kind in ("dense", "hybrid")
     ],
 )
 def test_only_requests_that_allow_it_reach_the_disk(labs, name, version, kind):
@@ -114,7 +115,7 @@ def test_only_requests_that_allow_it_reach_the_disk(labs, name, version, kind):
     assert longest_on_disk(lab) <= public + REPLY_TOKENS
 
 
-@pytest.mark.parametrize("name", ["mlx-lm", slow("mlx-vlm"), "llama-cpp"])
+@pytest.mark.parametrize("name", ["mlx-lm", "mlx-vlm", "llama-cpp"])
 def test_a_public_chat_is_saved_and_its_private_sequel_is_not_without_a_gateway(labs, name):
     lab = labs(name, SERVERS[name])
     with serve(lab, model_of(lab, "sliding")) as served:

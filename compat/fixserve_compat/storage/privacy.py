@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS
+from fixserve_compat.llama_cpp import own_cache
 from fixserve_compat.storage.restarts import chat
 from fixserve_compat.storage.serving import WRITING_SECONDS, model_of, serve
 from fixserve_compat.workloads import require
@@ -12,24 +13,15 @@ from fixserve_compat.workloads import require
 _WITHOUT_FIXSERVES_CACHE = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
 
 
-def _token_counts_in_llama_cache(folder: str) -> list[list[int]]:
-    """Return, for each stored state, its length and the number of token ids in its buffer."""
-    from llama_cpp import LlamaDiskCache
-
-    cache = LlamaDiskCache(folder).cache
-    states = [cache[key] for key in cache.iterkeys()]
-    return [[int(state.n_tokens), int((state.input_ids != 0).sum())] for state in states]
-
-
 def own_files_of_llama_cpp(lab: Lab) -> Evidence:
     """A long private chat is followed by a short one that may be stored."""
     flags = ("--cache", True, "--cache_type", "disk")
     with serve(lab, model_of(lab, "dense"), *flags, variables=_WITHOUT_FIXSERVES_CACHE) as served:
         require(served.ask(chat(6), store=False))
-        states = lab.call(_token_counts_in_llama_cache, ".cache/llama_cache")
+        states = lab.call(own_cache.token_counts, ".cache/llama_cache")
         yield Check.equal("the private chat is not stored", states, [])
         require(served.ask(chat(1, "B")))
-    states = lab.call(_token_counts_in_llama_cache, ".cache/llama_cache")
+    states = lab.call(own_cache.token_counts, ".cache/llama_cache")
     holds = len(states) == 1 and all(ids <= length for length, ids in states)
     yield Check("the other is stored, with no token of the private one", holds, str(states))
 

@@ -107,10 +107,14 @@ class LoraScales(Layer):
 class RouterModels(Layer):
     """Loads and unloads the models that clients had, after the router itself was restarted."""
 
+    per_attempt = True
+
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
-        # The latest change of each model, the oldest first.
+        # The latest change of each model.
         self._changes: dict[str, ApiChange] = {}
+        # The models that were loaded in any way, the least recently used first.
+        self._used: list[str] = []
 
     def keeps_changes_to(self, method: str, route: str) -> bool:
         return method == "POST" and route in (_LOAD, _UNLOAD)
@@ -120,22 +124,32 @@ class RouterModels(Layer):
         # A client may load a model by one of its names and unload it by another.
         if entry := await router.entry_of(self.link, change.headers, name):
             name = str(entry["id"])
-        self._changes.pop(name, None)
         self._changes[name] = change
+        self._note_use(name, is_loaded=change.route == _LOAD)
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        instance = await instance_of(self.link, call)
+        if instance.name is not None and instance.setup.context:
+            self._note_use(instance.name, is_loaded=True)
+        await onward(call, sink)
+
+    def _note_use(self, name: str, *, is_loaded: bool) -> None:
+        self._used = [other for other in self._used if other != name]
+        if is_loaded:
+            self._used.append(name)
 
     async def after_restart(self) -> None:
-        loads = []
         for name, change in list(self._changes.items()):
             if change.route == _LOAD:
-                loads.append((name, change))
-                continue
-            entry = await router.entry_of(self.link, change.headers, name)
-            if entry and router.is_loaded(entry):  # as its preset loads it on start-up
-                await router.unload(self.link, change.headers, name)
-        if not loads:
-            return
-        _, latest = loads[-1]
-        most = at(await self.link.look("/props", latest.headers), ("max_instances",))
-        for name, change in loads[-most:] if most else loads:
-            await router.load(self.link, change.headers, name)
-            record(self.fix_id, "repaired", "loaded a model again that a client had loaded")
+                if name in await self._not_pushed_out(change):
+                    await router.load(self.link, change.headers, name)
+                    record(self.fix_id, "repaired", "loaded a model again that a client had loaded")
+            elif name not in self._used:
+                entry = await router.entry_of(self.link, change.headers, name)
+                if entry and router.is_loaded(entry):  # as its preset loads it on start-up
+                    await router.unload(self.link, change.headers, name)
+
+    async def _not_pushed_out(self, change: ApiChange) -> list[str]:
+        """Return the used models that fit --models-max. The router had unloaded the others."""
+        most = at(await self.link.look("/props", change.headers), ("max_instances",))
+        return self._used[-most:] if most else self._used

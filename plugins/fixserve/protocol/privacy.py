@@ -8,6 +8,8 @@ from fixserve.protocol.paths import Body
 AGENT_HEADER = "x-fixserve-agent"
 # The gateway sends this header to its child, since a translated body has lost the client's fields.
 PRIVATE_HEADER = "x-fixserve-private"
+# Some servers take a string or 0 for a flag.
+_FALSE = (False, "false")
 
 
 def is_private(body: Body, header_names: Iterable[str]) -> bool:
@@ -26,8 +28,8 @@ def _opts_out(fields: object) -> bool:
     if not isinstance(fields, Mapping):
         return False
     return (
-        fields.get("store") is False
-        or fields.get("cache_prompt") is False
+        fields.get("store") in _FALSE
+        or fields.get("cache_prompt") in _FALSE
         # OpenAI's clients have spelled it in both ways.
         or fields.get("prompt_cache_retention") in ("in_memory", "in-memory")
     )

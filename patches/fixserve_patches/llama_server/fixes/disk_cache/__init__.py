@@ -52,6 +52,7 @@ class DiskCache(Layer):
         self._folder = Folder(link.settings.disk_cache_bytes or 0)
         self._models: dict[str | None, _Model] = {}
         self._trust = trust_by_model(link)
+        self._has_seen_unknown_request = False
         backend, private = cast(LlamaServer, self.backend), link.supervisor.folder
         self._has_opened_slots = private is not None and not _user_saves_slots(backend)
         if private and self._has_opened_slots:
@@ -59,14 +60,13 @@ class DiskCache(Layer):
         on_loading(link).append(self._save)
 
     def check_passing(self, method: str, route: str) -> None:
-        if method != "POST" or self.backend.computes(route):
+        if method != "POST":
             return
         if self._has_opened_slots and _is_of_slots(route):
             message = f"Slots can be saved, restored and erased only with {slot_files.FLAG}."
             raise ApiError(message, status=slot_files.NOT_SUPPORTED, code="not_supported")
-        if not _LEAVES_SLOTS_ALONE.fullmatch(route):
-            for name in {None, *self._models}:
-                self._trust[name].after_unknown_request()
+        if not (self.backend.computes(route) or _LEAVES_SLOTS_ALONE.fullmatch(route)):
+            self._distrust_all_models()
 
     def keeps_changes_to(self, method: str, route: str) -> bool:
         return (method, route) == ("POST", lora.ROUTE)
@@ -85,6 +85,8 @@ class DiskCache(Layer):
             await onward(call, sink)
             return
         instance = await instance_of(self.link, call)
+        if instance.setup.is_router and instance.name is None:  # an upload names its model inside
+            self._distrust_all_models()
         keeper = await self._keeper_for(instance, call)
         fields = lora.own_fields(call.body)
         may_restore = fields.get("cache_prompt") is not False and "id_slot" not in fields
@@ -109,6 +111,11 @@ class DiskCache(Layer):
                 with keeper.busy() if keeper else nullcontext():
                     await onward(call, sink)
 
+    def _distrust_all_models(self) -> None:
+        self._has_seen_unknown_request = True
+        for trust in self._trust.values():
+            trust.after_unknown_request()
+
     def _all(self) -> list[SlotKeeper]:
         return [model.keeper for model in self._models.values() if model.keeper]
 
@@ -127,6 +134,8 @@ class DiskCache(Layer):
         if model is None or model.instance is not instance:
             model = _Model(instance, self._open(instance, adapters), defaults)
             self._models[instance.name] = model
+            if self._has_seen_unknown_request:
+                self._trust[instance.name].after_unknown_request()
         if model.keeper is None:
             return None
         # Older builds pass over `extra_params`, so either field may be the one that counts.
