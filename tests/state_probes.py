@@ -4,6 +4,7 @@ import ctypes
 import random
 from pathlib import Path
 
+from fixserve_compat.images import with_image
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.serving import load
 from fixserve_compat.workloads import words
@@ -96,3 +97,27 @@ def long_embeddings(model, adapter):
         "without the adapter": loaded(1024).embed(text),
         "tokens when cut": llama.embed(text, truncate=True, return_count=True)[1],
     }
+
+
+def chat_with_two_images(model, projector, options):
+    """With `drafts`, each round proposes two tokens that are then rejected."""
+    import numpy as np
+    from llama_cpp.llama_chat_format import Qwen25VLChatHandler
+
+    if options.pop("drafts", False):
+        options |= {"draft_model": lambda ids: np.array([9, 9]), "logits_all": True, "n_ctx": 512}
+    llama = load(model, chat_handler=Qwen25VLChatHandler(projector, verbose=False), **options)
+    texts = []
+    for shade in (1, 77):
+        messages = [
+            with_image({"role": "user", "content": "One"}, shade, 320),
+            {"role": "assistant", "content": "Yes"},
+            with_image({"role": "user", "content": "Two"}, 5, 96),
+        ]
+        chunks = llama.create_chat_completion(messages, temperature=0, max_tokens=8, stream=True)
+        texts.append("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks))
+    return texts
+
+
+def tokens_of_a_bare_vocabulary(path):
+    return load(path, vocab_only=True).tokenize(b"fig")

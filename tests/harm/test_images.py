@@ -12,6 +12,7 @@ from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
 from fixserve_compat.mlx_vlm.architectures import tiny_family
+from fixserve_compat.storage import serving as storage
 from fixserve_compat.workloads import require, same_answer, words
 
 SHADES = {"red": 1, "blue": 77}
@@ -148,3 +149,35 @@ def test_mlx_lm_with_an_injected_vision_tower(testbed, architecture):
     # A reply of letters encodes to the same tokens again, so the next turn finds it cached.
     letters = dict.fromkeys(map(str, range(69, 95)), 30)
     assert check_images(testbed("0.32.2"), start, logprobs=True, logit_bias=letters) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "version", "kind"),
+    [
+        ("llama-server", "1!1.0.0", "dense"),
+        ("llama-server", "1!1.0.0", "deltanet"),
+        ("llama-server", "9222", "deltanet"),
+        ("mlx-vlm", "0.8.6", "gemma"),
+    ],
+)
+def test_the_disk_cache_gives_no_answer_from_another_image(testbed, name, version, kind):
+    def chat_about(shade):
+        question = with_image({"role": "user", "content": words(300, 1)}, shade, 160)
+        return [{"role": "system", "content": words(300)}, question]
+
+    flags = llama_server.image_flags() if name == "llama-server" else ()
+    red, blue = map(chat_about, SHADES.values())
+    with testbed(version, name).patched() as lab:
+        model = storage.model_of(lab, kind)
+        off = {"FIXSERVE_DISABLE": "*", "APC_ENABLED": "0"}
+        with storage.serve(lab, model, *flags, variables=off) as bare:
+            expected = [require(bare.ask(chat, cache_prompt=False)) for chat in (blue, red)]
+        assert not is_same(*expected)
+        with storage.serve(lab, model, *flags) as first:
+            require(first.ask(red))
+            storage.let_it_write(lab)
+        for chat, right in zip((blue, red), expected, strict=True):
+            with storage.serve(lab, model, *flags) as restarted:
+                reply = restarted.ask(chat)
+            assert is_same(reply, right)

@@ -63,3 +63,23 @@ def test_a_text_too_long_for_the_memory_budget_is_refused(testbed, version):
         small = {"FIXSERVE_MEMORY_BYTES": "1000000"}
         error = lab.attempt(state_probes.long_embeddings, *files, variables=small)
     assert "raise --memory-bytes" in error
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("deltanet", {}), ("deltanet", {"drafts": True}), ("sliding", {"swa_full": False})],
+)
+def test_a_programs_stream_sees_the_first_of_two_images(testbed, kind, options):
+    chat = state_probes.chat_with_two_images, tiny_gguf(kind), tiny_gguf("mmproj")
+    with testbed("0.3.38", "llama-cpp").patched() as lab:
+        expected = lab.unpatched_call(*chat, options | {"drafts": False})
+        assert expected[0] != expected[1]
+        assert lab.call(*chat, options) == expected
+
+
+@every_release
+def test_a_model_still_loads_with_only_its_vocabulary(testbed, version):
+    probe = state_probes.tokens_of_a_bare_vocabulary, tiny_gguf("dense")
+    with testbed(version, "llama-cpp").patched() as lab:
+        assert lab.call(*probe) == lab.unpatched_call(*probe)

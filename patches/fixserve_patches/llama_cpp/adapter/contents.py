@@ -101,7 +101,9 @@ class Contents:
 
     def _take_checkpoint(self, llama: Llama) -> None:
         """Save a recurrent state once after each span, as it could never be computed again."""
-        is_needed = self.spans and self._memory.recurrent and self._checkpoint is None
+        # A program may change a scale at each token, and a large model's state is slow to copy.
+        is_worth_it = self.spans and self.spans[-1].kind != "other weights"
+        is_needed = is_worth_it and self._memory.recurrent and self._checkpoint is None
         if is_needed and self._is_at(llama.n_tokens):
             state = self._memory.save_checkpoint()
             self._checkpoint = _Checkpoint(llama.n_tokens, self._memory.length, state)
@@ -153,6 +155,7 @@ class Contents:
             self._known = count
         if self._weights_key != Weights.of(llama).key:
             self._weights_key = Weights.of(llama).key
+            self.spans = [span for span in self.spans if span.kind != "other weights"]
             if count:
                 self._add(0, count, "other weights")
 
@@ -218,6 +221,6 @@ CACHE_WATCHERS = (
     *_watch("llama_state_seq_set_data llama_state_seq_load_file", _note_replaced),
     *_watch("llama_state_seq_set_data_ext", _note_replaced, ">=0.3.23"),
     *_watch("llama_kv_self_seq_rm llama_kv_self_seq_add", _note_edited, "<0.3.17"),
-    *_watch("llama_kv_self_clear llama_set_state_data", _note_replaced, "<0.3.17"),
-    *_watch("llama_load_session_file", _note_replaced, "<0.3.17"),
+    *_watch("llama_kv_self_clear", _note_replaced, "<0.3.17"),
+    *_watch("llama_set_state_data llama_load_session_file", _note_replaced, "<=0.3.23"),
 )

@@ -4,6 +4,7 @@ llama.cpp cannot be asked for these, so the low-level calls that set them are wa
 """
 
 import ctypes
+import hashlib
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -72,7 +73,8 @@ class Weights:
             for adapter, scale in self.scales.items()
             if scale
         )
-        self.key: str = digest(adapters, self.control_vector, self.is_causal)
+        values, *layers = self.control_vector or (b"",)
+        self.key: str = digest(adapters, hashlib.sha256(values).digest(), layers, self.is_causal)
 
     def set_on(self, context: object) -> None:
         """Make the same changes to another context of this model."""
