@@ -85,6 +85,7 @@ AWKWARD = {
     "optional letters": matching("^" + "a?" * 20_000 + "$"),
     "two dozen optional letters": matching("^" + ("a{0,1990}" * 24 + "b") * 10 + "$"),
     "huge bound": matching("^a{999999999}$"),
+    "huge divisor": holding({"type": "integer", "multipleOf": 2**31}),
     "huge counts": holding({"type": "array", "minItems": 2**31, "maxItems": -1}),
     "many bounds": holding({"anyOf": [{"type": "string", "maxLength": 1990}] * 999}),
     "longest list": holding({"enum": names(19_000)}),

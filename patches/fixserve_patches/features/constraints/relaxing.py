@@ -15,6 +15,8 @@ llguidance: Any = LazyModule("llguidance")
 _LAYOUT = {"x-guidance": {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}}
 _STRUCTURE = {"properties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf"}
 _STRUCTURE |= {"allOf", "$ref", "$defs", "definitions"}
+# llguidance tries each remainder, with no limit of its own. A million take a second.
+MAX_DIVISOR = 100_000
 # An agent sends the same schemas on each turn. Longer ones would take too much memory to keep.
 _LONGEST_REMEMBERED = 2**15
 # Each round gives up more. These compile alone, and may fail beside others.
@@ -65,12 +67,13 @@ def _relaxed(text: str) -> Relaxed:
         check_limits(schema)
     except SchemaLimitError as error:
         raise SchemaError(str(error)) from None
+    schema = without_large_divisors(text)
+    keywords = set() if schema == json.loads(text) else {"multipleOf"}
     if not (problem := problem_in(f"start: {json_rule(schema)}")):
-        return Relaxed(schema)
+        return Relaxed(schema, frozenset(keywords))
     for given_up in _ROUNDS:
         if problem.startswith("Unsatisfiable"):
             break
-        keywords: set[str] = set()
         looser = _without(schema, given_up, keywords)
         if not (problem := problem_in(f"start: {json_rule(looser)}")):
             return Relaxed(looser, frozenset(keywords))
@@ -78,6 +81,18 @@ def _relaxed(text: str) -> Relaxed:
 
 
 _remembered = lru_cache(maxsize=256)(_relaxed)
+
+
+def without_large_divisors(text: str) -> Any:
+    """Parses a schema, and relaxes each `multipleOf` that would keep llguidance busy for long."""
+
+    def relax(node: dict[str, Any]) -> dict[str, Any]:
+        divisor = node.get("multipleOf")
+        if isinstance(divisor, (int, float)) and abs(divisor) > MAX_DIVISOR:
+            node[RELAXED + "multipleOf"] = node.pop("multipleOf")
+        return node
+
+    return json.loads(text, object_hook=relax)
 
 
 def _without(schema: Any, given_up: set[str], keywords: set[str]) -> Any:

@@ -12,7 +12,11 @@ from fixserve import ModuleFix, Request, ServerFacts, current_exchange, set_note
 from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
-from fixserve_patches.features.constraints.relaxing import SchemaError, relaxed
+from fixserve_patches.features.constraints.relaxing import (
+    SchemaError,
+    relaxed,
+    without_large_divisors,
+)
 from fixserve_patches.features.grammar.schema_limits import check_limits
 from fixserve_patches.features.mlx.adapter.core import Processor
 from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
@@ -65,13 +69,14 @@ def _add(result: list[Processor], owner: object, /, args: object) -> None:
 
 
 @FIX.at(server.writing_schema)
-def _check_schema(result: str, /) -> None:
+def _check_schema(result: str, /) -> str:
     with server.noting_errors(current_exchange()):
         try:
             check_limits(json.loads(result))
         except (ValueError, RecursionError) as error:  # a schema may come as text
             message = f"The schema of response_format cannot be used: {error}. Simplify it."
             raise refusal(FIX.id, "response_format", message, code="invalid_grammar") from None
+    return json.dumps(without_large_divisors(result))
 
 
 def _relax(request: Request, facts: ServerFacts) -> Body | None:
