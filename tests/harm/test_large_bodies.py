@@ -14,7 +14,7 @@ from fixserve_compat.agents.scripted import QWEN, templates
 from fixserve_compat.images import data_url, stripes
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, image_flags, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads import APPLE, words
 
 PADDING = " " * LARGE_BYTES
 
@@ -67,7 +67,7 @@ def test_large_images_count_against_the_kv_cache(lab):
 
     def ask(shade):
         content = [large_picture(shade + 1, 512), {"type": "text", "text": f"Picture {shade}?"}]
-        return server.chat([user(content)], max_tokens=60, ignore_eos=True, **GREEDY_WORDS)
+        return server.chat([user(content)], max_tokens=60, logit_bias={str(APPLE): 100})
 
     slow = variables_for(lab)
     set_fault(lab, "slow 0.02")  # injected, so that the requests overlap

@@ -62,7 +62,8 @@ def test_a_new_stream_hears_from_the_gateway_while_the_server_restarts(labs, nam
     gate = lab.directory / "gate"
     variables = wait_at_each_start(lab, gate)
     flags = (KEY_FLAGS[name], "sesame") if name in KEY_FLAGS else ()
-    with asking(lab, *flags, variables=variables, ready=None) as ask, ExitStack() as stack:
+    options = {"ready": None} if name == "mlx-vlm" else {}  # its /health needs the key
+    with asking(lab, *flags, variables=variables, **options) as ask, ExitStack() as stack:
         ask.server.headers["Authorization"] = "Bearer sesame"
         eventually(lambda: ask(CHAT, "Hi").reply.ok, 90, pause=0.5)
         gate.touch()
