@@ -44,6 +44,7 @@ def test_tools_of_a_cloud_are_left_out_with_an_event():
         ({"input": 5}, "input"),
         ({"input": ["Hi"]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{}]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": ["Hi"]}]}, "input[0].content[0]"),
         ({"input": "", "tools": [{"type": "function"}]}, "tools[0].name"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role"),
         ({"messages": [], "system": [{"type": "text"}]}, "system[0].text"),

@@ -100,8 +100,9 @@ class PlainRequest:
 
 def _check_medium(part: Body, where: str) -> None:
     """A note or its JSON would take the place of a user's image or sound that cannot be read."""
+    part_type = field(part, "type", str, where=where)
     url = part.get("image_url")
-    has_url = isinstance(url if part.get("type") == "input_image" else at(url, ("url",)), str)
+    has_url = isinstance(url if part_type == "input_image" else at(url, ("url",)), str)
     if (kind := media.kind_of(part)) and not has_url:
         message = (
             f"{where} is {kind}, and this route takes only an input_image with an image_url. "
