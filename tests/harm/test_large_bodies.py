@@ -77,6 +77,7 @@ def test_large_images_count_against_the_kv_cache(lab):
     ):
         assert [reply.ok for reply in pool.map(ask, range(2))] == [True] * 2
         assert "after the KV cache overflowed" not in server.process.log()
+        assert restarts(server) == 0
 
 
 def test_a_large_prompt_that_is_cached_in_full_does_not_abort_a_hybrid_model(lab):
