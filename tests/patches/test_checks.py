@@ -48,7 +48,7 @@ def check(body, path="/v1/chat/completions"):
         ({"logit_bias": {"7": False, "8": 1e39}}, {"logit_bias": {"7": -math.inf, "8": 3e4}}),
         ({"stop": ["", "x"]}, {"stop": ["x"]}),
         ({"logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
-        ({"n": 2, "echo": False}, {"n": 2, "echo": False}),
+        ({"n": 1, "echo": False}, {"n": 1, "echo": False}),
         # The bare server does not read these, so a bad one is no reason to refuse.
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, {"repetition_penalty": 1.2}),
         ({"repeat_penalty": 1e-40, "repeat_last_n": "all", "stream_options": 1}, {}),

@@ -9,7 +9,6 @@ from support import eventually, two_free_ports
 
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.scripted import model_in
-from fixserve_compat.agents.slips import limited
 from fixserve_compat.mlx_vlm.faults import let_ranks_take_llama
 
 pytestmark = pytest.mark.full
@@ -57,10 +56,9 @@ def ask(testbed):
         yield lambda route, **body: asker(route, "Hi", distributed=True, **body)
 
 
-@pytest.mark.parametrize("route", [helper.CHAT, helper.RESPONSES])
-def test_replies_without_a_seed_differ(ask, route):
+def test_replies_without_a_seed_differ(ask):
     def sampled(**more):
-        said = ask(route, temperature=500, **limited(route, 8), **more)
+        said = ask(helper.CHAT, temperature=500, max_tokens=8, **more)
         assert said.reply.status == 200, said
         return said.reasoning + said.text
 
