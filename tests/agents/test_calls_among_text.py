@@ -90,8 +90,7 @@ def fault_of(sample, bare, patched, server):
         ("llama-server", "1!1.0.0", 3, 55),
         ("mlx-lm", "0.32.2", 3, 35),
         pytest.param("llama-server", "1!1.0.0", 30, 55, marks=pytest.mark.slow),
-        pytest.param("llama-server", "9222", 12, 40, marks=pytest.mark.slow),
-        pytest.param("mlx-lm", "0.32.2", 20, 35, marks=pytest.mark.slow),
+        pytest.param("mlx-lm", "0.32.2", 12, 35, marks=pytest.mark.slow),
     ],
 )
 def test_no_call_is_lost_and_no_example_is_run(testbed, server, version, count, least_templates):

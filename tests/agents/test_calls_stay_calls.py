@@ -13,7 +13,7 @@ from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker, said
 from fixserve_compat.agents.recorder import recording
 from fixserve_compat.agents.scripted import QWEN, model_in, qwen_call, scripted_model, serve
 from fixserve_compat.agents.scripted_writer import FOR_EVER
-from fixserve_compat.agents.slips import MINISTRAL, limited, tools_for
+from fixserve_compat.agents.slips import limited, tools_for
 
 pytestmark = pytest.mark.full
 ROUTES = [CHAT, MESSAGES, RESPONSES]
@@ -236,13 +236,3 @@ def test_mlx_lm_gives_what_it_gives_unpatched(on_mlx_lm, name, stream):
     for say in on_mlx_lm:
         said = say(template, reply, tools=tools, stream=stream)
         assert json.dumps((said.calls, said.text, said.reasoning)) == json.dumps(expected)
-
-
-@pytest.mark.slow
-@each_way
-def test_mlx_lm_0_31_2_finds_a_mistral_call_right_after_text(testbed, stream):
-    script = f"Let me look.{WRITERS['mistral'](*READ)}"
-    mistral = scripted_model({"": script}, MINISTRAL)
-    with testbed("0.31.2").patched() as lab, serve(lab, mistral, gateway=False) as live:
-        said = Asker(live)(CHAT, "Hi", tools=tools_for(CHAT, SCHEMAS), stream=stream)
-    assert (said.calls, said.text) == ([READ], "Let me look.")

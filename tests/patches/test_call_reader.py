@@ -121,6 +121,14 @@ def test_a_slip_whose_meaning_is_certain_gives_the_call(text):
         f"```json\n{JSON}\n```",
         f"~~~\n{QWEN}",
         f"> {JSON}",
+        f"> The page says: {JSON}",
+        f'Write "{JSON}"',
+        f"Write {JSON}.",
+        f"Write `{JSON}{JSON}` twice.",
+        f"Like so: ```json\n{JSON}\n```",
+        f"```\nprint(1) # ```\n{JSON}\n```",
+        f"Like so:\n\n    {JSON}\n\nSee?",
+        "The tags <think> and </think> stand around it.",
         f"Like this:\n{JSON.removesuffix('</tool_call>')}and then the tag.",
         WRITERS["bare"](*CALL),
         JSON.removeprefix("<tool_call>").replace("run", "unknown"),
@@ -134,6 +142,47 @@ def test_a_slip_whose_meaning_is_certain_gives_the_call(text):
 def test_what_only_shows_a_call_stays_as_it_was_written(text):
     pieces = read(reader_for(), text)
     assert (calls_in(pieces), text_in(pieces)) == ([], text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Like so: ```py\nx\n```\n{JSON}",
+        f"It looks like this: ```\n\n{JSON}\nSo:\n```\nx\n```",
+        f"``` opens a block.\n{JSON}\n```\nx\n```",
+        f"> ```\n> not closed\n\n{JSON}\n```\nx\n```",
+        f"~~~\nnot closed\n{JSON}\nAnd this:\n```\n{QWEN}\n{JSON}\n```",
+        f"1. Read it:\n\n    {JSON}\n\n2. Then more.",
+        f"Now. {JSON} then more",
+    ],
+)
+def test_a_call_among_markdown_that_does_not_enclose_it_is_delivered(text):
+    assert calls_in(read(reader_for(), text)) == [CALL]
+    assert calls_in(read(reader_for(), text, size=9999)) == [CALL]
+
+
+def test_a_call_in_a_code_block_that_the_limit_keeps_open_is_text():
+    text = f"```\n{JSON}"
+    assert text_in(read(reader_for(), text, is_cut=True)) == text
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "servers", "value"),
+    [
+        ({"type": ["string", "integer"]}, "5", "5", "5"),
+        ({"description": "Any value."}, "5", "5", "5"),
+        ({"type": "integer"}, "null", None, None),
+        ({"type": "boolean"}, "yes", False, "yes"),
+        ({"type": "string"}, "null", None, "null"),
+        ({"type": "string"}, " a ", "a", " a "),
+    ],
+)
+def test_the_servers_type_stands_unless_it_is_wrong(schema, written, servers, value):
+    parsed = {"name": "run", "arguments": {"key": servers}}
+    own = CallFormat("<tool_call>", "</tool_call>", lambda text: parsed)
+    reader = MarkupReader(Parser({"run": {"properties": {"key": schema}}}, "qwen", own))
+    calls = calls_in(read(reader, WRITERS["qwen"]("run", {"key": written})))
+    assert json.dumps(calls) == json.dumps([("run", {"key": value})])
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ class MarkupReader:
         self._held: list[str] = []
         self._size = self._spent = 0
         self._prose = Prose()
-        self._is_block_never_closed = False
+        # The fences that nothing in the rest of the reply closes.
+        self._unclosed: set[str] = set()
 
     @property
     def is_holding(self) -> bool:
@@ -168,13 +169,14 @@ class MarkupReader:
         """Return well-formed calls only if the model has forgotten to close the block."""
         if self._is_reasoning or self._only_last or not cursor.sees(*parser.openings):
             return []
-        if not self._is_block_never_closed:
-            assert self._prose.fence is not None
-            end = examples.end_of_the_code_block(self._prose.fence, cursor)
+        fence = self._prose.fence
+        assert fence is not None
+        if fence.marks not in self._unclosed:
+            end = examples.end_of_the_code_block(fence, cursor)
             if end is not None or cursor.is_cut:
                 cursor.place = cursor.end if end is None else end
                 return []
-            self._is_block_never_closed = True
+            self._unclosed.add(fence.marks)
         run = self._run_at(parser, cursor)
         return run if all(map(parser.is_the_models_own_way, run)) else []
 

@@ -22,10 +22,6 @@ class Marks:
         self._is_at_the_end = response.token in tokenizer.eos_token_ids
         if self._is_at_the_end:
             return text.removesuffix(tokenizer.decode([response.token]))
-        if self._are_dropped and mark == ():
-            # A format with no closing mark, as Mistral's, leaves the state "tool" at its first
-            # token, by a match of no tokens. That is the only trace of the opening mark.
-            return f"{tokenizer.tool_call_start}{text}"
         if self._are_dropped and (state := vars(response)["state"]) != self._state:
             closing = {"reasoning": tokenizer.think_end, "tool": tokenizer.tool_call_end}
             opening = {"reasoning": tokenizer.think_start, "tool": tokenizer.tool_call_start}
