@@ -123,6 +123,26 @@ def test_a_restart_keeps_the_scale_and_a_stream_keeps_its_own(labs, version):
         assert (said(require(ask(server))), restarts(server)) == (on, 3)
 
 
+@pytest.mark.parametrize("version", BUILDS[:2])
+def test_an_anthropic_stream_keeps_its_scale_or_says_that_it_cannot(labs, version):
+    """Only later builds let a request on that route name its scales."""
+    with with_adapter(labs("llama-server", version)) as server:
+        long = {"max_tokens": 1500, "stream": True}
+        right, count = said(ask(server, "/v1/messages", **long)), itertools.count()
+
+        def interrupt():
+            if next(count) == 4:
+                set_scale(server, 0)
+                kill(server)
+
+        reply = ask(server, "/v1/messages", interrupt, **long)
+        if version == NEWEST:
+            assert (said(reply), reply.error) == (right, None)
+        else:
+            assert "LoRA scales" in reply.error["message"]
+            assert right.startswith(said(reply))
+
+
 def test_a_request_during_a_restart_is_known_to_adapter_cache(labs):
     """The child is stopped first, so that the request is inside the gateway when it dies."""
     with with_adapter(labs("llama-server", "9222")) as server, ThreadPoolExecutor() as pool:
