@@ -8,7 +8,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from fixserve import ModuleFix, Request, ServerFacts, current_exchange, set_note
+from fixserve import ModuleFix, Request, ServerFacts, current_exchange, refusal, set_note
 from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
