@@ -64,6 +64,7 @@ class Tools:
     def __init__(self, link: ChildClient, remembered: list[_Tool]) -> None:
         self._link = link
         self._remembered = remembered
+        self._is_certain = True
         self._tools = [replace(tool) for tool in remembered]
 
     def __bool__(self) -> bool:
@@ -85,13 +86,15 @@ class Tools:
         open_ = [tool for tool in self._tools if len(tool.forms) > 1]
         reader = Reader(self._link, call, blame=False)
         guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
+        self._is_certain &= reader.is_reliable  # else a good schema may have been blamed
         for tool in guilty or open_:
             tool.forms = tool.forms[1:]
         return bool(open_)
 
     def remember(self) -> None:
         """The server took these forms, so later requests start with them."""
-        self._remembered[:] = self._tools
+        if self._is_certain:
+            self._remembered[:] = self._tools
 
 
 async def _converts(reader: Reader, tool: _Tool) -> bool:
