@@ -18,6 +18,11 @@ FULL = [
 ]
 # CI has the same on another release or server, or a test that is much like it.
 SLOW = [
+    *("[llama-cpp.long-embeddings-0.3.16]", "[llama-server.long-embeddings-1!1.0.0]"),
+    *("test_llama_cpp_python[deltanet-qwen2.5-vl", "test_llama_server[9222-dense]"),
+    *("test_mlx_vlm[qwen3_vl]", "with_an_injected_vision_tower[llama]"),
+    *(f"notes_a_tools[{name}]" for name in ("mlx-lm", "llama-server@9222")),
+    *("for_a_model_that_only_sees[0.4.3]", "new_content_of_an_images_file[0.8.6]"),
     *(f"[llama-server.{name}-1!1.0.0]" for name in ("checkpoint-rescue", "grammar-guard")),
     *(
         f"[mlx-lm.{name}-0.30.7]"
