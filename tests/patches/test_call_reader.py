@@ -154,6 +154,7 @@ def test_what_only_shows_a_call_stays_as_it_was_written(text):
         f"~~~\nnot closed\n{JSON}\nAnd this:\n```\n{QWEN}\n{JSON}\n```",
         f"1. Read it:\n\n    {JSON}\n\n2. Then more.",
         f"Now. {JSON} then more",
+        f"> It failed.<|eom|>{JSON}",
     ],
 )
 def test_a_call_among_markdown_that_does_not_enclose_it_is_delivered(text):

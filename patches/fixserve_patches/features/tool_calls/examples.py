@@ -28,7 +28,9 @@ def may_show_a_call(before: Prose) -> bool:
 
 def shows_a_call(before: Prose, after: Cursor) -> bool:
     """Return whether the calls that end at the cursor are quoted, in code, or in a sentence."""
-    if before.is_quoted and before.line[-1] in " \t>":
+    # Many templates put nothing between the last line of the text, quoted or not, and a call.
+    follows_a_word = bool(before.line.strip(">")) and not before.line[-1].isspace()
+    if before.is_quoted and not follows_a_word:
         return True
     if before.is_indented_as_code and not after.is_at_the_end():
         return True
