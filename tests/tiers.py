@@ -33,6 +33,8 @@ SLOW = [
     *(f"[mlx-vlm.{name}-0.4.3]" for name in ("token-int32", "supervision")),
     *(f"[mlx-vlm.{name}-0.8.6]" for name in ("responses-api", "billing-line", "schema-check")),
     "[mlx-vlm.abandoned-requests-0.8.6]",
+    "[mlx-vlm.gemma3n-positions-0.4.3]",
+    *(f"[mlx-lm.{name}-0.32.2]" for name in ("own-top-logprobs", "nul-characters")),
     *(f"after_5000_steps[lfm2-batch-{version}]" for version in ("0.30.7", "0.31.2")),
     *(f"test_it_finds_the_known_faults_and_no_others[{name}" for name in ("mlx-lm", "mlx-vlm")),
     *(f"resume_from_one_checkpoint[{how}]" for how in ("batch-150000", "single-100MB")),

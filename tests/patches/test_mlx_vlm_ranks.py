@@ -11,7 +11,7 @@ from fixserve_compat.agents import helper
 from fixserve_compat.agents.scripted import model_in
 from fixserve_compat.mlx_vlm.faults import let_ranks_take_llama
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.slow
 
 KEY = "sesame"
 

@@ -9,6 +9,6 @@ from fixserve_patches.mlx_vlm.adapter import upstream
 
 FIX = ModuleFix(
     __name__,
-    affects=">=0.5,<0.8",
+    affects=">=0.5,<0.8.6",
     wraps=[upstream.CACHE.wrap("ChunkedKVCache.maybe_trim_front", trim_only_filled_rows)],
 )
