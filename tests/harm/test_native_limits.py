@@ -3,7 +3,6 @@
 Each server runs under a cap on its memory, and each request has a limit on its time.
 """
 
-import json
 import random
 import resource
 import sys
@@ -18,6 +17,7 @@ from hostile_inputs import AWKWARD, GRAMMARS, TOO_MUCH
 from support import EVERY_SERVER
 
 from fixserve_compat.agents import scripted
+from fixserve_compat.llama_server import serving as llama_server
 
 CHAT = "/v1/chat/completions"
 WITH_GBNF = ["llama-cpp", "llama-cpp@0.3.16", "llama-server", "llama-server@9222"]
@@ -139,7 +139,7 @@ def test_a_grammar_past_a_limit_gets_400(labs, name):
 
 
 @pytest.mark.parametrize("name", ["llama-server", "llama-server@9222"])
-def test_triggers_parsers_and_names_cannot_end_llama_server(labs, name):
+def test_triggers_and_side_routes_cannot_end_llama_server(labs, name):
     def lazily(pattern, kind=2):
         lazy = {"grammar": 'root ::= "H" .*', "grammar_lazy": True, "n_predict": 8}
         triggers = [{"type": kind, "value": pattern}]
@@ -149,10 +149,15 @@ def test_triggers_parsers_and_names_cannot_end_llama_server(labs, name):
         for pattern in ("(" * 50_000 + ")" * 50_000, "(.*)*(.*)*x", "a{99999}"):
             assert lazily(pattern).status == 400
         assert lazily("H", kind=9).status == 400
-        assert lazily(r"[\s\S]*?(Hello)").status == 200
-        parser = json.dumps({"parsers": [{"type": "sequence", "children": [0]}], "root": 0})
-        assert server.post("/completion", {"prompt": "Go", "chat_parser": parser}).status == 400
-        assert ask(server, **as_tool({}, name="é" * 50_000)).status == 400
+        assert lazily(r"[\s\S]*?(Hello)").status == (400 if "9222" in name else 200)
+        for extra in (
+            as_reply(TOO_MUCH["doubling unions"]),
+            {"grammar": GRAMMARS["nested groups"]},
+        ):
+            body = {"messages": GO, "max_tokens": 8, "extra_params": extra}
+            assert server.post("/v1/messages", body).status == 400
+        body = {"input": "Go", "max_output_tokens": 8, **as_reply(TOO_MUCH["itself"])}
+        assert server.post("/v1/responses", body).status == 400
         for route in ("/apply-template", "/v1/messages/count_tokens"):
             tool = {"name": "write", "input_schema": TOO_MUCH["itself"]}
             body = {"tools": [tool]} if "messages" in route else as_reply(TOO_MUCH["itself"])
@@ -174,6 +179,22 @@ def test_random_schemas_patterns_and_grammars_are_answered(labs, name, rounds):
                 bodies.append({"grammar": hostile_inputs.random_grammar(chance)})
             for number, body in enumerate(bodies):
                 assert_answered(server, (seed, number), ask(server, **body))
+
+
+def test_a_grammar_that_allows_no_token_does_not_abort_an_old_build(labs):
+    with llama_server.serve(labs("llama-server", "9222")) as server:
+        letter = int(llama_server.token_id(server, "a"))
+        items = ["<[117]>", "<[9999999]>", "<[2]>", "<|im_end|>", '"\\x00"', "[z-a]"]
+        for item in (*items, r"[^\x00-\U7FFFFFFF]"):
+            reply = server.complete("Go", grammar=f'root ::= "a" {item} "b"', max_tokens=9)
+            assert (reply.status, restarts(server)) == (400, 0), item
+        assert server.complete("Go", grammar=f"root ::= <[{letter}]> !<[2]>").text[0] == "a"
+        assert server.complete("Go", json_schema={"const": 1}, ignore_eos=True).status == 400
+        for ban in ([[letter, False]], {str(letter): -1e39}):
+            assert server.complete("Go", grammar='root ::= "a"', logit_bias=ban).text == "a"
+        nul = {"type": "string", "pattern": r"^\x00$"}
+        assert server.complete("Go", json_schema=nul, max_tokens=9).status in (200, 422)
+        assert restarts(server) == 0
 
 
 def _twins(server, schema, cue="TWINS"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from fixserve_patches.features.grammar.bounds import BLOCK, MAX_BOUND, NATIVE_LIMIT, SHORTHANDS
+from fixserve_patches.features.grammar.rules import has_dead_end
 
 MAX_NESTING = 32
 MAX_CHOICES = 2000
@@ -104,6 +105,8 @@ def is_safe(pattern: str) -> bool:
             if not _repeat(items[-1], low, high):
                 return False
             choices += 1
+        elif has_dead_end(text if text.startswith("[") else f'"{text}"'):
+            return False
         elif text not in "^$":
             items.append(_Item())
         if len(groups) > MAX_NESTING + 1 or choices > MAX_CHOICES:

@@ -25,6 +25,16 @@ class Terminal:
     def reads(self, character: int) -> bool:
         return any(low <= character <= high for low, high in self.ranges) != self.is_negated
 
+    def reads_nothing(self) -> bool:
+        """Returns whether no text can match it. llama.cpp takes a NUL for the end of a token."""
+        if not self.is_negated:
+            return not any(max(low, 1) <= min(high, sys.maxunicode) for low, high in self.ranges)
+        first_free = 1
+        for low, high in sorted(self.ranges):
+            if low <= first_free:
+                first_free = max(first_free, high + 1)
+        return first_free > sys.maxunicode
+
 
 # A string is the name of a rule.
 Symbol = str | Terminal
@@ -71,7 +81,7 @@ class Rules:
             sequence = groups[-1][-1]
             if token["item"]:
                 item_start = len(sequence)
-                sequence += _symbols_of(text)
+                sequence += symbols_of(text)
                 self._count(len(sequence) - item_start)
             elif text == "(":
                 groups.append([[]])
@@ -114,7 +124,8 @@ class Rules:
             )
 
 
-def _symbols_of(item: str) -> Alternative:
+def symbols_of(item: str) -> Alternative:
+    """Returns the symbols of a quoted text, a class, a token or the name of a rule."""
     if item.startswith('"'):
         codes = map(_code_of, _CHARACTER.findall(item[1:-1]))
         return [Terminal(((code, code),)) for code in codes]
@@ -142,3 +153,8 @@ def _code_of(character: str) -> int:
     if len(character) > 2:
         return int(character[2:], 16)
     return ord(_ESCAPES.get(character[1], character[1]) if len(character) == 2 else character)
+
+
+def has_dead_end(item: str) -> bool:
+    """Returns whether a quoted text or a class holds a character that no text can match."""
+    return any(isinstance(each, Terminal) and each.reads_nothing() for each in symbols_of(item))

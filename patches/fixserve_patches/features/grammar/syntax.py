@@ -108,8 +108,8 @@ class _Reader:
                 raise self._error(f"{text} is out of place")
             elif item_size:
                 sequence.append(token["name"])
-                if token["token"] and not text.lstrip("!").startswith("<["):
-                    self.named_tokens.add(text.lstrip("!"))
+                if token["token"]:
+                    self.named_tokens.add(text)
         if len(groups) > 1:
             raise self._error("a bracket is left open")
         return groups[0]

@@ -73,8 +73,10 @@ def refuse_what_crashes(request: Request, facts: ServerFacts) -> None:
     """Refuses the values with which the server would overflow its stack."""
     # Items of a Responses request can bring tools too.
     for holder in (request.body, *objects_in(request.body.get("input"))):
-        if any(len(name) > _LONGEST_TOOL_NAME for name in _tool_names(holder)):
-            message = f"A tool's name must have at most {_LONGEST_TOOL_NAME} characters."
+        if any(
+            len(name.encode(errors="replace")) > _LONGEST_TOOL_NAME for name in _tool_names(holder)
+        ):
+            message = f"A tool's name must have at most {_LONGEST_TOOL_NAME} bytes."
             raise RequestError("tools", message)
     # It is a graph of rules, which the server follows without looking for a cycle.
     for fields in (request.body, request.body.get("extra_params")):

@@ -7,17 +7,20 @@ from typing import Any
 
 from fixserve import Chunk, record, refusal
 from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink, off_loop
-from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Path, at, replaced
 from fixserve.protocol.request import PLAIN
 from fixserve_patches.features.grammar import grammar_limits, schema_limits
-from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.features.grammar.bounds import TOKEN, GrammarError, expand_large_bounds
 from fixserve_patches.features.grammar.checked_reply import CheckedReply, Checks
+from fixserve_patches.features.grammar.rules import has_dead_end
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
 from fixserve_patches.features.grammar.validation import check_relaxed
 from fixserve_patches.llama_server.adapter import dialects, version
-from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.fixes.grammar_guard.dead_ends import (
+    check_named_tokens,
+    without_bans,
+)
 from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import (
     check_native_fields,
     lacks_llguidance,
@@ -25,7 +28,14 @@ from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import (
 )
 from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import Relaxed, ToolSchemas
 
-_MAX_NAMED_TOKENS = 64
+# Each route hands on fields of the others, and Messages and Responses all in `extra_params`.
+_HOLDERS: tuple[Path, ...] = ((), ("extra_params",))
+_REPLY_SCHEMAS: tuple[Path, ...] = (
+    ("json_schema",),
+    ("response_format", "schema"),
+    ("response_format", "json_schema", "schema"),
+    ("text", "format", "schema"),
+)
 _DASH_OR_OTHER_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _DOES_NOT_COMPILE = re.compile("schema|grammar|generate parser", re.IGNORECASE)
 # These compile the tools too, though they generate nothing.
@@ -56,7 +66,7 @@ class GrammarGuard(Layer):
             await onward(call, sink)
             return
         check_native_fields(self.fix_id, call.body)
-        call, relaxed = await self._rewrite_constraints(call, dialect)
+        call, relaxed = await self._rewrite_constraints(call)
         tools, first_error = await self._tools.of(call, dialect), None
         while True:
             if (body := tools.put_into(call.body)) is not call.body:
@@ -78,20 +88,23 @@ class GrammarGuard(Layer):
         if checked:
             await checked.finish()
 
-    async def _rewrite_constraints(self, call: Call, dialect: Dialect) -> tuple[Call, Relaxed]:
-        """The grammar and the schema of the reply itself."""
+    async def _rewrite_constraints(self, call: Call) -> tuple[Call, Relaxed]:
+        """Returns the call with the grammar and the schema of the reply itself made safe."""
         body: Mapping[str, Any] = call.body
         relaxed: Relaxed = {}
-        for tool, path in dialect.schemas(body):
-            if tool is None and isinstance(schema := at(body, path), dict):
-                rewriter = Rewriter(exact=True)
-                if (rewritten := await self._rewrite_schema(rewriter, schema, path)) != schema:
-                    body = replaced(body, path, rewritten)
-                relaxed |= {None: rewritten} if rewriter.relaxed else {}
-        grammar = body.get("grammar")
-        if isinstance(grammar, str) and grammar:
-            rewritten = await self._rewrite_grammar(call, grammar)
-            body = body if rewritten == grammar else {**body, "grammar": rewritten}
+        for holder in _HOLDERS:
+            for path in ((*holder, *place) for place in _REPLY_SCHEMAS):
+                if isinstance(schema := at(body, path), dict):
+                    rewriter = Rewriter(exact=True)
+                    if (rewritten := await self._rewrite_schema(rewriter, schema, path)) != schema:
+                        body = replaced(body, path, rewritten)
+                    relaxed |= {None: rewritten} if rewriter.relaxed else {}
+            path = (*holder, "grammar")
+            if isinstance(grammar := at(body, path), str) and grammar:
+                rewritten = await self._rewrite_grammar(call, grammar)
+                body = body if rewritten == grammar else replaced(body, path, rewritten)
+        if version.is_numbered(self.link.backend.version):
+            body = without_bans(self.fix_id, body)
         if body is call.body:
             return call, relaxed
         record(self.fix_id, "repaired", "rewrote a grammar or a schema")
@@ -120,11 +133,7 @@ class GrammarGuard(Layer):
                     raise GrammarError("this build has no llguidance; write it in GBNF")
                 return grammar
             expanded, named = await off_loop(True, _checked if is_numbered else _expanded, grammar)
-            if len(named) > _MAX_NAMED_TOKENS:
-                record(self.fix_id, "warned", "a grammar names too many tokens to check them all")
-            for name in sorted(named)[:_MAX_NAMED_TOKENS]:
-                if len(await Reader(self.link, call, blame=False).tokenize(name, whole=False)) > 1:
-                    raise GrammarError(f"{name[:40]} is not one token of this model; quote it")
+            await check_named_tokens(self.link, call, named)
         except GrammarError as error:
             message = f"The grammar cannot be used: {error}."
             raise refusal(self.fix_id, "grammar", message, code="invalid_grammar") from None
@@ -142,4 +151,6 @@ def _checked(grammar: str) -> tuple[str, set[str]]:
     # Only later builds know this escape.
     grammar = _DASH_OR_OTHER_ESCAPE.sub(lambda e: r"\x2D" if e[1] == "-" else e[0], grammar)
     expanded, _ = _expanded(grammar)
+    if any(has_dead_end(token["item"]) for token in TOKEN.finditer(grammar) if token["item"]):
+        raise GrammarError("it asks for a NUL, or has a class with no character; leave that out")
     return expanded, check_grammar(grammar)

@@ -9,8 +9,7 @@ from typing import Any
 
 from fixserve import refusal
 from fixserve.protocol.paths import at, objects_in
-from fixserve_patches.features.grammar.schema_limits import MAX_DEPTH, MAX_NAME_BYTES
-from fixserve_patches.features.tool_calls.wishes import function_in
+from fixserve_patches.features.grammar.schema_limits import MAX_DEPTH
 from fixserve_patches.llama_server.adapter import version
 
 MAX_TOOLS = 2000
@@ -35,17 +34,12 @@ def max_schema_depth(build: str) -> int:
 
 
 def check_native_fields(fix_id: str, body: Mapping[str, Any]) -> None:
-    """Refuses tools, triggers and parsers that could overflow the server's stack, or hang it."""
+    """Refuses tools and triggers that could overflow the server's stack, or hang it."""
     tools = objects_in(body.get("tools"))
     if len(tools) > MAX_TOOLS:
         raise refusal(fix_id, "tools", f"There are over {MAX_TOOLS:,} tools. Send fewer.")
-    names = (str(function_in(tool).get("name")).encode(errors="replace") for tool in tools)
-    if any(len(name) > MAX_NAME_BYTES for name in names):
-        message = f"A tool's name has over {MAX_NAME_BYTES:,} bytes. Shorten it."
-        raise refusal(fix_id, "tools", message)
-    if body.get("chat_parser"):
-        message = "chat_parser is the server's own, and it does not check one. Leave it out."
-        raise refusal(fix_id, "chat_parser", message)
+    if at(body, ("extra_params", "tools")):
+        raise refusal(fix_id, "extra_params", "Tools cannot be checked there. Send them as tools.")
     triggers = body.get("grammar_triggers")
     if isinstance(triggers, dict):  # the server reads its values as a list
         triggers = list(triggers.values())

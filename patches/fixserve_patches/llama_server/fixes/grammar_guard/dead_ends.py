@@ -1,0 +1,71 @@
+"""Keeps a grammar from a point where it allows no token, at which numbered builds abort."""
+
+import re
+from typing import Any
+
+from fixserve import refusal
+from fixserve.gateway.backend import Call, ChildClient
+from fixserve.protocol.paths import Body, at
+from fixserve_patches.features.grammar.bounds import GrammarError
+from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.llama_server.adapter.instance import instance_of
+from fixserve_patches.llama_server.adapter.reader import Reader
+
+MAX_NAMED_TOKENS = 256
+
+# With this bias a token loses to any other, but wins where the grammar allows no other.
+_LAST_RESORT = -30_000
+_BY_ID = re.compile(r"!?<\[([0-9]{1,9})\]>")
+
+
+def without_bans(fix_id: str, body: Body) -> Body:
+    """Returns a request in which no token that its grammar may need is banned outright."""
+    wants_json = at(body, ("response_format", "type")) not in (None, "text")
+    has_schema = wants_json or body.get("json_schema") is not None
+    if not (has_schema or body.get("grammar") or wishes_of(body).tools):
+        return body
+    if body.get("ignore_eos"):
+        message = "ignore_eos cannot go with a grammar, a schema or tools. Leave it out."
+        raise refusal(fix_id, "ignore_eos", message)
+    if body.get("grammar") and body.get("grammar_lazy"):
+        message = "This build aborts if a lazy grammar does not fit its trigger. Use a later one."
+        raise refusal(fix_id, "grammar_lazy", message, code="invalid_grammar")
+    biases = body.get("logit_bias")
+    if isinstance(biases, dict):
+        finite: Any = {token: _finite(bias) for token, bias in biases.items()}
+    elif isinstance(biases, list):
+        finite = [
+            [p[0], _finite(p[1])] if isinstance(p, list) and len(p) == 2 else p for p in biases
+        ]
+    else:
+        return body
+    return body if finite == biases else {**body, "logit_bias": finite}
+
+
+def _finite(bias: Any) -> Any:
+    is_ban = bias is False or (isinstance(bias, (int, float)) and bias < _LAST_RESORT)
+    return _LAST_RESORT if is_ban else bias
+
+
+async def check_named_tokens(link: ChildClient, call: Call, names: set[str]) -> None:
+    """Raises GrammarError if a grammar names a token that does not exist, or cannot be allowed."""
+    if not names:
+        return
+    if len(names) > MAX_NAMED_TOKENS:
+        raise GrammarError(f"it names over {MAX_NAMED_TOKENS} tokens; quote their text")
+    reader = Reader(link, call, blame=False)
+    instance = await instance_of(link, call)
+    end = at(await instance.look(link, "/props", call.headers), ("eos_token",))
+    for name in sorted(names):
+        if by_id := _BY_ID.fullmatch(name):
+            tokens = [int(by_id[1])]
+        else:
+            tokens = await reader.tokenize(name.removeprefix("!"), whole=False)
+        if len(tokens) > 1:
+            raise GrammarError(f"{name[:40]} is not one token of this model; quote it")
+        if name.startswith("!"):
+            continue
+        text = (await reader.ask("/detokenize", {"tokens": tokens})).get("content")
+        is_unusable = not text or text == end or "\ufffd" in text or text.startswith("\0")
+        if is_unusable and reader.is_reliable:
+            raise GrammarError(f"{name[:40]} ends the reply, or is no whole text; leave it out")
