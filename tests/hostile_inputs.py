@@ -1,6 +1,7 @@
 """Schemas, patterns and grammars that are made to overflow a stack, or to take forever."""
 
 import random
+import sys
 
 TEXT = {"type": "string"}
 
@@ -170,3 +171,8 @@ def random_grammar(chance: random.Random):
     items = ['"a"', '"-"', '" "', '""', "[a-z]", "[^a]", ".", "x", "y", "root"]
     bodies = (_expression(chance, items, " ", chance.randint(0, 2)) for _ in range(3))
     return "\n".join(map("{} ::= {}".format, ("root", "x", "y"), bodies))
+
+
+def hide_llguidance():
+    """Runs in a server's process."""
+    sys.modules["llguidance"] = None

@@ -18,6 +18,7 @@ from support import EVERY_SERVER
 
 from fixserve_compat.agents import scripted
 from fixserve_compat.llama_server import serving as llama_server
+from fixserve_compat.mlx_lm import serving as mlx_lm
 
 CHAT = "/v1/chat/completions"
 WITH_GBNF = ["llama-cpp", "llama-cpp@0.3.16", "llama-server", "llama-server@9222"]
@@ -241,3 +242,11 @@ def test_a_keyword_that_llama_cpp_passes_over_is_checked(labs, name):
         assert "$[0] breaks minimum" in reply.error["message"]
         numbers["items"] |= {"minimum": 0, "exclusiveMinimum": True, "multipleOf": 0.1}
         assert _twins(server, numbers, "SMALL").text == "[0.5]"
+
+
+def test_what_cannot_be_enforced_for_a_tokenizer_is_refused(labs):
+    """The fault is injected: llguidance cannot be loaded, and so reads no vocabulary."""
+    with mlx_lm.serve(labs("mlx-lm"), prepare=(hostile_inputs.hide_llguidance,)) as server:
+        reply = server.chat(GO, max_tokens=2, **as_reply({"type": "object"}))
+        assert (reply.status, reply.error["param"]) == (400, "response_format")
+        assert server.chat(GO, max_tokens=2, **as_tool({}, strict=True)).ok

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from copy import copy
 from typing import Any
 
-from fixserve import attached
+from fixserve import attached, record, refusal, set_note
 from fixserve_patches.features.constraints.guide import Guide
+from fixserve_patches.features.constraints.plan import Demands
 from fixserve_patches.features.constraints.relaxing import llguidance
 from fixserve_patches.features.mlx.adapter.core import Processor, mx
 
@@ -29,7 +30,16 @@ def vocabulary_of(tokenizer: Any, ends: Collection[int]) -> Any:
 
 
 class UnguidedError(Exception):
-    """The reply cannot be constrained, and goes on as on the bare server."""
+    """The reply cannot be constrained."""
+
+
+def go_on_unguided(fix_id: str, demands: Demands, why: UnguidedError) -> None:
+    """Refuses a request that needs a grammar. A strict call can still be checked afterwards."""
+    set_note(fix_id, f"Nothing is enforced, as {why}.")
+    if demands.schema is not None or demands.wishes.requires:
+        param = "tool_choice" if demands.wishes.requires else "response_format"
+        raise refusal(fix_id, param, f"{param} cannot be enforced, as {why}. Leave it out.")
+    record(fix_id, "warned", "a reply is not constrained")
 
 
 def guided(guide: Guide) -> Processor:

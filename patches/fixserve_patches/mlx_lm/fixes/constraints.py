@@ -7,11 +7,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fixserve import ModuleFix, attached, current_exchange, set_note
+from fixserve import ModuleFix, attached, current_exchange
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
 from fixserve_patches.features.mlx.adapter.core import Processor, Processors
-from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
+from fixserve_patches.features.mlx.guided import (
+    UnguidedError,
+    go_on_unguided,
+    guided,
+    vocabulary_of,
+)
 from fixserve_patches.features.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.features.tool_calls.wishes import reply_schema_of, wishes_of
 from fixserve_patches.mlx_lm.adapter import server
@@ -35,8 +40,7 @@ def _plan(job: server.Job) -> None:
     try:
         vocabulary = vocabulary_of(tokenizer, tokenizer.eos_token_ids)
     except UnguidedError as why:
-        set_note(FIX.id, f"Nothing is enforced, as {why}.")
-        FIX.record("warned", "a reply is not constrained")
+        go_on_unguided(FIX.id, demands, why)
         return
     planner = Planner(FIX.id, vocabulary, markup_of(tokenizer), demands)
     plan = planner.plan(tokenizer.decode(job.prompt[-PROMPT_END:]))

@@ -8,7 +8,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from fixserve import ModuleFix, Request, ServerFacts, current_exchange, refusal, set_note
+from fixserve import ModuleFix, Request, ServerFacts, current_exchange, refusal
 from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.features.constraints.guide import Guide
 from fixserve_patches.features.constraints.plan import Demands, Planner
@@ -19,7 +19,12 @@ from fixserve_patches.features.constraints.relaxing import (
 )
 from fixserve_patches.features.grammar.schema_limits import check_limits
 from fixserve_patches.features.mlx.adapter.core import Processor
-from fixserve_patches.features.mlx.guided import UnguidedError, guided, vocabulary_of
+from fixserve_patches.features.mlx.guided import (
+    UnguidedError,
+    go_on_unguided,
+    guided,
+    vocabulary_of,
+)
 from fixserve_patches.features.mlx.markup import markup_of
 from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
@@ -54,8 +59,8 @@ def _submit(owner: Any, /, prompt: object, args: Any = None) -> None:
             FIX.id, _vocabulary(owner), markup_of(owner.tokenizer, owner.processor), demands
         )
     except UnguidedError as why:
-        set_note(FIX.id, f"Nothing is enforced, as {why}.")
-        FIX.record("warned", "a reply is not constrained")
+        with server.noting_errors(exchange):
+            go_on_unguided(FIX.id, demands, why)
         return
     with server.noting_errors(exchange):
         args.fixserve_plan = planner.plan(str(prompt)[-200:])
