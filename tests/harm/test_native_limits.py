@@ -4,6 +4,7 @@ Each server runs under a cap on its memory, and each request has a limit on its 
 """
 
 import random
+import re
 import resource
 import sys
 import time
@@ -79,8 +80,9 @@ def as_tool(schema, **more):
 def assert_answered(server, what, reply):
     """Passes for a reply or a refusal of the request, but not for one that ended the server."""
     assert restarts(server) == 0, what
-    is_too_complex_for_mlx_vlm = reply.status == 500 and "LLGuidance" in reply.error["message"]
-    assert reply.ok or reply.status in (400, 422) or is_too_complex_for_mlx_vlm, (what, str(reply))
+    # mlx-vlm and llama-server answer some schemas that they cannot compile with a 500 of their own.
+    is_uncompiled = reply.status == 500 and re.search("LLGuidance|JSON schema", str(reply.error))
+    assert reply.ok or reply.status in (400, 422) or is_uncompiled, (what, str(reply))
 
 
 @pytest.mark.parametrize("name", EVERY_SERVER)
