@@ -19,7 +19,8 @@ class Cursor:
     """It reads up to `end`, after which nothing comes if the text `is_whole`.
 
     A reply that `is_cut` has reached a limit. Once a reader `is_committed`, the text was meant as
-    a call, so if that fails, nothing inside it is one either.
+    a call, so if that fails, nothing inside it is one either. `read_in_vain` counts the characters
+    that a reader has looked at beyond the call that was found in the end.
     """
 
     text: str
@@ -28,6 +29,7 @@ class Cursor:
     is_whole: bool
     is_cut: bool = False
     is_committed: bool = False
+    read_in_vain: int = 0
 
     def wait(self) -> None:
         """For a reader that has come to the end."""

@@ -24,6 +24,9 @@ FRAMES |= {"[TOOL_CALLS]": "", "<|python_tag|>": ""}
 _CLOSINGS = tuple(filter(None, FRAMES.values()))
 # Gemma goes on with this, unless the server ends the reply there.
 _AWAITING_A_RESULT = "<|tool_response>"
+# Each odd call may lead our reader on to the end of the reply. After so many readings of all of it,
+# the rest is left to the server's parser, so that the time stays linear.
+_READINGS_IN_VAIN = 8
 NO_OPENING, NO_CLOSING = "no opening tag", "no closing tag"
 
 
@@ -57,6 +60,8 @@ class Parser:
         for added in self.added:
             if cursor.takes(added.opening):
                 return Found("added", self._between_marks(cursor, added))
+        if self.family and cursor.read_in_vain > _READINGS_IN_VAIN * cursor.end:
+            return self._read_as_the_server_does(cursor, start)
         try:
             return self._read_known(cursor, may_be_bare)
         except NoCallError:
@@ -126,6 +131,7 @@ class Parser:
         # Some parsers take any word for a name.
         if not calls or any(call.name not in self.tools for call in calls):
             raise NoCallError
+        cursor.read_in_vain += max(cursor.place - other.place, 0)
         cursor.place = other.place
         return Found("own", calls)
 

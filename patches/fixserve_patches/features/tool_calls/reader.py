@@ -187,6 +187,7 @@ class MarkupReader:
         inside = replace(cursor, end=closes, is_whole=True, is_cut=True) if is_closed else cursor
         run = self._run_at(parser, inside)
         cursor.place = inside.place
+        cursor.read_in_vain = inside.read_in_vain
         if not run:
             return []
         after = replace(cursor, place=closes + len(self._closes)) if is_closed else cursor
