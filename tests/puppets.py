@@ -56,11 +56,11 @@ class Puppets:
 
             def say(template, reply, route=CHAT, **body):
                 model = template if is_router else str(self._folder / "mlx" / template)
-                return Asker(server, model)(route, "Hi", **self._dictation(template, reply) | body)
+                return Asker(server, model)(route, "Hi", **self.dictation(template, reply) | body)
 
             yield say
 
-    def _dictation(self, template, reply):
+    def dictation(self, template, reply):
         assert len(set(reply)) == len(reply), "a puppet says each piece only once"
         tokens = [1 + self._pieces[template].index(piece) for piece in reply]
         tokens.append(0)

@@ -20,7 +20,7 @@ from ordinary_text import (
 from puppets import Puppets
 
 from fixserve.protocol.events import ToolCall
-from fixserve_compat.agents.helper import CHAT
+from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES
 from fixserve_compat.agents.slips import tools_for
 from fixserve_patches.features.tool_calls.wishes import Wishes
 
@@ -47,7 +47,7 @@ def samples_of(template, dialect, count):
     """Return random replies, and then a whole call and parts of one that end at the limit."""
     chance = random.Random(template)
     samples = [
-        Sample(template, reply, is_streamed=chance.random() < 0.5 or template == JOINS_TEXT)
+        Sample(template, reply, is_streamed=chance.random() < 0.5)
         for reply in random_replies(dialect, template, count)
     ]
     lengths = chance.sample(range(2, len(dialect.call("value 0"))), 1 + count // 4)
@@ -109,6 +109,26 @@ def test_no_call_is_lost_and_no_example_is_run(testbed, server, version, count, 
     # The comparison says something only where the unpatched server finds calls at all.
     with_calls = {sample.template for sample, said in zip(samples, bare, strict=True) if said.calls}
     assert len(with_calls) >= least_templates
+
+
+def test_a_whole_reply_tells_an_example_from_a_call_where_the_server_joins_the_text(testbed):
+    replies = random_replies(dialects()[JOINS_TEXT], JOINS_TEXT, 40)
+    puppets = Puppets({JOINS_TEXT: [reply.pieces for reply in replies]})
+    assert any(reply.has_an_example for reply in replies)
+    delivered = 0
+    with (lab := testbed("1!1.0.0", "llama-server").patched()), puppets.served_by(lab) as say:
+        for reply in replies:
+            for route in (CHAT, MESSAGES, RESPONSES):
+                dictated = puppets.dictation(JOINS_TEXT, reply.pieces)
+                body = {"tools": tools_for(route, SCHEMAS), "extra_params": dictated}
+                body["chat_template_kwargs"] = TEMPLATE_VARIABLES
+                whole = say(JOINS_TEXT, reply.pieces, route, **body)
+                stream = say(JOINS_TEXT, reply.pieces, route, **body, stream=True)
+                assert EXAMPLE not in str(whole.calls), (route, reply)
+                assert whole.calls == stream.calls, (route, reply)
+                assert whole.text.strip() == stream.text.strip(), (route, reply)
+                delivered += len(whole.calls)
+    assert delivered >= len(replies)
 
 
 def test_the_reader_alone_finds_each_call_that_is_meant():

@@ -114,6 +114,7 @@ FIXES = (
         remedy="Delivers each whole call whose meaning is certain, and all else as text.",
         layers=(
             f"{_FIXES}.tool_calls:ToolCalls",
+            f"{_FIXES}.tool_calls.joined_text:JoinedText",
             f"{_FIXES}.tool_calls.whole_messages:WholeMessages",
         ),
     ),

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
@@ -93,9 +94,18 @@ def long_reply(lab: Lab) -> Evidence:
     yield Check("few nodes are pending", max(counts) <= MOST_PENDING, f"{counts} nodes")
 
 
+def home_of_the_chunked_cache() -> str:
+    return str(import_module("mlx_vlm.models.cache").ChunkedKVCache.__module__)
+
+
+def chunked_cache_of_mlx_lm(lab: Lab) -> Evidence:
+    """An early release has no such class of its own. It uses mlx-lm's, which has its own fix."""
+    yield Check.equal("it is mlx-lm's", lab.call(home_of_the_chunked_cache), "mlx_lm.models.cache")
+
+
 CASES = [
     Case("mlx-vlm.settle-caches", long_reply),
-    # Release 0.4.3 uses mlx-lm's class, which mlx-lm's fix mends.
+    Case("mlx-vlm.chunked-cache", chunked_cache_of_mlx_lm, versions="<0.5"),
     Case("mlx-vlm.chunked-cache", whole_chunks, versions=">=0.5"),
     Case(_ID, deepstack_in_a_batch, versions=_WITH_A_BATCH),
     Case("mlx-vlm.batch-padding", deepstack_in_batch_generate, versions=_WITH_A_BATCH),

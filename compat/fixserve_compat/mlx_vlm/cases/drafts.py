@@ -1,7 +1,9 @@
 """The server with a draft model: a random-weight assistant for the tiny Gemma 4."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -54,6 +56,16 @@ def settings_beside_a_draft(lab: Lab) -> Evidence:
     yield Check.equal("each gets its answer alone", together, alone)
 
 
+def settings_where_there_are_no_drafts(lab: Lab) -> Evidence:
+    """A release that takes no draft model gets requests with different settings at once."""
+    bodies = [question(lab, "Hi"), question(lab, "Hi", logit_bias=None)]
+    with serve(lab) as server, ThreadPoolExecutor(len(bodies)) as pool:
+        alone = [require(ask(server, body)).text for body in bodies]
+        together = [reply.text for reply in pool.map(partial(ask, server), bodies)]
+    yield Check("the bias changes the answer", alone[0] != alone[1], str(alone))
+    yield Check.equal("each gets its answer alone", together, alone)
+
+
 def settings_that_drafts_ignore(lab: Lab) -> Evidence:
     """A bias, a penalty and logprobs, alone and beside a request that is drafted."""
     plain = question(lab, "Hi", logit_bias=None)
@@ -93,5 +105,6 @@ def forced_call_beside_a_draft(lab: Lab) -> Evidence:
 CASES = [
     Case("mlx-vlm.draft-settings", settings_beside_a_draft, versions=_WITH_DRAFTS),
     Case("mlx-vlm.draft-settings", settings_that_drafts_ignore, versions=_WITH_DRAFTS),
+    Case("mlx-vlm.draft-settings", settings_where_there_are_no_drafts, versions="<0.5"),
     Case("mlx-vlm.constraints", forced_call_beside_a_draft, versions=_WITH_DRAFTS),
 ]

@@ -24,9 +24,15 @@ _THINKING = ("\0opens\0", "\0closes\0")
 
 
 class Recovery(ReplyEditor):
-    """Events pass until one may begin a call. What is right is then sent as it came, at the end."""
+    """Events pass until one may begin a call. What is right is then sent as it came, at the end.
 
-    def __init__(self, fix_id: str, request: Request, wishes: Wishes) -> None:
+    `is_text_joined` says that the text before a call cannot be told from the text after it.
+    """
+
+    def __init__(
+        self, fix_id: str, request: Request, wishes: Wishes, *, is_text_joined: bool = False
+    ) -> None:
+        self._is_text_joined = is_text_joined
         self._request = request
         self._wishes = wishes
         self._repaired = partial(record, fix_id, "repaired")
@@ -80,7 +86,9 @@ class Recovery(ReplyEditor):
         Its grammar lets no text follow a call, and it may strip the newlines before one. So a call
         in a sentence or a quotation looks the same as one below it, and only a fence is clear.
         """
-        return self._prose.is_in_a_code_block and not self._wishes.requires
+        if self._wishes.requires or self._is_text_joined:
+            return False
+        return self._prose.is_in_a_code_block
 
     def finish(self) -> Iterator[bytes]:
         held, self._held = self._held, []

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter.flags import Flags
 
+# The server knows Ling 3.0's template by these, and has a parser for it alone.
+_LING_3 = ("<role>ASSISTANT</role>", "<arg_key>")
 _RANDOM_SEED = 2**32 - 1
 _OWN_SLOTS = 4
 USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
@@ -45,6 +47,7 @@ class Setup:
     build: str = ""
     # Whether it can go back only to a checkpoint, even if it is told to keep none.
     cannot_trim: bool = False
+    joins_text_around_calls: bool = False
 
 
 def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
@@ -77,6 +80,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
         model_path=str(props.get("model_path", "")),
         build=str(props.get("build_info", "")),
         cannot_trim=needs_them,
+        joins_text_around_calls=all(mark in str(props.get("chat_template")) for mark in _LING_3),
         is_router=props.get("role") == "router",
         sees_images=bool(at(props, ("modalities", "vision"))),
         takes_media=any((at(props, ("modalities",)) or {}).values()),

@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from fixserve import Chunk
-from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink
+from fixserve.gateway.backend import Backend, Call, Head, Layer, Relay, Sink
 from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.events import ToolCall
 from fixserve.protocol.paths import Body, at, objects_in
@@ -30,20 +30,29 @@ class WholeMessages(Layer):
             await onward(call, sink)
             return
         streamed = call.with_field("stream", True)
-        if not (_has_a_prefill(call.body) or self.backend.outlives_client(streamed)):
-            collected = _Collected(sink, call)
+        if may_be_streamed(self.backend, streamed):
+            collected = CollectedMessage(sink, call)
             await onward(streamed, collected)
             if await collected.finish():
                 return
         await onward(call, _WithoutAnEmptiedCall(sink, call))
 
 
-def _has_a_prefill(body: Body) -> bool:
-    """The server repeats a prefill in a whole message, and leaves it out of a stream."""
-    return any(last.get("role") == "assistant" for last in objects_in(body.get("messages"))[-1:])
+def may_be_streamed(backend: Backend, streamed: Call) -> bool:
+    """Return whether a stream can stand in for the whole reply to this request."""
+    # The server repeats a prefill in a whole reply, and leaves it out of a stream.
+    last_messages = objects_in(streamed.body.get("messages"))[-1:]
+    has_a_prefill = any(message.get("role") == "assistant" for message in last_messages)
+    return not (has_a_prefill or backend.outlives_client(streamed))
 
 
-class _Collected(Sink):
+def as_a_whole(head: Head) -> Head:
+    """Return the head of a stream as that of a whole reply."""
+    headers = [pair for pair in head.headers if pair[0].lower() not in _HEADERS_OF_A_STREAM]
+    return Head(head.status, [*headers, ("Content-Type", _JSON)])
+
+
+class CollectedMessage(Sink):
     """Makes a message of the events of a stream. A refusal of the request passes as it is."""
 
     def __init__(self, onward: Sink, call: Call) -> None:
@@ -63,8 +72,7 @@ class _Collected(Sink):
         await self.onward.whole(head, data)
 
     async def begin(self, head: Head) -> None:
-        headers = [pair for pair in head.headers if pair[0].lower() not in _HEADERS_OF_A_STREAM]
-        self._head = Head(head.status, [*headers, ("Content-Type", _JSON)])
+        self._head = as_a_whole(head)
 
     async def event(self, data: bytes) -> None:
         event = self._call.chunk(data).json

@@ -1,0 +1,105 @@
+"""Tells an example from a call in a reply that is not streamed, where the server hides its place.
+
+Under Ling 3.0's template text may follow a call, and the server joins it to the text before. Only
+a stream shows that a call stood in a code block, so the reply is made of a checked stream.
+"""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from fixserve import Chunk
+from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink
+from fixserve.protocol.anthropic import Anthropic
+from fixserve.protocol.events import Reasoning, Text
+from fixserve.protocol.openai import tool_call
+from fixserve.protocol.paths import Body, at, objects_in
+from fixserve.protocol.responses import Responses
+from fixserve_patches.features.tool_calls.recovery import joined_calls
+from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.fixes.tool_calls import relay_checked
+from fixserve_patches.llama_server.fixes.tool_calls.whole_messages import (
+    CollectedMessage,
+    as_a_whole,
+    may_be_streamed,
+)
+
+
+class JoinedText(Layer):
+    # Inside an attempt, so that a request that is interrupted simply starts over.
+    per_attempt = True
+
+    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
+        is_whole_chat = call.dialect.is_chat and not call.request.streams
+        has_tools = is_whole_chat and wishes_of(call.body).tools
+        if has_tools and (await setup_of(self.link, call)).joins_text_around_calls:
+            streamed = call.with_field("stream", True)
+            if may_be_streamed(self.backend, streamed):
+                streamed = streamed.with_field("stream_options", {"include_usage": True})
+                kind = CollectedMessage if isinstance(call.dialect, Anthropic) else _Collected
+                collected = kind(sink, call)
+                await relay_checked(self, streamed, collected, onward)
+                if await collected.finish():
+                    return
+        await onward(call, sink)
+
+
+class _Collected(Sink):
+    """Makes a chat completion or a response of a stream. A refusal passes as it is."""
+
+    def __init__(self, onward: Sink, call: Call) -> None:
+        super().__init__(onward)
+        self._call = call
+        self._is_refused = False
+        self._head: Head | None = None
+        self._chunks: list[Chunk] = []
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        self._is_refused = True
+        await self.onward.whole(head, data)
+
+    async def begin(self, head: Head) -> None:
+        self._head = as_a_whole(head)
+
+    async def event(self, data: bytes) -> None:
+        if (chunk := self._call.chunk(data)).json:
+            self._chunks.append(chunk)
+
+    async def finish(self) -> bool:
+        """Sends the reply, or returns False if the stream failed, which a whole reply may not."""
+        if self._head is None or not self._chunks or any(chunk.error for chunk in self._chunks):
+            return self._is_refused
+        if isinstance(self._call.dialect, Responses):
+            reply = self._chunks[-1].json["response"]
+        else:
+            reply = _completion_of(self._chunks)
+        await self.onward.whole(self._head, json.dumps(reply).encode())
+        return True
+
+
+def _completion_of(chunks: list[Chunk]) -> Body:
+    by_choice: dict[int, list[Chunk]] = defaultdict(list)
+    reply: dict[str, Any] = {}
+    for chunk in chunks:
+        reply |= chunk.json
+        for choice in objects_in(chunk.json.get("choices")):  # the server sends one at a time
+            by_choice[choice.get("index", 0)].append(chunk)
+    choices = [_choice_of(index, its) for index, its in sorted(by_choice.items())]
+    return reply | {"object": "chat.completion", "choices": choices}
+
+
+def _choice_of(index: int, chunks: list[Chunk]) -> Body:
+    events = [event for chunk in chunks for event in chunk.content]
+    pieces = [chunk.json["choices"][0] for chunk in chunks]
+    reason = pieces[-1].get("finish_reason")
+    message: dict[str, Any] = {"role": "assistant"}
+    message["content"] = "".join(event.text for event in events if type(event) is Text)
+    if reasoning := "".join(event.text for event in events if type(event) is Reasoning):
+        message["reasoning_content"] = reasoning
+    if calls := joined_calls(events, is_limited=reason == "length"):
+        message["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in calls]
+    choice = {"index": index, "message": message, "finish_reason": reason}
+    if scores := [e for piece in pieces for e in objects_in(at(piece, ("logprobs", "content")))]:
+        choice["logprobs"] = {"content": scores}
+    return choice
