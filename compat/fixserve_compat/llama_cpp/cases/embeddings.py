@@ -13,7 +13,10 @@ _TEXTS = [words(300, 1), LONG_TEXT, words(300, 2), words(5)]
 def _long_texts(lab: Lab, kind: str, *flags: object, too_long: int = 3000) -> Evidence:
     start = partial(serve, lab, "--embedding", True, kind=kind)
     unpatched = {"FIXSERVE_DISABLE": "*"}
-    with start("--n_batch", 1024, "--n_ubatch", 1024, variables=unpatched) as in_one_batch:
+    roomy = ["--n_batch", 1024, "--n_ubatch", 1024]
+    if lab.environment.version == "0.3.23":  # it gives each text a 256th of the context
+        roomy += ["--n_ctx", 256 * 1024]
+    with start(*roomy, variables=unpatched) as in_one_batch:
         expected = [vectors_in(embed(in_one_batch, text))[0] for text in _TEXTS]
     with start(*flags) as server:
         reply = embed(server, LONG_TEXT)

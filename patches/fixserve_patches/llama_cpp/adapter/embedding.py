@@ -26,14 +26,25 @@ Vector = list[float]
 
 def largest_batch(llama: Llama) -> int:
     """Return how many tokens llama.cpp computes, and so pools, at once."""
-    return min(llama.n_batch, int(native.llama_n_ubatch(context_of(llama).ctx)))
+    micro_batch = int(native.llama_n_ubatch(context_of(llama).ctx))
+    return min(llama.n_batch, micro_batch, room_for_one_text(llama))
+
+
+def room_for_one_text(llama: Llama) -> int:
+    """Return how many tokens of one text the KV cache holds. Some releases split it 256 ways."""
+    context = context_of(llama)
+    is_split = llama.context_params.n_seq_max > 1 and not llama.context_params.kv_unified
+    if is_split and context.memory is not None:
+        return llama.n_ctx() // int(llama.context_params.n_seq_max)
+    return llama.n_ctx()
 
 
 def longest_text(llama: Llama) -> int:
     """BERT has a table of positions, and llama.cpp aborts past its end."""
+    size = int(llama.context_params.n_ctx)  # one that is split is larger than was asked for
     if llama.metadata.get("general.architecture") == "bert":
-        return min(llama.n_ctx(), int(native.llama_model_n_ctx_train(llama.model)))
-    return llama.n_ctx()
+        return min(size, int(native.llama_model_n_ctx_train(llama.model)))
+    return size
 
 
 def gives_each_token_a_vector(llama: Llama) -> bool:

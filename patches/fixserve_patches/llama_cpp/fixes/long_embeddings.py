@@ -56,7 +56,9 @@ def _embed(
         if len(tokens) <= batch_size:
             return proceed(input=text, return_count=False)
         FIX.record("repaired", f"embedded all of a text of {len(tokens)} tokens")
-        if embedding.can_read_in_pieces(llama):
+        if embedding.can_read_in_pieces(llama) and len(tokens) <= embedding.room_for_one_text(
+            llama
+        ):
             return embedding.embed_in_pieces(llama, tokens, normalize=normalize)
         _check_memory(llama, len(tokens))
         with embedding.larger_context(llama, len(tokens)):
