@@ -54,11 +54,11 @@ def test_cut_calls_loose_values_and_odd_headers_get_the_bare_answer(labs, name):
     assert [bare.differences(patched) for bare, patched in zip(*answers, strict=True)] == [[]] * 6
 
 
-def test_with_no_gateway_n_gives_one_choice_and_a_warning(labs):
+def test_with_no_gateway_several_choices_are_refused(labs):
     with mlx_lm.serve(labs("mlx-lm")) as server:
         reply = server.complete("Hi", n=2, max_tokens=1)
-        assert (reply.ok, len(reply.choices)) == (True, 1)
-        assert "n needs the gateway" in server.process.log()
+        assert (reply.status, reply.error["param"]) == (400, "n")
+        assert "gateway" in reply.error["message"]
 
 
 @pytest.mark.parametrize("version", ["9222", "1!1.0.0"])
