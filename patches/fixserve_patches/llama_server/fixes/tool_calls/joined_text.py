@@ -4,12 +4,11 @@ Under Ling 3.0's template text may follow a call, and the server joins it to the
 a stream shows that a call stood in a code block, so the reply is made of a checked stream.
 """
 
-import json
 from collections import defaultdict
 from typing import Any
 
 from fixserve import Chunk
-from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink
+from fixserve.gateway.backend import Call, Layer, Relay, Sink
 from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.events import Reasoning, Text
 from fixserve.protocol.openai import tool_call
@@ -21,7 +20,7 @@ from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.fixes.tool_calls import relay_checked
 from fixserve_patches.llama_server.fixes.tool_calls.whole_messages import (
     CollectedMessage,
-    as_a_whole,
+    StreamCollector,
     may_be_streamed,
 )
 
@@ -45,37 +44,24 @@ class JoinedText(Layer):
         await onward(call, sink)
 
 
-class _Collected(Sink):
-    """Makes a chat completion or a response of a stream. A refusal passes as it is."""
+class _Collected(StreamCollector):
+    """Makes a chat completion or a response."""
 
     def __init__(self, onward: Sink, call: Call) -> None:
-        super().__init__(onward)
-        self._call = call
-        self._is_refused = False
-        self._head: Head | None = None
+        super().__init__(onward, call)
         self._chunks: list[Chunk] = []
-
-    async def whole(self, head: Head, data: bytes) -> None:
-        self._is_refused = True
-        await self.onward.whole(head, data)
-
-    async def begin(self, head: Head) -> None:
-        self._head = as_a_whole(head)
 
     async def event(self, data: bytes) -> None:
         if (chunk := self._call.chunk(data)).json:
             self._chunks.append(chunk)
 
-    async def finish(self) -> bool:
-        """Sends the reply, or returns False if the stream failed, which a whole reply may not."""
-        if self._head is None or not self._chunks or any(chunk.error for chunk in self._chunks):
-            return self._is_refused
+    def _reply(self) -> Body | None:
+        if not self._chunks or any(chunk.error for chunk in self._chunks):
+            return None
         if isinstance(self._call.dialect, Responses):
-            reply = self._chunks[-1].json["response"]
-        else:
-            reply = _completion_of(self._chunks)
-        await self.onward.whole(self._head, json.dumps(reply).encode())
-        return True
+            response: Body = self._chunks[-1].json["response"]
+            return response
+        return _completion_of(self._chunks)
 
 
 def _completion_of(chunks: list[Chunk]) -> Body:

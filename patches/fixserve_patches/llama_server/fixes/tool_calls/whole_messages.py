@@ -46,33 +46,45 @@ def may_be_streamed(backend: Backend, streamed: Call) -> bool:
     return not (has_a_prefill or backend.outlives_client(streamed))
 
 
-def as_a_whole(head: Head) -> Head:
-    """Return the head of a stream as that of a whole reply."""
-    headers = [pair for pair in head.headers if pair[0].lower() not in _HEADERS_OF_A_STREAM]
-    return Head(head.status, [*headers, ("Content-Type", _JSON)])
-
-
-class CollectedMessage(Sink):
-    """Makes a message of the events of a stream. A refusal of the request passes as it is."""
+class StreamCollector(Sink):
+    """Makes a whole reply of the events of a stream. A refusal of the request passes as it is."""
 
     def __init__(self, onward: Sink, call: Call) -> None:
         super().__init__(onward)
         self._call = call
         self._is_refused = False
         self._head: Head | None = None
-        self._message: Body | None = None
-        self._ending: Body | None = None
-        self._thinking: list[str] = []
-        self._text: list[str] = []
-        self._calls: dict[int, Body] = {}
-        self._arguments: dict[int, list[str]] = {}
 
     async def whole(self, head: Head, data: bytes) -> None:
         self._is_refused = True
         await self.onward.whole(head, data)
 
     async def begin(self, head: Head) -> None:
-        self._head = as_a_whole(head)
+        headers = [pair for pair in head.headers if pair[0].lower() not in _HEADERS_OF_A_STREAM]
+        self._head = Head(head.status, [*headers, ("Content-Type", _JSON)])
+
+    async def finish(self) -> bool:
+        """Send the reply, or return False if the stream failed, which a whole reply may not."""
+        if self._head is None or (reply := self._reply()) is None:
+            return self._is_refused
+        await self.onward.whole(self._head, json.dumps(reply, separators=(",", ":")).encode())
+        return True
+
+    def _reply(self) -> Body | None:
+        raise NotImplementedError
+
+
+class CollectedMessage(StreamCollector):
+    """Makes an Anthropic message."""
+
+    def __init__(self, onward: Sink, call: Call) -> None:
+        super().__init__(onward, call)
+        self._message: Body | None = None
+        self._ending: Body | None = None
+        self._thinking: list[str] = []
+        self._text: list[str] = []
+        self._calls: dict[int, Body] = {}
+        self._arguments: dict[int, list[str]] = {}
 
     async def event(self, data: bytes) -> None:
         event = self._call.chunk(data).json
@@ -89,15 +101,13 @@ class CollectedMessage(Sink):
         elif arguments := at(event, ("delta", "partial_json")):
             self._arguments.setdefault(event["index"], []).append(arguments)
 
-    async def finish(self) -> bool:
-        """Send the message, or return False if the stream failed, which a whole reply may not."""
-        if self._head is None or self._message is None or self._ending is None:
-            return self._is_refused
+    def _reply(self) -> Body | None:
+        if self._message is None or self._ending is None:
+            return None
         usage = {**self._message["usage"], **self._ending["usage"]}
         message = {**self._message, **self._ending["delta"], "usage": usage}
         message["content"] = self._blocks(is_limited=message["stop_reason"] == "max_tokens")
-        await self.onward.whole(self._head, json.dumps(message, separators=(",", ":")).encode())
-        return True
+        return message
 
     def _blocks(self, *, is_limited: bool) -> list[Body]:
         blocks: list[Body] = []
