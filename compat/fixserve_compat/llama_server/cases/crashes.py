@@ -77,7 +77,8 @@ def hang(lab: Lab) -> Evidence:
 
 def request_that_aborts_the_server(lab: Lab) -> Evidence:
     """One request aborts the process each time, while two others stream."""
-    with serve(lab) as server, ThreadPoolExecutor() as pool:
+    unguarded = lab.without("llama-server.grammar-guard")  # it would refuse that request
+    with serve(lab, variables=unguarded) as server, ThreadPoolExecutor() as pool:
         right, begun = _long_stream(server), threading.Event()
         neighbours = [pool.submit(_long_stream, server, begun.set) for _ in range(2)]
         begun.wait(server.timeout)
