@@ -261,7 +261,8 @@ def test_a_refusal_needs_proof_and_lapses():
 
 @pytest.mark.slow
 def test_the_real_refusal_lapses(labs):
-    with llama_server.serve(labs("llama-server", "9222")) as server:
+    lab = labs("llama-server", "9222")
+    with llama_server.serve(lab, variables=lab.without("llama-server.grammar-guard")) as server:
         assert [server.post("/v1/completions", KILLER).status for _ in range(2)] == [400, 400]
         eventually(lambda: restarts(server) == 2)
         time.sleep(FIRST_REFUSAL_SECONDS)
