@@ -52,6 +52,22 @@ def test_after_large_bodies(labs, name, version, mebibytes, count):
         assert_it_returns(served, start)
 
 
+@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
+def test_after_large_responses_that_are_stored(labs, count):
+    lab = labs("llama-server", "9222")
+    with serve(lab, model_of(lab, "dense")) as served:
+        start = resident(served)
+        for number in range(count):
+            (message,) = question(number, 80)
+            padded = message | {"padding": str(number % 10) * 9 * 2**20}
+            body = {"input": [padded], "max_output_tokens": 1, **GREEDY_WORDS}
+            made = served.server.post("/v1/responses", body).events[0]
+        body |= {"input": "Go on", "previous_response_id": made["id"]}
+        continued = served.server.post("/v1/responses", body).events[0]
+        assert continued["usage"]["input_tokens"] > made["usage"]["input_tokens"]
+        assert_it_returns(served, start)
+
+
 @pytest.mark.parametrize("count", [30, pytest.param(2000, marks=pytest.mark.slow)])
 def test_after_chats_that_are_saved_and_evicted(labs, count, tmp_path):
     """The gateway is made to save after each request, into a folder that holds only a few."""

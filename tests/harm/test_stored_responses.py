@@ -1,11 +1,15 @@
 """A stored response belongs to the API key that made it."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
 from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import HEARD, RESPONSES, SECRET
+from fixserve_compat.llama_server.serving import GREEDY_WORDS
+from fixserve_compat.storage.serving import model_of, serve
 
 
 def send_key(ask, header, value):
@@ -68,3 +72,24 @@ def own_routes_hide(ask, response_id):
     body = {"model": ask.model, "input": "Hi", "previous_response_id": response_id}
     for route in ("input_tokens", "compact"):
         assert ask.server.post(f"{RESPONSES}/{route}", body).status == 404
+
+
+def unnamed_files(pid):
+    """Returns the content of each file that a process has open and has deleted."""
+    links = Path(f"/proc/{pid}/fd").iterdir()
+    return [link.read_bytes() for link in links if str(link.readlink()).endswith("(deleted)")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only /proc leads to a file that has no name.")
+def test_a_private_response_is_stored_in_memory_alone(labs):
+    lab = labs("llama-server", "9222")
+    with serve(lab, model_of(lab, "dense")) as served:
+        for word, fields in (("private", {"prompt_cache_retention": "in_memory"}), ("public", {})):
+            message = {"role": "user", "content": "Hi", "padding": word * 10**6}
+            body = {"input": [message], "max_output_tokens": 1, **GREEDY_WORDS}
+            made = served.server.post(RESPONSES, body | fields).events[0]
+            body |= {"input": "Go on", "previous_response_id": made["id"]}
+            assert served.server.post(RESPONSES, body | fields).status == 200
+        on_disk = b"".join(unnamed_files(served.server.process.pid))
+        assert b"public" * 10 in on_disk
+        assert b"private" * 10 not in on_disk

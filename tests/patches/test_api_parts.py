@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -9,13 +10,15 @@ from fixserve_patches.features.apis.responses_store import ResponseStore
 from fixserve_patches.features.mlx.context_size import context_size
 
 
-def test_the_store_forgets_the_least_used_and_says_what_to_do():
+@pytest.mark.parametrize("may_use_disk", [False, True])
+def test_the_store_forgets_the_least_used_and_says_what_to_do(may_use_disk):
     store = ResponseStore(max_bytes=4000)
+    keep = partial(store.keep, may_use_disk=may_use_disk)
     for name in "abc":
-        assert store.keep({"input": name * 1000}, {"id": name})
+        assert keep({"input": name * 1000}, {"id": name})
     assert store.expanded({"previous_response_id": "a"})["input"][0]["content"] == "a" * 1000
-    assert store.keep({"input": "d" * 1000}, {"id": "d"})
-    assert not store.keep({"input": "e" * 4000}, {"id": "e"})
+    assert keep({"input": "d" * 1000}, {"id": "d"})
+    assert not keep({"input": "e" * 4000}, {"id": "e"})
     assert [len(store.expanded({"previous_response_id": n})["input"]) for n in "acd"] == [1, 1, 1]
     with pytest.raises(ApiError, match="Send the whole history") as refusal:
         store.expanded({"previous_response_id": "b"})

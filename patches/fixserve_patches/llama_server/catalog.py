@@ -60,6 +60,7 @@ FIXES = (
         NAME,
         "/v1/responses drops namespaces and custom tools, and refuses previous_response_id.",
         "Hands the server plain functions and whole histories, and completes its events.",
+        layer=f"{_FIXES}.responses_api:LlamaServerResponses",
     ),
     keep_alive(NAME),
     Fix(

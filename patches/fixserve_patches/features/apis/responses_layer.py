@@ -37,7 +37,8 @@ class ResponsesApi(Layer):
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         if not isinstance(call.dialect, Responses):
             return await onward(call, sink)
-        is_own, given = await self.backend.has_route(self.link, call.route), await whole_body(call)
+        is_own = await self.uses_own_route(call)
+        given = await whole_body(call)
         owner = owner_of(call.headers)
         try:
             whole = self.expanded(given, owner)
@@ -47,7 +48,9 @@ class ResponsesApi(Layer):
             if not is_own:
                 raise
             return await onward(call, sink)  # the server may take it, and has its own words if not
-        finisher = Finisher(given, plain.tools, partial(self.keep, whole, owner))
+        may_use_disk = bool(self.link.settings.disk_cache_bytes) and not call.state.is_private
+        keep = partial(self.keep, whole, owner, may_use_disk=may_use_disk)
+        finisher = Finisher(given, plain.tools, keep)
         reply = _Reply(sink, call, finisher, self.private_events, is_own=is_own)
         try:
             if not is_own:
@@ -60,6 +63,10 @@ class ResponsesApi(Layer):
                 raise
             return await reply.send(finisher.failure(error))
 
+    async def uses_own_route(self, call: Call) -> bool:
+        """Returns whether the request goes to the server's own route, rather than as a chat."""
+        return await self.backend.has_route(self.link, call.route)
+
     def _left_out(self, what: str) -> None:
         record(self.fix_id, "warned", f"left out {what}", once=True)
 
@@ -67,9 +74,11 @@ class ResponsesApi(Layer):
         """Returns the request with the stored items that it refers to."""
         return self.store.expanded(request, owner)
 
-    def keep(self, request: Body, owner: bytes, response: Body) -> None:
+    def keep(self, request: Body, owner: bytes, response: Body, *, may_use_disk: bool) -> None:
         """Stores a finished response, unless its request says not to."""
-        if request.get("store") is not False and not self.store.keep(request, response, owner):
+        if request.get("store") is False:
+            return
+        if not self.store.keep(request, response, owner, may_use_disk=may_use_disk):
             record(self.fix_id, "warned", "a response is too large to be stored")
 
 

@@ -1,18 +1,16 @@
-"""Keeps the latest responses in memory, for `previous_response_id` and for references to items."""
+"""Keeps the latest responses, for `previous_response_id` and for references to items."""
 
 import json
-from collections import OrderedDict
 from typing import Any
 
 from fixserve import ApiError
 from fixserve.protocol.paths import Body, at
 from fixserve.protocol.responses import items_of
 from fixserve_patches.features.apis.errors import field
+from fixserve_patches.features.apis.recent_texts import RecentTexts
 from fixserve_patches.features.history.content import without
 
 MAX_BYTES = 64 * 2**20
-# What an entry takes beside its text.
-_ENTRY_BYTES = 256
 
 
 def not_found(param: str) -> ApiError:
@@ -32,9 +30,7 @@ class ResponseStore:
     """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[tuple[bytes, str], str] = OrderedDict()
-        self._bytes = 0
+        self._texts = RecentTexts(max_bytes)
 
     def expanded(self, body: Body, owner: bytes = b"") -> Body:
         """Returns the request with the previous response and the items that it refers to."""
@@ -55,33 +51,27 @@ class ResponseStore:
         ]
         return {**body, "input": items}
 
-    def keep(self, body: Body, response: Body, owner: bytes = b"") -> bool:
-        """`body` is expanded. False if the response alone is too large."""
-        self.keep_items(response, owner)
+    def keep(
+        self, body: Body, response: Body, owner: bytes = b"", *, may_use_disk: bool = False
+    ) -> bool:
+        """Stores the response to an expanded request. Returns False if it alone is too large."""
+        self.keep_items(response, owner, may_use_disk=may_use_disk)
         history = [*items_of(body), *(response.get("output") or [])]
-        return self._put(owner, str(response.get("id")), history)
+        return self._put(owner, str(response.get("id")), history, may_use_disk)
 
-    def keep_items(self, response: Body, owner: bytes) -> None:
+    def keep_items(self, response: Body, owner: bytes, *, may_use_disk: bool = False) -> None:
         for item in response.get("output") or []:
-            self._put(owner, str(item.get("id")), [item])
+            self._put(owner, str(item.get("id")), [item], may_use_disk)
 
     def _get(self, owner: bytes, name: str, param: str) -> list[Any]:
-        key = (owner, name)
-        if key not in self._entries:
+        text = self._texts.get((owner, name))
+        if text is None:
             raise not_found(param)
-        self._entries.move_to_end(key)
-        return list(json.loads(self._entries[key]))
+        return list(json.loads(text))
 
-    def _put(self, owner: bytes, name: str, items: list[Any]) -> bool:
-        key = (owner, name)
+    def _put(self, owner: bytes, name: str, items: list[Any], may_use_disk: bool) -> bool:
         text = json.dumps(items, separators=(",", ":"))
-        if key in self._entries or len(text) + _ENTRY_BYTES > self._max_bytes:
-            return key in self._entries
-        self._entries[key] = text
-        self._bytes += len(text) + _ENTRY_BYTES
-        while self._bytes > self._max_bytes:
-            self._bytes -= len(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
-        return True
+        return self._texts.add((owner, name), text, may_use_disk=may_use_disk)
 
 
 def _is_reference(item: Any) -> bool:

@@ -29,6 +29,7 @@ from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.other_prompts import prompts_in
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING, Planner
 
 T = TypeVar("T")
@@ -142,6 +143,8 @@ class _Rescue(Layer):
             if prompt.tokens and prompt.size < self._setup.context:
                 await self._rescue(call, prompt, _TrueCounts(sink, call), onward)
                 return
+            if self._aborts_on_full_hit and not prompt.tokens:
+                call = await self._guard_other_prompts(call)
         await onward(call, sink)
 
     async def _rescue(self, call: Call, prompt: Prompt, counts: _TrueCounts, onward: Relay) -> None:
@@ -175,6 +178,22 @@ class _Rescue(Layer):
                     fully_cached.forget(sent)
         if is_alone and not child.working_on and DIALECTS[call.route].counted_at:
             self._check_conversion(call.route, counts)
+
+    async def _guard_other_prompts(self, call: Call) -> Call:
+        """Turns the cache off for a request that gets no checkpoints and might hit it fully."""
+        fully_cached = self._planner.fully_cached
+        limit = call.request.limit
+        longest_reply = self._setup.context if limit is None or limit < 0 else limit
+        may_abort = False
+        for prompt in await prompts_in(call, Reader(self.link, call)):
+            may_abort = may_abort or prompt in fully_cached
+            fully_cached.add(prompt, choices_of(call.body))
+            fully_cached.add_reply(prompt, 1, longest_reply)
+            self._expect_checkpoints(prompt)
+        if not may_abort or call.body.get("cache_prompt") is False:
+            return call
+        record(self.fix_id, "repaired", "read a prompt anew, as a hit might abort")
+        return call.with_field("cache_prompt", False)
 
     def _can_prime(self, call: Call) -> bool:
         """Each part of a very large body would carry its images again."""

@@ -24,9 +24,9 @@ class OwnResponses(ResponsesApi):
         """The server reads `previous_response_id` itself, but no reference to an item."""
         return self.store.with_referenced_items(request, owner)
 
-    def keep(self, request: Body, owner: bytes, response: Body) -> None:
+    def keep(self, request: Body, owner: bytes, response: Body, *, may_use_disk: bool) -> None:
         if request.get("store") is not False:
-            self.store.keep_items(response, owner)
+            self.store.keep_items(response, owner, may_use_disk=may_use_disk)
 
 
 class ResponseOwners(Layer):

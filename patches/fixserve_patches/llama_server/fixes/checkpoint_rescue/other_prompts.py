@@ -1,0 +1,30 @@
+"""Identifies the prompts of a request that has several, or whose tokens the server hides."""
+
+import hashlib
+import json
+
+from fixserve.gateway.backend import Call
+from fixserve_patches.features.checkpoints.tokens import pack
+from fixserve_patches.llama_server.adapter.prompts import prompts_of
+from fixserve_patches.llama_server.adapter.reader import Reader
+
+_PROMPT_FIELDS = (
+    *("prompt", "input_prefix", "input_suffix", "input_extra"),
+    *("system", "messages", "instructions", "input", "tools"),
+)
+
+
+async def prompts_in(call: Call, reader: Reader) -> list[bytes]:
+    """Returns each prompt's packed tokens, or else a digest that an equal request shares."""
+    given = call.body.get("prompt")
+    if not (isinstance(given, list) and prompts_of(call.body) == len(given)):
+        return [_digest([call.route, *map(call.body.get, _PROMPT_FIELDS)])]
+    prompts = []
+    for prompt in given:
+        tokens = await reader.tokenize(prompt, whole=True)
+        prompts.append(pack(tokens) if tokens else _digest(prompt))
+    return prompts
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
