@@ -69,7 +69,7 @@ def answers_of(lab, puppets, samples):
     return answers
 
 
-def fault_of(sample, bare, patched, server):
+def fault_of(sample, bare, patched):
     if any(EXAMPLE in str(arguments) for _, arguments in patched.calls):
         return "runs an example"
     if sample.is_limited:
@@ -77,8 +77,7 @@ def fault_of(sample, bare, patched, server):
             return "runs a call that was cut"
         is_due = sample.reply.values and WHOLE_CALL in bare.calls
         return "loses a call at the limit" if is_due and not patched.calls else ""
-    # llama-server's grammar keeps the model from closing the block, so all that follows is in it.
-    if bare.reply.error or (sample.reply.has_an_example and server == "llama-server"):
+    if bare.reply.error:
         return ""
     meant = [call for call in bare.calls if EXAMPLE not in str(call[1])]
     return "loses a call" if any(call not in patched.calls for call in meant) else ""
@@ -103,7 +102,7 @@ def test_no_call_is_lost_and_no_example_is_run(testbed, server, version, count, 
     faults = [
         f"{sample.template} {fault}: {sample.reply} gave {after}"
         for sample, before, after in zip(samples, bare, patched, strict=True)
-        if (fault := fault_of(sample, before, after, server))
+        if (fault := fault_of(sample, before, after))
     ]
     assert not faults, "\n".join(faults)
     # The comparison says something only where the unpatched server finds calls at all.

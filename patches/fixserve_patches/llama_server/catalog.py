@@ -117,6 +117,7 @@ FIXES = (
             f"{_FIXES}.tool_calls:ToolCalls",
             f"{_FIXES}.tool_calls.joined_text:JoinedText",
             f"{_FIXES}.tool_calls.whole_messages:WholeMessages",
+            f"{_FIXES}.tool_calls.code_blocks:CodeBlocks",
         ),
     ),
     Fix(

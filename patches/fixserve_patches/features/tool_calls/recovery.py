@@ -14,7 +14,6 @@ from fixserve_patches.features.history.content import is_cut
 from fixserve_patches.features.tool_calls.arguments import check_encodable, retyped
 from fixserve_patches.features.tool_calls.frames import Parser
 from fixserve_patches.features.tool_calls.markup import SECOND_CALL
-from fixserve_patches.features.tool_calls.prose import Prose
 from fixserve_patches.features.tool_calls.reader import MarkupReader, Piece, Repaired, Tag
 from fixserve_patches.features.tool_calls.rewriting import OPENINGS, Said, rewritten
 from fixserve_patches.features.tool_calls.wishes import Wishes
@@ -24,15 +23,9 @@ _THINKING = ("\0opens\0", "\0closes\0")
 
 
 class Recovery(ReplyEditor):
-    """Events pass until one may begin a call. What is right is then sent as it came, at the end.
+    """Events pass until one may begin a call. What is right is then sent as it came, at the end."""
 
-    `is_text_joined` says that the text before a call cannot be told from the text after it.
-    """
-
-    def __init__(
-        self, fix_id: str, request: Request, wishes: Wishes, *, is_text_joined: bool = False
-    ) -> None:
-        self._is_text_joined = is_text_joined
+    def __init__(self, fix_id: str, request: Request, wishes: Wishes) -> None:
         self._request = request
         self._wishes = wishes
         self._repaired = partial(record, fix_id, "repaired")
@@ -41,10 +34,8 @@ class Recovery(ReplyEditor):
         self._held: list[Chunk] = []
         self._pieces: list[Piece] = []
         self._kind: type[Event] | None = None
-        self._prose = Prose()
         self._reason = ""
         self._is_calling = False
-        self._is_shown = False
 
     def edit(self, chunk: Chunk) -> Iterator[bytes]:
         if not (chunk.is_whole or sse.has_data(chunk)):
@@ -67,28 +58,15 @@ class Recovery(ReplyEditor):
         if isinstance(event, Finish):
             self._reason = event.reason or self._reason
         elif isinstance(event, ToolCall):
-            self._is_shown |= not self._is_calling and self._only_shows()
             self._is_calling = True
         elif isinstance(event, Reasoning) and self._kind is Text:
             self._pieces.append(event)
         elif isinstance(event, (Text, Reasoning)):
             was, self._kind = self._kind is Reasoning, type(event)
             tag = _THINKING[was] if was != isinstance(event, Reasoning) else ""
-            if isinstance(event, Text):
-                self._prose.add(event.text)
             pieces = [*self._reader.feed(tag + event.text)]
             self._pieces += pieces
             self._is_calling |= any(isinstance(piece, ToolCall) for piece in pieces)
-
-    def _only_shows(self) -> bool:
-        """Return whether the call that the server has found is only an example.
-
-        Its grammar lets no text follow a call, and it may strip the newlines before one. So a call
-        in a sentence or a quotation looks the same as one below it, and only a fence is clear.
-        """
-        if self._wishes.requires or self._is_text_joined:
-            return False
-        return self._prose.is_in_a_code_block
 
     def finish(self) -> Iterator[bytes]:
         held, self._held = self._held, []
@@ -117,8 +95,8 @@ class Recovery(ReplyEditor):
 
     def _checked(self, calls: Sequence[ToolCall]) -> Iterator[Said]:
         for call in calls:
-            if is_cut(call.arguments) or self._is_shown:
-                self._repaired("sent a call that broke off or was only shown as text")
+            if is_cut(call.arguments):
+                self._repaired("sent a call that broke off as text")
                 yield as_text(call)
             else:
                 yield self._retyped(call)

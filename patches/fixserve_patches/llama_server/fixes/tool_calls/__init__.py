@@ -5,28 +5,19 @@ from fixserve_patches.features.choices.splitting import HoldingSink
 from fixserve_patches.features.tool_calls.recovery import Recovery
 from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_server.adapter.choices import relay_each_choice
-from fixserve_patches.llama_server.adapter.instance import setup_of
 
 
 class ToolCalls(Layer):
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if wishes_of(call.body).tools and call.dialect.is_chat:
-            await relay_checked(self, call, sink, onward)
-        else:
+        wishes = wishes_of(call.body)
+        if not (wishes.tools and call.dialect.is_chat):
             await onward(call, sink)
+            return
 
+        def new_sink(outer: Sink) -> HoldingSink:
+            return _Recovered(outer, call, Recovery(self.fix_id, call.request, wishes))
 
-async def relay_checked(layer: Layer, call: Call, sink: Sink, onward: Relay) -> None:
-    """Send a chat with tools on, and check the calls in each choice of its reply."""
-    wishes = wishes_of(call.body)
-    setup = await setup_of(layer.link, call)
-    is_text_joined = setup.joins_text_around_calls and not call.request.streams
-
-    def new_sink(outer: Sink) -> HoldingSink:
-        recovery = Recovery(layer.fix_id, call.request, wishes, is_text_joined=is_text_joined)
-        return _Recovered(outer, call, recovery)
-
-    await relay_each_choice(call, sink, onward, new_sink)
+        await relay_each_choice(call, sink, onward, new_sink)
 
 
 class _Recovered(HoldingSink):

@@ -1,7 +1,7 @@
 """Tells an example from a call in a reply that is not streamed, where the server hides its place.
 
 Under Ling 3.0's template text may follow a call, and the server joins it to the text before. Only
-a stream shows that a call stood in a code block, so the reply is made of a checked stream.
+a stream shows that a call stood in a code block, so the reply is made of a stream.
 """
 
 from collections import defaultdict
@@ -17,7 +17,6 @@ from fixserve.protocol.responses import Responses
 from fixserve_patches.features.tool_calls.recovery import joined_calls
 from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_server.adapter.instance import setup_of
-from fixserve_patches.llama_server.fixes.tool_calls import relay_checked
 from fixserve_patches.llama_server.fixes.tool_calls.whole_messages import (
     CollectedMessage,
     StreamCollector,
@@ -38,7 +37,7 @@ class JoinedText(Layer):
                 streamed = streamed.with_field("stream_options", {"include_usage": True})
                 kind = CollectedMessage if isinstance(call.dialect, Anthropic) else _Collected
                 collected = kind(sink, call)
-                await relay_checked(self, streamed, collected, onward)
+                await onward(streamed, collected)
                 if await collected.finish():
                     return
         await onward(call, sink)

@@ -1,0 +1,119 @@
+"""Has the model write the rest of a reply again, with no grammar and no parser for its calls.
+
+With `tool_choice: "none"` the server leaves the tools in the prompt, so its cache still serves.
+"""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from fixserve.gateway.backend import Call, ChildClient, Head, Relay, Sink, whole_body
+from fixserve.protocol.events import Finish, Text
+from fixserve.protocol.paths import Body
+from fixserve_patches.features.apis.translation import as_chat_call
+from fixserve_patches.features.history.content import without
+from fixserve_patches.features.tool_calls.learning import shared_start
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.reader import Reader
+
+_CHAT = DIALECTS["/v1/chat/completions"]
+_NOT_OF_THE_SECOND = ("input", "instructions", "stream_options", "logprobs", "top_logprobs")
+_COUNTS_OF_CHOICES = ("n", "n_cmpl")
+# On Anthropic's route the server takes no other fields as they are.
+_OF_A_MESSAGE = ("model", "stream", "temperature", "top_p", "top_k", "id_slot")
+
+
+class FreeText(NamedTuple):
+    text: str
+    is_cut: bool
+
+
+async def free_text_after(
+    link: ChildClient, call: Call, reasoning: str, text: str, onward: Relay
+) -> FreeText | None:
+    """Return what the model writes after this start of its reply, or None if it cannot be asked.
+
+    A replay sends the request again, and counts only if the model starts as it did before. A
+    continuation puts that start into the prompt, where it may be cut into other tokens. So a
+    replay comes first where it is bound to take the same way.
+    """
+    chat = await _without_a_grammar(call)
+
+    async def ask(body: Body) -> FreeText | None:
+        again = await as_chat_call(replace(call, errand=replace(call.state, notes={})), body)
+        await onward(again, reply := _CollectedText(again))
+        return reply.result()
+
+    async def replay() -> FreeText | None:
+        reply = await ask(chat)
+        if reply is None or not (again := reply.text.lstrip()).startswith(text.strip()):
+            return None
+        rest = again.removeprefix(text.strip())
+        space_sent = text[len(text.rstrip()) :]
+        return reply._replace(text=rest.removeprefix(shared_start(rest, space_sent)))
+
+    is_greedy = chat.get("temperature") == 0 or chat.get("top_k") == 1
+    if is_greedy and (found := await replay()):
+        return found
+    async for continued in _continuations(link, call, chat, reasoning, text):
+        if found := await ask(continued):
+            return found
+    return None if is_greedy else await replay()
+
+
+async def _without_a_grammar(call: Call) -> Body:
+    dialect, body = DIALECTS[call.route], await whole_body(call)
+    if dialect.passes_on_fields:
+        chat = dict(body)
+    else:
+        chat = {name: body[name] for name in _OF_A_MESSAGE if name in body}
+        chat["stop"] = body.get("stop_sequences") or []
+    chat |= dialect.as_chat(body)
+    if (limit := dialect.limit(body)) is not None:
+        chat["max_tokens"] = limit
+    return {**without(chat, *_NOT_OF_THE_SECOND, *_COUNTS_OF_CHOICES), "tool_choice": "none"}
+
+
+async def _continuations(
+    link: ChildClient, call: Call, chat: Body, reasoning: str, text: str
+) -> AsyncIterator[Body]:
+    """Yield the requests whose prompts end with the text. Only a stream does not repeat it."""
+    reader = Reader(link, call, blame=False)
+    chat = {**chat, "stream": True}
+    if (limit := _CHAT.limit(chat) or (await setup_of(link, call)).token_limit) is not None:
+        used = len(await reader.tokenize(reasoning + text, whole=False))
+        chat = dict(_CHAT.limited(chat, max(limit - used, 1)))
+    # Some builds and templates take a prefill only if the model does not reason.
+    variables = {**(chat.get("chat_template_kwargs") or {}), "enable_thinking": False}
+    for continued in (
+        _CHAT.prefilled(chat, reasoning, text),
+        _CHAT.prefilled({**chat, "chat_template_kwargs": variables}, "", text),
+    ):
+        prompt = await reader.render(continued) if continued else None
+        if continued and prompt and prompt.rstrip().endswith(text.strip()):
+            yield continued
+
+
+class _CollectedText(Sink):
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._texts: list[str] = []
+        # A reply that has failed never gets a reason.
+        self._reason = ""
+
+    async def whole(self, head: Head, data: bytes) -> None:
+        await self.event(data)
+
+    async def begin(self, head: Head) -> None:
+        """The client has the head of the first reply."""
+
+    async def event(self, data: bytes) -> None:
+        for event in self._call.chunk(data).content:
+            if type(event) is Text:
+                self._texts.append(event.text)
+            elif isinstance(event, Finish):
+                self._reason = event.reason or self._reason
+
+    def result(self) -> FreeText | None:
+        return FreeText("".join(self._texts), self._reason == "length") if self._reason else None
