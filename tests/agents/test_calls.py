@@ -56,7 +56,7 @@ def test_each_choice_holds_in_a_stream_of_each_api(running, folder, server):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_llama_server_runs_no_call_that_is_shown_or_cut(running, route):
+def test_llama_server_runs_a_call_after_text_and_none_that_is_cut(running, route):
     call = qwen_call("paint", colour="red")
     texts = {
         "": f"I will paint it \n\n{call}",
@@ -72,7 +72,7 @@ def test_llama_server_runs_no_call_that_is_shown_or_cut(running, route):
     said = [ask(route, f"Hi {cue}", tools=tools, **slips.limited(route, 30)) for cue in texts]
     assert [(len(each.calls), "paint(" in each.text) for each in said] == [
         (1, False),
-        (0, True),
+        (1, False),  # The model never closes the block.
         (1, False),
         (0, True),
     ]

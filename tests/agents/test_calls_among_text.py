@@ -135,7 +135,7 @@ def test_the_reader_alone_finds_each_call_that_is_meant():
     faults = []
     for template, dialect in dialects().items():
         # Where a call has no tags, as for Llama 3, text around it is a reason to doubt it.
-        has_tags = dialect.markup.family != "bare" and "functionary" not in template
+        has_tags = dialect.markup.family != "bare" and "functionary-medium-v3.2" not in template
         finds_calls = has_tags and bool(values_read(dialect, plain_reply(dialect)))
         for reply in random_replies(dialect, template, 45):
             values = values_read(dialect, reply)

@@ -32,11 +32,14 @@ LEADS = {
     "CUE_SPACE": "I will read the file \n\n",
     "CUE_FENCE": "Put ``` around code.\n\n",
 }
+EXAMPLE = f"Thus:\n~~~\n{qwen_call('read', path='shown.md')}\n~~~\nFor real now."
 SCRIPTS = {
     "": "I would rather talk.",
     **{cue: lead + CALL for cue, lead in LEADS.items()},
     "CUE_PLAIN": CALL,
     "CUE_SHOWN": f"Like so:\n```\n{CALL}\n```",
+    "CUE_BOTH": f"{EXAMPLE}\n{CALL}",
+    "CUE_UNCLOSED": f"Look:\n```py\nx = 1\n\n{CALL}",
     "CUE_ENDLESS": f"<tool_call>\n<function=read>\n<parameter=path>\nxyzzy{FOR_EVER}",
 }
 
@@ -65,6 +68,21 @@ def test_llama_server_delivers_a_call_after_any_ordinary_text(ask, route, stream
     calls = {cue: ask(route, cue, stream=stream).calls for cue in LEADS}
     assert calls == {cue: [READ] for cue in LEADS}
     assert ask(route, "CUE_SHOWN", stream=stream).calls == []
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        "llama-server@9222",
+        pytest.param("llama-server@1!1.0.0", marks=[pytest.mark.full, pytest.mark.slow]),
+    ],
+)
+@each_route
+@each_way
+def test_llama_server_delivers_the_call_after_an_example(ask, route, stream):
+    said = ask(route, "CUE_BOTH", stream=stream, temperature=0.7)
+    assert (said.calls, said.text, said.reasoning) == ([READ], EXAMPLE, "Hm.")
+    assert ask(route, "CUE_UNCLOSED", stream=stream).calls == [READ]
 
 
 @pytest.mark.parametrize("server", ["llama-cpp", pytest.param("mlx-vlm", marks=pytest.mark.slow)])
@@ -124,6 +142,7 @@ def choices_in(said):
     [
         ("CUE_ENDLESS", {"limit": 20}),
         ("CUE_SHOWN", {}),
+        ("CUE_BOTH", {}),
         ("CUE_QUOTED", {}),
         ("Hi", {"tool_choice": "required", "limit": 60, "schemas": demands.SCHEMAS}),
     ],
@@ -132,7 +151,7 @@ def test_each_of_two_choices_is_what_one_would_be(ask, cue, body, stream):
     (single,) = choices_in(ask(CHAT, cue, stream=stream, **body))
     both = ask(CHAT, cue, n=2, stream=stream, **body)
     assert choices_in(both) == [single, single]
-    assert bool(single[2]) == (cue in ("CUE_QUOTED", "Hi"))
+    assert bool(single[2]) == (cue in ("CUE_BOTH", "CUE_QUOTED", "Hi"))
     assert both.reply.events.count("[DONE]") == stream
     assert not stream or both.reply.events[-1] == "[DONE]"
 
@@ -157,6 +176,34 @@ def test_llama_server_delivers_the_whole_calls_around_a_broken_one(testbed):
         # The model has called, so it is not asked for another call.
         required = say(SMOLLM, WITH_A_BROKEN_CALL[:1], tools=tools, tool_choice="required")
         assert required.calls == [("read", {"path": "a"})]
+
+
+@pytest.mark.parametrize(
+    ("version", "ways"),
+    [
+        ("9222", [(CHAT, False), (RESPONSES, False)]),
+        pytest.param(
+            "1!1.0.0",
+            [(CHAT, False), (RESPONSES, False), (MESSAGES, False), (MESSAGES, True)],
+            marks=[pytest.mark.full, pytest.mark.slow],
+        ),
+    ],
+)
+def test_a_reply_that_cannot_be_replayed_is_continued_in_its_code_block(testbed, version, ways):
+    """The puppet says its first words in a random order, and these requests get no seed."""
+    template, words = "Qwen-Qwen3-0.6B", [f"word{number} " for number in range(12)]
+    reply = [*words, "\n```json\n", in_json("shown.md"), "\n```\nNow.\n", in_json("a.py")]
+    puppets = Puppets({template: [reply]})
+    dictated = puppets.dictation(template, reply) | {"temperature": 0.001, "max_tokens": 200}
+    dictated["logit_bias"] |= dict.fromkeys([*dictated["logit_bias"]][: len(words)], 1.5)
+    with testbed(version, "llama-server").patched() as lab, puppets.served_by(lab) as say:
+        for route, stream in ways:
+            body = {"tools": tools_for(route, SCHEMAS), "extra_params": dictated, **dictated}
+            said = say(template, reply, route, stream=stream, **body)
+            assert said.calls == [READ], said
+            # A puppet starts over in each request, which shows that this one was continued.
+            assert said.text.count("word0") == 2
+            assert said.text.endswith(f"{in_json('shown.md')}\n```\nNow.")
 
 
 LFM, GEMMA, GLM, MINIMAX = "LFM2.5-8B-A1B", "google-gemma-4-31B-it", "GLM-4.6", "MiniMax-M2"

@@ -91,7 +91,9 @@ class Parser:
             if not may_be_bare:
                 raise NoCallError
             return replace(found, family="bare")
-        found.slips += [NO_OPENING] * (not opening)
+        # A template may have nothing around its <function=...> tags, as Functionary's does.
+        is_opened = opening or (self.learnt and inner.lstrip().startswith(self.learnt.opening))
+        found.slips += [NO_OPENING] * (not is_opened)
         found.slips += [NO_CLOSING] * bool(FRAMES.get(opening) and not closing)
         if found.slips and not all(call.name in self.tools for call in found.calls):
             raise NoCallError

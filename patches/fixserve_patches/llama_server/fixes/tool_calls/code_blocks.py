@@ -17,6 +17,7 @@ from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall
 from fixserve.protocol.paths import Body, at
 from fixserve.protocol.sse import json_object
 from fixserve_patches.features.choices.splitting import HoldingSink
+from fixserve_patches.features.history.content import is_cut
 from fixserve_patches.features.tool_calls.cursor import Cursor
 from fixserve_patches.features.tool_calls.examples import end_of_the_code_block
 from fixserve_patches.features.tool_calls.markup import Markup, learn_markup
@@ -97,7 +98,8 @@ def _as_given(piece: Said, calls: Iterable[ToolCall]) -> Said:
     """A call that the server has found too keeps the types that it gave."""
     if not isinstance(piece, ToolCall):
         return piece
-    same = (call for call in calls if _without_types(call) == _without_types(piece))
+    whole = (call for call in calls if not is_cut(call.arguments))
+    same = (call for call in whole if _without_types(call) == _without_types(piece))
     found = next(same, piece)
     return ToolCall(None, piece.name, found.arguments, id=piece.id)
 

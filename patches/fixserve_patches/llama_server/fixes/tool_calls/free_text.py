@@ -4,15 +4,16 @@ With `tool_choice: "none"` the server leaves the tools in the prompt, so its cac
 """
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
+from os.path import commonprefix
 from typing import NamedTuple
 
 from fixserve.gateway.backend import Call, ChildClient, Head, Relay, Sink, whole_body
-from fixserve.protocol.events import Finish, Text
+from fixserve.protocol.events import Finish, Reasoning, Text
 from fixserve.protocol.paths import Body
 from fixserve_patches.features.apis.translation import as_chat_call
 from fixserve_patches.features.history.content import without
-from fixserve_patches.features.tool_calls.learning import shared_start
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.adapter.reader import Reader
@@ -34,32 +35,30 @@ async def free_text_after(
 ) -> FreeText | None:
     """Return what the model writes after this start of its reply, or None if it cannot be asked.
 
-    A replay sends the request again, and counts only if the model starts as it did before. A
-    continuation puts that start into the prompt, where it may be cut into other tokens. So a
-    replay comes first where it is bound to take the same way.
+    A replay sends the request again, and is given up as soon as the model takes another turn, as
+    it soon does without a seed. A continuation then puts the start into the prompt. That comes
+    second because the start may be cut into other tokens there, or lose its reasoning.
     """
     chat = await _without_a_grammar(call)
 
-    async def ask(body: Body) -> FreeText | None:
+    async def ask(body: Body, expected: str = "") -> FreeText | None:
         again = await as_chat_call(replace(call, errand=replace(call.state, notes={})), body)
-        await onward(again, reply := _CollectedText(again))
+        reply = _CollectedText(again, expected)
+        with suppress(_DivergedError):
+            await onward(again, reply)
         return reply.result()
 
-    async def replay() -> FreeText | None:
-        reply = await ask(chat)
-        if reply is None or not (again := reply.text.lstrip()).startswith(text.strip()):
-            return None
-        rest = again.removeprefix(text.strip())
+    # The server repeats a client's prefill in a whole reply, and leaves it out of a stream.
+    has_a_prefill = chat["messages"][-1].get("role") == "assistant"
+    replay = await ask(chat if has_a_prefill else {**chat, "stream": True}, reasoning + text)
+    if replay and replay.text.lstrip().startswith(text.strip()):
+        rest = replay.text.lstrip().removeprefix(text.strip())
         space_sent = text[len(text.rstrip()) :]
-        return reply._replace(text=rest.removeprefix(shared_start(rest, space_sent)))
-
-    is_greedy = chat.get("temperature") == 0 or chat.get("top_k") == 1
-    if is_greedy and (found := await replay()):
-        return found
+        return FreeText(rest.removeprefix(commonprefix([rest, space_sent])), replay.is_cut)
     async for continued in _continuations(link, call, chat, reasoning, text):
         if found := await ask(continued):
             return found
-    return None if is_greedy else await replay()
+    return None
 
 
 async def _without_a_grammar(call: Call) -> Body:
@@ -95,9 +94,17 @@ async def _continuations(
             yield continued
 
 
+class _DivergedError(Exception):
+    pass
+
+
 class _CollectedText(Sink):
-    def __init__(self, call: Call) -> None:
+    """Gives up on a reply unless it starts with the `expected` reasoning and text, space aside."""
+
+    def __init__(self, call: Call, expected: str) -> None:
         self._call = call
+        self._expected = "".join(expected.split())
+        self._place = 0
         self._texts: list[str] = []
         # A reply that has failed never gets a reason.
         self._reason = ""
@@ -110,10 +117,18 @@ class _CollectedText(Sink):
 
     async def event(self, data: bytes) -> None:
         for event in self._call.chunk(data).content:
+            if isinstance(event, (Text, Reasoning)):
+                self._compare(event.text)
             if type(event) is Text:
                 self._texts.append(event.text)
             elif isinstance(event, Finish):
                 self._reason = event.reason or self._reason
+
+    def _compare(self, said: str) -> None:
+        letters = "".join(said.split())
+        if not letters.startswith(self._expected[self._place : self._place + len(letters)]):
+            raise _DivergedError
+        self._place += len(letters)
 
     def result(self) -> FreeText | None:
         return FreeText("".join(self._texts), self._reason == "length") if self._reason else None
