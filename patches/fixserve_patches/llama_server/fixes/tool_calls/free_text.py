@@ -40,9 +40,12 @@ async def free_text_after(
     second because the start may be cut into other tokens there, or lose its reasoning.
     """
     chat = await _without_a_grammar(call)
+    # Under the conversation's name, this stream would take the place of the client's.
+    headers = [pair for pair in call.headers if pair[0].lower() != "x-conversation-id"]
 
     async def ask(body: Body, expected: str = "") -> FreeText | None:
-        again = await as_chat_call(replace(call, errand=replace(call.state, notes={})), body)
+        state = replace(call.state, notes={})
+        again = await as_chat_call(replace(call, errand=state, headers=headers), body)
         reply = _CollectedText(again, expected)
         with suppress(_DivergedError):
             await onward(again, reply)
