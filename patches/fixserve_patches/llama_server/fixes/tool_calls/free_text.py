@@ -6,7 +6,6 @@ With `tool_choice: "none"` the server leaves the tools in the prompt, so its cac
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
-from os.path import commonprefix
 from typing import NamedTuple
 
 from fixserve.gateway.backend import Call, ChildClient, Head, Relay, Sink, whole_body
@@ -57,7 +56,7 @@ async def free_text_after(
     if replay and replay.text.lstrip().startswith(text.strip()):
         rest = replay.text.lstrip().removeprefix(text.strip())
         space_sent = text[len(text.rstrip()) :]
-        return FreeText(rest.removeprefix(commonprefix([rest, space_sent])), replay.is_cut)
+        return FreeText(rest.removeprefix(space_sent), replay.is_cut)
     async for continued in _continuations(link, call, chat, reasoning, text):
         if found := await ask(continued):
             return found
