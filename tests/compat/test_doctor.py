@@ -22,12 +22,7 @@ KNOWN = {
     ("mlx-lm", "0.32.2"): {"request-checks", "checkpoint-rescue"},
     ("mlx-vlm", "0.8.6"): {"request-checks"},
     ("llama-cpp", "0.3.38"): {"queue-requests", "request-checks", "grammar-guard"},
-    ("llama-server", "9222"): {
-        "request-checks",
-        "grammar-guard",
-        "checkpoint-rescue",
-        "supervision",
-    },
+    ("llama-server", "9222"): {"request-checks", "grammar-guard", "checkpoint-rescue"},
 }
 # Which of these a tiny model shows depends on its template. They have a test of their own.
 FOR_AGENTS = {
@@ -101,7 +96,7 @@ def serve_smollm(lab, name):
     ("name", "version", "expected"),
     [
         ("llama-cpp", "0.3.38", {"queue-requests", "request-checks", "grammar-guard"}),
-        ("llama-server", "9222", {"request-checks", "grammar-guard", "supervision"}),
+        ("llama-server", "9222", {"request-checks", "grammar-guard"}),
         ("mlx-lm", "0.32.2", {"request-checks", "token-buffer-seed"}),
         ("mlx-vlm", "0.8.6", {"request-checks"}),
     ],

@@ -17,7 +17,7 @@ _KILLERS: list[tuple[dict[str, Any], str]] = [
     ({"stop": [1]}, "request-checks"),
     ({"logit_bias": {"99999999": 5}}, "request-checks"),
     ({"grammar": "root ::= ("}, "grammar-guard"),
-    ({"grammar": "%llguidance {}"}, "supervision"),
+    ({"grammar": "%llguidance {}"}, "grammar-guard"),
 ]
 
 
