@@ -122,6 +122,6 @@ class Planner:
         return after_head(lark, self._spelling, schema, is_strict=name in wishes.strict)
 
     def _relaxed(self, schema: Any) -> Any:
-        if (found := relaxed(schema)).keywords:
+        if (found := relaxed(schema)).is_looser:
             record(self.fix_id, "repaired", "relaxed a schema")
         return found.schema

@@ -1,4 +1,4 @@
-"""Takes from a schema what llguidance cannot enforce, and says what that was."""
+"""Takes from a schema what llguidance cannot enforce."""
 
 import json
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ _STRUCTURE |= {"allOf", "$ref", "$defs", "definitions"}
 MAX_DIVISOR = 100_000
 # An agent sends the same schemas on each turn. Longer ones would take too much memory to keep.
 _LONGEST_REMEMBERED = 2**15
+_LONGEST_REMEMBERED_KEYWORD = 2**10
 # Each round gives up more. These compile alone, and may fail beside others.
 _ROUNDS: tuple[set[str], ...] = (
     set(),
@@ -38,10 +39,10 @@ class SchemaError(ValueError):
 
 @dataclass(frozen=True)
 class Relaxed:
-    """`keywords` are those that `schema` no longer enforces."""
+    """A schema that llguidance compiles. If it `is_looser`, it enforces less than was asked."""
 
     schema: Any
-    keywords: frozenset[str] = frozenset()
+    is_looser: bool
 
 
 def json_rule(schema: Any) -> str:
@@ -60,23 +61,22 @@ def relaxed(schema: Any) -> Relaxed:
 
 
 def _relaxed(text: str) -> Relaxed:
-    schema = json.loads(text)
-    if not isinstance(schema, dict):
+    given = json.loads(text)
+    if not isinstance(given, dict):
         raise SchemaError("it must be an object")
     try:
-        check_limits(schema)
+        check_limits(given)
     except SchemaLimitError as error:
         raise SchemaError(str(error)) from None
-    schema = without_large_divisors(text)
-    keywords = set() if schema == json.loads(text) else {"multipleOf"}
+    schema = without_large_divisors(text) if "multipleOf" in text else given
     if not (problem := problem_in(f"start: {json_rule(schema)}")):
-        return Relaxed(schema, frozenset(keywords))
+        return Relaxed(schema, schema != given)
     for given_up in _ROUNDS:
         if problem.startswith("Unsatisfiable"):
             break
-        looser = _without(schema, given_up, keywords)
+        looser = _without(schema, given_up)
         if not (problem := problem_in(f"start: {json_rule(looser)}")):
-            return Relaxed(looser, frozenset(keywords))
+            return Relaxed(looser, looser != given)
     raise SchemaError(problem)
 
 
@@ -95,18 +95,20 @@ def without_large_divisors(text: str) -> Any:
     return json.loads(text, object_hook=relax)
 
 
-def _without(schema: Any, given_up: set[str], keywords: set[str]) -> Any:
+def _without(schema: Any, given_up: set[str]) -> Any:
     if not isinstance(schema, dict):
         return schema
-    kept = with_subschemas(schema, lambda part: _without(part, given_up, keywords))
+    kept = with_subschemas(schema, lambda part: _without(part, given_up))
     for key, value in [*kept.items()]:
         if key in given_up or not (key in _STRUCTURE or _compiles(json.dumps({key: value}))):
-            keywords.add(key)
-            kept["anyOf" if key == "oneOf" and "anyOf" not in kept else RELAXED + key] = kept.pop(
-                key
-            )
+            name = "anyOf" if key == "oneOf" and "anyOf" not in kept else RELAXED + key
+            kept[name] = kept.pop(key)
     return kept
 
 
 def _compiles(schema: str) -> bool:
-    return not problem_in(f"start: %json {schema}")
+    problem_of = problem_in if len(schema) > _LONGEST_REMEMBERED_KEYWORD else _remembered_problem
+    return not problem_of(f"start: %json {schema}")
+
+
+_remembered_problem = lru_cache(maxsize=1024)(problem_in)

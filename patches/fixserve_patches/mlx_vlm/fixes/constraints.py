@@ -86,7 +86,7 @@ def _check_schema(result: str, /) -> str:
 
 def _relax(request: Request, facts: ServerFacts) -> Body | None:
     with suppress(SchemaError):  # the server will say so
-        if (schema := at(request.body, _SCHEMA)) and (found := relaxed(schema)).keywords:
+        if (schema := at(request.body, _SCHEMA)) and (found := relaxed(schema)).is_looser:
             body: Body = replaced(request.body, _SCHEMA, found.schema)
             return body
     return None
