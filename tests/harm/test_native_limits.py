@@ -5,8 +5,6 @@ Each server runs under a cap on its memory, and each request has a limit on its 
 
 import random
 import re
-import resource
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,6 +12,7 @@ from contextlib import contextmanager, suppress
 import hostile_inputs
 import psutil
 import pytest
+from guarded_servers import GO, WITH_GBNF, as_reply, as_tool, cap_memory, in_ci_only_on, restarts
 from hostile_inputs import AWKWARD, GRAMMARS, TOO_MUCH
 from support import EVERY_SERVER
 
@@ -22,24 +21,8 @@ from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.mlx_lm import serving as mlx_lm
 
 CHAT = "/v1/chat/completions"
-WITH_GBNF = ["llama-cpp", "llama-cpp@0.3.16", "llama-server", "llama-server@9222"]
-HEADROOM_BYTES = 2 * 2**30
 SECONDS = 120
 SCRIPTS = {"": scripted.after_thinking("So.", "Hello."), "TWINS": "[1,1]", "SMALL": "[0.5]"}
-GO = [{"role": "user", "content": "Go"}]
-
-
-def in_ci_only_on(quick, names):
-    """Returns the servers as parameters. CI has time for the `quick` ones."""
-    return [
-        pytest.param(n, marks=pytest.mark.full if n in quick else pytest.mark.slow) for n in names
-    ]
-
-
-def cap_memory(process):
-    if sys.platform == "linux":
-        limit = process.memory_info().vms + HEADROOM_BYTES
-        resource.prlimit(process.pid, resource.RLIMIT_AS, (limit, limit))
 
 
 @contextmanager
@@ -58,23 +41,8 @@ def watched(labs, name, *, bare=False):
         assert restarts(server) == 0
 
 
-def restarts(server):
-    return server.get("/fixserve/status").events[0]["child"]["restarts"]
-
-
 def ask(server, messages=GO, **body):
     return server.chat(messages, **{"model": server.model, "max_tokens": 8, **body})
-
-
-def as_reply(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "r", "schema": schema}}
-    }
-
-
-def as_tool(schema, **more):
-    function = {"name": "write", "description": "", "parameters": schema, **more}
-    return {"tools": [{"type": "function", "function": function}]}
 
 
 def assert_answered(server, what, reply):

@@ -78,7 +78,7 @@ def test_an_ordinary_pattern_is_enforced(pattern):
     ids=range(5),
 )
 def test_an_ordinary_grammar_is_within_the_limits(grammar):
-    grammar_limits.check_limits(expand_large_bounds(grammar), takes_empty_loops=False)
+    grammar_limits.within_limits(expand_large_bounds(grammar), takes_empty_loops=False)
 
 
 def test_any_text_is_a_grammar_within_the_limits_or_is_refused():
@@ -88,7 +88,7 @@ def test_any_text_is_a_grammar_within_the_limits_or_is_refused():
     for _ in range(3000):
         grammar = "root ::= " + "".join(chance.choices(pieces, k=chance.randint(0, 12)))
         try:
-            grammar_limits.check_limits(grammar, takes_empty_loops=True)
+            grammar_limits.within_limits(grammar, takes_empty_loops=True)
         except GrammarError:
             refused += 1
     assert 0 < refused < 1500

@@ -100,11 +100,27 @@ _ONLY_RELAXED |= {f"x-{name}": _ALL[name] for name in _RELAXED}
 _ONLY_RELAXED["oneOf"] = _ALL["anyOf"]
 
 
+def _once_for_each_value(keyword: Keyword) -> Keyword:
+    """Else each branch of a recursive union checks a nested value anew, at every level."""
+    known: dict[tuple[int, int], list[jsonschema.ValidationError]] = {}
+
+    def check(validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
+        if not isinstance(value, (dict, list)):
+            return keyword(validator, wanted, value, schema)
+        if (key := (id(schema), id(value))) not in known:
+            known[key] = list(keyword(validator, wanted, value, schema))
+        # These are copies, since the validator adds its path to each.
+        return map(jsonschema.ValidationError.create_from, known[key])
+
+    return check
+
+
 class _Check:
     """Applies some keywords of a schema. Those in `skipped` made no sense, and were passed over."""
 
     def __init__(self, keywords: dict[str, Keyword]) -> None:
         self.skipped: set[str] = set()
+        keywords = keywords | {"$ref": _once_for_each_value(keywords["$ref"])}
         lenient = {name: self._lenient(name, keyword) for name, keyword in keywords.items()}
         self._validator = jsonschema.validators.create({}, lenient)
 

@@ -9,7 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from fixserve_patches.features.grammar.bounds import GrammarError
+from fixserve_patches.features.grammar.factoring import factored
+from fixserve_patches.features.grammar.nesting import doubles_with_nesting
 from fixserve_patches.features.grammar.rules import Rules, Symbol, Terminal
+from fixserve_patches.features.grammar.stacks import Stacks
 
 MAX_CHARACTERS = 2**20
 MAX_CHAIN = 4000
@@ -20,7 +23,7 @@ MAX_STACKS = 100_000
 _PROBE_LENGTH = 32
 _PROBE_BUDGET = 3 * MAX_STACKS
 _PROBE_CHOICES = 16
-# Many sound grammars double their stacks with each open bracket, and few brackets are open at once.
+# Brackets are left to the search for doubling, which takes the grammar after it is factored.
 _BRACKETS = frozenset(map(ord, "([{<"))
 _COMMON_CHARACTERS = tuple(map(ord, "a0 -"))
 
@@ -30,14 +33,32 @@ def check_length(grammar: str) -> None:
         raise GrammarError(f"it is over {MAX_CHARACTERS:,} characters long; shorten it")
 
 
-def check_limits(grammar: str, *, takes_empty_loops: bool) -> None:
-    """Raises GrammarError unless llama.cpp can safely use the grammar.
+def within_limits(grammar: str, *, takes_empty_loops: bool) -> str:
+    """Returns a grammar for the same texts that llama.cpp can safely use, or raises GrammarError.
 
     Only later builds take an empty loop, which repeats a rule that may match nothing.
     """
+    if not _doubles(_checked_rules(grammar, takes_empty_loops)):
+        return grammar
+    rewritten = factored(grammar)
+    if _doubles(_checked_rules(rewritten, takes_empty_loops)):
+        raise GrammarError(
+            "the ways to read a text double with each level of nesting, as two alternatives "
+            "enter the same recursive rule; give their common start one rule, or begin them "
+            "differently"
+        )
+    return rewritten
+
+
+def _checked_rules(grammar: str, takes_empty_loops: bool) -> Rules:
     rules = Rules(grammar)
     _check_chains(rules, takes_empty_loops)
     _Probe(rules).run()
+    return rules
+
+
+def _doubles(rules: Rules) -> bool:
+    return doubles_with_nesting(rules, _may_be_empty(rules))
 
 
 def _may_be_empty(rules: Rules) -> set[str]:
@@ -117,23 +138,19 @@ def _check_acyclic_chains(firsts: dict[str, list[str]]) -> None:
 class _Probe:
     """Reads texts as llama.cpp would, and always takes the character that most stacks can read.
 
-    A stack is a number, which stands for the place of its next symbol and the stack below. The
-    empty one is 0. Ambiguity cannot be decided in general, so the search has a budget.
+    Ambiguity cannot be decided in general, so the search has a budget.
     """
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._symbols: list[Symbol | None] = [None]  # each alternative, and None after it
-        self._starts: dict[str, list[int]] = {}
-        self._frames = [(0, 0)]
-        self._numbers: dict[tuple[int, int], int] = {}
+        self._stacks = Stacks(rules)
         self._visited: set[frozenset[int]] = set()
         self._budget = _PROBE_BUDGET
 
     def run(self) -> None:
         used = self._rules.used_by("root")
         for name in filter(used.__contains__, ("root", *self._rules.written)):
-            stacks = [self._push(start, 0) for start in self._starts_of(name)]
+            stacks = [self._stacks.push(start, 0) for start in self._stacks.starts_of(name)]
             for _ in range(_PROBE_LENGTH):
                 if self._budget < 0:
                     return
@@ -142,31 +159,15 @@ class _Probe:
                 self._visited.add(state)
                 stacks = self._read_one(self._expand(state))
 
-    def _starts_of(self, name: str) -> list[int]:
-        if name not in self._starts:
-            self._starts[name] = []
-            for alternative in self._rules.alternatives.get(name, ()):
-                self._starts[name].append(len(self._symbols))
-                self._symbols += (*alternative, None)
-        return self._starts[name]
-
-    def _push(self, place: int, below: int) -> int:
-        if self._symbols[place] is None:
-            return below
-        if (frame := (place, below)) not in self._numbers:
-            self._numbers[frame] = len(self._frames)
-            self._frames.append(frame)
-        return self._numbers[frame]
-
     def _expand(self, stacks: Iterable[int]) -> dict[Terminal, set[int]]:
         """Opens the rules on top of the stacks. Returns what is left after each terminal."""
         after: dict[Terminal, set[int]] = defaultdict(set)
         count = 0
         for stack in stacks:  # llama.cpp shares no work between them
-            for terminal, rest in self._open(stack):
+            for symbol, rest in self._stacks.open(stack):
                 count += 1
-                if terminal is not None:
-                    after[terminal].add(rest)
+                if isinstance(symbol, Terminal):
+                    after[symbol].add(rest)
                 if count > MAX_STACKS:
                     raise GrammarError(
                         f"it can read one text in over {MAX_STACKS:,} ways; "
@@ -174,24 +175,6 @@ class _Probe:
                     )
         self._budget -= count
         return after
-
-    def _open(self, first: int) -> Iterator[tuple[Terminal | None, int]]:
-        """Yields each stack that one leads to, as its terminal, if it has one, and the rest."""
-        todo = [first]
-        seen = {0}
-        while todo:
-            if (stack := todo.pop()) in seen:
-                yield None, stack
-                continue
-            seen.add(stack)
-            place, below = self._frames[stack]
-            symbol = self._symbols[place]
-            rest = self._push(place + 1, below)
-            if isinstance(symbol, str):
-                todo += (self._push(start, rest) for start in self._starts_of(symbol))
-                yield None, rest
-            else:
-                yield symbol, rest
 
     def _read_one(self, after: dict[Terminal, set[int]]) -> list[int]:
         counts = Counter({terminal: len(stacks) for terminal, stacks in after.items()})

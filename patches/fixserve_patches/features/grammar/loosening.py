@@ -8,8 +8,14 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from fixserve_patches.features.grammar.schema_limits import MAX_DEPTH, is_within_limits
+from fixserve_patches.features.grammar.schema_limits import (
+    MAX_DEPTH,
+    SchemaLimitError,
+    check_limits,
+    is_within_limits,
+)
 from fixserve_patches.features.grammar.schemas import RELAXED, with_subschemas
+from fixserve_patches.features.grammar.unions import without_doubling
 
 _TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
@@ -63,7 +69,10 @@ def names_only(schema: Any) -> dict[str, Any]:
 def within_limits(schema: Any, max_depth: int = MAX_DEPTH) -> Any:
     """Returns the schema, or past a limit a harmless form in which the model can read it all."""
     if is_within_limits(schema, max_depth):
-        return schema
+        with suppress(SchemaLimitError):
+            if (merged := without_doubling(schema)) is not schema:
+                check_limits(merged, max_depth)
+            return merged
     plain = names_only(json.loads(json.dumps(schema), object_hook=_without_reference))
     if is_within_limits(plain):
         return plain

@@ -5,6 +5,7 @@ It passes over slips of syntax, which differ between builds and are for the serv
 
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fixserve_patches.features.grammar.bounds import TOKEN, GrammarError, repetition_of
@@ -51,15 +52,8 @@ class Rules:
         self.alternatives: dict[str, list[Alternative]] = {}
         self.written: list[str] = []
         self._size = 0
-        tokens = [token for token in TOKEN.finditer(grammar) if not token["skip"]]
-        heads = [
-            place
-            for place, token in enumerate(tokens[:-1])
-            if token["item"] and grammar.startswith("::=", tokens[place + 1].start())
-        ]
-        for head, end in zip(heads, [*heads[1:], len(tokens)], strict=False):
-            name = tokens[head].group()
-            self.alternatives[name] = self._read_body(tokens[head + 1 : end])
+        for name, body in bodies_of(grammar):
+            self.alternatives[name] = self._read_body(body)
             self.written.append(name)
 
     def used_by(self, root: str) -> set[str]:
@@ -122,6 +116,20 @@ class Rules:
                 f"it has over {MAX_SYMBOLS:,} symbols once its repetitions are spelled out; "
                 "lower their bounds, or share them as rules"
             )
+
+
+def bodies_of(grammar: str) -> Iterator[tuple[str, list[re.Match[str]]]]:
+    """Yields the name of each rule, and the tokens after its `::=`."""
+    tokens = [token for token in TOKEN.finditer(grammar) if not token["skip"]]
+    heads = [
+        place
+        for place, token in enumerate(tokens[:-1])
+        if token["item"] and grammar.startswith("::=", tokens[place + 1].start())
+    ]
+    for head, end in zip(heads, [*heads[1:], len(tokens)], strict=False):
+        body_start = tokens[head + 1].start() + len("::=")
+        body = [token for token in tokens[head + 1 : end] if token.start() >= body_start]
+        yield tokens[head].group(), body
 
 
 def symbols_of(item: str) -> Alternative:

@@ -75,7 +75,7 @@ class _Graph:
 
     def __init__(self, root: Node) -> None:
         self._root = root
-        self._nodes = _objects_in(root)
+        self._nodes = objects_in(root)
         self._target_of: dict[int, Node] = {}
         self._has_anchors = False
         for node in self._nodes:
@@ -95,7 +95,7 @@ class _Graph:
         steps = reference.split("/")[1:]
         # llama.cpp takes a step as it is written, and llguidance undoes its escapes.
         decoded = [unquote(step).replace("~1", "/").replace("~0", "~") for step in steps]
-        written, meant = _follow(self._root, steps), _follow(self._root, decoded)
+        written, meant = follow(self._root, steps), follow(self._root, decoded)
         if written is not None and meant is not None and written is not meant:
             self._has_anchors = True
         if (target := meant if written is None else written) is not None:
@@ -181,7 +181,7 @@ class _Graph:
         return self._readings[id(node)]
 
 
-def _objects_in(root: Node) -> list[Node]:
+def objects_in(root: Node) -> list[Node]:
     values: list[Any] = [root]
     for value in values:
         if isinstance(value, (dict, list)):
@@ -191,7 +191,7 @@ def _objects_in(root: Node) -> list[Node]:
     return [value for value in values if isinstance(value, dict)]
 
 
-def _follow(root: Node, steps: list[str]) -> Node | None:
+def follow(root: Node, steps: list[str]) -> Node | None:
     place: Any = root
     for step in steps:
         try:

@@ -14,6 +14,7 @@ from fixserve import ModuleFix, Proceed, Request, RequestError, Scoped, ServerFa
 from fixserve.upstream import LazyModule
 from fixserve_patches.features.grammar import grammar_limits, schema_limits
 from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.features.grammar.unions import without_doubling
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import GRAMMARS, Model, native
 
@@ -40,8 +41,10 @@ def _compile(model: Model, grammar: str, root: str) -> Any:
     grammar_limits.check_length(grammar)
     if (text := expand_large_bounds(grammar)) != grammar:
         FIX.record("repaired", "rewrote a large repetition bound")
-    grammar_limits.check_limits(text, takes_empty_loops=upstream.takes_empty_loops())
-    if sampler := native.llama_sampler_init_grammar(model.vocab, text.encode(), root.encode()):
+    safe = grammar_limits.within_limits(text, takes_empty_loops=upstream.takes_empty_loops())
+    if safe != text:
+        FIX.record("repaired", "joined alternatives with the same start")
+    if sampler := native.llama_sampler_init_grammar(model.vocab, safe.encode(), root.encode()):
         return sampler
     why = "llama.cpp cannot parse it; check its syntax, its root rule, and for left recursion"
     raise GrammarError(why)
@@ -89,8 +92,12 @@ def _from_schema(proceed: Proceed[object], /, json_schema: str) -> object:
     in_chat = _reply_schema.get() is not None
     of_a_tool = in_chat and json_schema != _reply_schema.get()
     try:
-        schema_limits.check_limits(json.loads(json_schema))
-        grammar = proceed()
+        schema_limits.check_limits(schema := json.loads(json_schema))
+        if in_chat and (relaxed := without_doubling(schema)) is not schema:
+            FIX.record("repaired", "relaxed a recursive union")
+            schema_limits.check_limits(relaxed)
+            json_schema = json.dumps(relaxed)
+        grammar = proceed(json_schema=json_schema)
     except Exception as error:
         if of_a_tool:  # upstream goes on with any JSON
             FIX.record("repaired", "relaxed a tool's schema to any JSON")

@@ -15,7 +15,8 @@ from fixserve_patches.features.grammar.checked_reply import CheckedReply, Checks
 from fixserve_patches.features.grammar.rules import has_dead_end
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
-from fixserve_patches.features.grammar.validation import check_relaxed
+from fixserve_patches.features.grammar.unions import without_doubling
+from fixserve_patches.features.grammar.validation import check_all, check_relaxed
 from fixserve_patches.llama_server.adapter import dialects, version
 from fixserve_patches.llama_server.fixes.grammar_guard.dead_ends import (
     check_named_tokens,
@@ -26,15 +27,12 @@ from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import (
     lacks_llguidance,
     max_schema_depth,
 )
-from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import Relaxed, ToolSchemas
+from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import ToolSchemas
 
 # Each route hands on fields of the others, and Messages and Responses all in `extra_params`.
 _HOLDERS: tuple[Path, ...] = ((), ("extra_params",))
-_REPLY_SCHEMAS: tuple[Path, ...] = (
-    ("json_schema",),
-    ("response_format", "schema"),
-    ("response_format", "json_schema", "schema"),
-    ("text", "format", "schema"),
+_REPLY_SCHEMAS = dict.fromkeys(
+    path for dialect in dialects.DIALECTS.values() for _, path in dialect.schemas({})
 )
 _DASH_OR_OTHER_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _DOES_NOT_COMPILE = re.compile("schema|grammar|generate parser", re.IGNORECASE)
@@ -66,14 +64,14 @@ class GrammarGuard(Layer):
             await onward(call, sink)
             return
         check_native_fields(self.fix_id, call.body)
-        call, relaxed = await self._rewrite_constraints(call)
+        call, reply_checks = await self._rewrite_constraints(call)
         tools, first_error = await self._tools.of(call, dialect), None
         while True:
             if (body := tools.put_into(call.body)) is not call.body:
                 record(self.fix_id, "repaired", "relaxed a tool's schema")
             attempt = call if body is call.body else call.with_body(body)
-            to_check = relaxed | tools.relaxed if call.route in dialects.DIALECTS else {}
-            checks: Checks = {name: partial(check_relaxed, each) for name, each in to_check.items()}
+            checks: Checks = {name: partial(check_relaxed, s) for name, s in tools.relaxed.items()}
+            checks = checks | reply_checks if call.route in dialects.DIALECTS else {}
             checked = CheckedReply(sink, call, checks, self.fix_id) if checks else None
             try:
                 await onward(attempt, _CompileWatch(checked or sink) if tools else checked or sink)
@@ -88,17 +86,16 @@ class GrammarGuard(Layer):
         if checked:
             await checked.finish()
 
-    async def _rewrite_constraints(self, call: Call) -> tuple[Call, Relaxed]:
+    async def _rewrite_constraints(self, call: Call) -> tuple[Call, Checks]:
         """Returns the call with the grammar and the schema of the reply itself made safe."""
         body: Mapping[str, Any] = call.body
-        relaxed: Relaxed = {}
+        checks: Checks = {}
         for holder in _HOLDERS:
             for path in ((*holder, *place) for place in _REPLY_SCHEMAS):
                 if isinstance(schema := at(body, path), dict):
-                    rewriter = Rewriter(exact=True)
-                    if (rewritten := await self._rewrite_schema(rewriter, schema, path)) != schema:
-                        body = replaced(body, path, rewritten)
-                    relaxed |= {None: rewritten} if rewriter.relaxed else {}
+                    rewritten, needed = await off_loop(True, self._rewrite_schema, schema, path)
+                    body = body if rewritten == schema else replaced(body, path, rewritten)
+                    checks |= needed
             path = (*holder, "grammar")
             if isinstance(grammar := at(body, path), str) and grammar:
                 rewritten = await self._rewrite_grammar(call, grammar)
@@ -106,21 +103,26 @@ class GrammarGuard(Layer):
         if version.is_numbered(self.link.backend.version):
             body = without_bans(self.fix_id, body)
         if body is call.body:
-            return call, relaxed
+            return call, checks
         record(self.fix_id, "repaired", "rewrote a grammar or a schema")
-        return call.with_body(body), relaxed
+        return call.with_body(body), checks
 
-    async def _rewrite_schema(self, rewriter: Rewriter, schema: Any, path: Path) -> Any:
-        def rewrite() -> Any:
-            schema_limits.check_limits(schema, max_schema_depth(self.link.backend.version))
-            return rewriter.rewrite(schema)
-
+    def _rewrite_schema(self, schema: Any, path: Path) -> tuple[Any, Checks]:
+        """Returns the schema to send, and the check that the reply then needs, if any."""
+        max_depth = max_schema_depth(self.link.backend.version)
         try:
-            return await off_loop(True, rewrite)
+            schema_limits.check_limits(schema, max_depth)
+            if (merged := without_doubling(schema)) is not schema:
+                schema_limits.check_limits(merged, max_depth)
         except schema_limits.SchemaLimitError as error:
             param = str(path[0])
             message = f"The schema of {param} cannot be used: {error}. Simplify it."
             raise refusal(self.fix_id, param, message, code="invalid_grammar") from None
+        rewriter = Rewriter(exact=True)
+        rewritten = rewriter.rewrite(merged)
+        if merged is not schema:
+            return rewritten, {None: partial(check_all, schema)}
+        return rewritten, {None: partial(check_relaxed, rewritten)} if rewriter.relaxed else {}
 
     async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
         # Later builds refuse a bad grammar themselves.
@@ -133,7 +135,7 @@ class GrammarGuard(Layer):
                     raise GrammarError("this build has no llguidance; write it in GBNF")
                 return grammar
             expanded, named = await off_loop(True, _checked if is_numbered else _expanded, grammar)
-            await check_named_tokens(self.link, call, named)
+            await check_named_tokens(self.link, call, named, self.fix_id)
         except GrammarError as error:
             message = f"The grammar cannot be used: {error}."
             raise refusal(self.fix_id, "grammar", message, code="invalid_grammar") from None
@@ -142,8 +144,7 @@ class GrammarGuard(Layer):
 
 def _expanded(grammar: str) -> tuple[str, set[str]]:
     expanded = expand_large_bounds(grammar)
-    grammar_limits.check_limits(expanded, takes_empty_loops=True)
-    return expanded, set()
+    return grammar_limits.within_limits(expanded, takes_empty_loops=True), set()
 
 
 def _checked(grammar: str) -> tuple[str, set[str]]:

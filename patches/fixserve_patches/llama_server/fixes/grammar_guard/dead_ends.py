@@ -3,13 +3,14 @@
 import re
 from typing import Any
 
-from fixserve import refusal
+from fixserve import record, refusal
 from fixserve.gateway.backend import Call, ChildClient
 from fixserve.protocol.paths import Body, at
 from fixserve_patches.features.grammar.bounds import GrammarError
 from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.fixes.grammar_guard.end_tokens import end_tokens_of
 
 MAX_NAMED_TOKENS = 256
 
@@ -47,7 +48,7 @@ def _finite(bias: Any) -> Any:
     return _LAST_RESORT if is_ban else bias
 
 
-async def check_named_tokens(link: ChildClient, call: Call, names: set[str]) -> None:
+async def check_named_tokens(link: ChildClient, call: Call, names: set[str], fix_id: str) -> None:
     """Raises GrammarError if a grammar names a token that does not exist, or cannot be allowed."""
     if not names:
         return
@@ -55,7 +56,9 @@ async def check_named_tokens(link: ChildClient, call: Call, names: set[str]) -> 
         raise GrammarError(f"it names over {MAX_NAMED_TOKENS} tokens; quote their text")
     reader = Reader(link, call, blame=False)
     instance = await instance_of(link, call)
-    end = at(await instance.look(link, "/props", call.headers), ("eos_token",))
+    props = await instance.look(link, "/props", call.headers)
+    end, model_path = at(props, ("eos_token",)), at(props, ("model_path",))
+    ends: set[int] | None = None
     for name in sorted(names):
         if by_id := _BY_ID.fullmatch(name):
             tokens = [int(by_id[1])]
@@ -67,5 +70,11 @@ async def check_named_tokens(link: ChildClient, call: Call, names: set[str]) -> 
             continue
         text = (await reader.ask("/detokenize", {"tokens": tokens})).get("content")
         is_unusable = not text or text == end or "\ufffd" in text or text.startswith("\0")
+        if not is_unusable and tokens and isinstance(model_path, str):
+            if ends is None:
+                ends = await end_tokens_of(link, instance, model_path)
+            is_unusable = tokens[0] in ends
         if is_unusable and reader.is_reliable:
             raise GrammarError(f"{name[:40]} ends the reply, or is no whole text; leave it out")
+    if ends == set():
+        record(fix_id, "warned", "could not learn which tokens end a reply")

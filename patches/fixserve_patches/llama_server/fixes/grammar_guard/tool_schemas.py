@@ -19,8 +19,8 @@ from fixserve_patches.llama_server.adapter import version
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import max_schema_depth
 
-# The schemas after relaxing: the reply's own under None, and those of tools under their names.
-Relaxed = dict[str | None, Any]
+# The schemas of tools after relaxing, under their names.
+Relaxed = dict[str, Any]
 _REMEMBERED = 32
 _LONGEST_REMEMBERED = 2**18
 _MAX_ASKED = 256
@@ -45,8 +45,7 @@ class _Tool:
 
 
 def _forms(schema: Any, build: str, room: Room) -> list[_Form]:
-    if (harmless := within_limits(schema, max_schema_depth(build))) is not schema:
-        return [_Form(harmless)]
+    schema = within_limits(schema, max_schema_depth(build))
     rewriter = Rewriter(exact=False, room=room)
     rewritten = rewriter.rewrite(schema)
     checked, loose = rewritten if rewriter.relaxed else None, loosened(rewritten)
