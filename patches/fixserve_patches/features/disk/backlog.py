@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from fixserve import record, set_note
@@ -86,6 +86,16 @@ class Backlog:
         alike = (each for each in self.snapshots if each.shelf.identity == shelf.identity)
         if any(_usable(each, prompt) > held + NEAR for each in alike):
             self.write()
+
+    def release(self, snapshots: Collection[Snapshot], *, write: bool) -> None:
+        """Lets go of these states, whose memory is needed. With `write` it saves them first."""
+        if write and snapshots:
+            self.write()
+        with self._lock:
+            for snapshot in snapshots:
+                self._waiting.pop(snapshot, None)
+            if self._current and self._current[0] in snapshots:
+                self._current = None
 
     def clear(self) -> None:
         with self._lock:
