@@ -47,7 +47,8 @@ class Submission:
 class Job:
     """The request that the generation thread is setting up, with the state that fixes share.
 
-    A `cold` one takes nothing from the store of prompt caches.
+    A `cold` one takes nothing from the store of prompt caches. If its last attempt
+    `was_corrupt`, the states that it started from are discarded.
     """
 
     server: types.ResponseGenerator
@@ -56,6 +57,7 @@ class Job:
     arguments: types.GenerationArguments
     prompt: list[int] = field(default_factory=list)
     cold: bool = False
+    was_corrupt: bool = False
     recording: Recording | None = None
     is_resumed: bool = False
     report_progress: Callable[[int, int], object] = lambda done, total: None

@@ -95,7 +95,7 @@ def _note_start(entry: store.Entry) -> None:
         return
     may_be_saved = job.submission is not None and job.submission.may_be_saved
     RUNNING_PROMPTS.add(pack(entry.tokens), may_be_saved=may_be_saved)
-    if job.cold:  # it has failed, and the disk may hold the cause
+    if job.was_corrupt:  # the disk may hold the cause
         for is_quantised in (False, True):
             states.forget(shelf.variant(is_quantised), pack(entry.tokens))
     attached(job, "start", lambda: (time.monotonic(), entry.held, pack(entry.tokens)))

@@ -81,6 +81,7 @@ def _take_up(job: server.Job) -> None:
     if request := _admitted():
         request.job = job
         job.cold |= request.cold
+        job.was_corrupt = request.was_corrupt
         job.report_progress = lambda done, total: request.put((done, total))
 
 

@@ -24,7 +24,7 @@ class RetryableRequest(Replay):
         self._context: types.GenerationContext | None = None
         self.job: Job | None = None
         self.interruptions = 0
-        self.refused = self.cold = self.in_lockstep = False
+        self.refused = self.cold = self.was_corrupt = self.in_lockstep = False
         self.prefill_step: int | None = None
 
     @property

@@ -93,6 +93,7 @@ class Scheduler:
         if shrink or not request.cold:
             record(failure.fix_id, "retried", f"one request from its start after a {failure.kind}")
             request.cold = True
+            request.was_corrupt = failure.corrupt
             self._waiting.appendleft(request)
             return
         record(failure.fix_id, "refused", f"one request that fails alone with a {failure.kind}")
