@@ -50,3 +50,51 @@ def log_tokens_read():
         return forward(self, inputs, cache)
 
     model.__call__ = counted
+
+
+def llama_passes(path, conversations):
+    """For each chat, the width of each batch that `llama_decode` was given."""
+    native = importlib.import_module("llama_cpp.llama_cpp")
+    decode, passes = native.llama_decode, [[]]
+
+    def counted(context, batch):
+        passes[-1].append(batch.n_tokens)
+        return decode(context, batch)
+
+    native.llama_decode = counted
+    llama = load(path)
+    for messages in conversations:
+        passes.append([])
+        llama.create_chat_completion(messages, max_tokens=1)
+    return passes[1:]
+
+
+def llama_checkpoint_sizes(path, options, messages):
+    """What fixserve expected of the last checkpoint, what that took, and how many were taken."""
+    importlib.import_module("llama_cpp")
+    store = importlib.import_module("fixserve_patches.features.checkpoints.store")
+    sizes = importlib.import_module("fixserve_patches.llama_cpp.adapter.checkpoint_size")
+    add, taken = store.CheckpointStore.add, []
+
+    def noted(self, conversation, position, saved):
+        taken.append((position, saved.nbytes))
+        add(self, conversation, position, saved)
+
+    store.CheckpointStore.add = noted
+    llama = load(path, **options)
+    llama.create_chat_completion(messages, max_tokens=1)
+    position, nbytes = taken[-1]
+    return [sizes.checkpoint_bytes(llama, position), nbytes, len(taken)]
+
+
+def log_checkpoints():
+    """Prepare mlx-lm's server to print the size of each checkpoint that it takes."""
+    importlib.import_module("mlx_lm")
+    store = importlib.import_module("fixserve_patches.features.checkpoints.store")
+    add = store.CheckpointStore.add
+
+    def noted(self, conversation, position, saved):
+        print(f"\ntook {saved.nbytes};", flush=True)
+        add(self, conversation, position, saved)
+
+    store.CheckpointStore.add = noted

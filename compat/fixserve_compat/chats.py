@@ -11,6 +11,8 @@ Ask = Callable[[Messages], Reply]
 
 # What a dense model computes is the floor, and a rescued model may compute this much more.
 ALLOWANCE = 32
+# History that arrives cold is read in pieces of at least 256 tokens.
+COLD_EDIT_ALLOWANCE = ALLOWANCE + 256
 
 
 def history(turns: int, *, topic: str = "Fruit", system: int = 60, size: int = 10) -> Messages:
@@ -52,6 +54,11 @@ def scenes(**sizes: Any) -> list[tuple[str, Messages]]:
     ]
 
 
+def allowance_for(scene: str) -> int:
+    """The scenes that edit do so in a chat that was resumed."""
+    return COLD_EDIT_ALLOWANCE if scene.startswith("edit") else ALLOWANCE
+
+
 def shared_length(first: list[int], second: list[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
@@ -62,7 +69,7 @@ def judge_scenes(ask: Ask, floors: list[int], cold: list[str], label: str = "") 
     for (name, messages), floor, text in zip(scenes(), floors, cold, strict=True):
         reply = ask(messages)
         computed = computed_tokens(reply)
-        holds = reply.ok and reply.text == text and computed <= floor + ALLOWANCE
+        holds = reply.ok and reply.text == text and computed <= floor + allowance_for(name)
         seen = f"{reply}; computed {computed} where a dense model computes {floor}"
         right = "" if reply.text == text else f"; a cold run says {text!r}"
         yield Check(

@@ -1,7 +1,6 @@
 """The servers' settings are read as they read them."""
 
 import re
-from pathlib import Path
 
 import pytest
 from support import write
@@ -11,6 +10,7 @@ from fixserve_compat.llama_cpp.architectures import small_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
 from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.workloads import APPLE, words
+from fixserve_patches.features.gguf.model_state import ModelState
 from fixserve_patches.llama_server.adapter import setup
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
 from fixserve_patches.llama_server.backend import LlamaServer
@@ -87,12 +87,13 @@ def test_config_ini_sets_the_address_and_tls(testbed, tmp_path):
     assert command[1:5] == ["--ssl-key-file", "", "--ssl-cert-file", ""]
 
 
-def test_models_whose_header_has_no_telling_key_are_known_by_name(tmp_path):
-    assert setup._kinds_of_state(small_gguf("chunked")) == (False, True)
-    assert setup._kinds_of_state(small_gguf("dense")) == (False, False)
-    header = Path(small_gguf("dense")).read_bytes()[:999]
-    (path := tmp_path / "minimax.gguf").write_bytes(header.replace(b"llama", b"minimax-01", 1))
-    assert setup._kinds_of_state(str(path)) == (True, False)
+def test_models_whose_header_has_no_telling_key_are_known_by_name():
+    def kinds(model):
+        return model.is_recurrent, model.window > 0
+
+    assert kinds(setup.model_state(small_gguf("chunked"), Flags([], {}))) == (False, True)
+    assert kinds(setup.model_state(small_gguf("dense"), Flags([], {}))) == (False, False)
+    assert kinds(ModelState({"general.architecture": "minimax-01"})) == (True, False)
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fixserve_patches.features.checkpoints.plan import INTERVAL, choose_stops
+from fixserve_patches.features.checkpoints.plan import INTERVAL, PIECE, choose_stops
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.checkpoints.store import CheckpointStore, Saved
 from fixserve_patches.features.checkpoints.tokens import common_length, pack
@@ -40,7 +40,7 @@ def tokenize(text):
 
 
 def say(role, word):
-    return {"role": role, "content": " ".join(f"{word}{n}" for n in range(60))}
+    return {"role": role, "content": " ".join(f"{word}{n}" for n in range(PIECE))}
 
 
 CHAT = [
@@ -55,7 +55,7 @@ CHAT = [
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
-def test_a_checkpoint_sits_just_before_every_message_and_the_reply(family):
+def test_a_checkpoint_sits_just_before_every_long_message_and_the_reply(family):
     template = jinja2.Template(TEMPLATES[family], keep_trailing_newline=True)
     turns = Turns(lambda messages: template.render(messages=messages), tokenize)
 
@@ -96,7 +96,7 @@ def read(store, tokens, *, size=10, boundaries=None, model="m"):
         assert found[0].checkpoints[start].state == tokens[:start]
         assert found[0].body.state[:start] == tokens[:start]
     turn_ends = range(50, len(tokens), 50) if boundaries is None else boundaries
-    recording = Recording(store, model, prompt, start, turn_ends, None)
+    recording = Recording(store, model, prompt, start, turn_ends, None, size)
     while recording.stops:
         read_so_far = tokens[: recording.stops[0]]
         body = Saved(read_so_far, len(read_so_far))

@@ -48,7 +48,8 @@ def computed_tokens(testbed: Testbed, name: str, pairs: int) -> list[Comparison]
     results = []
     for scene, count in unpatched.items():
         title = f"computed-tokens-{name} {scene}"
-        results.append(Comparison(title, "tokens", "difference at most", chats.ALLOWANCE))
+        allowance = chats.allowance_for(scene)
+        results.append(Comparison(title, "tokens", "difference at most", allowance))
         results[-1].add(count, patched[scene])
     return results
 

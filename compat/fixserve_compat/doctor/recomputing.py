@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fixserve_compat.chats import Messages, computed_tokens, edited
+from fixserve_compat.chats import COLD_EDIT_ALLOWANCE, Messages, computed_tokens, edited
 from fixserve_compat.doctor.findings import Finding, Verdict
 from fixserve_compat.doctor.server_probe import Asked, ServerProbe
 from fixserve_compat.workloads import words
@@ -11,6 +11,7 @@ from fixserve_compat.workloads import words
 # For a template's own tokens, and for servers that keep their state only every 64 tokens.
 _ALLOWANCE = 110
 _LONG_ENOUGH_SECONDS = 1.0
+_EDIT = "an edit of the third message from the user"
 
 
 def _turns(nonce: str) -> list[tuple[str, Messages]]:
@@ -27,7 +28,7 @@ def _turns(nonce: str) -> list[tuple[str, Messages]]:
         ("a resumed chat", chat),
         ("the next turn", longer),
         ("the same again", longer),
-        ("an edit of the third message from the user", edited(chat, "user", 3)),
+        (_EDIT, edited(chat, "user", 3)),
         ("a new chat with that system prompt", edited(chat, "user", 1)),
     ]
 
@@ -47,8 +48,11 @@ def _finding(probe: ServerProbe, question: str, settings: dict[str, Any]) -> Fin
         least = probe.ask(probe.fresh("Hi"), max_tokens=1, **settings).seconds
         verdict, evidence = judge_by_time({n: reply.seconds for n, reply in turns.items()}, least)
     else:
-        computed = [computed_tokens(reply) for reply in turns.values()]
-        verdict = "fault" if max(computed[1:]) > _ALLOWANCE else "sound"
+        excess = [
+            computed_tokens(reply) - (COLD_EDIT_ALLOWANCE if name == _EDIT else _ALLOWANCE)
+            for name, reply in turns.items()
+        ]
+        verdict = "fault" if max(excess[1:]) > 0 else "sound"
         evidence = [
             f"{name}: {computed_tokens(reply)} of {reply.usage['prompt_tokens']} tokens"
             for name, reply in turns.items()

@@ -6,7 +6,14 @@ from itertools import product
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import ALLOWANCE, Messages, computed_tokens, history, scenes
+from fixserve_compat.chats import (
+    ALLOWANCE,
+    Messages,
+    allowance_for,
+    computed_tokens,
+    history,
+    scenes,
+)
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import (
     GREEDY_WORDS,
@@ -52,7 +59,8 @@ def _chat(lab: Lab, kind: str, slots: int, route: str = "/v1/chat/completions") 
         played = list(_play(server, route))
         for (name, messages), (reply, computed), floor in zip(SCENES, played, floors, strict=True):
             seen = f"computed {computed} where a dense model computes {floor}"
-            yield Check(f"{name}: little is computed", computed <= floor + ALLOWANCE, seen)
+            holds = computed <= floor + allowance_for(name)
+            yield Check(f"{name}: little is computed", holds, seen)
             if name.startswith(("edit", "new", "back to the second")):
                 cold = _ask(server, messages, "/v1/chat/completions", cache_prompt=False)
                 holds = is_whole(reply) and said(reply) == said(cold)

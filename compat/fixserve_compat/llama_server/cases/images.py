@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import ALLOWANCE, Messages, edited, history
+from fixserve_compat.chats import Messages, allowance_for, edited, history
 from fixserve_compat.images import with_image
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import (
@@ -58,7 +58,7 @@ def hybrid_chat_with_images(lab: Lab) -> Evidence:
         played = [play(server, messages) for messages in scenes.values()]
         for name, (reply, computed) in zip(scenes, played, strict=True):
             size = reply.usage.get("prompt_tokens", 0)
-            most = ALLOWANCE + size * (name == "resume")
+            most = allowance_for(name) + size * (name == "resume")
             yield Check(f"{name}: little is computed", computed <= most, f"{computed} of {size}")
             cold, _ = play(server, scenes[name], cache_prompt=False)
             yield Check(f"{name}: the cold run's text", reply.ok and reply.text == cold.text)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, product
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import ALLOWANCE, edited, history
+from fixserve_compat.chats import COLD_EDIT_ALLOWANCE, edited, history
 from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, computed_so_far, route
 from fixserve_compat.workloads import require, words
@@ -51,7 +51,7 @@ def hybrid_chat_behind_a_router(lab: Lab) -> Evidence:
                 before = computed_so_far(server, model)
                 require(server.chat(messages, model=model, max_tokens=4, **GREEDY_WORDS))
                 computed[model] = computed_so_far(server, model) - before
-            holds = computed["deltanet"] <= computed["dense"] + ALLOWANCE
+            holds = computed["deltanet"] <= computed["dense"] + COLD_EDIT_ALLOWANCE
             yield Check(f"an edit of turn {turn}: little is computed", holds, str(computed))
 
 

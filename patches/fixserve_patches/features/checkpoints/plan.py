@@ -6,6 +6,10 @@ from collections.abc import Iterable, Sequence
 # A checkpoint this close behind a position serves for it too.
 NEAR = 16
 INTERVAL = 1024
+# Each stop ends a pass of the model, and a GPU is not kept busy by fewer tokens than this.
+PIECE = 256
+# A live turn adds a reply, and a tool's result, the user's message, or both.
+_MESSAGES_OF_A_TURN = 3
 
 
 def system_stop(boundaries: Sequence[int], system_end: int | None) -> int:
@@ -13,6 +17,11 @@ def system_stop(boundaries: Sequence[int], system_end: int | None) -> int:
     if system_end is None:  # without messages to go by, the first turn is the best guess
         return boundaries[0] if boundaries else 0
     return max((at for at in boundaries if 0 <= system_end - at <= NEAR), default=system_end)
+
+
+def arrives_cold(boundaries: Sequence[int], known: int) -> bool:
+    """Whether more messages follow the first `known` tokens than a live turn adds."""
+    return sum(at > known + NEAR for at in boundaries) > _MESSAGES_OF_A_TURN
 
 
 def choose_stops(
@@ -23,33 +32,55 @@ def choose_stops(
     boundaries: Sequence[int] = (),
     system_end: int | None = None,
     diverged_at: int = 0,
+    next_turn_at: int | None = None,
     limit: int | None = None,
 ) -> list[int]:
     """Positions from `start` up to the last token, which has to be run in any case.
 
-    Where `limit` allows too few, the system prompt and the prompt's end keep theirs, and the
-    others are spread evenly.
+    Each message of a live turn gets a stop. In history, a message gets one only if the stop before
+    it is `PIECE` tokens back. The next turn goes on from `next_turn_at`, or else from the last
+    boundary. Where `limit` allows too few, the system prompt and the prompt's end keep theirs, and
+    the others are spread evenly.
     """
-    taken, chosen = sorted({0, *existing}), list[int]()
+    taken = sorted({0, *existing})
+    chosen: list[int] = []
+    known = max(start, diverged_at)
+    is_cold = arrives_cold(boundaries, known)
 
-    def consider(position: int, apart: int) -> None:
+    def consider(position: int, behind: int, ahead: int = 0) -> None:
+        """Stop there, if no other stop is within so many tokens behind it and ahead of it."""
         position = max(position, start) if start - position <= NEAR else 0
-        if 0 < position < length and position - taken[bisect_right(taken, position) - 1] > apart:
+        if not 0 < position < length:
+            return
+        index = bisect_right(taken, position)
+        following = taken[index] if index < len(taken) else length
+        if position - taken[index - 1] > behind and following - position > ahead:
             insort(taken, position)
             chosen.append(position)
 
     consider(system_stop(boundaries, system_end), NEAR)
-    # The next turn goes on from the last boundary, and the same prompt again from its end.
-    consider(max((at for at in boundaries if at < length), default=0), NEAR)
-    consider(length - 1, NEAR)
+    consider(next_turn_at or max((at for at in boundaries if at < length), default=0), NEAR)
+    consider(length - 1, NEAR)  # for the same prompt again
     essential = len(chosen)
-    consider(diverged_at, 2 * NEAR)
-    for position in boundaries:
+    live = [] if is_cold else [at for at in boundaries if at >= known - NEAR]
+    history = {*boundaries, diverged_at} if is_cold else {*boundaries} - {*live}
+    for position in sorted(history):
+        consider(position, PIECE - 1)
+    for position in live:
         consider(position, NEAR)
+    if not is_cold:
+        consider(diverged_at, 2 * NEAR)
     for position in range(INTERVAL, length, INTERVAL):
-        consider(position, INTERVAL // 2)
+        consider(position, INTERVAL // 2, ahead=PIECE - 1 if is_cold else 0)
 
     others = sorted(chosen[essential:])
-    room = len(others) if limit is None else max(0, min(len(others), limit - essential))
-    spread = (others[(index + 1) * len(others) // (room + 1)] for index in range(room))
-    return sorted({*chosen[:essential], *(others if room == len(others) else spread)})
+    if limit is not None:
+        others = spread(others, limit - essential)
+    return sorted({*chosen[:essential], *others})
+
+
+def spread(stops: Sequence[int], count: int) -> list[int]:
+    """At most `count` of them, evenly apart."""
+    if count >= len(stops):
+        return list(stops)
+    return [stops[(index + 1) * len(stops) // (count + 1)] for index in range(count)]

@@ -54,18 +54,12 @@ class CheckpointStore:
         self._kept: list[Conversation] = []
         # Those still being read belong to their requests, and go when a request is cancelled.
         self._open: WeakSet[Conversation] = WeakSet()
-        self._checkpoint_bytes: dict[Hashable, int] = {}
         # Called with each conversation that has got its body, before any is evicted for it.
         self.on_kept: Callable[[Conversation], object] = lambda _: None
 
     @property
     def nbytes(self) -> int:
         return sum(saved.nbytes for saved in _held_by([*self._kept, *self._open]))
-
-    def affordable(self, model: Hashable) -> int | None:
-        """How many checkpoints one prompt should take, once their size is known."""
-        size = self._checkpoint_bytes.get(model)
-        return self.budget // (2 * size) if size else None
 
     def positions(self, model: Hashable, prompt: bytes) -> list[int]:
         """Of all the checkpoints that `prompt` could start from."""
@@ -101,7 +95,6 @@ class CheckpointStore:
 
     def add(self, conversation: Conversation, position: int, checkpoint: Saved) -> None:
         conversation.checkpoints[position] = checkpoint
-        self._checkpoint_bytes[conversation.model] = checkpoint.nbytes
         self._evict()
 
     def keep_system_prompt(self, conversation: Conversation, position: int, body: Saved) -> None:

@@ -31,18 +31,24 @@ def _with_presets(arguments: Iterable[str]) -> list[str]:
     return spelled_out
 
 
+def read_sections(path: str) -> dict[str, list[tuple[str, str]]]:
+    """The settings of an INI file, by their section. "*" is for every model."""
+    sections: dict[str, list[tuple[str, str]]] = {"*": [], "default": []}
+    current = sections["default"]
+    # configparser reads none of: keys before a section, `key=a;comment`, a repeated section.
+    for line in Path(path).read_text(encoding="utf-8", errors="replace").splitlines():
+        if heading := _SECTION.match(line):
+            current = sections[heading[1]] = []
+        elif setting := _SETTING.match(line):
+            current.append((setting[1], setting[2].strip()))
+    return sections
+
+
 def read_config(paths: Iterable[str]) -> Config:
     """The settings that apply to every model. A later one beats an earlier one."""
     config: list[tuple[str, str]] = []
     for path in paths:
-        sections: dict[str, list[tuple[str, str]]] = {"*": [], "default": []}
-        current = sections["default"]
-        # configparser reads none of: keys before a section, `key=a;comment`, a repeated section.
-        for line in Path(path).read_text(encoding="utf-8", errors="replace").splitlines():
-            if heading := _SECTION.match(line):
-                current = sections[heading[1]] = []
-            elif setting := _SETTING.match(line):
-                current.append((setting[1], setting[2].strip()))
+        sections = read_sections(path)
         for key, value in (*sections["*"], *sections["default"]):
             implied = [word.lstrip("-") for word in _with_presets([f"--{key}"])[1:]]
             config += [(key, value), *zip(implied[::2], implied[1::2], strict=True)]
@@ -63,6 +69,10 @@ class Flags:
         self._names = [_spelled(argument) for argument in self._arguments]
         self._variables = variables
         self._config = config
+
+    def with_preset(self, preset: Config) -> "Flags":
+        """Those of a router's model, whose preset beats the variables."""
+        return Flags(self._given, {}, [*self._config, *self._variables.items(), *preset])
 
     def values(self, names: str) -> list[str]:
         """All that were given, the one that counts last."""

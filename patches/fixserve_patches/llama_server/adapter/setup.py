@@ -1,27 +1,23 @@
 """What the fixes need to know of a running llama-server, from the server and its flags."""
 
-import re
 from dataclasses import dataclass
 
 from fixserve.protocol.paths import at
+from fixserve_patches.features.gguf.key_table import read_keys
+from fixserve_patches.features.gguf.model_state import ModelState
 from fixserve_patches.llama_server.adapter.flags import Flags
 
 # The server knows Ling 3.0's template by these, and has a parser for it alone.
 _LING_3 = ("<role>ASSISTANT</role>", "<arg_key>")
 _RANDOM_SEED = 2**32 - 1
-_OWN_SLOTS = 4
+OWN_SLOTS = 4
+CHECKPOINTS = "-ctxcp --ctx-checkpoints --swa-checkpoints CTX_CHECKPOINTS"
+USUAL_CHECKPOINTS = 32
 USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
 DRAFT_MODEL = (
     "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
     "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"
 )
-# GGUF keys of a state that cannot be rolled back. They come before the vocabulary.
-_CANNOT_ROLL_BACK = re.compile(rb"\.(ssm\.|shortconv\.|wkv\.|kda\.)|(\.attention\.sliding_window)")
-# These architectures have such a state, and need no key for it.
-_ARCHITECTURE = re.compile(rb"general\.architecture.{12}([a-z0-9_-]+)", re.DOTALL)
-_ALWAYS_RECURRENT = (b"minimax-01", b"deepseek4")
-_ALWAYS_SLIDING = (b"llama4", b"gemma2", b"exaone-moe")
-_HEADER_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -54,29 +50,24 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
     defaults = props.get("default_generation_settings")
     defaults = defaults if isinstance(defaults, dict) else {}
     context, slots = int(defaults.get("n_ctx") or 0), int(str(props.get("total_slots", 1)))
-    unified = flags.switch("-kvu --kv-unified KV_UNIFIED", "-no-kvu --no-kv-unified")
-    # The server turns it on whenever it chooses the number of slots itself.
-    shared = unified or (flags.number("-np --parallel N_PARALLEL", -1) < 0 and slots == _OWN_SLOTS)
     per_slot = flags.number("--kv-unified-per-slot KV_UNIFIED_PER_SLOT", 0)
     pool = max(context, flags.number("-c --ctx-size CTX_SIZE", 0) or slots * per_slot)
     limit = flags.number("-n --predict --n-predict N_PREDICT", -1)
-    checkpoints = flags.number("-ctxcp --ctx-checkpoints --swa-checkpoints CTX_CHECKPOINTS", 32)
-    caches = flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is not False
-    recurrent, sliding = _kinds_of_state(str(props.get("model_path", "")))
-    needs_them = caches and (recurrent or (sliding and not flags.switch("--swa-full SWA_FULL")))
+    model = model_state(str(props.get("model_path", "")), flags)
+    needs_them = needs_checkpoints(model, flags)
     return Setup(
         context=context,
-        pool=pool if shared and context and slots > 1 else 0,
+        pool=pool if shares_rows(flags, slots) and context and slots > 1 else 0,
         slots=slots,
         draft=_draft_length(flags),
         token_limit=limit if limit >= 0 else None,
         random_seed=(defaults.get("params") or {}).get("seed", _RANDOM_SEED) == _RANDOM_SEED,
         has_grammar=flags.matches("--grammar(-file)?|-jf?|--json-schema(-file)?"),
-        checkpoints=checkpoints if needs_them else 0,
-        micro_batch=flags.number("-ub --ubatch-size UBATCH", 512),
+        checkpoints=flags.number(CHECKPOINTS, USUAL_CHECKPOINTS) if needs_them else 0,
+        micro_batch=micro_batch_of(flags),
         shifts_context=bool(flags.switch("--context-shift CONTEXT_SHIFT", "--no-context-shift")),
         media_marker=str(props.get("media_marker", "<__media__>")),
-        recurrent=recurrent,
+        recurrent=model.is_recurrent,
         model_path=str(props.get("model_path", "")),
         build=str(props.get("build_info", "")),
         cannot_trim=needs_them,
@@ -85,6 +76,38 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
         sees_images=bool(at(props, ("modalities", "vision"))),
         takes_media=any((at(props, ("modalities",)) or {}).values()),
     )
+
+
+def model_state(path: str, flags: Flags) -> ModelState:
+    keys = read_keys(path)
+    for row in flags.values("--override-kv"):
+        for override in row.split(","):
+            key, _, number = override.partition("=int:")
+            if number.isdecimal():
+                keys[key] = int(number)
+    return ModelState(keys)
+
+
+def needs_checkpoints(model: ModelState, flags: Flags) -> bool:
+    if flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is False:
+        return False
+    return takes_checkpoints(model, flags)
+
+
+def takes_checkpoints(model: ModelState, flags: Flags) -> bool:
+    """Whether the server makes them, which it does even if it is told to reuse no prompt."""
+    return model.is_recurrent or (model.window > 0 and not flags.switch("--swa-full SWA_FULL"))
+
+
+def shares_rows(flags: Flags, slots: int) -> bool:
+    """Whether all slots have one KV cache. They do whenever the server chooses their number."""
+    if flags.switch("-kvu --kv-unified KV_UNIFIED", "-no-kvu --no-kv-unified"):
+        return True
+    return flags.number("-np --parallel N_PARALLEL", -1) < 0 and slots == OWN_SLOTS
+
+
+def micro_batch_of(flags: Flags) -> int:
+    return flags.number("-ub --ubatch-size UBATCH", 512)
 
 
 def _draft_length(flags: Flags) -> int:
@@ -96,18 +119,3 @@ def _draft_length(flags: Flags) -> int:
     if any("ngram" in kind for kind in kinds):
         return max(length, flags.number("--spec-ngram-mod-n-max", _NGRAM_DRAFT))
     return length
-
-
-def _kinds_of_state(model_path: str) -> tuple[bool, bool]:
-    """Whether the model has recurrent layers, and whether it has a sliding window."""
-    try:
-        with open(model_path, "rb") as model:
-            header = model.read(2**16)
-            if b"tokenizer.ggml.tokens" not in header:
-                header += model.read(_HEADER_BYTES)
-    except OSError:
-        return False, False
-    found = _CANNOT_ROLL_BACK.findall(header.partition(b"tokenizer.ggml.tokens")[0])
-    name = named[1] if (named := _ARCHITECTURE.search(header)) else b""
-    is_recurrent = any(recurrent for recurrent, _ in found) or name.startswith(_ALWAYS_RECURRENT)
-    return is_recurrent, any(sliding for _, sliding in found) or name.startswith(_ALWAYS_SLIDING)

@@ -142,7 +142,8 @@ generation_loop = RESPONSE_GENERATOR.stage("_generate", order="disk-cache gracef
 receiving = RESPONSE_GENERATOR.stage("_next_request", "timeout", order="disk-cache graceful-decode")
 loading = WrapStage(
     _PROVIDER.seam("load", "model_path adapter_path draft_model_path"),
-    order="disk-cache memory-budget batch-probe model-swap untrusted-code default-adapter",
+    order="""disk-cache checkpoint-rescue memory-budget batch-probe model-swap untrusted-code
+    default-adapter""",
     needs=_PROVIDER.seams_of(types.ModelProvider),
 )
 loading_default = _PROVIDER.on(">=0.31.3").stage(

@@ -8,6 +8,7 @@ from fixserve_patches.features.checkpoints.recording import Recording, new_store
 from fixserve_patches.features.checkpoints.store import Conversation, Saved
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
 from fixserve_patches.features.checkpoints.turns import Message
+from fixserve_patches.llama_cpp.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_cpp.adapter.contents import set_tokens
 from fixserve_patches.llama_cpp.adapter.memory import Memory, set_token_count, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens, packed_tokens, resuming
@@ -53,7 +54,9 @@ class ContextSwitcher:
         self._go_to(llama, prompt)
         for step in resuming.steps:
             step(llama, prompt)
-        recording = Recording(self.store, None, prompt, llama.n_tokens, boundaries, system_end)
+        places = (boundaries, system_end)
+        size = checkpoint_bytes(llama, len(tokens))
+        recording = Recording(self.store, None, prompt, llama.n_tokens, *places, size)
         try:
             while recording.stops:
                 if recording.stops[0] > llama.n_tokens:

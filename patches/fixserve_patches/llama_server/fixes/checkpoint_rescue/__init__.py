@@ -1,15 +1,17 @@
 """Has the server read a new prompt turn by turn. It keeps a checkpoint near each end."""
 
 import asyncio
+import signal
 from collections import Counter
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from fixserve import Chunk, record, set_note
 from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
+from fixserve.gateway.call import InterruptedCallError
 from fixserve.protocol.events import Reasoning, Text
 from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.plan import system_stop
@@ -28,6 +30,8 @@ from fixserve_patches.llama_server.adapter.prompts import (
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.backend import LlamaServer
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.budget import Budget, Demand
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.other_prompts import prompts_in
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING, Planner
@@ -102,14 +106,18 @@ class _Recorded(Sink):
         return ["".join(of_choice) for of_choice in pieces.values()]
 
 
+class _RestartedError(InterruptedCallError):
+    counts = False
+
+
 class CheckpointRescue(Layer):
     per_attempt = True
-    # Later builds thin a full list of checkpoints out to one in 8192 tokens.
-    variables: ClassVar[Mapping[str, str]] = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "64"}
 
     def __init__(self, link: ChildClient, fix_id: str) -> None:
         super().__init__(link, fix_id)
         self._of_instances: WeakKeyDictionary[Instance, _Rescue] = WeakKeyDictionary()
+        self._budget = Budget(cast(LlamaServer, self.backend), link.settings.checkpoint_bytes)
+        self._budget.bound_at_start()
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         instance = await instance_of(self.link, call) if call.route in DIALECTS else None
@@ -117,23 +125,73 @@ class CheckpointRescue(Layer):
             await onward(call, sink)
             return
         if instance not in self._of_instances:
-            self._of_instances[instance] = _Rescue(self.link, self.fix_id, instance.setup)
-        await self._of_instances[instance].relay(call, sink, onward)
+            demand = await asyncio.to_thread(self._budget.demand_of, instance)
+            await self._bound_a_new_model(instance, demand)
+            capacity = self._budget.for_one_prompt(instance, demand)
+            rescue = _Rescue(self.link, self.fix_id, instance.setup, capacity, demand.size)
+            self._of_instances.setdefault(instance, rescue)
+        # The latest comes last.
+        rescue = self._of_instances[instance] = self._of_instances.pop(instance)
+        try:
+            await rescue.relay(call, sink, onward)
+        finally:
+            self._report_bytes()
+
+    async def _bound_a_new_model(self, instance: Instance, demand: Demand) -> None:
+        """Its file was not there at the start, as before a first download. Nothing has run yet."""
+        if instance.setup.checkpoints <= self._budget.allowed(demand):
+            return
+        if instance.setup.is_router or self.link.supervisor.fix_id is None:
+            return
+        if not instance.child.ended.done():
+            count = self._budget.bound([demand])
+            record(self.fix_id, "retried", f"restarting the server with {count} checkpoints a slot")
+            instance.child.send_signal(signal.SIGKILL)
+        await asyncio.shield(instance.child.ended)
+        raise _RestartedError
+
+    def _report_bytes(self) -> None:
+        running = [
+            rescue
+            for instance, rescue in self._of_instances.items()
+            if not instance.child.ended.done()
+        ]
+        del running[: -self._budget.loaded_models]  # a router has unloaded those
+        held = sum(rescue.held_bytes for rescue in running)
+        self._budget.report(held=held, most=sum(rescue.most_bytes for rescue in running))
 
 
 class _Rescue(Layer):
     """For one run of one model."""
 
-    def __init__(self, link: ChildClient, fix_id: str, setup: Setup) -> None:
+    def __init__(
+        self, link: ChildClient, fix_id: str, setup: Setup, capacity: int, checkpoint_bytes: int
+    ) -> None:
         super().__init__(link, fix_id)
         self._setup = setup
-        self._planner = Planner(setup.checkpoints, setup.micro_batch, setup.recurrent)
+        self._checkpoint_bytes = checkpoint_bytes
+        self._planner = Planner(
+            capacity,
+            setup.checkpoints,
+            setup.micro_batch,
+            recurrent=setup.recurrent,
+            twins=not is_numbered(link.backend.version),
+        )
         self._learnt: tuple[Turns, int] | None = None
         self._aborts_on_full_hit = setup.recurrent and is_numbered(link.backend.version)
         # Prompts, each with the text of a reply whose number of tokens the server did not tell.
         self._uncounted: list[tuple[bytes, str]] = []
         self._misses: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def held_bytes(self) -> int:
+        """An estimate, as the server does not tell."""
+        return self._planner.held(self._setup.slots) * self._checkpoint_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        return self._setup.slots * self._setup.checkpoints * self._checkpoint_bytes
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         # A run without the cache matters only for the fully cached prompt that it may leave.

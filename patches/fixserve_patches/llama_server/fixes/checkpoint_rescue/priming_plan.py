@@ -1,12 +1,19 @@
 """Chooses where to cut a prompt, from what llama-server is believed to hold."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from fixserve_patches.features.checkpoints import tokens
-from fixserve_patches.features.checkpoints.plan import INTERVAL, NEAR, choose_stops, system_stop
+from fixserve_patches.features.checkpoints.plan import (
+    INTERVAL,
+    NEAR,
+    choose_stops,
+    spread,
+    system_stop,
+)
+from fixserve_patches.llama_server.adapter.setup import USUAL_CHECKPOINTS
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
 
 # The server keeps no checkpoint within 64 tokens of the one before, or of the start.
@@ -18,6 +25,8 @@ _ROLE_TOKENS = 3
 class _Known(NamedTuple):
     prompt: bytes
     checkpoints: list[int]
+    # How many the server has made, with those that it adds by itself.
+    made: int = 0
 
 
 class Plan(NamedTuple):
@@ -30,9 +39,17 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    """A planner for one child. A slot holds `capacity` checkpoints, then drops the oldest."""
+    """A planner for one child. One prompt may leave `capacity` checkpoints in a slot.
 
-    def __init__(self, capacity: int, micro_batch: int, recurrent: bool = True) -> None:
+    The slot holds `kept`, then drops the oldest. Later builds take a checkpoint at the start of a
+    part too, and so have `twins`.
+    """
+
+    def __init__(
+        self, capacity: int, kept: int, micro_batch: int, *, recurrent: bool, twins: bool
+    ) -> None:
+        self._kept = kept
+        self._twins = twins
         self._recurrent = recurrent
         self.fully_cached = FullyCachedPrompts()
         self._capacity = capacity
@@ -56,16 +73,16 @@ class Planner:
             # A window's checkpoint holds a micro-batch of spare rows: the next may reach here.
             earliest = shared - NEAR
         worthwhile = _worth_a_checkpoint(prompt, boundaries)
+        system = system_stop(boundaries, system_end)
 
-        def choose(places: Sequence[int], limit: int | None) -> list[int]:
+        def choose(places: Sequence[int]) -> list[int]:
             stops = choose_stops(
                 length,
                 start,
                 existing=[*kept, length - 1],
                 boundaries=places,
-                system_end=system_end,
+                system_end=system_end if system >= SPACING else 0,
                 diverged_at=0 if goes_on else shared,
-                limit=limit,
             )
             spaced = [max(kept, default=0)]
             for stop in stops:
@@ -75,18 +92,24 @@ class Planner:
                     spaced.append(stop)
             return spaced[1:]
 
+        def fits(stops: Sequence[int]) -> bool:
+            # A list of the usual length drops its twins first, so there they take no room.
+            twins = self._twins and self._capacity < USUAL_CHECKPOINTS
+            return self._made([start, *stops, length], twins=twins) < self._capacity
+
         for places in _ever_fewer(prompt, worthwhile, boundaries, system_end):
-            stops = choose(places, None)
-            if self._checkpoints_from([start, *stops, length]) < self._capacity:
+            if fits(stops := choose(places)):
                 break
         else:
-            spare = min((length - start) // (self._micro_batch + SPACING), self._capacity // 2 - 1)
-            stops = choose(worthwhile, self._capacity - spare - 2)
+            stops = _thinned(stops, system, fits, self._capacity)
         return Plan(start, kept, stops, goes_back=start > 0 and not goes_on)
 
-    def _checkpoints_from(self, ends: Sequence[int]) -> int:
-        """A long stretch leaves a second one, a micro-batch before its end."""
-        return sum(1 + (end - begin > self._micro_batch) for begin, end in pairwise(ends))
+    def _made(self, ends: Sequence[int], *, twins: bool) -> int:
+        """A long stretch leaves a second checkpoint, a micro-batch before its end."""
+        return sum(
+            2 if end - begin > self._micro_batch or (twins and begin) else 1
+            for begin, end in pairwise(ends)
+        )
 
     def remember(self, prompt: bytes, checkpoints: Sequence[int]) -> None:
         """`checkpoints` are those that the server held when it began on the rest of `prompt`."""
@@ -94,7 +117,25 @@ class Planner:
         last = [length] if length >= max(checkpoints, default=0) + SPACING else []
         for known in [known for known in self._known if prompt.startswith(known.prompt)]:
             self._known.remove(known)
-        self._known.appendleft(_Known(prompt, [*checkpoints, *last][-self._capacity :]))
+        held = [*checkpoints, *last]
+        count = self._made([0, *held], twins=self._twins)
+        self._known.appendleft(_Known(prompt, held[-self._kept :], count))
+
+    def held(self, slots: int) -> int:
+        """About how many checkpoints the latest prompts have, one for each slot."""
+        return sum(min(known.made, self._kept) for known in islice(self._known, slots))
+
+
+def _thinned(
+    stops: list[int], system: int, fits: Callable[[Sequence[int]], bool], most: int
+) -> list[int]:
+    """The system prompt's stays in any case. Then comes the last, where most edits are."""
+    first = [stop for stop in stops if abs(stop - system) <= NEAR]
+    others = [stop for stop in stops if stop not in first]
+    for count in reversed(range(min(len(others), most))):
+        if fits(fewer := sorted([*first, *spread(others[:-1], count), others[-1]])):
+            return fewer
+    return first
 
 
 def _role(prompt: bytes, at: int) -> bytes:

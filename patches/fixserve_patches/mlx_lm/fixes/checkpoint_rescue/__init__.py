@@ -9,17 +9,19 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, set_note
+from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.mlx.adapter.core import Array, as_list
 from fixserve_patches.mlx_lm.adapter import cache_parts, generation, peers
 from fixserve_patches.mlx_lm.adapter.cache_rows import PLAIN_ROWS
 from fixserve_patches.mlx_lm.adapter.rows import Row, entering
-from fixserve_patches.mlx_lm.adapter.server import Job, current_job, with_job
+from fixserve_patches.mlx_lm.adapter.server import Job, current_job, loading, with_job
 from fixserve_patches.mlx_lm.adapter.store import Entry, Search, searching
-from fixserve_patches.mlx_lm.adapter.types import BatchGenerator
+from fixserve_patches.mlx_lm.adapter.types import BatchGenerator, ModelProvider
 from fixserve_patches.mlx_lm.adapter.upstream import STAGED, new_cache
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.read_ahead import ReadAhead, take_checkpoint
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.resuming import resume
+from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.sizes import size_of_checkpoints
 
 _SEAMS = (*peers.RANKS, *generation.PROMPTS, *PLAIN_ROWS)
 FIX = ModuleFix(__name__, requires=("mlx-lm.token-buffer-seed",), seams=_SEAMS, wraps=[with_job])
@@ -28,6 +30,11 @@ _NO_CHECKPOINTS = (
     "This model takes no checkpoints, because this mlx-lm's chunked attention depends on how a "
     "prompt is cut. `chunked-cache` mends that, and so does mlx-lm 0.32."
 )
+
+
+@FIX.at(loading)
+def _measure(result: object, provider: ModelProvider, /) -> None:
+    size_of_checkpoints(provider)
 
 
 @FIX.at(searching)
@@ -85,12 +92,26 @@ def _enter(row: Row) -> None:
         return
     if recording.stops and recording.stops[0] == recording.start and row.cache is not None:
         take_checkpoint(recording, row.cache)
+    stops = [stop - recording.start for stop in recording.stops]
     own_ends = {*accumulate(map(len, row.segments)), len(rest) - 1}
-    ends = sorted({0, *own_ends, *(stop - recording.start for stop in recording.stops)})
+    if recording.is_cold:
+        own_ends = _moved_back(own_ends, stops, len(rest) - 1)
+    ends = sorted({0, *own_ends, *stops})
     row.segments = [rest[begin:end] for begin, end in pairwise(ends)]
     if recording.stops:
         rows = _recordings(row.generator)
         row.on_entry.append(lambda uid: rows.update({uid: (recording, own_ends)}))
+
+
+def _moved_back(ends: set[int], stops: list[int], last: int) -> set[int]:
+    """Upstream ends a segment a few tokens after a stop, which would take a pass of their own."""
+    moved = set(ends)
+    for end in sorted(end for end in ends if end < last):
+        stop = max((stop for stop in stops if 0 < stop <= end), default=end)
+        if end - stop <= NEAR and stop not in moved:
+            moved.remove(end)
+            moved.add(stop)
+    return moved
 
 
 @FIX.at(generation.stepping, versions=STAGED)

@@ -14,6 +14,7 @@ from fixserve_patches.features.mlx.adapter.core import Cache, Tokenizer
 from fixserve_patches.mlx_lm.adapter import cache_parts, server, upstream
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
 from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_in
+from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.sizes import size_of_checkpoints
 
 ID = "mlx-lm.checkpoint-rescue"
 
@@ -32,7 +33,10 @@ def resume(job: server.Job, entry: Entry) -> None:
         options |= job.arguments.chat_template_kwargs or {}
         system_end = turns.system_end(prompt, job.request.messages, options)
     places = (turns.boundaries(prompt), system_end)
-    job.recording = recording = Recording(store, entry.model, prompt, entry.held, *places)
+    size = size_of_checkpoints(job.provider).after(len(entry.tokens))
+    job.recording = recording = Recording(
+        store, entry.model, prompt, entry.held, *places, size, pauses_before_last_token=True
+    )
     recording.stops = deque(_of_all_ranks(job, "its stops", [*recording.stops])[0])
 
 

@@ -1,0 +1,56 @@
+"""The most that one of llama-server's checkpoints can take, from a model's file and flags."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fixserve_patches.features.gguf.model_state import VALUE_BYTES, Cache
+from fixserve_patches.llama_server.adapter import setup
+from fixserve_patches.llama_server.adapter.flags import Flags
+from fixserve_patches.llama_server.adapter.model_paths import draft_files
+from fixserve_patches.llama_server.adapter.version import is_numbered
+
+_TYPES = ("-ctk --cache-type-k CACHE_TYPE_K", "-ctv --cache-type-v CACHE_TYPE_V")
+_DRAFT_TYPES = (
+    "-ctkd --cache-type-k-draft --spec-draft-type-k CACHE_TYPE_K_DRAFT SPEC_DRAFT_CACHE_TYPE_K",
+    "-ctvd --cache-type-v-draft --spec-draft-type-v CACHE_TYPE_V_DRAFT SPEC_DRAFT_CACHE_TYPE_V",
+)
+_CONTEXT_PADDING = 256
+
+
+def slots_in(flags: Flags) -> int:
+    slots = flags.number("-np --parallel N_PARALLEL", -1)
+    return slots if slots > 0 else setup.OWN_SLOTS
+
+
+def checkpoint_bytes(path: str, flags: Flags, variables: Mapping[str, str], version: str) -> int:
+    """At the end of a slot's context. It is 0 for a model that takes none."""
+    model = setup.model_state(path, flags)
+    if not setup.takes_checkpoints(model, flags):
+        return 0
+    slots = slots_in(flags)
+    sequences = slots if setup.shares_rows(flags, slots) else 1
+    context = flags.number("-c --ctx-size CTX_SIZE", 0) * sequences // slots
+    tokens = -(-context // _CONTEXT_PADDING) * _CONTEXT_PADDING or model.trained_context
+    is_older = is_numbered(version)
+    cache = Cache(
+        value_bytes=_value_bytes(flags, _TYPES),
+        micro_batch=setup.micro_batch_of(flags),
+        spare_rows=is_older,
+        sequences=sequences,
+        full=bool(flags.switch("--swa-full SWA_FULL")),
+    )
+    draft_cache = replace(cache, value_bytes=_value_bytes(flags, _DRAFT_TYPES))
+    drafts = [0]
+    for file in draft_files(flags, variables):
+        draft = setup.model_state(str(file), flags)
+        size = draft.checkpoint_bytes(draft_cache, tokens)
+        # Older builds save a plain KV cache whole.
+        drafts.append(draft.whole_bytes(draft_cache, tokens) if is_older and not size else size)
+    if is_older and "draft-mtp" in flags.kinds_of_draft():
+        drafts.append(model.mtp_bytes(draft_cache, tokens))
+    return model.checkpoint_bytes(cache, tokens) + max(drafts)
+
+
+def _value_bytes(flags: Flags, names: tuple[str, str]) -> tuple[float, float]:
+    key, value = (VALUE_BYTES.get(flags.value(name) or "f16", VALUE_BYTES["f32"]) for name in names)
+    return key, value
