@@ -214,9 +214,9 @@ def test_llama_server_stays_within_its_bytes(testbed, version):
         for turns in range(14, 19):
             before, reply = reply, require(server.chat(chats.history(turns, size=25), **BRIEF))
             assert reply.cached_tokens >= before.usage["prompt_tokens"] - chats.ALLOWANCE
+        status = server.get("/fixserve/status").events[0]["checkpoint_bytes"]
         for system in (7, 19, 33):
             require(server.chat(chats.history(3, system=system, size=25), **BRIEF))
-        status = server.get("/fixserve/status").events[0]["checkpoint_bytes"]
         log = lab.log()
     in_ram = [
         sum(map(int, re.findall(r"tokens, checkpoints: +(\d+)", listing)))
@@ -224,7 +224,7 @@ def test_llama_server_stays_within_its_bytes(testbed, version):
     ]
     assert limit / 4 < most_held(log) <= limit / 2
     assert 0 < max(in_ram) * size <= limit / 2
-    assert limit / 4 < status["held"] <= status["budget"] == limit
+    assert status == {"held": 5 * size, "budget": limit}
 
 
 @pytest.mark.parametrize("version", BUILDS)
@@ -267,7 +267,7 @@ def test_a_model_that_is_downloaded_at_the_start_is_bounded_too(testbed, version
 
 @pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
 def test_llama_cpp_knows_the_size_before_its_first_prompt(testbed, version):
-    setups = [("hybrid", {}), ("sliding", {}), ("sliding", {"swa_full": False, "n_ubatch": 64})]
+    setups = [("hybrid", {}), ("sliding", {}), ("sliding", {"swa_full": False, "n_ubatch": 192})]
     with testbed(version, "llama-cpp").patched() as lab:
         sizes = partial(lab.call, edit_probes.llama_checkpoint_sizes)
         for kind, options in setups:

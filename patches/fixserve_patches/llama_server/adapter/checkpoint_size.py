@@ -47,7 +47,8 @@ def checkpoint_bytes(path: str, flags: Flags, variables: Mapping[str, str], vers
         # Older builds save a plain KV cache whole.
         drafts.append(draft.whole_bytes(draft_cache, tokens) if is_older and not size else size)
     if is_older and "draft-mtp" in flags.kinds_of_draft():
-        drafts.append(model.mtp_bytes(draft_cache, tokens))
+        # Builds differ in whose types that cache has.
+        drafts += (model.mtp_bytes(each, tokens) for each in (cache, draft_cache))
     return model.checkpoint_bytes(cache, tokens) + max(drafts)
 
 

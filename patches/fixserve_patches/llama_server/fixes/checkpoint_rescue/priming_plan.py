@@ -118,8 +118,10 @@ class Planner:
         for known in [known for known in self._known if prompt.startswith(known.prompt)]:
             self._known.remove(known)
         held = [*checkpoints, *last]
-        count = self._made([0, *held], twins=self._twins)
-        self._known.appendleft(_Known(prompt, held[-self._kept :], count))
+        made = self._made([0, *held], twins=self._twins)
+        while held and 1 + self._made(held, twins=False) > self._kept:
+            del held[0]
+        self._known.appendleft(_Known(prompt, held, made))
 
     def held(self, slots: int) -> int:
         """About how many checkpoints the latest prompts have, one for each slot."""
