@@ -45,7 +45,7 @@ def scenes(**sizes: Any) -> list[tuple[str, Messages]]:
         ("resume", resumed),
         ("next turn", history(10, **sizes)),
         ("regenerate", history(10, **sizes)),
-        ("edit a user message", edited(resumed, "user", 9)),
+        ("edit a user message", edited(resumed, "user", 8)),
         ("edit a tool's result", edited(resumed, "tool", 1)),
         ("new chat", history(1, topic="Other", **sizes)),
         ("second conversation", history(2, topic="Other", **sizes)),
