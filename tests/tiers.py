@@ -39,6 +39,15 @@ SLOW = [
     *(f"test_it_finds_the_known_faults_and_no_others[{name}" for name in ("mlx-lm", "mlx-vlm")),
     *(f"resume_from_one_checkpoint[{how}]" for how in ("batch-150000", "single-100MB")),
     "test_a_host_gives_the_right_replies_only_under_fixserve[vllm-mlx",
+    *(
+        f"that_llama_server_logs[{build}-{name}]"
+        for build in ("9222", "1!1.0.0")
+        for name in ("hybrid", "sliding-quantised", "sliding-draft", "mamba", "chunked")
+    ),
+    *("downloaded_at_the_start_is_bounded_too", "test_a_routers_models_share_the_bytes[9222]"),
+    *(f"size_before_its_first_prompt[{name}]" for name in ("hybrid", "0.3.16")),
+    *(f"cold_chat_on_{name}]" for name in ("mlx_lm[single", "llama_cpp[0.3.38")),
+    *("cold_chat_on_llama_server[1!1.0.0]", "take_no_more_passes_than_one_after_the_other"),
     "test_a_killed_rank_comes_back",
     "test_it_notices_wrong_answers_and_deaths",
     "test_the_server_may_run_on_another_python[3.12]",

@@ -59,7 +59,7 @@ def widths_of(lab, ask):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_mlx_lm(testbed, path):
+def test_a_cold_chat_on_mlx_lm(testbed, path):
     options = {"max_tokens": 1, **PATHS[path]}
     prepare = (edit_probes.log_tokens_read,)
     with testbed().patched() as lab, serve(lab, kind="hybrid", prepare=prepare) as server:
@@ -96,7 +96,7 @@ def test_prompts_in_one_batch_take_no_more_passes_than_one_after_the_other(testb
 
 
 @pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
-def test_llama_cpp(testbed, version):
+def test_a_cold_chat_on_llama_cpp(testbed, version):
     cold = [thirty_messages(size, system=20 + size) for size in (1, 9, 30)]
     with testbed(version, "llama-cpp").patched() as lab:
         for widths in lab.call(edit_probes.llama_passes, tiny_gguf("hybrid"), cold):
@@ -104,7 +104,7 @@ def test_llama_cpp(testbed, version):
 
 
 @pytest.mark.parametrize("version", ["9222", "1!1.0.0"])
-def test_llama_server(testbed, version):
+def test_a_cold_chat_on_llama_server(testbed, version):
     """The server reads the last four tokens of each part alone, which nothing can prevent."""
     with (
         testbed(version, "llama-server").patched() as lab,
