@@ -68,7 +68,8 @@ class Llama(Protocol):
 
 
 # In the order in which a request comes to them.
-loading = LLAMA.stage("__init__", order="adapter-cache disk-cache graceful-decode")
+loading = LLAMA.stage("__init__", order="adapter-cache disk-cache graceful-decode memory-budget")
+making_context = _INTERNALS.stage("LlamaContext.__init__", "model params")
 chatting = LLAMA.stage(
     "create_chat_completion",
     "messages * tools response_format",
@@ -111,6 +112,8 @@ detokenizing = _INTERNALS.stage(
 
 context_of: Attribute[Context] = LLAMA.attribute("_ctx")
 model_of: Attribute[Model] = LLAMA.attribute("_model")
+# The tokens that a prompt and its reply may have together.
+limit_of: Attribute[int] = LLAMA.attribute("_n_ctx")
 seed_of: Attribute[int] = LLAMA.attribute("_seed")
 keeps_all_logits: Attribute[bool] = LLAMA.attribute("_logits_all")
 text_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._grammar")
@@ -134,6 +137,20 @@ def context_settings(llama: Llama) -> list[tuple[str, object]]:
         for name, kind in vars(type(parameters))["_fields_"]
         if kind in numbers and not name.startswith("n_threads")
     ]
+
+
+def head_width(llama: Llama) -> int:
+    """Return the width of an attention head, or 0 if the GGUF leaves it to the model's width."""
+    text = ctypes.create_string_buffer(128)
+    native.llama_model_meta_val_str(llama.model, b"general.architecture", text, len(text))
+    key = text.value + b".attention.key_length"
+    native.llama_model_meta_val_str(llama.model, key, text, len(text))
+    return int(text.value) if text.value.isdigit() else 0
+
+
+def set_limit(llama: Llama, tokens: int) -> None:
+    """Let a prompt and its reply use only that much of the context."""
+    vars(llama)["_n_ctx"] = tokens
 
 
 def address_of(pointer: Any) -> int:
