@@ -1,18 +1,16 @@
 """`fixserve compat`."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from fixserve_cli.architectures import check_architectures
+from fixserve_cli.architectures import check_architectures, check_own_model, report_surveys, say
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
 from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, print_table, printable, progress_bar
 from fixserve_compat.architectures.own_model import own_model
 from fixserve_compat.architectures.plan import newest_columns
-from fixserve_compat.architectures.subject import Model
 from fixserve_compat.matrix import run_matrix
 from fixserve_compat.plan import make_plan
 from fixserve_compat.render import as_html, as_markdown
@@ -29,7 +27,12 @@ from fixserve_compat.results import Report
     is_flag=True,
     help="Check tiny models of all architectures, or of those that match NAMES, against cold runs.",
 )
-@click.option("--model", metavar="PATH", help="Check your own model in the same way.")
+@click.option(
+    "--model",
+    metavar="PATH",
+    help="Check your own model's answers, then show its speed, cache hits and memory, bare and "
+    "under fixserve. PATH is an MLX folder, a Hugging Face repository or a GGUF file.",
+)
 @click.argument("names", nargs=-1)
 @python_option
 @click.option("--binary", metavar="PATH", help="Run on this llama-server.")
@@ -59,7 +62,11 @@ def compat(
     markdown: Path | None,
     html: Path | None,
 ) -> None:
-    """Prove each fix on real installs of each upstream release."""
+    """Prove each fix on real installs of each upstream release.
+
+    With --model, check a model of your own on this machine instead. Stop other servers first, as
+    it loads the model. Only wrong or failed answers give exit status 1, and speed never does.
+    """
     if names and not architectures:
         raise click.UsageError(f"Got the extra argument {names[0]!r}. Add --architectures.")
     if (architectures or model is not None) and (fixes or html or (architectures and model)):
@@ -67,13 +74,12 @@ def compat(
             "--architectures and --model go without each other, --fix and --html."
         )
     own = invocation.python(python) if python or invocation.python_option else None
-    choice: Sequence[str] | Model = names
     binary = binary or invocation.binary
-    if model is not None:
-        choice, able = own_model(model)
-        if set(servers) - set(able):
-            raise click.UsageError(f"This model needs --server {' or '.join(able)}.")
-        servers = servers or (able if own or binary else able[:1])
+    are_servers_named = bool(servers)
+    if found := None if model is None else own_model(model, say):
+        if set(servers) - set(found.able):
+            raise click.UsageError(f"This model needs --server {' or '.join(found.able)}.")
+        servers = servers or (found.able if own or binary else found.usual)
     plan = make_plan(
         invocation.registry,
         servers=servers,
@@ -83,9 +89,15 @@ def compat(
         python=own,
         binary=binary,
     )
-    if architectures or model is not None:
+    if architectures or found:
         columns = plan.columns if versions else newest_columns(plan)
-        check_architectures(plan, columns, choice, jobs=jobs, as_json=as_json, markdown=markdown)
+        if found:
+            surveys = check_own_model(
+                plan, columns, found.model, are_servers_named=are_servers_named
+            )
+        else:
+            surveys = check_architectures(plan, columns, names, jobs)
+        report_surveys(surveys, as_json=as_json, markdown=markdown)
         return
     with progress_bar(sum(len(column.cases) for column in plan.columns)) as progress:
         report = run_matrix(plan, jobs=jobs, progress=progress)

@@ -12,7 +12,7 @@ from fixserve_compat.live import LiveServer
 def megabytes(server: LiveServer) -> float:
     """Resident memory, with that of a gateway's child and of a router's models."""
     total = 0
-    for process in _family(server):
+    for process in family(server):
         with suppress(psutil.NoSuchProcess):  # such as a compiler that MLX has run
             total += process.memory_info().rss
     return total / 1e6
@@ -20,7 +20,7 @@ def megabytes(server: LiveServer) -> float:
 
 def cpu_seconds(server: LiveServer, *, with_children: bool = True) -> float:
     total = 0.0
-    for process in _family(server)[: None if with_children else 1]:
+    for process in family(server)[: None if with_children else 1]:
         with suppress(psutil.NoSuchProcess):
             total += _cpu_seconds(process)
     return total
@@ -34,7 +34,8 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return float(sum(process.cpu_times()[:2]))
 
 
-def _family(server: LiveServer) -> list[psutil.Process]:
+def family(server: LiveServer) -> list[psutil.Process]:
+    """Return the server's process, followed by all that it has started."""
     assert server.process is not None
     own = psutil.Process(server.process.pid)
     return [own, *own.children(recursive=True)]

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from typing import cast
 
 from fixserve_compat.architectures.findings import Finding, Outcome, Survey
 from fixserve_compat.architectures.judging import Judge, notes_of
 from fixserve_compat.architectures.scenes import Exchange, play
+from fixserve_compat.architectures.session import run as session
 from fixserve_compat.architectures.subject import Model, Recipe, Subject
 from fixserve_compat.lab import CallError, Lab
 from fixserve_compat.live import Reply
 from fixserve_compat.testbed import Testbed
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp", "llama-server")
+# The check of answers, and the session.
+STEPS_FOR_AN_OWN_MODEL = 1 + session.STEPS
 _CANNOT_RUN = (CallError, RuntimeError, TimeoutError)
 
 
@@ -49,6 +53,19 @@ def survey(
     return Survey(
         environment.server.name, environment.version, findings, dict(sorted(unchecked.items()))
     )
+
+
+def survey_own_model(
+    testbed: Testbed, model: Model, progress: Callable[[str, int], object]
+) -> Survey:
+    """Check a user's model's answers and, if this server can load it, time a session."""
+    title = f"{testbed.environment.server.name} {testbed.environment.version}"
+    progress(f"{title}, checking the answers", 0)
+    found = survey(testbed, {model.name: lambda _: [model]})
+    if not found.findings:
+        return found
+    timed = session.measure(testbed, model, lambda step: progress(f"{title}, {step}", 1))
+    return replace(found, session=timed)
 
 
 def check_model(testbed: Testbed, model: Model) -> Finding:

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from fixserve_compat.architectures.session.results import Session
 from fixserve_compat.results import FORMAT_VERSION
 
 Verdict = Literal["right", "rounding", "wrong", "fails"]
@@ -71,19 +72,25 @@ class Finding:
 
 @dataclass(frozen=True)
 class Survey:
-    """One release of one server. `unchecked` has the reason for each model that was left out."""
+    """One release of one server. `unchecked` has the reason for each model that was left out.
+
+    Only a user's own model has a `session`. A server `is_optional` if the user did not name it, and
+    another could load that model.
+    """
 
     server: str
     version: str
     findings: list[Finding]
     unchecked: dict[str, str]
+    session: Session | None = None
+    is_optional: bool = False
 
     @property
     def problems(self) -> list[str]:
         where = f"{self.server} {self.version}"
         faulty = [finding for finding in self.findings if finding.patched.faults]
         return [
-            *([] if self.findings else [f"{where}: no model could be checked"]),
+            *([] if self.findings or self.is_optional else [f"{where}: no model could be checked"]),
             *(
                 f"{finding.model} on {where}: {scene.name}: "
                 + (scene.error or f"gap {scene.gap}")
@@ -96,7 +103,15 @@ class Survey:
 
 def as_json(surveys: list[Survey]) -> dict[str, Any]:
     problems = [problem for survey in surveys for problem in survey.problems]
-    return {"format": FORMAT_VERSION, "problems": problems, "surveys": list(map(asdict, surveys))}
+    return {"format": FORMAT_VERSION, "problems": problems, "surveys": list(map(_fields, surveys))}
+
+
+def _fields(survey: Survey) -> dict[str, Any]:
+    fields = asdict(survey)
+    if survey.session:
+        figures = [each._asdict() | {"ratio": each.ratio} for each in survey.session.figures]
+        fields["session"]["figures"] = figures
+    return fields
 
 
 def from_json(saved: dict[str, Any]) -> list[Survey]:
@@ -107,7 +122,10 @@ def from_json(saved: dict[str, Any]) -> list[Survey]:
         sides: dict[str, Any] = {side: outcome(fields[side]) for side in ("bare", "patched")}
         return Finding(**(fields | sides))
 
-    return [
-        Survey(**(survey | {"findings": list(map(finding, survey["findings"]))}))
-        for survey in saved["surveys"]
-    ]
+    def survey(fields: dict[str, Any]) -> Survey:
+        parts: dict[str, Any] = {"findings": list(map(finding, fields["findings"]))}
+        if fields.get("session"):
+            parts["session"] = Session.from_json(fields["session"])
+        return Survey(**(fields | parts))
+
+    return list(map(survey, saved["surveys"]))

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from fixserve import FixserveError
 from fixserve.errors import suggestion
 from fixserve_compat.architectures.check import SERVERS, subject_of
-from fixserve_compat.architectures.subject import Model, Recipe
+from fixserve_compat.architectures.subject import Recipe
 from fixserve_compat.plan import Column, Plan
 from fixserve_compat.testbed import Testbed
 
@@ -23,29 +23,23 @@ def recipes_of(testbed: Testbed) -> dict[str, Recipe]:
         return subject_of(testbed.environment.server.name).recipes(lab)
 
 
-def prepare(
-    plan: Plan,
-    columns: list[Column],
-    stack: ExitStack,
-    choice: Sequence[str] | Model,
-    say: Callable[[str], object],
-) -> Work:
-    """`choice` is a user's model, or patterns for the names of architectures."""
-    work: Work = []
+def testbeds_of(
+    plan: Plan, columns: list[Column], stack: ExitStack, say: Callable[[str], object]
+) -> list[Testbed]:
+    """Install the chosen releases of the servers that can be checked."""
+    testbeds = []
     for column in (column for column in columns if column.server.name in SERVERS):
         say(f"preparing {column.server.name} {column.version}")
-        testbed = stack.enter_context(Testbed(column.build(), plan.registry))
-        if isinstance(own := choice, Model):
-            work.append((testbed, {own.name: _ready(own)}))
-        else:
-            work.append((testbed, recipes_of(testbed)))
-    if not work:
+        testbeds.append(stack.enter_context(Testbed(column.build(), plan.registry)))
+    if not testbeds:
         raise FixserveError(f"Architectures are checked on {', '.join(SERVERS)}. Choose one.")
-    return work if isinstance(choice, Model) or not choice else _matching(work, choice)
+    return testbeds
 
 
-def _ready(model: Model) -> Recipe:
-    return lambda _: [model]
+def work_for(testbeds: list[Testbed], patterns: Sequence[str]) -> Work:
+    """Return the architectures whose names match a pattern, or all if there is none."""
+    work = [(testbed, recipes_of(testbed)) for testbed in testbeds]
+    return _matching(work, patterns) if patterns else work
 
 
 def _matching(work: Work, patterns: Sequence[str]) -> Work:

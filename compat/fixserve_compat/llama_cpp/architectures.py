@@ -46,7 +46,7 @@ def body(messages: Messages, rivals: int = ASKED) -> dict[str, Any]:
 
 
 def _options(model: Model) -> dict[str, Any]:
-    exact = {} if model.is_own else serving.OPTIONS
+    exact = {"n_gpu_layers": -1} if model.is_own else serving.OPTIONS
     return exact | {"n_ctx": context_of(model), "logits_all": True, "verbose": False}
 
 
@@ -63,13 +63,15 @@ def steps(reply: Reply) -> list[Step]:
 
 
 def library_runs(path: str, chats: list[Messages], options: dict[str, Any]) -> list[list[Step]]:
-    """Runs in the upstream's Python. Each chat gets a new context."""
+    """Runs in the upstream's Python. Each chat gets an emptied context, as a load may take long."""
     from llama_cpp import Llama
 
+    llama = Llama(path, **options)
+
     def run(chat: Messages) -> list[Step]:
-        llama = Llama(path, **options)
+        llama.reset()
+        llama._ctx.kv_cache_clear()
         reply = llama.create_chat_completion(**body(chat, KEPT), max_tokens=LONGEST_REPLY)
-        llama.close()
         entries = reply["choices"][0]["logprobs"]["content"]
         return [
             step | {"logprobs": {token: float(x) for token, x in step["logprobs"].items()}}

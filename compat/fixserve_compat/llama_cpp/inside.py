@@ -105,3 +105,11 @@ def fail_once() -> None:
         return -3
 
     native.llama_decode = faulty  # type: ignore[attr-defined]
+
+
+def trained_context(path: str) -> int:
+    """Return the context that a GGUF says it was trained for, or 0. No weights are loaded."""
+    from llama_cpp import Llama
+
+    metadata = Llama(path, vocab_only=True, verbose=False).metadata
+    return int(metadata.get(f"{metadata['general.architecture']}.context_length", 0))

@@ -1,0 +1,1 @@
+"""Times a short agent-like session on the user's model, bare and under the launch command."""
