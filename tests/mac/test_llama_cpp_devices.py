@@ -21,7 +21,8 @@ from fixserve_patches.llama_cpp.adapter.devices import Device, Place
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs, Shape
 
 MB, MIB = 10**6, 2**20
-every_release = pytest.mark.parametrize("version", ["0.3.16", "0.3.23", "0.3.38"])
+LATER = [pytest.param(version, marks=pytest.mark.slow) for version in ("0.3.23", "0.3.38")]
+every_release = pytest.mark.parametrize("version", ["0.3.16", *LATER])
 
 
 def sizes_after_an_edit(server):
@@ -54,8 +55,8 @@ def test_a_model_larger_than_the_host_has_a_budget_on_a_discrete_gpu(testbed, ve
     ("back_end", "working_set", "budget"),
     [
         ("MTL", 600 * MIB, 600 * MIB),
-        pytest.param("Metal", 10 * MIB, 900 * MIB, marks=pytest.mark.full),
-        pytest.param("Vulkan", 600 * MIB, 900 * MIB, marks=pytest.mark.full),
+        pytest.param("Metal", 10 * MIB, 900 * MIB, marks=pytest.mark.slow),
+        pytest.param("Vulkan", 600 * MIB, 900 * MIB, marks=pytest.mark.slow),
     ],
 )
 def test_unified_memory_counts_all_buffers(testbed, version, back_end, working_set, budget):

@@ -8,7 +8,8 @@ from fixserve_compat.chats import computed_tokens, history
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf, writing_python
 from fixserve_compat.workloads import ONLY_WORDS, require, words
 
-every_release = pytest.mark.parametrize("version", ["0.3.16", "0.3.23", "0.3.38"])
+LATER = [pytest.param(version, marks=pytest.mark.slow) for version in ("0.3.23", "0.3.38")]
+every_release = pytest.mark.parametrize("version", ["0.3.16", *LATER])
 WORDS = {"logit_bias": ONLY_WORDS["logit_bias"]}
 
 
@@ -59,7 +60,7 @@ def test_a_hybrids_newest_chat_keeps_its_checkpoint_when_nothing_else_fits(testb
         assert computed_tokens(require(server.chat(chat, max_tokens=2))) < 50
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @every_release
 def test_by_default_a_context_beyond_the_machine_is_served_whole(testbed, version):
     host = (device_probes.small_host, 50 * 2**20)
@@ -72,7 +73,7 @@ def test_by_default_a_context_beyond_the_machine_is_served_whole(testbed, versio
         assert memory_of(server)["held"] > memory_of(server)["budget"]
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @every_release
 def test_a_split_gguf_counts_as_the_whole_file_does_with_or_without_mmap(
     testbed, version, tmp_path
