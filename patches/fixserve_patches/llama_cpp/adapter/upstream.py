@@ -148,6 +148,12 @@ def head_width(llama: Llama) -> int:
     return int(text.value) if text.value.isdigit() else 0
 
 
+def make_and_free_context(model: object, parameters: object) -> None:
+    """Have llama.cpp allocate a context, so that its log tells what that takes."""
+    context_class = import_module(_INTERNALS.path).LlamaContext
+    context_class(model=model, params=parameters, verbose=False).close()
+
+
 def set_limit(llama: Llama, tokens: int) -> None:
     """Let a prompt and its reply use only that much of the context."""
     vars(llama)["_n_ctx"] = tokens

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, set_note, temporarily
@@ -112,9 +111,8 @@ def _fit_the_context(model: object, params: Any) -> None:
     def try_context(fit: Fit) -> Costs:
         trial = type(params).from_buffer_copy(params)
         trial.n_ctx, trial.n_ubatch = fit.tokens, min(params.n_ubatch, fit.step)
-        make = import_module("llama_cpp._internals").LlamaContext
         with load.log.trial() as allocations:
-            make(model=model, params=trial, verbose=False).close()
+            upstream.make_and_free_context(model, trial)
         return load.costs(allocations)
 
     wanted = Fit(params.n_ctx, params.n_batch)
