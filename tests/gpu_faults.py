@@ -12,7 +12,6 @@ The file `download` holds the seconds that loading a model waits.
 """
 
 import os
-import subprocess
 import sys
 import time
 from importlib import import_module
@@ -23,18 +22,16 @@ METAL_ERROR = "[METAL] Command buffer execution failed: Internal Error (injected
 _SITECUSTOMIZE = """
 import sys
 if "--port" in sys.orig_argv and "fixserve_cli" not in sys.orig_argv:
-    sys.path.append({tests!r})
-    __import__("gpu_faults").inject({server!r})
+    __import__("runpy").run_path({path!r})["inject"](*{arguments!r})
 """
 # For builds whose libllama is a shared library.
 _SHIM = r"""
-#define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 typedef struct { int n_tokens; void *arrays[6]; } llama_batch;
-int llama_decode(void *context, llama_batch batch) {
+WEAK int llama_decode(void *context, llama_batch batch);
+int REPLACEMENT(llama_decode)(void *context, llama_batch batch) {
     static int failed;
     char fault[16] = "";
     float seconds = 0;
@@ -45,22 +42,27 @@ int llama_decode(void *context, llama_batch batch) {
     if (!strcmp(fault, "error")) { unlink("fault"); failed = 1; }
     if (!strcmp(fault, "poison") && batch.n_tokens >= 100) failed = 1;
     if (failed || !strcmp(fault, "always")) return -3;
-    return ((int (*)(void *, llama_batch)) dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+    return ORIGINAL(llama_decode)(context, batch);
 }
+INTERPOSE(llama_decode)
 """
 _failed = False
 
 
 def variables_for(lab):
     """The variables with which `lab.serve` starts a server that obeys the files."""
-    folder, server = lab.directory / "injected", lab.environment.server.name
+    from preloading import preloaded  # a server runs this file too, with no tests on its path
+
+    if (server := lab.environment.server.name) == "llama-server":
+        return preloaded(_SHIM, lab.directory / "shim.so")
+    return injecting(lab, __file__, server)
+
+
+def injecting(lab, path, *arguments):
+    """The variables with which a Python server first calls the function `inject` of that file."""
+    folder = lab.directory / "injected"
     folder.mkdir(exist_ok=True)
-    if server == "llama-server":
-        compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-ldl", "-o", folder / "shim.so"]
-        subprocess.run(compiler, input=_SHIM, text=True, check=True, capture_output=True)
-        return {"LD_PRELOAD": str(folder / "shim.so")}
-    source = _SITECUSTOMIZE.format(tests=str(Path(__file__).parent), server=server)
-    (folder / "sitecustomize.py").write_text(source)
+    (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(path=path, arguments=arguments))
     return {"PYTHONPATH": str(folder)}
 
 

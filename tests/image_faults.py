@@ -3,7 +3,6 @@
 The file `armed` in the server's folder holds how many steps succeed first. The failure removes it.
 """
 
-import subprocess
 import zlib
 from functools import wraps
 from importlib import import_module
@@ -16,8 +15,6 @@ _IMAGE_SIZE = 40
 
 # Newer builds of llama-server call llama_process, and older ones llama_decode.
 _SHIM = r"""
-#define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdio.h>
 #include <unistd.h>
 typedef struct { int n_tokens; void *arrays[6]; } llama_batch;
@@ -31,23 +28,25 @@ static int fails(void) {
     fclose(file);
     return remaining <= 0 && !unlink("armed");
 }
-int llama_decode(void *context, llama_batch batch) {
-    int code = ((int (*)(void *, llama_batch)) dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+WEAK int llama_decode(void *context, llama_batch batch);
+WEAK int llama_process(void *context, int kind, void *batch);
+int REPLACEMENT(llama_decode)(void *context, llama_batch batch) {
+    int code = ORIGINAL(llama_decode)(context, batch);
     return fails() ? -3 : code;
 }
-int llama_process(void *context, int kind, void *batch) {
-    int (*process)(void *, int, void *) = dlsym(RTLD_NEXT, "llama_process");
-    int code = process(context, kind, batch);
+int REPLACEMENT(llama_process)(void *context, int kind, void *batch) {
+    int code = ORIGINAL(llama_process)(context, kind, batch);
     return fails() ? -3 : code;
 }
+INTERPOSE(llama_decode)
+INTERPOSE(llama_process)
 """
 
 
 def variables_for_llama_server(lab):
-    shim = lab.directory / "shim.so"
-    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-ldl", "-o", shim]
-    subprocess.run(compiler, input=_SHIM, text=True, check=True, capture_output=True)
-    return {"LD_PRELOAD": str(shim)}
+    from preloading import preloaded  # a server imports this file too
+
+    return preloaded(_SHIM, lab.directory / "shim.so")
 
 
 def fail_once_in(module, class_name):

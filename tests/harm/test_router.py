@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from gpu_faults import set_fault, variables_for
+from preloading import preloaded
 from support import LLAMA_SERVER_RELEASES, eventually
 
 from fixserve_compat import LiveServer
@@ -83,11 +83,7 @@ def stop(server, name):
 @pytest.mark.parametrize("bare", [True, False], ids=["bare", "patched"])
 def test_a_stream_can_be_stopped_and_asked_for_while_its_model_loads(labs, bare):
     lab = labs("llama-server", bare=bare)
-    shim = lab.directory / "gate.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=_GATE.encode(), check=True
-    )
-    variables = {"LD_PRELOAD": str(shim)}
+    variables = preloaded(_GATE, lab.directory / "gate.so")
     body = {"model": "dense", "stream": True, "max_tokens": 20, **GREEDY_WORDS}
     with (
         route(lab, kinds=["dense"], images=False, variables=variables) as server,

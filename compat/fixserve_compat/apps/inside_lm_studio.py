@@ -6,9 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from itertools import count
+from pathlib import Path
 from threading import Event
 from typing import Any
 
+from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.inside.faults import MARKER, OUT_OF_MEMORY
 
 # The bits of the number -10.0, which is what a stale buffer of logits may hold.
@@ -121,6 +123,22 @@ def after_a_failed_turn(folder: str, fault: str) -> dict[str, Any]:
     engine.ask(start, 1)
     bad = engine.ask([*again, MARKER, *_prompt(3, 20)], 8, top_k=_CORRUPTING_TOP_K)
     return {"bad": bad, "next": engine.ask(again, 8), "right": right}
+
+
+def when_metal_fails(folder: str, slots: int, error: str) -> dict[str, Any]:
+    """A turn of 700 new tokens follows one of 300. Past token 400, only steps of 256 succeed."""
+    first = _prompt(1, 300)
+    metal.inject()
+    metal.Plan(error, times=0).write(Path())
+    engine = Engine(folder, slots)
+    second = [*first, *engine.ask(first, 1), *_prompt(2, 700)]
+    right = _answers_alone(folder, slots, [(second, 8)])[0]
+    metal.Plan(error, largest=256, beyond=400).write(Path())
+    reply = _unless_hung(ThreadPoolExecutor().submit(engine.ask, second, 8))
+    steps = metal.steps_in(Path())
+    computed = sum(step.tokens for step in steps if not step.has_failed)
+    failures = sum(step.has_failed for step in steps)
+    return {"next": reply, "right": right, "computed": computed, "failures": failures}
 
 
 def _stored_layers() -> list[Any]:

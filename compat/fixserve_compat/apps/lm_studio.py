@@ -1,11 +1,15 @@
 """The cases for LM Studio's engine, through the functions that the app calls."""
 
 from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.apps import inside_lm_studio as inside
+from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.models import TINY_KINDS, tiny_model
+from fixserve_compat.mlx_vlm.serving import tiny_gemma
 
 _BATCHED, _ONE_AT_A_TIME = 4, 1
 
@@ -61,6 +65,26 @@ def failed_turn(lab: Lab) -> Evidence:
         yield from _recovers(seen, f"{kind}, {fault}")
 
 
+def _when_metal_fails(lab: Lab, slots: int, models: list[str]) -> Evidence:
+    for model, error in zip(models, cycle((metal.WATCHDOG, metal.NO_MEMORY)), strict=False):
+        seen, label = lab.attempt(inside.when_metal_fails, model, slots, error), Path(model).name
+        yield from _recovers(seen, label)
+        # The engine's own generator goes on from a multiple of 256 tokens.
+        is_kept = isinstance(seen, dict) and seen["failures"] == 1 and seen["computed"] < 760
+        yield Check(f"{label}: one step fails, and nothing is read twice", is_kept, str(seen))
+
+
+def metal_fails_in_a_batch(lab: Lab) -> Evidence:
+    """Simulated: a long turn meets the watchdog or finds no memory, on both batched kits."""
+    models = [tiny_model(lab, kind) for kind in TINY_KINDS]
+    return _when_metal_fails(lab, _BATCHED, [*models, tiny_gemma(lab)])
+
+
+def metal_fails_in_a_turn(lab: Lab) -> Evidence:
+    """The same, with one request at a time."""
+    return _when_metal_fails(lab, _ONE_AT_A_TIME, [tiny_model(lab, kind) for kind in TINY_KINDS])
+
+
 def eight_turns(lab: Lab) -> Evidence:
     """Two chats under one system prompt, whose replies come back in other tokens or the same."""
     for slots in (_ONE_AT_A_TIME, _BATCHED):
@@ -91,6 +115,8 @@ CASES = [
     ),
     Case("lm-studio.graceful-decode", nan_in_a_batch, injected=True),
     Case("lm-studio.graceful-decode", damaged_cache, injected=True),
+    Case("lm-studio.graceful-decode", metal_fails_in_a_batch, injected=True),
+    Case("lm-studio.live-cache", metal_fails_in_a_turn, injected=True),
     Case("lm-studio.live-cache", failed_turn, injected=True),
     Case("lm-studio.prompt-cache", eight_turns),
     Case("lm-studio.prompt-cache", byte_limit),

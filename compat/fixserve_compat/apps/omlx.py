@@ -2,14 +2,15 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
+from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads import require, same_answer, words
 
 # oMLX caches whole blocks of 256 tokens.
 _LONG = words(600)
@@ -37,11 +38,16 @@ def prefer_a_word() -> None:
 
 @contextmanager
 def serve(
-    lab: Lab, *, variables: Mapping[str, str] = {}, **model_settings: object
+    lab: Lab,
+    *,
+    variables: Mapping[str, str] = {},
+    kind: str = "dense",
+    prepare: Callable[[], None] = prefer_a_word,
+    **model_settings: object,
 ) -> Iterator[LiveServer]:
     """With a home of its own, and the model under the name `tiny`."""
     home = lab.directory / f"omlx-{len([*lab.directory.glob('omlx-*')])}"
-    model = shutil.copytree(tiny_model(lab, "dense"), home / "models/tiny")
+    model = shutil.copytree(tiny_model(lab, kind), home / "models/tiny")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"rope_scaling": _SCALED}))
     settings = {"version": 1, "models": {"tiny": model_settings}}
@@ -49,7 +55,7 @@ def serve(
     with lab.serve(
         *("--model-dir", home / "models", "--base-path", home, "--host", "127.0.0.1"),
         launch=("-m", "omlx.cli", "serve"),
-        prepare=(prefer_a_word,),
+        prepare=(prepare,),
         variables={"HOME": str(home), **variables},
         seconds=180,
     ) as server:
@@ -81,7 +87,10 @@ def penalties_cold_and_cached(lab: Lab) -> Evidence:
 
 def penalties_after_a_sparse_prefill(lab: Lab) -> Evidence:
     """SpecPrefill reads a fifth of the prompt."""
-    settings = {"specprefill_enabled": True, "specprefill_draft_model": tiny_model(lab, "draft")}
+    settings: dict[str, Any] = {
+        "specprefill_enabled": True,
+        "specprefill_draft_model": tiny_model(lab, "draft"),
+    }
     sparse = {"specprefill": True, "specprefill_threshold": 64, "stream": True}
     with serve(lab, variables={}, **settings) as server:
         yield from _avoids_the_word("the word is barred", server, f"{_LONG} {_LIKED}", **sparse)
@@ -99,7 +108,26 @@ def window_of_the_setting(lab: Lab) -> Evidence:
         yield Check("one before it is not", _LIKED in reply.text, str(reply))
 
 
+def metal_fails_in_a_long_prompt(lab: Lab) -> Evidence:
+    """Simulated: past token 300, steps of over 128 tokens meet the watchdog or lack memory."""
+    messages = [{"role": "user", "content": _LONG}]
+    body: dict[str, Any] = {"model": "tiny", "max_tokens": 8, "temperature": 0}
+    for kind, error in (("dense", metal.WATCHDOG), ("hybrid", metal.NO_MEMORY)):
+        metal.Plan(error, times=0).write(lab.directory)
+        with serve(lab, kind=kind, prepare=metal.inject) as server:
+            right = require(server.chat(messages, **body))
+        metal.Plan(error, largest=128, beyond=300).write(lab.directory)
+        with serve(lab, kind=kind, prepare=metal.inject) as server:
+            server.timeout = 15  # the bare app never answers
+            yield same_answer(f"{kind}: the reply is right", server.chat(messages, **body), right)
+            metal.Plan(error).write(lab.directory)
+            reply = server.chat([{"role": "user", "content": words(99, 1)}], **body)
+            is_told = bool(reply.error) or (reply.status or 0) >= 500
+            yield Check(f"{kind}: if no step is small enough, the client is told", is_told)
+
+
 CASES = [
+    Case("omlx.graceful-decode", metal_fails_in_a_long_prompt, injected=True),
     Case("omlx.token-buffer-seed", penalties_cold_and_cached),
     Case("omlx.token-buffer-seed", penalties_after_a_sparse_prefill),
     Case("omlx.penalty-window", window_of_the_setting),

@@ -28,4 +28,4 @@ SERVER = Server(
     app_pythons=_pythons,
 )
 
-FIXES = own_fixes(SERVER.name, "token-buffer-seed penalty-window")
+FIXES = own_fixes(SERVER.name, "token-buffer-seed penalty-window graceful-decode")

@@ -56,6 +56,11 @@ class Guide:
         self._states = [_State(run, is_reasoning=plan.is_reasoning)]
         self.tokens: list[int] = []
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether its mask is the same whatever the reply has said."""
+        return not (self._plan.grammar or self._triggers)
+
     def mask(self) -> bytes | None:
         """A bit for each token that is allowed, or None if all are."""
         if (state := self._states[-1]).run is None or state.is_over:

@@ -45,7 +45,7 @@ def go_on_unguided(fix_id: str, demands: Demands, why: UnguidedError) -> None:
 def guided(guide: Guide) -> Processor:
     start: list[int] = []
 
-    def process(seen: Any, logits: Any) -> Any:
+    def follow(seen: Any) -> None:
         start[:] = start or [len(seen)]
         same = max(min(len(seen) - start[0], len(guide.tokens)) - _OVERLAP, 0)
         latest = seen[start[0] + same :].tolist()
@@ -54,6 +54,13 @@ def guided(guide: Guide) -> Processor:
                 guide.keep(place)
                 guide.accept(token)
         guide.keep(same + len(latest))
+
+    def process(seen: Any, logits: Any) -> Any:
+        if not guide.is_constant:
+            # Any token may start a call, so the last one has to be waited for, also in free
+            # text. Meanwhile the device can already run the model on it.
+            mx.async_eval(logits)
+            follow(seen)
         if (mask := guide.mask()) is None:
             return logits
         packed: Any = memoryview(mask)

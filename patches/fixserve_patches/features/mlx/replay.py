@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from fixserve import ApiError
 from fixserve_patches.features.mlx.failure import Failure
+from fixserve_patches.features.mlx.recovery import Recovery
 
 
 class Replay:
@@ -20,6 +21,7 @@ class Replay:
         self.send = send
         self.delivered: list[int] = []
         self.alone = self.is_closed = False
+        self.recovery = Recovery()
         self.start_attempt()
 
     def start_attempt(self) -> None:

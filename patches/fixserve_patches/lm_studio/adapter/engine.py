@@ -13,6 +13,7 @@ from fixserve import Namespace
 from fixserve.seam import WrapStage
 from fixserve.upstream import LazyModule
 from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx_lm.adapter import eviction
 from fixserve_patches.mlx_lm.adapter.store import empty_store
 
 _KITS = "mlx_engine.model_kit"
@@ -40,6 +41,7 @@ class Result(Protocol):
 class QueuedRequest(Protocol):
     rqueue: Queue[object]
     request_id: object
+    prompt_tokens: list[int]
 
 
 class BatchedKit(Protocol):
@@ -71,6 +73,7 @@ Results = Iterator[Result]
 batching = _GENERATE.stage("_batched_generation", "model_kit * prompt_progress_reporter")
 one_at_a_time = _GENERATE.stage("_sequential_generation", "model_kit")
 submitting = WrapStage(*(kit.seam("generate", "* sampler") for kit in (_TEXT_KIT, _VISION_KIT)))
+prefilling_alone = (_SEQUENTIAL / "CacheWrapper").stage("_prefill_cache", "model")
 # In a batched kit's generation thread, but for `restoring`.
 generation_loop = WrapStage(_TEXT_KIT.seam("_generate"), _VISION_KIT.seam("_generate"))
 making_generator = _VISION_KIT.stage("_make_batch_generator")
@@ -78,6 +81,9 @@ fetching = _TEXT.stage("_prepare_prompt_cache_for_generation", "* prompt_tokens"
 restoring = _VISION_KIT.stage("_prepare_request_for_insert")
 sampling = _OWN_GENERATOR.stage("_sample_with_samplers", "logprobs")
 decoding = (_OWN_GENERATOR / "GenerationBatch").stage("_step")
+_OWN_PREFILL = _OWN_GENERATOR / "_PromptPrefill"
+prefilling = _OWN_PREFILL.stage("prompt_step")
+ending_prefill = _OWN_PREFILL.stage("generate")
 responding = (_TYPES / "BatchedGenerationResponse").stage("__init__", "* token token_logprob")
 making_store = WrapStage(_TEXT.seam("LRUPromptCache"), _SEQUENTIAL.seam("LRUPromptCache"))
 
@@ -86,8 +92,10 @@ BATCHED = (
     *_VISION_KIT.seams("_requests _startup_complete model"),
     *_TYPES.seams("RequestCancelled CancelGenerationRequest"),
     (_OWN_GENERATOR / "GenerationBatch").seam("_next_tokens"),
+    *_OWN_PREFILL.seams("model prefill_step_size needs_processing"),
+    *eviction.SEAMS,
 )
-SEQUENTIAL = (_SEQUENTIAL / "CacheWrapper").seams("_live_tokens _history")
+SEQUENTIAL = (*(_SEQUENTIAL / "CacheWrapper").seams("_live_tokens _history"), *eviction.SEAMS)
 
 types: Any = LazyModule(_TYPES.path)
 
@@ -108,12 +116,29 @@ def forget_batch(kit: BatchedKit, *, and_caches: bool) -> None:
             empty_store(kit._prompt_cache)
 
 
-def forget_live_cache(kit: SequentialKit, *, and_others: bool) -> None:
+def make_room_in_batched(kit: BatchedKit, prompts: list[list[int]]) -> None:
+    """Keep only these prompts' caches. The engine's own generator keeps the others on disk."""
+    if hasattr(kit, "_prompt_cache"):
+        _evict_all_but(kit._prompt_cache, prompts)
+
+
+def make_room_in_sequential(wrapper: CacheWrapper, *, keep_own: bool) -> None:
+    own = wrapper._live_tokens
+    _evict_all_but(wrapper._history, [own] if own and keep_own else [])
+
+
+def _evict_all_but(store: Any, prompts: list[list[int]]) -> None:
+    if hasattr(store, "evict_all_but"):  # the one of `prompt-cache`
+        store.evict_all_but(prompts)
+    else:
+        eviction.evict_all_but(store, None, prompts)
+
+
+def forget_live_cache(wrapper: CacheWrapper, *, and_others: bool) -> None:
     """With no tokens, it is neither stored nor used again."""
-    if (wrapper := kit.cache_wrapper) is not None:
-        wrapper._live_tokens = None
-        if and_others:
-            empty_store(wrapper._history)
+    wrapper._live_tokens = None
+    if and_others:
+        empty_store(wrapper._history)
 
 
 def replace_input(batch: OwnBatch, replace: Callable[[Array], Array]) -> None:

@@ -1,6 +1,7 @@
 """When one request at a time is served, a failed one leaves a damaged cache for the next.
 
-Drops that cache. NaN logits fail their request, in place of becoming text.
+Drops that cache. NaN logits fail their request, in place of becoming text. After Metal's watchdog
+or a lack of memory a prefill goes on from its last good step, in smaller ones.
 """
 
 import math
@@ -9,9 +10,27 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed
 from fixserve_patches.features.mlx.failure import BadTokenError, Failure
+from fixserve_patches.features.mlx.prefill import PrefillOwner, in_safe_steps, prefill_owner
+from fixserve_patches.features.mlx.recovery import Kind
 from fixserve_patches.lm_studio.adapter import engine
 
 FIX = ModuleFix(__name__, seams=engine.SEQUENTIAL)
+
+
+class _History(PrefillOwner):
+    """The caches of earlier requests, which make room when memory runs out."""
+
+    def __init__(self, wrapper: engine.CacheWrapper) -> None:
+        self._wrapper = wrapper
+
+    def make_room(self, *, keep_own: bool) -> None:
+        engine.make_room_in_sequential(self._wrapper, keep_own=keep_own)
+
+
+@FIX.at(engine.prefilling_alone)
+def _prefill(proceed: Proceed[None], wrapper: engine.CacheWrapper, /, model: object) -> None:
+    with prefill_owner.set(_History(wrapper)):
+        proceed(model=in_safe_steps(model, FIX.id))
 
 
 @FIX.at(engine.one_at_a_time)
@@ -24,6 +43,9 @@ def _generate(proceed: Proceed[Any], /, model_kit: engine.SequentialKit) -> engi
                 yield result
     except Exception as error:
         failure = Failure.of(error, FIX.id)
-        engine.forget_live_cache(model_kit, and_others=failure.corrupt or failure.out_of_memory)
-        FIX.record("repaired", f"dropped the cache of a request that raised {failure.kind}")
+        if (wrapper := model_kit.cache_wrapper) is not None:
+            if failure.kind is Kind.OUT_OF_MEMORY:
+                engine.make_room_in_sequential(wrapper, keep_own=True)
+            engine.forget_live_cache(wrapper, and_others=failure.kind is Kind.CORRUPT)
+        FIX.record("repaired", f"dropped the cache of a request after a {failure.cause}")
         raise

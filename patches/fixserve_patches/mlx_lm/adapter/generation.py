@@ -13,7 +13,7 @@ _WITHOUT_DRAFT = "prompt model * sampler logits_processors prompt_cache"
 _WITH_DRAFT = "prompt model draft_model * num_draft_tokens sampler logits_processors prompt_cache"
 _ORDER_ALONE = (
     "token-int32 memory-budget kv-bits-layers checkpoint-rescue cache-merge-guard "
-    "token-buffer-seed draft-cache-split draft-rollback settle-caches"
+    "token-buffer-seed draft-cache-split graceful-decode draft-rollback settle-caches"
 )
 GENERATOR = GENERATE / "BatchGenerator"
 _ONE_STAGE = GENERATOR.on(ONE_STAGE)
@@ -38,15 +38,16 @@ stepping = GENERATOR.stage(
 )
 removing = GENERATOR.stage("remove", "uids", order="abandoned-requests checkpoint-rescue")
 admitting = GENERATOR.on(STAGED).stage("_make_batch")
+prefilling = PROMPT_BATCH.stage("prompt", "tokens")
 decoding = REPLY_BATCH.stage("_step", order="token-int32 settle-caches")
 one_stage_prefill = _ONE_STAGE.stage(
-    "_process_prompts", "prompts", order="unpadded-prefill prefill-alone"
+    "_process_prompts", "prompts", order="unpadded-prefill prefill-alone graceful-decode"
 )
 one_stage_decoding = _ONE_STAGE.stage("_step", "input_tokens", order="token-int32 prefill-alone")
 _BATCHES = ((GENERATE / "Batch").on(ONE_STAGE), PROMPT_BATCH, REPLY_BATCH)
 extracting_row = WrapStage(
     *(batch.seam("extract_cache", "idx") for batch in _BATCHES),
-    order="token-buffer-seed settle-caches",
+    order="graceful-decode token-buffer-seed settle-caches",
 )
 extracting_states = CACHE.stage(
     "ArraysCache.extract", "idx", order="cache-merge-guard settle-caches"

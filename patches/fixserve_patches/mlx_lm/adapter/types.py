@@ -85,6 +85,7 @@ class ResponseGenerator(Protocol):
 class Batch(Protocol):
     """A batch of prompts or of replies, in a release with stages."""
 
+    model: core.Model
     uids: list[int]
     prompt_cache: core.Cache
     samplers: list[core.Sampler | None]

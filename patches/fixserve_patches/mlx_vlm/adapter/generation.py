@@ -49,7 +49,10 @@ HANDING_OUT = advancing, only_decoding
 only_prefilling = _GENERATOR.on(">=0.8").stage("prefill_step")
 removing = _GENERATOR.stage("remove", "uid")
 choosing_inputs = PROMPT_BATCH.stage("_prompt_kwargs_for_step")
-ending_prefill = PROMPT_BATCH.stage("generate", "sampler", order="sequence-settings own-prefill")
+prefilling = PROMPT_BATCH.stage("prompt_step")
+ending_prefill = PROMPT_BATCH.stage(
+    "generate", "sampler", order="graceful-decode sequence-settings own-prefill"
+)
 decoding = GENERATE.stage("GenerationBatch._step")
 sampling = GENERATE.stage("_sample_with_positions", "sampler logprobs")
 sampling_batch = GENERATE.on(GROUPED).stage("_sample_batch_tokens", "logits")
@@ -65,6 +68,7 @@ one_stage_decoding = _OLD_GENERATOR.stage(
 BATCHES = _GENERATOR.seams("_prompt_batch _generation_batch")
 reply_batch: Attribute[Batch] = _GENERATOR.attribute("_generation_batch")
 waiting: Attribute[Sequence[tuple[Any, ...]]] = _GENERATOR.attribute("_unprocessed_sequences")
+STEPS = PROMPT_BATCH.seams("model prefill_step_size needs_processing")
 INPUTS = PROMPT_BATCH.seams("_prompt_kwargs")
 CONTEXTS = PROMPT_BATCH.seams("_apc_meta _token_context")
 PREFILLS = (

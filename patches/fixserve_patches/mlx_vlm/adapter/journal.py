@@ -40,5 +40,4 @@ def _read_more(result: object, batch: Any, /) -> None:
             tell(number, read=int(batch._row_real_tokens_processed(row)))
 
 
-_READING = generation.PROMPT_BATCH.stage("prompt_step")
-WRAPS = (generation.preparing_inputs(_prepared), _READING(_read_more))
+WRAPS = (generation.preparing_inputs(_prepared), generation.prefilling(_read_more))

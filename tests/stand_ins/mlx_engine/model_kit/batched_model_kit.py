@@ -28,6 +28,7 @@ class BatchedModelKit:
         if self.death:
             raise self.death
         request = SimpleNamespace(rqueue=Queue(), tokens=[*prompt], sampler=sampler, **options)
+        request.prompt_tokens = prompt
         self._requests.put(request)
         return self._read(request.rqueue)
 

@@ -12,7 +12,8 @@ _HOMES = ("mlx_lm.models.cache", "mlx_vlm.models.cache")
 WRITE_POSITION = "RotatingKVCache._idx"
 
 
-def _kinds(*names: str) -> tuple[type[Any], ...]:
+def kinds(*names: str) -> tuple[type[Any], ...]:
+    """The cache classes of these names, from each library that is loaded."""
     found = (getattr(sys.modules.get(home), name, None) for home in _HOMES for name in names)
     return tuple(kind for kind in found if kind is not None)
 
@@ -42,7 +43,7 @@ class BeforeUpdate:
 
 def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
     for layer in cache:
-        if isinstance(layer, _kinds("CacheList")):
+        if isinstance(layer, kinds("CacheList")):
             yield from layers_of(layer.caches)
         else:
             yield layer
@@ -53,7 +54,7 @@ def is_empty(cache: Cache | None) -> bool:
 
 
 def _holds_nothing(layer: Any) -> bool:
-    if isinstance(layer, _kinds("ArraysCache")):
+    if isinstance(layer, kinds("ArraysCache")):
         return all(state is None for state in layer.cache)
     offset = getattr(layer, "offset", None)
     return isinstance(offset, int) and offset == 0
@@ -61,24 +62,24 @@ def _holds_nothing(layer: Any) -> bool:
 
 def counting_layers(cache: Iterable[Any]) -> list[Any]:
     """The layers whose offset counts tokens. A subclass may count otherwise, so it is left out."""
-    known = _kinds("KVCache", "RotatingKVCache", "QuantizedKVCache", "ChunkedKVCache")
+    known = kinds("KVCache", "RotatingKVCache", "QuantizedKVCache", "ChunkedKVCache")
     return [layer for layer in layers_of(cache) if type(layer) in known]
 
 
 def has_only_rows(layer: Any) -> bool:
     """Whether any stretch of its tokens can be cut out, and joined to another."""
-    return type(layer) in _kinds("KVCache", "QuantizedKVCache")
+    return type(layer) in kinds("KVCache", "QuantizedKVCache")
 
 
 def holds_only_attention(cache: Cache) -> bool:
     """Padding can be masked or cut out of such rows, and out of no other state."""
-    return all(type(layer) in _kinds("KVCache", "RotatingKVCache") for layer in layers_of(cache))
+    return all(type(layer) in kinds("KVCache", "RotatingKVCache") for layer in layers_of(cache))
 
 
 def attention_layers(cache: Cache) -> list[Any]:
     """Those that hold rows."""
-    kinds = _kinds("KVCache", "RotatingKVCache")
-    return [c for c in layers_of(cache) if isinstance(c, kinds) and c.keys is not None]
+    known = kinds("KVCache", "RotatingKVCache")
+    return [c for c in layers_of(cache) if isinstance(c, known) and c.keys is not None]
 
 
 def lengthen(cache: Cache, extra: int) -> None:
@@ -114,7 +115,7 @@ def _stored_rows(layer: Any) -> int:
 
 
 def _needed_rows(layer: Any) -> int:
-    if isinstance(layer, _kinds("RotatingKVCache")):
+    if isinstance(layer, kinds("RotatingKVCache")):
         return int(max(min(layer.offset, layer.max_size), layer._idx))
     return int(layer.offset - getattr(layer, "start_position", 0))
 

@@ -1,18 +1,20 @@
 """One exception, corrupt token or failed allocation ends a batched model until it is loaded again.
 
 Starts the generation loop again. The interrupted requests run one at a time and go on where they
-stopped, and one that fails alone twice gets an error. No bad token id reaches the model.
+stopped, and one that fails alone twice gets an error. No bad token id reaches the model. After
+Metal's watchdog or a lack of memory a prefill goes on from its last good step, in smaller ones.
 """
 
-import gc
 import math
 from contextlib import closing
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, Scoped, attached
 from fixserve_patches.features.mlx.adapter.cache_shape import find_flaw
-from fixserve_patches.features.mlx.adapter.core import Array, Sampler, mx
+from fixserve_patches.features.mlx.adapter.core import Array, Sampler
 from fixserve_patches.features.mlx.failure import BadTokenError, Failure
+from fixserve_patches.features.mlx.prefill import prefill_owner, settle_device, with_safe_step
+from fixserve_patches.features.mlx.recovery import Kind
 from fixserve_patches.features.mlx.token_ids import TokenIdGuard
 from fixserve_patches.lm_studio.adapter import engine
 from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
@@ -32,7 +34,7 @@ _of_this_thread = Scoped[Scheduler]()
 
 
 def _scheduler_of(kit: engine.BatchedKit) -> Scheduler:
-    return attached(kit, "scheduler", lambda: Scheduler(engine.queue_of(kit)))
+    return attached(kit, "scheduler", lambda: Scheduler(kit))
 
 
 @FIX.at(engine.generation_loop)
@@ -40,7 +42,7 @@ def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
     scheduler, idle_failures = _scheduler_of(kit), 0
     while True:
         try:
-            with _of_this_thread.set(scheduler):
+            with _of_this_thread.set(scheduler), prefill_owner.set(scheduler):
                 proceed()
         except Exception as error:
             failure = Failure.of(error, FIX.id)
@@ -52,9 +54,11 @@ def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
         kit.model = kit.model or scheduler.model
         interrupted = scheduler.interrupt(failure)
         idle_failures = 0 if interrupted else idle_failures + 1
-        engine.forget_batch(kit, and_caches=failure.corrupt or failure.out_of_memory)
-        gc.collect()
-        mx.clear_cache()
+        engine.forget_batch(kit, and_caches=failure.kind is Kind.CORRUPT)
+        if failure.kind is Kind.OUT_OF_MEMORY:
+            kept = [request.prompt for request in interrupted if request.recovery.keeps_own_cache]
+            engine.make_room_in_batched(kit, kept)
+        settle_device()
         scheduler.resume()
 
 
@@ -99,6 +103,16 @@ def _restore(result: Any, kit: engine.BatchedKit, /) -> None:
 def _fetch(proceed: Proceed[object], /, prompt_tokens: list[int]) -> object:
     is_cold = (scheduler := _of_this_thread.get()) and scheduler.runs_cold
     return (None, [], prompt_tokens) if is_cold else proceed()
+
+
+@FIX.at(engine.prefilling)
+def _prefill(proceed: Proceed[int], batch: object, /) -> int:
+    return with_safe_step(proceed, batch, FIX.id)
+
+
+@FIX.at(engine.ending_prefill)
+def _end_prefill(proceed: Proceed[object], batch: object, /) -> object:
+    return with_safe_step(proceed, batch, FIX.id, is_last=True)
 
 
 @FIX.at(engine.sampling)

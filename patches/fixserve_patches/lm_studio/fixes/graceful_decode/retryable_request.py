@@ -7,6 +7,7 @@ tokens that the app already has, and its results are held back until they are ne
 from itertools import count
 
 from fixserve_patches.features.mlx.adapter.core import Array, Sampler, mx
+from fixserve_patches.features.mlx.recovery import Recovery
 from fixserve_patches.lm_studio.adapter.engine import QueuedRequest, Result
 
 _arrivals = count()
@@ -19,14 +20,15 @@ class InterruptedAttemptError(RuntimeError):
 class RetryableRequest:
     """`queued` is its attempt, once that has been submitted.
 
-    One that is `alone` is suspected of a failure, and runs with no other. A `cold` one has failed
-    alone, and takes nothing from a cache.
+    One that is `alone` is suspected of a failure, and runs with no other.
     """
 
     def __init__(self) -> None:
         self.arrival = next(_arrivals)
         self.queued: QueuedRequest | None = None
-        self.alone = self.cold = self.is_cancelled = False
+        self.prompt: list[int] = []
+        self.recovery = Recovery()
+        self.alone = self.is_cancelled = False
         self.interruptions = 0
         self.delivered: list[int] = []
         self._produced = 0

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from fixserve import Scoped, record
 from fixserve_patches.features.mlx.failure import Failure
+from fixserve_patches.features.mlx.prefill import PrefillOwner
 from fixserve_patches.lm_studio.adapter import engine
 from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
     InterruptedAttemptError,
@@ -17,15 +18,17 @@ from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
 
 # How long the others wait for an interrupted request to come again. Its reader may be busy.
 _RESUBMIT_SECONDS = 0.25
+_DEFAULT_PREFILL_STEP = 2048
 
 submitted = Scoped[RetryableRequest]()
 
 
-class Scheduler:
+class Scheduler(PrefillOwner):
     """It moves on when the generation thread ends a reply, so a slow reader holds up nobody."""
 
-    def __init__(self, queue: Queue[object]) -> None:
-        self._queue = queue
+    def __init__(self, kit: engine.BatchedKit) -> None:
+        self._kit = kit
+        self._queue = queue = engine.queue_of(kit)
         self._put: Callable[[object], None] = partial(Queue.put, queue)
         self._changed = Condition()
         self._running: list[RetryableRequest] = []
@@ -39,7 +42,16 @@ class Scheduler:
     @property
     def runs_cold(self) -> bool:
         with self._changed:
-            return any(each.cold for each in self._running)
+            return any(each.recovery.cold for each in self._running)
+
+    def largest_step(self) -> int | None:
+        with self._changed:
+            return min(filter(None, (each.recovery.step for each in self._running)), default=None)
+
+    def make_room(self, *, keep_own: bool) -> None:
+        with self._changed:
+            kept = [each.prompt for each in self._running if keep_own]
+        engine.make_room_in_batched(self._kit, kept)
 
     def interrupt(self, failure: Failure) -> list[RetryableRequest]:
         """Ends the attempts of a batch that has failed. Nothing runs until `resume`."""
@@ -48,17 +60,18 @@ class Scheduler:
             interrupted, self._running = self._running, []
             while not self._queue.empty():
                 self._queue.get()
-            if len(interrupted) == 1 and interrupted[0].cold:
-                record(failure.fix_id, "refused", f"one request that fails with a {failure.kind}")
+            if len(interrupted) == 1 and not _may_run_again(interrupted[0], failure):
+                record(failure.fix_id, "refused", f"one request that fails with a {failure.cause}")
                 self._end(interrupted[0], failure.as_api_error())
                 for neighbour in self._by_id.values():
                     neighbour.alone = False
                 return interrupted
-            record(failure.fix_id, "retried", f"{len(interrupted)} requests after a {failure.kind}")
+            count = len(interrupted)
+            record(failure.fix_id, "retried", f"{count} requests after a {failure.cause}")
             for request in interrupted:
                 request.interruptions += 1
-                request.alone, request.cold = True, len(interrupted) == 1
-                self._end(request, InterruptedAttemptError(f"{failure.kind} in this batch"))
+                request.alone = True
+                self._end(request, InterruptedAttemptError(f"{failure.cause} in this batch"))
             self._changed.wait_for(lambda: all(r.queued for r in interrupted), _RESUBMIT_SECONDS)
             return interrupted
 
@@ -88,6 +101,7 @@ class Scheduler:
 
     def _submit(self, request: RetryableRequest, queued: engine.QueuedRequest) -> None:
         request.queued, self._by_id[queued.request_id] = queued, request
+        request.prompt = queued.prompt_tokens
         self._changed.notify_all()
         if request.is_cancelled:
             self._end(request, engine.types.RequestCancelled())
@@ -135,3 +149,7 @@ class Scheduler:
                 return
             self._running.append(self._waiting.pop(0))
             self._put(first.queued)
+
+
+def _may_run_again(request: RetryableRequest, failure: Failure) -> bool:
+    return failure.allows_retry(request.recovery, _DEFAULT_PREFILL_STEP, len(request.delivered))

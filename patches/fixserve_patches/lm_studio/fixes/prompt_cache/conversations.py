@@ -10,6 +10,7 @@ from fixserve.host.activation import current_settings
 from fixserve_patches.features.checkpoints.store import default_budget
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
 from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.features.mlx.recovery import own_caches
 from fixserve_patches.mlx_lm.adapter.store import Store, remove_entry
 from fixserve_patches.mlx_lm.adapter.upstream import caches
 
@@ -119,6 +120,11 @@ class Conversations:
             or (n_bytes is not None and self.nbytes > n_bytes)
         ):
             self._remove(self._turns[0])
+
+    def evict_all_but(self, prompts: list[list[int]]) -> None:
+        kept = own_caches([turn.packed for turn in self._turns], [*map(pack, prompts)])
+        for turn in [turn for turn in self._turns if turn.packed not in kept]:
+            self._remove(turn)
 
     def _sharing(self, model: object, packed: bytes) -> list[tuple[_Turn, int]]:
         return [(t, common_length(t.packed, packed)) for t in self._turns if t.model == model]

@@ -1,8 +1,8 @@
 """One exception while generating ends the server for everybody.
 
 Restarts the loop and resumes each interrupted request where it stopped. A request that fails alone
-gets an error. On out-of-memory it empties the prompt cache and retries in smaller steps. /health
-reports whether the model can generate.
+gets an error. After Metal's watchdog or a lack of memory a prefill goes on from its last good step,
+in smaller ones. /health reports whether the model can generate.
 """
 
 import json
@@ -12,21 +12,34 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from fixserve import ApiError, ModuleFix, Proceed, Scoped
+from fixserve import ApiError, Changes, ModuleFix, Proceed, Scoped, temporarily
 from fixserve.events import logger
-from fixserve_patches.features.mlx.adapter.core import Processor, Processors
+from fixserve_patches.features.mlx.adapter.core import Array, Cache, Processor, Processors, mx
+from fixserve_patches.features.mlx.cache_arrays import arrays_in
 from fixserve_patches.features.mlx.failure import Failure
+from fixserve_patches.features.mlx.prefill import in_safe_steps, prefill_owner
 from fixserve_patches.features.mlx.processors import steering
-from fixserve_patches.mlx_lm.adapter import generation, http, peers, rows, server, types, upstream
+from fixserve_patches.mlx_lm.adapter import (
+    eviction,
+    generation,
+    http,
+    peers,
+    rows,
+    server,
+    store,
+    types,
+    upstream,
+)
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import NOT_LOADED
 from fixserve_patches.mlx_lm.fixes.graceful_decode.ranks import Follower, Leader, until_all_stop
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
 from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Scheduler
 
-_REPORTS = (upstream.issue(1505), upstream.issue(1909), upstream.issue(1672))
-FIX = ModuleFix(__name__, links=_REPORTS, seams=(*server.LIFECYCLE, *peers.RANKS))
+_REPORTS = (upstream.issue(1505), upstream.issue(1909), upstream.issue(1672), upstream.issue(1087))
+FIX = ModuleFix(__name__, links=_REPORTS, seams=(*server.LIFECYCLE, *peers.RANKS, *eviction.SEAMS))
 
 _RESTART_PAUSE_SECONDS = 0.05
+_PROMPT = 1
 
 _scheduler = Scoped[Scheduler]()
 # In a handler's thread: the contexts of the replies that it has asked for.
@@ -42,7 +55,7 @@ def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None
     rank = peers.rank_of(owner)
     scheduler = Scheduler(owner) if rank is None else Follower(owner) if rank else Leader(owner)
     vars(owner)["fixserve_scheduler"] = scheduler
-    with _scheduler.set(scheduler):
+    with _scheduler.set(scheduler), prefill_owner.set(scheduler):
         while True:
             try:
                 return proceed()
@@ -80,9 +93,15 @@ def _receive(proceed: Proceed[types.QueuedRequest | None], /) -> object:
 def _take_up(job: server.Job) -> None:
     if request := _admitted():
         request.job = job
-        job.cold |= request.cold
-        job.was_corrupt = request.was_corrupt
+        job.cold |= request.recovery.cold
+        job.was_corrupt = request.recovery.was_corrupt
         job.report_progress = lambda done, total: request.put((done, total))
+
+
+@FIX.at(store.found)
+def _note_key(entry: store.Entry) -> None:
+    if request := _admitted():
+        request.key = list(entry.tokens)
 
 
 @FIX.at(generation.making_generator)
@@ -99,11 +118,40 @@ def _enter(row: rows.Row) -> None:
 
 @FIX.at(generation.streaming)
 def _stream_generate(proceed: Proceed[Any], /) -> object:
-    step = request.prefill_step if (request := _admitted()) else None
+    step = request.recovery.step if (request := _admitted()) else None
     steps = proceed(prefill_step_size=step) if step else proceed()
     if request and request.in_lockstep and request.job:
         return until_all_stop(steps, request.job.server, request)
     return steps
+
+
+@FIX.at(generation.prefilling)
+def _prefill(proceed: Proceed[None], batch: types.Batch, /, tokens: list[list[int]]) -> None:
+    if not tokens:  # as in every round that only decodes
+        return proceed()
+    with temporarily(batch, "model", in_safe_steps(batch.model, FIX.id)):
+        return proceed()
+
+
+@FIX.at(generation.one_stage_prefill)
+def _prefill_in_one_stage(
+    proceed: Proceed[object], generator: types.BatchGenerator, /, prompts: list[Any]
+) -> object:
+    longest = max(len(prompt[_PROMPT]) for prompt in prompts)
+    with temporarily(generator, "model", in_safe_steps(generator.model, FIX.id, longest)):
+        return proceed()
+
+
+@FIX.at(*generation.ALONE)
+def _prefill_alone(prompt: Array, **given: Any) -> Changes:
+    names = (name for name in ("model", "draft_model") if name in given)
+    return {name: in_safe_steps(given[name], FIX.id, len(prompt)) for name in names}
+
+
+@FIX.at(generation.extracting_row)
+def _check_row(result: Cache, /) -> None:
+    """The device's errors surface late, and a row that one has struck must not be stored."""
+    mx.eval(arrays_in(result))
 
 
 @FIX.at(server.making_processors)
@@ -143,7 +191,7 @@ def _failing_alone() -> Iterator[None]:
         raise
     except Exception as error:
         failure = Failure.of(error, FIX.id)
-        FIX.record("refused", f"one request after a {failure.kind}")
+        FIX.record("refused", f"one request after a {failure.cause}")
         raise failure.as_api_error() from None
 
 

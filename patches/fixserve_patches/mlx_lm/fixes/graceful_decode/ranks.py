@@ -11,10 +11,12 @@ from contextlib import closing
 
 from fixserve_patches.features.mlx.adapter.core import mx
 from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.mlx_lm.adapter import peers, store, types
+from fixserve_patches.features.mlx.prefill import settle_device
+from fixserve_patches.mlx_lm.adapter import peers, types
+from fixserve_patches.mlx_lm.adapter.server import current_job
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
-from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Receive, Scheduler
+from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Eviction, Receive, Scheduler
 
 _TOKENS_BETWEEN_VOTES = 8
 # Each rank looks for an unknown model by itself, perhaps on the network.
@@ -27,6 +29,17 @@ class _Rank(Scheduler):
     def __init__(self, server: types.ResponseGenerator) -> None:
         super().__init__(server)
         self._peers = peers.peers_of(server)
+
+    def may_repeat(self, step: str, is_undone: bool) -> bool:
+        if self._peers is None:
+            return False
+        self._meet(step)
+        return all(self._peers.gather("a step that was undone", is_undone))
+
+    def make_room(self, *, keep_own: bool) -> None:
+        """The others do not know which requests are running, but have seen the latest."""
+        job = current_job()
+        self._evict([job.prompt] if job and keep_own else [])
 
     def _meet(self, occasion: str, patience: float = peers.PATIENCE_SECONDS) -> None:
         """Returns only if every rank is here, and no all-reduce of MLX waits for another."""
@@ -69,6 +82,7 @@ class Leader(_Rank):
     def __init__(self, server: types.ResponseGenerator) -> None:
         super().__init__(server)
         self.health = _SharedHealth(server.model_provider)
+        self._untold: list[Eviction] = []
 
     def next_request(self, receive: Receive) -> types.QueuedRequest | None:
         self._meet_if_refused()
@@ -79,13 +93,18 @@ class Leader(_Rank):
             self._probe()
         if queued is not None and (request := self.admitted) is not None:
             request.in_lockstep, arguments = True, copy.copy(queued[2])
-            vars(arguments)["fixserve_orders"] = (request.orders(), self.stores_emptied)
+            vars(arguments)["fixserve_orders"] = (request.orders(), self._untold)
+            self._untold = []
             queued = (request, queued[1], arguments)
         return peers.broadcast_request(self.server, queued)
 
     def recover(self, failure: Failure) -> None:
         self._meet("a failure")
         super().recover(failure)
+
+    def _evict_after_a_failure(self, kept: Eviction) -> None:
+        self._untold.append(kept)
+        self._evict(kept)
 
 
 class Follower(_Rank):
@@ -99,17 +118,16 @@ class Follower(_Rank):
         if queued is None:
             return None
         request = RetryableRequest(queued)
-        orders, stores_emptied = vars(queued[2])["fixserve_orders"]
+        orders, evictions = vars(queued[2])["fixserve_orders"]
         request.obey(orders)
-        if stores_emptied != self.stores_emptied:
-            self.stores_emptied = stores_emptied
-            store.empty_store(self.server.prompt_cache)
+        for kept in evictions:
+            self._evict(kept)
         return self._admit(request)
 
     def recover(self, failure: Failure) -> None:
         self._meet("a failure")
         self.admitted = None
-        mx.clear_cache()
+        settle_device()
 
 
 def until_all_stop(

@@ -4,14 +4,16 @@ import copy
 from typing import Any
 
 from fixserve.events import count_step
+from fixserve_patches.features.mlx.adapter.core import mx
 from fixserve_patches.features.mlx.failure import Failure
+from fixserve_patches.features.mlx.recovery import Recovery
 from fixserve_patches.features.mlx.replay import Replay
 from fixserve_patches.mlx_lm.adapter import types
 from fixserve_patches.mlx_lm.adapter.server import Job, has_left
 
 ID = "mlx-lm.graceful-decode"
 _KEEPALIVE_TOKENS = 32
-Orders = tuple[bool, int | None, list[int]]
+Orders = tuple[Recovery, list[int]]
 
 
 class RetryableRequest(Replay):
@@ -23,9 +25,10 @@ class RetryableRequest(Replay):
         self._client_context: types.GenerationContext | None = None
         self._context: types.GenerationContext | None = None
         self.job: Job | None = None
+        # Its prompt as the store knows it, with stand-ins for any images.
+        self.key: list[int] = []
         self.interruptions = 0
-        self.refused = self.cold = self.was_corrupt = self.in_lockstep = False
-        self.prefill_step: int | None = None
+        self.refused = self.in_lockstep = False
 
     @property
     def finished(self) -> bool:
@@ -41,10 +44,10 @@ class RetryableRequest(Replay):
 
     def orders(self) -> Orders:
         """What another rank needs for the same attempt."""
-        return self.cold, self.prefill_step, self.delivered
+        return self.recovery, self.delivered
 
     def obey(self, orders: Orders) -> None:
-        self.cold, self.prefill_step, self.delivered = orders
+        self.recovery, self.delivered = orders
         self.in_lockstep = True
 
     def put(self, item: Any, /) -> None:
@@ -60,6 +63,9 @@ class RetryableRequest(Replay):
         elif item is None or isinstance(item, tuple):  # the end, or progress
             self.is_closed |= item is None
             self.send(item)
+            if item is None and self.uid is None:
+                # The single path stores its cache next, with a last step that may yet fail.
+                mx.synchronize()
         else:
             self._put_token(item)
         if self._context and (self.uid is not None or not self.in_lockstep) and self.finished:

@@ -1,61 +1,29 @@
 """One exception while generating fails every request in the batch.
 
 Runs the interrupted requests again one at a time, each from where it stopped. The one that fails
-alone gets an error.
+alone gets an error. After Metal's watchdog or a lack of memory a prefill goes on from its last good
+step, in smaller ones.
 """
 
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from fixserve import ModuleFix, Proceed, attached, record
+from fixserve import ModuleFix, Proceed, attached
 from fixserve_patches.features.mlx.adapter.core import Processor
+from fixserve_patches.features.mlx.prefill import prefill_owner, with_safe_step
 from fixserve_patches.features.mlx.processors import steering
-from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.mlx_vlm.adapter import eviction, generation, server, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
+from fixserve_patches.mlx_vlm.fixes.graceful_decode.scheduler import Scheduler
 
-FIX = ModuleFix(__name__, affects=upstream.STAGED, serving=True)
-
-
-class _Scheduler:
-    """The scheduler of a generation thread. Suspects run one at a time, until one fails alone."""
-
-    def __init__(self) -> None:
-        self.running: list[RetryableRequest] = []
-        self.waiting: deque[RetryableRequest] = deque()
-
-    def settle(self) -> None:
-        failed = [request for request in self.running if request.failure and not request.is_closed]
-        self.running = [r for r in self.running if not (r.failure or r.is_closed)]
-        for request in failed:  # leaves the newest, the likeliest cause, at the front
-            failure = request.failure
-            assert failure is not None
-            if request.alone:
-                record(failure.fix_id, "refused", f"one request after a {failure.kind}")
-                request.fail(failure.as_api_error())
-                for neighbour in self.waiting:
-                    neighbour.alone = False
-            else:
-                record(failure.fix_id, "retried", f"a request after a {failure.kind}")
-                request.alone = True
-                self.waiting.appendleft(request)
-
-    def retries(self, idle: bool) -> list[RetryableRequest]:
-        due: list[RetryableRequest] = []
-        while self.waiting and not any(request.alone for request in (*self.running, *due)):
-            if self.waiting[0].alone and (due or not idle):
-                break
-            due.append(self.waiting.popleft())
-        return due
-
-    @property
-    def admits_new(self) -> bool:
-        return not self.waiting and not any(r.alone or r.attempts > 2 for r in self.running)
+FIX = ModuleFix(
+    __name__, affects=upstream.STAGED, serving=True, seams=(*generation.STEPS, *eviction.SEAMS)
+)
 
 
-def _scheduler_of(owner: ResponseGenerator) -> _Scheduler:
-    return attached(owner, "scheduler", _Scheduler)
+def _scheduler_of(owner: ResponseGenerator) -> Scheduler:
+    return attached(owner, "scheduler", lambda: Scheduler(owner))
 
 
 @FIX.at(server.receiving)
@@ -91,10 +59,21 @@ def _make_processors(result: list[Processor], owner: ResponseGenerator, /, args:
         result.append(steering(delivered))
 
 
+@FIX.at(generation.prefilling)
+def _prefill(proceed: Proceed[int], batch: object, /) -> int:
+    return with_safe_step(proceed, batch, FIX.id)
+
+
+@FIX.at(generation.ending_prefill)
+def _end_prefill(proceed: Proceed[object], batch: object, /) -> object:
+    return with_safe_step(proceed, batch, FIX.id, is_last=True)
+
+
 @FIX.at(server.generation_loop)
 def _run(proceed: Proceed[object], owner: ResponseGenerator, /) -> None:
     try:
-        proceed()
+        with prefill_owner.set(_scheduler_of(owner)):
+            proceed()
     finally:  # the model is being unloaded, or a failure was the thread's last act
         scheduler = _scheduler_of(owner)
         for request in (r for r in (*scheduler.running, *scheduler.waiting) if not r.is_closed):

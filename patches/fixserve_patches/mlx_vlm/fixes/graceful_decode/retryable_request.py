@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fixserve.events import count_step
+from fixserve_patches.features.mlx.adapter.core import as_list
 from fixserve_patches.features.mlx.failure import Failure
 from fixserve_patches.features.mlx.replay import Replay
 
@@ -24,6 +25,10 @@ class RetryableRequest(Replay):
         self._announced = False
         self.number = next(_numbers)
         self.attempts = 0
+
+    @property
+    def prompt(self) -> list[int]:
+        return as_list(self._request.raw_inputs["input_ids"].reshape(-1))
 
     def attempt(self) -> Any:
         """A copy, since processors and the thinking budget keep state."""

@@ -1,0 +1,29 @@
+"""Takes states out of the server's own prompt cache, and leaves those on disk alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fixserve import Namespace
+from fixserve_patches.features.checkpoints.tokens import pack
+from fixserve_patches.features.mlx.recovery import own_caches
+from fixserve_patches.mlx_vlm.adapter.upstream import STAGED
+
+_APC = Namespace("mlx_vlm.apc", STAGED)
+SEAMS = (_APC / "APCManager").seams("_exact_cache pool hash_table block_size lock")
+
+
+def evict_all_but(manager: Any, prompts: Sequence[list[int]]) -> None:
+    """Keep only the states and blocks that these prompts would go on from, or that are in use."""
+    size = manager.block_size
+    own_blocks = {tuple(p[at : at + size]) for p in prompts for at in range(0, len(p), size)}
+    with manager.lock:
+        states = {key: pack(entry.token_ids) for key, entry in manager._exact_cache.items()}
+        kept = own_caches([*states.values()], [pack(prompt) for prompt in prompts])
+        for key, tokens in states.items():
+            if tokens not in kept:
+                del manager._exact_cache[key]
+        for block in manager.pool:
+            if block.token_ids and not block.ref_cnt and block.token_ids not in own_blocks:
+                manager.hash_table.pop(block.block_hash, None)
+                block.block_hash, block.token_ids = None, ()
+                block.release_components()
