@@ -13,8 +13,8 @@ from fixserve import Namespace
 from fixserve.seam import WrapStage
 from fixserve.upstream import LazyModule
 from fixserve_patches.features.mlx.adapter.core import Array
-from fixserve_patches.mlx_lm.adapter import eviction
-from fixserve_patches.mlx_lm.adapter.store import empty_store
+from fixserve_patches.mlx_lm.adapter.eviction import entries_of_others
+from fixserve_patches.mlx_lm.adapter.store import REMOVAL, empty_store, remove_entry
 
 _KITS = "mlx_engine.model_kit"
 _GENERATE = Namespace("mlx_engine.generate")
@@ -93,9 +93,9 @@ BATCHED = (
     *_TYPES.seams("RequestCancelled CancelGenerationRequest"),
     (_OWN_GENERATOR / "GenerationBatch").seam("_next_tokens"),
     *_OWN_PREFILL.seams("model prefill_step_size needs_processing"),
-    *eviction.SEAMS,
+    *REMOVAL,
 )
-SEQUENTIAL = (*(_SEQUENTIAL / "CacheWrapper").seams("_live_tokens _history"), *eviction.SEAMS)
+SEQUENTIAL = (*(_SEQUENTIAL / "CacheWrapper").seams("_live_tokens _history"), *REMOVAL)
 
 types: Any = LazyModule(_TYPES.path)
 
@@ -131,7 +131,8 @@ def _evict_all_but(store: Any, prompts: list[list[int]]) -> None:
     if hasattr(store, "evict_all_but"):  # the one of `prompt-cache`
         store.evict_all_but(prompts)
     else:
-        eviction.evict_all_but(store, None, prompts)
+        for _, key in entries_of_others(store, prompts):
+            remove_entry(store, *key)
 
 
 def forget_live_cache(wrapper: CacheWrapper, *, and_others: bool) -> None:

@@ -19,19 +19,21 @@ SEAMS = (
 def evict_all_but(store: Any, model: object, prompts: Sequence[Sequence[int]]) -> None:
     """Keep only the caches and checkpoints that these prompts would go on from."""
     BACKLOG.write()  # it holds on to the states that it has yet to save
-    packed = [pack(prompt) for prompt in prompts]
-    entries = [(queue, key) for queue in _queues(store) for key in queue]
-    kept = own_caches([pack(key[1]) for _, key in entries], packed)
-    for queue, key in entries:
-        if pack(key[1]) in kept:
-            continue
+    for queue, key in entries_of_others(store, prompts):
         if hasattr(store, "_trie"):
             remove_entry(store, *key)
         else:
             queue.remove(key)
             store._delete(*key)
     if checkpoints := getattr(store, "fixserve_checkpoints", None):
-        _keep_checkpoints(checkpoints, model, packed)
+        _keep_checkpoints(checkpoints, model, [pack(prompt) for prompt in prompts])
+
+
+def entries_of_others(store: Any, prompts: Sequence[Sequence[int]]) -> list[tuple[Any, Any]]:
+    """Return the queue and the key of each entry that none of the prompts would go on from."""
+    entries = [(queue, key) for queue in _queues(store) for key in queue]
+    kept = own_caches([pack(key[1]) for _, key in entries], [pack(prompt) for prompt in prompts])
+    return [(queue, key) for queue, key in entries if pack(key[1]) not in kept]
 
 
 def _queues(store: Any) -> list[Any]:
