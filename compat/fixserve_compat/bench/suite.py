@@ -13,6 +13,7 @@ from fixserve_compat.bench import (
     gateway,
     launch,
     memory_budget,
+    pauses,
     restarts,
     scenes,
     stalling,
@@ -82,6 +83,7 @@ def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]
         suite[f"restart-{server}-{kind}"] = partial(on, server, restarts.first_token, kind)
     for server in restarts.SERVERS:
         suite[f"disk-cost-{server}"] = partial(on, server, restarts.cost)
+        suite[f"after-a-pause-{server}"] = partial(on, server, pauses.measure)
     for server in memory_budget.SERVERS:
         suite[f"budget-{server}"] = partial(on, server, memory_budget.measure)
     return {**suite}

@@ -3,9 +3,9 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 
 import psutil
@@ -74,6 +74,16 @@ def seconds_in_turns(
     for each in loads.values():
         each.result()
     return seconds
+
+
+@contextmanager
+def stopped(server: LiveServer) -> Iterator[None]:
+    """Keep a server from running, so that its work does not slow the one that is timed."""
+    _signal(server, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        _signal(server, signal.SIGCONT)
 
 
 def _signal(server: LiveServer, number: int) -> None:

@@ -1,0 +1,108 @@
+"""How long a turn takes after a pause, in which the server may have begun to save a large state."""
+
+import statistics
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.turns import stopped
+from fixserve_compat.chats import Messages
+from fixserve_compat.storage.serving import Served, files_in, folder_of, model_of, serve
+from fixserve_compat.testbed import Testbed
+from fixserve_compat.workloads import require, words
+
+# A save begins after 2 s at the earliest, so most of these end just after that.
+PAUSES = (0.2, 1.0, 2.1, 2.25, 2.5, 3.0, 5.0, 10.0)
+_STATE_BYTES, _ROW_BYTES = 300_000_000, 2**16
+_TOKENS = _STATE_BYTES // _ROW_BYTES
+_CONTEXT = _TOKENS + 1500
+_PAIRS_PER_ROUND, _MOST_ROUNDS = 4, 5
+# A bare server does nothing in a pause, so a longer one would only prolong the run.
+_LONGEST_BARE_PAUSE = 0.5
+_SAVING_SECONDS = 120
+# With this the hour's allowance never spares the server a save.
+_LARGE_ALLOWANCE = {"FIXSERVE_DISK_CACHE_BYTES": "100GB"}
+_OWN_CACHE = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"}
+
+
+@dataclass
+class _Chat:
+    """One server's chat, with the times of its turns by the pause before them."""
+
+    served: Served
+    messages: Messages = field(default_factory=list)
+    milliseconds: dict[float, list[float]] = field(default_factory=lambda: defaultdict(list))
+    most_on_disk: int = 0
+
+    def turn(self) -> float:
+        """Send one more message, and return the milliseconds until its reply has ended."""
+        text = words(8, len(self.messages)) if self.messages else words(_TOKENS)
+        self.messages.append({"role": "user", "content": text})
+        began = time.perf_counter()
+        reply = require(self.served.ask(self.messages, max_tokens=4, logprobs=False))
+        seconds = time.perf_counter() - began
+        self.messages.append({"role": "assistant", "content": reply.text})
+        return 1000 * seconds
+
+    def run_round(self) -> None:
+        """Time one turn after each pause."""
+        self.turn()
+        for pause in PAUSES:
+            length = pause if self.served.lab.patched else min(pause, _LONGEST_BARE_PAUSE)
+            end = time.perf_counter() + length
+            self.remove_files()
+            time.sleep(max(end - time.perf_counter(), 0))
+            self.milliseconds[pause].append(self.turn())
+
+    def remove_files(self) -> None:
+        """Leave the server its whole state to write again, and note how much it had written."""
+        folder = folder_of(self.served.lab)
+        files = {name: size for name, size in files_in(folder).items() if "unfinished" not in name}
+        self.most_on_disk = max(self.most_on_disk, sum(files.values()))
+        for name in files:
+            (folder / name).unlink(missing_ok=True)
+
+
+def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
+    """Return one pair for each of `PAUSES`, so that the figure is the ratio of the worst."""
+    name = testbed.environment.server.name
+    result = Comparison(f"after-a-pause-{name}", "ms", "peak ratio at most", 1.15)
+    variables = _LARGE_ALLOWANCE | _OWN_CACHE
+    flags = ("-np", 1) if name == "llama-server" else ()
+    with testbed.unpatched() as bare, testbed.patched() as fixed:
+        model = model_of(bare, "wide")
+        first_start, second_start = (
+            serve(
+                lab, model, *flags, context=_CONTEXT, variables=variables, gateway=True, seconds=900
+            )
+            for lab in (bare, fixed)
+        )
+        with first_start as first, second_start as second:
+            chats = [_Chat(first), _Chat(second)]
+            _run_rounds(chats, min(max(1, pairs // _PAIRS_PER_ROUND), _MOST_ROUNDS))
+            _require_a_save(chats[1])
+    for pause in PAUSES:
+        result.add(*(statistics.median(chat.milliseconds[pause]) for chat in chats))
+    return [result]
+
+
+def _run_rounds(chats: list[_Chat], rounds: int) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_Chat.turn, chats))
+    for _ in range(rounds):
+        for chat, other in (chats, chats[::-1]):
+            with stopped(other.served.server):
+                chat.run_round()
+
+
+def _require_a_save(chat: _Chat) -> None:
+    """Fail if the server met the target by never saving."""
+    deadline = time.monotonic() + _SAVING_SECONDS
+    while chat.most_on_disk < _STATE_BYTES:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"the state was not on disk after {_SAVING_SECONDS} s of idleness")
+        time.sleep(0.2)
+        files = files_in(folder_of(chat.served.lab))
+        chat.most_on_disk = sum(size for name, size in files.items() if "unfinished" not in name)
