@@ -1,6 +1,7 @@
 """Runs inside a server under test."""
 
 import errno
+import io
 import sys
 import threading
 import time
@@ -21,14 +22,19 @@ def write_after_every_turn():
 
 
 def fill_the_disk():
-    """Injected: each write stops half-way."""
-    write = Path.write_bytes
+    """Injected: each write to a cache file stops half-way."""
+    open_file = Path.open
 
-    def write_half(path, data):
-        write(path, data[: len(data) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
+    class Full(io.FileIO):
+        def write(self, data):
+            super().write(data[: len(data) // 2])
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    Path.write_bytes = write_half
+    def open_full(path, *arguments, **options):
+        is_new = path.name.startswith("unfinished-")
+        return Full(path, "r+") if is_new else open_file(path, *arguments, **options)
+
+    Path.open = open_full
 
 
 def decode_beside_clear_cache():
@@ -40,7 +46,7 @@ def decode_beside_clear_cache():
 
     kinds = (mx.bool_, mx.uint8, mx.uint32, mx.int32, mx.int64, mx.float16, mx.bfloat16, mx.float32)
     arrays = [mx.arange(105).reshape(3, 5, 7).astype(kind) for kind in kinds] + [mx.array(7)]
-    encoded, done = disk_codec._encode(arrays), threading.Event()
+    encoded, done = b"".join(disk_codec._encode(arrays)), threading.Event()
 
     def clear():
         while not done.wait(0.0001):

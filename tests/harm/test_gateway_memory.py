@@ -72,7 +72,8 @@ def test_after_large_responses_that_are_stored(labs, count):
 def test_after_chats_that_are_saved_and_evicted(labs, count, tmp_path):
     """The gateway is made to save after each request, into a folder that holds only a few."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from fixserve_patches.features.disk import backlog\nbacklog.IDLE_SECONDS = 0\n"
+        "from fixserve_patches.features.disk import allowance, pauses\n"
+        "pauses.IDLE_SECONDS = allowance.HOUR = 0\n"
     )
     variables = {"PYTHONPATH": str(tmp_path), "FIXSERVE_DISK_CACHE_BYTES": "20MB"}
     lab = labs("llama-server", "9222")

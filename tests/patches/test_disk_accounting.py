@@ -1,5 +1,7 @@
 """What the caches know of the requests behind a state, and the bounds on remembering it."""
 
+from disk_support import write_rows
+
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.running_prompts import RunningPrompts
@@ -33,7 +35,7 @@ def test_a_server_that_is_never_idle_does_not_save_a_private_reply_that_it_has_f
 def test_the_label_of_a_removed_file_is_forgotten(tmp_path, monkeypatch):
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
     shelf = Shelf(folder := Folder(10**6), "0" * 32, "toy.disk-cache", {})
-    shelf.write("rows", pack([1, 2]), 0, b"state")
+    write_rows(shelf, pack([1, 2]), b"state")
     (match,) = shelf.matches(pack([1, 3]), "rows")
     assert shelf.labels.get(match.name)
     folder.remove(match.name)

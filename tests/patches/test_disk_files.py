@@ -3,6 +3,7 @@
 import io
 
 import pytest
+from disk_support import write_rows
 
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.disk import file_format
@@ -33,13 +34,13 @@ def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path, monkeyp
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
     shelf = Shelf(folder := Folder(35_000), "0" * 32, "toy.disk-cache", {})
     for token in range(3):
-        shelf.write("rows", pack([token]), 0, bytes(10_000))
+        write_rows(shelf, pack([token]), bytes(10_000))
         folder.mark_used([name_of(shelf, token)])
     (folder.path / "notes.txt").write_bytes(bytes(50_000))
     folder.mark_used([name_of(shelf, 0)])
-    shelf.write("rows", pack([3]), 0, bytes(10_000))
+    write_rows(shelf, pack([3]), bytes(10_000))
     with pytest.raises(OSError, match="too small"):
-        shelf.write("rows", pack([4]), 0, bytes(40_000))
+        write_rows(shelf, pack([4]), bytes(40_000))
     held = [t for t in range(5) if name_of(shelf, t)]
     assert held == [0, 2, 3]
     folder.clear()

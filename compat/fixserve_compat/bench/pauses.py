@@ -15,9 +15,16 @@ from fixserve_compat.workloads import require, words
 
 # A save begins after 2 s at the earliest, so most of these end just after that.
 PAUSES = (0.2, 1.0, 2.1, 2.25, 2.5, 3.0, 5.0, 10.0)
-_STATE_BYTES, _ROW_BYTES = 300_000_000, 2**16
-_TOKENS = _STATE_BYTES // _ROW_BYTES
-_CONTEXT = _TOKENS + 1500
+_STATE_BYTES = 300_000_000
+_ROW_BYTES = {"wide": 2**16, "deep": 2**18}
+# Each server's model and flags. Small steps spare MLX half of the first prompt's attention.
+_SETUPS: dict[str, tuple[str, tuple[object, ...]]] = {
+    "mlx-lm": ("deep", ("--prefill-step-size", 128)),
+    "mlx-vlm": ("deep", ("--prefill-step-size", 128)),
+    "llama-cpp": ("wide", ()),
+    "llama-server": ("wide", ("-np", 1)),
+}
+_CONTEXT = 5632
 _PAIRS_PER_ROUND, _MOST_ROUNDS = 4, 5
 # A bare server does nothing in a pause, so a longer one would only prolong the run.
 _LONGEST_BARE_PAUSE = 0.5
@@ -32,16 +39,17 @@ class _Chat:
     """One server's chat, with the times of its turns by the pause before them."""
 
     served: Served
+    first_tokens: int
     messages: Messages = field(default_factory=list)
     milliseconds: dict[float, list[float]] = field(default_factory=lambda: defaultdict(list))
     most_on_disk: int = 0
 
     def turn(self) -> float:
         """Send one more message, and return the milliseconds until its reply has ended."""
-        text = words(8, len(self.messages)) if self.messages else words(_TOKENS)
+        text = words(1 if self.messages else self.first_tokens, len(self.messages))
         self.messages.append({"role": "user", "content": text})
         began = time.perf_counter()
-        reply = require(self.served.ask(self.messages, max_tokens=4, logprobs=False))
+        reply = require(self.served.ask(self.messages, max_tokens=2, logprobs=False))
         seconds = time.perf_counter() - began
         self.messages.append({"role": "assistant", "content": reply.text})
         return 1000 * seconds
@@ -70,9 +78,10 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     name = testbed.environment.server.name
     result = Comparison(f"after-a-pause-{name}", "ms", "peak ratio at most", 1.15)
     variables = _LARGE_ALLOWANCE | _OWN_CACHE
-    flags = ("-np", 1) if name == "llama-server" else ()
+    kind, flags = _SETUPS[name]
+    tokens = _STATE_BYTES // _ROW_BYTES[kind]
     with testbed.unpatched() as bare, testbed.patched() as fixed:
-        model = model_of(bare, "wide")
+        model = model_of(bare, kind)
         first_start, second_start = (
             serve(
                 lab, model, *flags, context=_CONTEXT, variables=variables, gateway=True, seconds=900
@@ -80,7 +89,7 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
             for lab in (bare, fixed)
         )
         with first_start as first, second_start as second:
-            chats = [_Chat(first), _Chat(second)]
+            chats = [_Chat(first, tokens), _Chat(second, tokens)]
             _run_rounds(chats, min(max(1, pairs // _PAIRS_PER_ROUND), _MOST_ROUNDS))
             _require_a_save(chats[1])
     for pause in PAUSES:

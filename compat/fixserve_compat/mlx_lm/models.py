@@ -21,7 +21,7 @@ print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]
 
 
 def tiny_model(lab: Lab, kind: str) -> str:
-    """The folder of the dense, sliding, hybrid, wide or draft model, with SmolLM2's tokenizer."""
+    """Return the folder of a tiny model of this kind, which has SmolLM2's tokenizer."""
     from fixserve_compat.store import cached
 
     def build(folder: Path) -> None:

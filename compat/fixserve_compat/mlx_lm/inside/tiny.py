@@ -31,6 +31,14 @@ _KINDS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
     },
+    # The same with 256 kB. MLX is slow on a CPU, and so reaches a large state much sooner.
+    "deep": {
+        "model_type": "llama",
+        "head_dim": 128,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "num_hidden_layers": 16,
+    },
     "sliding": {
         "model_type": "gemma3_text",
         "sliding_window": 64,

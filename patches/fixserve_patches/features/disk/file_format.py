@@ -29,12 +29,13 @@ class Label(NamedTuple):
     checksum: int
 
 
-def append_label(file: BinaryIO, tokens: bytes, facts: Mapping[str, object]) -> None:
-    """To a file that holds only a state."""
-    size, text = file.seek(0, os.SEEK_END), json.dumps(facts).encode()
-    checksums = _checksum(file, size), zlib.crc32(tokens + text)
-    footer = _FOOTER.pack(size, len(tokens), len(text), *checksums, VERSION, _MAGIC)
-    file.write(tokens + text + footer)
+def append_label(file: BinaryIO, checksum: int, tokens: bytes, facts: Mapping[str, object]) -> int:
+    """Label a file that holds only a state with this CRC-32, and return the bytes added."""
+    size = file.seek(0, os.SEEK_END)
+    text = json.dumps(facts).encode()
+    own_checksum = zlib.crc32(tokens + text)
+    footer = _FOOTER.pack(size, len(tokens), len(text), checksum, own_checksum, VERSION, _MAGIC)
+    return file.write(tokens + text + footer)
 
 
 def read_label(file: BinaryIO) -> Label:

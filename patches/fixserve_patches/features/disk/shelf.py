@@ -17,6 +17,7 @@ from fixserve import record
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import common_length, length, stretch
 from fixserve_patches.features.disk import file_format
+from fixserve_patches.features.disk.allowance import ALLOWANCE
 from fixserve_patches.features.disk.file_format import Label
 from fixserve_patches.features.disk.folder import Folder
 from fixserve_patches.features.disk.identity import digest
@@ -104,19 +105,17 @@ class Shelf:
         size = sum(label.state_bytes for label in labels)
         return self.pace.favours_reading(size, tokens_saved, labels[-1].facts["seconds_per_token"])
 
-    def write(self, kind: Kind, tokens: bytes, start: int, state: bytes) -> None:
-        """`tokens` are all up to the end of the file's stretch."""
-        with self.folder.new_file(len(state)) as path:
-            path.write_bytes(state)
-            self.publish(path, kind, tokens, start)
-
-    def publish(self, path: Path, kind: Kind, tokens: bytes, start: int, **facts: object) -> str:
-        """Labels a new file that holds a state, and returns its name."""
+    def publish(
+        self, path: Path, checksum: int, kind: Kind, tokens: bytes, start: int, **facts: object
+    ) -> str:
+        """Label a new file that holds a state with this checksum, and return its name."""
         digests = _digests(tokens, (start, end := length(tokens)))
         name = f"{self.identity}-{kind}-{start}-{end}-{digests[start]}-{digests[end]}{_SUFFIX}"
         facts |= {"name": name, "seconds_per_token": self.pace.seconds_per_token, **self.about}
         with path.open("r+b") as file:
-            file_format.append_label(file, stretch(tokens, start, end), facts)
+            ALLOWANCE.spend(
+                file_format.append_label(file, checksum, stretch(tokens, start, end), facts)
+            )
         self.folder.publish(path, name)
         self.labels.discard(name)
         return name
@@ -130,7 +129,7 @@ class Shelf:
         except OSError as error:
             self.drop(name, error)
             raise
-        self.pace.note_read(label.state_bytes, time.monotonic() - began)
+        self.pace.reading.note(label.state_bytes, time.monotonic() - began)
 
 
 def _own_label(file: BinaryIO, name: str) -> Label:

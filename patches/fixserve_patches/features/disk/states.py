@@ -3,9 +3,8 @@
 A later turn adds only its own rows and checkpoints, and chats share the files of a common start.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 from fixserve.events import log_failure, record
@@ -18,8 +17,9 @@ from fixserve_patches.features.disk.shelf import Match, Shelf
 
 T = TypeVar("T")
 
-_SMALLEST_FILE, _LARGEST_FILE = 2**20, 2**25
-_MOST_ROWS = 4096
+# The bytes of a file's state, in parts that are made as they are asked for.
+Encoded = Iterable[bytes | memoryview]
+
 _TRIES = 3
 
 
@@ -32,7 +32,7 @@ def open_shelf(fix_id: str, model: str, *identity: object) -> Shelf:
 
 class Checkpoint(NamedTuple):
     nbytes: int
-    encode: Callable[[], bytes]
+    encode: Callable[[], Encoded]
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class Snapshot:
     shelf: Shelf
     tokens: bytes
     anchor: int
-    rows: Callable[[int, int], bytes]
+    rows: Callable[[int, int], Encoded]
     row_bytes: int
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     source: Hashable = None
@@ -71,40 +71,9 @@ class State(NamedTuple):
     checkpoint: bytes | None
 
 
-def writes_for(snapshot: Snapshot) -> Iterator[Callable[[], None]]:
-    """A job for each file that is missing. Making a job encodes, and running it writes."""
-    shelf, tokens = snapshot.shelf, snapshot.tokens
-    per_row, room = max(snapshot.row_bytes / length(tokens), 1), 0.9 * shelf.folder.budget
-    # The system prompt's and the last two serve the most, and the others only an edit.
-    places = sorted(snapshot.checkpoints)
-    chosen, end = list[int](), 0 if places else min(length(tokens), int(room / per_row))
-    for at in dict.fromkeys([*places[:1], *places[::-1]]):
-        needed = snapshot.checkpoints[at].nbytes + max(at - end, 0) * per_row
-        if needed <= room - (shelf.folder.budget / 2 if len(chosen) > 2 else 0):
-            chosen, end, room = [*chosen, at], max(end, at), room - needed
-    chain, held = _chain(shelf, tokens), _checkpoints(shelf, tokens)
-    shelf.folder.mark_used([*(match.name for match in chain), *held.values()])
-    step = max(min(int(_file_bytes() / per_row), _MOST_ROWS), 1)
-    for start in range(chain[-1].shared if chain else 0, end, step):
-        stop = min(start + step, end)
-        yield partial(shelf.write, "rows", prefix(tokens, stop), start, snapshot.rows(start, stop))
-    for at in (at for at in chosen if at not in held):
-        encoded = snapshot.checkpoints[at].encode()
-        yield partial(shelf.write, "checkpoint", prefix(tokens, at), at, encoded)
-    held = _checkpoints(shelf, tokens)
-    kept = (held[at] for at in chosen[:3] if at in held)
-    shelf.folder.mark_used([*(match.name for match in _chain(shelf, tokens)), *kept])
-
-
-def _file_bytes() -> int:
-    """A file is in memory a few times over while it is written or read."""
-    share = (current_settings().memory_bytes or 2**62) // 128
-    return min(max(share, _SMALLEST_FILE), _LARGEST_FILE)
-
-
 def reach(shelf: Shelf, tokens: bytes) -> int:
     """How many of their rows are on disk."""
-    return max((match.shared for match in _chain(shelf, tokens)), default=0)
+    return max((match.shared for match in row_files(shelf, tokens)), default=0)
 
 
 def restore(
@@ -116,10 +85,10 @@ def restore(
     """
     start = prefix(prompt, length(prompt) - 1)
     for _ in range(_TRIES):  # a damaged file is gone the next time
-        chain, checkpoint = _chain(shelf, start), None
+        chain, checkpoint = row_files(shelf, start), None
         position = chain[-1].shared if chain else 0
         if with_checkpoint:
-            usable = _checkpoints(shelf, prefix(start, position))
+            usable = checkpoint_files(shelf, prefix(start, position))
             checkpoint = usable.get(position := max(usable, default=0))
         begins = [0, *(match.shared for match in chain)]
         parts = [(m, begin) for m, begin in zip(chain, begins, strict=False) if begin < position]
@@ -147,11 +116,14 @@ def restore(
 
 def forget(shelf: Shelf, prompt: bytes) -> None:
     """All that this prompt would be restored from."""
-    for name in (*(m.name for m in _chain(shelf, prompt)), *_checkpoints(shelf, prompt).values()):
+    for name in (
+        *(m.name for m in row_files(shelf, prompt)),
+        *checkpoint_files(shelf, prompt).values(),
+    ):
         shelf.folder.remove(name)
 
 
-def _chain(shelf: Shelf, tokens: bytes) -> list[Match]:
+def row_files(shelf: Shelf, tokens: bytes) -> list[Match]:
     """Files of rows, each of which reaches further than the one before, with no gap."""
     chain, covered = [], 0
     for match in sorted(shelf.matches(tokens, "rows"), key=lambda m: (m.start, -m.shared, m.end)):
@@ -161,5 +133,6 @@ def _chain(shelf: Shelf, tokens: bytes) -> list[Match]:
     return chain
 
 
-def _checkpoints(shelf: Shelf, tokens: bytes) -> dict[int, str]:
+def checkpoint_files(shelf: Shelf, tokens: bytes) -> dict[int, str]:
+    """Return the names of the checkpoints on these tokens, by their position."""
     return {match.end: match.name for match in shelf.matches(tokens, "checkpoint")}

@@ -7,8 +7,8 @@ from importlib import metadata
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import length
 from fixserve_patches.features.disk import states
-from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.features.disk.identity import fingerprint, model_files
+from fixserve_patches.features.disk.restoring import restore_furthest
 from fixserve_patches.features.disk.shelf import Shelf
 from fixserve_patches.features.mlx import disk_codec
 from fixserve_patches.features.mlx.adapter.core import Cache, mx
@@ -33,6 +33,5 @@ def restore(
     """A cache from the disk and its position, if that is further than `held`."""
     if length(prompt) - held <= NEAR:
         return None
-    BACKLOG.write_if_useful(shelf, prompt, held)
     load = partial(disk_codec.restore, blank())
-    return states.restore(shelf, prompt, held, load, with_checkpoint=with_checkpoint)
+    return restore_furthest(shelf, prompt, held, load, with_checkpoint=with_checkpoint)

@@ -1,7 +1,6 @@
 """MLX caches as files: the arrays as safetensors, and all else of a layer as JSON beside them."""
 
 import copy
-import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,11 +9,11 @@ from typing import Any
 
 from fixserve_patches.features.checkpoints.tokens import length
 from fixserve_patches.features.disk.shelf import Shelf
-from fixserve_patches.features.disk.states import Checkpoint, Snapshot, State
+from fixserve_patches.features.disk.states import Checkpoint, Encoded, Snapshot, State
 from fixserve_patches.features.mlx.adapter.cache_shape import has_only_rows, layers_of
 from fixserve_patches.features.mlx.adapter.core import Array, Cache, mx
 from fixserve_patches.features.mlx.cache_arrays import arrays_in
-from fixserve_patches.features.mlx.safetensors_bytes import load_safetensors
+from fixserve_patches.features.mlx.safetensors_bytes import load_safetensors, safetensors_parts
 
 # A file can name only a cache class of the servers' own, and nothing of that is run.
 _HOMES = ("mlx_lm.models.", "mlx_vlm.")
@@ -66,13 +65,13 @@ def _size(layers: Sequence[Any]) -> int:
     return sum(array.nbytes for array in arrays_in([*layers]))
 
 
-def _rows(body: Sequence[Any], start: int, stop: int) -> bytes:
+def _rows(body: Sequence[Any], start: int, stop: int) -> Encoded:
     if any(layer.keys is not None and layer.offset < stop for layer in body):
         raise ValueError("the rows do not reach the position")
     return _encode([_cut(layer, start, stop) for layer in body])
 
 
-def _encode_checkpoint(layers: Sequence[Any]) -> bytes:
+def _encode_checkpoint(layers: Sequence[Any]) -> Encoded:
     return _encode([*map(_without_trimmed_rows, layers)])
 
 
@@ -105,7 +104,7 @@ def _joined(parts: Sequence[Any]) -> Any:
     return whole
 
 
-def _encode(layers: list[Any]) -> bytes:
+def _encode(layers: list[Any]) -> Encoded:
     arrays: dict[str, Array] = {}
 
     def describe(value: Any) -> object:
@@ -122,10 +121,10 @@ def _encode(layers: list[Any]) -> bytes:
         own = {name: describe(held) for name, held in vars(value).items() if "fixserve" not in name}
         return ["cache", kind.__module__, kind.__name__, own]
 
-    file, description = io.BytesIO(), json.dumps(describe(layers))
-    mx.save_safetensors(file, arrays, {"layers": description})
+    description = json.dumps(describe(layers))
+    own = dict(arrays)
     arrays.clear()  # `describe` refers to itself, and would keep them until Python collects cycles
-    return file.getvalue()
+    return safetensors_parts(own, {"layers": description})
 
 
 def _decode(encoded: bytes) -> list[Any]:

@@ -10,7 +10,10 @@ from functools import cache
 from typing import Any
 
 from fixserve import attached
+from fixserve.upstream import LazyModule
 from fixserve_patches.llama_cpp.adapter.upstream import LLAMA, NATIVE, Llama, context_of, native
+
+np: Any = LazyModule("numpy")
 
 MEMORY = [context_of, *NATIVE.seams("_lib llama_memory_seq_pos_max")]
 MEMORY.append(LLAMA.on(">=0.3.38").seam("_requires_eval"))
@@ -74,6 +77,10 @@ class Memory:
     def whole_size(self) -> int:
         return self._size(0)
 
+    def checkpoint_size(self) -> int:
+        """Return the bytes that llama.cpp copies for a checkpoint."""
+        return self._size(_UNTRIMMABLE_PART)
+
     def save_whole(self) -> bytes:
         return self._read(0)
 
@@ -118,11 +125,12 @@ class Memory:
         return bytes(self._view(flags))
 
     def _view(self, flags: int) -> memoryview:
-        buffer = ctypes.create_string_buffer(self._size(flags))
+        # ctypes would fill it with zeros first, and hold the GIL for that.
+        buffer = np.empty(self._size(flags), np.uint8)
         read = _function("llama_state_seq_get_data_ext")
-        if not (size := read(self._context.ctx, buffer, len(buffer), _SEQUENCE, flags)):
+        if not (size := read(self._context.ctx, buffer.ctypes.data, len(buffer), _SEQUENCE, flags)):
             raise RuntimeError("llama.cpp could not save its state")
-        return memoryview(buffer).cast("B")[:size]
+        return memoryview(buffer)[:size]
 
     def _write(self, state: bytes | bytearray, flags: int) -> None:
         data = state if isinstance(state, bytes) else (c_char * len(state)).from_buffer(state)

@@ -5,7 +5,7 @@ values. Builds differ in three sizes, so the layout is the one that accounts for
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
@@ -37,6 +37,13 @@ class Cells(NamedTuple):
         index = slice(chosen[0], chosen[-1] + 1) if is_run else chosen
         parts = [(head, array[:, index]) for head, array in self.parts]
         return Cells(self.opening, parts, np.arange(len(chosen)))
+
+    def encoded(self) -> Iterator[bytes | memoryview]:
+        """Yield the parts of a state that holds just these cells."""
+        yield self.opening + _ONE_STREAM + struct.pack("=I", len(self.order))
+        for head, array in self.parts:
+            yield head
+            yield memoryview(np.ascontiguousarray(array).reshape(-1))
 
     @property
     def nbytes(self) -> int:

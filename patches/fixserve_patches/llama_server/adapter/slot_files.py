@@ -32,8 +32,12 @@ def closed_folder(private: Path) -> Path:
 def tokens_in(path: Path) -> list[int]:
     """Of a file that the server has just written. Those of images are -1."""
     with path.open("rb") as file:
-        count = _HEAD.unpack(file.read(_HEAD.size))[2]
-        words = memoryview(file.read(4 * count)).cast("i").tolist()
+        head = file.read(_HEAD.size)
+        count = _HEAD.unpack(head)[2] if len(head) == _HEAD.size else 0
+        data = file.read(4 * count)
+    if len(data) < 4 * count:
+        raise OSError("the server has written only a part of it")
+    words = memoryview(data).cast("i").tolist()
     return words[3 : 3 + words[2]] if words[:1] == [_MARK] else words
 
 

@@ -37,6 +37,7 @@ def _open_shelf(result: object, provider: types.ModelProvider, /) -> None:
     """Now, while the files are those that were loaded."""
 
     def make() -> Shelf | None:
+        BACKLOG.flush()  # the states of the model before this one
         set_note(FIX.id, _NOT_FOR_RANKS * provider.is_distributed)
         names = server.names_in(provider)
         if provider.is_distributed or not cache_parts.can_be_read_in_parts(_blank(provider)):
@@ -141,7 +142,7 @@ def _write_when_idle(owner: types.ResponseGenerator, /, timeout: float | None = 
 @FIX.at(server.generation_loop)
 def _write_at_the_end(proceed: Proceed[None], /) -> None:
     proceed()
-    BACKLOG.write()
+    BACKLOG.flush()
 
 
 @FIX.at(server.listening)

@@ -127,5 +127,5 @@ def _write_when_idle(
     BACKLOG.tick(is_busy=active, is_wanted=lambda: not owner.requests.empty())
     _, is_stopping = received = proceed()
     if is_stopping:  # once the loop has ended, its thread can compute nothing
-        BACKLOG.write()
+        BACKLOG.flush()
     return received

@@ -5,7 +5,7 @@ where that is quicker than computing.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 from weakref import WeakSet
@@ -19,7 +19,7 @@ from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.contents import CONTENTS
 from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
-from fixserve_patches.llama_cpp.fixes.disk_cache.keeper import ContextKeeper
+from fixserve_patches.llama_cpp.fixes.disk_cache.keeper import PAUSES, ContextKeeper
 
 _keepers = WeakSet[ContextKeeper]()
 
@@ -68,8 +68,16 @@ def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iter
         return
     keeper.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
     exchange = current_exchange()
-    keeper.admit(may_be_saved=exchange is not None and exchange.may_be_saved)
-    with closing(proceed()) as chunks:
+    with PAUSES.request():
+        keeper.admit(may_be_saved=exchange is not None and exchange.may_be_saved)
+        yield from _under_the_lock(proceed(), llama, keeper)
+
+
+def _under_the_lock(
+    reply: Generator[object, None, None], llama: Llama, keeper: ContextKeeper
+) -> Iterator[object]:
+    """Yield the chunks of a reply, and hold the keeper's lock while each is made."""
+    with closing(reply) as chunks:
         while True:
             with keeper.lock:
                 try:

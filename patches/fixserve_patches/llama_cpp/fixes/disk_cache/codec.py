@@ -6,7 +6,7 @@ from itertools import chain
 
 from fixserve_patches.features.checkpoints.tokens import length, prefix
 from fixserve_patches.features.disk.shelf import Shelf
-from fixserve_patches.features.disk.states import Checkpoint, Rows, Snapshot, State
+from fixserve_patches.features.disk.states import Checkpoint, Encoded, Rows, Snapshot, State
 from fixserve_patches.llama_cpp.adapter import state_layout as layout
 from fixserve_patches.llama_cpp.adapter.memory import Memory
 
@@ -23,12 +23,12 @@ def snapshot_of(
         saved |= {length(tokens): latest} if memory.length == length(tokens) else {}
         tokens = prefix(tokens, max(saved, default=0))
     if end == len(layout.opening_of(whole)):  # a model with no full attention
-        return Snapshot(shelf, tokens, length(tokens), lambda *_: b"", 0, _encoded(saved, 0))
+        return Snapshot(shelf, tokens, length(tokens), lambda *_: (), 0, _encoded(saved, 0))
     if (cells := layout.parse(whole[:end])) is None or len(cells.order) != memory.length:
         raise ValueError("llama.cpp saves this model's state in a layout that is not known")
 
-    def rows(start: int, stop: int) -> bytes:
-        return bytes(layout.joined([cells.cut(start, stop)], stop - start))
+    def rows(start: int, stop: int) -> Encoded:
+        return cells.cut(start, stop).encoded()
 
     return Snapshot(shelf, tokens, length(tokens), rows, end, _encoded(saved, memory.window))
 
@@ -60,9 +60,9 @@ def _encoded(checkpoints: Mapping[int, bytes], window: int) -> dict[int, Checkpo
     }
 
 
-def _within(window: int, checkpoint: bytes) -> bytes:
+def _within(window: int, checkpoint: bytes) -> Encoded:
     """Older builds also save the rows that have left the window."""
     cells = layout.parse(checkpoint) if window else None
     if cells is None or (count := len(cells.order)) <= window:
-        return checkpoint
-    return bytes(layout.joined([cells.cut(count - window, count)], window))
+        return [checkpoint]
+    return cells.cut(count - window, count).encoded()

@@ -3,12 +3,17 @@
 import threading
 import time
 import weakref
+from typing import NamedTuple
 
-from fixserve import set_note
+from fixserve import record, set_note
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import common_length, length, prefix
 from fixserve_patches.features.disk import states
-from fixserve_patches.features.disk.backlog import BACKLOG, IDLE_SECONDS
+from fixserve_patches.features.disk.allowance import ALLOWANCE
+from fixserve_patches.features.disk.backlog import BACKLOG
+from fixserve_patches.features.disk.pace import SMALL_BYTES, Speed
+from fixserve_patches.features.disk.pauses import IDLE_SECONDS, Pauses
+from fixserve_patches.features.disk.restoring import restore_furthest
 from fixserve_patches.features.disk.shelf import SHORTEST, Shelf
 from fixserve_patches.llama_cpp.adapter.contents import Contents, set_tokens
 from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
@@ -19,6 +24,25 @@ from fixserve_patches.llama_cpp.fixes.disk_cache import codec
 _GLANCE_SECONDS = 0.2
 # Losing fewer tokens than these is not worth copying the context while a request waits.
 _WORTH_KEEPING = 256
+# The next turn may lack the end of a prompt, where a template opens the reply.
+_OPENING_TOKENS = 8
+_NO_ROOM = "did not save a context, as the memory budget has no room for a copy of it"
+
+# Those between the requests to any model of this process.
+PAUSES = Pauses()
+
+
+class _Unsaved(NamedTuple):
+    """What the context holds. The disk has the rows of the first `on_disk` of its `tokens`.
+
+    A snapshot would take `copy_bytes` of memory, and about `file_bytes` would be written.
+    """
+
+    llama: Llama
+    tokens: bytes
+    on_disk: int
+    copy_bytes: int
+    file_bytes: int
 
 
 def _matches_the_files(llama: Llama) -> bool:
@@ -27,12 +51,17 @@ def _matches_the_files(llama: Llama) -> bool:
 
 
 class ContextKeeper:
-    """Whoever uses the context holds `lock`. A thread of its own writes in between."""
+    """Whoever uses the context holds `lock`. A thread of its own writes in between.
+
+    llama.cpp can only copy a whole context, and cannot be interrupted in that. So the copy waits
+    for a pause that is long for its size.
+    """
 
     def __init__(self, llama: Llama, shelf: Shelf) -> None:
         self._llama, self.shelf = weakref.ref(llama), shelf
         self.lock = threading.RLock()
-        self._used_at = 0.0
+        self._copying = Speed()
+        self._idle_needed = 0.0
         self.wants_scores = self.scores_are_stale = False
         self._prompt = b""
         self._request_may_be_saved = False
@@ -43,14 +72,16 @@ class ContextKeeper:
         threading.Thread(target=self._watch, name="fixserve-idle", daemon=True).start()
 
     def note_use(self) -> None:
-        self._used_at, self._has_changed = time.monotonic(), True
+        """Note that the context may have changed."""
+        self._has_changed = True
+        self._idle_needed = 0.0
 
     def admit(self, *, may_be_saved: bool) -> None:
         """Prepare for a request. A private one ends the chance to save what the context holds."""
         with self.lock:
-            if not may_be_saved:
-                self._save_before_it_is_lost()
-                self._public_tokens = b""
+            unsaved = None if may_be_saved else self._unsaved()
+            if unsaved and unsaved.copy_bytes <= SMALL_BYTES:
+                self._take_snapshot(unsaved)
             self._request_may_be_saved = may_be_saved
 
     def note_reply(self, llama: Llama) -> None:
@@ -60,22 +91,24 @@ class ContextKeeper:
 
     def begin(self, prompt: bytes) -> None:
         """There is one context, and this prompt may push another conversation out of it."""
-        if length(self._prompt) - common_length(self._prompt, prompt) > _WORTH_KEEPING:
-            self._save_before_it_is_lost()
+        shared = common_length(self._prompt, prompt)
+        if length(self._prompt) - shared > _WORTH_KEEPING and (unsaved := self._unsaved()):
+            self._save_before_it_is_lost(unsaved, shared)
         self._prompt = prompt
         self._public_tokens = prompt if self._request_may_be_saved else b""
 
-    def _save_before_it_is_lost(self) -> None:
-        self.take_snapshot()
-        if BACKLOG.nbytes > BACKLOG.room:
-            BACKLOG.write()
+    def _save_before_it_is_lost(self, unsaved: _Unsaved, shared: int) -> None:
+        """A request waits for this copy, so it has to be far cheaper than computing again."""
+        lost = length(unsaved.tokens) - max(shared, unsaved.on_disk)
+        is_cheap = self.shelf.pace.favours_saving(unsaved.copy_bytes, lost, self._copying)
+        if is_cheap and unsaved.file_bytes <= ALLOWANCE.left(self.shelf.folder.budget):
+            self._take_snapshot(unsaved)
 
     def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
         """If the disk gets further than `held`."""
         if self.wants_scores or length(prompt) - held <= NEAR or not _matches_the_files(llama):
             return
         memory, shelf = Memory.of(llama), self.shelf
-        BACKLOG.write_if_useful(shelf, prompt, held)
 
         def load(state: states.State) -> None:
             try:
@@ -86,44 +119,89 @@ class ContextKeeper:
             set_tokens(llama, prefix(prompt, state.position))
             self.scores_are_stale = True
 
-        states.restore(shelf, prompt, held, load, with_checkpoint=memory.needs_checkpoints)
-
-    def take_snapshot(self) -> None:
-        with self.lock:
-            has_changed, self._has_changed = self._has_changed, False
-            if not (has_changed and self._is_open and (llama := self._llama())):
-                return
-            memory, tokens = Memory.of(llama), packed_tokens(llama)
-            if not SHORTEST <= length(tokens) <= memory.length or not _matches_the_files(llama):
-                return
-            if not self._public_tokens.startswith(tokens):
-                return
-            switcher = getattr(llama, "fixserve_switcher", None)
-            checkpoints = switcher.checkpoints_for(tokens) if switcher else {}
-            if not memory.needs_checkpoints and states.reach(self.shelf, tokens) == length(tokens):
-                return
-            try:
-                BACKLOG.add(codec.snapshot_of(self.shelf, memory, tokens, checkpoints))
-            except (ValueError, RuntimeError, MemoryError) as error:
-                set_note(self.shelf.fix_id, f"Writes nothing, as {error or 'memory is short'}.")
+        restore_furthest(shelf, prompt, held, load, with_checkpoint=memory.needs_checkpoints)
 
     def close(self) -> None:
         """Before the context goes. A request that is still running is not waited for."""
         if self.lock.acquire(timeout=1):
             try:
-                self.take_snapshot()
+                if unsaved := self._unsaved():
+                    if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
+                        BACKLOG.flush()
+                    self._take_snapshot(unsaved)
                 self._is_open = False
             finally:
                 self.lock.release()
-        BACKLOG.write()
+        BACKLOG.flush()
+
+    def _unsaved(self) -> _Unsaved | None:
+        """Return what the context holds, if that may be saved and is new. Hold `lock` for this."""
+        if not (self._has_changed and self._is_open and (llama := self._llama())):
+            return None
+        memory, tokens = Memory.of(llama), packed_tokens(llama)
+        if not SHORTEST <= length(tokens) <= memory.length or not _matches_the_files(llama):
+            return None
+        if not self._public_tokens.startswith(tokens):
+            return None
+        on_disk = states.reach(self.shelf, tokens)
+        if not memory.needs_checkpoints and on_disk == length(tokens):
+            return None
+        whole = memory.whole_size()
+        checkpoint = memory.checkpoint_size() if memory.needs_checkpoints else 0
+        new_rows = (whole - checkpoint) * (length(tokens) - on_disk) // length(tokens)
+        # Older builds copy the whole state for a checkpoint, and the file gets only its end.
+        file_bytes = new_rows + checkpoint if checkpoint < whole else 0
+        file_bytes = min(file_bytes, self.shelf.folder.budget // 2)
+        return _Unsaved(llama, tokens, on_disk, whole + 2 * checkpoint, file_bytes)
+
+    def _take_snapshot(self, unsaved: _Unsaved) -> None:
+        """Copy the context for the backlog, if memory has room for that."""
+        self._has_changed = False
+        if unsaved.copy_bytes > BACKLOG.room:
+            record(self.shelf.fix_id, "warned", _NO_ROOM, once=True)
+            return
+        llama, tokens = unsaved.llama, unsaved.tokens
+        if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
+            BACKLOG.release(BACKLOG.continued_by(self.shelf.identity, tokens), write=False)
+        if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
+            BACKLOG.write()
+        switcher = getattr(llama, "fixserve_switcher", None)
+        checkpoints = switcher.checkpoints_for(tokens) if switcher else {}
+        began = time.monotonic()
+        try:
+            snapshot = codec.snapshot_of(self.shelf, Memory.of(llama), tokens, checkpoints)
+        except (ValueError, RuntimeError, MemoryError) as error:
+            set_note(self.shelf.fix_id, f"Writes nothing, as {error or 'memory is short'}.")
+            return
+        self._copying.note_if_large(unsaved.copy_bytes, time.monotonic() - began)
+        snapshot.anchor = min(snapshot.anchor, length(self._prompt) - _OPENING_TOKENS)
+        BACKLOG.add(snapshot)
+
+    def _take_snapshot_if_due(self) -> None:
+        """Copy the context if this pause is long enough, or else note how long it has to be."""
+        if (unsaved := self._unsaved()) is None:
+            self._has_changed = False
+            return
+        size, idle = unsaved.copy_bytes, PAUSES.idle_seconds
+        delay = ALLOWANCE.seconds_until(unsaved.file_bytes, self.shelf.folder.budget)
+        needed = PAUSES.idle_needed(size, self._copying.seconds_for(size))
+        self._idle_needed = max(needed, idle + delay)
+        if PAUSES.idle_seconds < self._idle_needed:
+            return
+        # Making room would write other states under the lock.
+        superseded = BACKLOG.continued_by(self.shelf.identity, unsaved.tokens)
+        others = BACKLOG.nbytes - sum(snapshot.nbytes for snapshot in superseded)
+        if not others or others + size <= BACKLOG.room:
+            self._take_snapshot(unsaved)
 
     def _watch(self) -> None:
         while self._is_open and self._llama() is not None:
             time.sleep(_GLANCE_SECONDS)
-            is_idle = time.monotonic() - self._used_at > IDLE_SECONDS
+            is_idle = PAUSES.idle_seconds > max(IDLE_SECONDS, self._idle_needed)
             if self._has_changed and is_idle and self.lock.acquire(blocking=False):
                 try:
-                    self.take_snapshot()
+                    self._take_snapshot_if_due()
                 finally:
                     self.lock.release()
-            BACKLOG.write()
+            if PAUSES.idle_seconds > min(_GLANCE_SECONDS, IDLE_SECONDS):
+                BACKLOG.write_due(lambda: PAUSES.is_busy)

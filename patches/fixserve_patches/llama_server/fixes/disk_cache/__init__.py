@@ -14,6 +14,7 @@ from fixserve import ApiError, set_note
 from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
 from fixserve.protocol.paths import Body, at
 from fixserve_patches.features.disk.folder import Folder
+from fixserve_patches.features.disk.pauses import Pauses
 from fixserve_patches.features.disk.shelf import Shelf
 from fixserve_patches.llama_server.adapter import lora, slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
@@ -26,6 +27,7 @@ from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.identity import identity_of
 from fixserve_patches.llama_server.fixes.disk_cache.keeper import SlotKeeper
+from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 
 # These POST routes put nothing into a slot. Any other may, including one that is added later.
 _LEAVES_SLOTS_ALONE = re.compile(
@@ -51,6 +53,8 @@ class DiskCache(Layer):
         super().__init__(link, fix_id)
         self._folder = Folder(link.settings.disk_cache_bytes or 0)
         self._models: dict[str | None, _Model] = {}
+        self._pauses = Pauses()
+        self._labeller = Labeller(self._pauses)
         self._trust = trust_by_model(link)
         self._has_seen_unknown_request = False
         backend, private = cast(LlamaServer, self.backend), link.supervisor.folder
@@ -78,12 +82,17 @@ class DiskCache(Layer):
                 model.keeper.turn_off(_OTHER_SCALES)
 
     def last_work(self) -> Awaitable[None] | None:
-        return self._save() if any(keeper.has_unsaved for keeper in self._all()) else None
+        has_work = self._labeller.has_work or any(keeper.has_unsaved for keeper in self._all())
+        return self._save() if has_work else None
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         if call.route not in DIALECTS and _LEAVES_SLOTS_ALONE.fullmatch(call.route):
             await onward(call, sink)
             return
+        with self._pauses.request():
+            await self._relay_to_a_slot(call, sink, onward)
+
+    async def _relay_to_a_slot(self, call: Call, sink: Sink, onward: Relay) -> None:
         instance = await instance_of(self.link, call)
         if instance.setup.is_router and instance.name is None:  # an upload names its model inside
             self._distrust_all_models()
@@ -120,7 +129,8 @@ class DiskCache(Layer):
         return [model.keeper for model in self._models.values() if model.keeper]
 
     async def _save(self) -> None:
-        await asyncio.gather(*(keeper.save(in_any_case=True) for keeper in self._all()))
+        await asyncio.gather(*(keeper.save(is_final=True) for keeper in self._all()))
+        await self._labeller.finish_all()
 
     async def _keeper_for(self, instance: Instance, call: Call) -> SlotKeeper | None:
         """Return the model's keeper, if its files hold the state that this request computes."""
@@ -162,7 +172,9 @@ class DiskCache(Layer):
             return None
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
         shelf = Shelf(self._folder, own, self.fix_id, about)
-        return SlotKeeper(self.link, instance, shelf, lambda: identify() == own)
+        return SlotKeeper(
+            self.link, instance, shelf, lambda: identify() == own, self._pauses, self._labeller
+        )
 
 
 def _may_be_saved(call: Call) -> bool:

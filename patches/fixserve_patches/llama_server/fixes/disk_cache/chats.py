@@ -30,6 +30,7 @@ class Chat:
     headers: Headers = field(default_factory=list)
     untokenized: Call | None = None
     tokens: bytes = b""
+    reply_tokens: int = 0
     checkpoints: Sequence[int] = ()
     floor: int = 0
     files: set[str] = field(default_factory=set)

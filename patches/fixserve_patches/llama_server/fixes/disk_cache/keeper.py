@@ -11,7 +11,7 @@ from fixserve.events import log_failure
 from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Relay
 from fixserve.status.telling import tell
 from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.disk.backlog import IDLE_SECONDS
+from fixserve_patches.features.disk.pauses import IDLE_SECONDS, Pauses
 from fixserve_patches.features.disk.shelf import SHORTEST, Match, Shelf
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
 from fixserve_patches.llama_server.adapter.instance import Instance
@@ -21,9 +21,13 @@ from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
 from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
+from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
 
 _USUAL_CACHE_MIB = 8192
+# A server that goes to sleep loses its slots, so they are saved at this share of its idle time.
+_BEFORE_SLEEP = 0.8
+_GLANCE_SECONDS = 0.05
 _FILE_HAS_CHANGED = "a model's file has changed"
 
 
@@ -31,13 +35,23 @@ class SlotKeeper:
     """For one run of one model. `is_unchanged` tells whether its files are still the shelf's."""
 
     def __init__(
-        self, link: ChildClient, instance: Instance, shelf: Shelf, is_unchanged: Callable[[], bool]
+        self,
+        link: ChildClient,
+        instance: Instance,
+        shelf: Shelf,
+        is_unchanged: Callable[[], bool],
+        pauses: Pauses,
+        labeller: Labeller,
     ) -> None:
         self._link, self._instance, self._shelf = link, instance, shelf
         self._is_unchanged = is_unchanged
+        self._pauses = pauses
+        self._labeller = labeller
         # Those builds save no checkpoints, and leave a slot's old ones beside a restored state.
         self._needs_prefixes = instance.setup.cannot_trim and is_numbered(link.backend.version)
-        self._saver = Saver(link, instance, shelf, needs_prefixes=self._needs_prefixes)
+        self._saver = Saver(
+            link, instance, shelf, pauses, labeller, needs_prefixes=self._needs_prefixes
+        )
         self._chats = Chats()
         self._turn = trust_by_model(link)[instance.name].lock
         self._inside, self._quiet_since = 0, time.monotonic()
@@ -71,16 +85,13 @@ class SlotKeeper:
             self._inside -= 1
             self._quiet_since = time.monotonic()
             self._chats.release_memory(self._instance.setup.slots)
-            if not self._inside and self.has_unsaved:
-                self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._when_idle)
+            self._look_again_in(IDLE_SECONDS)
 
     async def relay(
         self, call: Call, ending: Ending, onward: Relay, *, may_restore: bool, may_save: bool
     ) -> None:
         """Run a request that generates, from a file if that is quicker."""
         state = held_state(call, HeldState())
-        if self._timer:
-            self._timer.cancel()
         self._forget_what_it_has_dropped()
         async with self._turn:
             chat, is_held = self._chats.for_call(call)
@@ -88,7 +99,9 @@ class SlotKeeper:
                 await self._restore(call, chat, state)
         if self._needs_prefixes and may_save:
             async with self._turn:  # behind those that came together with it
-                state.at_system_prompt = partial(self._save_system_prompt, call, chat)
+                state.at_system_prompt = partial(
+                    self._save_system_prompt, call, chat, time.monotonic()
+                )
         began = time.monotonic()
         with self.busy():
             try:
@@ -102,25 +115,67 @@ class SlotKeeper:
                 if may_save:
                     chat.checkpoints = state.checkpoints or chat.checkpoints
                     chat.wait_for_saving(call)
-        self._note_pace(call, ending, time.monotonic() - began)
+        self._note_usage(call, chat, ending, time.monotonic() - began)
 
-    async def save(self, *, in_any_case: bool) -> None:
+    async def save(self, *, is_final: bool) -> None:
+        """Save the chats that wait for it. A save that `is_final` does not stop for anything."""
+        self._forget_if_asleep()
         if not self.has_unsaved:
+            return
+        if not await asyncio.to_thread(self._is_unchanged):
+            self.turn_off(_FILE_HAS_CHANGED)
             return
         async with self._turn:
             if self._inside or not self.has_unsaved:
                 return
-            if not await asyncio.to_thread(self._is_unchanged):
-                self.turn_off(_FILE_HAS_CHANGED)
-                return
             try:
                 with suppress(ApiError, InterruptedCallError):  # the server has ended
-                    await self._saver.save(self._chats.unsaved(), in_any_case=in_any_case)
+                    await self._tokenize_unsaved()
+                    if unsaved := self._chats.unsaved():
+                        await self._saver.save(unsaved, is_final=is_final)
             except Exception as error:
                 log_failure("saving a slot", error)
+                for chat in self._chats.unsaved():
+                    chat.stop_waiting()
             if not self.is_on:
                 self._chats.clear()
             self._chats.release_memory(self._instance.setup.slots)
+
+    async def _tokenize_unsaved(self) -> None:
+        for chat in self._chats.unsaved():
+            if (call := chat.untokenized) is not None:
+                prompt = await prompt_of(self._link, call, blame=False)
+                if chat.untokenized is call:  # or its next turn has ended meanwhile
+                    chat.tokens = pack(prompt.tokens)
+                    chat.untokenized = None
+
+    def _look_again_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if not self._inside and self.has_unsaved:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._when_idle)
+
+    def _when_idle(self) -> None:
+        if self._saving is None or self._saving.done():
+            self._saving = asyncio.ensure_future(self._save_if_due())
+
+    async def _save_if_due(self) -> None:
+        self._forget_if_asleep()
+        try:
+            await self._tokenize_unsaved()
+        except (ApiError, InterruptedCallError):  # the server has ended
+            return
+        self._chats.release_memory(self._instance.setup.slots)
+        if not self._pauses.is_busy and self._seconds_until_due() <= 0:
+            await self.save(is_final=False)
+        self._look_again_in(max(self._seconds_until_due(), _GLANCE_SECONDS))
+
+    def _seconds_until_due(self) -> float:
+        unsaved = self._chats.unsaved()
+        needed = self._saver.idle_needed(unsaved)
+        if (asleep_after := self._asleep_after()) >= 0:
+            needed = min(needed, _BEFORE_SLEEP * asleep_after)
+        return max(needed - self._pauses.idle_seconds, self._saver.seconds_until_allowed(unsaved))
 
     def _distrust(self, prompt: bytes) -> None:
         """A state that the server may have died of is not handed to the next one."""
@@ -129,25 +184,28 @@ class SlotKeeper:
                 if match.shared >= SHORTEST:
                     self._shelf.drop(match.name, OSError("the server ended as it went on from it"))
 
-    def _when_idle(self) -> None:
-        self._saving = asyncio.ensure_future(self.save(in_any_case=False))
-
-    async def _save_system_prompt(self, call: Call, chat: Chat, slot: int) -> None:
+    async def _save_system_prompt(self, call: Call, chat: Chat, began: float, slot: int) -> None:
         """The only moment at which a slot holds just that."""
         if self._inside == 1 and not self._turn.locked():
             async with self._turn:
                 chat.tokens = pack((await prompt_of(self._link, call)).tokens)
                 if await asyncio.to_thread(self._is_unchanged):
                     slots = Slots(self._link, self._instance, call.headers)
-                    await self._saver.save_if_trusted(slots, slot, chat, "system")
+                    seconds = time.monotonic() - began
+                    await self._saver.save_system_prompt(slots, slot, chat, seconds)
+
+    def _asleep_after(self) -> int:
+        return self._instance.flags.number("--sleep-idle-seconds", -1)
+
+    def _forget_if_asleep(self) -> None:
+        if not self._inside and 0 <= self._asleep_after() < time.monotonic() - self._quiet_since:
+            self._chats.clear()
 
     def _forget_what_it_has_dropped(self) -> None:
         flags, setup = self._instance.flags, self._instance.setup
-        asleep_after = flags.number("--sleep-idle-seconds", -1)
-        if not self._inside and 0 <= asleep_after < time.monotonic() - self._quiet_since:
-            self._chats.clear()
+        self._forget_if_asleep()
         if (mebibytes := flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)) >= 0:
-            beside = mebibytes * 2**20 / max(self._saver.bytes_per_token, 1)
+            beside = mebibytes * 2**20 / max(self._saver.size.measured_per_token, 1)
             self._chats.keep_within(beside, 1 if setup.pool and mebibytes else setup.slots)
 
     async def _restore(self, call: Call, chat: Chat, state: HeldState) -> None:
@@ -155,7 +213,8 @@ class SlotKeeper:
         # Any other request might take the slot, and leave checkpoints in it.
         has_a_slot = self._inside < (1 if self._needs_prefixes else setup.slots)
         is_all_held = set(shelf.names()) <= set().union(*(c.files for c in self._chats))
-        if not has_a_slot or (is_all_held and not self._needs_prefixes) or not shelf.names():
+        has_other_files = bool(shelf.names()) and (self._needs_prefixes or not is_all_held)
+        if not has_a_slot or not (has_other_files or self._labeller.has_work):
             return
         tokens = (await prompt_of(self._link, call)).tokens
         if not 0 < len(tokens) < setup.context:
@@ -164,6 +223,7 @@ class SlotKeeper:
         nearest = max(self._chats, key=lambda other: other.reach(prompt))
         held, chat.tokens, chat.floor = nearest.reach(prompt), prompt, nearest.floor
         chat.floor *= held > chat.floor
+        await self._labeller.finish_those_for(shelf, prompt, held)
         matches = await asyncio.to_thread(shelf.matches, prompt, "slot")
         usable = [(self._position(match, len(tokens)), match) for match in matches]
         for position, match in sorted(usable, key=lambda each: (-each[0], each[1].end)):
@@ -177,7 +237,7 @@ class SlotKeeper:
                 state.restored, state.position = label.tokens, position
                 state.checkpoints = label.facts["checkpoints"]
                 tell(source="disk")
-                chat.files.add(match.name)
+                chat.files = chat.files | {match.name}
                 chat.floor = position * self._needs_prefixes
                 record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
                 return
@@ -208,7 +268,10 @@ class SlotKeeper:
         shelf.folder.mark_used([name])
         return status == 200
 
-    def _note_pace(self, call: Call, ending: Ending, seconds: float) -> None:
+    def _note_usage(self, call: Call, chat: Chat, ending: Ending, seconds: float) -> None:
         for chunk in (chunk for chunk in map(call.chunk, ending.last) if not chunk.is_large):
-            if (usage := chunk.usage) and usage.prompt and usage.cached is not None:
+            if not (usage := chunk.usage):
+                continue
+            chat.reply_tokens = usage.generated or 0
+            if usage.prompt and usage.cached is not None:
                 self._shelf.pace.note_computed(usage.prompt - usage.cached, seconds)

@@ -1,83 +1,166 @@
-"""Writes the slots of one instance to disk, within a bound on how often."""
+"""Has llama-server write the slots of one instance to files, at a moment that harms no turn."""
 
-import asyncio
 import time
-from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fixserve import record, set_note
 from fixserve.gateway.backend import ChildClient
 from fixserve_patches.features.checkpoints.plan import NEAR
 from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, unpack
+from fixserve_patches.features.disk.allowance import ALLOWANCE
+from fixserve_patches.features.disk.pace import SMALL_BYTES
+from fixserve_patches.features.disk.pauses import Pauses
 from fixserve_patches.features.disk.shelf import SHORTEST, Match, Shelf
 from fixserve_patches.llama_server.adapter import slot_files
 from fixserve_patches.llama_server.adapter.instance import Instance
-from fixserve_patches.llama_server.adapter.prompts import prompt_of
 from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat
+from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller, SlotFile
+from fixserve_patches.llama_server.fixes.disk_cache.slot_size import SlotSize
 
-_HOUR = 3600
-# A file is always written anew when its conversation has grown by this much.
-_GROWTH = 1.25
 # The next turn may lack the end of a prompt, where a template opens the reply.
 _OPENING_TOKENS = 8
+# A request waits for the save of its system prompt at most this share of its time so far.
+_SHARE_OF_A_REQUEST = 0.1
 _CANNOT_SAVE = "Writes nothing, as this build saves no slot while it has a projector."
 
 
+class _Saved(NamedTuple):
+    """A slot's file, and the chat that it holds."""
+
+    chat: Chat
+    file: SlotFile
+
+
 class Saver:
-    """Where files hold no checkpoints, a model that `needs_prefixes` gets a file for each."""
+    """Where files hold no checkpoints, a model that `needs_prefixes` gets a file for each.
+
+    The server writes a whole slot, cannot be interrupted in that, and computes nothing meanwhile.
+    """
 
     def __init__(
-        self, link: ChildClient, instance: Instance, shelf: Shelf, *, needs_prefixes: bool
+        self,
+        link: ChildClient,
+        instance: Instance,
+        shelf: Shelf,
+        pauses: Pauses,
+        labeller: Labeller,
+        *,
+        needs_prefixes: bool,
     ) -> None:
         self._link, self._instance, self._shelf = link, instance, shelf
+        self._pauses = pauses
+        self._labeller = labeller
         self._needs_prefixes = needs_prefixes
         self._trust = trust_by_model(link)[instance.name]
         self._saved_tasks: dict[int, int | None] = {}
-        self._written: deque[tuple[float, int]] = deque()
-        self.bytes_per_token = 0.0
+        self.size = SlotSize.of(instance)
         self.is_possible = True
 
-    async def save(self, chats: Sequence[Chat], *, in_any_case: bool) -> None:
-        """Those of them that are still in a slot."""
-        for chat in chats:
-            if (call := chat.untokenized) is not None:
-                chat.tokens = pack((await prompt_of(self._link, call, blame=False)).tokens)
-                chat.untokenized = None
-        if not (due := [chat for chat in chats if self._is_due(chat, in_any_case)]):
-            return
-        slots, saved = Slots(self._link, self._instance, chats[-1].headers), []
-        for slot, task in (await self._trust.trusted_slots(slots)).items():
-            if task is not None and task == self._saved_tasks.get(slot):
-                continue
-            if found := await self._save_slot(slots, slot, chats):
+    def idle_needed(self, chats: Sequence[Chat]) -> float:
+        """Return how long the server must have been idle before a slot of these chats is saved."""
+        size = self._largest(chats)
+        # It then writes a second file, and reads the first.
+        transfers = 3 if self._needs_prefixes else 1
+        seconds = transfers * self._shelf.pace.writing.seconds_for(size)
+        return self._pauses.idle_needed(size, seconds)
+
+    def seconds_until_allowed(self, chats: Sequence[Chat]) -> float:
+        """Return when the hour's allowance has room for a slot of these chats."""
+        return ALLOWANCE.seconds_until(self._largest(chats), self._shelf.folder.budget)
+
+    async def save(self, chats: Sequence[Chat], *, is_final: bool) -> None:
+        """Save those of them that are still in a slot. Hold the trust's lock for this.
+
+        Unless it `is_final`, it stops for a request or the allowance, and the rest stay unsaved.
+        """
+        slots = Slots(self._link, self._instance, chats[-1].headers)
+        trusted = await self._trust.trusted_slots(slots)
+        if trusted and self._is_too_large(chats[-1]):
+            latest = max(trusted, key=lambda slot: trusted[slot] or 0)
+            self._saved_tasks[latest] = trusted[latest]
+        wanted = [chat for chat in chats if self._is_wanted(chat)]
+        changed = [
+            (slot, task)
+            for slot, task in trusted.items()
+            if task is None or task != self._saved_tasks.get(slot)
+        ]
+        saved: list[_Saved] = []
+        is_complete = True
+        try:
+            for slot, task in changed if wanted else ():
+                if not (is_final or self._may_go_on(wanted)):
+                    is_complete = False
+                    break
+                if found := await self._save_slot(slots, slot, wanted, "turn"):
+                    saved.append(found)
                 self._saved_tasks[slot] = task
-                saved.append(found)
-        for chat, name in saved if self._needs_prefixes else ():
-            await self._save_prompt(slots, chat, name)
-        for chat, name in saved:
-            self._remove_earlier_turns(chat, name)
-        for chat in due:
+            for each in saved if self._needs_prefixes else ():
+                if is_final or self._may_write_another(each.file.size):
+                    await self._save_prompt(slots, each, is_final=is_final)
+        finally:
+            for each in saved:
+                self._labeller.add(each.file)
+        for chat in chats if is_complete else [each.chat for each in saved]:
             chat.stop_waiting()
 
-    async def save_if_trusted(self, slots: Slots, slot: int, chat: Chat, role: str) -> None:
-        """Save a slot that has just read a prefix of this chat's prompt."""
-        if slot in await self._trust.trusted_slots(slots):
-            await self._save_slot(slots, slot, [chat], role)
+    async def save_system_prompt(self, slots: Slots, slot: int, chat: Chat, seconds: float) -> None:
+        """Save a slot that has just read the system prompt of a request, in that many seconds."""
+        size = self.size.for_tokens(length(chat.tokens))
+        saving = self._shelf.pace.writing.seconds_for(size)
+        is_cheap = size <= SMALL_BYTES or saving <= _SHARE_OF_A_REQUEST * seconds
+        if is_cheap and size <= ALLOWANCE.left(self._shelf.folder.budget):
+            await self._save_if_trusted(slots, slot, chat, "system")
+
+    def _is_too_large(self, chat: Chat) -> bool:
+        size = self.size.for_tokens(length(chat.tokens))
+        return self.size.is_measured and size > self._shelf.folder.budget
+
+    def _is_wanted(self, chat: Chat) -> bool:
+        return length(chat.tokens) >= SHORTEST and not self._is_too_large(chat)
+
+    def _largest(self, chats: Sequence[Chat]) -> int:
+        """Return the size of the largest slot, since nothing tells which chat is in which."""
+        tokens = [
+            length(chat.tokens) + chat.reply_tokens for chat in chats if self._is_wanted(chat)
+        ]
+        size = self.size.for_tokens(max(tokens)) if tokens else 0
+        return min(size, self._shelf.folder.budget)
+
+    def _may_go_on(self, chats: Sequence[Chat]) -> bool:
+        return not self._pauses.is_busy and not self.seconds_until_allowed(chats)
+
+    def _may_write_another(self, size: int) -> bool:
+        return not self._pauses.is_busy and size <= ALLOWANCE.left(self._shelf.folder.budget)
+
+    async def _save_if_trusted(self, slots: Slots, slot: int, chat: Chat, role: str) -> None:
+        if slot not in await self._trust.trusted_slots(slots):
+            return
+        if found := await self._save_slot(slots, slot, [chat], role):
+            self._labeller.add(found.file)
 
     async def _save_slot(
-        self, slots: Slots, slot: int, chats: Sequence[Chat], role: str = "turn"
-    ) -> tuple[Chat, str] | None:
-        """Returns its chat, and the name of its file."""
-        size = int(self.bytes_per_token * max(length(chat.tokens) for chat in chats))
+        self, slots: Slots, slot: int, chats: Sequence[Chat], role: str
+    ) -> _Saved | None:
+        """Have the server write a slot, and return its file if that holds one of these chats."""
+        room = self._largest(chats) if self.size.is_measured else 0
         try:
-            with self._shelf.folder.new_file(size) as path:
-                if (status := await slots.act("save", slot, path)) == 200:
-                    return await asyncio.to_thread(self._publish, path, chats, role)
+            with ExitStack() as removal:
+                path = removal.enter_context(self._shelf.folder.new_file(room))
+                began = time.monotonic()
+                status = await slots.act("save", slot, path)
+                size = path.stat().st_size
+                ALLOWANCE.spend(size)
+                if status == 200:
+                    self._shelf.pace.writing.note_if_large(size, time.monotonic() - began)
+                    return self._identify(path, size, chats, role, removal)
         except OSError as error:
-            why = f"did not write a prompt cache: {error.strerror}"
+            why = f"did not write a prompt cache: {error.strerror or error}"
             record(self._shelf.fix_id, "warned", why, once=True)
             return None
         if status == slot_files.NOT_SUPPORTED:
@@ -85,61 +168,76 @@ class Saver:
             set_note(self._shelf.fix_id, _CANNOT_SAVE)
         return None
 
-    def _publish(self, path: Path, chats: Sequence[Chat], role: str) -> tuple[Chat, str] | None:
-        held, size = slot_files.tokens_in(path), path.stat().st_size
-        self._written.append((time.monotonic(), size))
+    def _identify(
+        self, path: Path, size: int, chats: Sequence[Chat], role: str, removal: ExitStack
+    ) -> _Saved | None:
+        """Find the chat that a new file holds. If there is one, the file takes over `removal`."""
+        held = slot_files.tokens_in(path)
         named = [(_with_images_of(chat.tokens, held), chat) for chat in reversed(chats)]
         tokens, chat = max(named, key=lambda each: common_length(each[0], each[1].tokens))
         shared = common_length(tokens, chat.tokens)
-        if shared < SHORTEST or not self.is_possible:
+        if shared < SHORTEST:
             return None
         # A request whose client has left may reach a slot later than it seemed to end.
         if self._trust.has_seen_untrusted and shared < min(len(held), length(chat.tokens)):
             return None
-        self.bytes_per_token = size / len(held)
-        places = [] if self._needs_prefixes else [*chat.checkpoints, length(chat.tokens) - 4]
-        facts = {"checkpoints": places, "role": role, "prompt": min(length(chat.tokens), len(held))}
-        chat.files.add(name := self._shelf.publish(path, "slot", tokens, 0, **facts))
-        return chat, name
+        self.size.note(len(held), size)
+        prompt = chat.tokens
+        places = [] if self._needs_prefixes else [*chat.checkpoints, length(prompt) - 4]
+        facts = {"checkpoints": places, "role": role, "prompt": min(length(prompt), len(held))}
+        publish = partial(self._publish, path, tokens, facts, chat, prompt)
+        return _Saved(chat, SlotFile(self._shelf, path, size, tokens, removal.pop_all(), publish))
 
-    async def _save_prompt(self, slots: Slots, chat: Chat, whole: str) -> None:
+    def _publish(
+        self,
+        path: Path,
+        tokens: bytes,
+        facts: dict[str, object],
+        chat: Chat,
+        prompt: bytes,
+        checksum: int,
+    ) -> None:
+        if not self.is_possible:
+            return
+        name = self._shelf.publish(path, checksum, "slot", tokens, 0, **facts)
+        # A new set each time, because the event loop may be reading the old one.
+        chat.files = chat.files | {name}
+        is_prefix = length(tokens) == length(prompt) - _OPENING_TOKENS
+        if facts["role"] == "turn" and not is_prefix:
+            chat.files = chat.files - self._remove_earlier_turns(prompt, name)
+
+    async def _save_prompt(self, slots: Slots, whole: _Saved, *, is_final: bool) -> None:
         """For a next turn that words the reply otherwise. The slot goes back, and forth again."""
-        label, start = self._shelf.label(whole), unpack(chat.tokens)[:-_OPENING_TOKENS]
-        is_whole = label and common_length(label.tokens, chat.tokens) > len(start)
+        chat = whole.chat
+        start = unpack(chat.tokens)[:-_OPENING_TOKENS]
+        is_whole = common_length(whole.file.tokens, chat.tokens) > len(start)
         if not (is_whole and self._instance.setup.checkpoints and min(start) >= 0):
             return
         # A prompt that ends at a checkpoint can abort this build. Another ending drops that one.
         await slots.read([*start[:-1], int(not start[-1])], cached=True)
-        if (slot := await slots.read(start, cached=True)) is not None:
-            await self.save_if_trusted(slots, slot, chat, "turn")
-            try:
-                await asyncio.to_thread(self._shelf.check, whole)
-                await slots.act("restore", slot, self._shelf.folder.path / whole)
-            except OSError:  # a slot that holds just a prompt can abort this build
-                await slots.read(start[:1], cached=False)
-            self._saved_tasks[slot] = (await self._trust.trusted_slots(slots)).get(slot)
+        if (slot := await slots.read(start, cached=True)) is None:
+            return
+        if is_final or not self._pauses.is_busy:
+            await self._save_if_trusted(slots, slot, chat, "turn")
+        # The server has only just written this file, so it needs no check.
+        if await slots.act("restore", slot, whole.file.path) != 200:
+            # A slot that holds just a prompt can abort this build.
+            await slots.read(start[:1], cached=False)
+        self._saved_tasks[slot] = (await self._trust.trusted_slots(slots)).get(slot)
 
-    def _is_due(self, chat: Chat, in_any_case: bool) -> bool:
-        while self._written and self._written[0][0] < time.monotonic() - _HOUR:
-            self._written.popleft()
-        size, budget = self.bytes_per_token * length(chat.tokens), self._shelf.folder.budget
-        if length(chat.tokens) < SHORTEST or size > budget:
-            chat.stop_waiting()
-            return False
-        on_disk = max((m.shared for m in self._shelf.matches(chat.tokens, "slot")), default=0)
-        is_affordable = sum(written for _, written in self._written) + size <= budget
-        return in_any_case or is_affordable or length(chat.tokens) >= _GROWTH * on_disk
+    def _remove_earlier_turns(self, prompt: bytes, name: str) -> set[str]:
+        """Remove the files that the one of this name continues, and return their names."""
 
-    def _remove_earlier_turns(self, chat: Chat, name: str) -> None:
         def is_earlier(match: Match) -> bool:
             facts = label.facts if (label := self._shelf.label(match.name)) else {}
-            is_this_turn = match.shared == match.end == length(chat.tokens) - _OPENING_TOKENS
+            is_this_turn = match.shared == match.end == length(prompt) - _OPENING_TOKENS
             is_continued = facts.get("role") == "turn" and match.shared >= facts["prompt"] - NEAR
             return is_continued and match.name != name and not is_this_turn
 
-        for match in filter(is_earlier, self._shelf.matches(chat.tokens, "slot")):
-            self._shelf.folder.remove(match.name)
-            chat.files.discard(match.name)
+        earlier = {match.name for match in self._shelf.matches(prompt, "slot") if is_earlier(match)}
+        for each in earlier:
+            self._shelf.folder.remove(each)
+        return earlier
 
 
 def _with_images_of(prompt: bytes, held: list[int]) -> bytes:

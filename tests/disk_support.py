@@ -1,0 +1,9 @@
+"""What the tests of the disk cache's parts share."""
+
+from fixserve_patches.features.disk.saving import UnfinishedFile
+
+
+def write_rows(shelf, tokens, state):
+    file = UnfinishedFile(shelf, len(state))
+    file.append(state)
+    file.finish("rows", tokens, 0)
