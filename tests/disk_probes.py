@@ -5,6 +5,7 @@ import io
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 
 
@@ -16,7 +17,7 @@ def write_after_every_turn():
             for name, module in [*sys.modules.items()]:
                 if name.startswith("fixserve_patches.") and "IDLE_SECONDS" in vars(module):
                     module.IDLE_SECONDS = 0
-            time.sleep(0.5)
+            time.sleep(0.1)
 
     threading.Thread(target=shorten_the_pause, daemon=True).start()
 
@@ -60,3 +61,35 @@ def decode_beside_clear_cache():
     return [
         ours.dtype == given.dtype and mx.array_equal(ours, given).item() for ours, given in pairs
     ]
+
+
+def hold_up_saves():
+    """Injected: the checksum of a state takes for as long as the file `hold` exists."""
+    crc32 = zlib.crc32
+
+    def slow_crc32(data, value=0):
+        while len(data) > 2**16 and Path("hold").exists():
+            Path("held").touch()
+            time.sleep(0.01)
+        return crc32(data, value)
+
+    zlib.crc32 = slow_crc32
+    write_after_every_turn()
+
+
+def leave_no_room():
+    """Injected: the memory budget has no room for a copy. Making one leaves the file `copied`."""
+    import llama_cpp  # noqa: F401  fixserve is lent on its import
+
+    from fixserve_patches.features.disk.backlog import BACKLOG
+    from fixserve_patches.llama_cpp.adapter.memory import Memory
+
+    view_whole = Memory.view_whole
+
+    def noted(memory):
+        Path("copied").touch()
+        return view_whole(memory)
+
+    Memory.view_whole = noted
+    BACKLOG.room = 1000
+    write_after_every_turn()
