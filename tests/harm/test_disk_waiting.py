@@ -60,7 +60,9 @@ def test_turns_complete_while_an_injected_slow_disk_holds_up_a_save(lab, name):
         wait_until((lab.directory / "held").exists)
         require(served.ask(chat(2)))
         require(served.ask(chat(1, "B")))
-        assert served.turn(chat(3)).computed < 150
+        turn = served.turn(chat(3))
+        require(turn.reply)
+        assert turn.computed < 150
         assert not finished_files(lab)
         hold.unlink()
         wait_until(lambda: finished_files(lab))
