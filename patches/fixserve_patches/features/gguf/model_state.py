@@ -82,6 +82,17 @@ class ModelState:
         rows = min(tokens, self._saved_rows(cache))
         return _HEAD_BYTES + states + self._bytes_of_rows(sliding, cache, rows)
 
+    def sequence_bytes(self, cache: Cache, tokens: int) -> int:
+        """The size of a saved sequence: its rows of full attention, and a checkpoint."""
+        # A model that leaves open which layers are recurrent may have attention in all of them.
+        is_all_recurrent = all(map(self._is_recurrent, self._layers))
+        full = [
+            layer
+            for layer in self._layers
+            if not self._slides(layer) and (is_all_recurrent or not self._is_recurrent(layer))
+        ]
+        return self._bytes_of_rows(full, cache, tokens) + self.checkpoint_bytes(cache, tokens)
+
     def whole_bytes(self, cache: Cache, tokens: int) -> int:
         """The size of a KV cache with a row for each token in each layer."""
         return self._bytes_of_rows(list(self._layers), cache, tokens)

@@ -22,6 +22,18 @@ def slots_in(flags: Flags) -> int:
     return slots if slots > 0 else setup.OWN_SLOTS
 
 
+def cache_of(flags: Flags, version: str) -> Cache:
+    """Return how a server with these flags keeps its model's rows."""
+    slots = slots_in(flags)
+    return Cache(
+        value_bytes=_value_bytes(flags, _TYPES),
+        micro_batch=setup.micro_batch_of(flags),
+        spare_rows=is_numbered(version),
+        sequences=slots if setup.shares_rows(flags, slots) else 1,
+        full=bool(flags.switch("--swa-full SWA_FULL")),
+    )
+
+
 def checkpoint_bytes(path: str, flags: Flags, variables: Mapping[str, str], version: str) -> int:
     """At the end of a slot's context. It is 0 for a model that takes none."""
     model = setup.model_state(path, flags)
@@ -32,13 +44,7 @@ def checkpoint_bytes(path: str, flags: Flags, variables: Mapping[str, str], vers
     context = flags.number("-c --ctx-size CTX_SIZE", 0) * sequences // slots
     tokens = -(-context // _CONTEXT_PADDING) * _CONTEXT_PADDING or model.trained_context
     is_older = is_numbered(version)
-    cache = Cache(
-        value_bytes=_value_bytes(flags, _TYPES),
-        micro_batch=setup.micro_batch_of(flags),
-        spare_rows=is_older,
-        sequences=sequences,
-        full=bool(flags.switch("--swa-full SWA_FULL")),
-    )
+    cache = cache_of(flags, version)
     draft_cache = replace(cache, value_bytes=_value_bytes(flags, _DRAFT_TYPES))
     drafts = [0]
     for file in draft_files(flags, variables):

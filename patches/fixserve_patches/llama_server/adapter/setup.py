@@ -1,6 +1,6 @@
 """What the fixes need to know of a running llama-server, from the server and its flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fixserve.protocol.paths import at
 from fixserve_patches.features.gguf.key_table import read_keys
@@ -44,6 +44,7 @@ class Setup:
     # Whether it can go back only to a checkpoint, even if it is told to keep none.
     cannot_trim: bool = False
     joins_text_around_calls: bool = False
+    model: ModelState = field(default_factory=lambda: ModelState({}), compare=False)
 
 
 def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
@@ -68,6 +69,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
         shifts_context=bool(flags.switch("--context-shift CONTEXT_SHIFT", "--no-context-shift")),
         media_marker=str(props.get("media_marker", "<__media__>")),
         recurrent=model.is_recurrent,
+        model=model,
         model_path=str(props.get("model_path", "")),
         build=str(props.get("build_info", "")),
         cannot_trim=needs_them,

@@ -59,7 +59,7 @@ class Saver:
         self._needs_prefixes = needs_prefixes
         self._trust = trust_by_model(link)[instance.name]
         self._saved_tasks: dict[int, int | None] = {}
-        self.size = SlotSize.of(instance)
+        self.size = SlotSize(instance, link.backend.version)
         self.is_possible = True
 
     def idle_needed(self, chats: Sequence[Chat]) -> float:

@@ -1,21 +1,20 @@
 """The size of a slot's file, which has to be known before the server writes it."""
 
-from collections.abc import Callable
-
+from fixserve_patches.llama_server.adapter.checkpoint_size import cache_of
 from fixserve_patches.llama_server.adapter.instance import Instance
+
+# For a model whose file does not tell its shape.
+_USUAL_ROW_BYTES = 2**17
 
 
 class SlotSize:
     """Reckons it from the model's shape, and corrects that by the latest file."""
 
-    def __init__(self, reckon: Callable[[int], int]) -> None:
-        self._reckon = reckon
+    def __init__(self, instance: Instance, version: str) -> None:
+        self._model = instance.setup.model
+        self._cache = cache_of(instance.flags, version)
         self._correction = 1.0
         self.measured_per_token = 0.0
-
-    @staticmethod
-    def of(instance: Instance) -> "SlotSize":
-        return SlotSize(lambda tokens: 2048 * tokens)
 
     @property
     def is_measured(self) -> bool:
@@ -30,3 +29,6 @@ class SlotSize:
         """Learn from a file that the server has written."""
         self._correction = size / self._reckon(tokens)
         self.measured_per_token = size / tokens
+
+    def _reckon(self, tokens: int) -> int:
+        return self._model.sequence_bytes(self._cache, tokens) or tokens * _USUAL_ROW_BYTES
