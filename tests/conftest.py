@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from fixserve.descriptors import allow_many_descriptors
 from fixserve.host.registry import Registry
 from fixserve_compat import environments
 from fixserve_compat.mlx_kernels import search_path
@@ -14,6 +15,7 @@ from fixserve_compat.plan import upstreams_of
 from fixserve_compat.testbed import Testbed
 
 sys.path.insert(0, str(Path(__file__).parent))
+allow_many_descriptors()
 
 settings.register_profile(
     "seeded",

@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,6 +15,7 @@ import click
 
 from fixserve import FixserveError
 from fixserve.errors import suggestion
+from fixserve.gateway.private_folder import is_own
 from fixserve.protocol.paths import objects_in
 from fixserve.status.remote import base_url, fetch, is_loopback
 from fixserve_cli.agents import AGENTS, Endpoint, Launch
@@ -21,6 +24,7 @@ from fixserve_cli.launch import end_as
 from fixserve_cli.tables import printable
 
 _DUMMY_KEY = "no-key"
+_UPKEEP_SECONDS = 1
 
 
 @click.command()
@@ -51,10 +55,8 @@ def connect(
         fail(f"{agent} is not on PATH. Install it: {AGENTS[agent].installation}", 127)
     with tempfile.TemporaryDirectory(prefix="fixserve-") as folder:
         launch = AGENTS[agent].launch(server, Path(folder))
-        for path, text in launch.files.items():
-            path.write_text(text, encoding="utf-8")
         variables = os.environ | launch.variables | _past_proxies(server.url)
-        status = _run([program, *launch.arguments, *arguments], variables)
+        status = _run([program, *launch.arguments, *arguments], variables, launch.files)
     end_as(status)
 
 
@@ -96,8 +98,16 @@ def _print(agent: str, launch: Launch, arguments: tuple[str, ...]) -> None:
     click.echo(shlex.join([agent, *launch.arguments, *arguments]))
 
 
-def _run(command: list[str], variables: dict[str, str]) -> int:
-    """It waits, so that the files can be removed afterwards."""
+def _write_missing(files: Mapping[Path, str]) -> None:
+    for path, text in files.items():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if is_own(path.parent) and not path.exists():
+            path.write_text(text, encoding="utf-8")
+
+
+def _run(command: list[str], variables: dict[str, str], files: Mapping[Path, str]) -> int:
+    """Runs the agent with its temporary files, and writes them again if they are swept."""
+    _write_missing(files)
     try:
         agent = subprocess.Popen(command, env=variables)
     except (OSError, ValueError) as error:
@@ -106,4 +116,8 @@ def _run(command: list[str], variables: dict[str, str]) -> int:
         signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.send_signal(number))
-    return agent.wait()
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return agent.wait(_UPKEEP_SECONDS)
+        with suppress(OSError):
+            _write_missing(files)

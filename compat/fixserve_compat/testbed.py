@@ -1,5 +1,6 @@
 """An upstream environment, ready to hand out patched and unpatched labs."""
 
+from fixserve.descriptors import allow_many_descriptors
 from fixserve.host.launch import activating_environment
 from fixserve.host.registry import Registry
 from fixserve.host.settings import Settings
@@ -13,6 +14,7 @@ class Testbed:
     __test__ = False  # for pytest, which would collect it
 
     def __init__(self, environment: Environment, registry: Registry) -> None:
+        allow_many_descriptors()  # cases and benchmarks open hundreds of connections
         self.environment = environment
         self.registry = registry
         self._spawner = Spawner(

@@ -15,6 +15,8 @@ from fixserve.seam import Wrap
 FOLDER_VARIABLE = "_FIXSERVE_PRIVATE_FOLDER"
 PORT_VARIABLE = "_FIXSERVE_PRIVATE_PORT"
 FILE_NAME = "child.sock"
+# A file with a fix's id and this suffix tells the gateway that the fix's wraps are on.
+MARK_SUFFIX = ".on"
 _BACKLOG = 4096
 _PEER = ("127.0.0.1", 0)
 

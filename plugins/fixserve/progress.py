@@ -19,23 +19,27 @@ _page = memoryview(bytearray(_BYTES)).cast("q")
 _lock = threading.Lock()
 
 
-def reset(folder: Path) -> None:
-    (folder / FILE_NAME).write_bytes(bytes(_BYTES))
+class ProgressReader:
+    """The gateway's view of a new page. It stays valid when the page's file is removed."""
 
+    def __init__(self, folder: Path) -> None:
+        (folder / FILE_NAME).unlink(missing_ok=True)
+        (folder / FILE_NAME).write_bytes(bytes(_BYTES))
+        self._page = _mapped(folder)
 
-def read(folder: Path) -> int | None:
-    """The server's count of steps, or None unless its model is at work."""
-    try:
-        page = memoryview((folder / FILE_NAME).read_bytes()).cast("q")
-    except OSError:
-        return None
-    return page[_STEPS] if page[_COMPUTING] else None
+    def read(self) -> int | None:
+        """Returns the server's count of steps, or None unless its model is at work."""
+        return self._page[_STEPS] if self._page[_COMPUTING] else None
 
 
 def share(folder: Path) -> None:
     global _page
+    _page = _mapped(folder)
+
+
+def _mapped(folder: Path) -> memoryview:
     with (folder / FILE_NAME).open("r+b") as file:
-        _page = memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("q")
+        return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("q")
 
 
 def count_step() -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,9 +101,6 @@ def test_half_sent_bodies_take_no_place(server):
 
 
 def test_2000_clients_may_wait(server):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
-
     async def statuses():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
 
@@ -152,10 +148,11 @@ def test_a_large_body_is_split_without_loss():
 
 
 _HOSTILE = """
-import resource
+import resource, sys
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 from contextlib import suppress
+with suppress(ValueError):  # macOS has no such cap, so the peak is checked at the end
+    resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
 from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.features.grammar.syntax import check_grammar
@@ -169,6 +166,7 @@ for unit in units:
                 check(grammar)
     for pattern in (f"^{text}$", "^" + "(" * 9 + "a" * 50_000 + "){9999}" * 9 + text[:999]):
         Rewriter(exact=True).rewrite({"anyOf": [{"pattern": pattern}] * 99})
+assert sys.platform != "darwin" or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2**30
 """
 
 

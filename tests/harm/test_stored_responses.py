@@ -1,10 +1,11 @@
 """A stored response belongs to the API key that made it."""
 
 import json
-import sys
-from pathlib import Path
+import os
+import signal
 
 import pytest
+from support import eventually, write
 
 from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import HEARD, RESPONSES, SECRET
@@ -74,22 +75,36 @@ def own_routes_hide(ask, response_id):
         assert ask.server.post(f"{RESPONSES}/{route}", body).status == 404
 
 
-def unnamed_files(pid):
-    """Returns the content of each file that a process has open and has deleted."""
-    links = Path(f"/proc/{pid}/fd").iterdir()
-    return [link.read_bytes() for link in links if str(link.readlink()).endswith("(deleted)")]
+# On SIGUSR1, the gateway copies each file that it has open and has deleted to `unnamed`.
+_SHOW_UNNAMED_FILES = """
+import contextlib, os, pathlib, signal, stat
+
+def copy_unnamed_files(*_):
+    contents = []
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            facts = os.fstat(descriptor)
+            if stat.S_ISREG(facts.st_mode) and not facts.st_nlink:
+                contents.append(os.pread(descriptor, facts.st_size, 0))
+    pathlib.Path("copying").write_bytes(b"".join(contents))
+    os.rename("copying", "unnamed")
+
+signal.signal(signal.SIGUSR1, copy_unnamed_files)
+"""
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only /proc leads to a file that has no name.")
 def test_a_private_response_is_stored_in_memory_alone(labs):
     lab = labs("llama-server", "9222")
-    with serve(lab, model_of(lab, "dense")) as served:
+    site = write(lab.directory / "site/sitecustomize.py", _SHOW_UNNAMED_FILES).parent
+    with serve(lab, model_of(lab, "dense"), variables={"PYTHONPATH": str(site)}) as served:
         for word, fields in (("private", {"prompt_cache_retention": "in_memory"}), ("public", {})):
             message = {"role": "user", "content": "Hi", "padding": word * 10**6}
             body = {"input": [message], "max_output_tokens": 1, **GREEDY_WORDS}
             made = served.server.post(RESPONSES, body | fields).events[0]
             body |= {"input": "Go on", "previous_response_id": made["id"]}
             assert served.server.post(RESPONSES, body | fields).status == 200
-        on_disk = b"".join(unnamed_files(served.server.process.pid))
+        os.kill(served.server.process.pid, signal.SIGUSR1)
+        eventually((lab.directory / "unnamed").exists)
+        on_disk = (lab.directory / "unnamed").read_bytes()
         assert b"public" * 10 in on_disk
         assert b"private" * 10 not in on_disk

@@ -23,7 +23,6 @@ from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.launcher import LOOPBACK, Address, Launcher, port_number
 from fixserve.gateway.retrying_response import RetryingResponse
-from fixserve.progress import read as read_progress
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import dialect_of
@@ -65,7 +64,7 @@ class Backend(Launcher):
         None if the model is not at work, or if that cannot be told. The server is then left alone.
         """
         child = await link.supervisor.ready()
-        return child.folder and read_progress(child.folder)
+        return child.progress and child.progress.read()
 
     async def shared_tokens(self, link: ChildClient, earlier: Call, call: Call) -> int | None:
         """The length of the start that their prompts share, unless the server tells it itself."""

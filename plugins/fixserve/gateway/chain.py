@@ -93,8 +93,8 @@ class Chain:
 
     async def _is_off(self, fix_id: str) -> bool:
         """A fix applies whole or not at all, and the child may have skipped its wraps."""
-        folder = (await self._link.supervisor.ready()).folder
-        return folder is not None and not (folder / fix_id).exists()
+        child = await self._link.supervisor.ready()
+        return child.folder is not None and fix_id not in child.fixes_on
 
 
 class _Edited(Sink):

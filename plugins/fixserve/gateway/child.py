@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,8 +16,9 @@ from typing import Protocol
 import psutil
 
 from fixserve.errors import FixserveError
-from fixserve.private_socket import FILE_NAME
-from fixserve.progress import reset as reset_progress
+from fixserve.gateway.private_folder import is_own
+from fixserve.private_socket import FILE_NAME, MARK_SUFFIX
+from fixserve.progress import ProgressReader
 
 # Leads the child's process group, and ends it when the gateway's end of the pipe closes. That
 # happens even on SIGKILL, and needs nothing that only Linux has. A gateway that lives on sends a
@@ -28,8 +28,7 @@ trap '' HUP INT TERM
 read _ || [ -z "$1" ] || /bin/rm -rf -- "$1"
 kill -s KILL 0
 """
-# A socket's path may have 104 bytes on macOS, and llama-server splits its --host at commas.
-_LONGEST_TEMPORARY_PATH = 70
+_CONNECT_SECONDS = 0.05
 # Stands in `working_on` for a small question: it must be answered, but is never to blame.
 QUESTION = -1
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -47,13 +46,18 @@ def private_port() -> Iterator[int]:
         yield int(holder.getsockname()[1])
 
 
-@contextmanager
-def private_folder() -> Iterator[Path]:
-    """A folder that only this user can enter."""
-    usual = tempfile.gettempdir()
-    fits = len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_PATH and "," not in usual
-    with tempfile.TemporaryDirectory(prefix="fixserve-", dir=usual if fits else "/tmp") as folder:
-        yield Path(folder)
+async def accepts_connections(host: str, port: int) -> bool:
+    """Whether something listens on this loopback port now.
+
+    Linux refuses a connection to a port that is only bound, but macOS leaves it unanswered.
+    """
+    connecting = asyncio.open_connection(host, port)
+    try:
+        _, writer = await asyncio.wait_for(connecting, _CONNECT_SECONDS)
+    except (OSError, asyncio.TimeoutError):
+        return False
+    writer.close()
+    return True
 
 
 def _kills_for_memory() -> str:
@@ -84,7 +88,8 @@ class Child:
     """A server's process. `ended` gets its status, and `working_on` numbers its requests.
 
     One that `is_private` listens on the socket in `folder`, and not on `port`. `routes` says which
-    it has, of those that it was asked about.
+    it has, of those that it was asked about. `fixes_on` are the fixes with layers whose wraps it
+    has applied. `ready_at` is on the monotonic clock.
     """
 
     def __init__(
@@ -93,19 +98,23 @@ class Child:
         self.port = port
         self.folder = folder
         self.started_at = time.time()
+        self.ready_at = time.monotonic()
         self.listens = False
         self.is_private = False
         self.working_on: set[int] = set()
         self.last_worked_on: frozenset[int] = frozenset()
         self.ever_worked_on: set[int] = set()
         self.routes: dict[str, bool] = {}
+        self.fixes_on: set[str] = set()
         self.served = False
         self.stalled = False
         self.is_sick = False
+        self.is_replaced = False
         self.out_of_memory = False
+        self.progress = ProgressReader(folder) if folder else None
         if folder is not None:
-            (folder / FILE_NAME).unlink(missing_ok=True)
-            reset_progress(folder)
+            for path in (folder / FILE_NAME, *folder.glob(f"*{MARK_SUFFIX}")):
+                path.unlink(missing_ok=True)
         self._watchdog = subprocess.Popen(
             ("/bin/sh", "-c", _WATCHDOG, "fixserve-watchdog", folder or ""),
             stdin=subprocess.PIPE,
@@ -131,6 +140,16 @@ class Child:
         self.last_worked_on = frozenset(self.working_on - {QUESTION})
         self._watchdog.communicate(b"\n")
         return status
+
+    def read_folder(self) -> None:
+        """Notes what the starting child has put in its folder, which may be swept later."""
+        if self.folder is not None:
+            self.is_private |= is_own(self.folder / FILE_NAME)
+            self.fixes_on.update(mark.stem for mark in self.folder.glob(f"*{MARK_SUFFIX}"))
+
+    @property
+    def has_lost_socket(self) -> bool:
+        return self.is_private and self.folder is not None and not is_own(self.folder / FILE_NAME)
 
     def note_work(self, number: int) -> None:
         """Two numbers are enough to tell that no one request had this child to itself."""
@@ -158,9 +177,18 @@ class Child:
         """By a person or another program, as far as can be told."""
         status = self.ended.result()
         own_fault = self.stalled or self.is_sick or self.out_of_memory
-        return not own_fault and (status == 0 or -status in _SENT_FROM_OUTSIDE)
+        was_told = self.is_replaced or status == 0 or -status in _SENT_FROM_OUTSIDE
+        return was_told and not own_fault
+
+    @property
+    def may_be_killed_for_memory(self) -> bool:
+        """macOS, earlyoom and systemd-oomd send a SIGKILL that looks like anybody's."""
+        was_killed = self.ended.result() == -signal.SIGKILL
+        return was_killed and self.killed_from_outside and not self.is_replaced
 
     def cause_of_death(self) -> str:
+        if self.is_replaced:
+            return "the server's socket was removed from the temporary folder"
         if self.stalled:
             return "the server stopped making progress"
         if self.is_sick:

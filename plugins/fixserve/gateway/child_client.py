@@ -16,7 +16,7 @@ from yarl import URL
 from fixserve.errors import ApiError
 from fixserve.events import logger
 from fixserve.gateway.call import CREDENTIALS, Call, Head, Headers, InterruptedCallError, Sink
-from fixserve.gateway.child import QUESTION, Child, Ended
+from fixserve.gateway.child import QUESTION, Child, Ended, accepts_connections
 from fixserve.gateway.launcher import LOOPBACK, Launcher
 from fixserve.gateway.process_supervisor import ProcessSupervisor, shutting_down
 from fixserve.host.settings import Settings
@@ -94,12 +94,12 @@ class ChildClient:
         self.supervisor = self.keeper = ProcessSupervisor(backend, self._answers, folder)
         self.heard = 0
         self._scheme = "https" if tls else "http"
-        self._socket = folder and folder / FILE_NAME
+        socket = folder and folder / FILE_NAME
         # An idle connection would hold one of the child's few threads. Its certificate is for the
         # public name, not for this private port.
         tcp = aiohttp.TCPConnector(limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None)
         self.session = _session(tcp)
-        self._local = _session(aiohttp.UnixConnector(str(self._socket), limit=0, force_close=True))
+        self._local = _session(aiohttp.UnixConnector(str(socket), limit=0, force_close=True))
 
     async def close(self) -> None:
         await self.session.close()
@@ -245,7 +245,10 @@ class ChildClient:
             return response.status, await response.read()
 
     async def _answers(self, child: Child) -> bool:
-        child.is_private = self._socket is not None and self._socket.exists()
+        child.read_folder()
+        is_found = child.is_private or child.listens
+        if not (is_found or await accepts_connections(LOOPBACK, child.port)):
+            return False
         url = self.url(child, self.backend.prefix + self.backend.health_routes[0])
         session, headers = self.session_for(child), [*self.backend.own_headers(), (HEADER, "0")]
         try:
@@ -253,6 +256,7 @@ class ChildClient:
                 if not (child.is_private or child.listens or self.supervisor.restarts):
                     logger.warning(_NOT_PRIVATE, child.port)
                 child.listens = True
+                child.read_folder()
                 return self.backend.is_ready(response.status, await response.read())
         except BROKEN:
             return False

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from fixserve.errors import ApiError
 from fixserve.events import log_failure
@@ -25,9 +27,19 @@ class Journaling:
         self._asking: set[asyncio.Future[None]] = set()
         self._pipe, self._rest = -1, b""
         if folder := link.supervisor.folder:
-            os.mkfifo(folder / PIPE_NAME, 0o600)
-            self._pipe = os.open(folder / PIPE_NAME, os.O_RDWR | os.O_NONBLOCK)
-            asyncio.get_running_loop().add_reader(self._pipe, self._listen)
+            link.supervisor.before_start.append(partial(self._make_pipe, folder / PIPE_NAME))
+
+    def _make_pipe(self, path: Path) -> None:
+        """Each child gets a new one, since the last one's name may have been swept."""
+        loop = asyncio.get_running_loop()
+        if self._pipe >= 0:
+            self._listen()
+            loop.remove_reader(self._pipe)
+            os.close(self._pipe)
+        path.unlink(missing_ok=True)
+        os.mkfifo(path, 0o600)
+        self._pipe, self._rest = os.open(path, os.O_RDWR | os.O_NONBLOCK), b""
+        loop.add_reader(self._pipe, self._listen)
 
     @contextmanager
     def entry_for(self, call: Call, client: Client) -> Iterator[None]:

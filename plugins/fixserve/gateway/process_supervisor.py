@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fixserve.errors import ApiError
-from fixserve.events import log_failure, record
+from fixserve.errors import ApiError, FixserveError
+from fixserve.events import log_failure, logger, record
 from fixserve.gateway.child import Child, private_port
 from fixserve.gateway.launcher import Launcher
+from fixserve.gateway.private_folder import FolderUpkeep
 from fixserve.upstream import Scoped
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -18,6 +19,9 @@ _LONGEST_PAUSE_SECONDS = 10.0
 _MAX_FAILED_STARTS = 12
 _STABLE_SECONDS = 10.0
 _LAST_WORK_SECONDS = 20.0
+_UPKEEP_SECONDS = 1.0
+# How long a child that has lost its socket may take to finish the replies that it has begun.
+_DRAIN_SECONDS = 30.0
 _Probe = Callable[[Child], Awaitable[bool]]
 # The child that this task prepares. It is ready for that task alone.
 _preparing = Scoped[Child]()
@@ -28,10 +32,22 @@ def shutting_down() -> ApiError:
     return ApiError(message, status=503, code="server_unavailable")
 
 
-class ProcessSupervisor:
-    """Runs the child. It restarts it only once `fix_id` names the fix that asks for that.
+async def _retire(child: Child) -> None:
+    """Lets a child that takes no more connections finish its replies, and then ends it."""
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    while child.working_on and not child.ended.done() and time.monotonic() < deadline:
+        await asyncio.wait([child.ended], timeout=0.1)
+    child.is_replaced = not child.ended.done()
+    child.send_signal(signal.SIGTERM)
+    await asyncio.wait([child.ended], timeout=_LAST_WORK_SECONDS)
+    child.send_signal(signal.SIGKILL)
 
-    With a private `folder`, the child is asked to listen on a socket in it.
+
+class ProcessSupervisor:
+    """Runs the child. It restarts a dead one only once `fix_id` names the fix that asks for that.
+
+    With a private `folder`, the child is asked to listen on a socket in it. A child whose socket
+    has been removed is always replaced.
     """
 
     def __init__(self, backend: Launcher, answers: _Probe, folder: Path | None = None) -> None:
@@ -44,18 +60,24 @@ class ProcessSupervisor:
         self.child: Child | None = None
         self.fix_id: str | None = None
         self.restarts = 0
+        self.before_start: list[Callable[[], None]] = []
         self.before_stop: list[Callable[[], Awaitable[None] | None]] = []
         self.after_restart: list[Callable[[], Awaitable[None]]] = []
 
     @property
     def is_ready(self) -> bool:
-        return self._is_up and self.child is not None and not self.child.ended.done()
+        return self._is_up and self._is_reachable
 
     @property
     def takes_reads(self) -> bool:
         """A first child answers while it loads, as the bare server does. A later one is awaited."""
-        is_first = not self.restarts and self.child is not None and not self.child.ended.done()
-        return self.is_ready or bool(is_first and self.child and self.child.listens)
+        listens = self.child is not None and self.child.listens
+        return self.is_ready or (not self.restarts and listens and self._is_reachable)
+
+    @property
+    def _is_reachable(self) -> bool:
+        child = self.child
+        return child is not None and not (child.ended.done() or child.has_lost_socket)
 
     async def ready(self, *, for_reads: bool = False) -> Child:
         if (child := _preparing.get()) is not None:
@@ -96,20 +118,31 @@ class ProcessSupervisor:
 
     async def _keep_running(self) -> int:
         failed_starts, pause = 0, 0.0
+        upkeep = FolderUpkeep(self.folder) if self.folder else None
         while True:
+            if upkeep:
+                upkeep.restore()
+            for prepare in self.before_start:
+                prepare()
             with private_port() as port:
                 command = self._backend.private_command(port, self.folder)
                 self.child = child = Child(*command, port, self.folder)
                 started = await self._start(child)
-            since = time.monotonic()
+            child.ready_at = time.monotonic()
+            if upkeep:
+                await self._watch_folder(child, upkeep)
             status = await child.ended
             self._is_up = False
+            if child.is_replaced and not self.stopping.is_set():
+                logger.warning("fixserve: restart: %s", child.cause_of_death())
+                self.restarts += 1
+                continue
             failed_starts = 0 if started else failed_starts + 1
             cannot_start = failed_starts >= (_MAX_FAILED_STARTS if self.restarts else 1)
             hopeless = cannot_start or not self._backend.restarts_after(status)
             if self.stopping.is_set() or hopeless or self.fix_id is None:
                 return status
-            if child.served or time.monotonic() - since > _STABLE_SECONDS:
+            if child.served or time.monotonic() - child.ready_at > _STABLE_SECONDS:
                 pause = 0.0
             record(self.fix_id, "retried", f"restart in {pause:g} s: {child.cause_of_death()}")
             with suppress(asyncio.TimeoutError):
@@ -119,9 +152,20 @@ class ProcessSupervisor:
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             self.restarts += 1
 
+    async def _watch_folder(self, child: Child, upkeep: FolderUpkeep) -> None:
+        """Returns once the child has ended, which it is made to if its socket is removed."""
+        while not child.ended.done():
+            # A server that is shutting down may remove its socket itself.
+            if child.has_lost_socket and not self.stopping.is_set():
+                await _retire(child)
+                return
+            with suppress(FixserveError):  # the next start needs it, and says what is wrong
+                upkeep.restore()
+            await asyncio.wait([child.ended], timeout=_UPKEEP_SECONDS)
+
     async def _start(self, child: Child) -> bool:
         began = time.monotonic()
-        while not child.ended.done():
+        while not (child.ended.done() or child.has_lost_socket):
             answers = await self._answers(child)
             if answers and self.restarts:
                 await self._prepare(child)

@@ -20,6 +20,8 @@ from fixserve.status.snapshot import STATUS_PATH, shown_at, snapshot
 
 _PROMPT_SECONDS = 0.7
 _MODELS = "/v1/models"
+_ACTIVE = ("on", "untested")
+_NOT_TOLD = "its mark in the temporary folder was removed while the server started"
 
 
 class Overview(NamedTuple):
@@ -50,7 +52,7 @@ class Reports:
             listed = await reader.edit_read(headers, listed)
         servers = (await self._status(headers))["servers"]
         fixes = [fix for own in servers if own["name"] == self._server.name for fix in own["fixes"]]
-        count = sum(fix["state"] in ("on", "untested") for fix in fixes)
+        count = sum(fix["state"] in _ACTIVE for fix in fixes)
         return Overview(objects_in(at(listed, ("data",))), count)
 
     async def _status(self, headers: Headers) -> dict[str, Any]:
@@ -64,11 +66,17 @@ class Reports:
         for outside in (decision.status() for decision in self._decisions):
             if (fix := inside.get(outside["id"])) is None:
                 own["fixes"].append(outside)
-            else:
-                fix["events"] = Counter(fix["events"]) + Counter(outside["events"])
+                continue
+            fix["events"] = Counter(fix["events"]) + Counter(outside["events"])
+            if fix["state"] in _ACTIVE and self._is_off_in_gateway(fix["id"]):
+                fix |= {"state": "skipped", "reason": _NOT_TOLD}
         pid = supervisor.child and supervisor.child.pid
         status["child"] = {"pid": pid, "restarts": supervisor.restarts, "state": state}
         return status | {"requests": JOURNAL.shown()}
+
+    def _is_off_in_gateway(self, fix_id: str) -> bool:
+        child = self._link.supervisor.child
+        return child is not None and self._link.supervisor.is_ready and fix_id not in child.fixes_on
 
     async def _ask_the_child(self, headers: Headers) -> str:
         """Returns its state. Unless that is "ready", its last answer has to do."""

@@ -2,36 +2,34 @@
 
 import asyncio
 import os
-import resource
 import signal
 import socket
 import ssl
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import uvloop
 from aiohttp import web
 
+from fixserve.descriptors import allow_many_descriptors
 from fixserve.errors import FixserveError
 from fixserve.fix import Server
 from fixserve.gateway import http_parsing
 from fixserve.gateway.backend import Address, Backend
 from fixserve.gateway.chain import restarting_fix
-from fixserve.gateway.child import Child, private_folder
+from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.greeting import greet
 from fixserve.gateway.handler import Handler
+from fixserve.gateway.private_folder import private_folder
 from fixserve.gateway.process_supervisor import ProcessSupervisor
 from fixserve.gateway.request_gate import MAX_REQUESTS
 from fixserve.host.selection import Decision, remarks
 from fixserve.host.settings import Settings
 
-# Each request takes two descriptors. macOS starts a process with 256, and may allow no more.
-_DESCRIPTORS = (2**16, 10240)
 # How long a thread with a large job may keep the loop waiting, each time that it wakes.
 _SWITCH_SECONDS = 0.0002
 # How long clients may take to read what the child had written when it ended.
@@ -41,7 +39,7 @@ Decisions = Sequence[Decision]
 
 def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings: Settings) -> int:
     """Returns the exit status of the last child, negative for a signal."""
-    _allow_many_descriptors()
+    allow_many_descriptors()  # each request takes two
     if backend.catches_interrupt:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if not backend.listens():
@@ -52,16 +50,6 @@ def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings
     http_parsing.take_what_servers_take()
     with private_folder() as folder:
         return uvloop.run(_serve(server, backend, decisions, settings, folder))
-
-
-def _allow_many_descriptors() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _DESCRIPTORS:
-        with suppress(ValueError, OSError):
-            if 0 < soft < wanted:
-                allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-            return
 
 
 async def _keep_running(backend: Backend, decisions: Decisions) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from fixserve.events import record
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.blame import Blame
 from fixserve.gateway.call import Call, Head, Relay, Sink
-from fixserve.gateway.child import Ended
+from fixserve.gateway.child import Child, Ended
 from fixserve.gateway.child_client import ChildClient, ChildDiedError
 from fixserve.gateway.sickness import SicknessCheck
 from fixserve.gateway.stall import StallWatch
@@ -19,20 +20,31 @@ from fixserve.gateway.stall import StallWatch
 _REPEATS = 20
 _MAX_STALLS = 4
 _NOTE = "supervision"
+# After so many SIGKILLs at one point of a request, the server is watched without that request.
+_KILLS_BY_CHANCE = 2
+_SHORTEST_TRIAL_SECONDS = 1.5
+_LONGEST_TRIAL_SECONDS = 30.0
 
 
 @dataclass
 class _History:
-    """Of one request. It had got to `died_at` at the last `repeats` deaths."""
+    """Of one request. It had got to `died_at` at the last `repeats` deaths.
+
+    `kills` counts those that may have been for memory, and `lifetime` is how long the last such
+    child had been ready. `outlived` is the child that has since stayed up without this request.
+    """
 
     died_at: int | None = None
     repeats: int = 0
     stalls: int = 0
+    kills: int = 0
+    lifetime: float = 0
+    outlived: Child | None = None
 
     @property
     def is_doubtful(self) -> bool:
         # A kill from outside is nobody's fault, unless it keeps coming at the same point.
-        return self.stalls > 0 or self.repeats > _REPEATS // 2
+        return self.stalls > 0 or self.kills >= _KILLS_BY_CHANCE or self.repeats > _REPEATS // 2
 
 
 def patience_for(call: Call) -> int:
@@ -124,6 +136,8 @@ class Supervision(Layer):
         alone = history.is_doubtful or self._blame.is_suspect(state.fingerprint)
         async with self._isolation.entered(state.number, alone=alone):
             self._refuse_if_guilty(call)  # a twin may have been found guilty in the meantime
+            if history.kills >= _KILLS_BY_CHANCE:
+                await self._watch_idle_server(call, history)
             await self._sickness.before_attempt(call)
             self._watch.patience = patience_for(call)
             try:
@@ -135,14 +149,34 @@ class Supervision(Layer):
                 raise
         self._blame.clear(state.fingerprint)
 
+    async def _watch_idle_server(self, call: Call, history: _History) -> None:
+        """Tells a kill for this request's memory from kills that come anyway.
+
+        The server gets no work for twice as long as the last one lived. If it is killed even so,
+        the request is cleared. If not, a kill during the next attempt counts as a crash.
+        """
+        child = await self.link.supervisor.ready()
+        seconds = min(max(2 * history.lifetime, _SHORTEST_TRIAL_SECONDS), _LONGEST_TRIAL_SECONDS)
+        await asyncio.wait([child.ended], timeout=child.ready_at + seconds - time.monotonic())
+        if child.ended.done():
+            history.kills = 0
+            self._blame.clear(call.state.fingerprint)
+        else:
+            history.outlived = child
+
     def _note_death(self, call: Call, child: Ended, history: _History) -> None:
         state, alone = call.state, len(child.last_worked_on) == 1
         advanced = history.died_at not in (None, state.delivered)
         history.repeats = 1 if advanced else history.repeats + 1
         history.died_at = state.delivered
+        is_its_doing = not child.killed_from_outside
+        if isinstance(child, Child) and child.may_be_killed_for_memory:
+            history.kills = 1 if advanced else history.kills + 1
+            history.lifetime = time.monotonic() - child.ready_at
+            is_its_doing = child is history.outlived and not advanced
         if child.stalled:
             history.stalls = 1 if advanced else history.stalls + 1
-        elif not child.killed_from_outside:
+        elif is_its_doing:
             request, untouched = state.fingerprint, child.ever_worked_on == {state.number}
             self._blame.note_crash(request, alone=alone, untouched=untouched, advanced=advanced)
         if history.stalls >= _MAX_STALLS:
@@ -161,6 +195,7 @@ class Supervision(Layer):
             record(self.fix_id, "refused", "a request that brought the server down twice")
             message = (
                 "This request brought the server down twice while it ran alone, so it is refused "
-                f"for the next {math.ceil(seconds)} s. Change it. The server's log shows the crash."
+                f"for the next {math.ceil(seconds)} s. Change it. The server's log shows the "
+                "crash. A kill by signal 9 most likely means that it takes too much memory."
             )
             raise ApiError(message, status=400, code="request_kills_server")

@@ -12,9 +12,12 @@ from fixserve.host.patching import Patch, apply_all, undo_all
 from fixserve.host.seams import SeamError, is_left_out
 from fixserve.host.selection import UNKNOWN_VERSION, Decision, covers, decide
 from fixserve.host.settings import Settings
-from fixserve.private_socket import private_folder
+from fixserve.private_socket import MARK_SUFFIX, private_folder
 from fixserve.progress import share
 from fixserve.seam import Seam, Step
+from fixserve.status.telling import gateway_pipe
+
+_NO_PROGRESS = "fixserve: the gateway cannot see a hang: %s"
 
 
 class Target:
@@ -87,18 +90,24 @@ class Target:
         return True
 
     def _connect_gateway(self) -> None:
-        if self._gateway_folder is not None:
+        """Opens the gateway's files at once, since a sweep may remove their names later."""
+        if self._gateway_folder is None:
+            return
+        gateway_pipe()
+        try:
             share(self._gateway_folder)
-            for wrap in self.server.gateway_wraps:
-                if failure := self._apply([wrap]):
-                    logger.warning("fixserve: the gateway cannot see a hang: %s", failure)
-                    return
+        except OSError as error:
+            logger.warning(_NO_PROGRESS, error)
+        for wrap in self.server.gateway_wraps:
+            if failure := self._apply([wrap]):
+                logger.warning(_NO_PROGRESS, failure)
+                return
 
     def _tell_gateway(self) -> None:
-        """A fix's layers act only while a file says that its wraps are on."""
+        """A fix's layers act only once a file has said that its wraps are on."""
         for decision in self.decisions:
             if decision.active and decision.fix.layers and self._gateway_folder:
-                (self._gateway_folder / decision.fix.id).touch()
+                (self._gateway_folder / f"{decision.fix.id}{MARK_SUFFIX}").touch()
 
     def _apply(self, parts: Iterable[Seam | Step], fix_name: str = "") -> str | None:
         """Puts on all of them, or none and says why."""

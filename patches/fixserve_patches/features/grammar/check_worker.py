@@ -20,7 +20,6 @@ import referencing
 import referencing.exceptions
 import regress
 
-_MEMORY_BYTES = 2**30
 _IDLE_SECONDS = 60
 
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
@@ -180,10 +179,10 @@ def answer(schema: Any, text: str, only_relaxed: bool) -> tuple[str | None, list
     return problem, sorted(check.skipped)
 
 
-def main(cpu_seconds: float) -> None:
+def main(cpu_seconds: float, memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the reply
-    with suppress(ValueError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    with suppress(ValueError):  # macOS refuses it, so the gateway watches the size too
+        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     # The signals of these timers end the process, even inside native code.
     signal.alarm(_IDLE_SECONDS)
     for line in sys.stdin:
@@ -194,4 +193,4 @@ def main(cpu_seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    main(float(sys.argv[1]), int(sys.argv[2]))

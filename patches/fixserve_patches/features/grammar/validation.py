@@ -5,6 +5,7 @@ Checks wait their turn, and their limit is on CPU time, so load never changes a 
 
 import asyncio
 import json
+import selectors
 import signal
 import subprocess
 import sys
@@ -15,15 +16,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from fixserve import ApiError
 
 WORKERS = 2
 CPU_SECONDS = 2
+MEMORY_BYTES = 2**30
 
 _SCRIPT = Path(__file__).with_name("check_worker.py")
 # A worker ends itself when it is idle, and may be killed from outside. Neither is a verdict.
 _NOT_THE_CHECKS_DOING = (-signal.SIGALRM, -signal.SIGKILL, -signal.SIGTERM)
 _TRIES = 3
+_MEMORY_WATCH_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class _Worker(threading.local):
 def _start() -> "subprocess.Popen[bytes]":
     # It ends with its input, and so with the gateway. In its own session, Ctrl-C passes it by.
     return subprocess.Popen(
-        [sys.executable, str(_SCRIPT), str(CPU_SECONDS)],
+        [sys.executable, str(_SCRIPT), str(CPU_SECONDS), str(MEMORY_BYTES)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -94,7 +99,18 @@ def _exchange(process: "subprocess.Popen[bytes]", question: bytes) -> bytes:
     with suppress(BrokenPipeError):
         process.stdin.write(question)
         process.stdin.flush()
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        while not selector.select(_MEMORY_WATCH_SECONDS):
+            _end_if_too_large(process)
     return process.stdout.readline()
+
+
+def _end_if_too_large(process: "subprocess.Popen[bytes]") -> None:
+    """Bounds its memory on macOS, where the process cannot do so itself."""
+    with suppress(psutil.Error):
+        if psutil.Process(process.pid).memory_info().rss > MEMORY_BYTES:
+            process.send_signal(signal.SIGUSR1)  # it has no handler, and SIGKILL is no verdict
 
 
 _pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="fixserve-check")

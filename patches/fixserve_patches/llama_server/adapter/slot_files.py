@@ -105,6 +105,7 @@ class Slots:
     @contextmanager
     def _opened(self, folder: Path) -> Iterator[None]:
         if is_own := folder.parent == self.instance.child.folder:
+            folder.mkdir(_CLOSED, exist_ok=True)  # macOS sweeps an empty folder
             os.chmod(folder, _OPEN)
         try:
             yield

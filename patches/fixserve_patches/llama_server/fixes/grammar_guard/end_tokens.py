@@ -9,10 +9,10 @@ import os
 import re
 from contextlib import suppress
 from itertools import pairwise
-from tempfile import TemporaryDirectory
 from weakref import WeakKeyDictionary
 
 from fixserve.gateway.backend import ChildClient
+from fixserve.gateway.private_folder import private_folder
 from fixserve_patches.llama_server.adapter.instance import Instance
 
 _SECONDS = 60
@@ -50,7 +50,7 @@ async def _read_log(command: list[str]) -> set[int]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with (
         suppress(OSError, TimeoutError, asyncio.TimeoutError, ValueError),
-        TemporaryDirectory() as folder,
+        private_folder() as folder,
     ):
         process = await asyncio.create_subprocess_exec(
             *command,
