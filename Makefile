@@ -30,6 +30,8 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict
+	@echo 'A simulation of macOS, for the types alone:'
+	.venv/bin/mypy --strict --platform darwin --cache-dir .mypy_cache/darwin
 
 compat: .venv/ready
 	.venv/bin/fixserve compat
@@ -49,7 +51,7 @@ $(UV):
 
 .venv-serve/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --python "$(SUITABLE_PYTHON)" .venv-serve
-	$(UV) pip install --quiet --python .venv-serve --editable ".[mlx-lm]"
+	$(UV) pip install --quiet --python .venv-serve --editable ".[mlx-lm,cpu]"
 	touch $@
 
 .venv/ready: pyproject.toml | $(UV)

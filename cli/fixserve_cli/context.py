@@ -28,8 +28,12 @@ class Invocation:
         return settings
 
     def python(self, own_option: str | None = None) -> str:
+        return self.chosen_python(own_option) or sys.executable
+
+    def chosen_python(self, own_option: str | None = None) -> str | None:
+        """Returns the one that `--python` names, if that was given."""
         chosen = own_option or self.python_option
-        return resolve_python(chosen) if chosen else sys.executable
+        return resolve_python(chosen) if chosen else None
 
     def warn_of_plugins(self) -> None:
         for problem in self.registry.problems:

@@ -8,7 +8,7 @@ import click
 
 from fixserve import Server
 from fixserve.host import apps
-from fixserve.host.interpreter import installed_versions
+from fixserve.host.discovery import find_servers
 from fixserve.host.launch import for_a_launch
 from fixserve.host.native import binary_version, find_binary
 from fixserve.host.selection import check_patterns, decide, matches
@@ -30,7 +30,8 @@ def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> Non
     """List the fixes, and which of them apply to the installed versions."""
     invocation.warn_of_plugins()
     servers = invocation.registry.servers
-    versions = installed_versions(invocation.python(python), servers.values())
+    found = find_servers(servers.values(), invocation.chosen_python(python))
+    versions = {name: found[name].version if name in found else None for name in servers}
     for native in (server for server in servers.values() if server.program):
         binary = find_binary(native, invocation.binary)
         versions[native.name] = binary and binary_version(native, binary)
@@ -38,14 +39,19 @@ def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> Non
     for install in installs:
         versions[install.app] = versions[install.app] or install.version
     listing = [_describe(invocation, server, versions[name]) for name, server in servers.items()]
+    for server in listing:
+        server["python"] = found[server["name"]].python if server["name"] in found else None
     if as_json:
-        found = [asdict(install) for install in installs]
-        print_json({"servers": listing, "apps": found, "problems": invocation.registry.problems})
+        of_apps = [asdict(install) for install in installs]
+        print_json({"servers": listing, "apps": of_apps, "problems": invocation.registry.problems})
         return
     for server in listing:
         rows = [(fix["id"], fix["state"], fix["symptom"]) for fix in server["fixes"]]
         title = f"{server['name']} {server['version'] or '(not installed)'}"
         print_table(title, ("fix", "state", "symptom"), rows)
+    for name, each in found.items():
+        if each.command:
+            click.echo(printable(f"{name}, at {each.python}: found through {each.command}."))
     for install in installs:
         said = _APP_STATES[install.state].format(f"`fixserve enable --app {install.app}`")
         click.echo(printable(f"{install.app}, at {install.python}: {said}"))

@@ -4,6 +4,7 @@ import os
 import pkgutil
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -12,7 +13,7 @@ from typing import NoReturn
 import click
 
 from fixserve import FixserveError, Server
-from fixserve.host.interpreter import installed_versions
+from fixserve.host.discovery import find_servers
 from fixserve.host.launch import activating_environment, for_a_launch, launch_arguments
 from fixserve.host.native import binary_version, find_binary
 from fixserve.host.selection import decide, remarks
@@ -76,20 +77,37 @@ def _refuse_own_flags(server: Server, program: list[str], arguments: list[str]) 
 
 
 def _in_python(server: Server, invocation: Invocation) -> tuple[list[str], str]:
-    python = invocation.python()
-    if (version := installed_versions(python, [server])[server.name]) is None:
-        raise FixserveError(
-            f"{server.distribution} is not installed for {python}. Install it there, or "
-            f"name its environment: fixserve --python PATH {server.name} ..."
-        )
-    return [python, *launch_arguments(server)], version
+    chosen = invocation.chosen_python()
+    if (found := find_servers([server], chosen).get(server.name)) is None:
+        raise _not_installed(server, chosen)
+    os.environ.update(found.variables)
+    if server.check_installation:
+        server.check_installation(found.python)
+    if chosen is None:
+        source = f"found through {found.command}" if found.command else "fixserve's own"
+        click.echo(f"fixserve: {server.name} runs on {found.python}, {source}", err=True)
+    return [found.python, *launch_arguments(server)], found.version
+
+
+def _not_installed(server: Server, chosen: str | None) -> FixserveError:
+    elsewhere = f"name its environment: fixserve --python PATH {server.name} ..."
+    missing = f"{server.distribution} is not installed for {chosen or sys.executable}"
+    if chosen:
+        return FixserveError(f"{missing}. Install it there, or {elsewhere}")
+    return FixserveError(
+        f"{missing}, and was not found on PATH.\n{_how_to_install(server)}\nOr {elsewhere}"
+    )
+
+
+def _how_to_install(server: Server) -> str:
+    return f"Install it: {server.install_command}" if server.install_command else "Install it."
 
 
 def _native(server: Server, invocation: Invocation) -> tuple[list[str], str]:
     if (binary := find_binary(server, invocation.binary)) is None:
         raise FixserveError(
-            f"{server.program} is not on PATH. Install it, or say where it is: "
-            f"fixserve --binary PATH {server.name} ..."
+            f"{server.program} is not on PATH.\n{_how_to_install(server)}\n"
+            f"Or say where it is: fixserve --binary PATH {server.name} ..."
         )
     return [binary], binary_version(server, binary)
 

@@ -1,10 +1,12 @@
 """`fixserve enable` and `fixserve disable`."""
 
+import sys
+
 import click
 
 from fixserve import FixserveError, Server
 from fixserve.host import apps, permanent
-from fixserve.host.interpreter import installed_versions
+from fixserve.host.discovery import find_servers
 from fixserve_cli.context import Invocation, pass_invocation, python_option
 
 _app_option = click.option(
@@ -29,10 +31,11 @@ def enable(invocation: Invocation, python: str | None, app: str | None) -> None:
             click.echo(f"Enabled for {interpreter}, through {trigger}.")
         click.echo("Restart the app. An update may undo this, which `fixserve list` tells.")
         return
-    interpreter = invocation.python(python)
-    trigger = permanent.enable(interpreter, invocation.registry)
-    click.echo(f"Enabled for {interpreter}, through {trigger}. Restart the server.")
-    if not any(installed_versions(interpreter, invocation.registry.servers.values()).values()):
+    interpreters = _pythons_with_servers(invocation, python)
+    for interpreter in interpreters or [invocation.python(python)]:
+        trigger = permanent.enable(interpreter, invocation.registry)
+        click.echo(f"Enabled for {interpreter}, through {trigger}. Restart the server.")
+    if not interpreters:
         click.echo("No known server is installed there yet. Did you mean to pass --python?")
 
 
@@ -46,9 +49,20 @@ def disable(invocation: Invocation, python: str | None, app: str | None) -> None
         state = "Disabled" if apps.disable(_app(invocation, app, python)) else "It was not enabled"
         click.echo(f"{state} for {app}.")
         return
-    interpreter = invocation.python(python)
-    state = "Disabled" if permanent.disable(interpreter) else "It was not enabled"
-    click.echo(f"{state} for {interpreter}.")
+    first = invocation.python(python)
+    others = [] if python or invocation.python_option else _pythons_with_servers(invocation, None)
+    disabled = [each for each in dict.fromkeys([first, *others]) if permanent.disable(each)]
+    for interpreter in disabled:
+        click.echo(f"Disabled for {interpreter}.")
+    if not disabled:
+        click.echo(f"It was not enabled for {', '.join(others or [first])}.")
+
+
+def _pythons_with_servers(invocation: Invocation, python: str | None) -> list[str]:
+    """Returns the chosen Python or fixserve's own if it has a server, and else those on PATH."""
+    found = find_servers(invocation.registry.servers.values(), invocation.chosen_python(python))
+    pythons = list(dict.fromkeys(each.python for each in found.values()))
+    return [sys.executable] if sys.executable in pythons else pythons
 
 
 def _app(invocation: Invocation, name: str, python: str | None) -> Server:

@@ -36,7 +36,7 @@ class Lab:
         # A killed gateway's child may write for a moment longer.
         self._scratch = tempfile.TemporaryDirectory(prefix="fixserve-", ignore_cleanup_errors=True)
         self._processes: list[Process] = []
-        self.directory = Path(self._scratch.name)
+        self.directory = Path(self._scratch.name).resolve()  # on macOS, /var is a link
 
     def __enter__(self) -> "Lab":
         return self

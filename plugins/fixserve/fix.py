@@ -69,6 +69,10 @@ class Server:
     `gateway_wraps` go on only behind the gateway, up to the first that cannot: see
     `fixserve.progress` and `fixserve.private_socket`.
 
+    `commands` are the scripts that its package puts on PATH, which lead to its Python. The user is
+    told the `install_command` if it is not found. `check_installation` gets its Python before a
+    launch, and raises `FixserveError` if the server cannot run there.
+
     An app that brings its own Python has `app_pythons`, which gives the interpreters that are in
     its usual places. Its users install it, and it may have no distribution, and so no version.
     """
@@ -86,6 +90,9 @@ class Server:
     optional_wraps: Sequence[Wrap | Step] = ()
     gateway_wraps: Sequence[Wrap | Step] = ()
     app_pythons: Callable[[], Iterable[Path]] | None = None
+    commands: Sequence[str] = ()
+    install_command: str = ""
+    check_installation: Callable[[str], None] | None = None
 
     def runs_in_gateway(self, fix: Fix) -> bool:
         return bool(self.program or fix.layers)

@@ -18,6 +18,9 @@ from support import (
 
 from fixserve_compat.mlx_lm.models import tiny_model
 
+# The developer may have a server on PATH.
+NO_SERVERS = {"PATH": "/usr/bin:/bin"}
+
 ECHO_SERVER = """
     import sys
     __version__ = "1"
@@ -65,7 +68,7 @@ def test_list_shows_each_fixs_state_in_an_environment(testbed):
         "not needed",
         "disabled",
     ]
-    assert "mlx-lm (not installed)" in run(FIXSERVE, "list").stdout
+    assert "mlx-lm (not installed)" in run(FIXSERVE, "list", env=NO_SERVERS).stdout
 
 
 def test_explain_gives_symptom_reports_and_seams():
@@ -89,7 +92,7 @@ def test_explain_gives_symptom_reports_and_seams():
     ],
 )
 def test_mistakes_get_a_cause_and_a_remedy(arguments, status, message):
-    done = run(FIXSERVE, *arguments)
+    done = run(FIXSERVE, *arguments, env=NO_SERVERS)
     assert (done.returncode, "Traceback" in done.stderr) == (status, False)
     assert message in done.stderr
 

@@ -10,6 +10,8 @@ SERVER = Server(
     package="llama_cpp",
     serving_module=upstream.APP.path,
     launch=("-m", "llama_cpp.server"),
+    # It has no command, so it cannot be a tool of its own.
+    install_command="uv tool install '.[llama-cpp]' (in fixserve's folder)",
     backend="fixserve_patches.llama_cpp.backend:LlamaCpp",
     oldest="0.3.16",
     newest_tested="0.3.38",

@@ -27,6 +27,7 @@ _FIXES, _DECODE = f"{_HERE}.fixes", f"{_HERE}.fixes.graceful_decode"
 SERVER = Server(
     name=NAME,
     program="llama-server",
+    install_command="brew install llama.cpp",
     backend=f"{_HERE}.backend:LlamaServer",
     oldest=str(OLDEST),
     newest_tested="1!1.0.0",

@@ -2,6 +2,7 @@
 
 from fixserve import Server, Wrap, private_socket, progress
 from fixserve_patches.features.catalog import fixes_of, own_fixes, responses_api
+from fixserve_patches.features.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_lm.adapter import generation, http
 from fixserve_patches.mlx_lm.adapter.upstream import NAME
 
@@ -10,6 +11,9 @@ SERVER = Server(
     distribution="mlx-lm",
     package="mlx_lm",
     launch=("-m", "mlx_lm", "server"),
+    commands=("mlx_lm.server", "mlx_lm"),
+    install_command=install_command("mlx-lm"),
+    check_installation=check_back_end,
     backend="fixserve_patches.mlx_lm.backend:MlxLm",
     oldest="0.30.7",
     newest_tested="0.32.2",

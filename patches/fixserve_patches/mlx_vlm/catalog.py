@@ -2,6 +2,7 @@
 
 from fixserve import Server, Wrap, private_socket, progress
 from fixserve_patches.features.catalog import fixes_of, own_fixes
+from fixserve_patches.features.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_vlm.adapter import generation, http, journal, upstream
 
 SERVER = Server(
@@ -10,6 +11,9 @@ SERVER = Server(
     package="mlx_vlm",
     serving_module=upstream.SERVER,
     launch=("-m", upstream.SERVER),
+    commands=("mlx_vlm.server",),
+    install_command=install_command("mlx-vlm"),
+    check_installation=check_back_end,
     backend="fixserve_patches.mlx_vlm.backend:MlxVlm",
     oldest="0.4.3",
     newest_tested="0.8.6",

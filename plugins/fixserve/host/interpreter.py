@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fixserve.errors import FixserveError
@@ -48,13 +48,15 @@ def resolve_python(name: str) -> str:
     raise FixserveError(f"No Python at {name!r}. Give an interpreter or an environment's folder.")
 
 
-def ask(python: str, program: str, *arguments: str) -> Any:
+def ask(
+    python: str, program: str, *arguments: str, variables: Mapping[str, str] | None = None
+) -> Any:
     """Run `program` there, and return the value that it leaves in `answer`."""
     source = f"{_PRELUDE}{program}\nprint('\\n' + json.dumps(answer))"
     try:
         done = subprocess.run(
             [python, "-B", "-c", source, *arguments],
-            env=os.environ | SAFE_PATH,
+            env={**os.environ, **(variables or {}), **SAFE_PATH},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -69,11 +71,14 @@ def ask(python: str, program: str, *arguments: str) -> Any:
     raise FixserveError(f"Cannot use {python}: {cause}. Name another with --python.")
 
 
-def installed_versions(python: str, servers: Iterable[Server]) -> dict[str, str | None]:
+def installed_versions(
+    python: str, servers: Iterable[Server], variables: Mapping[str, str] | None = None
+) -> dict[str, str | None]:
     names = {
         server.name: (server.distribution, server.app_pythons and server.package.partition(".")[0])
         for server in servers
         if server.package
     }
-    versions = ask(python, _VERSIONS, json.dumps([*names.values()]), UNKNOWN_VERSION)
+    wanted = json.dumps([*names.values()])
+    versions = ask(python, _VERSIONS, wanted, UNKNOWN_VERSION, variables=variables)
     return dict(zip(names, versions, strict=True))
