@@ -6,6 +6,7 @@ from typing import Any
 from fixserve.events import set_bytes
 from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.llama_cpp.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_cpp.adapter.memory import Memory
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs
@@ -62,7 +63,10 @@ class Shares:
         memory = Memory.of(llama)
         if not memory.needs_checkpoints:
             return 0
-        return NEWEST_CHECKPOINTS * self.costs.state(min(memory.window, self.longest))
+        # The GGUF file does not tell it for every architecture.
+        size = checkpoint_bytes(llama, self.longest)
+        size = size or self.costs.state(min(memory.window, self.longest))
+        return NEWEST_CHECKPOINTS * max(size, self.costs.recurrent_bytes)
 
     def _copied_scores(self, llama: Llama) -> int:
         """Return the bytes of logits that upstream's cache copies with each state."""
