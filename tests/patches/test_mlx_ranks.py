@@ -16,7 +16,7 @@ from fixserve_compat import chats
 from fixserve_compat.agents import helper
 from fixserve_compat.killing import restarts
 from fixserve_compat.mlx_lm import serving
-from fixserve_compat.mlx_lm.inside import faults
+from fixserve_compat.mlx_lm.inside import faults, metal
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.workloads import ONLY_WORDS, words
 
@@ -210,3 +210,25 @@ def test_both_ranks_resume_from_one_checkpoint(two_ranks, testbed, pipelined_hyb
     assert restarts(server) == 0
     computed = max(chats.computed_tokens(reply) for reply, _ in pairs[1:])
     assert (computed < 100) == (budget == "100MB"), computed
+
+
+@pytest.mark.slow
+def test_both_ranks_undo_a_step_that_metal_fails_on_both(two_ranks, tmp_path):
+    """A simulation. Each rank keeps its list of steps in a folder of its own."""
+    folders = [tmp_path / f"rank-{rank}" for rank in range(2)]
+    run = f"runpy.run_path({metal.__file__!r})['inject']"
+    server = two_ranks(setups=tuple(f"{run}({str(folder)!r})" for folder in folders))
+
+    def ask(plan, prompt):
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+            plan.write(folder)
+        reply = server.complete(prompt, max_tokens=4, **ONLY_WORDS)
+        return reply, metal.steps_in(folders[0])
+
+    ask(metal.Plan("", times=0), "Hi")
+    cured, steps = ask(metal.Plan(metal.NO_MEMORY, largest=64, beyond=100), words(200))
+    assert sum(step.tokens for step in steps if not step.has_failed) < 210
+    resumed, steps = ask(metal.Plan(metal.NO_MEMORY, beyond=202, times=1), words(200))
+    assert [step.tokens for step in steps if step.has_failed] == [1]
+    assert (cured.ok, resumed.text, restarts(server)) == (True, cured.text, 0)

@@ -112,7 +112,7 @@ class _Steps:
             raise StepsExhaustedError(str(error) or kind.name.replace("_", " ").lower())
         if kind is Kind.OUT_OF_MEMORY:
             self._owner.make_room(keep_own=self._recovery.keeps_own_cache)
-            settle_device()
+            mx.clear_cache()
         elif kind is Kind.INTERRUPTED:
             time.sleep(_SECONDS_AFTER_A_RESET)
         step = self._recovery.step or count

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from fixserve import record
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.features.mlx.adapter.core import Cache, mx
 from fixserve_patches.features.mlx.adapter.sealed_rows import SealedRows, can_be_sealed
 from fixserve_patches.features.mlx.failure import Failure
 from fixserve_patches.features.mlx.prefill import PrefillOwner, settle_device
@@ -119,7 +119,7 @@ class Scheduler(PrefillOwner):
         else:
             model = self.server.model_provider.model_key
             eviction.evict_all_but(self.server.prompt_cache, model, kept)
-        settle_device()
+        mx.clear_cache()
 
     def _blame(self, request: RetryableRequest, failure: Failure) -> None:
         self._waiting.remove(request)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fixserve import record
 from fixserve_patches.features.disk.backlog import BACKLOG
+from fixserve_patches.features.mlx.adapter.core import mx
 from fixserve_patches.features.mlx.failure import Failure
 from fixserve_patches.features.mlx.prefill import PrefillOwner, settle_device
 from fixserve_patches.features.mlx.recovery import Kind
@@ -69,7 +70,7 @@ class Scheduler(PrefillOwner):
         BACKLOG.write()  # it holds on to the states that it has yet to save
         if self._manager is not None:
             eviction.evict_all_but(self._manager, [request.prompt for request in requests])
-        settle_device()
+        mx.clear_cache()
 
     def retries(self, idle: bool) -> list[RetryableRequest]:
         due: list[RetryableRequest] = []
