@@ -147,7 +147,7 @@ def test_the_source_the_progress_and_the_counts_are_the_engines(labs, name):
     with serve(lab, model_of(lab, "hybrid"), gateway=True, context=16000) as served:
         require(served.ask(chat(6)))
         if lab.environment.server.name != "mlx-vlm":  # whose own cache keeps no checkpoint there
-            entry = entry_for(served, edited(chat(6), "user", 4))
+            entry = entry_for(served, edited(chat(6), "user", 6))
             assert entry["source"] == "checkpoint"
             assert entry["fixes"] or lab.environment.binary
             require(served.ask(chat(6)))
