@@ -13,9 +13,12 @@ from typing import Any
 from weakref import WeakSet
 
 from fixserve_patches.features.checkpoints.tokens import common_length, length, prefix
+from fixserve_patches.features.memory.newest import newest_of
 
 _MAX_CONVERSATIONS = 64
 _PROTECTED_SYSTEM_PROMPTS = 4
+# What has a higher rank is evicted later, whatever it saves.
+_SYSTEM_RANK, _NEWEST_RANK, _OPEN_RANK = 1, 2, 3
 # How likely a conversation is to go back to one earlier turn, against going on from its end.
 _CHANCE_OF_AN_EDIT = 0.05
 
@@ -60,6 +63,22 @@ class CheckpointStore:
     @property
     def nbytes(self) -> int:
         return sum(saved.nbytes for saved in _held_by([*self._kept, *self._open]))
+
+    @property
+    def tokens(self) -> list[bytes]:
+        """The tokens of each conversation that is kept."""
+        return [conversation.tokens for conversation in self._kept]
+
+    @property
+    def newest(self) -> list[Conversation]:
+        """The conversations that go last."""
+        return newest_of(kept for kept in self._kept if not kept.is_system)
+
+    @property
+    def newest_nbytes(self) -> int:
+        """The bytes that their next turns need: each one's body and last checkpoint."""
+        needed = [saved for c in self.newest for saved in (c.body, c.checkpoints.get(c.anchor))]
+        return sum(saved.nbytes for saved in needed if saved is not None)
 
     def positions(self, model: Hashable, prompt: bytes) -> list[int]:
         """Of all the checkpoints that `prompt` could start from."""
@@ -126,10 +145,17 @@ class CheckpointStore:
         self.on_kept(conversation)
         self._evict()
 
-    def limit_to(self, nbytes: int) -> None:
-        """For as long as others need the memory. It never raises the store's own budget."""
-        self.budget = max(min(nbytes, self._own_budget), 0)
+    def limit_to(self, nbytes: int, *, coming: int = 0, adds_newest_rows: bool = False) -> None:
+        """Evicts down to `nbytes`, and then leaves room for `coming` more.
+
+        The store's own budget holds too. With `adds_newest_rows`, the newest bodies come on top.
+        """
+        own_budget = self._own_budget
+        if adds_newest_rows:
+            own_budget += max(coming, self.newest_nbytes)
+        self.budget = max(min(nbytes, own_budget), 0)
         self._evict()
+        self.budget = max(min(nbytes + coming, own_budget), 0)
 
     def discard(self, conversation: Conversation) -> None:
         self._open.discard(conversation)
@@ -172,10 +198,13 @@ class CheckpointStore:
                 if other.checkpoints.get(position) is evicted:
                     del other.checkpoints[position]
 
-    def _candidates(self) -> Iterator[tuple[tuple[bool, float], Conversation, int | None]]:
+    def _candidates(self) -> Iterator[tuple[tuple[int, float], Conversation, int | None]]:
         """Each thing that could go, with its worth: tokens saved for each byte, fading with age."""
         everyone = [*self._kept, *self._open]
         systems = sorted((c for c in self._kept if c.is_system), key=lambda c: -c.used)
+        ranks = dict.fromkeys(systems[:_PROTECTED_SYSTEM_PROMPTS], _SYSTEM_RANK)
+        ranks |= dict.fromkeys(self.newest, _NEWEST_RANK)
+        ranks |= dict.fromkeys(self._open, _OPEN_RANK)
         # The next turn needs a conversation's anchor, so that goes only with the conversation.
         anchors = {c.checkpoints.get(c.anchor or max(c.checkpoints, default=0)) for c in everyone}
         worth: dict[Saved, tuple[float, Conversation, int]] = {}
@@ -192,10 +221,9 @@ class CheckpointStore:
             needed = (_held_by([conversation]) - others) & {conversation.body, *anchors}
             value = tokens / max(sum(saved.nbytes for saved in needed), 1) / age
             if conversation.checkpoints or conversation.body is not None:
-                protected = conversation in systems[:_PROTECTED_SYSTEM_PROMPTS]
-                yield (protected, value), conversation, None
+                yield (ranks.get(conversation, 0), value), conversation, None
         for value, conversation, position in worth.values():
-            yield (False, value), conversation, position
+            yield (0, value), conversation, position
 
 
 def _held_by(conversations: list[Conversation]) -> set[Saved]:

@@ -30,14 +30,17 @@ def budget_for(fix_id: str, weights: int, default: int | None) -> int | None:
     if (budget := current_settings().memory_bytes) is None and default and weights < default:
         budget = default
     elif budget is not None:
-        _give_freed_memory_back()
+        give_freed_memory_back()
     why = "Off, as the model is not within this machine's usual memory. Set memory_bytes."
     set_note(fix_id, "" if budget else why)
     return budget
 
 
-def _give_freed_memory_back() -> None:
-    """glibc would keep blocks of up to 32 MB, which is quicker but counts against the budget."""
+def give_freed_memory_back() -> None:
+    """Has freed blocks go back to the system.
+
+    glibc would keep blocks of up to 32 MB, which is quicker but counts against the budget.
+    """
     with suppress(AttributeError):  # other systems give large blocks back anyway
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**17)
 

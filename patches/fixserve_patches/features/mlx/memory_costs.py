@@ -1,5 +1,6 @@
 """What a model's requests take, from the shapes of its arrays. MLX is lazy, so nothing is run."""
 
+import math
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -7,13 +8,12 @@ from typing import Any
 from fixserve import set_note
 from fixserve.events import log_failure
 from fixserve_patches.features.memory.admission import Admission
-from fixserve_patches.features.memory.budget import budget_for, machine_memory
+from fixserve_patches.features.memory.footprint import Footprint
 from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
 from fixserve_patches.features.mlx.adapter.core import Cache, mx
 from fixserve_patches.features.mlx.cache_arrays import arrays_in
+from fixserve_patches.features.mlx.memory_bounds import bounds_for
 
-# A cache grows by this many rows at a time.
-_GROWTH = 256
 _FLOAT_BYTES = 4
 # How many arrays of a layer's widest kind a prefill has alive at once.
 _ACTIVATIONS = 8
@@ -29,31 +29,24 @@ def admission_for(
     new_cache: Callable[[Any], Cache],
     kv_bits: float | None,
 ) -> Admission | None:
-    """All `loaded` models count as weights, and the `readers` keep a cache."""
+    """Returns None if there is no budget. Of the `loaded` models, the `readers` keep a cache."""
     try:
-        costs = _Costs(loaded, readers, new_cache, kv_bits)
+        costs = ModelCosts(loaded, readers, new_cache, kv_bits)
     except Exception as error:
         log_failure("measuring the model", error)
         set_note(fix_id, "Off, as the size of this model's cache cannot be told.")
         return None
-    if (budget := budget_for(fix_id, costs.weights, _default_budget())) is None:
-        return None
-    mx.set_cache_limit(min(mx.set_cache_limit(0), budget // 50))
-    return Admission(fix_id, budget, costs)
-
-
-def _default_budget() -> int | None:
-    if mx.metal.is_available():
-        return int(mx.device_info()["max_recommended_working_set_size"])
-    # Another GPU has memory of its own.
-    return machine_memory() if mx.default_device().type == mx.DeviceType.cpu else None
+    bounds = bounds_for(fix_id, costs.weights)
+    return Admission(fix_id, Footprint(costs, bounds)) if bounds else None
 
 
 def _parameters(module: Any) -> list[Any]:
     return [array for _, array in import_module("mlx.utils").tree_flatten(module.parameters())]
 
 
-class _Costs:
+class ModelCosts:
+    """The bytes of a model's weights, of its cache, and of a pass."""
+
     def __init__(
         self,
         loaded: Sequence[Any],
@@ -62,38 +55,60 @@ class _Costs:
         kv_bits: float | None,
     ) -> None:
         self.weights = sum(array.nbytes for model in loaded for array in _parameters(model))
-        self._fixed, self._score_bytes = 0, 0
+        self._recurrent = 0
+        self._score_bytes = 0
+        self._widest_row = 0
         # The bytes of a row, by the most rows that are kept.
         self._rows: dict[float, float] = {}
         for model in readers:
-            model(mx.array([[0]]), cache=(cache := new_cache(model)))
+            cache = new_cache(model)
+            model(mx.array([[0]]), cache=cache)
             for layer in layers_of(cache):
                 self._add(layer, model, kv_bits)
         weights = (array for layer in readers[0].layers for array in _parameters(layer))
         self._width = max(array.shape[-2] for array in weights if array.ndim > 1)
-
-    def _add(self, layer: Any, model: Any, kv_bits: float | None) -> None:
-        size, keys = sum(array.nbytes for array in arrays_in(layer)), getattr(layer, "keys", None)
-        if not isinstance(keys, mx.array):
-            self._fixed += size
-            return
-        most = getattr(layer, "max_size", None) or getattr(layer, "chunk_size", None)
-        share = (kv_bits + 1) / (8 * keys.itemsize) if kv_bits and not most else 1
-        key = most or float("inf")
-        self._rows[key] = self._rows.get(key, 0) + share * size / keys.shape[-2]
-        is_fused = mx.metal.is_available() and keys.shape[-1] in _FUSED_HEAD_SIZES and not kv_bits
-        if is_fused:  # which leaves the mask
-            self._score_bytes = max(self._score_bytes, 1)
-        elif self._score_bytes <= 1:
-            counts = (vars(module).get(name) for module in model.modules() for name in _HEAD_COUNTS)
-            heads = max((count for count in counts if isinstance(count, int)), default=32)
-            self._score_bytes = 2 * heads * keys.itemsize + _FLOAT_BYTES
+        windows = sum(size * most for most, size in self._rows.items() if most < math.inf)
+        self.checkpoint = int(self._recurrent + windows)
 
     def state(self, tokens: int) -> int:
-        rows = (size * (min(tokens, most) + _GROWTH) for most, size in self._rows.items())
-        return int(self._fixed + sum(rows))
+        """Returns the bytes of a cache with rows for `tokens`."""
+        rows = sum(size * min(tokens, most) for most, size in self._rows.items())
+        return int(self._recurrent + rows)
 
     def workspace(self, step: int, tokens: int) -> int:
+        """Returns what a pass over `step` tokens takes beside a cache of `tokens`."""
+        # A sliding window holds a step's rows on top of its own.
         windows = sum(size for most, size in self._rows.items() if most < tokens)
         activations = _ACTIVATIONS * self._width * _FLOAT_BYTES
-        return int(step * (activations + windows + tokens * self._score_bytes))
+        attending = step * (activations + windows + tokens * self._score_bytes)
+        # A cache grows before it is attended to, by a copy of one layer at a time.
+        growing = tokens * self._widest_row
+        return int(max(attending, growing))
+
+    def _add(self, layer: Any, model: Any, kv_bits: float | None) -> None:
+        size = sum(array.nbytes for array in arrays_in(layer))
+        keys = getattr(layer, "keys", None)
+        if not isinstance(keys, mx.array):
+            self._recurrent += size
+            return
+        window = getattr(layer, "max_size", None) or getattr(layer, "chunk_size", None)
+        share = (kv_bits + 1) / (8 * keys.itemsize) if kv_bits and not window else 1
+        most = window or math.inf
+        self._rows[most] = self._rows.get(most, 0) + share * size / keys.shape[-2]
+        if not window:
+            self._widest_row = max(self._widest_row, size // keys.shape[-2])
+        if self._score_bytes <= 1:
+            self._score_bytes = _score_bytes(layer, model, kv_bits)
+
+
+def _score_bytes(layer: Any, model: Any, kv_bits: float | None) -> int:
+    """Returns what attention takes for each pair of a new token and a cached one."""
+    head_size = layer.keys.shape[-1]
+    if mx.metal.is_available() and head_size in _FUSED_HEAD_SIZES and not kv_bits:
+        return 1  # the mask
+    counts = (vars(module).get(name) for module in model.modules() for name in _HEAD_COUNTS)
+    heads = max((count for count in counts if isinstance(count, int)), default=32)
+    # Masking and softmax reuse the scores' buffer. Latent attention adds scores for positions.
+    is_latent = getattr(layer, "values", layer.keys).shape[-1] != head_size
+    arrays = 2 if is_latent else 1
+    return int(arrays * heads * layer.keys.itemsize + _FLOAT_BYTES)

@@ -1,5 +1,6 @@
 """The stages of mlx-lm's store of prompt caches, which hosts use as well as its server."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,6 @@ from fixserve_patches.features.checkpoints.recording import new_store
 from fixserve_patches.features.checkpoints.store import CheckpointStore
 from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.features.mlx.adapter.core import Cache
-from fixserve_patches.features.mlx.cache_arrays import arrays_in
 from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 
@@ -77,6 +77,8 @@ def _insert(
     entry = Entry(_job_of(store), model, tokens, prompt_cache)
     if all(step(entry) for step in storing.steps):
         proceed(tokens=entry.tokens, prompt_cache=entry.cache)
+        for note in stored.steps:
+            note(entry)
 
 
 _FETCH = [store.wrap("fetch_nearest_cache", _fetch) for store in _STORES]
@@ -86,11 +88,13 @@ searching: Stage[Callable[[Entry, Search, list[int]], None]] = Stage(
     order="checkpoint-rescue disk-cache memory-budget exact-cache-hit cache-merge-guard safe-trim",
 )
 found: Stage[Callable[[Entry], None]] = Stage(*_FETCH)
+_INSERT = [store.wrap("insert_cache", _insert) for store in _STORES]
 # A step returns whether to store the entry.
 storing: Stage[Callable[[Entry], bool]] = Stage(
-    *(store.wrap("insert_cache", _insert) for store in _STORES),
+    *_INSERT,
     order="batch-probe draft-cache-key cache-merge-guard disk-cache memory-budget",
 )
+stored: Stage[Callable[[Entry], None]] = Stage(*_INSERT)
 
 
 def byte_limit(job: Job) -> int | None:
@@ -114,7 +118,35 @@ def remove_entry(store: Store, model: object, tokens: list[int]) -> None:
         store._n_bytes_by_type[entry.cache_type] -= entry.nbytes
 
 
-COUNTING = (SERVER / "LRUPromptCache").on("<0.31").seams("_get _delete _lru")
+EVICTION = (
+    *(SERVER / "LRUPromptCache").on(ONE_STAGE).seams("_delete _lru"),
+    *(CACHE / "LRUPromptCache").on(STAGED).seams("_trie _lru _n_bytes _n_bytes_by_type"),
+    (CACHE / "LRUPromptCache").on(STAGED).seam("CacheOrder._lrus"),
+)
+
+
+def keys_in(store: Any) -> list[list[int]]:
+    """Returns the very list of tokens under which each entry was stored."""
+    order = store._lru
+    if hasattr(order, "_lrus"):
+        queues = order._lrus.values()
+    elif hasattr(order, "_lru_checkpoints"):  # 0.31.1
+        queues = order._lru, order._lru_checkpoints
+    else:
+        queues = (order,)
+    return [tokens for queue in queues for _, tokens in queue]
+
+
+def evict(store: Any, model: object, tokens: list[int]) -> None:
+    """Drops an entry that the store has, on any release."""
+    if hasattr(store, "_trie"):
+        remove_entry(store, model, tokens)
+        return
+    if isinstance(store._lru, deque):
+        store._lru.remove((model, tokens))
+    else:
+        store._lru.remove(model, tokens)
+    store._delete(model, tokens)
 
 
 def empty_store(store: Any) -> None:
@@ -125,19 +157,3 @@ def empty_store(store: Any) -> None:
         store.trim_to(n_sequences=0)
     else:
         type(store).__init__(store, store.max_size)
-
-
-def bytes_in(store: Any) -> int:
-    """The oldest release does not count them."""
-    if hasattr(store, "nbytes"):
-        return int(store.nbytes)
-    caches = [store._get(model, tokens).prompt_cache for model, tokens in store._lru]
-    return sum(array.nbytes for array in arrays_in(caches))
-
-
-def trim(store: Any, nbytes: int) -> None:
-    """Drops the least recently used entries."""
-    if hasattr(store, "trim_to"):
-        store.trim_to(n_bytes=max(nbytes, 0))
-    while bytes_in(store) > max(nbytes, 0):
-        store._delete(*store._lru.popleft())

@@ -14,6 +14,7 @@ from fixserve.protocol.sse import json_object
 from fixserve_patches.features.mlx.context_size import context_size
 from fixserve_patches.features.model_list import completed
 from fixserve_patches.mlx_lm.adapter import http, server, upstream
+from fixserve_patches.mlx_lm.fixes.memory_budget import context_that_fits
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
@@ -25,5 +26,16 @@ def _list(proceed: Proceed[None], handler: Any, /) -> None:
     listing = json_object(written.getvalue().partition(b"\r\n\r\n")[2])
     provider = handler.response_generator.model_provider
     own = provider.cli_args.model or server.name_in(provider) or None
-    own = str(Path(own).resolve()) if own and Path(own).exists() else own  # as upstream names it
-    http.ADAPTER.send(handler, 200, json.dumps(completed(listing, own, context_size)).encode())
+    loaded = _as_listed(server.name_in(provider))
+
+    def context_of(name: str) -> int | None:
+        size = context_size(name)
+        return context_that_fits(provider, size) if size and name == loaded else size
+
+    answer = completed(listing, own and _as_listed(own), context_of)
+    http.ADAPTER.send(handler, 200, json.dumps(answer).encode())
+
+
+def _as_listed(name: str) -> str:
+    """Upstream lists a folder by its full path."""
+    return str(Path(name).resolve()) if name and Path(name).exists() else name

@@ -26,6 +26,8 @@ def _one_stage_next(result: object, generator: types.BatchGenerator, /) -> None:
 
 
 @FIX.at(generation.extracting_row)
-def _extract_cache(result: Cache, /) -> None:
+def _extract_cache(result: Cache, batch: types.Batch, /) -> None:
     """Until its copy is made, a row holds on to the whole batch, for as long as it is stored."""
-    mx.async_eval(arrays_in(result))
+    # A batch of one row is no larger than its copy, and both at once would double the peak.
+    if len(batch.uids) > 1:
+        mx.async_eval(arrays_in(result))

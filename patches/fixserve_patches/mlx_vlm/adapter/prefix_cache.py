@@ -1,5 +1,6 @@
 """The stages of the server's own prompt cache, APC. It keeps blocks of rows, or whole states."""
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from fixserve import Namespace
 from fixserve.upstream import LazyModule, temporarily
 from fixserve_patches.features.mlx.adapter.core import Array, Cache
-from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, STAGED
+from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, SERVER, STAGED
 
 _APC = Namespace("mlx_vlm.apc", STAGED)
 _MANAGER = _APC / "APCManager"
@@ -16,14 +17,18 @@ _caches: Any = LazyModule(CACHE.path)
 _apc: Any = LazyModule(_APC.path)
 
 looking_up = _APC.stage(
-    "apc_lookup_plan", "manager ids_list * extra_hash apc_mode safe_lookup_min suffix_is_text_only"
+    "apc_lookup_plan",
+    "manager ids_list * extra_hash apc_mode safe_lookup_min suffix_is_text_only",
+    order="disk-cache memory-budget",
 )
 storing_state = _MANAGER.stage("store_exact_cache", "token_ids prompt_cache * extra_hash", _ORDER)
 storing_blocks = _MANAGER.stage(
-    "store_kv_blocks", "token_ids layer_keys layer_values * extra_hash", _ORDER
+    "store_kv_blocks", "token_ids layer_keys layer_values * extra_hash skip_first_n_tokens", _ORDER
 )
 # Where a prompt leaves those that it holds. It makes a checkpoint there.
 finding_fork = _MANAGER.on(">=0.8.6").stage("checkpoint_prefix_length", "token_ids * extra_hash")
+# The free memory that it sees. It refuses a request that does not fit that twice.
+measuring_headroom = _MANAGER.on(">=0.8.6").stage("_memory_headroom")
 # Names all that a prompt holds beside its tokens. The caches keep prompts apart by that.
 naming_media = _APC.stage("semantic_extra_hash", "media")
 MANAGER = _MANAGER.seams("disk release clear resident_bytes")
@@ -49,6 +54,20 @@ def hit(cache: Cache, held: int, prompt: list[int], extra_hash: int) -> dict[str
     """What `looking_up` gives for a cache that is ready to use."""
     known = {"prefix_len": held, "extra_hash": extra_hash, "full_input_ids": list(prompt)}
     return {"matched_blocks": [], "warm_cache": cache, **known}
+
+
+def has_own_budget() -> bool:
+    """Returns whether the user has set the cache's limit or its reserve."""
+    runtime = getattr(sys.modules.get(f"{SERVER}.runtime"), "runtime", None)
+    config = getattr(runtime, "config", None)
+    names = ("apc_memory_max_gb", "apc_memory_reserve_gb")
+    return any(getattr(config, name, None) is not None for name in names)
+
+
+def set_limit(manager: Any, nbytes: int) -> None:
+    """Replaces the default of a tenth of the working set, in the releases that have a limit."""
+    if hasattr(manager, "memory_max_bytes"):
+        manager.memory_max_bytes = nbytes
 
 
 def limited(manager: Any, nbytes: int) -> AbstractContextManager[None]:

@@ -54,6 +54,11 @@ def loaded_model() -> str | None:
     return name
 
 
+def loaded_generator() -> object:
+    """Returns the response generator of the model that generates text, or None."""
+    return getattr(sys.modules[SERVER], "model_cache", {}).get("response_generator")
+
+
 def configured_context() -> int | None:
     """What --max-kv-size allows, in the releases that refuse more."""
     ask = getattr(sys.modules[SERVER], "get_configured_context_limit", lambda: None)

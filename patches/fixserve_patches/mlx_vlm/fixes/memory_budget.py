@@ -4,12 +4,15 @@ Keeps weights, requests and the prompt cache within one budget: caches go to dis
 shrink, and requests wait. One that can never fit gets 400.
 """
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, Scoped, attached, current_exchange, set_note
-from fixserve_patches.features.disk.backlog import BACKLOG
+from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.memory.admission import Admission
+from fixserve_patches.features.memory.footprint import GROWTH, Bounds
+from fixserve_patches.features.memory.unwritten import free_unwritten
 from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in
 from fixserve_patches.features.mlx.memory_costs import admission_for
 from fixserve_patches.mlx_vlm.adapter import generation, prefix_cache, server, types, upstream
@@ -27,18 +30,41 @@ _DEFAULT_PREFILL_STEP = 2048
 
 @dataclass
 class _Budget:
+    """The budget of one loaded model. `manager` is the server's prompt cache, if that is on.
+
+    If it `replaces_own_budget`, that cache goes by this one alone. `newest` is the size of the
+    state that it stored last, and `prompt` has the tokens of the request that started last.
+    """
+
     admission: Admission
     manager: Any
     usual_step: int
+    replaces_own_budget: bool
+    newest: int = 0
+    prompt: bytes = b""
+
+    @property
+    def held(self) -> int:
+        """The bytes that the server's prompt cache holds."""
+        return int(self.manager.resident_bytes()) if self.manager else 0
+
+    def step_size(self, usual: int) -> int:
+        """Returns the largest prefill step that has room."""
+        return self.admission.step_size(usual, newest=min(self.newest, self.held))
+
+    def room_within(self, room: Bounds) -> int:
+        """Returns what the cache may hold. Only its newest state may go beyond the budget."""
+        return min(max(room.budget, self.newest), room.limit)
 
     def make_room(self) -> None:
-        room = self.admission.room_for_caches(self.usual_step)
-        held = self.manager.resident_bytes() if self.manager else 0
-        if held + BACKLOG.nbytes > room:
-            BACKLOG.write()
+        """Evicts what the running requests leave no room for."""
+        room = self.admission.room_for_caches(self.step_size(self.usual_step))
         if self.manager:
-            prefix_cache.trim(self.manager, room)
-        self.admission.report(min(held, room))
+            prefix_cache.trim(self.manager, self.room_within(room))
+        held = self.held
+        running = [self.prompt] if self.admission.running else []
+        free_unwritten(max(room.budget - held, 0), (), running)
+        self.admission.report(held)
 
 
 _submitted = Scoped[tuple[_Budget, types.GenerationArguments]]()
@@ -46,6 +72,12 @@ _submitted = Scoped[tuple[_Budget, types.GenerationArguments]]()
 
 def _budget_of(holder: object) -> _Budget | None:
     return getattr(holder, "fixserve_budget", None)
+
+
+def context_that_fits(context: int) -> int:
+    """Returns how much of the loaded model's `context` clients should fill."""
+    budget = _budget_of(upstream.loaded_generator())
+    return budget.admission.footprint.context_to_advertise(context) if budget else context
 
 
 @FIX.at(server.loading)
@@ -59,7 +91,9 @@ def _measure(result: object, owner: types.ResponseGenerator, /) -> None:
         admission = admission_for(FIX.id, loaded, [text], upstream.new_cache, bits)
     if admission:
         step = getattr(owner, "prefill_step_size", 0) or _DEFAULT_PREFILL_STEP
-        budget = _Budget(admission, owner.apc_manager, step)
+        budget = _Budget(admission, owner.apc_manager, step, not prefix_cache.has_own_budget())
+        if budget.replaces_own_budget:
+            prefix_cache.set_limit(owner.apc_manager, admission.footprint.room.limit)
         for holder in (each for each in (owner, text, owner.apc_manager) if each is not None):
             vars(holder)["fixserve_budget"] = budget
 
@@ -86,31 +120,62 @@ def _admit(result: None, /, prompt_tokens: int, max_tokens: int) -> None:
             arguments.max_tokens = budget.admission.enter(exchange, prompt_tokens, max_tokens)
 
 
-@FIX.at(server.receiving)
-def _before_arrivals(result: tuple[list[object], bool], owner: object, /) -> None:
-    if result[0] and (budget := _budget_of(owner)):
-        budget.make_room()
+@FIX.at(prefix_cache.measuring_headroom, versions=">=0.8.6")
+def _leave_it_to_the_budget(proceed: Proceed[int], manager: object, /) -> int:
+    """The cache's own rule would refuse requests that the server runs with its cache off."""
+    budget = _budget_of(manager)
+    return sys.maxsize if budget and budget.replaces_own_budget else proceed()
 
 
-@FIX.at(prefix_cache.storing_state, prefix_cache.storing_blocks)
-def _store(proceed: Proceed[object], manager: object, /) -> object:
+@FIX.at(prefix_cache.looking_up)
+def _look_up(proceed: Proceed[Any], /, manager: object, ids_list: list[int]) -> object:
+    """Room is made only now, so that the state that the prompt starts from is not evicted."""
     if (budget := _budget_of(manager)) is None:
         return proceed()
-    with prefix_cache.limited(manager, budget.admission.room_for_caches(budget.usual_step)):
-        stored = proceed()
+    with prefix_cache.limited(manager, budget.room_within(budget.admission.room_for_caches(1))):
+        hit = proceed()
+    budget.prompt = pack(ids_list)
+    for ticket in budget.admission.running:
+        if ticket.prompt == len(ids_list) and not ticket.is_decoding:
+            ticket.cached = hit["prefix_len"] if hit else 0
     budget.make_room()
-    return stored
+    return hit
+
+
+@FIX.at(prefix_cache.storing_state)
+def _store_state(proceed: Proceed[object], manager: object, /, token_ids: list[int]) -> object:
+    return _store(proceed, manager, len(token_ids), already_held=0)
+
+
+@FIX.at(prefix_cache.storing_blocks)
+def _store_blocks(
+    proceed: Proceed[object], manager: object, /, token_ids: list[int], skip_first_n_tokens: int = 0
+) -> object:
+    return _store(proceed, manager, len(token_ids), already_held=skip_first_n_tokens)
+
+
+def _store(proceed: Proceed[object], manager: object, tokens: int, already_held: int) -> object:
+    """The server stores a prompt between passes, so no workspace is in use."""
+    if (budget := _budget_of(manager)) is None:
+        return proceed()
+    costs = budget.admission.footprint.costs
+    budget.newest = costs.state(tokens + GROWTH)
+    # The cache makes room for the whole state, even for the blocks that it has.
+    counted_twice = costs.state(already_held) if already_held else 0
+    room = budget.room_within(budget.admission.room_for_caches(1))
+    with prefix_cache.limited(manager, room + counted_twice):
+        return proceed()
 
 
 @FIX.at(generation.inserting)
 def _limit_step(generator: types.BatchGenerator, /) -> None:
     if (budget := _budget_of(generator.model)) and generator.prefill_step_size:
         usual = attached(generator, "usual_step", lambda: generator.prefill_step_size or 0)
-        generator.prefill_step_size = budget.admission.step_size(usual)
+        generator.prefill_step_size = budget.step_size(usual)
 
 
 @FIX.at(*generation.HANDING_OUT)
 def _after_a_step(result: BatchStep, generator: types.BatchGenerator, /) -> None:
     budget = _budget_of(generator.model)
-    if budget and budget.admission.has_grown(len(generated_in(result))):
+    if budget and budget.admission.has_changed(len(generated_in(result))):
         budget.make_room()

@@ -11,6 +11,7 @@ from fixserve.protocol.paths import Body
 from fixserve_patches.features.model_list import completed
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.adapter.context import context_of
+from fixserve_patches.mlx_vlm.fixes.memory_budget import context_that_fits
 
 FIX = ModuleFix(__name__, serving=True)
 
@@ -21,4 +22,9 @@ async def _list(own_reply: Callable[[], Awaitable[Body]]) -> Body:
         listing = await own_reply()
     except Exception:  # older releases raise without a Hugging Face cache
         listing = {}
-    return await asyncio.to_thread(completed, listing, upstream.loaded_model(), context_of)
+    return await asyncio.to_thread(completed, listing, upstream.loaded_model(), _context_to_list)
+
+
+def _context_to_list(name: str) -> int | None:
+    size = context_of(name)
+    return context_that_fits(size) if size and name == upstream.loaded_model() else size
