@@ -34,13 +34,14 @@ def fix_list(registry: Registry) -> str:
     return markdown_table(("fix", "releases", "symptom", "remedy"), rows) + "\n"
 
 
-def _with(page: str, name: str, text: str) -> str:
+def with_part(page: str, name: str, text: str) -> str:
+    """Returns the page with `text` in place of its generated part of that name."""
     before, _, after = re.split(f"<!-- /?generated: {name} -->\n", page)
     return f"{before}<!-- generated: {name} -->\n{text}<!-- /generated: {name} -->\n{after}"
 
 
 def updated(page: str, registry: Registry, report: Report) -> str:
-    return _with(_with(page, "fixes", fix_list(registry)), "matrix", as_markdown(report))
+    return with_part(with_part(page, "fixes", fix_list(registry)), "matrix", as_markdown(report))
 
 
 def read_report(saved: dict[str, Any]) -> Report:
@@ -65,7 +66,7 @@ def main(*reports: str) -> None:
         page = updated(PAGE.read_text(encoding="utf-8"), Registry.installed(), report)
         PAGE.write_text(page, encoding="utf-8")
     if surveys:
-        page = _with(
+        page = with_part(
             ARCHITECTURES.read_text(encoding="utf-8"), "results", tables.as_markdown(surveys)
         )
         ARCHITECTURES.write_text(page, encoding="utf-8")

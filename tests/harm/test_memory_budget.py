@@ -1,8 +1,10 @@
 """A budget that holds what the bare server takes costs no cache hit, and a tighter one holds."""
 
+import operator
 from typing import NamedTuple
 
-from fixserve_compat.mlx_lm.inside.peak import read_peak, report_peak
+from mlx_peak import read_peak, report_peak
+
 from fixserve_compat.storage.serving import model_of, serve
 from fixserve_compat.workloads import require, words
 
@@ -13,8 +15,7 @@ PATHS = {
     "mlx-vlm-blocks": ("mlx-vlm", {}, {}),
     "mlx-vlm-states": ("mlx-vlm", {}, {"APC_LAYER_MAJOR_MEMORY_MIN_TOKENS": "16"}),
 }
-# Each names the chat of each turn. Chat C is a short request on the side.
-SESSIONS = {"one chat": "AAA", "two chats": "ABCABBA"}
+CHAT_WORDS = 300
 
 
 class Session(NamedTuple):
@@ -23,7 +24,8 @@ class Session(NamedTuple):
     peak: int
 
 
-def play(lab, path, turns, *, size=500, kind="wide", budget=None, disk=False):
+def play(lab, path, turns, *, size=CHAT_WORDS, kind="wide", budget=None, disk=False):
+    """Each letter of `turns` names the chat of one turn. C is a short request on the side."""
     _, fields, variables = PATHS[path]
     variables = variables | ({"FIXSERVE_MEMORY_BYTES": str(budget)} if budget else {})
     variables |= {} if disk else {"FIXSERVE_DISK_CACHE_BYTES": "0"}
@@ -46,3 +48,46 @@ def play(lab, path, turns, *, size=500, kind="wide", budget=None, disk=False):
 def source_of_latest(server):
     requests = server.get("/fixserve/status").events[0]["requests"]
     return max(requests["running"] + requests["recent"], key=lambda each: each["number"])["source"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("path", "disk"),
+    [
+        ("mlx-lm-batch", False),
+        ("mlx-vlm-blocks", True),
+        slow("mlx-lm-batch", True),
+        slow("mlx-vlm-blocks", False),
+        *(slow(path, disk) for path in ("mlx-lm-single", "mlx-vlm-states") for disk in (False, True)),
+    ],
+)
+def test_a_budget_of_the_bare_peak_costs_no_hit(labs, path, disk):
+    server = PATHS[path][0]
+    turns = "AABBB" if path == "mlx-vlm-states" else "ABCAB"  # it keeps only two states
+    bare = play(labs(server, bare=True), path, turns)
+    patched = play(labs(server), path, turns, budget=bare.peak, disk=disk)
+    assert bare.from_memory[-1] > CHAT_WORDS
+    assert all(map(operator.ge, patched.from_memory, bare.from_memory))
+    assert patched.texts == bare.texts
+    assert patched.peak <= 1.10 * bare.peak
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("path", "disk"),
+    [
+        ("mlx-lm-batch", True),
+        slow("mlx-lm-batch", False),
+        *(slow(path, disk) for path in [*PATHS][1:] for disk in (False, True)),
+    ],
+)
+def test_under_a_tight_budget_the_newest_chat_stays_and_the_peak_holds(labs, path, disk):
+    """The weights take 34 MB, a stored chat about 25 MB and a running one up to 42 MB."""
+    budget = 120_000_000
+    session = play(labs(PATHS[path][0]), path, "ABDDCDD", budget=budget, disk=disk)
+    assert min(session.from_memory[index] for index in (3, 5, 6)) > CHAT_WORDS
+    assert session.peak <= 1.10 * budget

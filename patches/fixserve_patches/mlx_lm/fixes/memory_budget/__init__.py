@@ -17,7 +17,7 @@ from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.memory.admission import Admission, Ticket
 from fixserve_patches.features.memory.footprint import Bounds
 from fixserve_patches.features.memory.unwritten import free_unwritten
-from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in
+from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in, mx
 from fixserve_patches.features.mlx.cache_arrays import arrays_in
 from fixserve_patches.features.mlx.memory_costs import admission_for
 from fixserve_patches.mlx_lm.adapter import (
@@ -186,11 +186,11 @@ def _may_store(entry: store.Entry) -> bool:
         return False
     if (budget := _budget_of(job)) is None:
         return True
+    # The server's loop would hold on to its list until another request gets this far.
+    given = entry.cache
+    entry.cache = [*given]
+    given.clear()
     if _end_request(budget, pack(entry.tokens)):
-        # The server's loop would hold on to this list until another request ends.
-        given = entry.cache
-        entry.cache = [*given]
-        given.clear()
         return True
     room = _room(job, budget)
     # A cache that can be trimmed needs no copy from before the reply.
@@ -216,6 +216,8 @@ def _note_entry(entry: store.Entry) -> None:
     caches.keep_to_flag()
     if budget := _budget_of(job):
         _make_room(job, budget, _room(job, budget))
+        # A row that is not copied out yet holds on to the spare rows of its batch too.
+        mx.async_eval(arrays)
 
 
 def _limit_step(generator: types.BatchGenerator) -> None:
