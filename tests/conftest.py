@@ -86,3 +86,15 @@ def testbed(registry):
             return made[upstream]
 
         yield get
+
+
+@pytest.fixture
+def labs(testbed):
+    """Gives a patched lab of a server's newest release, or else of `version`, or a bare one."""
+    with ExitStack() as stack:
+
+        def get(server, version=None, *, bare=False):
+            bed = testbed(version, server)
+            return stack.enter_context(bed.unpatched() if bare else bed.patched())
+
+        yield get

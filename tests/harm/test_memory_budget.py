@@ -3,6 +3,7 @@
 import operator
 from typing import NamedTuple
 
+import pytest
 from mlx_peak import read_peak, report_peak
 
 from fixserve_compat.storage.serving import model_of, serve
@@ -62,7 +63,11 @@ def slow(*values):
         ("mlx-vlm-blocks", True),
         slow("mlx-lm-batch", True),
         slow("mlx-vlm-blocks", False),
-        *(slow(path, disk) for path in ("mlx-lm-single", "mlx-vlm-states") for disk in (False, True)),
+        *(
+            slow(path, disk)
+            for path in ("mlx-lm-single", "mlx-vlm-states")
+            for disk in (False, True)
+        ),
     ],
 )
 def test_a_budget_of_the_bare_peak_costs_no_hit(labs, path, disk):

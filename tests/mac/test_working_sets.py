@@ -90,7 +90,7 @@ def test_a_chat_beyond_the_simulated_working_set_is_served_and_cached(labs, serv
             assert served.turn(chat, max_tokens=1).computed < 64
             require(served.ask([{"role": "user", "content": f"Title {number}"}], max_tokens=1))
         listed = served.server.get("/v1/models").events[0]["data"][0]["context_length"]
-        assert 2400 < listed < 16_000
+        assert 2000 < listed < 8000
         refusal = served.ask(question(20_000), max_tokens=1)
         assert (refusal.status, refusal.error["code"]) == (400, "context_length_exceeded")
 
@@ -98,4 +98,4 @@ def test_a_chat_beyond_the_simulated_working_set_is_served_and_cached(labs, serv
 def test_bare_mlx_vlm_with_its_cache_on_refuses_that_chat(labs):
     lab = labs("mlx-vlm", bare=True)
     with serve(lab, model_of(lab, "hybrid"), **small_mac(lab)) as served:
-        assert "APC prefill memory budget" in str(served.ask(question(2400)).error)
+        assert "APC prefill memory budget" in str(served.ask(question(2400)).events)

@@ -1,9 +1,10 @@
 """Tells which stored states a server should give up last."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-_RECENT = 4
+# How many of the latest states may be the main chat.
+RECENT = 4
 _MUCH_LONGER = 4
 
 
@@ -22,10 +23,12 @@ def newest_of(states: Iterable[S]) -> list[S]:
 
     An agent sends short requests on the side, as for a title. Those must not push its chat out.
     """
-    recent = sorted(states, key=lambda state: state.used, reverse=True)[:_RECENT]
-    if not recent:
-        return []
-    latest = recent[0]
-    longer = (state for state in recent if len(state.tokens) > _MUCH_LONGER * len(latest.tokens))
-    main_chat = next(longer, None)
-    return [latest] if main_chat is None else [latest, main_chat]
+    recent = sorted(states, key=lambda state: state.used, reverse=True)[:RECENT]
+    main_chat = main_chat_among([len(state.tokens) for state in recent])
+    return [recent[0], recent[main_chat]] if main_chat else recent[:1]
+
+
+def main_chat_among(lengths: Sequence[int]) -> int:
+    """Returns the index of the first that is much longer than the latest, which is at 0, or 0."""
+    longer = (index for index, length in enumerate(lengths) if length > _MUCH_LONGER * lengths[0])
+    return next(longer, 0)

@@ -120,6 +120,7 @@ def remove_entry(store: Store, model: object, tokens: list[int]) -> None:
 
 EVICTION = (
     *(SERVER / "LRUPromptCache").on(ONE_STAGE).seams("_delete _lru"),
+    (SERVER / "LRUPromptCache").on("==0.31.1").seam("CacheOrder._lru_checkpoints"),
     *(CACHE / "LRUPromptCache").on(STAGED).seams("_trie _lru _n_bytes _n_bytes_by_type"),
     (CACHE / "LRUPromptCache").on(STAGED).seam("CacheOrder._lrus"),
 )

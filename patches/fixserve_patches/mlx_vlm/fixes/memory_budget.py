@@ -5,13 +5,15 @@ shrink, and requests wait. One that can never fit gets 400.
 """
 
 import sys
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, Scoped, attached, current_exchange, set_note
 from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.memory.admission import Admission
 from fixserve_patches.features.memory.footprint import GROWTH, Bounds
+from fixserve_patches.features.memory.newest import RECENT, main_chat_among
 from fixserve_patches.features.memory.unwritten import free_unwritten
 from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in
 from fixserve_patches.features.mlx.memory_costs import admission_for
@@ -32,21 +34,28 @@ _DEFAULT_PREFILL_STEP = 2048
 class _Budget:
     """The budget of one loaded model. `manager` is the server's prompt cache, if that is on.
 
-    If it `replaces_own_budget`, that cache goes by this one alone. `newest` is the size of the
-    state that it stored last, and `prompt` has the tokens of the request that started last.
+    If it `replaces_own_budget`, that cache goes by this one alone. `stored` has the lengths of
+    its latest states, the last first. `prompt` has the tokens of the request that started last.
     """
 
     admission: Admission
     manager: Any
     usual_step: int
     replaces_own_budget: bool
-    newest: int = 0
+    stored: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT))
     prompt: bytes = b""
 
     @property
     def held(self) -> int:
         """The bytes that the server's prompt cache holds."""
         return int(self.manager.resident_bytes()) if self.manager else 0
+
+    @property
+    def newest(self) -> int:
+        """The bytes of the main chat and of all since, because the server evicts the oldest."""
+        lengths = [*self.stored]
+        state = self.admission.footprint.costs.state
+        return sum(state(length + GROWTH) for length in lengths[: main_chat_among(lengths) + 1])
 
     def step_size(self, usual: int) -> int:
         """Returns the largest prefill step that has room."""
@@ -159,7 +168,7 @@ def _store(proceed: Proceed[object], manager: object, tokens: int, already_held:
     if (budget := _budget_of(manager)) is None:
         return proceed()
     costs = budget.admission.footprint.costs
-    budget.newest = costs.state(tokens + GROWTH)
+    budget.stored.appendleft(tokens)
     # The cache makes room for the whole state, even for the blocks that it has.
     counted_twice = costs.state(already_held) if already_held else 0
     room = budget.room_within(budget.admission.room_for_caches(1))
