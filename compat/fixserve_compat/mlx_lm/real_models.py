@@ -116,8 +116,8 @@ MODELS = {
 def build(name: str) -> Any:
     """Returns that model of mlx-lm, with weights that have shapes and are never computed."""
     import mlx.core as mx
-    from mlx import nn
 
+    nn = import_module("mlx.nn")
     config = MODELS[name].config
     module = import_module(f"mlx_lm.models.{config['model_type']}")
     model = module.Model(module.ModelArgs.from_dict(config))

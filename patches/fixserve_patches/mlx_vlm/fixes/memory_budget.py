@@ -6,6 +6,7 @@ shrink, and requests wait. One that can never fit gets 400.
 
 import sys
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +36,7 @@ class _Budget:
     """The budget of one loaded model. `manager` is the server's prompt cache, if that is on.
 
     If it `replaces_own_budget`, that cache goes by this one alone. `stored` has the lengths of
-    its latest states, the last first. `prompt` has the tokens of the request that started last.
+    its latest states, the last first.
     """
 
     admission: Admission
@@ -43,7 +44,6 @@ class _Budget:
     usual_step: int
     replaces_own_budget: bool
     stored: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT))
-    prompt: bytes = b""
 
     @property
     def held(self) -> int:
@@ -65,14 +65,13 @@ class _Budget:
         """Returns what the cache may hold. Only its newest state may go beyond the budget."""
         return min(max(room.budget, self.newest), room.limit)
 
-    def make_room(self) -> None:
-        """Evicts what the running requests leave no room for."""
+    def make_room(self, starting: Collection[bytes] = ()) -> None:
+        """Evicts what the running requests leave no room for. Some may be `starting` now."""
         room = self.admission.room_for_caches(self.step_size(self.usual_step))
         if self.manager:
             prefix_cache.trim(self.manager, self.room_within(room))
         held = self.held
-        running = [self.prompt] if self.admission.running else []
-        free_unwritten(max(room.budget - held, 0), (), running)
+        free_unwritten(max(room.budget - held, 0), (), starting)
         self.admission.report(held)
 
 
@@ -143,11 +142,10 @@ def _look_up(proceed: Proceed[Any], /, manager: object, ids_list: list[int]) -> 
         return proceed()
     with prefix_cache.limited(manager, budget.room_within(budget.admission.room_for_caches(1))):
         hit = proceed()
-    budget.prompt = pack(ids_list)
     for ticket in budget.admission.running:
         if ticket.prompt == len(ids_list) and not ticket.is_decoding:
             ticket.cached = hit["prefix_len"] if hit else 0
-    budget.make_room()
+    budget.make_room(starting=[pack(ids_list)])
     return hit
 
 
@@ -171,9 +169,12 @@ def _store(proceed: Proceed[object], manager: object, tokens: int, already_held:
     budget.stored.appendleft(tokens)
     # The cache makes room for the whole state, even for the blocks that it has.
     counted_twice = costs.state(already_held) if already_held else 0
-    room = budget.room_within(budget.admission.room_for_caches(1))
-    with prefix_cache.limited(manager, room + counted_twice):
-        return proceed()
+    left = budget.admission.room_for_caches(1)
+    with prefix_cache.limited(manager, budget.room_within(left) + counted_twice):
+        stored = proceed()
+    # The next pass would copy the running cache, if the disk's backlog still shared it.
+    free_unwritten(max(left.budget - budget.held, 0), (), ())
+    return stored
 
 
 @FIX.at(generation.inserting)
