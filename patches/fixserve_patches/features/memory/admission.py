@@ -123,9 +123,14 @@ class Admission:
                 step = max(step // 2, smallest)
         return step
 
-    def room_for_caches(self, step: int) -> Bounds:
-        """Returns what the running requests leave, if they read their prompts in such steps."""
-        return self._room.less(self._needed(self.running, step))
+    def room_for_caches(self, step: int, *, with_copies: bool = True) -> Bounds:
+        """Returns what the running requests leave, if they read their prompts in such steps.
+
+        A caller that is storing one of their copies leaves those out of their claim.
+        """
+        tickets = self.running
+        stored_now = 0 if with_copies else self._copies(tickets)
+        return self._room.less(self._needed(tickets, step) - stored_now)
 
     def coming_copies(self) -> int:
         """Returns the part of the running requests' claim that will turn into caches."""

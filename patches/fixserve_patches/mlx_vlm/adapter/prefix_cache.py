@@ -32,6 +32,7 @@ measuring_headroom = _MANAGER.on(">=0.8.6").stage("_memory_headroom")
 # Names all that a prompt holds beside its tokens. The caches keep prompts apart by that.
 naming_media = _APC.stage("semantic_extra_hash", "media")
 MANAGER = _MANAGER.seams("disk release clear resident_bytes")
+WHOLE_STATES = _MANAGER.seam("_exact_cache")
 HASHING = _APC.seam("semantic_extra_hash", "* image_hash media")
 
 
@@ -54,6 +55,11 @@ def hit(cache: Cache, held: int, prompt: list[int], extra_hash: int) -> dict[str
     """What `looking_up` gives for a cache that is ready to use."""
     known = {"prefix_len": held, "extra_hash": extra_hash, "full_input_ids": list(prompt)}
     return {"matched_blocks": [], "warm_cache": cache, **known}
+
+
+def holds_whole_states(manager: Any) -> bool:
+    """Returns whether it has stored a state in one piece, rather than as blocks."""
+    return bool(manager._exact_cache)
 
 
 def has_own_budget() -> bool:

@@ -25,7 +25,7 @@ FIX = ModuleFix(
     affects=upstream.STAGED,
     serving=True,
     requires=("mlx-vlm.graceful-decode",),
-    seams=(*server.LOADED, *prefix_cache.MANAGER),
+    seams=(*server.LOADED, *prefix_cache.MANAGER, prefix_cache.WHOLE_STATES),
 )
 
 _DEFAULT_PREFILL_STEP = 2048
@@ -140,11 +140,19 @@ def _look_up(proceed: Proceed[Any], /, manager: object, ids_list: list[int]) -> 
     """Room is made only now, so that the state that the prompt starts from is not evicted."""
     if (budget := _budget_of(manager)) is None:
         return proceed()
+    starting = [
+        ticket
+        for ticket in budget.admission.running
+        if ticket.prompt == len(ids_list) and not ticket.is_decoding
+    ]
+    for ticket in starting:
+        # A whole state is copied as it is restored, and again as it is stored.
+        ticket.copies_prompt = prefix_cache.holds_whole_states(manager)
     with prefix_cache.limited(manager, budget.room_within(budget.admission.room_for_caches(1))):
         hit = proceed()
-    for ticket in budget.admission.running:
-        if ticket.prompt == len(ids_list) and not ticket.is_decoding:
-            ticket.cached = hit["prefix_len"] if hit else 0
+    for ticket in starting:
+        ticket.cached = hit["prefix_len"] if hit else 0
+        ticket.copies_prompt = ticket.copies_prompt and bool(hit)
     budget.make_room(starting=[pack(ids_list)])
     return hit
 
@@ -169,7 +177,7 @@ def _store(proceed: Proceed[object], manager: object, tokens: int, already_held:
     budget.stored.appendleft(tokens)
     # The cache makes room for the whole state, even for the blocks that it has.
     counted_twice = costs.state(already_held) if already_held else 0
-    left = budget.admission.room_for_caches(1)
+    left = budget.admission.room_for_caches(1, with_copies=False)
     with prefix_cache.limited(manager, budget.room_within(left) + counted_twice):
         stored = proceed()
     # The next pass would copy the running cache, if the disk's backlog still shared it.
