@@ -70,9 +70,12 @@ class _Budget:
         room = self.admission.room_for_caches(self.step_size(self.usual_step))
         if self.manager:
             prefix_cache.trim(self.manager, self.room_within(room))
-        held = self.held
-        free_unwritten(max(room.budget - held, 0), (), starting)
-        self.admission.report(held)
+        self.free_backlog(room, starting)
+        self.admission.report(self.held)
+
+    def free_backlog(self, room: Bounds, starting: Collection[bytes] = ()) -> None:
+        """Leaves the states that wait for the disk only what the server's cache does not take."""
+        free_unwritten(max(room.budget - self.held, 0), (), starting)
 
 
 _submitted = Scoped[tuple[_Budget, types.GenerationArguments]]()
@@ -148,12 +151,15 @@ def _look_up(proceed: Proceed[Any], /, manager: object, ids_list: list[int]) -> 
     for ticket in starting:
         # A whole state is copied as it is restored, and again as it is stored.
         ticket.copies_prompt = prefix_cache.holds_whole_states(manager)
-    with prefix_cache.limited(manager, budget.room_within(budget.admission.room_for_caches(1))):
+    prompt = pack(ids_list)
+    room = budget.admission.room_for_caches(1)
+    budget.free_backlog(room, starting=[prompt])
+    with prefix_cache.limited(manager, budget.room_within(room)):
         hit = proceed()
     for ticket in starting:
         ticket.cached = hit["prefix_len"] if hit else 0
         ticket.copies_prompt = ticket.copies_prompt and bool(hit)
-    budget.make_room(starting=[pack(ids_list)])
+    budget.make_room(starting=[prompt])
     return hit
 
 
@@ -181,7 +187,7 @@ def _store(proceed: Proceed[object], manager: object, tokens: int, already_held:
     with prefix_cache.limited(manager, budget.room_within(left) + counted_twice):
         stored = proceed()
     # The next pass would copy the running cache, if the disk's backlog still shared it.
-    free_unwritten(max(left.budget - budget.held, 0), (), ())
+    budget.free_backlog(left)
     return stored
 
 
