@@ -131,7 +131,7 @@ def _evict_all_but(store: Any, prompts: list[list[int]]) -> None:
     if hasattr(store, "evict_all_but"):  # the one of `prompt-cache`
         store.evict_all_but(prompts)
     else:
-        for _, key in entries_of_others(store, prompts):
+        for key in entries_of_others(store, prompts):
             remove_entry(store, *key)
 
 

@@ -76,6 +76,12 @@ def uids_in(generator: Any) -> set[int]:
     return {row[0] for row in waiting}.union(*(batch.uids for batch in _batches(generator)))
 
 
+def cache_in(batch: Any) -> Cache:
+    """Returns the joint cache of a batch's rows, in any release."""
+    cache: Cache = batch.prompt_cache if hasattr(batch, "prompt_cache") else batch.cache
+    return cache
+
+
 def cache_of(generator: BatchGenerator, uid: int) -> Cache | None:
     """A copy, unless the sequence has not begun."""
     batch = next((batch for batch in _batches(generator) if uid in batch.uids), None)

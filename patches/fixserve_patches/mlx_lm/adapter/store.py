@@ -94,7 +94,7 @@ storing: Stage[Callable[[Entry], bool]] = Stage(
     *_INSERT,
     order="batch-probe draft-cache-key cache-merge-guard disk-cache memory-budget",
 )
-stored: Stage[Callable[[Entry], None]] = Stage(*_INSERT)
+stored: Stage[Callable[[Entry], None]] = Stage(*_INSERT, order="memory-budget graceful-decode")
 
 
 def byte_limit(job: Job) -> int | None:
@@ -120,22 +120,21 @@ def remove_entry(store: Store, model: object, tokens: list[int]) -> None:
 
 EVICTION = (
     *(SERVER / "LRUPromptCache").on(ONE_STAGE).seams("_delete _lru"),
-    (SERVER / "LRUPromptCache").on("==0.31.1").seam("CacheOrder._lru_checkpoints"),
     *(CACHE / "LRUPromptCache").on(STAGED).seams("_trie _lru _n_bytes _n_bytes_by_type"),
-    (CACHE / "LRUPromptCache").on(STAGED).seam("CacheOrder._lrus"),
 )
 
 
-def keys_in(store: Any) -> list[list[int]]:
-    """Returns the very list of tokens under which each entry was stored."""
-    order = store._lru
-    if hasattr(order, "_lrus"):
-        queues = order._lrus.values()
-    elif hasattr(order, "_lru_checkpoints"):  # 0.31.1
-        queues = order._lru, order._lru_checkpoints
-    else:
-        queues = (order,)
-    return [tokens for queue in queues for _, tokens in queue]
+def keys_in(store: Any) -> list[tuple[object, list[int]]]:
+    """Returns the model and the very list of tokens under which each entry was stored."""
+    return [key for queue in _queues_in(store._lru) for key in queue]
+
+
+def _queues_in(order: Any) -> list[Any]:
+    """The oldest release has one queue of keys, and later ones have one for each type of cache."""
+    if isinstance(order, deque):
+        return [order]
+    groups = (each.values() if isinstance(each, dict) else [each] for each in vars(order).values())
+    return [queue for group in groups for queue in group if isinstance(queue, deque)]
 
 
 def evict(store: Any, model: object, tokens: list[int]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from fixserve import ApiError, Changes, ModuleFix, Proceed, Scoped, temporarily
 from fixserve.events import logger
-from fixserve_patches.features.mlx.adapter.core import Array, Cache, Processor, Processors, mx
+from fixserve_patches.features.mlx.adapter.core import Array, Processor, Processors, mx
 from fixserve_patches.features.mlx.cache_arrays import arrays_in
 from fixserve_patches.features.mlx.failure import Failure
 from fixserve_patches.features.mlx.prefill import in_safe_steps, prefill_owner
@@ -36,7 +36,7 @@ from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import Retr
 from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Scheduler
 
 _REPORTS = (upstream.issue(1505), upstream.issue(1909), upstream.issue(1672), upstream.issue(1087))
-FIX = ModuleFix(__name__, links=_REPORTS, seams=(*server.LIFECYCLE, *peers.RANKS, *eviction.SEAMS))
+FIX = ModuleFix(__name__, links=_REPORTS, seams=(*server.LIFECYCLE, *peers.RANKS, *store.EVICTION))
 
 _RESTART_PAUSE_SECONDS = 0.05
 _PROMPT = 1
@@ -149,9 +149,22 @@ def _prefill_alone(prompt: Array, **given: Any) -> Changes:
 
 
 @FIX.at(generation.extracting_row)
-def _check_row(result: Cache, /) -> None:
+def _check_row(batch: types.Batch, /) -> None:
     """The device's errors surface late, and a row that one has struck must not be stored."""
-    mx.eval(arrays_in(result))
+    # The batch's own arrays show that too, without the memory of a copy beside them.
+    mx.eval(arrays_in(generation.cache_in(batch)))
+
+
+@FIX.at(store.stored)
+def _check_entry(entry: store.Entry) -> None:
+    """An error can also strike the copy, which is made once the store has room for it."""
+    if entry.job is None:
+        return
+    try:
+        mx.eval(arrays_in(entry.cache))
+    except Exception:
+        eviction.forget(entry.job.server.prompt_cache, entry.tokens)
+        raise
 
 
 @FIX.at(server.making_processors)

@@ -17,7 +17,7 @@ from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.features.memory.admission import Admission, Ticket
 from fixserve_patches.features.memory.footprint import Bounds
 from fixserve_patches.features.memory.unwritten import free_unwritten
-from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in, mx
+from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in
 from fixserve_patches.features.mlx.cache_arrays import arrays_in
 from fixserve_patches.features.mlx.memory_costs import admission_for
 from fixserve_patches.mlx_lm.adapter import (
@@ -180,7 +180,7 @@ def _start(entry: store.Entry) -> None:
 def _may_store(entry: store.Entry) -> bool:
     if (job := entry.job) is None or entry.cache is None or job.provider.is_distributed:
         return True
-    size = sum(array.nbytes for array in arrays_in(entry.cache))
+    size = _size_of(entry)
     limit = store.byte_limit(job)
     if limit is not None and size > limit:
         return False
@@ -197,6 +197,10 @@ def _may_store(entry: store.Entry) -> bool:
     return size <= (room.limit if cache_parts.needs_checkpoints(entry.cache) else room.budget)
 
 
+def _size_of(entry: store.Entry) -> int:
+    return sum(array.nbytes for array in arrays_in(entry.cache))
+
+
 def _end_request(budget: _Budget, tokens: bytes) -> bool:
     """Returns whether these are a whole prompt and its reply. That request reserves no more."""
     for ticket, prompt in budget.running_prompts().items():
@@ -211,13 +215,10 @@ def _note_entry(entry: store.Entry) -> None:
     if (job := entry.job) is None or job.provider.is_distributed:
         return
     caches = _caches_of(job)
-    arrays = arrays_in(entry.cache)
-    caches.note_stored(entry.model, entry.tokens, sum(array.nbytes for array in arrays))
+    caches.note_stored(entry.model, entry.tokens, _size_of(entry))
     caches.keep_to_flag()
     if budget := _budget_of(job):
         _make_room(job, budget, _room(job, budget))
-        # A row that is not copied out yet holds on to the spare rows of its batch too.
-        mx.async_eval(arrays)
 
 
 def _limit_step(generator: types.BatchGenerator) -> None:

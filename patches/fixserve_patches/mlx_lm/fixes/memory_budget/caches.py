@@ -108,7 +108,7 @@ class Caches:
 
     def _entries(self) -> list[_Stored]:
         """The server drops entries by itself too."""
-        keys = {id(key) for key in store.keys_in(self._prompt_cache)}
+        keys = {id(key) for _, key in store.keys_in(self._prompt_cache)}
         self._noted = [entry for entry in self._noted if id(entry.key) in keys]
         return self._noted
 
