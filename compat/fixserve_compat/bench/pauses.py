@@ -25,7 +25,7 @@ _SETUPS: dict[str, tuple[str, tuple[object, ...]]] = {
     "llama-server": ("wide", ("-np", 1)),
 }
 _CONTEXT = 5632
-_PAIRS_PER_ROUND, _MOST_ROUNDS = 4, 5
+_PAIRS_PER_ROUND, _MOST_ROUNDS = 6, 4
 # A bare server does nothing in a pause, so a longer one would only prolong the run.
 _LONGEST_BARE_PAUSE = 0.5
 _SAVING_SECONDS = 120
@@ -100,10 +100,12 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
 def _run_rounds(chats: list[_Chat], rounds: int) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(_Chat.turn, chats))
+    order = [chats, chats[::-1]]
     for _ in range(rounds):
-        for chat, other in (chats, chats[::-1]):
+        for chat, other in order:
             with stopped(other.served.server):
                 chat.run_round()
+        order.reverse()  # which cancels a steady drift in the machine's speed
 
 
 def _require_a_save(chat: _Chat) -> None:
