@@ -1,6 +1,7 @@
 """What the disk cache saves after a restart, and what it costs while a server runs."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,14 @@ from fixserve_compat.bench.turns import add_speeds, seconds_in_turns
 from fixserve_compat.chats import Messages, history
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS
-from fixserve_compat.storage.serving import Served, let_it_write, model_of, serve
+from fixserve_compat.storage.serving import (
+    Served,
+    files_in,
+    folder_of,
+    let_it_write,
+    model_of,
+    serve,
+)
 from fixserve_compat.testbed import Testbed
 from fixserve_compat.workloads import require, words
 
@@ -25,6 +33,7 @@ SETUPS = [
 _TOKENS, _CONTEXT = 8000, 9000
 _PAIRS_PER_ROUND = 4
 _WARM_TURNS = 12
+_SAVING_SECONDS = 120
 _NO_DISK = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
 _ONE_TOKEN = {"max_tokens": 1, "logprobs": False}
 
@@ -46,7 +55,9 @@ def first_token(testbed: Testbed, kind: str, pairs: int) -> list[Comparison]:
         start = partial(serve, context=_CONTEXT, gateway=True, seconds=1200)
         for round_ in range(max(1, pairs // _PAIRS_PER_ROUND)):
             with start(fixed, model, *flags) as served:
+                before = files_in(folder_of(fixed))
                 require(served.ask(_chat(round_, 2), max_tokens=2, logprobs=False))
+                _wait_for_a_save(fixed, before)
                 let_it_write(fixed)
             with start(bare, model, *flags) as first, start(fixed, model, *flags) as second:
                 sides = {served.server: served for served in (first, second)}
@@ -54,6 +65,13 @@ def first_token(testbed: Testbed, kind: str, pairs: int) -> list[Comparison]:
                 seconds = seconds_in_turns([*sides], partial(_ask, sides, _chat(round_, 3)))
                 result.add(seconds[0] * 1000, seconds[1] * 1000)
     return [result]
+
+
+def _wait_for_a_save(lab: Lab, before: dict[str, int]) -> None:
+    """Wait until a new file appears. The larger a state, the longer the pause that it needs."""
+    deadline = time.monotonic() + _SAVING_SECONDS
+    while files_in(folder_of(lab)).keys() <= before.keys() and time.monotonic() < deadline:
+        time.sleep(0.2)
 
 
 def _ask(sides: dict[LiveServer, Served], messages: Messages, server: LiveServer) -> None:

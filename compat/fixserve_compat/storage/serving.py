@@ -15,7 +15,7 @@ from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
 from fixserve_compat.workloads import require
 
-# The promise is that an idle server has written its caches by then.
+# The promise is that an idle server has written a small state by then.
 WRITING_SECONDS = 10
 _SECONDS_TO_BEGIN, _QUIET_SECONDS = 2.6, 0.4
 _OWN_CACHE_IN_MEMORY = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"}
