@@ -84,6 +84,11 @@ def test_hours_of_a_hybrid_chat_keep_to_the_allowance_and_stay_nearly_saved(disk
     assert BUDGET / 2 < most_in_an_hour(disk.writes) <= BUDGET
     longest_gap = max(later - earlier for (earlier, _), (later, _) in pairwise(disk.writes))
     assert longest_gap < (10 if model == "Qwen3.5-27B" else 40) * 60
+
+    # An exit saves the last turn, although nothing is left of the allowance.
+    disk.allowance.spend(BUDGET)
+    count += 100
+    disk.add(count, row_bytes, [places[0], count], checkpoint_bytes)
     disk.backlog.flush()
     assert disk.reach(count) == count
     assert count in states.checkpoint_files(disk.shelf, pack([0] * count))
