@@ -55,8 +55,9 @@ class _Layer:
         if not self.keeps_its_rows:
             unpin(self.before)
 
-    def release(self) -> None:
-        if self.keeps_its_rows:
+    def release(self, count: int) -> None:
+        has_read_the_step = position_of([self.live]) == position_of([self.before]) + count
+        if self.keeps_its_rows and has_read_the_step:
             self.before.keys = self.before.values = None
 
     def undo(self, count: int) -> None:
@@ -95,7 +96,7 @@ class Rollback:
             if sum(each.nbytes for each in group if each.keeps_its_rows) >= GROUP_BYTES:
                 mx.eval(arrays_in([each.live for each in group]))
                 while group:
-                    group.pop().release()
+                    group.pop().release(self._count)
         mx.eval(arrays_in(self._cache))
 
     def undo(self) -> bool:
