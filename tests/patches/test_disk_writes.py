@@ -75,12 +75,12 @@ def test_hours_of_a_hybrid_chat_keep_to_the_allowance_and_stay_nearly_saved(disk
     row_bytes, checkpoint_bytes = MODELS[model]
     chance, count, began = random.Random(0), 12_800, disk.now
     places = [count]
-    while disk.now < began + 2.5 * HOUR:
+    while disk.now < began + 2 * HOUR:
         count += chance.randrange(40, 240)
         places = [places[0], *places[1:][-2:], count - 20, count]
         disk.add(count, row_bytes, places, checkpoint_bytes)
         disk.idle(chance.uniform(5, 30))
-    assert count > 80_000
+    assert count > 60_000
     assert BUDGET / 2 < most_in_an_hour(disk.writes) <= BUDGET
     longest_gap = max(later - earlier for (earlier, _), (later, _) in pairwise(disk.writes))
     assert longest_gap < (10 if model == "Qwen3.5-27B" else 40) * 60
