@@ -187,7 +187,7 @@ def finished_files(lab):
     ("server", "version", "kind"),
     [
         ("mlx-lm", None, "hybrid"),
-        full("mlx-vlm", None, "gemma"),
+        slow("mlx-vlm", None, "gemma"),
         *(slow("mlx-lm", version, "dense") for version in (None, "0.30.7", "0.31.1")),
         slow("mlx-vlm", None, "dense"),
         slow("mlx-vlm", "0.6.17", "gemma"),

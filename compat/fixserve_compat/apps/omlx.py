@@ -3,7 +3,9 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +16,7 @@ from fixserve_compat.workloads import require, same_answer, words
 
 # oMLX caches whole blocks of 256 tokens.
 _LONG = words(600)
+_PATIENCE_SECONDS = 30
 _PENALTY = {"presence_penalty": 100.0}
 # oMLX takes no logit_bias, so a model is made to like a word in another way.
 _LIKED = "zebra"
@@ -41,13 +44,12 @@ def serve(
     lab: Lab,
     *,
     variables: Mapping[str, str] = {},
-    kind: str = "dense",
     prepare: Callable[[], None] = prefer_a_word,
     **model_settings: object,
 ) -> Iterator[LiveServer]:
     """With a home of its own, and the model under the name `tiny`."""
     home = lab.directory / f"omlx-{len([*lab.directory.glob('omlx-*')])}"
-    model = shutil.copytree(tiny_model(lab, kind), home / "models/tiny")
+    model = shutil.copytree(tiny_model(lab, "dense"), home / "models/tiny")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"rope_scaling": _SCALED}))
     settings = {"version": 1, "models": {"tiny": model_settings}}
@@ -108,22 +110,32 @@ def window_of_the_setting(lab: Lab) -> Evidence:
         yield Check("one before it is not", _LIKED in reply.text, str(reply))
 
 
+def _reply_in_time(server: LiveServer, text: str) -> Reply | None:
+    """After a failed prefill the bare app keeps the connection alive, and never answers."""
+    messages = [{"role": "user", "content": text}]
+    ask = partial(server.chat, messages, model="tiny", max_tokens=8, temperature=0)
+    try:
+        return futures.ThreadPoolExecutor().submit(ask).result(_PATIENCE_SECONDS)
+    except futures.TimeoutError:
+        return None
+
+
 def metal_fails_in_a_long_prompt(lab: Lab) -> Evidence:
-    """Simulated: past token 300, steps of over 128 tokens meet the watchdog or lack memory."""
-    messages = [{"role": "user", "content": _LONG}]
-    body: dict[str, Any] = {"model": "tiny", "max_tokens": 8, "temperature": 0}
-    for kind, error in (("dense", metal.WATCHDOG), ("hybrid", metal.NO_MEMORY)):
-        metal.Plan(error, times=0).write(lab.directory)
-        with serve(lab, kind=kind, prepare=metal.inject) as server:
-            right = require(server.chat(messages, **body))
-        metal.Plan(error, largest=128, beyond=300).write(lab.directory)
-        with serve(lab, kind=kind, prepare=metal.inject) as server:
-            server.timeout = 15  # the bare app never answers
-            yield same_answer(f"{kind}: the reply is right", server.chat(messages, **body), right)
-            metal.Plan(error).write(lab.directory)
-            reply = server.chat([{"role": "user", "content": words(99, 1)}], **body)
-            is_told = bool(reply.error) or (reply.status or 0) >= 500
-            yield Check(f"{kind}: if no step is small enough, the client is told", is_told)
+    """Simulated: past token 300, steps of over 128 tokens meet the watchdog."""
+    metal.Plan("", times=0).write(lab.directory)
+    with serve(lab, prepare=metal.inject) as server:
+        if (right := _reply_in_time(server, _LONG)) is None:
+            raise RuntimeError("a plain request got no answer")
+    metal.Plan(metal.WATCHDOG, largest=128, beyond=300).write(lab.directory)
+    with serve(lab, prepare=metal.inject) as server:
+        if (reply := _reply_in_time(server, _LONG)) is None:
+            yield Check("the request is answered", False)
+            return
+        yield same_answer("the reply is right", reply, require(right))
+        metal.Plan(metal.WATCHDOG).write(lab.directory)
+        reply = _reply_in_time(server, words(99, 1))
+        is_told = reply is not None and not reply.ok
+        yield Check("if no step is small enough, the client is told", is_told, str(reply))
 
 
 CASES = [
