@@ -127,11 +127,12 @@ def started_with(monkeypatch, tmp_path):
 def test_the_budget_becomes_flags(started_with, tmp_path):
     gemma = ("-m", write_keys(tmp_path / "gemma.gguf", "gemma4", GEMMA_31B))
     qwen = ("-m", write_keys(tmp_path / "qwen.gguf", "qwen35", QWEN_27B))
-    assert started_with(*qwen) == (6, 8192)
+    assert started_with(*qwen) == (27, 8192)
+    assert started_with(*qwen, "--cache-ram", 0, configured=4096) == (6, 0)
     assert started_with(*qwen, "-np", 1) == (27, 8192)
     assert started_with(*gemma, "-np", 1) == (5, 8192)
+    assert started_with(*gemma) == (5, 8192)
     # The default never takes what the bare server makes for one prompt.
-    assert started_with(*gemma) == (4, 8192)
     assert started_with(*gemma, version="9222") == (2, 8192)
     assert started_with(*gemma, "--ctx-checkpoints", 20) == (20, 8192)
     assert started_with(*qwen, "-np", 1, "--ctx-checkpoints", 20, configured=3000) == (10, 1503)

@@ -99,7 +99,8 @@ class Budget:
             return self._affordable(demand)
         if self._user_has_a_count:
             return self._backend.flags.number(CHECKPOINTS, USUAL_CHECKPOINTS)
-        return max(self._affordable(demand), self._bare)
+        # An agent fills one slot. With a quarter of the count, it would lose hits that bare has.
+        return max(self._affordable(demand._replace(slots=1)), self._bare)
 
     def for_one_prompt(self, instance: Instance, demand: Demand) -> int:
         """How many the gateway may have the server make, even where it would keep more."""
