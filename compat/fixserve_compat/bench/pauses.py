@@ -24,7 +24,9 @@ _SETUPS: dict[str, tuple[str, tuple[object, ...]]] = {
     "llama-cpp": ("wide", ()),
     "llama-server": ("wide", ("-np", 1)),
 }
-_CONTEXT = 5632
+# The words of each later message. One makes a turn of over a second on MLX.
+_TURN_WORDS = {"wide": 16, "deep": 1}
+_CONTEXT = 6144
 _PAIRS_PER_ROUND, _MOST_ROUNDS = 6, 4
 # A bare server does nothing in a pause, so a longer one would only prolong the run.
 _LONGEST_BARE_PAUSE = 0.5
@@ -39,14 +41,15 @@ class _Chat:
     """One server's chat, with the times of its turns by the pause before them."""
 
     served: Served
-    first_tokens: int
+    first_words: int
+    turn_words: int
     messages: Messages = field(default_factory=list)
     milliseconds: dict[float, list[float]] = field(default_factory=lambda: defaultdict(list))
     most_on_disk: int = 0
 
     def turn(self) -> float:
         """Send one more message, and return the milliseconds until its reply has ended."""
-        text = words(1 if self.messages else self.first_tokens, len(self.messages))
+        text = words(self.turn_words if self.messages else self.first_words, len(self.messages))
         self.messages.append({"role": "user", "content": text})
         began = time.perf_counter()
         reply = require(self.served.ask(self.messages, max_tokens=2, logprobs=False))
@@ -89,7 +92,7 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
             for lab in (bare, fixed)
         )
         with first_start as first, second_start as second:
-            chats = [_Chat(first, tokens), _Chat(second, tokens)]
+            chats = [_Chat(served, tokens, _TURN_WORDS[kind]) for served in (first, second)]
             _run_rounds(chats, min(max(1, pairs // _PAIRS_PER_ROUND), _MOST_ROUNDS))
             _require_a_save(chats[1])
     for pause in PAUSES:
