@@ -99,6 +99,8 @@ def test_the_bare_server_fails_the_request(testbed, server, kind):
         slow("mlx-lm", None, "sliding", "batch"),
         slow("mlx-lm", MLX_LM_RELEASES[0], "dense", "batch"),
         slow("mlx-lm", None, "dense", "batch"),
+        *(slow("mlx-lm", None, kind, "single") for kind in ("sliding", "hybrid")),
+        slow("mlx-lm", MLX_LM_RELEASES[0], "hybrid", "batch"),
         *(slow("mlx-lm", version, "dense", "batch") for version in ("0.31.1", "0.31.3")),
         *(slow("mlx-vlm", None, kind, "batch") for kind in ("dense", "hybrid")),
         slow("mlx-vlm", "0.6.17", "gemma", "batch"),

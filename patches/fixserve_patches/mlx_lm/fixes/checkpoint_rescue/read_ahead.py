@@ -6,10 +6,12 @@ from typing import Any
 
 from fixserve_patches.features.checkpoints.recording import Recording
 from fixserve_patches.features.mlx.adapter.core import Cache, mx
+from fixserve_patches.features.mlx.prefill import in_safe_steps, prefill_owner
 from fixserve_patches.mlx_lm.adapter import cache_parts, history
 from fixserve_patches.mlx_lm.adapter.server import Job
 from fixserve_patches.mlx_lm.adapter.upstream import generation, new_cache
 
+_CURED_BY = "mlx-lm.graceful-decode"
 _DEFAULT_PREFILL_STEP = 2048
 _QUANTISATION = ("quantized_kv_start", "kv_group_size", "kv_bits")
 
@@ -19,6 +21,11 @@ def take_checkpoint(recording: Recording, cache: Cache, row: int | None = None) 
     recording.take(cache_parts.save_checkpoint(cache, row), body)
     if not recording.stops:
         recording.finish(position, body())
+
+
+def _guarded(model: Any) -> Any:
+    """Has a step that the device fails read again, unless the fix for that is off."""
+    return in_safe_steps(model, _CURED_BY) if prefill_owner.get() else model
 
 
 class ReadAhead:
@@ -52,12 +59,13 @@ class ReadAhead:
     def _feed(self, tokens: list[int]) -> None:
         provider, chunk = self._job.provider, mx.array(tokens)[None]
         assert provider.model is not None
+        model = _guarded(provider.model)
         if provider.draft_model is None:
-            provider.model(chunk, cache=self._cache)
+            model(chunk, cache=self._cache)
         else:
             split = len(new_cache(provider.model))
-            provider.model(chunk, cache=self._cache[:split])
-            provider.draft_model(chunk, cache=self._cache[split:])
+            model(chunk, cache=self._cache[:split])
+            _guarded(provider.draft_model)(chunk, cache=self._cache[split:])
         mx.eval([layer.state for layer in self._cache])
         mx.clear_cache()
 
