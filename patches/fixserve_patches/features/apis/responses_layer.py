@@ -55,7 +55,10 @@ class ResponsesApi(Layer):
         try:
             if not is_own:
                 chat = await off_loop(bool(call.bulk), as_chat, plain.body)
-                return await translate(call, chat, ResponseWriter(finisher), reply, onward)
+                # Where the server has such a route, the reply names the model as that would.
+                has_route = await self.backend.has_route(self.link, call.route)
+                writer = ResponseWriter(finisher, names_servers_model=has_route)
+                return await translate(call, chat, writer, reply, onward)
             is_same = plain.body == given
             return await onward(call if is_same else await with_whole_body(call, plain.body), reply)
         except ApiError as error:

@@ -79,11 +79,19 @@ class OutputWriter(Writer):
 
 
 class ResponseWriter(OutputWriter):
-    """The finisher adds all that follows from the rest."""
+    """The finisher adds all that follows from the rest, and the request's name for the model.
 
-    def __init__(self, finisher: Finisher) -> None:
+    One that `names_servers_model` gives the server's name for it instead.
+    """
+
+    def __init__(self, finisher: Finisher, *, names_servers_model: bool = False) -> None:
         super().__init__()
         self._finisher = finisher
+        self._names_servers_model = names_servers_model
+
+    def note_model(self, name: str) -> None:
+        if self._names_servers_model:
+            self._response["model"] = name
 
     def still_working(self) -> Iterator[Body]:
         return self._finisher.still_working()

@@ -110,6 +110,8 @@ class _Translator(Sink):
 
     def _read(self, chunk: Chunk) -> Iterator[Body]:
         self._usage = chunk.usage or self._usage
+        if isinstance(model := chunk.json.get("model"), str):
+            self._writer.note_model(model)
         for event in chunk.content:
             if isinstance(event, ToolCall):
                 self._calls.setdefault(event.index, []).append(event)

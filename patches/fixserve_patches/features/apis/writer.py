@@ -21,6 +21,9 @@ class Writer:
         """A call comes whole."""
         raise NotImplementedError
 
+    def note_model(self, name: str) -> None:
+        """Hears which model the server says has answered."""
+
     def still_working(self) -> Iterator[Body]:
         raise NotImplementedError
 
