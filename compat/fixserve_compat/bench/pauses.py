@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import stopped
@@ -85,11 +86,10 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     tokens = _STATE_BYTES // _ROW_BYTES[kind]
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         model = model_of(bare, kind)
+        # A forked server has a tuned allocator, which the one behind the gateway would lack.
+        start = partial(serve, context=_CONTEXT, gateway=True, fresh=True, seconds=900)
         first_start, second_start = (
-            serve(
-                lab, model, *flags, context=_CONTEXT, variables=variables, gateway=True, seconds=900
-            )
-            for lab in (bare, fixed)
+            start(lab, model, *flags, variables=variables) for lab in (bare, fixed)
         )
         with first_start as first, second_start as second:
             chats = [_Chat(served, tokens, _TURN_WORDS[kind]) for served in (first, second)]

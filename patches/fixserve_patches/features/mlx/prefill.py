@@ -26,6 +26,8 @@ T = TypeVar("T")
 # Gives the keyword arguments of a model's call for the tokens from one index up to another.
 Cut = Callable[[dict[str, Any], int, int], dict[str, Any]]
 _SECONDS_AFTER_A_RESET = 0.1
+_SHORT_STEP = 32
+_LONG_CACHE = 1024
 
 
 class PrefillOwner:
@@ -80,6 +82,8 @@ class _Steps:
     def run(self, inputs: Any, options: dict[str, Any]) -> Any:
         """Call the model and evaluate its cache, or raise `_UndoneError`."""
         count, position = inputs.shape[1], position_of(options["cache"])
+        if self._is_too_short_to_guard(position, count):
+            return self._model(inputs, **options)
         # Whatever a failed step was the first to evaluate is lost, such as an image's features.
         mx.eval(arrays_in([inputs, _values_in(options), _own_arrays(self._model)]))
         rollback = Rollback(options["cache"], count)
@@ -93,11 +97,23 @@ class _Steps:
             failure = error.with_traceback(None)  # its frames hold the step's memory
         else:
             count_step()
+            self._limits.guarded_up_to = position + count
             self._remember(position)
             return output
         output = None
         self._recover(failure, rollback.undo(), position, count)
         raise _UndoneError
+
+    def _is_too_short_to_guard(self, position: int, count: int) -> bool:
+        """The way back costs a copy of the cache, which would slow down each short turn.
+
+        If such a step fails, its request starts again from the stored cache. The short end of
+        a long prefill has no such cache, so it is guarded like the steps before it.
+        """
+        if position == self._limits.guarded_up_to:
+            return False
+        is_limited = self._recovery.step or self._owner.largest_step() or self._limits
+        return count < _SHORT_STEP and position >= _LONG_CACHE and not is_limited
 
     def _recover(self, error: Exception, is_undone: bool, position: int, count: int) -> None:
         kind = kind_of(error)

@@ -118,6 +118,11 @@ class StepLimits:
 
     def __init__(self) -> None:
         self._limits: list[_Limit] = []
+        # Where the latest step ended that could have been undone.
+        self.guarded_up_to = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._limits)
 
     def lower(self, position: int, failed: int, step: int) -> None:
         """Note that `step` tokens can be read at `position`, where `failed` could not."""
