@@ -31,7 +31,7 @@ def snapshot_of(
 ) -> Snapshot:
     """`others` are the checkpoint at the last token. None of these layers may change any more."""
     saved = {length(tokens): checkpoint_of(others, _size(others))} if others else {}
-    return Snapshot(shelf, tokens, length(tokens), partial(_rows, body), _size(body), saved)
+    return Snapshot(shelf, tokens, length(tokens), partial(encode_rows, body), _size(body), saved)
 
 
 def checkpoint_of(layers: Sequence[Any], nbytes: int) -> Checkpoint:
@@ -65,7 +65,8 @@ def _size(layers: Sequence[Any]) -> int:
     return sum(array.nbytes for array in arrays_in([*layers]))
 
 
-def _rows(body: Sequence[Any], start: int, stop: int) -> Encoded:
+def encode_rows(body: Sequence[Any], start: int, stop: int) -> Encoded:
+    """Returns the content of a file with these rows of each layer."""
     if any(layer.keys is not None and layer.offset < stop for layer in body):
         raise ValueError("the rows do not reach the position")
     return _encode([_cut(layer, start, stop) for layer in body])

@@ -31,7 +31,7 @@ finding_fork = _MANAGER.on(">=0.8.6").stage("checkpoint_prefix_length", "token_i
 measuring_headroom = _MANAGER.on(">=0.8.6").stage("_memory_headroom")
 # Names all that a prompt holds beside its tokens. The caches keep prompts apart by that.
 naming_media = _APC.stage("semantic_extra_hash", "media")
-MANAGER = _MANAGER.seams("disk release clear resident_bytes")
+MANAGER = _MANAGER.seams("disk release clear resident_bytes lookup_prefix stats block_size")
 WHOLE_STATES = _MANAGER.seam("_exact_cache")
 HASHING = _APC.seam("semantic_extra_hash", "* image_hash media")
 

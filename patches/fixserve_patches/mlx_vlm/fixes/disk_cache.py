@@ -18,10 +18,12 @@ from fixserve_patches.features.checkpoints.tokens import length, pack
 from fixserve_patches.features.disk import folder
 from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.features.disk.running_prompts import RUNNING_PROMPTS
+from fixserve_patches.features.disk.states import Encoded
 from fixserve_patches.features.mlx import disk_cache, disk_codec
 from fixserve_patches.features.mlx.adapter.core import Array, Cache
 from fixserve_patches.features.recent_prompts import number_of
 from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
+from fixserve_patches.mlx_vlm.adapter.stored_blocks import StoredBlocks, stored_blocks
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 
 FIX = ModuleFix(
@@ -86,14 +88,24 @@ def _is_wanted(manager: Any, tokens: bytes, extra_hash: int) -> bool:
     return has_files and RUNNING_PROMPTS.may_save(tokens, extra_hash)
 
 
-def _keep(manager: Any, tokens: bytes, cache: Cache, extra_hash: int) -> None:
+def _keep(
+    manager: Any, tokens: bytes, cache: Cache, extra_hash: int, blocks: StoredBlocks | None = None
+) -> None:
     shelf, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
     snapshot = disk_codec.snapshot_of(shelf.variant(extra_hash), tokens, body, others)
+    if blocks:
+        # To share the live rows would make the next pass copy them all.
+        snapshot.rows = partial(_encode_blocks, blocks)
     snapshot.anchor -= NEAR
     began, held, prompt = getattr(manager, "fixserve_start", (0, 0, b""))
     if prompt.startswith(tokens):
         shelf.pace.note_computed(length(tokens) - held, time.monotonic() - began)
     BACKLOG.add(snapshot)
+
+
+def _encode_blocks(blocks: StoredBlocks, start: int, stop: int) -> Encoded:
+    layers, offset = blocks.around(start, stop)
+    return disk_codec.encode_rows(layers, start - offset, stop - offset)
 
 
 @FIX.at(prefix_cache.storing_state)
@@ -108,6 +120,7 @@ def _keep_state(
 
 @FIX.at(prefix_cache.storing_blocks)
 def _keep_rows(
+    result: object,
     manager: Any,
     /,
     token_ids: list[int],
@@ -117,7 +130,9 @@ def _keep_rows(
 ) -> None:
     if layer_keys and _is_wanted(manager, pack(token_ids), extra_hash):
         cache = [*map(prefix_cache.layer_of, *copy.deepcopy([layer_keys, layer_values]))]
-        _keep(manager, pack(token_ids[: layer_keys[0].shape[2]]), cache, extra_hash)
+        tokens = token_ids[: layer_keys[0].shape[2]]
+        blocks = stored_blocks(manager, tokens, extra_hash, layer_keys, layer_values)
+        _keep(manager, pack(tokens), cache, extra_hash, blocks)
 
 
 @FIX.at(server.receiving)
