@@ -26,8 +26,8 @@ T = TypeVar("T")
 # Gives the keyword arguments of a model's call for the tokens from one index up to another.
 Cut = Callable[[dict[str, Any], int, int], dict[str, Any]]
 _SECONDS_AFTER_A_RESET = 0.1
-_SHORT_STEP = 128
-_LONG_CACHE = 1024
+_SHORT_STEP = 64
+_LONG_CACHE = 256
 
 
 class PrefillOwner:
