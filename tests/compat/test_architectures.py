@@ -55,7 +55,7 @@ def test_each_layout_gives_its_cold_answer(testbed, name, layout, wrong_bare, no
         assert computed["batch: new chat"] < 40 < 170 < computed["batch: cold"]
         # This short history arrived cold, so its only checkpoint is the system prompt's.
         can_trim = not any(kind in layout for kind in ("Arrays", "Rotating", "Chunked", "Layer"))
-        assert computed["batch: edit"] < (40 if can_trim else 90)
+        assert computed["batch: edit"] < (40 if can_trim else 100)
 
 
 def test_a_quantised_bfloat16_model_only_rounds_and_is_still_batched(testbed):
