@@ -43,7 +43,7 @@ docs: .venv/ready
 	.venv/bin/fixserve compat --json > .venv/matrix.json
 	.venv/bin/fixserve compat --architectures --json > .venv/newest.json
 	.venv/bin/fixserve compat --architectures --version 0.31.3 --json > .venv/older.json
-	.venv/bin/python -m fixserve_compat.docs .venv/matrix.json .venv/newest.json .venv/older.json
+	.venv/bin/python -m fixserve_compat.matrix.docs .venv/matrix.json .venv/newest.json .venv/older.json
 	.venv/bin/python tests/memory_table.py
 
 $(UV):

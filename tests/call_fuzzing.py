@@ -19,7 +19,7 @@ from ordinary_text import dialect_of
 
 from fixserve import CallFormat
 from fixserve.protocol.events import ToolCall
-from fixserve_patches.features.tool_calls.wishes import Wishes
+from fixserve_patches.shared.tool_calls.wishes import Wishes
 
 MEMORY_BYTES = 2**30
 CPU_SECONDS_A_REPLY = 40

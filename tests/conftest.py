@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, Phase, settings
 
 from fixserve.descriptors import allow_many_descriptors
 from fixserve.host.registry import Registry
-from fixserve_compat import environments
-from fixserve_compat.mlx_kernels import search_path
-from fixserve_compat.plan import upstreams_of
-from fixserve_compat.testbed import Testbed
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.installs import environments
+from fixserve_compat.installs.mlx_kernels import search_path
+from fixserve_compat.matrix.plan import upstreams_of
 
 sys.path.insert(0, str(Path(__file__).parent))
 allow_many_descriptors()

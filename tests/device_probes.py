@@ -49,7 +49,7 @@ def with_rpc_worker(endpoint, host_bytes):
 def tell_at_each_step(path):
     """Write the size of each decoded batch to a file, with the room that the disk cache has."""
     context = import_module("llama_cpp._internals").LlamaContext
-    backlog = import_module("fixserve_patches.features.disk.backlog").BACKLOG
+    backlog = import_module("fixserve_patches.shared.disk.backlog").BACKLOG
     usual = context.decode
 
     def decode(self, batch):

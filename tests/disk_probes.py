@@ -43,7 +43,7 @@ def decode_beside_clear_cache():
     import mlx.core as mx
     import mlx_vlm  # noqa: F401  fixserve is lent on its import
 
-    from fixserve_patches.features.mlx import disk_codec
+    from fixserve_patches.mlx import disk_codec
 
     kinds = (mx.bool_, mx.uint8, mx.uint32, mx.int32, mx.int64, mx.float16, mx.bfloat16, mx.float32)
     arrays = [mx.arange(105).reshape(3, 5, 7).astype(kind) for kind in kinds] + [mx.array(7)]
@@ -81,8 +81,8 @@ def leave_no_room():
     """Injected: the memory budget has no room for a copy. Making one leaves the file `copied`."""
     import llama_cpp  # noqa: F401  fixserve is lent on its import
 
-    from fixserve_patches.features.disk.backlog import BACKLOG
     from fixserve_patches.llama_cpp.adapter.memory import Memory
+    from fixserve_patches.shared.disk.backlog import BACKLOG
 
     view_whole = Memory.view_whole
 

@@ -1,6 +1,6 @@
 """What the tests of the disk cache's parts share."""
 
-from fixserve_patches.features.disk.saving import UnfinishedFile
+from fixserve_patches.shared.disk.saving import UnfinishedFile
 
 
 def write_rows(shelf, tokens, state):

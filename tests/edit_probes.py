@@ -8,7 +8,7 @@ from fixserve_compat.llama_cpp.serving import load
 
 def sabotage(package, how):
     importlib.import_module(package)
-    store = importlib.import_module("fixserve_patches.features.checkpoints.store")
+    store = importlib.import_module("fixserve_patches.shared.checkpoints.store")
     if how == "wrong checkpoint":  # every stored prompt passes for a prefix of the new one
         store.common_length = lambda first, second: min(len(first), len(second)) // 8
     elif how == "unreadable checkpoint":
@@ -72,7 +72,7 @@ def llama_passes(path, conversations):
 def llama_checkpoint_sizes(path, options, messages):
     """What fixserve expected of the last checkpoint, what that took, and how many were taken."""
     importlib.import_module("llama_cpp")
-    store = importlib.import_module("fixserve_patches.features.checkpoints.store")
+    store = importlib.import_module("fixserve_patches.shared.checkpoints.store")
     sizes = importlib.import_module("fixserve_patches.llama_cpp.adapter.checkpoint_size")
     add, taken = store.CheckpointStore.add, []
 
@@ -90,7 +90,7 @@ def llama_checkpoint_sizes(path, options, messages):
 def log_checkpoints():
     """Prepare mlx-lm's server to print the size of each checkpoint that it takes."""
     importlib.import_module("mlx_lm")
-    store = importlib.import_module("fixserve_patches.features.checkpoints.store")
+    store = importlib.import_module("fixserve_patches.shared.checkpoints.store")
     add = store.CheckpointStore.add
 
     def noted(self, conversation, position, saved):

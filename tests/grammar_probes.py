@@ -9,7 +9,7 @@ from fixserve_compat.llama_cpp.serving import load
 def accepted(path, grammar, limit):
     """The numbers of letters between "<" and ">" that the grammar accepts, below `limit`."""
     native = importlib.import_module("llama_cpp.llama_cpp")
-    expand = importlib.import_module("fixserve_patches.features.grammar.bounds").expand_large_bounds
+    expand = importlib.import_module("fixserve_patches.shared.grammar.bounds").expand_large_bounds
     llama = load(path)
     opening, letter, closing = (llama.tokenize(text)[0] for text in (b"<", b"a", b">"))
     sampler = native.llama_sampler_init_grammar(

@@ -36,7 +36,7 @@ def simulate_mac(memory: int, working_set: int) -> None:
     """Shows that Mac to the memory budget. Models would pick Metal's kernels, so not to them."""
     import mlx.core as mx
 
-    from fixserve_patches.features.mlx import memory_bounds, memory_costs
+    from fixserve_patches.mlx import memory_bounds, memory_costs
 
     mac = Mac(memory, working_set)
     mx.set_memory_limit(mac.mlx_limit)
@@ -56,7 +56,7 @@ def admissions():
     """Yields the budget that a server would make for each model on each Mac, or None."""
     from mlx_lm.models.cache import make_prompt_cache
 
-    from fixserve_patches.features.mlx.memory_costs import admission_for
+    from fixserve_patches.mlx.memory_costs import admission_for
 
     for name in MODELS:
         models = [build(name)]

@@ -5,11 +5,12 @@ from pathlib import Path
 from mac_probes import survey
 
 from fixserve.host.registry import Registry
-from fixserve_compat import docs, environments
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.installs import environments
+from fixserve_compat.matrix import docs
+from fixserve_compat.matrix.plan import upstreams_of
+from fixserve_compat.matrix.render import markdown_table
 from fixserve_compat.mlx_lm.real_models import MACS, MODELS
-from fixserve_compat.plan import upstreams_of
-from fixserve_compat.render import markdown_table
-from fixserve_compat.testbed import Testbed
 
 PAGE = Path(__file__).parents[1] / "docs" / "memory.md"
 

@@ -41,7 +41,7 @@ def count_blocking_reads():
 
 def _evaluate_each_layer_by_itself():
     """As at real sizes, where a layer's rows are more than is ever held twice."""
-    if rollback := sys.modules.get("fixserve_patches.features.mlx.adapter.rollback"):
+    if rollback := sys.modules.get("fixserve_patches.mlx.adapter.rollback"):
         rollback.GROUP_BYTES = 1
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from real_templates import renderer, source_of
 
 from fixserve_compat.agents.scripted import templates
-from fixserve_patches.features.tool_calls import markup
+from fixserve_patches.shared.tool_calls import markup
 
 TOOL = "probe_tool"
 PROPERTIES = {

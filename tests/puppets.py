@@ -13,9 +13,9 @@ from pathlib import Path
 from real_templates import source_of
 
 from fixserve_compat.agents.helper import CHAT, Asker
+from fixserve_compat.installs.store import cached
 from fixserve_compat.llama_cpp.serving import writing_python
 from fixserve_compat.llama_server.serving import USUAL_FLAGS
-from fixserve_compat.store import cached
 
 WRITER = Path(__file__).with_name("puppet_writer.py")
 # mlx-lm knows by its vocabulary that a model reasons.

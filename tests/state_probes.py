@@ -4,10 +4,10 @@ import ctypes
 import random
 from pathlib import Path
 
-from fixserve_compat.images import with_image
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.serving import load
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.images import with_image
+from fixserve_compat.workloads.requests import words
 
 PROMPT = list(range(1000, 1300))
 

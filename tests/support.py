@@ -13,9 +13,9 @@ from pathlib import Path
 
 from fixserve.host.interpreter import ask
 from fixserve_compat import LiveServer
-from fixserve_compat.environments import uv
-from fixserve_compat.live import free_port
-from fixserve_compat.spawner import THREAD_DIED
+from fixserve_compat.harness.live import free_port
+from fixserve_compat.harness.spawner import THREAD_DIED
+from fixserve_compat.installs.environments import uv
 
 ROOT = Path(__file__).parent.parent
 FIXSERVE = Path(sys.executable).with_name("fixserve")

@@ -31,6 +31,7 @@ REGISTRY = Registry.installed()
 # Cases import these inside an upstream's environment, which `upstreams.py` pins.
 OF_UPSTREAMS = {"PIL", "gguf", "huggingface_hub", "llama_cpp", "mlx", "numpy", "safetensors"}
 OF_UPSTREAMS.add("rattler")  # in an environment of its own
+FOR_MLX_SERVERS = ("shared", "gateway", "mlx")
 
 
 def imports_of(module):
@@ -47,6 +48,10 @@ def modules_in(*packages):
     return [name for name in SOURCES if f"{name}.".startswith(tuple(f"{p}." for p in packages))]
 
 
+def in_patches(*names):
+    return [f"fixserve_patches.{name}" for name in names]
+
+
 def test_the_host_and_the_fixes_have_no_import_circle():
     graph = {name: set(imports_of(name)) for name in modules_in("fixserve", "fixserve_patches")}
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
@@ -58,20 +63,20 @@ def test_the_host_and_the_fixes_have_no_import_circle():
         ("fixserve", ["fixserve"]),
         ("fixserve.protocol", ["fixserve.protocol", "fixserve.errors"]),
         ("fixserve_compat", ["fixserve", "fixserve_compat"]),
-        ("fixserve_patches.features", ["fixserve", "fixserve_patches.features"]),
+        ("fixserve_patches.shared", ["fixserve", *in_patches("shared", "gateway.apis")]),
+        ("fixserve_patches.gateway", ["fixserve", *in_patches("shared", "gateway")]),
+        ("fixserve_patches.mlx", ["fixserve", *in_patches("shared", "mlx")]),
         *(
-            (
-                f"fixserve_patches.{name}",
-                ["fixserve", "fixserve_patches.features", f"fixserve_patches.{name}"],
-            )
-            for name in ("mlx_lm", "mlx_vlm", "llama_cpp", "llama_server", "omlx")
+            (f"fixserve_patches.{name}", ["fixserve", *in_patches("shared", "gateway", name)])
+            for name in ("llama_cpp", "llama_server")
+        ),
+        *(
+            (f"fixserve_patches.{name}", ["fixserve", *in_patches(*FOR_MLX_SERVERS, name)])
+            for name in ("mlx_lm", "mlx_vlm", "omlx")
         ),
         (
             "fixserve_patches.lm_studio",
-            [
-                "fixserve",
-                *(f"fixserve_patches.{n}" for n in ("features", "lm_studio", "mlx_lm.adapter")),
-            ],
+            ["fixserve", *in_patches(*FOR_MLX_SERVERS, "lm_studio", "mlx_lm.adapter")],
         ),
     ],
 )

@@ -14,7 +14,7 @@ from fixserve_compat.architectures.check import STEPS_FOR_AN_OWN_MODEL, survey, 
 from fixserve_compat.architectures.findings import Survey
 from fixserve_compat.architectures.plan import testbeds_of, work_for
 from fixserve_compat.architectures.subject import Model
-from fixserve_compat.plan import Column, Plan
+from fixserve_compat.matrix.plan import Column, Plan
 
 
 def say(text: str) -> None:

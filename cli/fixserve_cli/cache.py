@@ -9,8 +9,8 @@ from fixserve import FixserveError
 from fixserve.errors import readable_size
 from fixserve_cli.context import json_option
 from fixserve_cli.tables import print_json, print_table, printable
-from fixserve_patches.features.disk.folder import Folder
-from fixserve_patches.features.disk.listing import by_model
+from fixserve_patches.shared.disk.folder import Folder
+from fixserve_patches.shared.disk.listing import by_model
 
 
 @click.command()

@@ -11,10 +11,10 @@ from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, print_table, printable, progress_bar
 from fixserve_compat.architectures.own_model import own_model
 from fixserve_compat.architectures.plan import newest_columns
-from fixserve_compat.matrix import run_matrix
-from fixserve_compat.plan import make_plan
-from fixserve_compat.render import as_html, as_markdown
-from fixserve_compat.results import Report
+from fixserve_compat.matrix.plan import make_plan
+from fixserve_compat.matrix.render import as_html, as_markdown
+from fixserve_compat.matrix.results import Report
+from fixserve_compat.matrix.run import run_matrix
 
 
 @click.command()

@@ -16,8 +16,8 @@ import click
 from fixserve import FixserveError
 from fixserve.errors import suggestion
 from fixserve.gateway.private_folder import is_own
+from fixserve.journal.remote import base_url, fetch, is_loopback
 from fixserve.protocol.paths import objects_in
-from fixserve.status.remote import base_url, fetch, is_loopback
 from fixserve_cli.agents import AGENTS, Endpoint, Launch
 from fixserve_cli.context import fail
 from fixserve_cli.launch import end_as

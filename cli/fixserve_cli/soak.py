@@ -5,10 +5,10 @@ import click
 from fixserve_cli.context import Invocation, json_option, pass_invocation
 from fixserve_cli.tables import print_json, print_table, printable, progress_bar
 from fixserve_compat.differential.run import compare
-from fixserve_compat.plan import Column, make_plan
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.matrix.plan import Column, make_plan
 from fixserve_compat.soak import run
 from fixserve_compat.soak.subjects import SOAKED
-from fixserve_compat.testbed import Testbed
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 
 from fixserve import FixserveError
 from fixserve.errors import readable_size
-from fixserve.status.remote import fetch_status
+from fixserve.journal.remote import fetch_status
 from fixserve_cli.context import json_option
 from fixserve_cli.tables import print_json, print_table, printable
 

@@ -5,7 +5,7 @@ module imports needs only the standard library.
 """
 
 from fixserve_compat.case import Case, Check, Evidence, Upstream
-from fixserve_compat.lab import CallError, Lab
-from fixserve_compat.live import LiveServer, Reply
+from fixserve_compat.harness.lab import CallError, Lab
+from fixserve_compat.harness.live import LiveServer, Reply
 
 __all__ = ["CallError", "Case", "Check", "Evidence", "Lab", "LiveServer", "Reply", "Upstream"]

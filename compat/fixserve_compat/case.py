@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fixserve_compat.lab import Lab
+    from fixserve_compat.harness.lab import Lab
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from fixserve import hookimpl
 
 @hookimpl
 def fixserve_upstreams() -> list[Any]:
-    from fixserve_compat.upstreams import UPSTREAMS
+    from fixserve_compat.installs.upstreams import UPSTREAMS
 
     return [*UPSTREAMS]
 

@@ -8,7 +8,6 @@ from fixserve.errors import ApiError, FixserveError, RequestError
 from fixserve.events import record, refusal, set_note
 from fixserve.fix import Fix, Server
 from fixserve.module_fix import ModuleFix
-from fixserve.moved import MOVED_MODULES
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.request import Request
 from fixserve.seam import Changes, Proceed, Seam, Wrap
@@ -38,14 +37,8 @@ __all__ += ["ApiError", "FixserveError", "RequestError", "record", "refusal", "s
 _LAZY = dict.fromkeys(("activate", "deactivate", "status"), "fixserve.host.activation")
 _LAZY["hookimpl"] = "fixserve.hookspecs"
 
-# A package takes its name here when it is first imported, and `status` is a function.
-import_module("fixserve.status")
-globals().pop("status", None)
-
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
-    if name in MOVED_MODULES:
-        return import_module(f"fixserve.{name}")
     raise AttributeError(f"module 'fixserve' has no attribute {name!r}")

@@ -7,9 +7,9 @@ from collections import Counter
 from typing import Literal
 
 from fixserve.errors import RequestError
+from fixserve.journal.reporting import tell
 from fixserve.progress import count_step as count_step
 from fixserve.progress import steps as steps
-from fixserve.status.telling import tell
 
 Action = Literal["repaired", "retried", "refused", "warned"]
 

@@ -22,7 +22,7 @@ from puppets import Puppets
 from fixserve.protocol.events import ToolCall
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES
 from fixserve_compat.agents.slips import tools_for
-from fixserve_patches.features.tool_calls.wishes import Wishes
+from fixserve_patches.shared.tool_calls.wishes import Wishes
 
 pytestmark = [pytest.mark.full, pytest.mark.server]
 WHOLE_CALL = (TOOL, {"first_key": "value 0", "second_key": "second value", "third_key": 7531})

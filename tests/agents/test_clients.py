@@ -12,7 +12,7 @@ from support import EVERY_SERVER
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.helper import ARGUMENTS, FUNCTION, LOOK, SEEN, THOUGHT, user
 from fixserve_compat.agents.recorder import recording
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 pytestmark = pytest.mark.full
 CONTEXT = 1024

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from support import FIXSERVE, ROOT, new_environment, run, site_packages, started
 
-from fixserve_compat import environments
-from fixserve_compat.environments import uv
+from fixserve_compat.installs import environments
+from fixserve_compat.installs.environments import uv
+from fixserve_compat.matrix.plan import upstreams_of
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.plan import upstreams_of
 
 SERVE = "from mlx_lm.server import main; main()"
 CHILD = "import subprocess as s, sys; s.run([sys.executable, '-m', 'mlx_lm.server', *sys.argv[1:]])"

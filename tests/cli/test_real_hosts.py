@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from support import FIXSERVE, started
 
-from fixserve_compat import environments
+from fixserve_compat.installs import environments
+from fixserve_compat.installs.store import cached
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.store import cached
 
 pytestmark = pytest.mark.full
 

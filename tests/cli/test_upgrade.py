@@ -1,33 +1,14 @@
 """What was written against the first release, or set up with it, works after an upgrade."""
 
-import pkgutil
 import tarfile
-from importlib import import_module
 
 import pytest
 from support import ROOT, install_plugin, new_environment, run, site_packages, started
 
-import fixserve
-from fixserve_compat.environments import uv
+from fixserve_compat.installs.environments import uv
 from fixserve_compat.mlx_lm.models import tiny_model
 
 RELEASE = "c41950e"
-# Those in its docs, and the types in the signatures of its Layer and Backend.
-PATHS = """
-    fixserve:ApiError fixserve:Fix fixserve:FixserveError fixserve:Request fixserve:RequestError
-    fixserve:Seam fixserve:Server fixserve:ServerFacts fixserve:Wrap fixserve:activate
-    fixserve:deactivate fixserve:hookimpl fixserve:record fixserve:status
-    fixserve_compat:Case fixserve_compat:Check fixserve_compat:Evidence fixserve_compat:Lab
-    fixserve_compat:Upstream fixserve_compat.mlx_lm.models:tiny_model
-    fixserve_patches.mlx_lm:remember_tokens fixserve.gateway.supervision:Supervision
-    fixserve.gateway.backend:Layer fixserve.gateway.backend:Backend fixserve.gateway.backend:Address
-    fixserve.gateway.link:Link fixserve.gateway.delivery:Delivery fixserve.gateway.exchange:Call
-    fixserve.gateway.exchange:Errand fixserve.gateway.exchange:Head fixserve.gateway.exchange:Sink
-    fixserve.gateway.exchange:Headers fixserve.gateway.exchange:Relay fixserve.gateway.keeper:Keeper
-    fixserve.gateway.exchange:InterruptedCallError fixserve.gateway.sse:parse fixserve.fix:Wrap
-    fixserve.request_hooks:ServerFacts fixserve.request_hooks:Request fixserve.errors:ApiError
-    fixserve.settings:Settings fixserve.registry:Registry fixserve.activation:request_hooks
-"""
 LAYER_PLUGIN = """
     import json
     from typing import TYPE_CHECKING
@@ -58,22 +39,6 @@ LAYER_PLUGIN = """
     def fixserve_fixes():
         return [Fix(id="mlx-lm.stamp", symptom="None.", layers=["stamp_layer:Stamp"])]
 """
-
-
-@pytest.mark.parametrize("path", PATHS.split())
-def test_a_released_import_path_works(path):
-    assert pkgutil.resolve_name(path) is not None
-
-
-def test_an_old_path_leads_to_the_same_objects():
-    assert import_module("fixserve.activation") is import_module("fixserve.host.activation")
-    old, new = (
-        import_module("fixserve.gateway.link"),
-        import_module("fixserve.gateway.child_client"),
-    )
-    assert old.Link is new.ChildClient
-    import_module("fixserve.status.metrics")
-    assert fixserve.status()["fixserve"] == fixserve.__version__
 
 
 @pytest.mark.full

@@ -6,13 +6,13 @@ import math
 import pytest
 from support import FIXSERVE, MLX_LM_RELEASES, ROOT, run
 
-from fixserve_compat import docs
 from fixserve_compat.architectures import findings, tables
 from fixserve_compat.architectures.answers import gap, rounding
 from fixserve_compat.architectures.check import check_model
 from fixserve_compat.architectures.findings import Finding, Outcome, Scene, Survey
 from fixserve_compat.architectures.plan import recipes_of
 from fixserve_compat.llama_cpp.serving import smollm_gguf
+from fixserve_compat.matrix import docs
 from fixserve_compat.mlx_lm.architectures import tiny_architecture
 
 pytestmark = pytest.mark.full

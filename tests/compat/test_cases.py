@@ -4,8 +4,8 @@ import pytest
 from support import LLAMA_CPP_RELEASES, LLAMA_SERVER_RELEASES, MLX_LM_RELEASES, MLX_VLM_RELEASES
 
 from fixserve.host.registry import Registry
-from fixserve_compat.matrix import make_cell, run_case
-from fixserve_compat.plan import make_plan
+from fixserve_compat.matrix.plan import make_plan
+from fixserve_compat.matrix.run import make_cell, run_case
 
 RELEASES = [*LLAMA_SERVER_RELEASES, *MLX_LM_RELEASES, *MLX_VLM_RELEASES, *LLAMA_CPP_RELEASES]
 PLAN = make_plan(Registry.installed(), versions=RELEASES)

@@ -14,8 +14,8 @@ from fixserve_compat.differential.tour import tour
 from fixserve_compat.differential.traffic import questions
 from fixserve_compat.differential.traits import TRAITS
 from fixserve_compat.differential.wire import MANNERS
-from fixserve_compat.sdists import Sdist
-from fixserve_compat.upstreams import UPSTREAMS
+from fixserve_compat.installs.sdists import Sdist
+from fixserve_compat.installs.upstreams import UPSTREAMS
 
 HARMFUL = """
 from fixserve import Fix, RequestError, hookimpl

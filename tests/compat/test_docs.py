@@ -4,8 +4,8 @@ import re
 from support import ROOT
 
 from fixserve.host.selection import covers
-from fixserve_compat import docs
-from fixserve_compat.plan import make_plan
+from fixserve_compat.matrix import docs
+from fixserve_compat.matrix.plan import make_plan
 
 
 def saved_run():

@@ -11,7 +11,7 @@ from fixserve_compat.doctor.answers import penalties_on_cache_hits
 from fixserve_compat.doctor.examine import examine, probes
 from fixserve_compat.doctor.recomputing import judge_by_time
 from fixserve_compat.doctor.server_probe import ServerProbe
-from fixserve_compat.live import free_port
+from fixserve_compat.harness.live import free_port
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.mlx_lm import serving as mlx_lm

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 from support import FIXSERVE, install_plugin, run
 
-from fixserve_compat import Upstream, environments
-from fixserve_compat.matrix import run_matrix
-from fixserve_compat.plan import make_plan, upstreams_of
+from fixserve_compat import Upstream
+from fixserve_compat.installs import environments
+from fixserve_compat.matrix.plan import make_plan, upstreams_of
+from fixserve_compat.matrix.run import run_matrix
 
 BAD_FIXES = """
     from fixserve import Fix, Wrap, hookimpl

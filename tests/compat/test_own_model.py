@@ -13,9 +13,9 @@ from fixserve_compat.architectures.findings import Finding, Outcome, Scene, Surv
 from fixserve_compat.architectures.session import run as session
 from fixserve_compat.architectures.session.results import Session, Side, Turn
 from fixserve_compat.architectures.subject import Model
+from fixserve_compat.installs.store import cache_directory
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.storage.serving import model_of
-from fixserve_compat.store import cache_directory
 
 TURNS = [
     *("first turn", "new chat", "next turn", "third turn"),

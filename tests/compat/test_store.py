@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import run
 
-from fixserve_compat.store import cached
+from fixserve_compat.installs.store import cached
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def own_cache(tmp_path, monkeypatch):
 
 def test_a_killed_build_is_done_again_from_nothing():
     program = (
-        "import os; from fixserve_compat.store import cached; "
+        "import os; from fixserve_compat.installs.store import cached; "
         "cached('x', '', lambda folder: ((folder / 'half').touch(), os.kill(os.getpid(), 9)))"
     )
     assert run(sys.executable, "-c", program).returncode == -signal.SIGKILL

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_cpp.architectures import small_gguf
 from fixserve_compat.llama_server.serving import (
     USUAL_FLAGS,
@@ -26,7 +25,8 @@ from fixserve_compat.storage.serving import (
     model_of,
     serve,
 )
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.killing import restarts, server_pid
+from fixserve_compat.workloads.requests import require, words
 
 NEWEST = "1!1.0.0"
 BUILDS = ["9222", *(pytest.param(build, marks=pytest.mark.slow) for build in (NEWEST, "8646"))]

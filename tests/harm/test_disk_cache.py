@@ -15,10 +15,8 @@ import pytest
 from support import FIXSERVE, run
 
 from fixserve_compat import Case
-from fixserve_compat.chats import history
-from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, computed_so_far
-from fixserve_compat.matrix import run_once
+from fixserve_compat.matrix.run import run_once
 from fixserve_compat.storage.restarts import chat, dense_after_a_kill, hybrid_after_a_kill
 from fixserve_compat.storage.serving import (
     cold_replies,
@@ -29,7 +27,9 @@ from fixserve_compat.storage.serving import (
     model_of,
     serve,
 )
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads.chats import history
+from fixserve_compat.workloads.killing import restarts, server_pid
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 PYTHON_SERVERS = [*SERVERS][:3]

@@ -10,7 +10,7 @@ import pytest
 
 from fixserve_compat.storage.restarts import chat, with_two_models
 from fixserve_compat.storage.serving import Served, files_in, folder_of, model_of, serve
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 pytestmark = pytest.mark.full

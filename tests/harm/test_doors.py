@@ -8,12 +8,12 @@ import psutil
 import pytest
 from support import FIXSERVE, eventually, run, started, write
 
-from fixserve_compat.killing import server_pid
-from fixserve_compat.live import free_port
+from fixserve_compat.harness.live import free_port
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.soak.subjects import SUBJECTS
+from fixserve_compat.workloads.killing import server_pid
 
 ASK = [{"role": "user", "content": "Hi"}]
 # Upstream takes any host for public that it does not know as local. This one stays on loopback.

@@ -10,8 +10,8 @@ from fixserve import FixserveError
 from fixserve.host.activation import check_setup
 from fixserve.host.settings import Settings, load_settings
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.untrusted import has_run, with_code
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
+from fixserve_compat.workloads.untrusted import has_run, with_code
 
 # The last release that runs the code of any model that a request names.
 RUNS_ANY_CODE = "0.31.3"

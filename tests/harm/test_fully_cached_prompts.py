@@ -2,9 +2,9 @@
 
 import pytest
 
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, is_whole, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import words
 
 FILL_IN_TOKENS = ",".join(
     f"tokenizer.ggml.fim_{part}_token_id=int:{token}"

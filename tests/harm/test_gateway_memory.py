@@ -8,7 +8,7 @@ import pytest
 
 from fixserve_compat.llama_server.serving import GREEDY_WORDS
 from fixserve_compat.storage.serving import files_in, folder_of, model_of, serve
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 ALLOWED_BYTES = 20 * 10**6
 pytestmark = pytest.mark.full
@@ -72,7 +72,7 @@ def test_after_large_responses_that_are_stored(labs, count):
 def test_after_chats_that_are_saved_and_evicted(labs, count, tmp_path):
     """The gateway is made to save after each request, into a folder that holds only a few."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from fixserve_patches.features.disk import allowance, pauses\n"
+        "from fixserve_patches.shared.disk import allowance, pauses\n"
         "pauses.IDLE_SECONDS = allowance.HOUR = 0\n"
     )
     variables = {"PYTHONPATH": str(tmp_path), "FIXSERVE_DISK_CACHE_BYTES": "20MB"}

@@ -4,7 +4,6 @@ import image_faults
 import pytest
 from support import run
 
-from fixserve_compat.images import with_image
 from fixserve_compat.llama_cpp.cases.images import serve_with_images
 from fixserve_compat.llama_cpp.inside import fail_once
 from fixserve_compat.llama_cpp.serving import tiny_gguf, writing_python
@@ -13,7 +12,8 @@ from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
 from fixserve_compat.mlx_vlm.architectures import tiny_family
 from fixserve_compat.storage import serving as storage
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads.images import with_image
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 SHADES = {"red": 1, "blue": 77}
 # It takes content in parts, as the template of a model that sees does.

@@ -11,10 +11,10 @@ from fixserve.protocol.openai import tool_call
 from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import CHAT, HEARD, SECRET, TOOLS, user
 from fixserve_compat.agents.scripted import QWEN, templates
-from fixserve_compat.images import data_url, stripes
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, image_flags, serve
-from fixserve_compat.workloads import APPLE, words
+from fixserve_compat.workloads.images import data_url, stripes
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import APPLE, words
 
 PADDING = " " * LARGE_BYTES
 

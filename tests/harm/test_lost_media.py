@@ -10,11 +10,11 @@ import pytest
 
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES
 from fixserve_compat.agents.scripted import scripted_model, serve
-from fixserve_compat.images import data_url, stripes
 from fixserve_compat.mlx_lm.architectures import VARIABLES
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
 from fixserve_compat.mlx_vlm.architectures import tiny_family
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads.images import data_url, stripes
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 URL = data_url(stripes(1))
 IMAGES = {

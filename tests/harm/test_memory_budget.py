@@ -7,7 +7,7 @@ import pytest
 from mlx_peak import read_peak, report_peak
 
 from fixserve_compat.storage.serving import model_of, serve
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 # A seed takes mlx-lm's single path. mlx-vlm has one path, and with no blocks keeps whole states.
 PATHS = {

@@ -15,7 +15,7 @@ from fixserve_compat.bench import stalling
 from fixserve_compat.bench.stalling import ENDLESS, begin
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, USUAL_FLAGS, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import Claim, Pool
 
 
@@ -153,9 +153,9 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 from contextlib import suppress
 with suppress(ValueError):  # macOS has no such cap, so the peak is checked at the end
     resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
-from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
-from fixserve_patches.features.grammar.schemas import Rewriter
-from fixserve_patches.features.grammar.syntax import check_grammar
+from fixserve_patches.shared.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.shared.grammar.schemas import Rewriter
+from fixserve_patches.shared.grammar.syntax import check_grammar
 units = ["[", '"', "<", "{", "{1 ", " ", "(", "\\\\", "x", "a+", "+", "a|", "bound", "{9999}", ")?"]
 for unit in units:
     text = unit * (200_000 // len(unit))

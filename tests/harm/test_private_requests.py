@@ -17,7 +17,7 @@ from fixserve_compat.storage.serving import (
     model_of,
     serve,
 )
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 OTHERS = [

@@ -15,7 +15,7 @@ from fixserve_compat.agents.helper import HEARD, SECRET, helper, user
 from fixserve_compat.llama_server.cases.images import ask_about_a_picture
 from fixserve_compat.llama_server.cases.router import pid_of
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, USUAL_FLAGS, route, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 # Injects a slow load: a process that starts while the file `gate` exists waits for it to go.
 _GATE = """

@@ -9,13 +9,13 @@ from fixserve_compat.bench.stalling import ENDLESS, begin
 from fixserve_compat.llama_cpp.architectures import small_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
 from fixserve_compat.soak.subjects import SUBJECTS
-from fixserve_compat.workloads import APPLE, words
-from fixserve_patches.features.gguf.model_state import ModelState
+from fixserve_compat.workloads.requests import APPLE, words
 from fixserve_patches.llama_server.adapter import setup
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
 from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.mlx_lm.backend import MlxLm
 from fixserve_patches.mlx_vlm.backend import MlxVlm
+from fixserve_patches.shared.gguf.model_state import ModelState
 
 
 @pytest.mark.parametrize("name", SUBJECTS)

@@ -13,7 +13,7 @@ from support import eventually
 from fixserve_compat import Reply
 from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import CHAT, GREETING, MESSAGES, RESPONSES, said_in, user
-from fixserve_compat.killing import server_pid
+from fixserve_compat.workloads.killing import server_pid
 
 KEY_FLAGS = {"llama-server": "--api-key", "llama-cpp": "--api_key", "mlx-vlm": "--api-key"}
 

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import FIXSERVE, eventually, run
 
-from fixserve_compat.chats import edited
-from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import computed_so_far
 from fixserve_compat.storage.restarts import chat
 from fixserve_compat.storage.serving import let_it_write, model_of, serve
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import edited
+from fixserve_compat.workloads.killing import restarts, server_pid
+from fixserve_compat.workloads.requests import require, words
 
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 EACH = [pytest.param(name, marks=[pytest.mark.full] * (name == "mlx-vlm")) for name in SERVERS]

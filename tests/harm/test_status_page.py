@@ -8,10 +8,10 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from fixserve_compat.killing import server_pid
 from fixserve_compat.storage.restarts import chat
 from fixserve_compat.storage.serving import model_of, serve
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.killing import server_pid
+from fixserve_compat.workloads.requests import require
 
 pytestmark = pytest.mark.full
 NAMES = ("chromium", "chromium-browser", "google-chrome")

@@ -16,8 +16,7 @@ from support import eventually
 
 from fixserve.gateway.blame import FIRST_REFUSAL_SECONDS, Blame
 from fixserve_compat.bench.stalling import begin
-from fixserve_compat.killing import restarts, server_pid
-from fixserve_compat.live import free_port
+from fixserve_compat.harness.live import free_port
 from fixserve_compat.llama_cpp import serving as llama_cpp
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.llama_server.cases.crashes import KILLER
@@ -27,7 +26,8 @@ from fixserve_compat.mlx_lm import serving as mlx_lm
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
 from fixserve_compat.soak.subjects import SUBJECTS
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.killing import restarts, server_pid
+from fixserve_compat.workloads.requests import words
 
 IMPATIENT = {"FIXSERVE_STALL_SECONDS": "1"}
 ASK = [{"role": "user", "content": "Hi"}]

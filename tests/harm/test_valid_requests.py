@@ -8,7 +8,6 @@ import sys
 import pytest
 from support import FIXSERVE, started, write
 
-from fixserve_compat.choices import texts_of
 from fixserve_compat.differential.tool_schemas import LOSING, PLAIN, parameters
 from fixserve_compat.differential.wire import Question, ask
 from fixserve_compat.llama_server.serving import (
@@ -20,11 +19,12 @@ from fixserve_compat.llama_server.serving import (
 )
 from fixserve_compat.mlx_lm import serving as mlx_lm
 from fixserve_compat.soak.subjects import SUBJECTS
-from fixserve_compat.workloads import words
-from fixserve_patches.features.grammar.schemas import Rewriter
-from fixserve_patches.features.grammar.validation import Verdict, check_relaxed
+from fixserve_compat.workloads.choices import texts_of
+from fixserve_compat.workloads.requests import words
 from fixserve_patches.llama_server.adapter.continuation import is_constrained
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.shared.grammar.schemas import Rewriter
+from fixserve_patches.shared.grammar.validation import Verdict, check_relaxed
 
 ASK = [{"role": "user", "content": "Go"}]
 LONG = {"type": "string", "maxLength": 5000}

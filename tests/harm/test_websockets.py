@@ -6,8 +6,8 @@ import signal
 
 import aiohttp
 
-from fixserve_compat.killing import server_pid
 from fixserve_compat.soak.subjects import SUBJECTS
+from fixserve_compat.workloads.killing import server_pid
 
 
 async def converse(server):

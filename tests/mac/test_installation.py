@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 from support import FIXSERVE, ROOT, new_environment, run, site_packages, started, write
 
 from fixserve.host.discovery import find_servers
-from fixserve_compat import environments
-from fixserve_compat.environments import uv
+from fixserve_compat.installs import environments
+from fixserve_compat.installs.environments import uv
 from fixserve_compat.mlx_lm.models import tiny_model
 
 COMMAND = "mlx_lm.server"

@@ -10,8 +10,8 @@ import like_a_mac
 import pytest
 from support import FIXSERVE, eventually, run, write
 
-from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
+from fixserve_compat.workloads.killing import restarts, server_pid
 
 # A connection that the gateway is still waiting for after two seconds ends it.
 _IMPATIENT_CONNECTIONS = """
@@ -94,7 +94,7 @@ def test_a_check_that_takes_too_much_memory_fails_alone(tmp_path):
     program = """
 import asyncio
 from fixserve import ApiError
-from fixserve_patches.features.grammar import validation
+from fixserve_patches.shared.grammar import validation
 validation.MEMORY_BYTES, validation.CPU_SECONDS = 100 * 2**20, 60
 for text in ("[" + "{}," * 5_000_000 + "{}]", "[1]"):
     try:

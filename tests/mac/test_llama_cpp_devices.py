@@ -11,11 +11,11 @@ import device_probes
 import pytest
 from support import eventually
 
-from fixserve_compat.chats import computed_tokens, history
-from fixserve_compat.live import free_port
+from fixserve_compat.harness.live import free_port
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf
 from fixserve_compat.llama_server.source import RPC_WORKER
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.chats import computed_tokens, history
+from fixserve_compat.workloads.requests import require
 from fixserve_patches.llama_cpp.adapter.allocations import Allocations
 from fixserve_patches.llama_cpp.adapter.devices import Device, Place
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs, Shape

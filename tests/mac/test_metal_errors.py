@@ -10,11 +10,11 @@ import pytest
 from gpu_faults import injecting
 from support import MLX_LM_RELEASES, eventually
 
-from fixserve_compat.killing import restarts
 from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.inside.metal import Plan
 from fixserve_compat.storage import serving
-from fixserve_compat.workloads import same_answer, words
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import same_answer, words
 
 NO_FAILURE = Plan("", times=0)
 # A turn also reads the template's own tokens, and some caches end a little before the last.

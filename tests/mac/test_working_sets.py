@@ -6,7 +6,7 @@ import pytest
 
 from fixserve_compat.mlx_lm.real_models import MACS, MODELS, Mac
 from fixserve_compat.storage.serving import model_of, serve
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 # From each config: the bytes of a token's full-attention rows, and of its scores for one new token.
 ROW_AND_SCORE_BYTES = {

@@ -4,10 +4,10 @@ from functools import partial
 import pytest
 
 from fixserve import ApiError
-from fixserve_patches.features.apis import messages_request
-from fixserve_patches.features.apis.responses_request import PlainRequest
-from fixserve_patches.features.apis.responses_store import ResponseStore
-from fixserve_patches.features.mlx.context_size import context_size
+from fixserve_patches.gateway.apis import messages_request
+from fixserve_patches.gateway.apis.responses_request import PlainRequest
+from fixserve_patches.gateway.apis.responses_store import ResponseStore
+from fixserve_patches.mlx.context_size import context_size
 
 
 @pytest.mark.parametrize("may_use_disk", [False, True])

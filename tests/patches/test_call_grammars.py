@@ -5,10 +5,10 @@ import pytest
 from call_texts import WRITERS
 
 from fixserve_compat.agents.helper import helper
-from fixserve_patches.features.constraints.guide import Guide
-from fixserve_patches.features.constraints.plan import Demands, Planner
-from fixserve_patches.features.tool_calls.markup import Markup
-from fixserve_patches.features.tool_calls.wishes import Wishes
+from fixserve_patches.shared.constraints.guide import Guide
+from fixserve_patches.shared.constraints.plan import Demands, Planner
+from fixserve_patches.shared.tool_calls.markup import Markup
+from fixserve_patches.shared.tool_calls.wishes import Wishes
 
 pytestmark = pytest.mark.server  # for the vocabulary of the scripted model
 PROPERTIES = {

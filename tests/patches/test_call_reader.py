@@ -7,11 +7,11 @@ from real_templates import renderer, source_of
 
 from fixserve import CallFormat
 from fixserve.protocol.events import Reasoning, Text, ToolCall
-from fixserve_patches.features.tool_calls.channels import ChannelReader
-from fixserve_patches.features.tool_calls.cursor import Cursor
-from fixserve_patches.features.tool_calls.frames import Parser
-from fixserve_patches.features.tool_calls.markup import learn_markup
-from fixserve_patches.features.tool_calls.reader import MarkupReader
+from fixserve_patches.shared.tool_calls.channels import ChannelReader
+from fixserve_patches.shared.tool_calls.cursor import Cursor
+from fixserve_patches.shared.tool_calls.frames import Parser
+from fixserve_patches.shared.tool_calls.markup import learn_markup
+from fixserve_patches.shared.tool_calls.reader import MarkupReader
 
 each_family = pytest.mark.parametrize("family", WRITERS)
 CALL = ("run", {"text": "ls"})

@@ -12,8 +12,6 @@ import edit_probes
 import pytest
 from support import LLAMA_CPP_RELEASES
 
-from fixserve_compat import chats
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_cpp import memory_kinds
 from fixserve_compat.llama_cpp.serving import tiny_gguf, written
 from fixserve_compat.llama_server.serving import (
@@ -24,13 +22,15 @@ from fixserve_compat.llama_server.serving import (
     serve,
 )
 from fixserve_compat.mlx_lm import serving as mlx_lm
-from fixserve_compat.workloads import require
-from fixserve_patches.features.gguf.key_table import read_keys
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import require
 from fixserve_patches.llama_server.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
 from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.llama_server.fixes.checkpoint_rescue import budget
+from fixserve_patches.shared.gguf.key_table import read_keys
 
 BUILDS = ["9222", "1!1.0.0"]
 MIB = 2**20

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import LLAMA_CPP_RELEASES
 
-from fixserve_compat import chats
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.mlx_lm.serving import PATHS, serve
-from fixserve_patches.features.checkpoints.plan import NEAR, choose_stops
+from fixserve_compat.workloads import chats
+from fixserve_patches.shared.checkpoints.plan import NEAR, choose_stops
 
 
 def thirty_messages(size, **options):

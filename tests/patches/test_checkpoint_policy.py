@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fixserve_patches.features.checkpoints.plan import INTERVAL, PIECE, choose_stops
-from fixserve_patches.features.checkpoints.recording import Recording
-from fixserve_patches.features.checkpoints.store import CheckpointStore, Saved
-from fixserve_patches.features.checkpoints.tokens import common_length, pack
-from fixserve_patches.features.checkpoints.turns import Turns
+from fixserve_patches.shared.checkpoints.plan import INTERVAL, PIECE, choose_stops
+from fixserve_patches.shared.checkpoints.recording import Recording
+from fixserve_patches.shared.checkpoints.store import CheckpointStore, Saved
+from fixserve_patches.shared.checkpoints.tokens import common_length, pack
+from fixserve_patches.shared.checkpoints.turns import Turns
 
 # Each family's prompt format, cut down to its turn structure.
 TEMPLATES = {

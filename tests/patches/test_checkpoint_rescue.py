@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import LLAMA_CPP_RELEASES, MLX_LM_RELEASES
 
-from fixserve_compat import chats
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.mlx_lm.cases.checkpoints import SETTINGS, cold_runs
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import PATHS, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.requests import words
 
 pytestmark = pytest.mark.full
 

@@ -2,11 +2,11 @@
 
 from disk_support import write_rows
 
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.disk.folder import Folder
-from fixserve_patches.features.disk.running_prompts import RunningPrompts
-from fixserve_patches.features.disk.shelf import Shelf
 from fixserve_patches.llama_server.fixes.adapter_cache import _History, _Sent
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk.folder import Folder
+from fixserve_patches.shared.disk.running_prompts import RunningPrompts
+from fixserve_patches.shared.disk.shelf import Shelf
 
 
 def test_a_reply_is_saved_only_if_no_private_request_can_have_written_it():

@@ -5,10 +5,10 @@ import io
 import pytest
 from disk_support import write_rows
 
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.disk import file_format
-from fixserve_patches.features.disk.folder import Folder
-from fixserve_patches.features.disk.shelf import Shelf
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk import file_format
+from fixserve_patches.shared.disk.folder import Folder
+from fixserve_patches.shared.disk.shelf import Shelf
 
 VERSION_1 = bytes.fromhex(
     "737461746507000000000000007b2261223a20317d050000000000000008"

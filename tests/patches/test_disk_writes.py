@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.disk import backlog, saving, shelf, states
-from fixserve_patches.features.disk.allowance import HOUR, WriteAllowance
-from fixserve_patches.features.disk.folder import Folder
-from fixserve_patches.features.disk.pauses import Pauses
-from fixserve_patches.features.disk.states import Checkpoint, Snapshot
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk import backlog, saving, shelf, states
+from fixserve_patches.shared.disk.allowance import HOUR, WriteAllowance
+from fixserve_patches.shared.disk.folder import Folder
+from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.states import Checkpoint, Snapshot
 
 MB, GB = 10**6, 10**9
 BUDGET = 10 * GB

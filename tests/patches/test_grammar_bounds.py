@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import LLAMA_CPP_RELEASES
 
 from fixserve_compat.llama_cpp.serving import tiny_gguf
-from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
-from fixserve_patches.features.grammar.syntax import check_grammar
+from fixserve_patches.shared.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.shared.grammar.syntax import check_grammar
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from histories import FAMILIES, TOOLS, History
 from real_templates import renderer
 
 from fixserve_compat.agents.scripted import templates
-from fixserve_patches.features.history.fitting import fitted
-from fixserve_patches.features.history.template import Findings, Template
+from fixserve_patches.shared.history.fitting import fitted
+from fixserve_patches.shared.history.template import Findings, Template
 
 pytestmark = pytest.mark.server  # the templates come from an upstream's source
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}

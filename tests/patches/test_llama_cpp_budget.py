@@ -4,9 +4,9 @@ import device_probes
 import pytest
 from support import ROOT, run
 
-from fixserve_compat.chats import computed_tokens, history
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf, writing_python
-from fixserve_compat.workloads import ONLY_WORDS, require, words
+from fixserve_compat.workloads.chats import computed_tokens, history
+from fixserve_compat.workloads.requests import ONLY_WORDS, require, words
 
 LATER = [pytest.param(version, marks=pytest.mark.slow) for version in ("0.3.23", "0.3.38")]
 every_release = pytest.mark.parametrize("version", ["0.3.16", *LATER])

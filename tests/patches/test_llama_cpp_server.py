@@ -7,7 +7,7 @@ from support import FIXSERVE, LLAMA_CPP_RELEASES, run, started
 
 from fixserve_compat.llama_cpp.cases.requests import interrupted_stream
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 HELLO = [{"role": "user", "content": "Hello"}]
 OWN_FIELDS = [

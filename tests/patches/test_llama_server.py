@@ -15,14 +15,14 @@ from support import LLAMA_SERVER_RELEASES
 from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import CHAT, MESSAGES
 from fixserve_compat.agents.scripted import after_thinking, scripted_model
-from fixserve_compat.chats import computed_tokens, history
-from fixserve_compat.killing import restarts, server_pid
 from fixserve_compat.llama_server.serving import (
     GREEDY_WORDS,
     TOOLS_FLAGS,
     serve,
 )
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.chats import computed_tokens, history
+from fixserve_compat.workloads.killing import restarts, server_pid
+from fixserve_compat.workloads.requests import words
 
 ASK = [{"role": "user", "content": "Go"}]
 SCHEMA = {

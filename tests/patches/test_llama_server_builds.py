@@ -6,10 +6,10 @@ import signal
 import pytest
 from support import FIXSERVE, eventually, started, write
 
-from fixserve_compat.environments import install
-from fixserve_compat.killing import restarts, server_pid
+from fixserve_compat.installs.environments import install
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, USUAL_FLAGS
+from fixserve_compat.workloads.killing import restarts, server_pid
 
 
 def states_of(server):

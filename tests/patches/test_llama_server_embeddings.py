@@ -3,10 +3,10 @@
 import pytest
 from support import FIXSERVE, started, write
 
-from fixserve_compat.embeddings import LONG_TEXT, embed
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server.serving import USUAL_FLAGS, route, serve
+from fixserve_compat.workloads.embeddings import LONG_TEXT, embed
+from fixserve_compat.workloads.killing import restarts
 
 
 @pytest.mark.parametrize("flags", [("-ub", 256), ("--batch-size", 768)])

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixserve import FixserveError
-from fixserve_patches.features.grammar.schemas import Rewriter
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import Claim, Pool
+from fixserve_patches.shared.grammar.schemas import Rewriter
 
 WORDS = st.sampled_from(
     ["--port", "--host", "-m", "--api_prefix", "--", "80", "", "a,b", "-1", "٣"]

@@ -15,12 +15,12 @@ import pytest
 from random_schemas import random_schema
 from support import FIXSERVE, MLX_LM_RELEASES, run
 
+from fixserve_compat.installs.sdists import Sdist
 from fixserve_compat.mlx_lm.cases.recovery import CULPRIT, arm
 from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.models import smollm, tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.sdists import Sdist
-from fixserve_compat.workloads import ONLY_WORDS
+from fixserve_compat.workloads.requests import ONLY_WORDS
 
 pytestmark = pytest.mark.full
 HELLO = [{"role": "user", "content": "Hello"}]

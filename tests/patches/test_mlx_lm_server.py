@@ -12,7 +12,7 @@ from fixserve_compat.mlx_lm.cases.recovery import CULPRIT, among_neighbours, arm
 from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.models import TINY_KINDS, smollm, tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import ONLY_WORDS, continued, long_chat, same_answer, words
+from fixserve_compat.workloads.requests import ONLY_WORDS, continued, long_chat, same_answer, words
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

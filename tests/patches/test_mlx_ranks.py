@@ -12,13 +12,13 @@ import psutil
 import pytest
 from support import FIXSERVE, MLX_LM_RELEASES, eventually, started, two_free_ports, write
 
-from fixserve_compat import chats
 from fixserve_compat.agents import helper
-from fixserve_compat.killing import restarts
 from fixserve_compat.mlx_lm import serving
 from fixserve_compat.mlx_lm.inside import faults, metal
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.workloads import ONLY_WORDS, words
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import ONLY_WORDS, words
 
 pytestmark = pytest.mark.full
 

@@ -4,8 +4,8 @@ import openai
 import pytest
 from support import FIXSERVE, MLX_VLM_RELEASES, eventually, started
 
-from fixserve_compat.killing import restarts
 from fixserve_compat.mlx_vlm.serving import ask, question, tiny_gemma
+from fixserve_compat.workloads.killing import restarts
 from fixserve_patches.mlx_vlm.backend import MlxVlm
 
 

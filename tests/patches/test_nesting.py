@@ -19,12 +19,12 @@ from recursive_inputs import (
     union_of,
 )
 
-from fixserve_patches.features.grammar import grammar_limits
-from fixserve_patches.features.grammar.bounds import GrammarError
-from fixserve_patches.features.grammar.loosening import within_limits
-from fixserve_patches.features.grammar.rules import Rules, Terminal
-from fixserve_patches.features.grammar.stacks import Stacks
-from fixserve_patches.features.grammar.unions import without_doubling
+from fixserve_patches.shared.grammar import grammar_limits
+from fixserve_patches.shared.grammar.bounds import GrammarError
+from fixserve_patches.shared.grammar.loosening import within_limits
+from fixserve_patches.shared.grammar.rules import Rules, Terminal
+from fixserve_patches.shared.grammar.stacks import Stacks
+from fixserve_patches.shared.grammar.unions import without_doubling
 
 
 def made_safe(grammar):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixserve_patches.features.checkpoints.tokens import common_length, has_negative, pack, unpack
+from fixserve_patches.shared.checkpoints.tokens import common_length, has_negative, pack, unpack
 
 TOKENS = st.lists(st.sampled_from([0, 1, 128, 255, 2**31, 2**63 - 1, -1, -(2**63)]), max_size=6)
 

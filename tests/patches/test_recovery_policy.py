@@ -3,8 +3,8 @@
 import pytest
 
 from fixserve_compat.mlx_lm.inside import metal
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.mlx.recovery import Kind, Recovery, StepLimits, kind_of, own_caches
+from fixserve_patches.mlx.recovery import Kind, Recovery, StepLimits, kind_of, own_caches
+from fixserve_patches.shared.checkpoints.tokens import pack
 
 TEXTS = {
     Kind.WATCHDOG: [

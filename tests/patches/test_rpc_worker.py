@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from support import eventually
 
-from fixserve_compat.killing import restarts
-from fixserve_compat.live import free_port
+from fixserve_compat.harness.live import free_port
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
 from fixserve_compat.llama_server.source import RPC_WORKER
+from fixserve_compat.workloads.killing import restarts
 
 pytestmark = pytest.mark.full
 

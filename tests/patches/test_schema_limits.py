@@ -10,11 +10,11 @@ import pytest
 from hostile_inputs import AWKWARD, TEXT, holding, names, reference
 
 from fixserve import ApiError
-from fixserve_patches.features.grammar import grammar_limits, patterns
-from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
-from fixserve_patches.features.grammar.loosening import within_limits
-from fixserve_patches.features.grammar.schema_limits import check_limits
-from fixserve_patches.features.grammar.validation import Verdict, check_all
+from fixserve_patches.shared.grammar import grammar_limits, patterns
+from fixserve_patches.shared.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.shared.grammar.loosening import within_limits
+from fixserve_patches.shared.grammar.schema_limits import check_limits
+from fixserve_patches.shared.grammar.validation import Verdict, check_all
 
 
 def syntax_tree(kinds):

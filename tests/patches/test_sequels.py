@@ -6,7 +6,7 @@ import pytest
 
 from fixserve_compat.agents.scripted import templates
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 from fixserve_patches.llama_server.adapter.sequels import Sequels
 
 NAMES = ["Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "mistralai-Mistral-Nemo-Instruct-2407"]

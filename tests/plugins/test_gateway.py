@@ -19,10 +19,10 @@ from support import FIXSERVE, eventually, run, started
 
 from fixserve.gateway import request_gate
 from fixserve.protocol import sse
-from fixserve_compat.killing import child_of, restarts, server_pid
-from fixserve_compat.live import LiveServer, free_port
+from fixserve_compat.harness.live import LiveServer, free_port
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, USUAL_FLAGS
+from fixserve_compat.workloads.killing import child_of, restarts, server_pid
 
 KEY = {"Authorization": "Bearer sesame"}
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, **GREEDY_WORDS}

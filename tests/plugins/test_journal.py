@@ -3,8 +3,8 @@
 import pytest
 
 from fixserve import Request
-from fixserve.status.comparing import Conversations
-from fixserve.status.journal import KEPT, Journal
+from fixserve.journal.comparing import Conversations
+from fixserve.journal.entries import KEPT, Journal
 
 USER, LATER = {"role": "user", "content": "One"}, {"role": "user", "content": "Two"}
 REPLY = {"role": "assistant", "content": "Yes"}

@@ -4,8 +4,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fixserve import ApiError, Request, RequestError, ServerFacts, events
+from fixserve.journal import metrics
 from fixserve.serving.pipeline import run_hooks
-from fixserve.status import metrics
 
 REQUEST = Request("/v1/completions", {"prompt": "a secret", "n": 1})
 

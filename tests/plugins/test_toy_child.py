@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from support import FIXSERVE, ROOT, install_plugin, started, write
 
-from fixserve_compat.killing import restarts
+from fixserve_compat.workloads.killing import restarts
 
 LAUNCH = (FIXSERVE, "toy")
 RUN = (FIXSERVE, "run", "--", sys.executable, "-m", "toy_server")

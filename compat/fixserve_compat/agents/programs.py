@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fixserve import FixserveError
-from fixserve_compat.environments import DEFAULT_PYTHON, install
-from fixserve_compat.store import cached
+from fixserve_compat.installs.environments import DEFAULT_PYTHON, install
+from fixserve_compat.installs.store import cached
 
 _NODE = "node@22.24.0"  # pi and Codex start through it
 _AIDER = "aider-chat==0.86.2"

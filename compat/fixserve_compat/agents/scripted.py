@@ -25,8 +25,8 @@ CONTEXT = 32768
 
 def templates() -> Path:
     """The folder of the real templates that llama.cpp's source has."""
-    from fixserve_compat.sdists import Sdist
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.sdists import Sdist
+    from fixserve_compat.installs.store import cached
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="fixserve-") as scratch:
@@ -41,7 +41,7 @@ def scripted_model(
     scripts: Mapping[str, str], template: str = QWEN, context: int = CONTEXT
 ) -> Path:
     """A folder with the model for MLX and as a GGUF. `scripted_writer` says what scripts are."""
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     source = (templates() / f"{template}.jinja").read_text(encoding="utf-8")
     job = json.dumps({"template": source, "context": context, "marks": _MARKS, "scripts": scripts})

@@ -9,7 +9,7 @@ from typing import Any
 from fixserve_compat import Check
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
 from fixserve_compat.agents.scripted import QWEN, after_thinking, qwen_call, scripted_model
-from fixserve_compat.environments import Environment
+from fixserve_compat.installs.environments import Environment
 
 JSON, MINISTRAL = "Qwen-Qwen3-0.6B", "mistralai-Ministral-3-14B-Reasoning-2512"
 CHANNELS = "openai-gpt-oss-120b"

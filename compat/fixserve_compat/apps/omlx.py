@@ -12,7 +12,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 # oMLX caches whole blocks of 256 tokens.
 _LONG = words(600)

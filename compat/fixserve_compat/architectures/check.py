@@ -11,9 +11,9 @@ from fixserve_compat.architectures.judging import Judge, notes_of
 from fixserve_compat.architectures.scenes import Exchange, play
 from fixserve_compat.architectures.session import run as session
 from fixserve_compat.architectures.subject import Model, Recipe, Subject
-from fixserve_compat.lab import CallError, Lab
-from fixserve_compat.live import Reply
-from fixserve_compat.testbed import Testbed
+from fixserve_compat.harness.lab import CallError, Lab
+from fixserve_compat.harness.live import Reply
+from fixserve_compat.harness.testbed import Testbed
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp", "llama-server")
 # The check of answers, and the session.

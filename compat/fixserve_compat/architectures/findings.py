@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from fixserve_compat.architectures.session.results import Session
-from fixserve_compat.results import FORMAT_VERSION
+from fixserve_compat.matrix.results import FORMAT_VERSION
 
 Verdict = Literal["right", "rounding", "wrong", "fails"]
 _WORST_FIRST: tuple[Verdict, ...] = ("fails", "wrong", "rounding", "right")

@@ -9,9 +9,9 @@ from fixserve_compat.architectures.findings import Scene, judge
 from fixserve_compat.architectures.scenes import Exchange, play
 from fixserve_compat.architectures.subject import Model, Subject
 from fixserve_compat.case import Check
-from fixserve_compat.chats import computed_tokens
-from fixserve_compat.lab import Lab
-from fixserve_compat.live import LiveServer
+from fixserve_compat.harness.lab import Lab
+from fixserve_compat.harness.live import LiveServer
+from fixserve_compat.workloads.chats import computed_tokens
 
 
 class Judge:

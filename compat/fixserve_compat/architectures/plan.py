@@ -8,8 +8,8 @@ from fixserve import FixserveError
 from fixserve.errors import suggestion
 from fixserve_compat.architectures.check import SERVERS, subject_of
 from fixserve_compat.architectures.subject import Recipe
-from fixserve_compat.plan import Column, Plan
-from fixserve_compat.testbed import Testbed
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.matrix.plan import Column, Plan
 
 Work = list[tuple[Testbed, dict[str, Recipe]]]
 

@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from fixserve_compat.chats import Messages
-from fixserve_compat.live import LiveServer, Reply
+from fixserve_compat.harness.live import LiveServer, Reply
+from fixserve_compat.workloads.chats import Messages
 
 ROUTE = "/v1/chat/completions"
 LONGEST_REPLY = 8

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from fixserve_compat.architectures.answers import Step
 from fixserve_compat.architectures.scenes import Client
-from fixserve_compat.chats import Messages
-from fixserve_compat.lab import Lab
-from fixserve_compat.live import Reply
+from fixserve_compat.harness.lab import Lab
+from fixserve_compat.harness.live import Reply
+from fixserve_compat.workloads.chats import Messages
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from fixserve.errors import readable_size
 from fixserve_compat.architectures.findings import Finding, Scene, Survey
 from fixserve_compat.architectures.session.results import Session
-from fixserve_compat.render import markdown_table, markdown_text
+from fixserve_compat.matrix.render import markdown_table, markdown_text
 
 HEADERS = ("model", "state", "bare", "under fixserve")
 SCENE_HEADERS = ("scene", "bare", "under fixserve")

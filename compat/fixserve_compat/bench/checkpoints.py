@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from fixserve_compat import Lab, LiveServer, Reply, chats
+from fixserve_compat import Lab, LiveServer, Reply
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.scenes import LONG, SETUPS, Setup, script
 from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_server.serving import computed_so_far
-from fixserve_compat.testbed import Testbed
+from fixserve_compat.workloads import chats
 
 _PAIRS_PER_ROUND = 4
 _MEMORY_TURNS = 200

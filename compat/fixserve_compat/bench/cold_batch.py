@@ -5,12 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from fixserve_compat import LiveServer, chats
+from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.requests import require, words
 
 _CLIENTS = 8
 _DOORSTOP_TOKENS = 20

@@ -7,9 +7,9 @@ from fixserve_compat import LiveServer
 from fixserve_compat.agents.helper import RAMBLE, helper, user
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import add_speeds, seconds_in_turns
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.mlx_lm.models import smollm
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.requests import require
 
 _TOKENS, _PLAIN_TOKENS = 32, 300
 _LINES = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": _TOKENS}

@@ -11,12 +11,12 @@ import psutil
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import add_speeds
-from fixserve_compat.killing import child_of
+from fixserve_compat.harness.memory import cpu_seconds
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.memory import cpu_seconds
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.killing import child_of
+from fixserve_compat.workloads.requests import require, words
 
 # The newest build with a release's optimisation. The one from source is compiled in haste.
 BUILD = "9222"

@@ -4,10 +4,10 @@ import time
 
 from fixserve_compat import Lab
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.memory import megabytes
+from fixserve_compat.harness.memory import megabytes
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.soak.subjects import SUBJECTS
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.requests import require
 
 _PAIRS_PER_START = 2
 

@@ -9,11 +9,11 @@ import psutil
 
 from fixserve_compat import Lab, Reply
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.chats import Messages, history
-from fixserve_compat.killing import server_pid
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.storage.serving import Served, model_of, serve
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import Messages, history
+from fixserve_compat.workloads.killing import server_pid
+from fixserve_compat.workloads.requests import require, words
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp")
 _AGENTS, _TURNS = 8, 2

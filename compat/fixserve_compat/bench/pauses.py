@@ -9,10 +9,10 @@ from functools import partial
 
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import stopped
-from fixserve_compat.chats import Messages
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.storage.serving import Served, files_in, folder_of, model_of, serve
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import Messages
+from fixserve_compat.workloads.requests import require, words
 
 # A save begins after 2 s at the earliest, so most of these end just after that.
 PAUSES = (0.2, 1.0, 2.1, 2.25, 2.5, 3.0, 5.0, 10.0)

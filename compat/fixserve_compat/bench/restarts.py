@@ -10,7 +10,7 @@ from itertools import count
 from fixserve_compat import Lab, LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import add_speeds, seconds_in_turns
-from fixserve_compat.chats import Messages, history
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.llama_server.serving import GREEDY_WORDS
 from fixserve_compat.storage.serving import (
@@ -21,8 +21,8 @@ from fixserve_compat.storage.serving import (
     model_of,
     serve,
 )
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import Messages, history
+from fixserve_compat.workloads.requests import require, words
 
 _LLAMA = ("llama-cpp", "llama-server")
 SERVERS = ("mlx-lm", "mlx-vlm", *_LLAMA)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fixserve_compat import Lab, LiveServer, Reply, chats
+from fixserve_compat import Lab, LiveServer, Reply
 from fixserve_compat.llama_cpp import serving as llama_cpp
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.mlx_lm import serving as mlx_lm
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.requests import require
 
 SHORT, LONG = 800, 8000
 _CONTEXT = 9000

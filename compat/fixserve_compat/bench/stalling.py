@@ -11,9 +11,9 @@ from typing import Any
 
 from fixserve_compat import Lab, LiveServer
 from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 # Each yields a function that says whether it is still at its worst.
 Nuisance = Callable[[LiveServer], AbstractContextManager[Callable[[], bool]]]

@@ -13,8 +13,8 @@ from fixserve.host.launch import activating_environment
 from fixserve.host.registry import Registry
 from fixserve.host.settings import Settings
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.environments import uv
-from fixserve_compat.spawner import plain_environment
+from fixserve_compat.harness.spawner import plain_environment
+from fixserve_compat.installs.environments import uv
 
 WAYS = ("run", "enable")
 _STARTS_PER_PAIR = 75

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from fixserve.host.registry import Registry
-from fixserve_compat import environments
 from fixserve_compat.bench import (
     checkpoints,
     cold_batch,
@@ -24,9 +23,10 @@ from fixserve_compat.bench import (
     warm_turns,
 )
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.plan import upstreams_of
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.installs import environments
+from fixserve_compat.matrix.plan import upstreams_of
 from fixserve_compat.soak.subjects import SUBJECTS
-from fixserve_compat.testbed import Testbed
 
 Measure = Callable[..., list[Comparison]]
 

@@ -7,9 +7,9 @@ from functools import partial
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import add_speeds
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.mlx_lm.models import smollm, tiny_model
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 # Model and clients: tokens in each reply, and the share of upstream's speed to keep.
 WORKLOADS = {

@@ -19,9 +19,9 @@ from fixserve_compat.agents.helper import (
 from fixserve_compat.agents.scripted import serve
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.llama_cpp import serving as llama_cpp
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 ROUTES = {"messages": MESSAGES, "responses": RESPONSES}
 _TOKENS = 64

@@ -7,9 +7,9 @@ from typing import Any
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.turns import add_speeds
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.mlx_vlm.serving import ask, question, serve
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 # The temperature of each client, and the share of upstream's speed to reach.
 WORKLOADS = {

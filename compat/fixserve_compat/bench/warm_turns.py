@@ -6,11 +6,11 @@ from functools import partial
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.scenes import LONG, SETUPS
-from fixserve_compat.chats import Messages, history
+from fixserve_compat.harness.memory import cpu_seconds
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.memory import cpu_seconds
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import Messages, history
+from fixserve_compat.workloads.requests import require, words
 
 NAMES = [name for name in SETUPS if "next turn" not in SETUPS[name].recomputing]
 _TURNS_PER_PAIR = 2

@@ -3,9 +3,9 @@
 import random
 from typing import Any
 
-from fixserve_compat.chats import edited, history, text_only
 from fixserve_compat.differential.tool_schemas import parameters
-from fixserve_compat.workloads import ONLY_WORDS, WORDS, words
+from fixserve_compat.workloads.chats import edited, history, text_only
+from fixserve_compat.workloads.requests import ONLY_WORDS, WORDS, words
 
 Body = dict[str, Any]
 

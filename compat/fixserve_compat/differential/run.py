@@ -18,9 +18,9 @@ from fixserve_compat.differential.stages import STAGES, Stage
 from fixserve_compat.differential.tour import tour
 from fixserve_compat.differential.traffic import questions
 from fixserve_compat.differential.wire import Question, ask
-from fixserve_compat.killing import restarts
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.soak.subjects import SUBJECTS
-from fixserve_compat.testbed import Testbed
+from fixserve_compat.workloads.killing import restarts
 
 _EXAMPLES = 40
 _LOG_TAIL = 2000

@@ -8,7 +8,7 @@ from typing import Any
 
 from fixserve_compat.differential.bodies import Body, api_of, with_tool
 from fixserve_compat.differential.tool_schemas import AWKWARD, LOSING, PLAIN, parameters
-from fixserve_compat.images import stripes
+from fixserve_compat.workloads.images import stripes
 
 Change = Callable[[str, Body, random.Random], Body]
 _OPENAI, _CHATS = ("chat", "text"), ("chat", "anthropic", "responses")

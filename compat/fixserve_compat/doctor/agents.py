@@ -9,7 +9,7 @@ from fixserve.protocol.paths import at, objects_in
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, said_in, user
 from fixserve_compat.doctor.findings import Finding, Verdict
 from fixserve_compat.doctor.server_probe import Asked, ServerProbe
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 _WORDS = 30
 _LARGEST_CONTEXT = 2**20

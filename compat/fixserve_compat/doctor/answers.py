@@ -12,8 +12,8 @@ from typing import Any
 
 from fixserve_compat.doctor.findings import Finding, Verdict
 from fixserve_compat.doctor.server_probe import Asked, ServerProbe
-from fixserve_compat.live import Reply
-from fixserve_compat.workloads import words
+from fixserve_compat.harness.live import Reply
+from fixserve_compat.workloads.requests import words
 
 _TOPICS = ("rivers", "bread", "chess", "winter", "trains")
 # Half precision moves a log-probability by less than this.

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from fixserve_compat.doctor.server_probe import Asked
-from fixserve_compat.render import markdown_text
+from fixserve_compat.matrix.render import markdown_text
 
 Verdict = Literal["sound", "fault", "cannot tell"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fixserve_compat.chats import COLD_EDIT_ALLOWANCE, Messages, computed_tokens, edited
 from fixserve_compat.doctor.findings import Finding, Verdict
 from fixserve_compat.doctor.server_probe import Asked, ServerProbe
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.chats import COLD_EDIT_ALLOWANCE, Messages, computed_tokens, edited
+from fixserve_compat.workloads.requests import words
 
 # For a template's own tokens, and for servers that keep their state only every 64 tokens.
 _ALLOWANCE = 110

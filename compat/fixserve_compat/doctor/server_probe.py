@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve import FixserveError
-from fixserve.status.remote import base_url
-from fixserve_compat.chats import Messages
-from fixserve_compat.live import LiveServer, Reply
+from fixserve.journal.remote import base_url
+from fixserve_compat.harness.live import LiveServer, Reply
+from fixserve_compat.workloads.chats import Messages
 
 # A large model on a slow machine may take minutes over a prompt.
 _TIMEOUT_SECONDS = 600

@@ -9,8 +9,8 @@ from fixserve_compat import Lab, Reply
 from fixserve_compat.architectures.answers import ASKED, KEPT, Step, rounding, steps_by_text
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
-from fixserve_compat.chats import Messages, text_only
 from fixserve_compat.llama_cpp import memory_kinds, serving
+from fixserve_compat.workloads.chats import Messages, text_only
 
 # llama.cpp fixes Llama 4's chunk at 8,192 tokens, and the longest chat has to outgrow that.
 _CHUNKED_SCALE = 80

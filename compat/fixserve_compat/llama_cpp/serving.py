@@ -39,13 +39,13 @@ def smollm_gguf() -> str:
 
 
 def writing_python() -> str:
-    from fixserve_compat.environments import install
+    from fixserve_compat.installs.environments import install
 
     return install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub", "safetensors"))
 
 
 def written(name: str, script: ModuleType) -> Path:
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     source = Path(script.__file__ or "")
 

@@ -7,12 +7,12 @@ from fixserve_compat import Lab
 from fixserve_compat.architectures.answers import KEPT, Step
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, ROUTE, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model
-from fixserve_compat.chats import Messages
 from fixserve_compat.llama_cpp.architectures import SMALL_STEP, body, context_of, with_rounding
 from fixserve_compat.llama_cpp.architectures import recipes as recipes
 from fixserve_compat.llama_cpp.architectures import steps as steps
 from fixserve_compat.llama_server.serving import USUAL_FLAGS
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.chats import Messages
+from fixserve_compat.workloads.requests import require
 
 _SLOTS = 4
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fixserve_compat import Lab, LiveServer, Reply
 from fixserve_compat.llama_cpp.serving import tiny_gguf
-from fixserve_compat.workloads import ONLY_WORDS
+from fixserve_compat.workloads.requests import ONLY_WORDS
 
 TOOLS_FLAGS = ("--chat-template-file", str(Path(__file__).with_name("tools.jinja")))
 GREEDY_WORDS: dict[str, Any] = {"logit_bias": ONLY_WORDS["logit_bias"], "temperature": 0}

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fixserve import FixserveError
-from fixserve_compat.environments import install
-from fixserve_compat.sdists import Sdist
-from fixserve_compat.store import cached
+from fixserve_compat.installs.environments import install
+from fixserve_compat.installs.sdists import Sdist
+from fixserve_compat.installs.store import cached
 
 RPC_WORKER = "ggml-rpc-server"
 _PROGRAMS = ("llama-server", RPC_WORKER)

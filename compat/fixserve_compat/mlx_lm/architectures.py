@@ -16,11 +16,11 @@ from fixserve_compat import Lab, Reply
 from fixserve_compat.architectures.answers import ASKED, Step
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
-from fixserve_compat.chats import Messages, text_only
 from fixserve_compat.mlx_lm.models import newest_mlx_lm
 from fixserve_compat.mlx_lm.serving import PATHS
 from fixserve_compat.mlx_lm.zoo import characters, random_models, shrinking, upstream_configs
 from fixserve_compat.mlx_lm.zoo import cold_runs as library
+from fixserve_compat.workloads.chats import Messages, text_only
 
 # On the CPU, MLX runs a C++ compiler for each function that it compiles.
 VARIABLES = {"MLX_DISABLE_COMPILE": "1"} if sys.platform == "linux" else {}
@@ -44,8 +44,8 @@ def tiny_architecture(lab: Lab, name: str) -> Model:
 
 
 def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
-    from fixserve_compat.sdists import Sdist
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.sdists import Sdist
+    from fixserve_compat.installs.store import cached
 
     version = lab.environment.version
 
@@ -60,7 +60,7 @@ def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
 
 
 def _build(architecture: str, configs: list[Any], bits: int | None, lab: Lab) -> list[Model]:
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     if not configs:
         raise RuntimeError("mlx-lm's tests have no config for it")

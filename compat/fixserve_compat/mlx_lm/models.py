@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from fixserve_compat.lab import Lab
+from fixserve_compat.harness.lab import Lab
+from fixserve_compat.harness.spawner import plain_environment
 from fixserve_compat.mlx_lm.inside import tiny
-from fixserve_compat.spawner import plain_environment
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_KINDS = ("dense", "sliding", "hybrid")
@@ -22,7 +22,7 @@ print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]
 
 def tiny_model(lab: Lab, kind: str) -> str:
     """Return the folder of a tiny model of this kind, which has SmolLM2's tokenizer."""
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     def build(folder: Path) -> None:
         # mlx-vlm serves these models too, but cannot write them.
@@ -37,9 +37,9 @@ def tiny_model(lab: Lab, kind: str) -> str:
 def newest_mlx_lm() -> Iterator[Lab]:
     """Give an unpatched lab of the newest release of mlx-lm, and install that if need be."""
     from fixserve.host.registry import Registry
-    from fixserve_compat import environments
-    from fixserve_compat.plan import upstreams_of
-    from fixserve_compat.testbed import Testbed
+    from fixserve_compat.harness.testbed import Testbed
+    from fixserve_compat.installs import environments
+    from fixserve_compat.matrix.plan import upstreams_of
 
     registry = Registry.installed()
     releases = [release for release in upstreams_of(registry) if release.server == "mlx-lm"]

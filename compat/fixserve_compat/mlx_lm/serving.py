@@ -5,7 +5,7 @@ from typing import Any
 
 from fixserve_compat import Lab, LiveServer, Reply
 from fixserve_compat.mlx_lm.models import tiny_model
-from fixserve_compat.workloads import ONLY_WORDS, require
+from fixserve_compat.workloads.requests import ONLY_WORDS, require
 
 # What a request needs in order to take each of the server's two paths.
 PATHS: dict[str, dict[str, Any]] = {"batch": {}, "single": {"seed": 1}}

@@ -10,12 +10,12 @@ from fixserve_compat import Lab, Reply
 from fixserve_compat.architectures.answers import ASKED, Step, steps_by_text
 from fixserve_compat.architectures.scenes import LONGEST_REPLY, Client
 from fixserve_compat.architectures.subject import ColdRuns, Model, Recipe
-from fixserve_compat.chats import Messages, text_only
-from fixserve_compat.images import data_url
 from fixserve_compat.mlx_lm.architectures import VARIABLES, ZOO_SOURCE
 from fixserve_compat.mlx_lm.models import download
 from fixserve_compat.mlx_vlm import cold_runs as library
 from fixserve_compat.mlx_vlm import families, serving, smolvlm, tiny
+from fixserve_compat.workloads.chats import Messages, text_only
+from fixserve_compat.workloads.images import data_url
 
 _GATHER_SECONDS = 0.1
 
@@ -32,7 +32,7 @@ def recipes(lab: Lab) -> dict[str, Recipe]:
 
 
 def tiny_family(lab: Lab, name: str) -> str:
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     def build(folder: Path) -> None:
         lab.call(families.write_model, str(folder), name, variables=VARIABLES)
@@ -42,7 +42,7 @@ def tiny_family(lab: Lab, name: str) -> str:
 
 
 def _smolvlm(lab: Lab) -> str:
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     def build(folder: Path) -> None:
         source = download(lab, *smolvlm.FILES, repository=smolvlm.REPOSITORY)

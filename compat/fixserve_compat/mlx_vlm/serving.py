@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Lab, LiveServer, Reply
-from fixserve_compat.images import data_url
 from fixserve_compat.mlx_lm.models import download
 from fixserve_compat.mlx_vlm import tiny
-from fixserve_compat.workloads import ONLY_WORDS
+from fixserve_compat.workloads.images import data_url
+from fixserve_compat.workloads.requests import ONLY_WORDS
 
 GREEDY_WORDS: dict[str, Any] = {"temperature": 0, "logit_bias": ONLY_WORDS["logit_bias"]}
 
 
 def tiny_gemma(lab: Lab) -> str:
     """The folder of the model and its images. Releases differ in the weights that they expect."""
-    from fixserve_compat.store import cached
+    from fixserve_compat.installs.store import cached
 
     def build(folder: Path) -> None:
         lab.call(tiny.write_model, str(folder), download(lab, "tokenizer*.json"))

@@ -15,12 +15,12 @@ from typing import Any
 import psutil
 
 from fixserve_compat import Lab, LiveServer, Reply
-from fixserve_compat.killing import restarts
-from fixserve_compat.memory import megabytes
+from fixserve_compat.harness.memory import megabytes
+from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.soak.subjects import Subject
 from fixserve_compat.soak.traffic import Order, orders
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import require
 
 FAULTS = ("deaths", "hangs", "wrong answers", "failed neighbours")
 # The most that memory may grow over the second half, and the fewest requests that can show it.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fixserve_compat.chats import edited, history
-from fixserve_compat.images import with_image
 from fixserve_compat.soak import schema
-from fixserve_compat.workloads import ONLY_WORDS
+from fixserve_compat.workloads.chats import edited, history
+from fixserve_compat.workloads.images import with_image
+from fixserve_compat.workloads.requests import ONLY_WORDS
 
 _TOPICS = ("Fruit", "Trees", "Jam")
 # The turn of the user that shows one.

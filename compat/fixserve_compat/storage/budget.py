@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.agents.cases.common import on_each
-from fixserve_compat.chats import Messages
 from fixserve_compat.storage.serving import cold_replies, model_of, serve
-from fixserve_compat.workloads import refused, require, same_answer, words
+from fixserve_compat.workloads.chats import Messages
+from fixserve_compat.workloads.requests import refused, require, same_answer, words
 
 # The tiny dense model's weights take 26 MB of it, and a token's rows 2 kB.
 _TIGHT = {"FIXSERVE_MEMORY_BYTES": "34MB"}

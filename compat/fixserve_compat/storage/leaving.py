@@ -8,10 +8,10 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer
 from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS, asking
 from fixserve_compat.agents.helper import CHAT, ENDLESS_CALL, GREETING, TOOLS, user
-from fixserve_compat.chats import Messages
-from fixserve_compat.memory import cpu_seconds
+from fixserve_compat.harness.memory import cpu_seconds
 from fixserve_compat.storage.serving import cold_replies, model_of, serve
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads.chats import Messages
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 _NO_DISK = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
 _CONTEXT = 32000

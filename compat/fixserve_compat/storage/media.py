@@ -2,11 +2,11 @@
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS
-from fixserve_compat.images import data_url, png
 from fixserve_compat.mlx_lm.architectures import VARIABLES
 from fixserve_compat.mlx_vlm.architectures import tiny_family
 from fixserve_compat.mlx_vlm.serving import ask, serve
-from fixserve_compat.workloads import require, same_answer, words
+from fixserve_compat.workloads.images import data_url, png
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 _WIDE = (96, 32)
 _TALL = (32, 96)

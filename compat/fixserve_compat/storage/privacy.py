@@ -8,7 +8,7 @@ from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS
 from fixserve_compat.llama_cpp import own_cache
 from fixserve_compat.storage.restarts import chat
 from fixserve_compat.storage.serving import WRITING_SECONDS, model_of, serve
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.requests import require
 
 _WITHOUT_FIXSERVES_CACHE = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
 

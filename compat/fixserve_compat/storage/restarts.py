@@ -10,8 +10,6 @@ from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.agents.cases.common import on_each
-from fixserve_compat.chats import ALLOWANCE, Messages, edited, history
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_cpp import serving as llama_cpp
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.storage.serving import (
@@ -23,7 +21,9 @@ from fixserve_compat.storage.serving import (
     model_of,
     serve,
 )
-from fixserve_compat.workloads import require, same_answer
+from fixserve_compat.workloads.chats import ALLOWANCE, Messages, edited, history
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import require, same_answer
 
 _EDIT = "an edit"
 

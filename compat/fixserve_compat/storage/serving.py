@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fixserve_compat import Lab, LiveServer, Reply
-from fixserve_compat.chats import Messages, computed_tokens
 from fixserve_compat.llama_cpp import serving as llama_cpp
 from fixserve_compat.llama_server import serving as llama_server
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.chats import Messages, computed_tokens
+from fixserve_compat.workloads.requests import require
 
 # The promise is that an idle server has written a small state by then.
 WRITING_SECONDS = 10

@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, private_socket, progress
-from fixserve_patches.features.catalog import fixes_of, own_fixes, responses_api
+from fixserve_patches.gateway.catalog import fixes_of, own_fixes, responses_api
 from fixserve_patches.llama_cpp.adapter import http, upstream
 
 SERVER = Server(

@@ -18,7 +18,6 @@ from fixserve.gateway.backend import (
 from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.launcher import LOOPBACK, Address, port_number
 from fixserve.protocol.dialect import Dialect
-from fixserve_patches.features.checkpoints.tokens import common_length, pack
 from fixserve_patches.llama_server.adapter import exposure, journal, router, version
 from fixserve_patches.llama_server.adapter.conversations import Conversations, conversation_of
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
@@ -28,6 +27,7 @@ from fixserve_patches.llama_server.adapter.prefills import Prefills
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, check_count, prompt_of
 from fixserve_patches.llama_server.adapter.resume import Resumption
+from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 
 _PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
 _ALSO_COMPUTE = re.compile(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fixserve import Fix, Server
-from fixserve_patches.features.catalog import (
+from fixserve_patches.gateway.catalog import (
     MESSAGES_LAYER,
     billing_line,
     keep_alive,
@@ -11,14 +11,14 @@ from fixserve_patches.features.catalog import (
     schema_check,
     supervision,
 )
-from fixserve_patches.features.choices import choices
-from fixserve_patches.features.disk.folder import notice
+from fixserve_patches.gateway.choices import choices
 from fixserve_patches.llama_server.adapter.version import OLDEST
 from fixserve_patches.llama_server.fixes.request_checks import (
     accept_spellings,
     bound_samplers,
     refuse_what_crashes,
 )
+from fixserve_patches.shared.disk.folder import notice
 
 NAME = "llama-server"
 _HERE = __name__.rpartition(".")[0]

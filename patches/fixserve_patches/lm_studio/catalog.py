@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fixserve import Server
-from fixserve_patches.features.catalog import own_fixes
+from fixserve_patches.gateway.catalog import own_fixes
 
 _ENGINES = "extensions/backends/vendor/_amphibian/app-mlx-generate*/bin/python"
 

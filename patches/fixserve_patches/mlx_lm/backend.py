@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fixserve.gateway.backend import Address, Backend, Call, ChildClient
 from fixserve.protocol.sse import json_object
-from fixserve_patches.features.mlx.adapter.core import is_an_mpi_rank
+from fixserve_patches.mlx.adapter.core import is_an_mpi_rank
 from fixserve_patches.mlx_lm.adapter.peers import OUT_OF_STEP
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import LOADING, NOT_LOADED
 

@@ -1,8 +1,8 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.features.catalog import fixes_of, own_fixes, responses_api
-from fixserve_patches.features.mlx.installation import check_back_end, install_command
+from fixserve_patches.gateway.catalog import fixes_of, own_fixes, responses_api
+from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_lm.adapter import generation, http
 from fixserve_patches.mlx_lm.adapter.upstream import NAME
 

@@ -9,7 +9,7 @@ from fixserve.protocol import sse
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.openai import Chat
 from fixserve.protocol.paths import Path
-from fixserve_patches.features.mlx.adapter.core import is_an_mpi_rank
+from fixserve_patches.mlx.adapter.core import is_an_mpi_rank
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE
 
 

@@ -1,8 +1,8 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.features.catalog import fixes_of, own_fixes
-from fixserve_patches.features.mlx.installation import check_back_end, install_command
+from fixserve_patches.gateway.catalog import fixes_of, own_fixes
+from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_vlm.adapter import generation, http, journal, upstream
 
 SERVER = Server(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fixserve import Server
-from fixserve_patches.features.catalog import own_fixes
+from fixserve_patches.gateway.catalog import own_fixes
 from fixserve_patches.omlx.adapter.scheduler import MODULE
 
 # Where the bundle has kept its Python, the latest first.

@@ -23,11 +23,11 @@ from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.launcher import LOOPBACK, Address, Launcher, port_number
 from fixserve.gateway.retrying_response import RetryingResponse
+from fixserve.journal.snapshot import STATUS_PATH
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import dialect_of
 from fixserve.serving.pipeline import ServerFacts
-from fixserve.status.snapshot import STATUS_PATH
 
 
 class Backend(Launcher):

@@ -20,11 +20,11 @@ from fixserve.gateway.child import QUESTION, Child, Ended, accepts_connections
 from fixserve.gateway.launcher import LOOPBACK, Launcher
 from fixserve.gateway.process_supervisor import ProcessSupervisor, shutting_down
 from fixserve.host.settings import Settings
+from fixserve.journal.reporting import HEADER
 from fixserve.private_socket import FILE_NAME
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.privacy import PRIVATE_HEADER
-from fixserve.status.telling import HEADER
 
 _HOP_BY_HOP = {"connection", "http2-settings", "keep-alive", "proxy-connection", "te", "trailer"}
 _HOP_BY_HOP |= {"transfer-encoding", "upgrade"}

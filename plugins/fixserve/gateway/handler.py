@@ -26,9 +26,9 @@ from fixserve.gateway.reports import Overview, Reports
 from fixserve.gateway.request_gate import DIGEST, RequestGate
 from fixserve.gateway.retrying_response import RetryingResponse
 from fixserve.host.selection import Decision
+from fixserve.journal.reporting import HEADER
+from fixserve.journal.snapshot import PAGES, ROUTES, shown_at
 from fixserve.protocol.privacy import is_private
-from fixserve.status.snapshot import PAGES, ROUTES, shown_at
-from fixserve.status.telling import HEADER
 
 _OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect", HEADER)
 # An admission that takes longer than this is waiting for the server to start.

@@ -15,9 +15,9 @@ from fixserve.gateway.backend import Backend
 from fixserve.gateway.call import Call, RequestState
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.client import Client
-from fixserve.status.comparing import Conversations
-from fixserve.status.journal import JOURNAL, Entry
-from fixserve.status.telling import PIPE_NAME, working_on
+from fixserve.journal.comparing import Conversations
+from fixserve.journal.entries import JOURNAL, Entry
+from fixserve.journal.reporting import PIPE_NAME, working_on
 
 
 class Journaling:

@@ -14,9 +14,9 @@ from fixserve.gateway.backend import Backend, Layer
 from fixserve.gateway.call import Headers
 from fixserve.gateway.child_client import ChildClient
 from fixserve.host.selection import Decision
+from fixserve.journal.entries import JOURNAL
+from fixserve.journal.snapshot import STATUS_PATH, shown_at, snapshot
 from fixserve.protocol.paths import Body, at, objects_in
-from fixserve.status.journal import JOURNAL
-from fixserve.status.snapshot import STATUS_PATH, shown_at, snapshot
 
 _PROMPT_SECONDS = 0.7
 _MODELS = "/v1/models"

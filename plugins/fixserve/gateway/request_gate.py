@@ -14,7 +14,7 @@ from fixserve.gateway.call import CREDENTIALS, Headers, InterruptedCallError
 from fixserve.gateway.child import QUESTION
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
 from fixserve.gateway.client import CORS
-from fixserve.status.snapshot import STATUS_PATH
+from fixserve.journal.snapshot import STATUS_PATH
 
 MAX_BODY_BYTES = 100 * 2**20
 MAX_REQUESTS = 4096

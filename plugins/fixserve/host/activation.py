@@ -21,9 +21,9 @@ from fixserve.host.registry import Registry
 from fixserve.host.selection import Decision, check_patterns, remarks
 from fixserve.host.settings import Settings, load_settings
 from fixserve.host.target import Target
+from fixserve.journal.snapshot import snapshot
 from fixserve.private_socket import private_folder
-from fixserve.serving.pipeline import Hooks, Pipeline, RequestHook
-from fixserve.status.snapshot import snapshot
+from fixserve.serving.pipeline import Hooks, Pipeline
 from fixserve.version import __version__
 
 
@@ -171,7 +171,3 @@ def pipeline_of(server: str, *more: Hooks) -> Pipeline:
     decisions = target.decisions if target else ()
     fixes = [d.fix for d in decisions if d.active and not d.fix.layers]
     return Pipeline([*fixes, *more], current_settings().penalty_window)
-
-
-def request_hooks(server: str) -> list[tuple[str, RequestHook]]:
-    return pipeline_of(server).request_hooks

@@ -12,10 +12,10 @@ from fixserve.host.patching import Patch, apply_all, undo_all
 from fixserve.host.seams import SeamError, is_left_out
 from fixserve.host.selection import UNKNOWN_VERSION, Decision, covers, decide
 from fixserve.host.settings import Settings
+from fixserve.journal.reporting import gateway_pipe
 from fixserve.private_socket import MARK_SUFFIX, private_folder
 from fixserve.progress import share
 from fixserve.seam import Seam, Step
-from fixserve.status.telling import gateway_pipe
 
 _NO_PROGRESS = "fixserve: the gateway cannot see a hang: %s"
 

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any, ClassVar
 
 from fixserve.errors import ApiError, NoRoomYetError
+from fixserve.journal.reporting import HEADER
+from fixserve.journal.snapshot import PAGES, ROUTES, STATUS_PATH, shown_at
 from fixserve.protocol.body import parse_body
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.paths import Body
@@ -16,8 +18,6 @@ from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter, json_object
 from fixserve.serving.journaling import journaled
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
-from fixserve.status.snapshot import PAGES, ROUTES, STATUS_PATH, shown_at
-from fixserve.status.telling import HEADER
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -11,6 +11,8 @@ from socket import socket as Socket  # noqa: N812
 from typing import Any, ClassVar
 
 from fixserve.errors import ApiError
+from fixserve.journal.reporting import HEADER
+from fixserve.journal.snapshot import ROUTES, shown_at
 from fixserve.protocol.body import parse_body
 from fixserve.protocol.paths import Body
 from fixserve.protocol.privacy import is_private
@@ -18,8 +20,6 @@ from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter
 from fixserve.serving.journaling import journaled
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
-from fixserve.status.snapshot import ROUTES, shown_at
-from fixserve.status.telling import HEADER
 
 
 class HttpServerAdapter:

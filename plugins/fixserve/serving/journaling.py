@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fixserve.journal.comparing import Conversations
+from fixserve.journal.entries import JOURNAL
+from fixserve.journal.reporting import gateway_pipe, working_on
 from fixserve.serving.pipeline import Exchange
-from fixserve.status.comparing import Conversations
-from fixserve.status.journal import JOURNAL
-from fixserve.status.telling import gateway_pipe, working_on
 
 _conversations = Conversations()
 

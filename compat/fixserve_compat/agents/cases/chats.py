@@ -9,7 +9,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.cases.common import asking, on_each
 from fixserve_compat.agents.helper import CHAT, SECRET, TOOLS, user
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 
 def _called(arguments: str, content: str | None = None) -> list[dict[str, Any]]:

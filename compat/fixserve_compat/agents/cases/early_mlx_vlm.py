@@ -11,7 +11,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.agents.cases.silence import hear_both
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
 from fixserve_compat.mlx_vlm.serving import GREEDY_WORDS, serve, tiny_gemma
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 _SHORT = {"max_tokens": 3, **GREEDY_WORDS}
 _CONTEXT = 300

@@ -4,7 +4,7 @@ from fixserve.protocol.paths import at
 from fixserve_compat import Check, Evidence, Lab
 from fixserve_compat.agents.cases.common import asking, on_each
 from fixserve_compat.agents.helper import CHAT, RAMBLE, helper
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 # More than mlx-lm's default limit. llama.cpp rounds a size up to a multiple of 256.
 _CONTEXT = 768

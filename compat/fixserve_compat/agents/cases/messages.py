@@ -5,7 +5,7 @@ from fixserve_compat import Check, Evidence, Lab
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.cases.common import asking, on_each
 from fixserve_compat.agents.helper import ANTHROPIC_TOOL, MESSAGES, Asker, user
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 _SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _THINKING = {"thinking": {"type": "enabled", "budget_tokens": 150}}

@@ -8,7 +8,7 @@ from fixserve_compat.agents.cases.common import asking, on_each
 from fixserve_compat.agents.helper import CHAT, Asker, helper
 from fixserve_compat.agents.scripted import CONTEXT, model_in
 from fixserve_compat.llama_server.serving import USUAL_FLAGS
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 _ALIAS = {"FIXSERVE_ALIAS": "claude-*"}
 _SECONDS_TO_END = 8

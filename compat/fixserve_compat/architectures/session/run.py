@@ -9,11 +9,11 @@ from fixserve_compat.architectures.session.results import FIRST_TURN, Session, S
 from fixserve_compat.architectures.session.sizing import TASK, Sizes, sizes_for, warm_up
 from fixserve_compat.architectures.session.timing import Timer
 from fixserve_compat.architectures.subject import Model
-from fixserve_compat.chats import Messages
-from fixserve_compat.lab import CallError, Lab
-from fixserve_compat.live import LiveServer
-from fixserve_compat.testbed import Testbed
-from fixserve_compat.workloads import words
+from fixserve_compat.harness.lab import CallError, Lab
+from fixserve_compat.harness.live import LiveServer
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.workloads.chats import Messages
+from fixserve_compat.workloads.requests import words
 
 # Each side has two starts and seven turns.
 STEPS = 2 * (2 + 7)

@@ -13,10 +13,10 @@ import psutil
 
 from fixserve_compat.architectures.session.machine import peak_bytes
 from fixserve_compat.architectures.subject import Model
-from fixserve_compat.lab import Lab
-from fixserve_compat.live import LiveServer
+from fixserve_compat.harness.lab import Lab
+from fixserve_compat.harness.live import LiveServer
+from fixserve_compat.harness.memory import family
 from fixserve_compat.llama_cpp.inside import trained_context
-from fixserve_compat.memory import family
 from fixserve_compat.mlx_lm.architectures import VARIABLES
 from fixserve_compat.mlx_lm.inside.device import device_name
 from fixserve_compat.mlx_vlm import serving as mlx_vlm

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fixserve_compat.architectures.session.results import Turn, generation_speed
 from fixserve_compat.architectures.session.timing import Timer
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 # What makes a model write on until it is stopped.
 TASK = "Count from 1 to 200, in words."

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from fixserve_compat.architectures.scenes import ROUTE
 from fixserve_compat.architectures.session.results import Turn
-from fixserve_compat.chats import Messages, computed_tokens
-from fixserve_compat.live import LiveServer, Reply
+from fixserve_compat.harness.live import LiveServer, Reply
 from fixserve_compat.llama_server.serving import computed_so_far
+from fixserve_compat.workloads.chats import Messages, computed_tokens
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 

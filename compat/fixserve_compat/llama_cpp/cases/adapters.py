@@ -7,7 +7,12 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.architectures import small_gguf
 from fixserve_compat.llama_cpp.serving import load, serve
-from fixserve_compat.workloads import matches_alone, require, unseeded_replies_differ, words
+from fixserve_compat.workloads.requests import (
+    matches_alone,
+    require,
+    unseeded_replies_differ,
+    words,
+)
 
 
 def disk_cache_of_another_adapter(lab: Lab) -> Evidence:

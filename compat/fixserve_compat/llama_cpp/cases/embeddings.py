@@ -3,9 +3,9 @@
 from functools import partial
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.embeddings import LONG_TEXT, embed, same_vectors, vectors_in
 from fixserve_compat.llama_cpp.serving import serve
-from fixserve_compat.workloads import refused, words
+from fixserve_compat.workloads.embeddings import LONG_TEXT, embed, same_vectors, vectors_in
+from fixserve_compat.workloads.requests import refused, words
 
 _TEXTS = [words(300, 1), LONG_TEXT, words(300, 2), words(5)]
 

@@ -6,7 +6,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, Reply
 from fixserve_compat.differential.tool_schemas import AWKWARD, LOSING, parameters
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
-from fixserve_compat.workloads import refused, still_serves
+from fixserve_compat.workloads.requests import refused, still_serves
 
 _USER = [{"role": "user", "content": "Hi"}]
 _QUOTE = 18

@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.images import with_image
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf
-from fixserve_compat.workloads import refused, require, words
+from fixserve_compat.workloads.images import with_image
+from fixserve_compat.workloads.requests import refused, require, words
 
 SHADES = (1, 77)
 _QUESTION = f"What is this? {words(80)}"

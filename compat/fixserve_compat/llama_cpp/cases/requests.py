@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
-from fixserve_compat.workloads import APPLE, refused, still_serves
+from fixserve_compat.workloads.choices import gives_n_choices
+from fixserve_compat.workloads.requests import APPLE, refused, still_serves
 
 _PLAIN = {"prompt": "Hello", "max_tokens": 3, "temperature": 0}
 

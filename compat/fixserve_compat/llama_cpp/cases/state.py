@@ -6,10 +6,11 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from fixserve_compat import Case, Check, Evidence, Lab, chats
+from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.serving import load, serve, tiny_gguf
-from fixserve_compat.workloads import matches_alone, require, same_answer, words
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.requests import matches_alone, require, same_answer, words
 
 GREEDY: dict[str, Any] = {"max_tokens": 5, "temperature": 0, "repeat_penalty": 1.0}
 

@@ -7,7 +7,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.llama_cpp.architectures import small_gguf
 from fixserve_compat.llama_server.serving import USUAL_FLAGS, said
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.requests import words
 
 _ID = "llama-server.adapter-cache"
 _PROMPT, _OTHER = words(30), f"Other {words(30, 1)}"

@@ -6,15 +6,6 @@ from itertools import product
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import (
-    ALLOWANCE,
-    Messages,
-    allowance_for,
-    computed_tokens,
-    history,
-    scenes,
-)
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import (
     GREEDY_WORDS,
     computed_so_far,
@@ -22,7 +13,16 @@ from fixserve_compat.llama_server.serving import (
     said,
     serve,
 )
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import (
+    ALLOWANCE,
+    Messages,
+    allowance_for,
+    computed_tokens,
+    history,
+    scenes,
+)
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import require, words
 
 FIX = "llama-server.checkpoint-rescue"
 # The server keeps no two checkpoints within 64 tokens, so the messages are longer than that.

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.killing import killed_under_load, restarts, server_pid
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, is_whole, said, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.killing import killed_under_load, restarts, server_pid
+from fixserve_compat.workloads.requests import words
 
 FIX = "llama-server.supervision"
 CHAT = {"messages": [{"role": "user", "content": words(8)}]}

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fixserve_compat import Case, Evidence, Lab
-from fixserve_compat.embeddings import LONG_TEXT, embed, same_vectors, vectors_in
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.workloads import refused, words
+from fixserve_compat.workloads.embeddings import LONG_TEXT, embed, same_vectors, vectors_in
+from fixserve_compat.workloads.requests import refused, words
 
 _TEXTS = [words(5), LONG_TEXT, words(600, 1), words(300, 2)]
 

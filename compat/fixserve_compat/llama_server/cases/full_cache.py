@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, draft_flags, is_whole, said, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import words
 
 FIX = "llama-server.graceful-decode"
 SHARED_POOL = ("-np", 4, "-kvu")

@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import Messages, allowance_for, edited, history
-from fixserve_compat.images import with_image
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import (
     GREEDY_WORDS,
     computed_so_far,
     image_flags,
     serve,
 )
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import Messages, allowance_for, edited, history
+from fixserve_compat.workloads.images import with_image
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import require, words
 
 # Such a picture is 100 tokens, though its file is too small to suggest that many.
 SIDE = 320

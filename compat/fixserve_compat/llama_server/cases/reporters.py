@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import history
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.cases.images import ask_about_a_picture, with_pictures
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, image_flags, serve
-from fixserve_compat.workloads import words
+from fixserve_compat.workloads.chats import history
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import words
 
 FIX = "llama-server.graceful-decode"
 _MTP = ("--spec-type", "draft-mtp", "--spec-draft-n-max", 3)

@@ -3,10 +3,10 @@
 from functools import partial
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.choices import gives_n_choices
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import serve
-from fixserve_compat.workloads import APPLE, refused
+from fixserve_compat.workloads.choices import gives_n_choices
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import APPLE, refused
 
 
 def other_spellings(lab: Lab) -> Evidence:

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, product
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.chats import COLD_EDIT_ALLOWANCE, edited, history
-from fixserve_compat.killing import restarts
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, computed_so_far, route
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.chats import COLD_EDIT_ALLOWANCE, edited, history
+from fixserve_compat.workloads.killing import restarts
+from fixserve_compat.workloads.requests import require, words
 
 _KINDS = ("dense", "deltanet")
 

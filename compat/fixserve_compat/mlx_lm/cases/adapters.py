@@ -10,7 +10,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.inside.driver import alone
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import ONLY_WORDS, require, unseeded_replies_differ, words
+from fixserve_compat.workloads.requests import ONLY_WORDS, require, unseeded_replies_differ, words
 
 _PROMPT = words(12)
 _LORA = {"rank": 4, "scale": 20.0, "dropout": 0.0, "keys": ["self_attn.v_proj"]}

@@ -7,7 +7,6 @@ from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.architectures.judging import scenes_hold
-from fixserve_compat.chunks import whole_chunks
 from fixserve_compat.mlx_lm import architectures
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
 from fixserve_compat.mlx_lm.inside.driver import (
@@ -19,7 +18,8 @@ from fixserve_compat.mlx_lm.inside.driver import (
     prefilled,
 )
 from fixserve_compat.mlx_lm.inside.driver import some_characters as characters
-from fixserve_compat.workloads import matches_alone
+from fixserve_compat.workloads.chunks import whole_chunks
+from fixserve_compat.workloads.requests import matches_alone
 
 _WITH_GEMMA_4 = ">=0.31.2"
 

@@ -8,7 +8,7 @@ from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, prefilled, some_tokens
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import ONLY_WORDS, matches_alone
+from fixserve_compat.workloads.requests import ONLY_WORDS, matches_alone
 
 
 def join_with_a_processor(folder: str, scene: str) -> list[list[int]]:

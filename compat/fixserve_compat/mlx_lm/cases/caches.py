@@ -14,7 +14,7 @@ from fixserve_compat.mlx_lm.inside.driver import (
 )
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import PATHS, reply_when_cold, serve
-from fixserve_compat.workloads import (
+from fixserve_compat.workloads.requests import (
     ONLY_WORDS,
     continued,
     matches_alone,

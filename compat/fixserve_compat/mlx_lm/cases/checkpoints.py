@@ -6,11 +6,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from fixserve_compat import Case, Check, Evidence, Lab, chats
+from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.inside.driver import alone, load, some_tokens
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import PATHS, serve
-from fixserve_compat.workloads import matches_alone
+from fixserve_compat.workloads import chats
+from fixserve_compat.workloads.requests import matches_alone
 
 # A penalty below 1 makes the reply depend on which tokens the penalty saw.
 SETTINGS = {"max_tokens": 5, "repetition_penalty": 0.8, "repetition_context_size": 4000}

@@ -1,8 +1,8 @@
 """The process dies."""
 
 from fixserve_compat import Case, Evidence, Lab
-from fixserve_compat.killing import PYTHON_KILLS, killed_under_load, python_load
 from fixserve_compat.mlx_lm.serving import serve
+from fixserve_compat.workloads.killing import PYTHON_KILLS, killed_under_load, python_load
 
 
 def killed_while_serving(lab: Lab) -> Evidence:

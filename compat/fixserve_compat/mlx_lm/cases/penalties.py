@@ -8,7 +8,7 @@ from fixserve_compat import Case, Check, Evidence, Lab, LiveServer
 from fixserve_compat.mlx_lm.inside.driver import Host, cache_module, load, new_store, some_tokens
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import APPLE, require
+from fixserve_compat.workloads.requests import APPLE, require
 
 _PROMPT = "apple apple apple apple banana cherry date fig"
 _LIKES_APPLE = {"max_tokens": 3, "temperature": 0, "logprobs": True, "logit_bias": {str(APPLE): 8}}

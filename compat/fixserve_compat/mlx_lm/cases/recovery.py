@@ -9,7 +9,14 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.serving import PATHS, reply_when_cold, serve
-from fixserve_compat.workloads import ONLY_WORDS, WORDS, require, same_answer, still_serves, words
+from fixserve_compat.workloads.requests import (
+    ONLY_WORDS,
+    WORDS,
+    require,
+    same_answer,
+    still_serves,
+    words,
+)
 
 # Says four words and then the marker, so that the fault comes in the middle of its reply.
 _LEAD_IN = list(WORDS)[:4]

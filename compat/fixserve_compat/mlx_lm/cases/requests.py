@@ -6,7 +6,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import APPLE, refused, require, still_serves, words
+from fixserve_compat.workloads.requests import APPLE, refused, require, still_serves, words
 
 _PLAIN = {"prompt": "Hello", "max_tokens": 3}
 _USER = [{"role": "user", "content": "Hello"}]

@@ -3,11 +3,11 @@
 from functools import partial
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.choices import gives_n_choices
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.untrusted import has_run, not_run, with_code
-from fixserve_compat.workloads import still_serves
+from fixserve_compat.workloads.choices import gives_n_choices
+from fixserve_compat.workloads.requests import still_serves
+from fixserve_compat.workloads.untrusted import has_run, not_run, with_code
 
 _LLAMA = "from mlx_lm.models.llama import Model, ModelArgs\n"
 

@@ -5,7 +5,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, Reply
 from fixserve_compat.mlx_lm.inside.detokenizers import misread_characters
 from fixserve_compat.mlx_lm.serving import PATHS, serve
-from fixserve_compat.workloads import require
+from fixserve_compat.workloads.requests import require
 
 _ALTERNATIVES = 5
 

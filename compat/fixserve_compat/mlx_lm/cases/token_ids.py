@@ -9,7 +9,7 @@ from fixserve_compat.mlx_lm.inside import faults
 from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, some_tokens
 from fixserve_compat.mlx_lm.models import tiny_model
 from fixserve_compat.mlx_lm.serving import serve
-from fixserve_compat.workloads import matches_alone, require
+from fixserve_compat.workloads.requests import matches_alone, require
 
 
 def _fails_alone(lab: Lab, fault: str) -> Evidence:

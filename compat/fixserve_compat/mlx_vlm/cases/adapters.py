@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
-from fixserve_compat.workloads import require, unseeded_replies_differ, words
+from fixserve_compat.workloads.requests import require, unseeded_replies_differ, words
 
 
 def write_adapter(folder: str, name: str) -> None:

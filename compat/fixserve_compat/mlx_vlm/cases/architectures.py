@@ -9,13 +9,13 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.architectures.judging import scenes_hold
 from fixserve_compat.architectures.subject import Model
-from fixserve_compat.chunks import whole_chunks
 from fixserve_compat.mlx_lm.architectures import VARIABLES
 from fixserve_compat.mlx_lm.inside.graphs import MOST_PENDING, pending_nodes
 from fixserve_compat.mlx_vlm import architectures
 from fixserve_compat.mlx_vlm.host import Host, generation
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
-from fixserve_compat.workloads import matches_alone, require, words
+from fixserve_compat.workloads.chunks import whole_chunks
+from fixserve_compat.workloads.requests import matches_alone, require, words
 
 _ID = "mlx-vlm.own-prefill"
 _WITH_A_BATCH, _WITHOUT = ">=0.5", "<0.5"

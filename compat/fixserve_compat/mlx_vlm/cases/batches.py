@@ -7,7 +7,7 @@ from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_vlm.host import Host
 from fixserve_compat.mlx_vlm.serving import tiny_gemma
 from fixserve_compat.mlx_vlm.tiny import IMAGES
-from fixserve_compat.workloads import matches_alone, words
+from fixserve_compat.workloads.requests import matches_alone, words
 
 Row = tuple[str, list[str]]
 

@@ -12,7 +12,7 @@ from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.cases.serving import beside
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
-from fixserve_compat.workloads import require, words
+from fixserve_compat.workloads.requests import require, words
 
 _WITH_DRAFTS = ">=0.5"
 

@@ -10,7 +10,7 @@ from fixserve_compat.mlx_lm.cases.caches import (
 )
 from fixserve_compat.mlx_vlm.host import Host, generation
 from fixserve_compat.mlx_vlm.serving import tiny_gemma
-from fixserve_compat.workloads import APPLE, WORDS, matches_alone, words
+from fixserve_compat.workloads.requests import APPLE, WORDS, matches_alone, words
 
 
 def run_with_stops(folder: str, shared: bool) -> list[Any]:

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.choices import gives_n_choices
-from fixserve_compat.images import data_url, png
 from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.cases.serving import beside
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
-from fixserve_compat.workloads import APPLE, refused, require, words
+from fixserve_compat.workloads.choices import gives_n_choices
+from fixserve_compat.workloads.images import data_url, png
+from fixserve_compat.workloads.requests import APPLE, refused, require, words
 
 # The inputs that end mlx-lm's server or that it refuses, each with the parameter that is at fault.
 INPUTS: list[tuple[dict[str, Any], str | None]] = [

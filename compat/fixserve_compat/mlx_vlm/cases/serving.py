@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
-from fixserve_compat.killing import PYTHON_KILLS, killed_under_load
 from fixserve_compat.mlx_lm.inside.faults import ARMED
 from fixserve_compat.mlx_vlm import faults
 from fixserve_compat.mlx_vlm.serving import ask, question, serve
-from fixserve_compat.workloads import APPLE, require, words
+from fixserve_compat.workloads.killing import PYTHON_KILLS, killed_under_load
+from fixserve_compat.workloads.requests import APPLE, require, words
 
 
 def beside(server: LiveServer, first: dict[str, Any], others: list[dict[str, Any]]) -> list[Reply]:

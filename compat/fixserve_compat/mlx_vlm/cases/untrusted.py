@@ -8,7 +8,7 @@ from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_vlm.serving import ask, question, serve, tiny_gemma
-from fixserve_compat.untrusted import has_run, not_run, with_code
+from fixserve_compat.workloads.untrusted import has_run, not_run, with_code
 
 FIX = "mlx-vlm.untrusted-code"
 _MODEL_FILE: dict[str, Any] = {"model_file": "own.py"}

@@ -5,9 +5,9 @@ from importlib import import_module
 from packaging.version import Version
 
 from fixserve import attached
-from fixserve_patches.features.gguf.key_table import read_keys
-from fixserve_patches.features.gguf.model_state import VALUE_BYTES, Cache, ModelState
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
+from fixserve_patches.shared.gguf.key_table import read_keys
+from fixserve_patches.shared.gguf.model_state import VALUE_BYTES, Cache, ModelState
 
 # By their numbers in ggml.
 _TYPES = {1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 20: "iq4_nl", 30: "bf16"}

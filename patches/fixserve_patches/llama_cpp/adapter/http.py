@@ -16,7 +16,7 @@ from fixserve.protocol.paths import Body
 from fixserve.seam import Stage
 from fixserve.serving.asgi import AsgiAdapter, ReadEdit, handed_over
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.apis import stop_hook
+from fixserve_patches.gateway.apis import stop_hook
 from fixserve_patches.llama_cpp.adapter.upstream import APP, LLAMA, NAME
 
 _PROXY = Namespace("llama_cpp.server.model:LlamaProxy")

@@ -3,9 +3,9 @@
 from functools import partial
 
 from fixserve import attached
-from fixserve_patches.features.tool_calls.markup import Markup, learn_markup
 from fixserve_patches.llama_cpp.adapter.template import render
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
+from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
 
 _PROMPT_END = 16
 

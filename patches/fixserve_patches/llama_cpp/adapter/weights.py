@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from fixserve import Wrap, attached
-from fixserve_patches.features.disk.identity import digest, fingerprint, model_files
 from fixserve_patches.llama_cpp.adapter.upstream import (
     LLAMA,
     NATIVE,
@@ -21,6 +20,7 @@ from fixserve_patches.llama_cpp.adapter.upstream import (
     context_of,
     native,
 )
+from fixserve_patches.shared.disk.identity import digest, fingerprint, model_files
 
 _own_adapter_of = LLAMA.attribute("_lora_adapter")
 WEIGHTS = (context_of, _own_adapter_of)

@@ -10,12 +10,12 @@ from typing import Any
 import wrapt
 
 from fixserve import ModuleFix, Proceed, attached
-from fixserve_patches.features.disk.identity import digest, fingerprint, model_files
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.contents import CONTENTS, Contents
 from fixserve_patches.llama_cpp.adapter.memory import start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.adapter.weights import Weights
+from fixserve_patches.shared.disk.identity import digest, fingerprint, model_files
 
 FIX = ModuleFix(
     __name__,

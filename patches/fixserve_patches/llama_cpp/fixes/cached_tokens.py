@@ -11,12 +11,12 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, current_exchange, events
+from fixserve.journal.reporting import tell, working_on
 from fixserve.protocol.events import Usage
-from fixserve.status.telling import tell, working_on
-from fixserve_patches.features.cached_tokens import report_cached_tokens
-from fixserve_patches.features.recent_prompts import tell_prompt
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_of, model_of, native
+from fixserve_patches.shared.cached_tokens import report_cached_tokens
+from fixserve_patches.shared.recent_prompts import tell_prompt
 
 FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of, model_of))
 

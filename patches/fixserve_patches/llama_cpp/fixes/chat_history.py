@@ -8,10 +8,6 @@ from functools import partial
 
 from fixserve import Changes, ModuleFix, Request, attached, current_exchange
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.history import content, media
-from fixserve_patches.features.history.content import Message
-from fixserve_patches.features.history.fitting import fitted
-from fixserve_patches.features.history.template import Findings, Template
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.template import (
     TEMPLATE,
@@ -19,6 +15,10 @@ from fixserve_patches.llama_cpp.adapter.template import (
     reads_only_text,
     render,
 )
+from fixserve_patches.shared.history import content, media
+from fixserve_patches.shared.history.content import Message
+from fixserve_patches.shared.history.fitting import fitted
+from fixserve_patches.shared.history.template import Findings, Template
 
 FIX = ModuleFix(__name__, serving=True, seams=TEMPLATE)
 

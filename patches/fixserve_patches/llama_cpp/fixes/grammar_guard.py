@@ -12,11 +12,11 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, Request, RequestError, Scoped, ServerFacts, refusal
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.grammar import grammar_limits, schema_limits
-from fixserve_patches.features.grammar.bounds import GrammarError, expand_large_bounds
-from fixserve_patches.features.grammar.unions import without_doubling
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import GRAMMARS, Model, native
+from fixserve_patches.shared.grammar import grammar_limits, schema_limits
+from fixserve_patches.shared.grammar.bounds import GrammarError, expand_large_bounds
+from fixserve_patches.shared.grammar.unions import without_doubling
 
 FIX = ModuleFix(__name__, seams=(GRAMMARS.seam("JSON_GBNF"), upstream.text_of, upstream.root_of))
 # Upstream spells a bound out as one bracket inside the other, which the parser cannot follow.

@@ -4,7 +4,7 @@ Sends each once.
 """
 
 from fixserve import Exchange, ModuleFix, ReplyEditor
-from fixserve_patches.features.joinable_streams import say_each_thing_once
+from fixserve_patches.shared.joinable_streams import say_each_thing_once
 
 
 def _with_tools(exchange: Exchange) -> ReplyEditor | None:

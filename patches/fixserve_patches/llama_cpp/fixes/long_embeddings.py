@@ -9,10 +9,10 @@ from typing import Any
 from fixserve import ModuleFix, Proceed, refusal, temporarily
 from fixserve.errors import ContextFullError
 from fixserve.host.activation import current_settings
-from fixserve_patches.features.embedding_memory import one_pass_bytes, too_large_for_memory
-from fixserve_patches.features.memory.budget import machine_memory
 from fixserve_patches.llama_cpp.adapter import embedding, upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, native
+from fixserve_patches.shared.embedding_memory import one_pass_bytes, too_large_for_memory
+from fixserve_patches.shared.memory.budget import machine_memory
 
 FIX = ModuleFix(
     __name__,

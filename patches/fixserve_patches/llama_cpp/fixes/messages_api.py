@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
-from fixserve_patches.features.apis import COUNT_ONLY, LAST_TOKENS, CountedError, stop_teller
-from fixserve_patches.features.catalog import MESSAGES_LAYER
+from fixserve_patches.gateway.apis import COUNT_ONLY, LAST_TOKENS, CountedError, stop_teller
+from fixserve_patches.gateway.catalog import MESSAGES_LAYER
 from fixserve_patches.llama_cpp.adapter import upstream
 
 FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))

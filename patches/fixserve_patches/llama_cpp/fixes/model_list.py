@@ -5,8 +5,8 @@ Answers at once, with each model's context size.
 
 from fixserve import ModuleFix
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.model_list import completed
 from fixserve_patches.llama_cpp.adapter import http
+from fixserve_patches.shared.model_list import completed
 
 FIX = ModuleFix(__name__, serving=True, seams=http.MODELS)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, refusal, temporarily
 from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
-from fixserve_patches.features.checks import REQUEST_CHECKS
-from fixserve_patches.features.checks.fields import Fields, is_number
-from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
-from fixserve_patches.features.choices import check_one_choice
+from fixserve_patches.gateway.choices import check_one_choice
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
+from fixserve_patches.shared.checks import REQUEST_CHECKS
+from fixserve_patches.shared.checks.fields import Fields, is_number
+from fixserve_patches.shared.checks.tolerance import as_pydantic_reads, tolerant
 
 FIX = ModuleFix(__name__, serving=True, seams=(upstream.keeps_all_logits, *http.FACTS))
 _WINDOWS = ("repetition_context_size", "presence_context_size", "frequency_context_size")

@@ -11,15 +11,15 @@ from itertools import groupby
 from typing import Any
 
 from fixserve import Exchange, ModuleFix, Proceed, ReplyEditor, attached, current_exchange, set_note
-from fixserve_patches.features.tool_calls.chat_editor import ChatEditor
-from fixserve_patches.features.tool_calls.frames import FRAMES
-from fixserve_patches.features.tool_calls.markup import Markup
-from fixserve_patches.features.tool_calls.recovery import Recovery
-from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.markup import end_of, markup_of
 from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, has_own_template
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
+from fixserve_patches.shared.tool_calls.chat_editor import ChatEditor
+from fixserve_patches.shared.tool_calls.frames import FRAMES
+from fixserve_patches.shared.tool_calls.markup import Markup
+from fixserve_patches.shared.tool_calls.recovery import Recovery
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 _UNKNOWN = "This model's template shows no known way to write a call, so some may arrive as text."
 

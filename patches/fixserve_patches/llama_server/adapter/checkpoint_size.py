@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fixserve_patches.features.gguf.model_state import VALUE_BYTES, Cache
 from fixserve_patches.llama_server.adapter import setup
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.adapter.model_paths import draft_files
 from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.shared.gguf.model_state import VALUE_BYTES, Cache
 
 _TYPES = ("-ctk --cache-type-k CACHE_TYPE_K", "-ctv --cache-type-v CACHE_TYPE_V")
 _DRAFT_TYPES = (

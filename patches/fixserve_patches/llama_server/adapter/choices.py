@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fixserve.gateway.backend import Call, Relay, Sink
-from fixserve_patches.features.choices.splitting import EachChoice, HoldingSink
+from fixserve_patches.gateway.choices.splitting import EachChoice, HoldingSink
 from fixserve_patches.llama_server.adapter.dialects import Chat
 from fixserve_patches.llama_server.adapter.prompts import choices_of
 

@@ -4,9 +4,9 @@ import asyncio
 from weakref import WeakValueDictionary
 
 from fixserve.gateway.backend import Call, ChildClient
+from fixserve.journal.entries import JOURNAL
+from fixserve.journal.reporting import tell
 from fixserve.protocol.paths import at, objects_in
-from fixserve.status.journal import JOURNAL
-from fixserve.status.telling import tell
 from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fixserve.protocol.paths import Body, objects_in
-from fixserve_patches.features.checkpoints.tokens import (
+from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.shared.checkpoints.tokens import (
     common_length,
     length,
     pack,
@@ -18,7 +19,6 @@ from fixserve_patches.features.checkpoints.tokens import (
     stretch,
     unpack,
 )
-from fixserve_patches.llama_server.adapter.reader import Reader
 
 # What decides how a template writes a chat, beside its messages.
 _SETTINGS = ["tools", "tool_choice", "chat_template_kwargs", "reasoning_effort", "model"]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from fixserve.protocol.paths import at
-from fixserve_patches.features.gguf.key_table import read_keys
-from fixserve_patches.features.gguf.model_state import ModelState
 from fixserve_patches.llama_server.adapter.flags import Flags
+from fixserve_patches.shared.gguf.key_table import read_keys
+from fixserve_patches.shared.gguf.model_state import ModelState
 
 # The server knows Ling 3.0's template by these, and has a parser for it alone.
 _LING_3 = ("<role>ASSISTANT</role>", "<arg_key>")

@@ -13,13 +13,13 @@ from weakref import WeakKeyDictionary
 
 from fixserve import record
 from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
 from fixserve_patches.llama_server.adapter import dialects, lora, prompts
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
 _USUAL_CACHE_MIB = 8192
 # The smallest trained models take over 4 KiB a token, so the server has forgotten more than this.

@@ -8,12 +8,12 @@ from fixserve import ApiError, record
 from fixserve.gateway.backend import Call, ChildClient, Layer, Relay, Sink, off_loop
 from fixserve.gateway.bodies import whole_body, with_whole_body
 from fixserve.protocol.dialect import Dialect
-from fixserve_patches.features.history import content
-from fixserve_patches.features.history.content import Message
-from fixserve_patches.features.history.fitting import fitted
-from fixserve_patches.features.history.template import Findings, Template
 from fixserve_patches.llama_server.adapter.instance import Instance, forget_instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.shared.history import content
+from fixserve_patches.shared.history.content import Message
+from fixserve_patches.shared.history.fitting import fitted
+from fixserve_patches.shared.history.template import Findings, Template
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 _MAX_FAILURES = 8

@@ -1,8 +1,8 @@
 """The server makes as many choices as it has slots, and reads their prompt only once."""
 
 from fixserve.gateway.backend import Call
-from fixserve_patches.features.choices import MAX_CHOICES
-from fixserve_patches.features.choices.layer import Choices
+from fixserve_patches.gateway.choices import MAX_CHOICES
+from fixserve_patches.gateway.choices.layer import Choices
 from fixserve_patches.llama_server.adapter import dialects, prompts
 from fixserve_patches.llama_server.adapter.instance import setup_of
 

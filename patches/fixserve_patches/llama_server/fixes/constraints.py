@@ -16,17 +16,17 @@ from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall
 from fixserve.protocol.openai import tool_call
 from fixserve.protocol.paths import Body
 from fixserve.protocol.sse import json_object
-from fixserve_patches.features.apis.responses_finishing import is_cut_untold
-from fixserve_patches.features.apis.translation import as_chat_call, schema_format
-from fixserve_patches.features.choices.splitting import HoldingSink, KeptReply
-from fixserve_patches.features.constraints.plan import check_choice
-from fixserve_patches.features.grammar.loosening import within_limits
-from fixserve_patches.features.grammar.validation import check_all
-from fixserve_patches.features.history.content import is_cut, without
-from fixserve_patches.features.tool_calls.recovery import as_text, calls_in_text, joined_calls
-from fixserve_patches.features.tool_calls.rewriting import OPENINGS, Said, rewritten
-from fixserve_patches.features.tool_calls.wishes import Wishes, function_in, wishes_of
+from fixserve_patches.gateway.apis.responses_finishing import is_cut_untold
+from fixserve_patches.gateway.apis.translation import as_chat_call, schema_format
+from fixserve_patches.gateway.choices.splitting import HoldingSink, KeptReply
 from fixserve_patches.llama_server.adapter.choices import relay_each_choice
+from fixserve_patches.shared.constraints.plan import check_choice
+from fixserve_patches.shared.grammar.loosening import within_limits
+from fixserve_patches.shared.grammar.validation import check_all
+from fixserve_patches.shared.history.content import is_cut, without
+from fixserve_patches.shared.tool_calls.recovery import as_text, calls_in_text, joined_calls
+from fixserve_patches.shared.tool_calls.rewriting import OPENINGS, Said, rewritten
+from fixserve_patches.shared.tool_calls.wishes import Wishes, function_in, wishes_of
 
 _OF_THE_FIRST = ("stream", "stream_options", "parallel_tool_calls", "grammar", "stop", "logprobs")
 _COUNTS_OF_CHOICES = ("n", "n_cmpl")

@@ -16,10 +16,10 @@ from fixserve import RequestError, record, refusal, set_note
 from fixserve.errors import ContextFullError
 from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink
 from fixserve.protocol.paths import at, objects_in
-from fixserve_patches.features.embedding_memory import one_pass_bytes, too_large_for_memory
-from fixserve_patches.features.memory.budget import machine_memory
 from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.backend import LlamaServer
+from fixserve_patches.shared.embedding_memory import one_pass_bytes, too_large_for_memory
+from fixserve_patches.shared.memory.budget import machine_memory
 
 _ROUTES = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?)")
 _TOO_LARGE = re.compile(rb"input \((\d+) tokens\) is too large to process")

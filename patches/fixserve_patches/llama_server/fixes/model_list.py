@@ -2,8 +2,8 @@
 
 from fixserve.gateway.backend import Headers, Layer
 from fixserve.protocol.paths import Body, at, objects_in
-from fixserve_patches.features.model_list import ROUTES, completed
 from fixserve_patches.llama_server.adapter.router import is_loaded, own_model, route_for
+from fixserve_patches.shared.model_list import ROUTES, completed
 
 
 class ModelList(Layer):

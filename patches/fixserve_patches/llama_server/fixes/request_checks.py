@@ -6,9 +6,9 @@ from typing import Any
 from fixserve import Request, RequestError, ServerFacts
 from fixserve.protocol.openai import Chat
 from fixserve.protocol.paths import Body, at, objects_in
-from fixserve_patches.features.checks.fields import Fields, is_number, refuse
-from fixserve_patches.features.checks.penalties import repetition_penalty
-from fixserve_patches.features.checks.tolerance import tolerant
+from fixserve_patches.shared.checks.fields import Fields, is_number, refuse
+from fixserve_patches.shared.checks.penalties import repetition_penalty
+from fixserve_patches.shared.checks.tolerance import tolerant
 
 _WITH_SAMPLING = ("/completion", "/completions", "/infill", "/responses")
 # The server allocates a window before it looks at the context: 8 GB for the largest.

@@ -1,7 +1,7 @@
 """Serves Responses from chat completions where the server's own route hides the prompt."""
 
 from fixserve.gateway.backend import Call
-from fixserve_patches.features.apis.responses_layer import ResponsesApi
+from fixserve_patches.gateway.apis.responses_layer import ResponsesApi
 from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.adapter.version import is_numbered
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from fixserve import Namespace
 from fixserve.seam import WrapStage
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx_lm.adapter.eviction import entries_of_others
 from fixserve_patches.mlx_lm.adapter.store import REMOVAL, empty_store, remove_entry
 

@@ -9,10 +9,10 @@ from contextlib import closing
 from typing import Any
 
 from fixserve import ModuleFix, Proceed
-from fixserve_patches.features.mlx.failure import BadTokenError, Failure
-from fixserve_patches.features.mlx.prefill import PrefillOwner, in_safe_steps, prefill_owner
-from fixserve_patches.features.mlx.recovery import Kind
 from fixserve_patches.lm_studio.adapter import engine
+from fixserve_patches.mlx.failure import BadTokenError, Failure
+from fixserve_patches.mlx.prefill import PrefillOwner, in_safe_steps, prefill_owner
+from fixserve_patches.mlx.recovery import Kind
 
 FIX = ModuleFix(__name__, seams=engine.SEQUENTIAL)
 

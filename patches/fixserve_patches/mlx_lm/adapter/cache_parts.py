@@ -4,12 +4,12 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from fixserve_patches.features.checkpoints.store import Saved
-from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
-from fixserve_patches.features.mlx.adapter.core import Cache, mx
-from fixserve_patches.features.mlx.cache_arrays import arrays_in, unpin
+from fixserve_patches.mlx.adapter.cache_shape import layers_of
+from fixserve_patches.mlx.adapter.core import Cache, mx
+from fixserve_patches.mlx.cache_arrays import arrays_in, unpin
 from fixserve_patches.mlx_lm.adapter.cache_rows import plain_row
 from fixserve_patches.mlx_lm.adapter.upstream import caches
+from fixserve_patches.shared.checkpoints.store import Saved
 
 
 def always_trims(layer: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 from fixserve import Proceed, temporarily
 from fixserve.seam import Step, Wrap
 from fixserve.upstream import Attribute
-from fixserve_patches.features.mlx.adapter import cache_shape
-from fixserve_patches.features.mlx.adapter.core import Array, mx
+from fixserve_patches.mlx.adapter import cache_shape
+from fixserve_patches.mlx.adapter.core import Array, mx
 from fixserve_patches.mlx_lm.adapter.generation import extracting_states
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, STAGED, caches
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fixserve.seam import WrapStage
 from fixserve.upstream import Attribute, Namespace
-from fixserve_patches.features.mlx.adapter.core import Array, Cache
+from fixserve_patches.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_lm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, GENERATE, ONE_STAGE, STAGED
 

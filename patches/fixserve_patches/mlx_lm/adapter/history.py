@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fixserve import Proceed
-from fixserve_patches.features.mlx.adapter.cache_shape import is_empty, layers_of
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx.adapter.cache_shape import is_empty, layers_of
+from fixserve_patches.mlx.adapter.core import Cache
 
 _RECORD = "_fixserve_history"
 _TOKEN_BYTES = array("q").itemsize

@@ -6,10 +6,10 @@ from functools import partial
 from fixserve import ApiError, Exchange, Proceed, ServerFacts, attached, current_exchange
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
+from fixserve.journal.reporting import working_on
 from fixserve.serving.http_server import HttpServerAdapter
-from fixserve.status.telling import working_on
-from fixserve_patches.features.apis import COUNT_ONLY, CountedError, stop_hook
-from fixserve_patches.features.mlx.adapter.core import Model, mx
+from fixserve_patches.gateway.apis import COUNT_ONLY, CountedError, stop_hook
+from fixserve_patches.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx_lm.adapter import journal, server
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider, Submitted
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache

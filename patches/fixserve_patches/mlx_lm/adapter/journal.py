@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 from fixserve import Proceed
 from fixserve.events import count_prompt_tokens
-from fixserve.status.telling import tell, working_on
-from fixserve_patches.features.recent_prompts import tell_prompt
+from fixserve.journal.reporting import tell, working_on
 from fixserve_patches.mlx_lm.adapter import server, store, types
+from fixserve_patches.shared.recent_prompts import tell_prompt
 
 
 def watched(

@@ -6,7 +6,7 @@ from typing import Any
 
 from fixserve import Proceed
 from fixserve.seam import Stage
-from fixserve_patches.features.mlx.adapter.core import Cache, Processor, Sampler
+from fixserve_patches.mlx.adapter.core import Cache, Processor, Sampler
 from fixserve_patches.mlx_lm.adapter.generation import GENERATOR
 from fixserve_patches.mlx_lm.adapter.types import BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import ONE_STAGE, STAGED

@@ -12,8 +12,7 @@ from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.protocol.events import Usage
 from fixserve.seam import Stage, WrapStage
 from fixserve.upstream import Attribute
-from fixserve_patches.features.checkpoints.recording import Recording
-from fixserve_patches.features.mlx.adapter.core import Tokenizer
+from fixserve_patches.mlx.adapter.core import Tokenizer
 from fixserve_patches.mlx_lm.adapter import types
 from fixserve_patches.mlx_lm.adapter.upstream import (
     HANDLER,
@@ -22,6 +21,7 @@ from fixserve_patches.mlx_lm.adapter.upstream import (
     SERVER,
     STAGED,
 )
+from fixserve_patches.shared.checkpoints.recording import Recording
 
 _PROVIDER = SERVER / "ModelProvider"
 

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from fixserve import Proceed, attached
 from fixserve.seam import Stage
-from fixserve_patches.features.checkpoints.recording import new_store
-from fixserve_patches.features.checkpoints.store import CheckpointStore
-from fixserve_patches.features.disk.backlog import BACKLOG
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
+from fixserve_patches.shared.checkpoints.recording import new_store
+from fixserve_patches.shared.checkpoints.store import CheckpointStore
+from fixserve_patches.shared.disk.backlog import BACKLOG
 
 _STORES = ((SERVER / "LRUPromptCache").on(ONE_STAGE), (CACHE / "LRUPromptCache").on(STAGED))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from fixserve_patches.features.mlx.adapter import core
+from fixserve_patches.mlx.adapter import core
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fixserve import Namespace
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.mlx.adapter.core import Cache, Model
+from fixserve_patches.mlx.adapter.core import Cache, Model
 
 NAME = "mlx-lm"
 

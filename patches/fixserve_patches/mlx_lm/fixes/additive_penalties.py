@@ -4,8 +4,8 @@ Applies them, with the windows and the default of later releases.
 """
 
 from fixserve import ModuleFix, current_exchange
-from fixserve_patches.features.mlx.adapter.core import Processor
-from fixserve_patches.features.mlx.processors import additive_penalties
+from fixserve_patches.mlx.adapter.core import Processor
+from fixserve_patches.mlx.processors import additive_penalties
 from fixserve_patches.mlx_lm.adapter.server import making_processors, submitting
 
 FIX = ModuleFix(__name__, affects="<0.31")

@@ -7,7 +7,7 @@ one request at a time, and the status says why.
 from functools import partial
 
 from fixserve import ModuleFix, attached, set_note
-from fixserve_patches.features.mlx.probe import Probe
+from fixserve_patches.mlx.probe import Probe
 from fixserve_patches.mlx_lm.adapter import cache_rows, server, store, types, upstream
 
 FIX = ModuleFix(__name__, seams=(cache_rows.WRITE_POSITION,))

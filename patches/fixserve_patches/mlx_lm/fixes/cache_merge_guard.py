@@ -5,8 +5,8 @@ disagrees with its offset or its tokens is dropped and recomputed.
 """
 
 from fixserve import ModuleFix
-from fixserve_patches.features.mlx.adapter.cache_shape import CacheMismatchError, find_flaw
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx.adapter.cache_shape import CacheMismatchError, find_flaw
+from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_lm.adapter import cache_rows, generation, history, rows, store, upstream
 
 _REPORTS = (upstream.issue(1141), "https://github.com/Blaizzy/mlx-vlm/issues/1900")

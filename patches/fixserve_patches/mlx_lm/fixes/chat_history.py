@@ -9,10 +9,10 @@ from typing import Any
 from fixserve import ModuleFix, attached
 from fixserve.protocol.paths import Body
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.history import content, media
-from fixserve_patches.features.history.fitting import fitted
-from fixserve_patches.features.history.template import Findings, Template
 from fixserve_patches.mlx_lm.adapter import server, upstream
+from fixserve_patches.shared.history import content, media
+from fixserve_patches.shared.history.fitting import fitted
+from fixserve_patches.shared.history.template import Findings, Template
 
 FIX = ModuleFix(__name__, seams=(upstream.SERVER.seam("process_message_content", "messages"),))
 

@@ -4,7 +4,7 @@ Drops only the rows that lie more than a chunk back.
 """
 
 from fixserve import ModuleFix
-from fixserve_patches.features.mlx.chunked_cache import trim_only_filled_rows
+from fixserve_patches.mlx.chunked_cache import trim_only_filled_rows
 from fixserve_patches.mlx_lm.adapter import upstream
 
 FIX = ModuleFix(

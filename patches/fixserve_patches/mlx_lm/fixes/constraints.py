@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from fixserve import ModuleFix, attached, current_exchange
-from fixserve_patches.features.constraints.guide import Guide
-from fixserve_patches.features.constraints.plan import Demands, Planner
-from fixserve_patches.features.mlx.adapter.core import Processor, Processors
-from fixserve_patches.features.mlx.guided import (
+from fixserve_patches.mlx.adapter.core import Processor, Processors
+from fixserve_patches.mlx.guided import (
     UnguidedError,
     go_on_unguided,
     guided,
     vocabulary_of,
 )
-from fixserve_patches.features.mlx.markup import PROMPT_END, markup_of
-from fixserve_patches.features.tool_calls.wishes import reply_schema_of, wishes_of
+from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter import server
+from fixserve_patches.shared.constraints.guide import Guide
+from fixserve_patches.shared.constraints.plan import Demands, Planner
+from fixserve_patches.shared.tool_calls.wishes import reply_schema_of, wishes_of
 
 FIX = ModuleFix(__name__)
 

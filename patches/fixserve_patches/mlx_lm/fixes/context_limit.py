@@ -4,10 +4,10 @@ Refuses that prompt at once, in the words that agents know. A reply may use the 
 """
 
 from fixserve import ModuleFix, attached
-from fixserve_patches.features.command_line import is_on_the_command_line
-from fixserve_patches.features.context_limit import reply_limit
-from fixserve_patches.features.mlx.context_size import context_size
+from fixserve_patches.mlx.context_size import context_size
 from fixserve_patches.mlx_lm.adapter import server
+from fixserve_patches.shared.command_line import is_on_the_command_line
+from fixserve_patches.shared.context_limit import reply_limit
 
 FIX = ModuleFix(__name__)
 

@@ -5,7 +5,7 @@ repository. A request's own `adapters` come first.
 """
 
 from fixserve import Changes, ModuleFix
-from fixserve_patches.features.mlx.model_names import is_same_model
+from fixserve_patches.mlx.model_names import is_same_model
 from fixserve_patches.mlx_lm.adapter import server, upstream
 from fixserve_patches.mlx_lm.adapter.types import ModelProvider
 

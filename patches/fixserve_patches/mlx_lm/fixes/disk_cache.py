@@ -8,14 +8,14 @@ import time
 from functools import partial
 
 from fixserve import ModuleFix, Proceed, attached, set_note
-from fixserve_patches.features.checkpoints.store import Conversation
-from fixserve_patches.features.checkpoints.tokens import has_negative, length, pack
-from fixserve_patches.features.disk import folder, states
-from fixserve_patches.features.disk.backlog import BACKLOG, before_signals_end_the_process
-from fixserve_patches.features.disk.running_prompts import RUNNING_PROMPTS
-from fixserve_patches.features.disk.shelf import Shelf
-from fixserve_patches.features.mlx import disk_cache, disk_codec
+from fixserve_patches.mlx import disk_cache, disk_codec
 from fixserve_patches.mlx_lm.adapter import cache_parts, server, store, types, upstream
+from fixserve_patches.shared.checkpoints.store import Conversation
+from fixserve_patches.shared.checkpoints.tokens import has_negative, length, pack
+from fixserve_patches.shared.disk import folder, states
+from fixserve_patches.shared.disk.backlog import BACKLOG, before_signals_end_the_process
+from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
+from fixserve_patches.shared.disk.shelf import Shelf
 
 FIX = ModuleFix(
     __name__,

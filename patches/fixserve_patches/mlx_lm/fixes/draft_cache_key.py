@@ -5,7 +5,7 @@ both models did read.
 """
 
 from fixserve import ModuleFix, Proceed, Scoped
-from fixserve_patches.features.mlx.adapter.cache_shape import counting_layers
+from fixserve_patches.mlx.adapter.cache_shape import counting_layers
 from fixserve_patches.mlx_lm.adapter import store, types, upstream
 from fixserve_patches.mlx_lm.adapter.server import serving_alone
 

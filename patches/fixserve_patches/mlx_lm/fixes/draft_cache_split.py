@@ -6,7 +6,7 @@ Splits the joint cache at the number of the model's cache entries.
 import wrapt
 
 from fixserve import Changes, ModuleFix
-from fixserve_patches.features.mlx.adapter.core import Cache, Model
+from fixserve_patches.mlx.adapter.core import Cache, Model
 from fixserve_patches.mlx_lm.adapter.generation import speculating
 from fixserve_patches.mlx_lm.adapter.upstream import new_cache
 

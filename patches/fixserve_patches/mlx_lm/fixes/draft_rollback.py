@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fixserve import ModuleFix, Proceed
-from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
-from fixserve_patches.features.mlx.adapter.core import Array, Cache, Model
+from fixserve_patches.mlx.adapter.cache_shape import layers_of
+from fixserve_patches.mlx.adapter.core import Array, Cache, Model
 from fixserve_patches.mlx_lm.adapter import cache_parts, generation, upstream
 
 FIX = ModuleFix(__name__)

@@ -7,8 +7,8 @@ import os
 
 from fixserve import ModuleFix, Proceed
 from fixserve.events import logger
-from fixserve_patches.features.command_line import is_on_the_command_line
 from fixserve_patches.mlx_lm.adapter import server
+from fixserve_patches.shared.command_line import is_on_the_command_line
 
 FIX = ModuleFix(__name__, affects=">=0.31.3")
 

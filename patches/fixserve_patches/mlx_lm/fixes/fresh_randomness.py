@@ -4,7 +4,7 @@ Goes back to the server's own random sequence after a seeded request.
 """
 
 from fixserve import ModuleFix, Proceed
-from fixserve_patches.features.mlx.adapter.core import mx
+from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx_lm.adapter import server, types
 
 FIX = ModuleFix(__name__)

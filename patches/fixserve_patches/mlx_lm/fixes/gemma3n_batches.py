@@ -6,8 +6,8 @@ Gives those layers just the keys and values, and each query the position of its 
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Namespace
-from fixserve_patches.features.mlx.adapter.cache_shape import BeforeUpdate
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx.adapter.cache_shape import BeforeUpdate
+from fixserve_patches.mlx.adapter.core import Array
 
 FIX = ModuleFix(__name__, affects="<0.32")
 

@@ -6,7 +6,7 @@ Tries each layer without computing, and quantises those that the model can read 
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, attached, set_note
-from fixserve_patches.features.mlx.adapter.core import Cache, Model, mx
+from fixserve_patches.mlx.adapter.core import Cache, Model, mx
 from fixserve_patches.mlx_lm.adapter import generation
 from fixserve_patches.mlx_lm.adapter.upstream import GENERATE, new_cache
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from fixserve import ModuleFix, current_exchange
-from fixserve_patches.features.apis import LAST_TOKENS, stop_teller
-from fixserve_patches.features.catalog import MESSAGES_LAYER
+from fixserve_patches.gateway.apis import LAST_TOKENS, stop_teller
+from fixserve_patches.gateway.catalog import MESSAGES_LAYER
 from fixserve_patches.mlx_lm.adapter import server, types
 
 FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,), wraps=[server.with_job])

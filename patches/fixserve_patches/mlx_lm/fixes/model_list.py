@@ -11,10 +11,10 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, temporarily
 from fixserve.protocol.sse import json_object
-from fixserve_patches.features.mlx.context_size import context_size
-from fixserve_patches.features.model_list import completed
+from fixserve_patches.mlx.context_size import context_size
 from fixserve_patches.mlx_lm.adapter import http, server, upstream
 from fixserve_patches.mlx_lm.fixes.memory_budget import context_that_fits
+from fixserve_patches.shared.model_list import completed
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 

@@ -6,7 +6,7 @@ Takes default_model, every path to the model, its repository and each --alias fo
 from fixserve import ModuleFix
 from fixserve.host.activation import current_settings
 from fixserve.host.settings import DEFAULT_MODEL
-from fixserve_patches.features.mlx.model_names import is_same_model
+from fixserve_patches.mlx.model_names import is_same_model
 from fixserve_patches.mlx_lm.adapter import server, types
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])

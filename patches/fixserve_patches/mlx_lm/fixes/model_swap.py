@@ -7,7 +7,7 @@ worked. Otherwise the request gets 404 and nothing changes.
 import gc
 
 from fixserve import ApiError, Changes, ModuleFix, Proceed, Scoped
-from fixserve_patches.features.mlx.adapter.core import mx
+from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx_lm.adapter import server, types, upstream
 
 FIX = ModuleFix(__name__)

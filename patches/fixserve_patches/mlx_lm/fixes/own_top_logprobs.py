@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed
-from fixserve_patches.features.mlx.adapter.core import Array, Generated, Sampler
+from fixserve_patches.mlx.adapter.core import Array, Generated, Sampler
 from fixserve_patches.mlx_lm.adapter import generation, server, types, upstream
 
 FIX = ModuleFix(__name__)

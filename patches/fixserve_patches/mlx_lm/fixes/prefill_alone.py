@@ -7,7 +7,7 @@ after a thinking model's checkpoint are read once.
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx_lm.adapter import generation, types, upstream
 
 FIX = ModuleFix(__name__, affects=upstream.ONE_STAGE)

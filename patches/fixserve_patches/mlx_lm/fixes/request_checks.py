@@ -8,12 +8,12 @@ from typing import Any
 
 from fixserve import ApiError, ModuleFix, Proceed, refusal, temporarily
 from fixserve.serving.pipeline import Request, ServerFacts
-from fixserve_patches.features.checks import REQUEST_CHECKS
-from fixserve_patches.features.checks.content import check_tool_calls
-from fixserve_patches.features.checks.fields import Fields
-from fixserve_patches.features.checks.tolerance import tolerant
-from fixserve_patches.features.choices import check_one_choice
+from fixserve_patches.gateway.choices import check_one_choice
 from fixserve_patches.mlx_lm.adapter import http, server, upstream
+from fixserve_patches.shared.checks import REQUEST_CHECKS
+from fixserve_patches.shared.checks.content import check_tool_calls
+from fixserve_patches.shared.checks.fields import Fields
+from fixserve_patches.shared.checks.tolerance import tolerant
 
 FIX = ModuleFix(__name__)
 _UNREAD = ("repeat_penalty", "repeat_last_n", "stream_options")

@@ -7,8 +7,8 @@ The prompt then starts from a checkpoint.
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, Scoped
-from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx.adapter.cache_shape import layers_of
+from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_lm.adapter import generation, store, upstream
 
 FIX = ModuleFix(__name__)

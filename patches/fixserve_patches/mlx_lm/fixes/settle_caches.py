@@ -5,8 +5,8 @@ so that it does not pin the batch's memory.
 """
 
 from fixserve import ModuleFix
-from fixserve_patches.features.mlx.adapter.core import Cache, mx
-from fixserve_patches.features.mlx.cache_arrays import arrays_in, settle_steps, settler_of, unpin
+from fixserve_patches.mlx.adapter.core import Cache, mx
+from fixserve_patches.mlx.cache_arrays import arrays_in, settle_steps, settler_of, unpin
 from fixserve_patches.mlx_lm.adapter import generation, types, upstream
 
 FIX = ModuleFix(__name__, links=(upstream.issue(1845), upstream.issue(1641)))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 
 from fixserve import ModuleFix
-from fixserve_patches.features.stop_strings import possible_start
 from fixserve_patches.mlx_lm.adapter import server, types
+from fixserve_patches.shared.stop_strings import possible_start
 
 FIX = ModuleFix(__name__)
 

@@ -10,11 +10,11 @@ from contextlib import closing
 from typing import Any
 
 from fixserve import ModuleFix, Proceed
-from fixserve_patches.features.checks.penalties import default_penalty_window
-from fixserve_patches.features.mlx.adapter.core import Array, Cache, Processors, as_list
-from fixserve_patches.features.mlx.processors import Seed, Seeded
+from fixserve_patches.mlx.adapter.core import Array, Cache, Processors, as_list
+from fixserve_patches.mlx.processors import Seed, Seeded
 from fixserve_patches.mlx_lm.adapter import generation, history, rows, store, upstream
 from fixserve_patches.mlx_lm.adapter.server import with_job
+from fixserve_patches.shared.checks.penalties import default_penalty_window
 
 _REPORT = "https://github.com/jundot/omlx/issues/960"
 FIX = ModuleFix(__name__, links=[_REPORT], request_hooks=[default_penalty_window], wraps=[with_job])

@@ -14,9 +14,9 @@ from weakref import WeakValueDictionary
 import wrapt
 
 from fixserve import Changes, ModuleFix, Proceed
-from fixserve_patches.features.mlx.adapter.core import Array, BatchStep, Sampler, generated_in, mx
-from fixserve_patches.features.mlx.failure import BadTokenError
-from fixserve_patches.features.mlx.token_ids import TokenIdGuard, as_ids, plain_ints
+from fixserve_patches.mlx.adapter.core import Array, BatchStep, Sampler, generated_in, mx
+from fixserve_patches.mlx.failure import BadTokenError
+from fixserve_patches.mlx.token_ids import TokenIdGuard, as_ids, plain_ints
 from fixserve_patches.mlx_lm.adapter import generation, rows, server, types, upstream
 
 _NEEDED = ("mlx-lm.graceful-decode",)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from fixserve import CallFormat, Changes, ModuleFix, attached, current_exchange, set_note
-from fixserve_patches.features.mlx.markup import PROMPT_END, markup_of
-from fixserve_patches.features.stop_strings import Cutter
-from fixserve_patches.features.tool_calls.chat_editor import ChatFields
-from fixserve_patches.features.tool_calls.reader import Piece, Reader, Tag
-from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter import server, types
 from fixserve_patches.mlx_lm.adapter.marks import Marks
+from fixserve_patches.shared.stop_strings import Cutter
+from fixserve_patches.shared.tool_calls.chat_editor import ChatFields
+from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 

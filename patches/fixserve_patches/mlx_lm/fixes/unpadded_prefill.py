@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, temporarily
-from fixserve_patches.features.mlx.adapter.cache_shape import holds_only_attention
+from fixserve_patches.mlx.adapter.cache_shape import holds_only_attention
 from fixserve_patches.mlx_lm.adapter import cache_rows, generation, types
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, STAGED, new_cache
 

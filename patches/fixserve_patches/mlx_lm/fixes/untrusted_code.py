@@ -4,7 +4,7 @@ Answers 403, unless the command line names that model or has --trust-remote-code
 """
 
 from fixserve import ModuleFix, Proceed, Scoped
-from fixserve_patches.features.mlx import untrusted_code
+from fixserve_patches.mlx import untrusted_code
 from fixserve_patches.mlx_lm.adapter import server, types, upstream
 
 FIX = ModuleFix(__name__, affects="<0.32")

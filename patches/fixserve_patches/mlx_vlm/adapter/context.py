@@ -1,6 +1,6 @@
 """The context size that holds for a model on this server."""
 
-from fixserve_patches.features.mlx.context_size import context_size
+from fixserve_patches.mlx.context_size import context_size
 from fixserve_patches.mlx_vlm.adapter.upstream import configured_context
 
 

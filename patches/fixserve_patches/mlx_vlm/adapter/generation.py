@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from fixserve import Seam
 from fixserve.seam import WrapStage
 from fixserve.upstream import Attribute
-from fixserve_patches.features.mlx.adapter.core import mx
+from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx_vlm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_vlm.adapter.upstream import GENERATE, GROUPED, OLD_GENERATE, UTILS
 

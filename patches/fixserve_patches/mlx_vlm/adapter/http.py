@@ -16,7 +16,6 @@ from fixserve.protocol.paths import Body
 from fixserve.seam import Wrap
 from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send, handed_over
 from fixserve.serving.http_server import has_closed
-from fixserve_patches.features import model_list
 from fixserve_patches.mlx_vlm.adapter import journal
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
 from fixserve_patches.mlx_vlm.adapter.server import (
@@ -27,6 +26,7 @@ from fixserve_patches.mlx_vlm.adapter.server import (
     submitting,
 )
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE, NAME, SERVER
+from fixserve_patches.shared import model_list
 
 _GENERATING = ("/chat/completions", "/responses", "/messages")
 

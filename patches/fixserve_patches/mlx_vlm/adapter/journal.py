@@ -4,10 +4,10 @@ import time
 from typing import Any
 
 from fixserve.events import count_prompt_tokens
-from fixserve.status.telling import tell, working_on
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.recent_prompts import number_of, tell_prompt
+from fixserve.journal.reporting import tell, working_on
 from fixserve_patches.mlx_vlm.adapter import generation
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.recent_prompts import number_of, tell_prompt
 
 
 class Reply:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fixserve import Namespace
 from fixserve.upstream import LazyModule, temporarily
-from fixserve_patches.features.mlx.adapter.core import Array, Cache
+from fixserve_patches.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, SERVER, STAGED
 
 _APC = Namespace("mlx_vlm.apc", STAGED)

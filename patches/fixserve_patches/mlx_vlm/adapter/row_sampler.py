@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fixserve_patches.features.mlx.adapter.core import Array, Sampler, mx
-from fixserve_patches.features.mlx.token_ids import as_ids
+from fixserve_patches.mlx.adapter.core import Array, Sampler, mx
+from fixserve_patches.mlx.token_ids import as_ids
 
 _SETTINGS = ("temperature", "top_p", "top_k", "seed", "top_n_sigma", "p_less", "typical_p")
 

@@ -10,7 +10,7 @@ from fixserve.protocol.paths import Body
 from fixserve.seam import Stage, WrapStage
 from fixserve.serving.asgi import ReadEdit
 from fixserve.upstream import Attribute
-from fixserve_patches.features.mlx.adapter.core import Sampler
+from fixserve_patches.mlx.adapter.core import Sampler
 from fixserve_patches.mlx_vlm.adapter.upstream import GROUPED, ONE_STAGE, SERVER, STAGED
 
 _OWNER = Namespace(f"{SERVER}.generation:ResponseGenerator", STAGED)

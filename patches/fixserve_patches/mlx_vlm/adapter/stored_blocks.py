@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from fixserve import temporarily
-from fixserve_patches.features.mlx.adapter.core import Array, Cache, mx
+from fixserve_patches.mlx.adapter.core import Array, Cache, mx
 from fixserve_patches.mlx_vlm.adapter.prefix_cache import layer_of
 
 _TOKEN_AXIS = 2

@@ -3,7 +3,7 @@
 from queue import Queue
 from typing import Any, Protocol
 
-from fixserve_patches.features.mlx.adapter.core import Array, Cache, Sampler, Tokenizer
+from fixserve_patches.mlx.adapter.core import Array, Cache, Sampler, Tokenizer
 
 
 class Batch(Protocol):

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from fixserve import Namespace
-from fixserve_patches.features.mlx.adapter import cache_shape
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx.adapter import cache_shape
+from fixserve_patches.mlx.adapter.core import Cache
 
 NAME = "mlx-vlm"
 

@@ -7,7 +7,7 @@ and lets a prompt that was prefilled alone join a batch.
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, Scoped, temporarily
-from fixserve_patches.features.mlx.adapter.core import Array, as_list, mx
+from fixserve_patches.mlx.adapter.core import Array, as_list, mx
 from fixserve_patches.mlx_vlm.adapter import generation, upstream
 from fixserve_patches.mlx_vlm.adapter.types import BatchGenerator, OneStageBatch
 

@@ -7,7 +7,7 @@ one request at a time, if need be without the prompt cache, and the status says 
 from typing import Any
 
 from fixserve import Changes, ModuleFix, attached, set_note
-from fixserve_patches.features.mlx.probe import Probe
+from fixserve_patches.mlx.probe import Probe
 from fixserve_patches.mlx_vlm.adapter.generation import making_generator
 from fixserve_patches.mlx_vlm.adapter.upstream import (
     STAGED,

@@ -4,8 +4,8 @@ Keeps the type of the filled rows, and refuses a row that disagrees with its off
 """
 
 from fixserve import ModuleFix
-from fixserve_patches.features.mlx.adapter import cache_shape
-from fixserve_patches.features.mlx.adapter.core import Cache
+from fixserve_patches.mlx.adapter import cache_shape
+from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, ISSUES, WRITE_POSITION
 
 # Its copies of mlx-lm's classes. Before it had them, mlx-lm's own fix applies.

@@ -11,11 +11,11 @@ from typing import Any
 from fixserve import Changes, ModuleFix, Proceed, Request, attached, current_exchange
 from fixserve.protocol.openai import Chat, tool_call
 from fixserve.protocol.paths import Body, objects_in
-from fixserve_patches.features.history import content
-from fixserve_patches.features.history.content import Message
-from fixserve_patches.features.history.fitting import fitted
-from fixserve_patches.features.history.template import Findings, Template
 from fixserve_patches.mlx_vlm.adapter import generation, senses, server, upstream
+from fixserve_patches.shared.history import content
+from fixserve_patches.shared.history.content import Message
+from fixserve_patches.shared.history.fitting import fitted
+from fixserve_patches.shared.history.template import Findings, Template
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 

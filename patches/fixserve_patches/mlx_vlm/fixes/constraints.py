@@ -10,25 +10,25 @@ from typing import Any
 
 from fixserve import ModuleFix, Request, ServerFacts, current_exchange, refusal
 from fixserve.protocol.paths import Body, at, replaced
-from fixserve_patches.features.constraints.guide import Guide
-from fixserve_patches.features.constraints.plan import Demands, Planner
-from fixserve_patches.features.constraints.relaxing import (
-    SchemaError,
-    relaxed,
-    without_large_divisors,
-)
-from fixserve_patches.features.grammar.schema_limits import check_limits
-from fixserve_patches.features.mlx.adapter.core import Processor
-from fixserve_patches.features.mlx.guided import (
+from fixserve_patches.mlx.adapter.core import Processor
+from fixserve_patches.mlx.guided import (
     UnguidedError,
     go_on_unguided,
     guided,
     vocabulary_of,
 )
-from fixserve_patches.features.mlx.markup import markup_of
-from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.mlx.markup import markup_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.fixes.tool_calls import calls_of
+from fixserve_patches.shared.constraints.guide import Guide
+from fixserve_patches.shared.constraints.plan import Demands, Planner
+from fixserve_patches.shared.constraints.relaxing import (
+    SchemaError,
+    relaxed,
+    without_large_divisors,
+)
+from fixserve_patches.shared.grammar.schema_limits import check_limits
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 FIX = ModuleFix(
     __name__,

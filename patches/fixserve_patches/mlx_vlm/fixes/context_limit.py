@@ -9,11 +9,11 @@ import os
 from fixserve import Changes, Exchange, ModuleFix, Proceed, Request, Scoped, current_exchange
 from fixserve.protocol.openai import Chat
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.command_line import is_on_the_command_line
-from fixserve_patches.features.context_limit import reply_limit
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx_vlm.adapter import generation, server, types, upstream
 from fixserve_patches.mlx_vlm.adapter.context import context_of
+from fixserve_patches.shared.command_line import is_on_the_command_line
+from fixserve_patches.shared.context_limit import reply_limit
 
 FIX = ModuleFix(__name__, serving=True)
 

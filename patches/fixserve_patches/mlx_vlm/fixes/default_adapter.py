@@ -4,7 +4,7 @@ Applies it under every name of the model, unless the request has its own adapter
 """
 
 from fixserve import Changes, ModuleFix, current_exchange
-from fixserve_patches.features.mlx.model_names import is_same_model
+from fixserve_patches.mlx.model_names import is_same_model
 from fixserve_patches.mlx_vlm.adapter.server import getting_model
 
 FIX = ModuleFix(__name__, serving=True)

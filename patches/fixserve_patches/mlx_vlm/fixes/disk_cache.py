@@ -11,20 +11,20 @@ from functools import partial
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, set_note
-from fixserve.status.telling import working_on
-from fixserve_patches.features import uvicorn_exit
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import length, pack
-from fixserve_patches.features.disk import folder
-from fixserve_patches.features.disk.backlog import BACKLOG
-from fixserve_patches.features.disk.running_prompts import RUNNING_PROMPTS
-from fixserve_patches.features.disk.states import Encoded
-from fixserve_patches.features.mlx import disk_cache, disk_codec
-from fixserve_patches.features.mlx.adapter.core import Array, Cache
-from fixserve_patches.features.recent_prompts import number_of
+from fixserve.journal.reporting import working_on
+from fixserve_patches.mlx import disk_cache, disk_codec
+from fixserve_patches.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
 from fixserve_patches.mlx_vlm.adapter.stored_blocks import StoredBlocks, stored_blocks
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
+from fixserve_patches.shared import uvicorn_exit
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import length, pack
+from fixserve_patches.shared.disk import folder
+from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
+from fixserve_patches.shared.disk.states import Encoded
+from fixserve_patches.shared.recent_prompts import number_of
 
 FIX = ModuleFix(
     __name__,

@@ -8,7 +8,7 @@ import secrets
 from typing import Any
 
 from fixserve import Changes, ModuleFix
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx_vlm.adapter import server, types, upstream
 
 FIX = ModuleFix(__name__, affects=upstream.STAGED, links=(f"{upstream.ISSUES}/1818",), serving=True)

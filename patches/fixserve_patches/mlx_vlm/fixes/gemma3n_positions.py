@@ -8,8 +8,8 @@ from typing import Any
 
 from fixserve import Changes, ModuleFix, Namespace, Proceed, Scoped
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.mlx.adapter.cache_shape import BeforeUpdate
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.mlx.adapter.cache_shape import BeforeUpdate
+from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx_vlm.adapter.upstream import ONE_STAGE
 
 _GEMMA = Namespace("mlx_vlm.models.gemma3n.language")

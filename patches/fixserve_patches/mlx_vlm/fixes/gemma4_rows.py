@@ -7,8 +7,8 @@ refuses features that do not match their row's placeholders.
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Namespace, Proceed
-from fixserve_patches.features.mlx.adapter.cache_shape import BeforeUpdate
-from fixserve_patches.features.mlx.adapter.core import Array, as_list, mx
+from fixserve_patches.mlx.adapter.cache_shape import BeforeUpdate
+from fixserve_patches.mlx.adapter.core import Array, as_list, mx
 from fixserve_patches.mlx_vlm.adapter import generation, types
 from fixserve_patches.mlx_vlm.adapter.upstream import ONE_STAGE, REPORT
 

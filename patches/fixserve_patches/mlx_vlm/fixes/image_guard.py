@@ -20,8 +20,8 @@ from fixserve import (
 from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.paths import objects_in
 from fixserve.protocol.responses import Responses
-from fixserve_patches.features.history import media
 from fixserve_patches.mlx_vlm.adapter import generation, prefix_cache, senses, server, upstream
+from fixserve_patches.shared.history import media
 
 FIX = ModuleFix(__name__, serving=True, seams=senses.SENSES)
 

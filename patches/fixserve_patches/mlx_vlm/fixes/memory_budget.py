@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, Scoped, attached, current_exchange, set_note
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.memory.admission import Admission
-from fixserve_patches.features.memory.footprint import GROWTH, Bounds
-from fixserve_patches.features.memory.newest import RECENT, main_chat_among
-from fixserve_patches.features.memory.unwritten import free_unwritten
-from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in
-from fixserve_patches.features.mlx.memory_costs import admission_for
+from fixserve_patches.mlx.adapter.core import BatchStep, generated_in
+from fixserve_patches.mlx.memory_costs import admission_for
 from fixserve_patches.mlx_vlm.adapter import generation, prefix_cache, server, types, upstream
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.memory.admission import Admission
+from fixserve_patches.shared.memory.footprint import GROWTH, Bounds
+from fixserve_patches.shared.memory.newest import RECENT, main_chat_among
+from fixserve_patches.shared.memory.unwritten import free_unwritten
 
 FIX = ModuleFix(
     __name__,

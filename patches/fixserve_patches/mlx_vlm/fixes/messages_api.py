@@ -5,9 +5,9 @@ that it reads.
 """
 
 from fixserve import ModuleFix, current_exchange
-from fixserve_patches.features.apis import COUNT_ONLY, CountedError
-from fixserve_patches.features.catalog import MESSAGES_LAYER
-from fixserve_patches.features.mlx.adapter.core import Array
+from fixserve_patches.gateway.apis import COUNT_ONLY, CountedError
+from fixserve_patches.gateway.catalog import MESSAGES_LAYER
+from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx_vlm.adapter import generation, upstream
 
 FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))

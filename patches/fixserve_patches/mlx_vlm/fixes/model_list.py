@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 
 from fixserve import ModuleFix
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.model_list import completed
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.adapter.context import context_of
 from fixserve_patches.mlx_vlm.fixes.memory_budget import context_that_fits
+from fixserve_patches.shared.model_list import completed
 
 FIX = ModuleFix(__name__, serving=True)
 

@@ -8,7 +8,7 @@ from fixserve import Changes, ModuleFix, Request, current_exchange
 from fixserve.host.activation import current_settings
 from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.mlx.model_names import is_same_model
+from fixserve_patches.mlx.model_names import is_same_model
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 
 FIX = ModuleFix(__name__, serving=True)

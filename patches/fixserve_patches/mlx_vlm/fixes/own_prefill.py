@@ -8,8 +8,8 @@ from itertools import takewhile
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, attached, temporarily
-from fixserve_patches.features.mlx.adapter.cache_shape import holds_only_attention
-from fixserve_patches.features.mlx.adapter.core import mx
+from fixserve_patches.mlx.adapter.cache_shape import holds_only_attention
+from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx_vlm.adapter import generation, types
 from fixserve_patches.mlx_vlm.adapter.upstream import STAGED, new_cache
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve.upstream import temporarily
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.disk.running_prompts import RUNNING_PROMPTS
 from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
 
 FIX = ModuleFix(
     __name__,

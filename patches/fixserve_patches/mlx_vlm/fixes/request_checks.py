@@ -8,15 +8,15 @@ from typing import Any
 
 from fixserve import Changes, ModuleFix, RequestError, refusal
 from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
-from fixserve_patches.features.checks import REQUEST_CHECKS
-from fixserve_patches.features.checks.fields import Fields, is_number
-from fixserve_patches.features.checks.penalties import WINDOW_OF, default_penalty_window
-from fixserve_patches.features.checks.sampling import check_sampling
-from fixserve_patches.features.checks.tolerance import as_pydantic_reads, tolerant
-from fixserve_patches.features.choices import check_one_choice
-from fixserve_patches.features.mlx.processors import additive_penalties
+from fixserve_patches.gateway.choices import check_one_choice
+from fixserve_patches.mlx.processors import additive_penalties
 from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
 from fixserve_patches.mlx_vlm.adapter.server import submitting
+from fixserve_patches.shared.checks import REQUEST_CHECKS
+from fixserve_patches.shared.checks.fields import Fields, is_number
+from fixserve_patches.shared.checks.penalties import WINDOW_OF, default_penalty_window
+from fixserve_patches.shared.checks.sampling import check_sampling
+from fixserve_patches.shared.checks.tolerance import as_pydantic_reads, tolerant
 
 FIX = ModuleFix(__name__, serving=True)
 _UNREAD = ("repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, temporarily
-from fixserve_patches.features.mlx.adapter.core import Array, Processor, Processors, Sampler, mx
+from fixserve_patches.mlx.adapter.core import Array, Processor, Processors, Sampler, mx
 from fixserve_patches.mlx_vlm.adapter import generation
 from fixserve_patches.mlx_vlm.adapter.generation import forget_finished, is_staged, one_each
 from fixserve_patches.mlx_vlm.adapter.row_sampler import RowSampler, greedy

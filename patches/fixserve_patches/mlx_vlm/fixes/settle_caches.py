@@ -4,7 +4,7 @@ Evaluates the caches, and the tokens kept for logits processors, each 16 steps.
 """
 
 from fixserve import ModuleFix
-from fixserve_patches.features.mlx.cache_arrays import settle_steps, settler_of
+from fixserve_patches.mlx.cache_arrays import settle_steps, settler_of
 from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
 from fixserve_patches.mlx_vlm.fixes.sequence_settings import processors_of
 

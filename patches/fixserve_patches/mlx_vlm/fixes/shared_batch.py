@@ -6,7 +6,7 @@ Runs requests in one batch, each with its own sampler.
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, attached
-from fixserve_patches.features.mlx.adapter.core import Processor, Sampler
+from fixserve_patches.mlx.adapter.core import Processor, Sampler
 from fixserve_patches.mlx_vlm.adapter import generation, row_sampler, server, types, upstream
 
 FIX = ModuleFix(

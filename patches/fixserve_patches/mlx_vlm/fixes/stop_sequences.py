@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, attached
-from fixserve_patches.features.mlx.adapter.core import BatchStep, Tokenizer, generated_in
+from fixserve_patches.mlx.adapter.core import BatchStep, Tokenizer, generated_in
 from fixserve_patches.mlx_vlm.adapter import generation, upstream
 from fixserve_patches.mlx_vlm.adapter.types import BatchGenerator
 

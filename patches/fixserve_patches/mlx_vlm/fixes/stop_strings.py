@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
-from fixserve_patches.features.stop_strings import Cutter
 from fixserve_patches.mlx_vlm.adapter import generation, server
+from fixserve_patches.shared.stop_strings import Cutter
 
 FIX = ModuleFix(__name__, serving=True)
 

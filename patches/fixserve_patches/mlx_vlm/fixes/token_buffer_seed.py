@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any
 
 from fixserve import ModuleFix, Namespace, Proceed, Scoped
-from fixserve_patches.features.mlx.adapter.core import Array, Processors, as_list
-from fixserve_patches.features.mlx.processors import Seed
+from fixserve_patches.mlx.adapter.core import Array, Processors, as_list
+from fixserve_patches.mlx.processors import Seed
 from fixserve_patches.mlx_vlm.adapter import generation, upstream
 
 FIX = ModuleFix(__name__, seams=generation.CONTEXTS)

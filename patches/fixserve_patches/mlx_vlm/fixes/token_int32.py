@@ -9,8 +9,8 @@ from contextlib import closing
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed
-from fixserve_patches.features.mlx.adapter.core import Array, BatchStep, Sampler, generated_in, mx
-from fixserve_patches.features.mlx.token_ids import TokenIdGuard, as_ids, plain_ints
+from fixserve_patches.mlx.adapter.core import Array, BatchStep, Sampler, generated_in, mx
+from fixserve_patches.mlx.token_ids import TokenIdGuard, as_ids, plain_ints
 from fixserve_patches.mlx_vlm.adapter import generation, upstream
 
 FIX = ModuleFix(__name__)

@@ -13,10 +13,10 @@ from typing import Any
 
 from fixserve import CallFormat, Exchange, ModuleFix, Proceed, attached, current_exchange, set_note
 from fixserve.protocol.events import Reasoning, ToolCall
-from fixserve_patches.features.mlx.markup import markup_of
-from fixserve_patches.features.tool_calls.reader import Piece, Reader, Tag
-from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.mlx.markup import markup_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 

@@ -7,7 +7,7 @@ import os
 import re
 
 from fixserve import ModuleFix, Proceed, current_exchange
-from fixserve_patches.features.mlx import untrusted_code
+from fixserve_patches.mlx import untrusted_code
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 
 FIX = ModuleFix(__name__, serving=True)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from fixserve import Namespace
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.mlx.prefill import cut_embeddings
+from fixserve_patches.mlx.prefill import cut_embeddings
 
 MODULE = Namespace("omlx.scheduler")
 _module: Any = LazyModule(MODULE.path)

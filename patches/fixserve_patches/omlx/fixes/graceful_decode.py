@@ -4,8 +4,8 @@ Goes on from the last good step of that prefill, in smaller ones.
 """
 
 from fixserve import ModuleFix, Proceed, temporarily
-from fixserve_patches.features.mlx.failure import StepsExhaustedError
-from fixserve_patches.features.mlx.prefill import in_safe_steps
+from fixserve_patches.mlx.failure import StepsExhaustedError
+from fixserve_patches.mlx.prefill import in_safe_steps
 from fixserve_patches.omlx.adapter import scheduler
 
 _REPORT = "https://github.com/jundot/omlx/issues/1387"

@@ -7,8 +7,8 @@ from typing import Any
 
 from fixserve import Changes, ModuleFix
 from fixserve.host.activation import current_settings
-from fixserve_patches.features.checks.penalties import WINDOW_OF, tokens_in
 from fixserve_patches.omlx.adapter import scheduler
+from fixserve_patches.shared.checks.penalties import WINDOW_OF, tokens_in
 
 FIX = ModuleFix(__name__)
 

@@ -4,8 +4,8 @@ Shows logits processors the whole conversation, whether it was computed, cached 
 """
 
 from fixserve import ModuleFix
-from fixserve_patches.features.mlx.adapter.core import Processors, Sampler
-from fixserve_patches.features.mlx.processors import Seed
+from fixserve_patches.mlx.adapter.core import Processors, Sampler
+from fixserve_patches.mlx.processors import Seed
 from fixserve_patches.omlx.adapter import scheduler
 
 _REPORT = "https://github.com/jundot/omlx/issues/960"

@@ -9,14 +9,14 @@ from importlib import import_module
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.contents import CONTENTS, Contents
 from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
 from fixserve_patches.llama_cpp.adapter.weights import Weights
 from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ContextSwitcher
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.checkpoints.turns import Message, Turns
 
 FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*CONTENTS, model_of))
 

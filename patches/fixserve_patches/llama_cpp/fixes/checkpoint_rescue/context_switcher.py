@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from fixserve import record
-from fixserve.status.telling import tell
-from fixserve_patches.features.checkpoints.recording import Recording, new_store, report_size
-from fixserve_patches.features.checkpoints.store import Conversation, Saved
-from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, prefix
-from fixserve_patches.features.checkpoints.turns import Message
+from fixserve.journal.reporting import tell
 from fixserve_patches.llama_cpp.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_cpp.adapter.contents import set_tokens
 from fixserve_patches.llama_cpp.adapter.memory import Memory, set_token_count, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, held_tokens, packed_tokens, resuming
+from fixserve_patches.shared.checkpoints.recording import Recording, new_store, report_size
+from fixserve_patches.shared.checkpoints.store import Conversation, Saved
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, prefix
+from fixserve_patches.shared.checkpoints.turns import Message
 
 ID = "llama-cpp.checkpoint-rescue"
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from fixserve import ApiError, Changes, Exchange, ModuleFix, Proceed, attached, current_exchange
 from fixserve.upstream import LazyModule
-from fixserve_patches.features.constraints.guide import Guide
-from fixserve_patches.features.constraints.plan import Demands, Planner
-from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.markup import end_of, markup_of
 from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, has_own_template
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
 from fixserve_patches.llama_cpp.fixes.constraints.other_formats import OtherFormat
+from fixserve_patches.shared.constraints.guide import Guide
+from fixserve_patches.shared.constraints.plan import Demands, Planner
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 
 def _edit(exchange: Exchange) -> OtherFormat | None:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from fixserve import Changes, Chunk, Exchange, ReplyEditor, attached, record, refusal
 from fixserve.protocol.paths import Body, objects_in
-from fixserve_patches.features.tool_calls.recovery import Recovery
-from fixserve_patches.features.tool_calls.wishes import reply_schema_of, wishes_of
+from fixserve_patches.shared.tool_calls.recovery import Recovery
+from fixserve_patches.shared.tool_calls.wishes import reply_schema_of, wishes_of
 
 ID = "llama-cpp.constraints"
 

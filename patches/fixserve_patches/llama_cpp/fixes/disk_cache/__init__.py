@@ -11,15 +11,15 @@ from typing import Any
 from weakref import WeakSet
 
 from fixserve import ModuleFix, Proceed, current_exchange, set_note
-from fixserve_patches.features import uvicorn_exit
-from fixserve_patches.features.checkpoints.tokens import common_length, pack
-from fixserve_patches.features.disk import folder, states
-from fixserve_patches.features.disk.identity import fingerprint, model_files
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.contents import CONTENTS
 from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.disk_cache.keeper import PAUSES, ContextKeeper
+from fixserve_patches.shared import uvicorn_exit
+from fixserve_patches.shared.checkpoints.tokens import common_length, pack
+from fixserve_patches.shared.disk import folder, states
+from fixserve_patches.shared.disk.identity import fingerprint, model_files
 
 _keepers = WeakSet[ContextKeeper]()
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 
-from fixserve_patches.features.checkpoints.tokens import length, prefix
-from fixserve_patches.features.disk.shelf import Shelf
-from fixserve_patches.features.disk.states import Checkpoint, Encoded, Rows, Snapshot, State
 from fixserve_patches.llama_cpp.adapter import state_layout as layout
 from fixserve_patches.llama_cpp.adapter.memory import Memory
+from fixserve_patches.shared.checkpoints.tokens import length, prefix
+from fixserve_patches.shared.disk.shelf import Shelf
+from fixserve_patches.shared.disk.states import Checkpoint, Encoded, Rows, Snapshot, State
 
 
 def snapshot_of(

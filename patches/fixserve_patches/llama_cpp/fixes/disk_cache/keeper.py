@@ -6,20 +6,20 @@ import weakref
 from typing import NamedTuple
 
 from fixserve import record, set_note
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import common_length, length, prefix
-from fixserve_patches.features.disk import states
-from fixserve_patches.features.disk.allowance import ALLOWANCE
-from fixserve_patches.features.disk.backlog import BACKLOG
-from fixserve_patches.features.disk.pace import SMALL_BYTES, Speed
-from fixserve_patches.features.disk.pauses import IDLE_SECONDS, Pauses
-from fixserve_patches.features.disk.restoring import restore_furthest
-from fixserve_patches.features.disk.shelf import SHORTEST, Shelf
 from fixserve_patches.llama_cpp.adapter.contents import Contents, set_tokens
 from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, packed_tokens
 from fixserve_patches.llama_cpp.adapter.weights import Weights
 from fixserve_patches.llama_cpp.fixes.disk_cache import codec
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, prefix
+from fixserve_patches.shared.disk import states
+from fixserve_patches.shared.disk.allowance import ALLOWANCE
+from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.pace import SMALL_BYTES, Speed
+from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
+from fixserve_patches.shared.disk.restoring import restore_furthest
+from fixserve_patches.shared.disk.shelf import SHORTEST, Shelf
 
 _GLANCE_SECONDS = 0.2
 # Losing fewer tokens than these is not worth copying the context while a request waits.

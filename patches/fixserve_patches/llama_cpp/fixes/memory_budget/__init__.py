@@ -14,10 +14,6 @@ from fixserve import ModuleFix, Proceed, set_note, temporarily
 from fixserve.errors import ContextFullError, readable_size
 from fixserve.host.activation import current_settings
 from fixserve.upstream import Scoped
-from fixserve_patches.features.checkpoints.tokens import common_length, pack
-from fixserve_patches.features.disk.backlog import BACKLOG
-from fixserve_patches.features.disk.identity import model_files
-from fixserve_patches.features.memory.budget import budget_for, machine_memory
 from fixserve_patches.llama_cpp.adapter import devices, upstream
 from fixserve_patches.llama_cpp.adapter.allocations import ALLOCATIONS, Allocations, LogReader
 from fixserve_patches.llama_cpp.adapter.memory import MEMORY
@@ -25,6 +21,10 @@ from fixserve_patches.llama_cpp.adapter.upstream import Llama, native
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs, Shape
 from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import Fit, best_fit
 from fixserve_patches.llama_cpp.fixes.memory_budget.sharing import Shares
+from fixserve_patches.shared.checkpoints.tokens import common_length, pack
+from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.identity import model_files
+from fixserve_patches.shared.memory.budget import budget_for, machine_memory
 
 FIX = ModuleFix(
     __name__,

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fixserve.events import set_bytes
-from fixserve_patches.features.disk.backlog import BACKLOG
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_cpp.adapter.memory import Memory
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs
 from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import NEWEST_CHECKPOINTS
+from fixserve_patches.shared.disk.backlog import BACKLOG
 
 # Of a state, on its way out of the context or into it.
 _COPIES = 3

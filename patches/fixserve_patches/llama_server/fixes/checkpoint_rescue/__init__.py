@@ -12,11 +12,8 @@ from weakref import WeakKeyDictionary
 from fixserve import Chunk, record, set_note
 from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
 from fixserve.gateway.call import InterruptedCallError
+from fixserve.journal.reporting import tell
 from fixserve.protocol.events import Reasoning, Text
-from fixserve.status.telling import tell
-from fixserve_patches.features.checkpoints.plan import system_stop
-from fixserve_patches.features.checkpoints.tokens import length, pack, prefix
-from fixserve_patches.features.checkpoints.turns import Message, Turns
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
@@ -35,6 +32,9 @@ from fixserve_patches.llama_server.fixes.checkpoint_rescue.budget import Budget,
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.other_prompts import prompts_in
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING, Planner
+from fixserve_patches.shared.checkpoints.plan import system_stop
+from fixserve_patches.shared.checkpoints.tokens import length, pack, prefix
+from fixserve_patches.shared.checkpoints.turns import Message, Turns
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ The server counts checkpoints for each slot, and drops the oldest. So the budget
 from typing import NamedTuple
 
 from fixserve import events
-from fixserve_patches.features.checkpoints.store import default_budget
 from fixserve_patches.llama_server.adapter.checkpoint_size import checkpoint_bytes, slots_in
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.adapter.instance import Instance
@@ -14,6 +13,7 @@ from fixserve_patches.llama_server.adapter.model_paths import is_router, models_
 from fixserve_patches.llama_server.adapter.setup import CHECKPOINTS, USUAL_CHECKPOINTS
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
+from fixserve_patches.shared.checkpoints.store import default_budget
 
 _RAM_CACHE = "-cram --cache-ram CACHE_RAM"
 _USUAL_RAM_CACHE_MIB = 8192

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from fixserve_patches.features.checkpoints.tokens import length, prefix
+from fixserve_patches.shared.checkpoints.tokens import length, prefix
 
 _REMEMBERED = 16384
 _REMEMBERED_REPLIES = 1024

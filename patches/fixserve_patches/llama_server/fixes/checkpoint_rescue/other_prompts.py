@@ -4,9 +4,9 @@ import hashlib
 import json
 
 from fixserve.gateway.backend import Call
-from fixserve_patches.features.checkpoints.tokens import pack
 from fixserve_patches.llama_server.adapter.prompts import prompts_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.shared.checkpoints.tokens import pack
 
 _PROMPT_FIELDS = (
     *("prompt", "input_prefix", "input_suffix", "input_extra"),

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from fixserve_patches.features.checkpoints import tokens
-from fixserve_patches.features.checkpoints.plan import (
+from fixserve_patches.llama_server.adapter.setup import USUAL_CHECKPOINTS
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
+from fixserve_patches.shared.checkpoints import tokens
+from fixserve_patches.shared.checkpoints.plan import (
     INTERVAL,
     NEAR,
     choose_stops,
     spread,
     system_stop,
 )
-from fixserve_patches.llama_server.adapter.setup import USUAL_CHECKPOINTS
-from fixserve_patches.llama_server.fixes.checkpoint_rescue.fully_cached import FullyCachedPrompts
 
 # The server keeps no checkpoint within 64 tokens of the one before, or of the start.
 SPACING = 69

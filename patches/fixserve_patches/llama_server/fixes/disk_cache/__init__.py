@@ -13,9 +13,6 @@ from typing import NamedTuple, cast
 from fixserve import ApiError, set_note
 from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
 from fixserve.protocol.paths import Body, at
-from fixserve_patches.features.disk.folder import Folder
-from fixserve_patches.features.disk.pauses import Pauses
-from fixserve_patches.features.disk.shelf import Shelf
 from fixserve_patches.llama_server.adapter import lora, slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, on_loading
@@ -28,6 +25,9 @@ from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.identity import identity_of
 from fixserve_patches.llama_server.fixes.disk_cache.keeper import SlotKeeper
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
+from fixserve_patches.shared.disk.folder import Folder
+from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.shelf import Shelf
 
 # These POST routes put nothing into a slot. Any other may, including one that is added later.
 _LEAVES_SLOTS_ALONE = re.compile(

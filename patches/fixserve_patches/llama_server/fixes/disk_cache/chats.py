@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from fixserve.gateway.backend import Call, Headers
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import common_length, length
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import common_length, length
 
 _MOST = 32
 # A chat whose body was dropped is still recognised, at the cost of tokenizing its next turn.

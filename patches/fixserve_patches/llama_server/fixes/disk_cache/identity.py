@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.disk.identity import digest, fingerprint, model_files
 from fixserve_patches.llama_server.adapter.instance import Instance
+from fixserve_patches.shared.disk.identity import digest, fingerprint, model_files
 
 # Any other flag, variable or key may change a state.
 _HARMLESS = re.compile(

@@ -9,10 +9,7 @@ from functools import partial
 from fixserve import ApiError, record, set_note
 from fixserve.events import log_failure
 from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Relay
-from fixserve.status.telling import tell
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.disk.pauses import IDLE_SECONDS, Pauses
-from fixserve_patches.features.disk.shelf import SHORTEST, Match, Shelf
+from fixserve.journal.reporting import tell
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
@@ -23,6 +20,9 @@ from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
 from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
+from fixserve_patches.shared.disk.shelf import SHORTEST, Match, Shelf
 
 _USUAL_CACHE_MIB = 8192
 # A server that goes to sleep loses its slots, so they are saved at this share of its idle time.

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from fixserve import record
 from fixserve.events import log_failure
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import common_length
-from fixserve_patches.features.disk.pace import SMALL_BYTES
-from fixserve_patches.features.disk.pauses import Pauses
-from fixserve_patches.features.disk.saving import PIECE_BYTES
-from fixserve_patches.features.disk.shelf import Shelf
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import common_length
+from fixserve_patches.shared.disk.pace import SMALL_BYTES
+from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.saving import PIECE_BYTES
+from fixserve_patches.shared.disk.shelf import Shelf
 
 _GLANCE_SECONDS = 0.05
 

@@ -9,12 +9,6 @@ from typing import NamedTuple
 
 from fixserve import record, set_note
 from fixserve.gateway.backend import ChildClient
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.tokens import common_length, length, pack, unpack
-from fixserve_patches.features.disk.allowance import ALLOWANCE
-from fixserve_patches.features.disk.pace import SMALL_BYTES
-from fixserve_patches.features.disk.pauses import Pauses
-from fixserve_patches.features.disk.shelf import SHORTEST, Match, Shelf
 from fixserve_patches.llama_server.adapter import slot_files
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.slot_files import Slots
@@ -22,6 +16,12 @@ from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller, SlotFile
 from fixserve_patches.llama_server.fixes.disk_cache.slot_size import SlotSize
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, unpack
+from fixserve_patches.shared.disk.allowance import ALLOWANCE
+from fixserve_patches.shared.disk.pace import SMALL_BYTES
+from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.shelf import SHORTEST, Match, Shelf
 
 # The next turn may lack the end of a prompt, where a template opens the reply.
 _OPENING_TOKENS = 8

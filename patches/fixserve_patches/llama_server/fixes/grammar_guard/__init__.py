@@ -9,14 +9,7 @@ from fixserve import Chunk, record, refusal
 from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink, off_loop
 from fixserve.protocol.paths import Path, at, replaced
 from fixserve.protocol.request import PLAIN
-from fixserve_patches.features.grammar import grammar_limits, schema_limits
-from fixserve_patches.features.grammar.bounds import TOKEN, GrammarError, expand_large_bounds
-from fixserve_patches.features.grammar.checked_reply import CheckedReply, Checks
-from fixserve_patches.features.grammar.rules import has_dead_end
-from fixserve_patches.features.grammar.schemas import Rewriter
-from fixserve_patches.features.grammar.syntax import check_grammar
-from fixserve_patches.features.grammar.unions import without_doubling
-from fixserve_patches.features.grammar.validation import check_all, check_relaxed
+from fixserve_patches.gateway.checked_reply import CheckedReply, Checks
 from fixserve_patches.llama_server.adapter import dialects, version
 from fixserve_patches.llama_server.fixes.grammar_guard.dead_ends import (
     check_named_tokens,
@@ -28,6 +21,13 @@ from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import (
     max_schema_depth,
 )
 from fixserve_patches.llama_server.fixes.grammar_guard.tool_schemas import ToolSchemas
+from fixserve_patches.shared.grammar import grammar_limits, schema_limits
+from fixserve_patches.shared.grammar.bounds import TOKEN, GrammarError, expand_large_bounds
+from fixserve_patches.shared.grammar.rules import has_dead_end
+from fixserve_patches.shared.grammar.schemas import Rewriter
+from fixserve_patches.shared.grammar.syntax import check_grammar
+from fixserve_patches.shared.grammar.unions import without_doubling
+from fixserve_patches.shared.grammar.validation import check_all, check_relaxed
 
 # Each route hands on fields of the others, and Messages and Responses all in `extra_params`.
 _HOLDERS: tuple[Path, ...] = ((), ("extra_params",))

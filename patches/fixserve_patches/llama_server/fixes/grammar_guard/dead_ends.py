@@ -6,11 +6,11 @@ from typing import Any
 from fixserve import record, refusal
 from fixserve.gateway.backend import Call, ChildClient
 from fixserve.protocol.paths import Body, at
-from fixserve_patches.features.grammar.bounds import GrammarError
-from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.grammar_guard.end_tokens import end_tokens_of
+from fixserve_patches.shared.grammar.bounds import GrammarError
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 MAX_NAMED_TOKENS = 256
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from fixserve import refusal
 from fixserve.protocol.paths import at, objects_in
-from fixserve_patches.features.grammar.schema_limits import MAX_DEPTH
 from fixserve_patches.llama_server.adapter import version
+from fixserve_patches.shared.grammar.schema_limits import MAX_DEPTH
 
 MAX_TOOLS = 2000
 MAX_TRIGGERS = 64

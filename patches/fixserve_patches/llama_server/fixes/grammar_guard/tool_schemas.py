@@ -13,11 +13,11 @@ from typing import Any
 from fixserve.gateway.backend import Call, ChildClient, off_loop
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Path, at, replaced
-from fixserve_patches.features.grammar.loosening import loosened, names_only, within_limits
-from fixserve_patches.features.grammar.schemas import Rewriter, Room
 from fixserve_patches.llama_server.adapter import version
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.grammar_guard.native_limits import max_schema_depth
+from fixserve_patches.shared.grammar.loosening import loosened, names_only, within_limits
+from fixserve_patches.shared.grammar.schemas import Rewriter, Room
 
 # The schemas of tools after relaxing, under their names.
 Relaxed = dict[str, Any]

@@ -1,10 +1,10 @@
 """Has the replies to requests with tools checked, in the API of the server's own route."""
 
 from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
-from fixserve_patches.features.choices.splitting import HoldingSink
-from fixserve_patches.features.tool_calls.recovery import Recovery
-from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.gateway.choices.splitting import HoldingSink
 from fixserve_patches.llama_server.adapter.choices import relay_each_choice
+from fixserve_patches.shared.tool_calls.recovery import Recovery
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 
 class ToolCalls(Layer):

@@ -16,20 +16,20 @@ from fixserve.protocol import sse
 from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall
 from fixserve.protocol.paths import Body, at
 from fixserve.protocol.sse import json_object
-from fixserve_patches.features.choices.splitting import HoldingSink
-from fixserve_patches.features.history.content import is_cut
-from fixserve_patches.features.tool_calls.cursor import Cursor
-from fixserve_patches.features.tool_calls.examples import end_of_the_code_block
-from fixserve_patches.features.tool_calls.markup import Markup, learn_markup
-from fixserve_patches.features.tool_calls.prose import Prose
-from fixserve_patches.features.tool_calls.reader import Tag
-from fixserve_patches.features.tool_calls.recovery import as_text, joined_calls
-from fixserve_patches.features.tool_calls.rewriting import OPENINGS, Said, rewritten
-from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.gateway.choices.splitting import HoldingSink
 from fixserve_patches.llama_server.adapter.choices import relay_each_choice
 from fixserve_patches.llama_server.adapter.instance import instance_of, setup_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.tool_calls.free_text import free_text_after
+from fixserve_patches.shared.history.content import is_cut
+from fixserve_patches.shared.tool_calls.cursor import Cursor
+from fixserve_patches.shared.tool_calls.examples import end_of_the_code_block
+from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
+from fixserve_patches.shared.tool_calls.prose import Prose
+from fixserve_patches.shared.tool_calls.reader import Tag
+from fixserve_patches.shared.tool_calls.recovery import as_text, joined_calls
+from fixserve_patches.shared.tool_calls.rewriting import OPENINGS, Said, rewritten
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 # What takes the place of a reply's calls, and the reason with which it then ends.
 _Ending = tuple[list[Said], str]

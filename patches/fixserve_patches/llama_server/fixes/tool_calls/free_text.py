@@ -11,11 +11,11 @@ from typing import NamedTuple
 from fixserve.gateway.backend import Call, ChildClient, Head, Relay, Sink, whole_body
 from fixserve.protocol.events import Finish, Reasoning, Text
 from fixserve.protocol.paths import Body
-from fixserve_patches.features.apis.translation import as_chat_call
-from fixserve_patches.features.history.content import without
+from fixserve_patches.gateway.apis.translation import as_chat_call
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.shared.history.content import without
 
 _CHAT = DIALECTS["/v1/chat/completions"]
 _NOT_OF_THE_SECOND = ("input", "instructions", "stream_options", "logprobs", "top_logprobs")

@@ -14,14 +14,14 @@ from fixserve.protocol.events import Reasoning, Text
 from fixserve.protocol.openai import tool_call
 from fixserve.protocol.paths import Body, at, objects_in
 from fixserve.protocol.responses import Responses
-from fixserve_patches.features.tool_calls.recovery import joined_calls
-from fixserve_patches.features.tool_calls.wishes import wishes_of
 from fixserve_patches.llama_server.adapter.instance import setup_of
 from fixserve_patches.llama_server.fixes.tool_calls.whole_messages import (
     CollectedMessage,
     StreamCollector,
     may_be_streamed,
 )
+from fixserve_patches.shared.tool_calls.recovery import joined_calls
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 
 class JoinedText(Layer):

@@ -12,9 +12,9 @@ from fixserve.gateway.backend import Backend, Call, Head, Layer, Relay, Sink
 from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.events import ToolCall
 from fixserve.protocol.paths import Body, at, objects_in
-from fixserve_patches.features.history.content import is_cut
-from fixserve_patches.features.tool_calls.recovery import as_text
-from fixserve_patches.features.tool_calls.wishes import wishes_of
+from fixserve_patches.shared.history.content import is_cut
+from fixserve_patches.shared.tool_calls.recovery import as_text
+from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 _JSON = "application/json; charset=utf-8"
 _HEADERS_OF_A_STREAM = ("content-type", "x-accel-buffering")

@@ -10,18 +10,18 @@ from contextlib import closing
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, Scoped, attached
-from fixserve_patches.features.mlx.adapter.cache_shape import find_flaw
-from fixserve_patches.features.mlx.adapter.core import Array, Sampler
-from fixserve_patches.features.mlx.failure import BadTokenError, Failure
-from fixserve_patches.features.mlx.prefill import prefill_owner, settle_device, with_safe_step
-from fixserve_patches.features.mlx.recovery import Kind
-from fixserve_patches.features.mlx.token_ids import TokenIdGuard
 from fixserve_patches.lm_studio.adapter import engine
 from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
     InterruptedAttemptError,
     RetryableRequest,
 )
 from fixserve_patches.lm_studio.fixes.graceful_decode.scheduler import Scheduler, submitted
+from fixserve_patches.mlx.adapter.cache_shape import find_flaw
+from fixserve_patches.mlx.adapter.core import Array, Sampler
+from fixserve_patches.mlx.failure import BadTokenError, Failure
+from fixserve_patches.mlx.prefill import prefill_owner, settle_device, with_safe_step
+from fixserve_patches.mlx.recovery import Kind
+from fixserve_patches.mlx.token_ids import TokenIdGuard
 from fixserve_patches.mlx_lm.adapter.cache_rows import WRITE_POSITION
 
 _REPORTS = [f"https://github.com/lmstudio-ai/mlx-engine/issues/{number}" for number in (359, 363)]

@@ -6,9 +6,9 @@ tokens that the app already has, and its results are held back until they are ne
 
 from itertools import count
 
-from fixserve_patches.features.mlx.adapter.core import Array, Sampler, mx
-from fixserve_patches.features.mlx.recovery import Recovery
 from fixserve_patches.lm_studio.adapter.engine import QueuedRequest, Result
+from fixserve_patches.mlx.adapter.core import Array, Sampler, mx
+from fixserve_patches.mlx.recovery import Recovery
 
 _arrivals = count()
 

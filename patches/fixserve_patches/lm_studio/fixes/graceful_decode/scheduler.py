@@ -8,13 +8,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from fixserve import Scoped, record
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.prefill import PrefillOwner
 from fixserve_patches.lm_studio.adapter import engine
 from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
     InterruptedAttemptError,
     RetryableRequest,
 )
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.prefill import PrefillOwner
 
 # How long the others wait for an interrupted request to come again. Its reader may be busy.
 _RESUBMIT_SECONDS = 0.25

@@ -7,12 +7,12 @@ from typing import Any
 
 from fixserve import record
 from fixserve.host.activation import current_settings
-from fixserve_patches.features.checkpoints.store import default_budget
-from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
-from fixserve_patches.features.mlx.adapter.core import Cache
-from fixserve_patches.features.mlx.recovery import own_caches
+from fixserve_patches.mlx.adapter.core import Cache
+from fixserve_patches.mlx.recovery import own_caches
 from fixserve_patches.mlx_lm.adapter.store import Store, remove_entry
 from fixserve_patches.mlx_lm.adapter.upstream import caches
+from fixserve_patches.shared.checkpoints.store import default_budget
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
 # The next turn may lack the end of a prompt, where a template opens the reply or its reasoning.
 _OPENING_TOKENS = 8

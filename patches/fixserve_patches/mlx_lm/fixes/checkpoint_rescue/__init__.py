@@ -9,9 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, set_note
-from fixserve_patches.features.checkpoints.plan import NEAR
-from fixserve_patches.features.checkpoints.recording import Recording
-from fixserve_patches.features.mlx.adapter.core import Array, as_list
+from fixserve_patches.mlx.adapter.core import Array, as_list
 from fixserve_patches.mlx_lm.adapter import cache_parts, generation, peers
 from fixserve_patches.mlx_lm.adapter.cache_rows import PLAIN_ROWS
 from fixserve_patches.mlx_lm.adapter.rows import Row, entering
@@ -22,6 +20,8 @@ from fixserve_patches.mlx_lm.adapter.upstream import STAGED, new_cache
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.read_ahead import ReadAhead, take_checkpoint
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.resuming import resume
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.sizes import size_of_checkpoints
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.recording import Recording
 
 _SEAMS = (*peers.RANKS, *generation.PROMPTS, *PLAIN_ROWS)
 FIX = ModuleFix(__name__, requires=("mlx-lm.token-buffer-seed",), seams=_SEAMS, wraps=[with_job])

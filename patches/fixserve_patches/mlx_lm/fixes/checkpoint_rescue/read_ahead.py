@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from fixserve_patches.features.checkpoints.recording import Recording
-from fixserve_patches.features.mlx.adapter.core import Cache, mx
-from fixserve_patches.features.mlx.prefill import in_safe_steps, prefill_owner
+from fixserve_patches.mlx.adapter.core import Cache, mx
+from fixserve_patches.mlx.prefill import in_safe_steps, prefill_owner
 from fixserve_patches.mlx_lm.adapter import cache_parts, history
 from fixserve_patches.mlx_lm.adapter.server import Job
 from fixserve_patches.mlx_lm.adapter.upstream import generation, new_cache
+from fixserve_patches.shared.checkpoints.recording import Recording
 
 _CURED_BY = "mlx-lm.graceful-decode"
 _DEFAULT_PREFILL_STEP = 2048

@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any
 
 from fixserve import attached, record
-from fixserve.status.telling import tell
-from fixserve_patches.features.checkpoints.recording import Recording
-from fixserve_patches.features.checkpoints.store import CheckpointStore
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.checkpoints.turns import Turns
-from fixserve_patches.features.mlx.adapter.core import Cache, Tokenizer
+from fixserve.journal.reporting import tell
+from fixserve_patches.mlx.adapter.core import Cache, Tokenizer
 from fixserve_patches.mlx_lm.adapter import cache_parts, server, upstream
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
 from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_in
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.sizes import size_of_checkpoints
+from fixserve_patches.shared.checkpoints.recording import Recording
+from fixserve_patches.shared.checkpoints.store import CheckpointStore
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.checkpoints.turns import Turns
 
 ID = "mlx-lm.checkpoint-rescue"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from fixserve import attached
 from fixserve.events import log_failure
-from fixserve_patches.features.mlx.adapter.cache_shape import layers_of
-from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.mlx.cache_arrays import arrays_in
+from fixserve_patches.mlx.adapter.cache_shape import layers_of
+from fixserve_patches.mlx.adapter.core import mx
+from fixserve_patches.mlx.cache_arrays import arrays_in
 from fixserve_patches.mlx_lm.adapter.cache_parts import always_trims, needs_checkpoints
 from fixserve_patches.mlx_lm.adapter.types import ModelProvider
 from fixserve_patches.mlx_lm.adapter.upstream import new_cache

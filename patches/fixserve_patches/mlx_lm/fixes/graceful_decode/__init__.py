@@ -14,11 +14,11 @@ from typing import Any
 
 from fixserve import ApiError, Changes, ModuleFix, Proceed, Scoped, temporarily
 from fixserve.events import logger
-from fixserve_patches.features.mlx.adapter.core import Array, Processor, Processors, mx
-from fixserve_patches.features.mlx.cache_arrays import arrays_in
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.prefill import in_safe_steps, prefill_owner
-from fixserve_patches.features.mlx.processors import steering
+from fixserve_patches.mlx.adapter.core import Array, Processor, Processors, mx
+from fixserve_patches.mlx.cache_arrays import arrays_in
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.prefill import in_safe_steps, prefill_owner
+from fixserve_patches.mlx.processors import steering
 from fixserve_patches.mlx_lm.adapter import (
     eviction,
     generation,

@@ -3,7 +3,7 @@
 import math
 import time
 
-from fixserve_patches.features.mlx.adapter.core import mx
+from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx_lm.adapter import types, upstream
 
 LOADING = "the model is loading"

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
-from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.prefill import settle_device
+from fixserve_patches.mlx.adapter.core import mx
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.prefill import settle_device
 from fixserve_patches.mlx_lm.adapter import peers, types
 from fixserve_patches.mlx_lm.adapter.server import current_job
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health

@@ -4,10 +4,10 @@ import copy
 from typing import Any
 
 from fixserve.events import count_step
-from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.recovery import Recovery
-from fixserve_patches.features.mlx.replay import Replay
+from fixserve_patches.mlx.adapter.core import mx
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.recovery import Recovery
+from fixserve_patches.mlx.replay import Replay
 from fixserve_patches.mlx_lm.adapter import types
 from fixserve_patches.mlx_lm.adapter.server import Job, has_left
 

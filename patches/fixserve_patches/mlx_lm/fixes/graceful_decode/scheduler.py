@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 from fixserve import record
-from fixserve_patches.features.mlx.adapter.core import Cache, mx
-from fixserve_patches.features.mlx.adapter.sealed_rows import SealedRows, can_be_sealed
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.prefill import PrefillOwner, settle_device
-from fixserve_patches.features.mlx.recovery import Kind
+from fixserve_patches.mlx.adapter.core import Cache, mx
+from fixserve_patches.mlx.adapter.sealed_rows import SealedRows, can_be_sealed
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.prefill import PrefillOwner, settle_device
+from fixserve_patches.mlx.recovery import Kind
 from fixserve_patches.mlx_lm.adapter import eviction, store, types
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest

@@ -13,13 +13,9 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, current_exchange, set_note
 from fixserve.errors import ClientLeftError, NoRoomYetError
-from fixserve_patches.features.checkpoints.tokens import pack
-from fixserve_patches.features.memory.admission import Admission, Ticket
-from fixserve_patches.features.memory.footprint import Bounds
-from fixserve_patches.features.memory.unwritten import free_unwritten
-from fixserve_patches.features.mlx.adapter.core import BatchStep, generated_in
-from fixserve_patches.features.mlx.cache_arrays import arrays_in
-from fixserve_patches.features.mlx.memory_costs import admission_for
+from fixserve_patches.mlx.adapter.core import BatchStep, generated_in
+from fixserve_patches.mlx.cache_arrays import arrays_in
+from fixserve_patches.mlx.memory_costs import admission_for
 from fixserve_patches.mlx_lm.adapter import (
     cache_parts,
     generation,
@@ -30,6 +26,10 @@ from fixserve_patches.mlx_lm.adapter import (
     upstream,
 )
 from fixserve_patches.mlx_lm.fixes.memory_budget.caches import Caches
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.memory.admission import Admission, Ticket
+from fixserve_patches.shared.memory.footprint import Bounds
+from fixserve_patches.shared.memory.unwritten import free_unwritten
 
 _REPORTS = (upstream.issue(883), upstream.issue(1118))
 FIX = ModuleFix(

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from itertools import count
 
 from fixserve.host.activation import current_settings
-from fixserve_patches.features.checkpoints.store import CheckpointStore
-from fixserve_patches.features.checkpoints.tokens import common_length, length, pack
-from fixserve_patches.features.memory.footprint import Bounds
-from fixserve_patches.features.memory.newest import newest_of
 from fixserve_patches.mlx_lm.adapter import store
+from fixserve_patches.shared.checkpoints.store import CheckpointStore
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
+from fixserve_patches.shared.memory.footprint import Bounds
+from fixserve_patches.shared.memory.newest import newest_of
 
 
 @dataclass(eq=False)

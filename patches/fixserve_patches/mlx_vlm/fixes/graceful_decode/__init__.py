@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached
-from fixserve_patches.features.mlx.adapter.core import Processor
-from fixserve_patches.features.mlx.prefill import prefill_owner, with_safe_step
-from fixserve_patches.features.mlx.processors import steering
+from fixserve_patches.mlx.adapter.core import Processor
+from fixserve_patches.mlx.prefill import prefill_owner, with_safe_step
+from fixserve_patches.mlx.processors import steering
 from fixserve_patches.mlx_vlm.adapter import eviction, generation, server, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest

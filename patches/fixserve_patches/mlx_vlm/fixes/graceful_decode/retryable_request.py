@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from fixserve.events import count_step
-from fixserve_patches.features.mlx.adapter.core import as_list
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.replay import Replay
+from fixserve_patches.mlx.adapter.core import as_list
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.replay import Replay
 
 ID = "mlx-vlm.graceful-decode"
 

@@ -4,14 +4,14 @@ from collections import deque
 from typing import Any
 
 from fixserve import record
-from fixserve_patches.features.disk.backlog import BACKLOG
-from fixserve_patches.features.mlx.adapter.core import mx
-from fixserve_patches.features.mlx.failure import Failure
-from fixserve_patches.features.mlx.prefill import PrefillOwner, settle_device
-from fixserve_patches.features.mlx.recovery import Kind
+from fixserve_patches.mlx.adapter.core import mx
+from fixserve_patches.mlx.failure import Failure
+from fixserve_patches.mlx.prefill import PrefillOwner, settle_device
+from fixserve_patches.mlx.recovery import Kind
 from fixserve_patches.mlx_vlm.adapter import eviction, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
+from fixserve_patches.shared.disk.backlog import BACKLOG
 
 _DEFAULT_PREFILL_STEP = 2048
 

@@ -4,9 +4,9 @@ import re
 
 from fixserve.gateway.backend import Call, ChildClient, Head, Layer, PassingRequest, Relay, Sink
 from fixserve.protocol.paths import Body, at
-from fixserve_patches.features.apis.owners import owner_of
-from fixserve_patches.features.apis.responses_layer import ResponsesApi
-from fixserve_patches.features.apis.responses_store import not_found
+from fixserve_patches.gateway.apis.owners import owner_of
+from fixserve_patches.gateway.apis.responses_layer import ResponsesApi
+from fixserve_patches.gateway.apis.responses_store import not_found
 
 _TOOLS = ("shell", "apply_patch")
 # The server keeps 1,024 responses by default.

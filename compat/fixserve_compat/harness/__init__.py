@@ -1,0 +1,1 @@
+"""Starts real servers for a case, and talks to them."""

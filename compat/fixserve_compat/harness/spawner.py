@@ -1,0 +1,104 @@
+"""Starts and stops processes in an upstream's environment, through `worker.py`."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fixserve_compat.installs.mlx_kernels import search_path
+
+# These cannot be left to the jobs. Models are downloaded beforehand, and glibc would spend a
+# fifth of a short job's time on returning memory to the system and taking it back, page by page.
+_READ_AT_START = {
+    "HF_HUB_OFFLINE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_TOP_PAD_": str(2**24),
+}
+# What Python prints when a thread dies.
+THREAD_DIED = b"Exception in thread"
+
+
+def plain_environment() -> dict[str, str]:
+    """This process's variables, with fixserve off even where it is enabled for good."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("FIXSERVE_", "_FIXSERVE_")) and name != "PYTHONPATH"
+    }
+    return inherited | {
+        "FIXSERVE_DISABLE": "*",
+        "GGML_NO_BACKTRACE": "1",  # it would start a debugger on each abort
+        "PATH": search_path(),
+        "PYTHONUNBUFFERED": "1",
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+    }
+
+
+class Spawner:
+    def __init__(self, python: str, bytecode: Path, preload: Sequence[str] = ()) -> None:
+        # On macOS a fork is unsafe once system frameworks may have been loaded.
+        modules = preload if sys.platform == "linux" else ()
+        self._lock = threading.Lock()
+        self._worker = subprocess.Popen(
+            [python, "-B", str(Path(__file__).with_name("worker.py")), str(bytecode), *modules],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=plain_environment() | _READ_AT_START,
+            text=True,
+            start_new_session=True,
+        )
+
+    def ask(self, command: str, argument: object) -> Any:
+        assert self._worker.stdin is not None
+        assert self._worker.stdout is not None
+        with self._lock:
+            print(json.dumps([command, argument]), file=self._worker.stdin, flush=True)
+            if not (line := self._worker.stdout.readline()):
+                raise RuntimeError("the worker process ended")
+            return json.loads(line)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._worker.returncode is None:
+                self._worker.communicate()
+
+
+class Process:
+    def __init__(self, spawner: Spawner, job: dict[str, Any]) -> None:
+        self._spawner = spawner
+        self._log = Path(job["log"])
+        self._lock = threading.Lock()
+        self._status: int | None = None
+        self._searched, self._has_lost_a_thread = 0, False
+        self.pid: int = spawner.ask("start", job)
+
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal, or None while it runs."""
+        return self._settle("poll")
+
+    def kill(self) -> None:
+        self._settle("kill")
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def has_lost_a_thread(self) -> bool:
+        """Reads only what is new, as this is asked often and a soak's log grows to many MB."""
+        if not self._has_lost_a_thread and self._log.exists():
+            with self._log.open("rb") as log:
+                log.seek(max(self._searched - len(THREAD_DIED), 0))
+                self._has_lost_a_thread |= THREAD_DIED in log.read()
+                self._searched = log.tell()
+        return self._has_lost_a_thread
+
+    def _settle(self, command: str) -> int | None:
+        with self._lock:
+            if self._status is None:
+                self._status = self._spawner.ask(command, self.pid)
+            return self._status

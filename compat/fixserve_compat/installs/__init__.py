@@ -1,0 +1,1 @@
+"""Installs real upstream releases, each in an environment of its own."""

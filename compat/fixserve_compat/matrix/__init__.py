@@ -1,0 +1,1 @@
+"""Runs every case on every release, and reports the verdicts."""

@@ -1,0 +1,1 @@
+"""Requests and inputs that the cases of several servers share."""

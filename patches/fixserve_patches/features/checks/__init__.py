@@ -1,8 +1,0 @@
-"""Request hooks for OpenAI-style completion routes, free of any one server."""
-
-from fixserve_patches.features.checks.content import check_content
-from fixserve_patches.features.checks.output import check_output
-from fixserve_patches.features.checks.penalties import check_penalties
-from fixserve_patches.features.checks.sampling import check_sampling
-
-REQUEST_CHECKS = (check_content, check_sampling, check_penalties, check_output)

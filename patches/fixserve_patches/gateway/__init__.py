@@ -1,0 +1,1 @@
+"""Steps that the gateway gives to every server."""

@@ -1,0 +1,37 @@
+"""What `disk-cache` does on both MLX servers."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+
+from fixserve_patches.mlx import disk_codec
+from fixserve_patches.mlx.adapter.core import Cache, mx
+from fixserve_patches.mlx.model_names import folder_of
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import length
+from fixserve_patches.shared.disk import states
+from fixserve_patches.shared.disk.identity import fingerprint, model_files
+from fixserve_patches.shared.disk.restoring import restore_furthest
+from fixserve_patches.shared.disk.shelf import Shelf
+
+
+def shelf_for(fix_id: str, names: list[str | None], settings: object) -> Shelf | None:
+    """`names` are those of the model, then of its adapter and draft. None if its files are gone."""
+    try:
+        files = [fingerprint(model_files(name and folder_of(name))) for name in names]
+        engine = [metadata.version(name) for name in ("mlx", fix_id.partition(".")[0])]
+    except (OSError, metadata.PackageNotFoundError):
+        return None
+    if not all(found for name, found in zip(names, files, strict=True) if name):
+        return None
+    return states.open_shelf(fix_id, str(names[0]), files, engine, mx.default_device(), settings)
+
+
+def restore(
+    shelf: Shelf, prompt: bytes, held: int, blank: Callable[[], Cache], *, with_checkpoint: bool
+) -> tuple[Cache, int] | None:
+    """A cache from the disk and its position, if that is further than `held`."""
+    if length(prompt) - held <= NEAR:
+        return None
+    load = partial(disk_codec.restore, blank())
+    return restore_furthest(shelf, prompt, held, load, with_checkpoint=with_checkpoint)

@@ -1,0 +1,232 @@
+"""Reads a prompt so that a step which the device fails is undone, and read again in smaller ones.
+
+Upstream's own loop goes on as if nothing had happened, and so do the replies beside it.
+"""
+
+import gc
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, TypeVar
+
+import wrapt
+
+from fixserve import Proceed, Scoped, attached, record, temporarily
+from fixserve.events import count_step, log_failure
+from fixserve_patches.mlx.adapter.core import Cache, is_an_mpi_rank, mx
+from fixserve_patches.mlx.adapter.rollback import Rollback, position_of
+from fixserve_patches.mlx.cache_arrays import arrays_in
+from fixserve_patches.mlx.failure import StepsExhaustedError
+from fixserve_patches.mlx.recovery import Kind, Recovery, StepLimits, kind_of
+
+T = TypeVar("T")
+# Gives the keyword arguments of a model's call for the tokens from one index up to another.
+Cut = Callable[[dict[str, Any], int, int], dict[str, Any]]
+_SECONDS_AFTER_A_RESET = 0.1
+_SHORT_STEP = 64
+_LONG_CACHE = 256
+
+
+class PrefillOwner:
+    """What a prefill asks of the scheduler that runs it. This one stands for no scheduler."""
+
+    def largest_step(self) -> int | None:
+        return None
+
+    def make_room(self, *, keep_own: bool) -> None:
+        """Take prompt caches out of memory: those of other conversations, or all."""
+
+    def note_prompt_read(self, cache: Cache) -> None:
+        """Hear that the next step will reach the last token of a prompt."""
+
+    def may_repeat(self, step: str, is_undone: bool) -> bool:
+        """Whether to read a failed step again. No rank of a model may do so by itself."""
+        return is_undone and "MLX_RANK" not in os.environ and not is_an_mpi_rank(os.environ)
+
+
+prefill_owner = Scoped[PrefillOwner]()
+
+
+def settle_device() -> None:
+    """Wait for what is left of failed work, whose errors would strike the next, and free it."""
+    with suppress(RuntimeError):
+        mx.synchronize()
+    gc.collect()
+    mx.clear_cache()
+
+
+class _UndoneError(Exception):
+    """The cache is as it was before the model's call, and the step is to be made again."""
+
+
+class _Steps:
+    """Sizes and runs the steps of one prefill."""
+
+    def __init__(self, model: Any, fix_id: str) -> None:
+        self._model = model
+        self._fix_id = fix_id
+        self._owner = prefill_owner.get() or PrefillOwner()
+        self._limits = attached(model, "step_limits", StepLimits)
+        self._recovery = Recovery()
+        self._failed = 0
+
+    def allowed(self, cache: Cache, count: int) -> int:
+        known = self._limits.allowed(position_of(cache), count)
+        step = min(known, self._recovery.step or count, self._owner.largest_step() or count)
+        # A padded batch cannot read one token by itself.
+        return step - 1 if step + 1 == count else step
+
+    def run(self, inputs: Any, options: dict[str, Any]) -> Any:
+        """Call the model and evaluate its cache, or raise `_UndoneError`."""
+        count, position = inputs.shape[1], position_of(options["cache"])
+        if self._is_too_short_to_guard(position, count):
+            return self._model(inputs, **options)
+        # Whatever a failed step was the first to evaluate is lost, such as an image's features.
+        mx.eval(arrays_in([inputs, _values_in(options), _own_arrays(self._model)]))
+        rollback = Rollback(options["cache"], count)
+        try:
+            output = self._model(inputs, **options)
+            rollback.evaluate()
+        except Exception as error:
+            if not kind_of(error).is_of_the_device:
+                raise
+            log_failure("reading a prompt", error)
+            failure = error.with_traceback(None)  # its frames hold the step's memory
+        else:
+            count_step()
+            self._limits.guarded_up_to = position + count
+            self._remember(position)
+            return output
+        output = None
+        self._recover(failure, rollback.undo(), position, count)
+        raise _UndoneError
+
+    def _is_too_short_to_guard(self, position: int, count: int) -> bool:
+        """The way back costs a copy of the cache, which would slow down each short turn.
+
+        If such a step fails, its request starts again from the stored cache. The short end of
+        a long prefill has no such cache, so it is guarded like the steps before it.
+        """
+        if position == self._limits.guarded_up_to:
+            return False
+        is_limited = self._recovery.step or self._owner.largest_step() or self._limits
+        return count < _SHORT_STEP and position >= _LONG_CACHE and not is_limited
+
+    def _recover(self, error: Exception, is_undone: bool, position: int, count: int) -> None:
+        kind = kind_of(error)
+        settle_device()
+        self._failed = self._failed or count
+        could_be_cut = count <= (self._recovery.step or count)
+        goes_on = could_be_cut and self._recovery.goes_on_after(kind, count)
+        if not self._owner.may_repeat(f"a {kind.value} at token {position}", is_undone):
+            self._remember(position)
+            raise error
+        if not goes_on:
+            raise StepsExhaustedError(str(error) or kind.name.replace("_", " ").lower())
+        if kind is Kind.OUT_OF_MEMORY:
+            self._owner.make_room(keep_own=self._recovery.keeps_own_cache)
+            mx.clear_cache()
+        elif kind is Kind.INTERRUPTED:
+            time.sleep(_SECONDS_AFTER_A_RESET)
+        step = self._recovery.step or count
+        note = f"went on from token {position} in steps of {step} after a {kind.value}"
+        record(self._fix_id, "retried", note)
+
+    def _remember(self, position: int) -> None:
+        if self._recovery.step is not None:
+            self._limits.lower(position, self._failed, self._recovery.step)
+        self._recovery = Recovery()
+        self._failed = 0
+
+
+def _values_in(options: dict[str, Any]) -> list[Any]:
+    return [_values_in(each) if type(each) is dict else each for each in options.values()]
+
+
+def _own_arrays(model: Any) -> list[Any]:
+    """Some models keep a prompt's positions on themselves."""
+    values = model.values() if isinstance(model, dict) else ()
+    return [value for value in values if isinstance(value, mx.array)]
+
+
+class _StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A model whose calls go to `call`. Upstream can still read the model's own signature."""
+
+    def __init__(self, model: Any, call: Callable[..., Any]) -> None:
+        super().__init__(model)
+        self._self_call = wraps(model.__call__)(call)
+
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        return self._self_call
+
+
+def cut_embeddings(options: dict[str, Any], start: int, end: int) -> dict[str, Any]:
+    names = (name for name in ("input_embeddings", "inputs_embeds") if name in options)
+    return options | {n: options[n][:, start:end] for n in names if options[n] is not None}
+
+
+def in_safe_steps(
+    model: Any, fix_id: str, prompt_length: float = math.inf, cut: Cut = cut_embeddings
+) -> Any:
+    """Stand in for a model in a loop that reads a prompt and uses none of its logits.
+
+    The call that reaches the prompt's last token, and all later ones, are left as they are.
+    """
+    unread = prompt_length
+
+    def call(inputs: Any, *others: Any, **options: Any) -> Any:
+        nonlocal unread
+        total = inputs.shape[1]
+        if 0 < unread <= total and (owner := prefill_owner.get()) and options.get("cache"):
+            owner.note_prompt_read(options["cache"])
+        unread -= total
+        if unread <= 0 or total < 2 or others or not options.get("cache"):
+            return model(inputs, *others, **options)
+        steps = _Steps(model, fix_id)
+        done = 0
+        while done < total:
+            end = done + steps.allowed(options["cache"], total - done)
+            with suppress(_UndoneError):
+                output = steps.run(inputs[:, done:end], cut(options, done, end))
+                done = end
+            if done < total:
+                output = None
+                mx.clear_cache()
+        return output
+
+    return _StandIn(model, call)
+
+
+def with_safe_step(proceed: Proceed[T], batch: Any, fix_id: str, *, is_last: bool = False) -> T:
+    """Run a method of a batch of prompts that cuts the next step out of its inputs by itself.
+
+    That is `prompt_step`, or if it `is_last`, the method that reads all that is left.
+    """
+    model = batch.model
+    steps = _Steps(model, fix_id)
+    size = batch.prefill_step_size
+    refused = 0
+
+    def call(inputs: Any, **options: Any) -> Any:
+        nonlocal size, refused
+        batch.model = model  # the batch hands it on
+        count = inputs.shape[1]
+        if count < 2:
+            return model(inputs, **options)
+        allowed = steps.allowed(options["cache"], count)
+        # A step that comes again at the same size cannot be cut, as where it holds an image.
+        if size and allowed < count != refused:
+            size, refused = allowed, count
+            raise _UndoneError
+        return steps.run(inputs, options)
+
+    while True:
+        with suppress(_UndoneError), temporarily(batch, "prefill_step_size", size):
+            while is_last and refused and batch.needs_processing():
+                batch.prompt_step()
+            with temporarily(batch, "model", _StandIn(model, call)):
+                return proceed()

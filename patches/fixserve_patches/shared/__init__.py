@@ -1,0 +1,1 @@
+"""Logic that any process may use, free of any one server."""

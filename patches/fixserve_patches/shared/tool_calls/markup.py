@@ -1,0 +1,158 @@
+"""What a model's template shows of how it marks reasoning and calls."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from fixserve import CallFormat, record
+from fixserve.host.activation import call_formats
+from fixserve.protocol.events import ToolCall
+from fixserve.protocol.openai import tool_call
+from fixserve.protocol.paths import Body
+from fixserve_patches.shared.history.template import TOOLS, Findings, Render, Template
+from fixserve_patches.shared.tool_calls import channels, learning
+from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError
+from fixserve_patches.shared.tool_calls.frames import Parser
+from fixserve_patches.shared.tool_calls.learning import ARGUMENTS, SAMPLE_ID, SAMPLE_NAME, TAG
+from fixserve_patches.shared.tool_calls.reader import MarkupReader, Piece, Reader
+from fixserve_patches.shared.tool_calls.syntax import Call, Pythonic, Syntax
+from fixserve_patches.shared.tool_calls.wishes import Wishes
+
+_THINK = re.compile(r"</((?:\w+[:|])?think(?::\w+)?)>")
+_OTHER_THINKING = (
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+)
+_QUESTION: Body = {"role": "user", "content": "Hello"}
+_ANSWER = "ProbeAnswer"
+SECOND_CALL = "left out a call after the first, as the request asks for one"
+# For a template that asks for calls, and renders no earlier ones.
+_DESCRIBED = "<tool_call>{}</tool_call>"
+
+
+@dataclass(frozen=True)
+class Markup:
+    """`thinking` opens and closes reasoning. `tags` are all that the reader has to see.
+
+    Its calls are of a known `family`, or else may have a `syntax` that was learnt.
+    """
+
+    thinking: tuple[str, str] | None = None
+    family: str | None = None
+    syntax: Syntax | None = None
+    tags: tuple[str, ...] = ()
+
+    @property
+    def has_channels(self) -> bool:
+        return self.family == "channels"
+
+    @property
+    def reasons(self) -> bool:
+        return self.has_channels or self.thinking is not None
+
+    @property
+    def calls(self) -> bool:
+        return bool(self.family or self.syntax)
+
+    def is_reasoning_after(self, prompt_end: str) -> bool:
+        return self.thinking is not None and prompt_end.rstrip().endswith(self.thinking[0])
+
+    def reader(
+        self, fix_id: str, prompt_end: str, wishes: Wishes, own: CallFormat | None = None
+    ) -> Reader:
+        """`own` is the server's parser."""
+        parser = Parser(wishes.tools, self.family, own, self.syntax, call_formats())
+        reader: Reader = MarkupReader(
+            parser if wishes.tools or (own and not wishes.forbids) else None,
+            self.thinking,
+            is_reasoning=self.is_reasoning_after(prompt_end),
+            repaired=partial(record, fix_id, "repaired"),
+        )
+        reader = channels.ChannelReader(wishes.tools) if self.has_channels else reader
+        return _OneCall(reader, fix_id) if wishes.single else reader
+
+
+@dataclass
+class _OneCall:
+    reader: Reader
+    fix_id: str
+    has_called: bool = False
+
+    def feed(self, text: str) -> Iterator[Piece]:
+        return filter(self._keeps, self.reader.feed(text))
+
+    def finish(self, *, is_cut: bool) -> Iterator[Piece]:
+        return filter(self._keeps, self.reader.finish(is_cut=is_cut))
+
+    def _keeps(self, piece: Piece) -> bool:
+        if isinstance(piece, ToolCall) and self.has_called:
+            record(self.fix_id, "repaired", SECOND_CALL)
+            return False
+        self.has_called |= isinstance(piece, ToolCall)
+        return True
+
+
+def learn_markup(render: Render, source: str) -> Markup:
+    """A syntax counts only if it reads back what the template has written."""
+    if all(tag in source for tag in channels.SIGNS):
+        return Markup(family="channels", tags=channels.TAGS)
+    thinking = _thinking_in(source + (render([_QUESTION], None) or ""))
+    one, two = (_written(render, thinking, count) for count in (1, 2))
+    if not one and "<tool_call>" in source:
+        one = _DESCRIBED.format(json.dumps({"name": SAMPLE_NAME, "arguments": ARGUMENTS}))
+    family = _family_of(one)
+    syntaxes = () if family else _syntaxes(one, two)
+    syntax = next((each for each in syntaxes if _reads(each, one)), None)
+    tags = TAG.findall(f"{one} {two}") if family or syntax else []
+    return Markup(thinking, family, syntax, tuple(dict.fromkeys([*(thinking or ()), *tags])))
+
+
+def _family_of(written: str) -> str | None:
+    cursor = Cursor(written, 0, len(written), is_whole=True)
+    try:
+        found = Parser({SAMPLE_NAME: {}}).read(cursor, may_be_bare=True)
+    except NoCallError:
+        return None
+    is_read = [(call.name, call.arguments) for call in found.calls] == [(SAMPLE_NAME, ARGUMENTS)]
+    is_listed = found.family != "list" or written.startswith("[TOOL_CALLS]")
+    return found.family if is_read and is_listed and cursor.is_at_the_end() else None
+
+
+def _thinking_in(source: str) -> tuple[str, str] | None:
+    if closing := _THINK.search(source):
+        return f"<{closing[1]}>", closing[0]
+    return next((pair for pair in _OTHER_THINKING if pair[1] in source), None)
+
+
+def _syntaxes(one: str, two: str) -> Iterator[Syntax]:
+    yield Pythonic()
+    with suppress(ValueError, LookupError, TypeError, re.error):
+        yield from learning.candidates(one, two)
+
+
+def _reads(syntax: Syntax, written: str) -> bool:
+    if not syntax.opening:
+        return False
+    try:
+        return syntax.read(written, 0, {})[0] == [Call(SAMPLE_NAME, ARGUMENTS)]
+    except (ValueError, LookupError):
+        return False
+
+
+def _written(render: Render, thinking: tuple[str, str] | None, count: int) -> str:
+    """So many sample calls, without what surrounds any other reply."""
+    style = Template(render, Findings(), has_tools=True).style
+    names = (f"{SAMPLE_ID[:-1]}{number}" for number in range(count))
+    calls = [style.call(tool_call(name, SAMPLE_NAME, json.dumps(ARGUMENTS))) for name in names]
+    calling = render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}], TOOLS)
+    answering = render([_QUESTION, {"role": "assistant", "content": _ANSWER}], TOOLS)
+    if not calling or not answering or "first value" not in calling:
+        return ""
+    before, _, after = answering.partition(_ANSWER)
+    text = calling.removeprefix(learning.shared_start(calling, before))
+    text = text.removesuffix(learning.shared_end(text, after))
+    return (text.rpartition(thinking[1])[2] if thinking else text).strip()
