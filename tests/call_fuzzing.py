@@ -19,7 +19,7 @@ from ordinary_text import dialect_of
 
 from fixserve import CallFormat
 from fixserve.protocol.events import ToolCall
-from fixserve_patches.shared.tool_calls.wishes import Wishes
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 
 MEMORY_BYTES = 2**30
 CPU_SECONDS_A_REPLY = 40
@@ -38,7 +38,7 @@ TEMPLATES = [
     "MiniMax-M2",
     "LFM2.5-VL",
 ]
-WISHES = Wishes({**TOOLS, "probe_tool": {"properties": {"third_key": {"type": "array"}}}})
+WISHES = ToolOptions({**TOOLS, "probe_tool": {"properties": {"third_key": {"type": "array"}}}})
 
 
 def awkward_values(dialect, size):

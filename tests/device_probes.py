@@ -49,12 +49,12 @@ def with_rpc_worker(endpoint, host_bytes):
 def tell_at_each_step(path):
     """Write the size of each decoded batch to a file, with the room that the disk cache has."""
     context = import_module("llama_cpp._internals").LlamaContext
-    backlog = import_module("fixserve_patches.shared.disk.backlog").BACKLOG
+    write_queue = import_module("fixserve_patches.shared.disk.write_queue").BACKLOG
     usual = context.decode
 
     def decode(self, batch):
         with open(path, "a") as file:
-            print(batch.n_tokens(), backlog.room, file=file)
+            print(batch.n_tokens(), write_queue.room, file=file)
         return usual(self, batch)
 
     context.decode = decode

@@ -82,7 +82,7 @@ def leave_no_room():
     import llama_cpp  # noqa: F401  fixserve is lent on its import
 
     from fixserve_patches.llama_cpp.adapter.memory import Memory
-    from fixserve_patches.shared.disk.backlog import BACKLOG
+    from fixserve_patches.shared.disk.write_queue import BACKLOG
 
     view_whole = Memory.view_whole
 

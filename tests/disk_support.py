@@ -3,7 +3,7 @@
 from fixserve_patches.shared.disk.saving import UnfinishedFile
 
 
-def write_rows(shelf, tokens, state):
-    file = UnfinishedFile(shelf, len(state))
+def write_rows(cache_files, tokens, state):
+    file = UnfinishedFile(cache_files, len(state))
     file.append(state)
     file.finish("rows", tokens, 0)

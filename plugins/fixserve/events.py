@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Literal
 
 from fixserve.errors import RequestError
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve.progress import count_step as count_step
 from fixserve.progress import steps as steps
 
@@ -28,7 +28,7 @@ def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> N
 
     With `once`, the same detail is counted every time and logged the first time.
     """
-    tell(fix=fix_id)
+    report(fix=fix_id)
     with _lock:
         _actions[fix_id, action] += 1
         if once:

@@ -16,7 +16,7 @@ from fixserve.serving.pipeline import RequestHook as RequestHook
 class Fix(Hooks):
     """One fault of one server, and its cure: wraps, steps, hooks and layers, in any mix.
 
-    The hooks and layers of an earlier fix run first, steps in the order of their stage, and the
+    The hooks and layers of an earlier fix run first, steps in their server's order, and the
     wrap of a later fix goes around an earlier one's. A `serving` fix waits until the server's
     `serving_module` is imported. A fix with `layers` needs the gateway, and its hooks run there;
     each is a `fixserve.gateway.backend.Layer`, written `module:Class`. One that is
@@ -69,6 +69,9 @@ class Server:
     `gateway_wraps` go on only behind the gateway, up to the first that cannot: see
     `fixserve.progress` and `fixserve.private_socket`.
 
+    `step_order` names its fixes in the order in which their steps run at every stage. The steps
+    of any other fix, and the server's own, run before them.
+
     `commands` are the scripts that its package puts on PATH, which lead to its Python. The user is
     told the `install_command` if it is not found. `check_installation` gets its Python before a
     launch, and raises `FixserveError` if the server cannot run there.
@@ -89,6 +92,7 @@ class Server:
     wraps: Sequence[Seam | Step] = ()
     optional_wraps: Sequence[Wrap | Step] = ()
     gateway_wraps: Sequence[Wrap | Step] = ()
+    step_order: Sequence[str] = ()
     app_pythons: Callable[[], Iterable[Path]] | None = None
     commands: Sequence[str] = ()
     install_command: str = ""

@@ -1,15 +1,15 @@
 """A fix that is declared by a module of its own, with a decorator on each of its steps."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve.events import Action, record
 from fixserve.fix import Fix
-from fixserve.seam import F, Stage, Step, Wrap
+from fixserve.seam import F, Stage, Step, Timing, Wrap, WrapStage
 from fixserve.serving.pipeline import RequestHook
-from fixserve.upstream import Namespace
+from fixserve.upstream import Function, Namespace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +28,23 @@ class ModuleFix(Fix):
         vars(self).update(id=f"{server}.{name}", symptom=symptom, remedy=" ".join(remedy.split()))
 
     def at(self, *stages: Stage[F], versions: str = "") -> Callable[[F], F]:
+        """Add a step to stages. A stage at a call takes the step's timing from its signature."""
         return self._adding(lambda step: [stage(step, versions) for stage in stages])
 
+    def before(self, *calls: WrapStage | Function, versions: str = "") -> Callable[[F], F]:
+        """Add a step that runs before these calls, and may return changed arguments."""
+        return self._timed(Timing.BEFORE, calls, versions)
+
+    def after(self, *calls: WrapStage | Function, versions: str = "") -> Callable[[F], F]:
+        """Add a step that gets the `result` of these calls, and may return another."""
+        return self._timed(Timing.AFTER, calls, versions)
+
+    def around(self, *calls: WrapStage | Function, versions: str = "") -> Callable[[F], F]:
+        """Add a step that makes these calls itself, through `proceed`, and returns the result."""
+        return self._timed(Timing.AROUND, calls, versions)
+
     def wrap(self, owner: Namespace, name: str, parameters: str = "") -> Callable[[F], F]:
-        """For a seam that no other fix needs."""
+        """Add a step at a function that no other fix needs, with the timing of its signature."""
         return self._adding(lambda step: [owner.wrap(name, step, parameters)])
 
     def record(self, action: Action, detail: str, *, once: bool = False) -> None:
@@ -41,6 +54,17 @@ class ModuleFix(Fix):
         """A plain fix, once the module has added all its parts."""
         own: dict[str, Any] = {k: (*v,) if type(v) is list else v for k, v in vars(self).items()}
         return Fix(**{name: own[name] for name in own.keys() - {"module"}})
+
+    def _timed(
+        self, timing: Timing, calls: Sequence[WrapStage | Function], versions: str
+    ) -> Callable[[F], F]:
+        def parts(step: F) -> list[Wrap | Step]:
+            if Timing.of(step) is not timing:
+                when = timing.name.lower()
+                raise TypeError(f"A step {when} a call takes {timing.value}. {step} does not.")
+            return [call(step, versions) for call in calls]
+
+        return self._adding(parts)
 
     def _adding(self, parts: Callable[[F], list[Wrap | Step]]) -> Callable[[F], F]:
         def add(step: F) -> F:

@@ -1,7 +1,9 @@
 """How a fix attaches to an upstream: seams, wraps, and the stages that an adapter offers."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from enum import Enum
 from functools import partial, wraps
 from inspect import Parameter, signature
 from itertools import takewhile
@@ -9,11 +11,12 @@ from typing import Any, Generic, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-# Goes on with a call that returns T. Its keywords change those of the arguments.
+# This goes on with a call that returns T. Its keywords change the call's arguments.
 Proceed = Callable[..., T]
 Arguments = dict[str, Any]
-# What a step before a call returns.
+# A step before a call returns the arguments that it changes, or None.
 Changes = Arguments | None
+_NextCall = Callable[[Arguments], Any]
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,25 @@ class Wrap(Seam):
     wrapper: Callable[..., Any]
 
 
+class Timing(Enum):
+    """Says when a step runs. Each value is how the signature of such a step begins."""
+
+    BEFORE = "(instance, /, ...)"
+    AFTER = "(result, instance, /, ...)"
+    AROUND = "(proceed, instance, /, ...)"
+
+    @staticmethod
+    def of(step: Callable[..., Any]) -> "Timing":
+        """Return the timing that the name of the step's first parameter stands for."""
+        first = next(iter(signature(step).parameters), "")
+        return {"result": Timing.AFTER, "proceed": Timing.AROUND}.get(first, Timing.BEFORE)
+
+
 class Stage(Generic[F]):
     """A named point at which an adapter runs the `steps` of the fixes that are on.
 
     Its `seams` are checked, and those that are wraps put on once, when a first fix needs them.
-    `order` names the fixes, the first to run first. Any other runs before them.
+    The steps run in their server's `step_order`.
     """
 
     def __init__(self, *seams: Seam, order: str = "") -> None:
@@ -59,31 +76,32 @@ class Stage(Generic[F]):
     def __call__(self, function: F, versions: str = "") -> "Step":
         return Step(self, function, versions)
 
-    def add(self, fix_name: str, function: F) -> None:
-        rank = self.order.index(fix_name) if fix_name in self.order else -1
-        place = sum(other <= rank for other in self._ranks)
+    def add(self, function: F, rank: int) -> None:
+        """Add a step, to run after all those whose rank is not higher."""
+        place = bisect_right(self._ranks, rank)
         self._ranks.insert(place, rank)
         self.steps.insert(place, function)
 
     def clear(self) -> None:
-        del self.steps[:], self._ranks[:]
+        self.steps.clear()
+        self._ranks.clear()
 
 
 class WrapStage(Stage[Callable[..., Any]]):
     """A stage at the calls of `targets`. The first step is outermost.
 
-    A step `(proceed, instance, /, NAME, ...)` runs around the call. One that takes `result` first
-    runs after it, and may return another. Any other runs before it, takes only the instance first,
-    and may return changed arguments. Each may leave out the instance. It gets the arguments that
-    it names, however the caller has passed them. One that is keyword-only is not passed on.
+    A step's signature begins as its `Timing` shows, and may leave out the instance. After the `/`
+    it gets the arguments that it names, however the caller has passed them. An argument that it
+    takes as keyword-only is not passed on.
     """
 
     def __init__(self, *targets: Seam, order: str = "", needs: Sequence[Seam] = ()) -> None:
         super().__init__(order=order)
-        self.seams = (*(Wrap(wrapper=_wrapper(t, self.steps), **vars(t)) for t in targets), *needs)
+        own = [Wrap(wrapper=_wrapper(target, self.steps), **vars(target)) for target in targets]
+        self.seams = (*own, *needs)
 
-    def add(self, fix_name: str, function: Callable[..., Any]) -> None:
-        super().add(fix_name, _with_arguments(function))
+    def add(self, function: Callable[..., Any], rank: int) -> None:
+        super().add(_with_arguments(function), rank)
 
 
 @dataclass(frozen=True)
@@ -96,21 +114,24 @@ class Step:
 
 
 def wrap_with(seam: Seam, step: Callable[..., Any]) -> Wrap:
-    """For a seam that needs only this one step, written as for a `WrapStage`."""
-    return Wrap(wrapper=wraps(step)(_wrapper(seam, [_with_arguments(step)])), **vars(seam))
+    """Return a wrap for a seam that needs only this one step, written as for a `WrapStage`."""
+    wrapper = _wrapper(seam, [_with_arguments(step)])
+    return Wrap(wrapper=wraps(step)(wrapper), **vars(seam))
 
 
 def _wrapper(seam: Seam, steps: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    positions: list[str] = []
+    """Return a wrapper that names the arguments of a call, and passes them through `steps`."""
+    positional_names: list[str] = []
 
     def run(wrapped: Callable[..., T], instance: object, /, *args: Any, **kwargs: Any) -> T:
-        if args and not positions:
-            positions[:] = _positional_names(wrapped, seam)
-        names = positions[: len(args)]
+        if args and not positional_names:
+            positional_names[:] = _positional_names(wrapped, seam)
+        names = positional_names[: len(args)]
+        unnamed = args[len(names) :]
 
-        def call(given: Arguments) -> T:
-            by_name = {name: value for name, value in given.items() if name not in names}
-            return wrapped(*map(given.get, names), *args[len(names) :], **by_name)
+        def call(arguments: Arguments) -> T:
+            by_name = {name: value for name, value in arguments.items() if name not in names}
+            return wrapped(*map(arguments.get, names), *unnamed, **by_name)
 
         for step in reversed(steps):
             call = partial(step, call, instance)
@@ -120,28 +141,39 @@ def _wrapper(seam: Seam, steps: Sequence[Callable[..., Any]]) -> Callable[..., A
 
 
 def _positional_names(function: Callable[..., Any], seam: Seam) -> list[str]:
-    """The seam has to tell them if a host's own wrapper hides them."""
+    """Return the function's parameters. The seam tells them if a host's own wrapper hides them."""
     parameters = signature(function).parameters
     if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
-        return [*takewhile("*".__ne__, seam.parameters)]
+        return list(takewhile(lambda name: name != "*", seam.parameters))
     return [name for name in parameters if name != "self"]
 
 
-def _with_arguments(step: Callable[..., Any]) -> Callable[..., Any]:
+def _with_arguments(step: Callable[..., Any]) -> Callable[[_NextCall, object, Arguments], Any]:
+    """Return a function that gives `step` the arguments that it names, at the step's time."""
+    timing = Timing.of(step)
     kinds = {name: each.kind for name, each in signature(step).parameters.items()}
-    first, fixed = next(iter(kinds), ""), [*kinds.values()].count(Parameter.POSITIONAL_ONLY)
-    names, takes_all = [*kinds][fixed:], Parameter.VAR_KEYWORD in kinds.values()
-    own = [name for name in names if kinds[name] is Parameter.KEYWORD_ONLY]
+    leading = list(kinds.values()).count(Parameter.POSITIONAL_ONLY)
+    names = list(kinds)[leading:]
+    takes_all = Parameter.VAR_KEYWORD in kinds.values()
+    consumed = [name for name in names if kinds[name] is Parameter.KEYWORD_ONLY]
 
-    def run(onward: Callable[[Arguments], Any], instance: object, given: Arguments) -> Any:
+    def run(call_next: _NextCall, instance: object, given: Arguments) -> Any:
         named = given if takes_all else {name: given[name] for name in names if name in given}
-        if own:
-            given = {name: value for name, value in given.items() if name not in own}
-        if first == "proceed":
-            return step(*(lambda **changes: onward(given | changes), instance)[:fixed], **named)
-        if first != "result":
-            return onward(given | (step(*(instance,)[:fixed], **named) or {}))
-        other = step(*(result := onward(given), instance)[:fixed], **named)
-        return result if other is None else other
+        if consumed:
+            given = {name: value for name, value in given.items() if name not in consumed}
+
+        if timing is Timing.BEFORE:
+            changes = step(instance, **named) if leading else step(**named)
+            return call_next(given | (changes or {}))
+
+        if timing is Timing.AFTER:
+            result = call_next(given)
+            replacement = step(*(result, instance)[:leading], **named)
+            return result if replacement is None else replacement
+
+        def proceed(**changes: Any) -> Any:
+            return call_next(given | changes)
+
+        return step(*(proceed, instance)[:leading], **named)
 
     return run

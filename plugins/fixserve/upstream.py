@@ -66,11 +66,28 @@ class Namespace:
     def stage(self, name: str, parameters: str = "", order: str = "") -> WrapStage:
         return WrapStage(self.seam(name, parameters), order=order)
 
+    def function(self, name: str, parameters: str = "") -> "Function":
+        """Return the place for a step at a function that only one fix wraps."""
+        return Function(self, name, parameters)
+
     def wrap(self, name: str, step: Callable[..., object], parameters: str = "") -> Wrap:
         """Unless `parameters` say otherwise, those that `step` names are upstream's first."""
         taken = signature(step).parameters.values()
         named = (each.name for each in taken if each.kind is each.POSITIONAL_OR_KEYWORD)
         return wrap_with(self.seam(name, parameters or " ".join(named)), step)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function or method of an upstream. Calling this with a step gives that step's wrap."""
+
+    owner: Namespace
+    name: str
+    parameters: str = ""
+
+    def __call__(self, step: Callable[..., object], versions: str = "") -> Wrap:
+        owner = self.owner.on(versions) if versions else self.owner
+        return owner.wrap(self.name, step, self.parameters)
 
 
 def attached(owner: object, name: str, make: Callable[[], T]) -> T:

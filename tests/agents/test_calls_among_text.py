@@ -22,7 +22,7 @@ from puppets import Puppets
 from fixserve.protocol.events import ToolCall
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES
 from fixserve_compat.agents.slips import tools_for
-from fixserve_patches.shared.tool_calls.wishes import Wishes
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 
 pytestmark = [pytest.mark.full, pytest.mark.server]
 WHOLE_CALL = (TOOL, {"first_key": "value 0", "second_key": "second value", "third_key": 7531})
@@ -145,7 +145,7 @@ def test_the_reader_alone_finds_each_call_that_is_meant():
 
 
 def values_read(dialect, reply):
-    reader = dialect.markup.reader("test.tool-calls", dialect.prompt_end, Wishes(SCHEMAS))
+    reader = dialect.markup.reader("test.tool-calls", dialect.prompt_end, ToolOptions(SCHEMAS))
     text = "".join(reply.pieces)
     pieces = [p for start in range(0, len(text), 7) for p in reader.feed(text[start : start + 7])]
     pieces += reader.finish(is_cut=False)

@@ -6,9 +6,9 @@ from call_texts import WRITERS
 
 from fixserve_compat.agents.helper import helper
 from fixserve_patches.shared.constraints.guide import Guide
-from fixserve_patches.shared.constraints.plan import Demands, Planner
+from fixserve_patches.shared.constraints.plan import OutputConstraints, Planner
 from fixserve_patches.shared.tool_calls.markup import Markup
-from fixserve_patches.shared.tool_calls.wishes import Wishes
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 
 pytestmark = pytest.mark.server  # for the vocabulary of the scripted model
 PROPERTIES = {
@@ -29,8 +29,12 @@ def vocabulary():
 
 
 def is_taken(vocabulary, family, arguments, *, requires):
-    wishes = Wishes({"run": SCHEMA, "run_all": {}}, frozenset(["run"]), requires=requires)
-    plan = Planner("any.fix", vocabulary, Markup(family=family), Demands(wishes)).plan("")
+    tool_options = ToolOptions(
+        {"run": SCHEMA, "run_all": {}}, frozenset(["run"]), requires=requires
+    )
+    plan = Planner(
+        "any.fix", vocabulary, Markup(family=family), OutputConstraints(tool_options)
+    ).plan("")
     text = WRITERS[family]("run", arguments).removeprefix("<|start|>assistant")
     guide = Guide(vocabulary, plan)
     for token in vocabulary.tokenize_str(text.removesuffix("<|call|>"), parse_special=True):
@@ -42,8 +46,8 @@ def is_taken(vocabulary, family, arguments, *, requires):
 def test_the_tools_of_a_large_agent_compile_together(vocabulary):
     tools = {f"tool_{n}": SCHEMA | {"description": str(n)} for n in range(150)}
     for family in ("qwen", "json"):
-        demands = Demands(Wishes(tools, requires=True))
-        plan = Planner("any.fix", vocabulary, Markup(family=family), demands).plan("")
+        constraints = OutputConstraints(ToolOptions(tools, requires=True))
+        plan = Planner("any.fix", vocabulary, Markup(family=family), constraints).plan("")
         assert any(Guide(vocabulary, plan).mask())
 
 

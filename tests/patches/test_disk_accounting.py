@@ -4,9 +4,9 @@ from disk_support import write_rows
 
 from fixserve_patches.llama_server.fixes.adapter_cache import _History, _Sent
 from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.running_prompts import RunningPrompts
-from fixserve_patches.shared.disk.shelf import Shelf
 
 
 def test_a_reply_is_saved_only_if_no_private_request_can_have_written_it():
@@ -34,12 +34,15 @@ def test_a_server_that_is_never_idle_does_not_save_a_private_reply_that_it_has_f
 
 def test_the_label_of_a_removed_file_is_forgotten(tmp_path, monkeypatch):
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
-    shelf = Shelf(folder := Folder(10**6), "0" * 32, "toy.disk-cache", {})
-    write_rows(shelf, pack([1, 2]), b"state")
-    (match,) = shelf.matches(pack([1, 3]), "rows")
-    assert shelf.labels.get(match.name)
+    cache_files = CacheFiles(folder := Folder(10**6), "0" * 32, "toy.disk-cache", {})
+    write_rows(cache_files, pack([1, 2]), b"state")
+    (match,) = cache_files.matches(pack([1, 3]), "rows")
+    assert cache_files.labels.get(match.name)
     folder.remove(match.name)
-    assert (shelf.matches(pack([1, 3]), "rows"), shelf.labels.get(match.name)) == ([], None)
+    assert (cache_files.matches(pack([1, 3]), "rows"), cache_files.labels.get(match.name)) == (
+        [],
+        None,
+    )
 
 
 def test_a_long_conversation_does_not_push_another_adapters_prompt_out_of_the_history():

@@ -7,8 +7,8 @@ from disk_support import write_rows
 
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.disk import file_format
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.folder import Folder
-from fixserve_patches.shared.disk.shelf import Shelf
 
 VERSION_1 = bytes.fromhex(
     "737461746507000000000000007b2261223a20317d050000000000000008"
@@ -26,22 +26,22 @@ def test_a_file_of_version_1_opens_and_no_changed_bit_passes():
             file_format.read_state(io.BytesIO(data), file_format.read_label(io.BytesIO(data)))
 
 
-def name_of(shelf, token):
-    return next((m.name for m in shelf.matches(pack([token]), "rows") if m.shared), None)
+def name_of(cache_files, token):
+    return next((m.name for m in cache_files.matches(pack([token]), "rows") if m.shared), None)
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path, monkeypatch):
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
-    shelf = Shelf(folder := Folder(35_000), "0" * 32, "toy.disk-cache", {})
+    cache_files = CacheFiles(folder := Folder(35_000), "0" * 32, "toy.disk-cache", {})
     for token in range(3):
-        write_rows(shelf, pack([token]), bytes(10_000))
-        folder.mark_used([name_of(shelf, token)])
+        write_rows(cache_files, pack([token]), bytes(10_000))
+        folder.mark_used([name_of(cache_files, token)])
     (folder.path / "notes.txt").write_bytes(bytes(50_000))
-    folder.mark_used([name_of(shelf, 0)])
-    write_rows(shelf, pack([3]), bytes(10_000))
+    folder.mark_used([name_of(cache_files, 0)])
+    write_rows(cache_files, pack([3]), bytes(10_000))
     with pytest.raises(OSError, match="too small"):
-        write_rows(shelf, pack([4]), bytes(40_000))
-    held = [t for t in range(5) if name_of(shelf, t)]
+        write_rows(cache_files, pack([4]), bytes(40_000))
+    held = [t for t in range(5) if name_of(cache_files, t)]
     assert held == [0, 2, 3]
     folder.clear()
     assert [path.name for path in folder.path.iterdir()] == ["notes.txt"]

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from fixserve_patches.shared.checkpoints.tokens import pack
-from fixserve_patches.shared.disk import backlog, saving, shelf, states
+from fixserve_patches.shared.disk import cache_files as cache_files
+from fixserve_patches.shared.disk import saving, states
+from fixserve_patches.shared.disk import write_queue as write_queue
 from fixserve_patches.shared.disk.allowance import HOUR, WriteAllowance
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.pauses import Pauses
@@ -28,14 +30,14 @@ class Disk:
         self.now = 1000.0
         self.writes = []
         self.allowance = WriteAllowance(lambda: self.now)
-        self.backlog = backlog.Backlog()
-        self.shelf = shelf.Shelf(Folder(BUDGET), "0" * 32, "toy.disk-cache", {})
-        self.shelf.pace.seconds_per_token = 1 / 200
-        monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(backlog, "steps_for", self._steps_for)
-        monkeypatch.setattr(self.shelf.pace.writing, "note", lambda *_: None)
+        self.write_queue = write_queue.WriteQueue()
+        self.cache_files = cache_files.CacheFiles(Folder(BUDGET), "0" * 32, "toy.disk-cache", {})
+        self.cache_files.read_cost.seconds_per_token = 1 / 200
+        monkeypatch.setattr(write_queue, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(write_queue, "steps_for", self._steps_for)
+        monkeypatch.setattr(self.cache_files.read_cost.writing, "note", lambda *_: None)
         monkeypatch.setattr(saving, "_LARGEST_FILE", 2**28)  # fewer files make it quicker
-        for module in (backlog, saving, shelf):
+        for module in (write_queue, saving, cache_files):
             monkeypatch.setattr(module, "ALLOWANCE", self.allowance)
 
     def _steps_for(self, snapshot, plan):
@@ -47,17 +49,19 @@ class Disk:
     def add(self, count, row_bytes=2**16, checkpoints=(), checkpoint_bytes=0, chat=0):
         saved = dict.fromkeys(checkpoints, Checkpoint(checkpoint_bytes, lambda: [b"state"]))
         tokens = pack([chat] * count)
-        snapshot = Snapshot(self.shelf, tokens, count, lambda *_: [b"rows"], count * row_bytes)
+        snapshot = Snapshot(
+            self.cache_files, tokens, count, lambda *_: [b"rows"], count * row_bytes
+        )
         snapshot.checkpoints = saved
-        self.backlog.add(snapshot)
+        self.write_queue.add(snapshot)
         return snapshot
 
     def idle(self, seconds):
         self.now += seconds
-        self.backlog.tick(is_busy=False, is_wanted=lambda: False)
+        self.write_queue.tick(is_busy=False, is_wanted=lambda: False)
 
     def reach(self, count, chat=0):
-        return states.reach(self.shelf, pack([chat] * count))
+        return states.reach(self.cache_files, pack([chat] * count))
 
 
 @pytest.fixture
@@ -89,9 +93,9 @@ def test_hours_of_a_hybrid_chat_keep_to_the_allowance_and_stay_nearly_saved(disk
     disk.allowance.spend(BUDGET)
     count += 100
     disk.add(count, row_bytes, [places[0], count], checkpoint_bytes)
-    disk.backlog.flush()
+    disk.write_queue.flush()
     assert disk.reach(count) == count
-    assert count in states.checkpoint_files(disk.shelf, pack([0] * count))
+    assert count in states.checkpoint_files(disk.cache_files, pack([0] * count))
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -139,7 +143,7 @@ def test_a_state_waits_for_the_allowance_and_does_not_hold_up_a_smaller_one(disk
     disk.idle(3)
     assert (disk.reach(40_000), disk.reach(100, chat=1)) == (0, 100)
     disk.idle(HOUR)
-    assert (disk.reach(40_000), disk.backlog.snapshots) == (40_000, [])
+    assert (disk.reach(40_000), disk.write_queue.snapshots) == (40_000, [])
 
 
 def test_a_busy_server_writes_nothing_and_an_overdue_state_takes_a_short_pause(disk):
@@ -147,7 +151,7 @@ def test_a_busy_server_writes_nothing_and_an_overdue_state_takes_a_short_pause(d
         disk.add(100, chat=chat)
     disk.idle(0.1)
     disk.now += 600
-    disk.backlog.tick(is_busy=True, is_wanted=lambda: False)
+    disk.write_queue.tick(is_busy=True, is_wanted=lambda: False)
     assert not disk.writes
     disk.idle(0.1)
     assert len(disk.writes) == 3
@@ -162,11 +166,11 @@ def test_a_request_stops_a_save_after_one_piece_and_the_next_pause_finishes_it(d
             yield memoryview(data)[at : at + saving.PIECE_BYTES]
 
     disk.add(100).rows = rows
-    disk.backlog.write_due(is_wanted=lambda: bool(made))
+    disk.write_queue.write_due(is_wanted=lambda: bool(made))
     assert (len(made), disk.reach(100)) == (1, 0)
     disk.idle(3)
-    (file,) = states.row_files(disk.shelf, pack([0] * 100))
-    assert disk.shelf.read(file.name) == data
+    (file,) = states.row_files(disk.cache_files, pack([0] * 100))
+    assert disk.cache_files.read(file.name) == data
 
 
 def test_a_released_state_is_let_go_while_the_disk_still_holds_up_its_save(disk, monkeypatch):
@@ -180,30 +184,30 @@ def test_a_released_state_is_let_go_while_the_disk_still_holds_up_its_save(disk,
 
     monkeypatch.setattr(saving.UnfinishedFile, "append", held_up)
     snapshot = weakref.ref(disk.add(100))
-    writer = threading.Thread(target=disk.backlog.write_due, args=[lambda: False])
+    writer = threading.Thread(target=disk.write_queue.write_due, args=[lambda: False])
     writer.start()
     began.wait(30)
-    disk.backlog.release([snapshot()], write=False)
+    disk.write_queue.release([snapshot()], write=False)
     writer.join(1)
     assert snapshot() is None
     may_end.set()
-    disk.backlog.flush()
-    assert not disk.shelf.folder.files()
+    disk.write_queue.flush()
+    assert not disk.cache_files.folder.files()
 
 
 def test_a_release_writes_only_its_states_if_they_are_cheap_and_allowed(disk):
     other, cheap = disk.add(2000), disk.add(2000, chat=1)
     costly = disk.add(200, checkpoints=[200], checkpoint_bytes=840 * MB, chat=2)
-    disk.backlog.release([cheap, costly], write=True)
+    disk.write_queue.release([cheap, costly], write=True)
     assert [disk.reach(2000, chat) for chat in range(3)] == [0, 2000, 0]
-    assert disk.backlog.snapshots == [other]
+    assert disk.write_queue.snapshots == [other]
     disk.allowance.spend(BUDGET)
-    disk.backlog.release([other], write=True)
-    assert (disk.reach(2000), disk.backlog.snapshots) == (0, [])
+    disk.write_queue.release([other], write=True)
+    assert (disk.reach(2000), disk.write_queue.snapshots) == (0, [])
 
 
 def test_a_large_checkpoint_just_behind_another_gets_no_file(disk):
     places = [12_800, 20_000, 20_400, 20_420]
     disk.add(20_420, checkpoints=places, checkpoint_bytes=150 * MB)
     disk.idle(3)
-    assert sorted(states.checkpoint_files(disk.shelf, pack([0] * 20_420))) == places[:3]
+    assert sorted(states.checkpoint_files(disk.cache_files, pack([0] * 20_420))) == places[:3]

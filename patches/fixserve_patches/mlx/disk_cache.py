@@ -10,12 +10,12 @@ from fixserve_patches.mlx.model_names import folder_of
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import length
 from fixserve_patches.shared.disk import states
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.identity import fingerprint, model_files
 from fixserve_patches.shared.disk.restoring import restore_furthest
-from fixserve_patches.shared.disk.shelf import Shelf
 
 
-def shelf_for(fix_id: str, names: list[str | None], settings: object) -> Shelf | None:
+def shelf_for(fix_id: str, names: list[str | None], settings: object) -> CacheFiles | None:
     """`names` are those of the model, then of its adapter and draft. None if its files are gone."""
     try:
         files = [fingerprint(model_files(name and folder_of(name))) for name in names]
@@ -28,10 +28,15 @@ def shelf_for(fix_id: str, names: list[str | None], settings: object) -> Shelf |
 
 
 def restore(
-    shelf: Shelf, prompt: bytes, held: int, blank: Callable[[], Cache], *, with_checkpoint: bool
+    cache_files: CacheFiles,
+    prompt: bytes,
+    held: int,
+    blank: Callable[[], Cache],
+    *,
+    with_checkpoint: bool,
 ) -> tuple[Cache, int] | None:
     """A cache from the disk and its position, if that is further than `held`."""
     if length(prompt) - held <= NEAR:
         return None
     load = partial(disk_codec.restore, blank())
-    return restore_furthest(shelf, prompt, held, load, with_checkpoint=with_checkpoint)
+    return restore_furthest(cache_files, prompt, held, load, with_checkpoint=with_checkpoint)

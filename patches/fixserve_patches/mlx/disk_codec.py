@@ -12,7 +12,7 @@ from fixserve_patches.mlx.adapter.core import Array, Cache, mx
 from fixserve_patches.mlx.cache_arrays import arrays_in
 from fixserve_patches.mlx.safetensors_bytes import load_safetensors, safetensors_parts
 from fixserve_patches.shared.checkpoints.tokens import length
-from fixserve_patches.shared.disk.shelf import Shelf
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.states import Checkpoint, Encoded, Snapshot, State
 
 # A file can name only a cache class of the servers' own, and nothing of that is run.
@@ -27,11 +27,13 @@ def split(cache: Iterable[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def snapshot_of(
-    shelf: Shelf, tokens: bytes, body: Sequence[Any], others: Sequence[Any] = ()
+    cache_files: CacheFiles, tokens: bytes, body: Sequence[Any], others: Sequence[Any] = ()
 ) -> Snapshot:
     """`others` are the checkpoint at the last token. None of these layers may change any more."""
     saved = {length(tokens): checkpoint_of(others, _size(others))} if others else {}
-    return Snapshot(shelf, tokens, length(tokens), partial(encode_rows, body), _size(body), saved)
+    return Snapshot(
+        cache_files, tokens, length(tokens), partial(encode_rows, body), _size(body), saved
+    )
 
 
 def checkpoint_of(layers: Sequence[Any], nbytes: int) -> Checkpoint:

@@ -7,7 +7,7 @@ from typing import Any
 from fixserve import attached, record, refusal, set_note
 from fixserve_patches.mlx.adapter.core import Processor, mx
 from fixserve_patches.shared.constraints.guide import Guide
-from fixserve_patches.shared.constraints.plan import Demands
+from fixserve_patches.shared.constraints.plan import OutputConstraints
 from fixserve_patches.shared.constraints.relaxing import llguidance
 
 # After a rejected draft, only the last few of the tokens that are left can differ.
@@ -33,11 +33,11 @@ class UnguidedError(Exception):
     """The reply cannot be constrained."""
 
 
-def go_on_unguided(fix_id: str, demands: Demands, why: UnguidedError) -> None:
+def go_on_unguided(fix_id: str, constraints: OutputConstraints, why: UnguidedError) -> None:
     """Refuses a request that needs a grammar. A strict call can still be checked afterwards."""
     set_note(fix_id, f"Nothing is enforced, as {why}.")
-    if demands.schema is not None or demands.wishes.requires:
-        param = "tool_choice" if demands.wishes.requires else "response_format"
+    if constraints.schema is not None or constraints.tool_options.requires:
+        param = "tool_choice" if constraints.tool_options.requires else "response_format"
         raise refusal(fix_id, param, f"{param} cannot be enforced, as {why}. Leave it out.")
     record(fix_id, "warned", "a reply is not constrained")
 

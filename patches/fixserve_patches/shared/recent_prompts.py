@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from fixserve.journal.reporting import tell, working_on
+from fixserve.journal.reporting import report, working_on
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
 _MOST = 32
@@ -25,7 +25,7 @@ def tell_prompt(tokens: Iterable[int]) -> None:
         if len(_numbers) > _MOST:
             _numbers.popitem(last=False)
     if is_first_attempt:
-        tell(prompt=length(prompt), shared=shared)
+        report(prompt=length(prompt), shared=shared)
 
 
 def number_of(prompt: bytes) -> int:

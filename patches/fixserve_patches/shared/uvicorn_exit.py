@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fixserve import Namespace, Proceed, Wrap
-from fixserve_patches.shared.disk.backlog import before_signals_end_the_process
+from fixserve_patches.shared.disk.write_queue import before_signals_end_the_process
 
 
 def at_exit(last_work: Callable[[], None]) -> Wrap:

@@ -118,7 +118,7 @@ class Launcher:
         return []
 
     def note_sent(self, call: Call) -> None:
-        """This and the next two are for a server that cannot `tell` the journal itself."""
+        """This and the next two are for a server that cannot `report` the journal itself."""
 
     def note_first_event(self, call: Call, event: Chunk) -> bool:
         """It is offered each event of a stream until it returns True."""

@@ -14,7 +14,7 @@ from fixserve.gateway.blame import Blame
 from fixserve.gateway.call import Call, Head, Relay, Sink
 from fixserve.gateway.child import Child, Ended
 from fixserve.gateway.child_client import ChildClient, ChildDiedError
-from fixserve.gateway.sickness import SicknessCheck
+from fixserve.gateway.compute_check import ComputeCheck
 from fixserve.gateway.stall import StallWatch
 
 _REPEATS = 20
@@ -57,19 +57,19 @@ def patience_for(call: Call) -> int:
 
 
 class _ErrorWatch(Sink):
-    def __init__(self, onward: Sink, call: Call, sickness: SicknessCheck) -> None:
+    def __init__(self, onward: Sink, call: Call, compute_check: ComputeCheck) -> None:
         super().__init__(onward)
         self._call = call
-        self._sickness = sickness
+        self._compute_check = compute_check
 
     async def whole(self, head: Head, data: bytes) -> None:
         if head.status >= 400:
-            await self._sickness.after_error(self._call, data)
+            await self._compute_check.after_error(self._call, data)
         await self.onward.whole(head, data)
 
     async def event(self, data: bytes) -> None:
         if self._call.chunk(data).error:
-            await self._sickness.after_error(self._call, data)
+            await self._compute_check.after_error(self._call, data)
         await self.onward.event(data)
 
 
@@ -120,7 +120,7 @@ class Supervision(Layer):
         super().__init__(link, fix_id)
         self._blame = Blame()
         self._isolation = _Isolation()
-        self._sickness = SicknessCheck(link, self.backend, fix_id)
+        self._compute_check = ComputeCheck(link, self.backend, fix_id)
         self._watch = StallWatch(link, self.backend)
         self._watching = asyncio.ensure_future(self._watch_for_stalls())
 
@@ -138,10 +138,10 @@ class Supervision(Layer):
             self._refuse_if_guilty(call)  # a twin may have been found guilty in the meantime
             if history.kills >= _KILLS_BY_CHANCE:
                 await self._watch_idle_server(call, history)
-            await self._sickness.before_attempt(call)
+            await self._compute_check.before_attempt(call)
             self._watch.patience = patience_for(call)
             try:
-                await onward(call, _ErrorWatch(sink, call, self._sickness))
+                await onward(call, _ErrorWatch(sink, call, self._compute_check))
             except ChildDiedError as death:
                 if state.number in death.child.last_worked_on:
                     self._note_death(call, death.child, history)

@@ -126,7 +126,8 @@ class Target:
         except Exception as error:
             return f"could not be applied: {type(error).__name__}: {error}"
         for step in steps:
-            step.stage.add(fix_name, step.function)
+            order = step.stage.order or self.server.step_order
+            step.stage.add(step.function, order.index(fix_name) if fix_name in order else -1)
         self._steps += steps
         self.modules.update(seam.target.partition(":")[0] for seam in seams)
         return None

@@ -24,7 +24,7 @@ HEADER = "x-fixserve-request"
 working_on = Scoped[int]()
 
 
-def tell(number: int | None = None, /, **facts: "Unpack[Facts]") -> None:
+def report(number: int | None = None, /, **facts: "Unpack[Facts]") -> None:
     """It never waits. What a full pipe does not take is lost."""
     if not (number := number or working_on.get()):
         return

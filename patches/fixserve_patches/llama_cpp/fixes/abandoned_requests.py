@@ -10,7 +10,7 @@ from fixserve_patches.llama_cpp.adapter import upstream
 FIX = ModuleFix(__name__, serving=True)
 
 
-@FIX.at(upstream.decoding)
+@FIX.before(upstream.decoding)
 def _decode() -> None:
     if (exchange := current_exchange()) and exchange.has_left():
         FIX.record("repaired", "stopped a request whose client has left")

@@ -62,18 +62,18 @@ def _model_of(llama: Llama) -> str:
     return attached(llama, "identity", lambda: _identity_of(llama))
 
 
-@FIX.at(upstream.loading)
+@FIX.after(upstream.loading)
 def _name_the_model(result: None, llama: Llama, /) -> None:
     """The files may be replaced while the model stays loaded."""
     _model_of(llama)
 
 
-@FIX.at(upstream.saving_state)
+@FIX.after(upstream.saving_state)
 def _mark(result: Any, llama: Llama, /) -> None:
     result.fixserve_model = _model_of(llama)
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
     """A program may assign its cache without `set_cache`, and share it between models."""
     if llama.cache is not None:
@@ -82,7 +82,7 @@ def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
     yield from proceed()
 
 
-@FIX.at(upstream.generating)
+@FIX.around(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, current_exchange, events
-from fixserve.journal.reporting import tell, working_on
+from fixserve.journal.reporting import report, working_on
 from fixserve.protocol.events import Usage
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_of, model_of, native
@@ -26,21 +26,21 @@ def _counts_of(context: Context) -> Counter[str]:
     return attached(context, "counts", Counter[str])
 
 
-@FIX.at(upstream.decoding)
+@FIX.after(upstream.decoding)
 def _decode(result: None, context: Context, /, batch: Any) -> None:
     events.count_step()
     (counts := _counts_of(context))["decoded"] += (size := batch.batch.n_tokens)
     if counts["is_reading"]:
-        tell(computed=size, read=batch.batch.pos[size - 1] + 1)
+        report(computed=size, read=batch.batch.pos[size - 1] + 1)
 
 
-@FIX.at(upstream.chatting)
+@FIX.before(upstream.chatting)
 def _chat(llama: Llama, /) -> None:
     """A handler for images reads all of its prompt itself, before it generates."""
     _counts_of(context_of(llama))["is_read_anew"] = upstream.sees_images(llama)
 
 
-@FIX.at(upstream.generating)
+@FIX.around(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int]
 ) -> Generator[int, object, None]:
@@ -50,12 +50,12 @@ def _generate(
     counts["is_reading"], number = True, working_on.get()
     is_read_anew = counts.pop("is_read_anew", False)
     tell_prompt(tokens)
-    tell(began=time.time())
+    report(began=time.time())
     with closing(proceed()) as steps, ExitStack() as ending, suppress(StopIteration):
         token = next(steps)
         counts["is_reading"] = False
-        tell(first_token=time.time(), computed=0)
-        ending.callback(lambda: tell(number, generated=usage.generated or 0))
+        report(first_token=time.time(), computed=0)
+        ending.callback(lambda: report(number, generated=usage.generated or 0))
         if is_read_anew:
             counts["decoded"] = len(tokens)
         counts["cached"] = cached = max(len(tokens) - counts["decoded"], 0)
@@ -66,7 +66,7 @@ def _generate(
             token = steps.send((yield token))
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
     """For a program that calls the library. The server's response model drops this field."""
     (counts := _counts_of(context_of(llama)))["cached"] = 0

@@ -60,7 +60,7 @@ def _check_media(llama: upstream.Llama, messages: list[Message]) -> None:
         raise media.unreadable(FIX.id, kind, why)
 
 
-@FIX.at(upstream.chatting)
+@FIX.before(upstream.chatting)
 def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
     exchange = current_exchange()
     if not (history := exchange and _history_of(exchange.request)):

@@ -19,7 +19,7 @@ def _without_a_limit(request: Request, facts: ServerFacts) -> Body | None:
     return {**request.body, "max_tokens": None} if is_cut else None
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], /) -> Iterator[object]:
     try:
         yield from proceed()

@@ -13,7 +13,7 @@ from fixserve_patches.llama_cpp.adapter.upstream import Llama, completing, nativ
 FIX = ModuleFix(__name__, seams=(seed_of,))
 
 
-@FIX.at(completing)
+@FIX.around(completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /, seed: int | None = None) -> Iterator[object]:
     """Upstream derives each seed from the one before, also from the value that means "random"."""
     if (own := seed_of(llama)) not in (native.LLAMA_DEFAULT_SEED, -1):

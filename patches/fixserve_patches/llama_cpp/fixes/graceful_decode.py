@@ -49,22 +49,22 @@ class LostStateError(ApiError, RuntimeError):
         super().__init__(message, code="generation_failed")
 
 
-@FIX.at(upstream.loading)
+@FIX.after(upstream.loading)
 def _start_watching(result: None, llama: Llama, /) -> None:
     Contents.of(llama)
 
 
-@FIX.at(upstream.saving_state)
+@FIX.after(upstream.saving_state)
 def _save_state(result: Any, llama: Llama, /) -> None:
     result.fixserve_contents = Contents.of(llama).as_saved()
 
 
-@FIX.at(upstream.loading_state)
+@FIX.after(upstream.loading_state)
 def _load_state(result: None, llama: Llama, /, state: object) -> None:
     Contents.of(llama).after_load(llama, getattr(state, "fixserve_contents", None))
 
 
-@FIX.at(upstream.evaluating)
+@FIX.around(upstream.evaluating)
 def _eval(proceed: Proceed[None], llama: Llama, /, tokens: Sequence[int]) -> None:
     if upstream.context_of(llama).memory is None:  # an encoder has no cache
         return proceed()
@@ -120,7 +120,7 @@ def _code_of(error: RuntimeError) -> int:
     return int(found[1])
 
 
-@FIX.at(upstream.generating)
+@FIX.around(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> object:
@@ -152,7 +152,7 @@ def _keep_shared_prefix(llama: Llama, contents: Contents, tokens: Sequence[int])
         raise LostStateError
 
 
-@FIX.at(upstream.sampling)
+@FIX.before(upstream.sampling)
 def _sample(ctx: upstream.Context, idx: int = -1) -> None:
     """Sampling from a decode that gave no logits aborts the process."""
     if not upstream.native.llama_get_logits_ith(ctx.ctx, idx):
@@ -161,7 +161,7 @@ def _sample(ctx: upstream.Context, idx: int = -1) -> None:
         raise RequestError("model", message)
 
 
-@FIX.at(upstream.adding_sequence)
+@FIX.around(upstream.adding_sequence)
 def _add_sequence(proceed: Proceed[object], /, batch: Sequence[int]) -> None:
     """For an empty text, upstream marks token -1 as an output, which corrupts the heap."""
     if len(batch):

@@ -50,7 +50,7 @@ def _compile(model: Model, grammar: str, root: str) -> Any:
     raise GrammarError(why)
 
 
-@FIX.at(upstream.adding_grammar)
+@FIX.around(upstream.adding_grammar)
 def _add_grammar(proceed: object, chain: Any, /, model: Model, grammar: object) -> None:
     """Keep the grammar outside the chain, which would abort on a token that it does not allow."""
     try:
@@ -65,7 +65,7 @@ def _add_grammar(proceed: object, chain: Any, /, model: Model, grammar: object) 
     chain.fixserve_grammar = sampler
 
 
-@FIX.at(upstream.sampling)
+@FIX.after(upstream.sampling)
 def _sample(result: int, chain: object, /) -> None:
     if (sampler := vars(chain).get("fixserve_grammar")) is not None:
         candidate = native.llama_token_data(result, 0.0, 0.0)
@@ -76,7 +76,7 @@ def _sample(result: int, chain: object, /) -> None:
         native.llama_sampler_accept(sampler, result)
 
 
-@FIX.at(upstream.spelling_out_bound)
+@FIX.around(upstream.spelling_out_bound)
 def _repetition(proceed: Proceed[str], /, item_rule: str, min_items: int, **more: Any) -> str:
     max_items, separator = more["max_items"], more.get("separator_rule")
     if max(min_items, max_items or 0) <= _LARGEST_SPELLED_OUT:
@@ -87,7 +87,7 @@ def _repetition(proceed: Proceed[str], /, item_rule: str, min_items: int, **more
     return f"({item_rule} ({separator} {item_rule}){{{bound}}}){'' if min_items else '?'}"
 
 
-@FIX.wrap(GRAMMARS, "LlamaGrammar.from_json_schema")
+@FIX.around(GRAMMARS.function("LlamaGrammar.from_json_schema"))
 def _from_schema(proceed: Proceed[object], /, json_schema: str) -> object:
     in_chat = _reply_schema.get() is not None
     of_a_tool = in_chat and json_schema != _reply_schema.get()
@@ -108,7 +108,7 @@ def _from_schema(proceed: Proceed[object], /, json_schema: str) -> object:
     return grammar
 
 
-@FIX.at(upstream.chatting)
+@FIX.around(upstream.chatting)
 def _chat(proceed: Proceed[object], /, response_format: object = None) -> object:
     wanted = as_json_object(response_format)
     try:

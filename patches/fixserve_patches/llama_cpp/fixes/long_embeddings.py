@@ -22,7 +22,7 @@ FIX = ModuleFix(
 )
 
 
-@FIX.at(upstream.embedding)
+@FIX.around(upstream.embedding)
 def _embed(
     proceed: Proceed[Any],
     llama: Llama,

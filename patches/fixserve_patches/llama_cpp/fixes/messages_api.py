@@ -16,7 +16,7 @@ from fixserve_patches.llama_cpp.adapter import upstream
 FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))
 
 
-@FIX.at(upstream.completing)
+@FIX.before(upstream.completing)
 def _count(prompt: Sequence[object]) -> None:
     exchange = current_exchange()
     if exchange and exchange.request.body.get(COUNT_ONLY) and isinstance(prompt, list):
@@ -24,7 +24,7 @@ def _count(prompt: Sequence[object]) -> None:
         raise exchange.error
 
 
-@FIX.at(upstream.generating)
+@FIX.around(upstream.generating)
 def _generate(proceed: Proceed[Any], llama: upstream.Llama, /) -> object:
     def noting() -> Generator[int, object, None]:
         with closing(proceed()) as steps, suppress(StopIteration):

@@ -12,7 +12,7 @@ FIX = ModuleFix(__name__, serving=True)
 _DISK_CACHE = Namespace("llama_cpp.llama_cache:LlamaDiskCache")
 
 
-@FIX.wrap(_DISK_CACHE, "__setitem__")
+@FIX.around(_DISK_CACHE.function("__setitem__"))
 def _store(proceed: Proceed[None], /, key: object, value: Any) -> None:
     exchange = current_exchange()
     if exchange is None or not exchange.may_be_saved:

@@ -11,7 +11,7 @@ from fixserve_patches.llama_cpp.adapter.upstream import APP
 FIX = ModuleFix(__name__, serving=True)
 
 
-@FIX.wrap(APP, "set_server_settings")
+@FIX.before(APP.function("set_server_settings"))
 def _set_settings(server_settings: Any) -> Changes:
     if "interrupt_requests" in server_settings.model_fields_set:
         return None

@@ -89,7 +89,7 @@ def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> Non
         fields.body["repeat_last_n"] = widest
 
 
-@FIX.at(upstream.making_sampler)
+@FIX.around(upstream.making_sampler)
 def _init_sampler(proceed: Proceed[object], llama: Llama, /) -> object:
     exchange = current_exchange()
     if not exchange or (window := exchange.request.body.get("repeat_last_n")) is None:
@@ -106,7 +106,7 @@ class _Processors(list[Any]):
         return [*self, *more]
 
 
-@FIX.at(upstream.completing)
+@FIX.before(upstream.completing)
 def _complete(llama: Llama, /, logprobs: object = None, logits_processor: Any = None) -> Changes:
     if logprobs is not None and current_exchange() and not upstream.keeps_all_logits(llama):
         message = "logprobs needs a server that was started with --logits_all true."
@@ -114,7 +114,7 @@ def _complete(llama: Llama, /, logprobs: object = None, logits_processor: Any = 
     return None if logits_processor is None else {"logits_processor": _Processors(logits_processor)}
 
 
-@FIX.at(upstream.generating)
+@FIX.before(upstream.generating)
 def _generate(tokens: Sequence[int]) -> None:
     if not len(tokens) and current_exchange():
         raise refusal(FIX.id, "prompt", "prompt must hold at least one token, and is empty.")

@@ -18,18 +18,18 @@ def _check(param: str, ids: Iterable[int], vocabulary_size: int) -> None:
         raise RequestError(param, f"{param} must hold token ids from 0 to {vocabulary_size - 1}.")
 
 
-@FIX.at(upstream.detokenizing)
+@FIX.before(upstream.detokenizing)
 def _detokenize(model: upstream.Model, /, tokens: Sequence[int]) -> None:
     _check("tokens", tokens, model.n_vocab())
 
 
-@FIX.at(upstream.evaluating)
+@FIX.before(upstream.evaluating)
 def _eval(llama: upstream.Llama, /, tokens: Sequence[int]) -> None:
     # ctypes would cut an id of 2^32 or more down to a valid one.
     _check("prompt", tokens, llama.n_vocab())
 
 
-@FIX.at(upstream.completing)
+@FIX.before(upstream.completing)
 def _complete(llama: upstream.Llama, /, logit_bias: Iterable[int] | None = None) -> None:
     # An error inside the sampler's callback is swallowed, and all the biases with it.
     _check("logit_bias", map(int, logit_bias or ()), llama.n_vocab())

@@ -18,8 +18,8 @@ from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
 from fixserve_patches.shared.tool_calls.chat_editor import ChatEditor
 from fixserve_patches.shared.tool_calls.frames import FRAMES
 from fixserve_patches.shared.tool_calls.markup import Markup
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 _UNKNOWN = "This model's template shows no known way to write a call, so some may arrive as text."
 
@@ -44,8 +44,8 @@ def _edit(exchange: Exchange) -> ReplyEditor | None:
 
 def _check(exchange: Exchange) -> ReplyEditor | None:
     """The server itself makes a call to a named tool of whatever the model has written."""
-    wishes = wishes_of(exchange.request.body)
-    return Recovery(FIX.id, exchange.request, wishes) if wishes.named else None
+    tool_options = tool_options_of(exchange.request.body)
+    return Recovery(FIX.id, exchange.request, tool_options) if tool_options.named else None
 
 
 FIX = ModuleFix(__name__, serving=True, seams=(*TEMPLATE, model_of), reply_hooks=(_edit, _check))
@@ -58,7 +58,7 @@ def _markers(llama: Llama) -> frozenset[int]:
     return frozenset(token for tokens in spelt for token in tokens if not is_end(token))
 
 
-@FIX.at(upstream.chatting)
+@FIX.before(upstream.chatting)
 def _chat(llama: Llama, /) -> None:
     if (exchange := current_exchange()) and has_own_template(llama):
         _reply_of(exchange).markup = markup = markup_of(llama)
@@ -66,21 +66,23 @@ def _chat(llama: Llama, /) -> None:
             set_note(FIX.id, "" if markup.calls else _UNKNOWN)
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(
     proceed: Proceed[Any], llama: Llama, /, prompt: list[int], grammar: object = None
 ) -> Iterator[object]:
     # A grammar of the server's leaves no room for markup.
     if (exchange := current_exchange()) and grammar is None:
-        reply, wishes = _reply_of(exchange), wishes_of(exchange.request.body)
-        if reply.markup and (reply.markup.reasons or wishes.tools):
+        reply, tool_options = _reply_of(exchange), tool_options_of(exchange.request.body)
+        if reply.markup and (reply.markup.reasons or tool_options.tools):
             reply.markers = attached(llama, "markers", lambda: _markers(llama))
-            reply.editor.reader = reply.markup.reader(FIX.id, end := end_of(llama, prompt), wishes)
+            reply.editor.reader = reply.markup.reader(
+                FIX.id, end := end_of(llama, prompt), tool_options
+            )
             reply.editor.follows_markup = reply.markup.is_reasoning_after(end)
     yield from proceed()
 
 
-@FIX.at(upstream.detokenizing)
+@FIX.around(upstream.detokenizing)
 def _detokenize(proceed: Proceed[bytes], /, tokens: Sequence[int], special: bool = False) -> bytes:
     markers = _reply_of(exchange).markers if (exchange := current_exchange()) else frozenset()
     if markers.isdisjoint(tokens):

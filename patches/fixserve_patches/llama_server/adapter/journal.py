@@ -7,7 +7,7 @@ from fixserve import Chunk
 from fixserve.events import count_prompt_tokens
 from fixserve.gateway.backend import Call
 from fixserve.journal.entries import JOURNAL
-from fixserve.journal.reporting import tell, working_on
+from fixserve.journal.reporting import report, working_on
 from fixserve.protocol import sse
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.adapter.instance import slots_of
@@ -28,19 +28,19 @@ def note_part(answer: Body) -> None:
     if (number := working_on.get()) in running:
         _primed[number] = _primed.get(number, 0) + computed
         began = time.time() - timings["prompt_ms"] / 1000
-        tell(began=began, computed=computed, read=timings["cache_n"] + computed)
+        report(began=began, computed=computed, read=timings["cache_n"] + computed)
 
 
 def note_sent(call: Call) -> None:
     call.state.notes[_SENT] = time.time()
     if (child := call.state.child) and len(child.working_on) < slots_of(child):
-        tell(call.state.number, has_begun=True)
+        report(call.state.number, has_begun=True)
 
 
 def note_first_event(call: Call, event: Chunk) -> bool:
     """The server sends nothing before it has a token, but for pings and progress."""
     if is_token := sse.has_data(event) and event.find(b'"prompt_progress"') < 0:
-        tell(call.state.number, first_token=time.time())
+        report(call.state.number, first_token=time.time())
         call.state.notes[_SENT] = call.state.notes[_SENT], time.time()
     return is_token
 
@@ -54,14 +54,14 @@ def note_reply(call: Call, chunks: Sequence[Chunk]) -> tuple[int, int] | None:
         prompt, cached = prompt_counts
         computed = max(prompt - cached, 0)
         count_prompt_tokens(reused=max(cached - _primed.pop(number, 0), 0), computed=computed)
-        tell(number, prompt=prompt, computed=computed)
+        report(number, prompt=prompt, computed=computed)
     if generated := [usage.generated for usage in usages if usage.generated is not None]:
-        tell(number, generated=generated[-1])
+        report(number, generated=generated[-1])
     sent, first = sent if isinstance(sent, tuple) else (sent, None)
     small = [c.json.get("timings") for c in chunks if not c.is_large and c.find(b'"timings"') > 0]
     if small and "prompt_ms" in (timings := small[-1] or {}):
         first = first or time.time() - (timings.get("predicted_ms") or 0) / 1000
         sent = max(sent, first - (timings["prompt_ms"] or 0) / 1000)
-        tell(number, first_token=first)
-    tell(number, began=sent)
+        report(number, first_token=first)
+    report(number, began=sent)
     return prompt_counts

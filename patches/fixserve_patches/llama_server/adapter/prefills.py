@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from fixserve.gateway.backend import Call, ChildClient
 from fixserve.journal.entries import JOURNAL
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve.protocol.paths import at, objects_in
 from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
@@ -32,12 +32,12 @@ class Prefills:
             busy = sorted((s for s in slots if s.get("is_processing")), key=lambda s: s["id_task"])
             # Slots do not name their requests, but both come in the order of their arrival.
             for call, slot in zip(alike, busy, strict=False):
-                tell(call.state.number, has_begun=True)
+                report(call.state.number, has_begun=True)
                 if (prompt := await prompt_of(link, call, blame=False)).exact:
                     read = slot.get("n_prompt_tokens_processed", 0)
                     read += slot.get("n_prompt_tokens_cache", 0)
                     is_done = at(slot, ("next_token", 0, "n_decoded"))
                     read = prompt.size if is_done else min(read, prompt.size - 1)
-                    tell(call.state.number, prompt=prompt.size, read=read)
+                    report(call.state.number, prompt=prompt.size, read=read)
             if not instance.name:
                 return

@@ -12,9 +12,9 @@ from fixserve.gateway.backend import Call, ChildClient
 from fixserve.gateway.bodies import mentions, whole_body
 from fixserve_patches.llama_server.adapter import media
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.incremental_tokenizer import IncrementalTokenizer
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, setup_of
 from fixserve_patches.llama_server.adapter.reader import MALFORMED, Reader
-from fixserve_patches.llama_server.adapter.sequels import Sequels
 from fixserve_patches.llama_server.adapter.setup import Setup
 
 _MEDIUM = re.compile(rb'"(?:image(?:_url)?|input_(?:image|audio|video)|multimodal_data)"')
@@ -126,24 +126,24 @@ async def whole_prompt_of(link: ChildClient, call: Call, *, blame: bool = True) 
 
 def check_count(call: Call, counts: tuple[int, int] | None) -> None:
     """By the server's reply, these are the size of its prompt and the part that was cached."""
-    sequels, size = call.state.notes.pop(_INFERRED, (None, 0))
-    if sequels and counts and (counts[0] != size or 2 * counts[1] < size):
+    tokenizer, size = call.state.notes.pop(_INFERRED, (None, 0))
+    if tokenizer and counts and (counts[0] != size or 2 * counts[1] < size):
         # Its start may have changed and kept its length, as where a template writes the date.
-        sequels.forget(for_good=counts[0] != size)
+        tokenizer.forget(for_good=counts[0] != size)
 
 
 async def _read_a_sequel(call: Call, instance: Instance, reader: Reader) -> Prompt | None:
     if call.bulk or not (dialect := DIALECTS[call.route]).is_chat:
         return None
-    sequels = attached(instance, f"sequels of {call.route}", Sequels)
+    tokenizer = attached(instance, f"sequels of {call.route}", IncrementalTokenizer)
     try:
-        tokens = await sequels.tokens_of(chat := dialect.as_chat(call.body), reader)
+        tokens = await tokenizer.tokens_of(chat := dialect.as_chat(call.body), reader)
     except MALFORMED:
         return None
     if tokens:
-        call.state.notes[_INFERRED] = sequels, len(tokens)
+        call.state.notes[_INFERRED] = tokenizer, len(tokens)
     prompt = Prompt(tokens, len(tokens)) if tokens else await _read(call, instance.setup, reader)
-    sequels.remember(chat, prompt.tokens)
+    tokenizer.remember(chat, prompt.tokens)
     return prompt
 
 

@@ -24,9 +24,9 @@ from fixserve_patches.shared.constraints.plan import check_choice
 from fixserve_patches.shared.grammar.loosening import within_limits
 from fixserve_patches.shared.grammar.validation import check_all
 from fixserve_patches.shared.history.content import is_cut, without
+from fixserve_patches.shared.tool_calls.options import ToolOptions, function_in, tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import as_text, calls_in_text, joined_calls
 from fixserve_patches.shared.tool_calls.rewriting import OPENINGS, Said, rewritten
-from fixserve_patches.shared.tool_calls.wishes import Wishes, function_in, wishes_of
 
 _OF_THE_FIRST = ("stream", "stream_options", "parallel_tool_calls", "grammar", "stop", "logprobs")
 _COUNTS_OF_CHOICES = ("n", "n_cmpl")
@@ -43,38 +43,46 @@ _ALSO_OF_THE_SECOND = (
 
 class Constraints(Layer):
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        wishes = wishes_of(call.body)
-        if (body := self._in_its_terms(call, wishes)) != call.body:
+        tool_options = tool_options_of(call.body)
+        if (body := self._in_its_terms(call, tool_options)) != call.body:
             record(self.fix_id, "repaired", "rewrote a tool_choice")
             call = call.with_body(body)
-        is_bound = wishes.requires or wishes.strict
+        is_bound = tool_options.requires or tool_options.strict
         if not (is_bound and call.dialect.is_chat and not call.bulk):
             await onward(call, sink)
             return
 
         async def mend(first: _FirstReply) -> list[ToolCall]:
             if first.calls:
-                return [await self._fitting(call, wishes, each, onward) for each in first.calls]
-            if wishes.requires and first.text.strip() and not _has_called_in_text(first, wishes):
-                return await self._any_call(call, wishes, onward)
+                return [
+                    await self._fitting(call, tool_options, each, onward) for each in first.calls
+                ]
+            if (
+                tool_options.requires
+                and first.text.strip()
+                and not _has_called_in_text(first, tool_options)
+            ):
+                return await self._any_call(call, tool_options, onward)
             return []
 
         await relay_each_choice(call, sink, onward, lambda outer: _FirstReply(outer, call, mend))
 
-    def _in_its_terms(self, call: Call, wishes: Wishes) -> Body:
+    def _in_its_terms(self, call: Call, tool_options: ToolOptions) -> Body:
         dialect = self.backend.dialect(call.route.removesuffix("/count_tokens"))
-        if wishes.named is None:
-            is_ignored = wishes.forbids and isinstance(dialect, Anthropic)
+        if tool_options.named is None:
+            is_ignored = tool_options.forbids and isinstance(dialect, Anthropic)
             return without(call.body, "tools", "tool_choice") if is_ignored else call.body
-        check_choice(self.fix_id, wishes)
-        tools = [t for t in call.body["tools"] if function_in(t).get("name") == wishes.named]
+        check_choice(self.fix_id, tool_options)
+        tools = [t for t in call.body["tools"] if function_in(t).get("name") == tool_options.named]
         choice = {} if isinstance(dialect, Anthropic) else {"tool_choice": "required"}
         return {**call.body, "tools": tools, **choice}
 
-    async def _fitting(self, call: Call, wishes: Wishes, made: ToolCall, onward: Relay) -> ToolCall:
+    async def _fitting(
+        self, call: Call, tool_options: ToolOptions, made: ToolCall, onward: Relay
+    ) -> ToolCall:
         # A call that broke off is not completed.
-        if made.name in wishes.strict and not is_cut(made.arguments):
-            schema = wishes.tools[made.name]
+        if made.name in tool_options.strict and not is_cut(made.arguments):
+            schema = tool_options.tools[made.name]
             if problem := (await check_all(schema, made.arguments)).problem:
                 turns = _corrected(made, f"The arguments do not fit: {problem}. Give them again.")
                 fitting = await self._ask(call, turns, schema, onward)
@@ -82,9 +90,11 @@ class Constraints(Layer):
                     return replace(made, arguments=json.dumps(fitting))
         return made
 
-    async def _chosen_tool(self, call: Call, wishes: Wishes, onward: Relay) -> str | None:
+    async def _chosen_tool(
+        self, call: Call, tool_options: ToolOptions, onward: Relay
+    ) -> str | None:
         """Return the tool that the client or the model chooses, or None if neither does."""
-        names = [wishes.named] if wishes.named else [*wishes.tools]
+        names = [tool_options.named] if tool_options.named else [*tool_options.tools]
         if len(names) == 1:
             return names[0]
         schema = {
@@ -97,12 +107,16 @@ class Constraints(Layer):
         answer = await self._ask(call, asking, schema, onward) or {}
         return answer["name"] if answer.get("name") in names else None
 
-    async def _any_call(self, call: Call, wishes: Wishes, onward: Relay) -> list[ToolCall]:
-        name = await self._chosen_tool(call, wishes, onward)
+    async def _any_call(
+        self, call: Call, tool_options: ToolOptions, onward: Relay
+    ) -> list[ToolCall]:
+        name = await self._chosen_tool(call, tool_options, onward)
         if name is None:
             return []
         asking = [{"role": "user", "content": f"Give the arguments for {name}, as JSON."}]
-        arguments = await self._ask(call, asking, {"type": "object", **wishes.tools[name]}, onward)
+        arguments = await self._ask(
+            call, asking, {"type": "object", **tool_options.tools[name]}, onward
+        )
         return [] if arguments is None else [ToolCall(None, name, json.dumps(arguments))]
 
     async def _ask(self, call: Call, turns: list[Any], schema: Any, onward: Relay) -> Body | None:
@@ -141,10 +155,10 @@ def _corrected(made: ToolCall, why: str) -> list[Body]:
     ]
 
 
-def _has_called_in_text(first: "_FirstReply", wishes: Wishes) -> bool:
+def _has_called_in_text(first: "_FirstReply", tool_options: ToolOptions) -> bool:
     """Return whether the text holds a call that `tool-calls` will deliver, and that will do."""
-    calls = calls_in_text(first.text, wishes, is_limited=first.is_limited)
-    return bool(calls) and all(wishes.named in (None, each.name) for each in calls)
+    calls = calls_in_text(first.text, tool_options, is_limited=first.is_limited)
+    return bool(calls) and all(tool_options.named in (None, each.name) for each in calls)
 
 
 class _FirstReply(HoldingSink):

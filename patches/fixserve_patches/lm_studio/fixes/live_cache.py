@@ -27,13 +27,13 @@ class _History(PrefillOwner):
         engine.make_room_in_sequential(self._wrapper, keep_own=keep_own)
 
 
-@FIX.at(engine.prefilling_alone)
+@FIX.around(engine.prefilling_alone)
 def _prefill(proceed: Proceed[None], wrapper: engine.CacheWrapper, /, model: object) -> None:
     with prefill_owner.set(_History(wrapper)):
         proceed(model=in_safe_steps(model, FIX.id))
 
 
-@FIX.at(engine.one_at_a_time)
+@FIX.around(engine.one_at_a_time)
 def _generate(proceed: Proceed[Any], /, model_kit: engine.SequentialKit) -> engine.Results:
     try:
         with closing(proceed()) as results:

@@ -7,7 +7,7 @@ from fixserve_patches.mlx.recovery import own_caches
 from fixserve_patches.mlx_lm.adapter.store import evict, keys_in
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
 from fixserve_patches.shared.checkpoints.tokens import length, pack
-from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 
 def evict_all_but(store: Any, model: object, prompts: Sequence[Sequence[int]]) -> None:

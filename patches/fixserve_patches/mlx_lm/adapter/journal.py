@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from fixserve import Proceed
 from fixserve.events import count_prompt_tokens
-from fixserve.journal.reporting import tell, working_on
+from fixserve.journal.reporting import report, working_on
 from fixserve_patches.mlx_lm.adapter import server, store, types
 from fixserve_patches.shared.recent_prompts import tell_prompt
 
@@ -17,7 +17,7 @@ def watched(
 
     def on_progress(done: int, total: int) -> None:
         if context is not None and total <= len(context.prompt):
-            tell(read=len(context.prompt) - total + done)
+            report(read=len(context.prompt) - total + done)
         if progress_callback:
             progress_callback(done, total)
 
@@ -26,10 +26,10 @@ def watched(
         try:
             for count, response in enumerate(responses, 1):
                 if count == 1:
-                    tell(first_token=time.time())
+                    report(first_token=time.time())
                 yield response
         finally:
-            tell(number, generated=count)
+            report(number, generated=count)
 
     context, number = None, working_on.get()
     context, responses = proceed(progress_callback=on_progress)
@@ -48,7 +48,7 @@ def _put_down() -> None:
 def _count(entry: store.Entry) -> None:
     count_prompt_tokens(reused=entry.held, computed=(computed := len(entry.tokens) - entry.held))
     tell_prompt(entry.tokens)
-    tell(began=time.time(), read=entry.held, computed=computed)
+    report(began=time.time(), read=entry.held, computed=computed)
 
 
 WRAPS = (server.taken_up(_take_up), server.receiving(_put_down), store.found(_count))

@@ -13,7 +13,7 @@ from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 from fixserve_patches.shared.checkpoints.recording import new_store
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
-from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 _STORES = ((SERVER / "LRUPromptCache").on(ONE_STAGE), (CACHE / "LRUPromptCache").on(STAGED))
 

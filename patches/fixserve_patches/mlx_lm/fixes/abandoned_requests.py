@@ -18,7 +18,7 @@ FIX = ModuleFix(
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
-@FIX.at(server.handling)
+@FIX.before(server.handling)
 def _note_handler(handler: object, /) -> None:
     if exchange := current_exchange():
         attached(exchange, "handler", lambda: handler)
@@ -40,7 +40,7 @@ def _has_left(exchange: Exchange) -> bool:
     return False
 
 
-@FIX.at(server.submitting)
+@FIX.around(server.submitting)
 def _submit(
     proceed: Proceed[types.Submitted], /, progress_callback: Callable[..., object] | None = None
 ) -> object:
@@ -83,7 +83,7 @@ def _enter(row: rows.Row) -> None:
         row.on_entry.append(lambda uid: known.update({uid: job.prompt}))
 
 
-@FIX.at(generation.removing)
+@FIX.before(generation.removing)
 def _keep_prefill(generator: types.BatchGenerator, /, uids: list[int]) -> None:
     if (job := server.current_job()) is None:
         return

@@ -11,7 +11,7 @@ from fixserve_patches.mlx_lm.adapter.server import making_processors, submitting
 FIX = ModuleFix(__name__, affects="<0.31")
 
 
-@FIX.at(submitting)
+@FIX.before(submitting)
 def _submit(generation_args: object) -> None:
     # Plain values, because the other ranks are sent a copy.
     body = exchange.request.body if (exchange := current_exchange()) else {}
@@ -19,6 +19,6 @@ def _submit(generation_args: object) -> None:
     vars(generation_args)["fixserve_penalties"] = {name: body[name] for name in names}
 
 
-@FIX.at(making_processors)
+@FIX.after(making_processors)
 def _add(result: list[Processor], /, args: object) -> list[Processor]:
     return result + additive_penalties(getattr(args, "fixserve_penalties", {}))

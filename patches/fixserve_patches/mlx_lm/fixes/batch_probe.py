@@ -13,7 +13,7 @@ from fixserve_patches.mlx_lm.adapter import cache_rows, server, store, types, up
 FIX = ModuleFix(__name__, seams=(cache_rows.WRITE_POSITION,))
 
 
-@FIX.at(server.loading)
+@FIX.after(server.loading)
 def _load(result: object, provider: types.ModelProvider, /) -> None:
     attached(provider.model, "needs_cold_runs", lambda: _probe(provider))
 

@@ -46,7 +46,7 @@ def _check_row(row: rows.Row) -> None:
     row.cache = row.all_tokens = None
 
 
-@FIX.at(*generation.ALONE)
+@FIX.before(*generation.ALONE)
 def _generate(prompt_cache: Cache | None = None) -> None:
     if flaw := find_flaw(prompt_cache or ()):
         FIX.record("refused", f"a damaged cache was passed in: {flaw}")

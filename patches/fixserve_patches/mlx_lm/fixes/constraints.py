@@ -18,42 +18,44 @@ from fixserve_patches.mlx.guided import (
 from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter import server
 from fixserve_patches.shared.constraints.guide import Guide
-from fixserve_patches.shared.constraints.plan import Demands, Planner
-from fixserve_patches.shared.tool_calls.wishes import reply_schema_of, wishes_of
+from fixserve_patches.shared.constraints.plan import OutputConstraints, Planner
+from fixserve_patches.shared.tool_calls.options import reply_schema_of, tool_options_of
 
 FIX = ModuleFix(__name__)
 
 
-@FIX.at(server.submitting)
+@FIX.before(server.submitting)
 def _submit(generation_args: object) -> None:
     """With the arguments, they reach the other ranks too."""
     if (exchange := current_exchange()) and (request := exchange.request).is_chat:
-        demands = Demands(wishes_of(request.body), reply_schema_of(request.body))
-        vars(generation_args).update({"fixserve_demands": demands} if demands else {})
+        constraints = OutputConstraints(
+            tool_options_of(request.body), reply_schema_of(request.body)
+        )
+        vars(generation_args).update({"fixserve_demands": constraints} if constraints else {})
 
 
 @FIX.at(server.tokenized)
 def _plan(job: server.Job) -> None:
-    if (demands := getattr(job.arguments, "fixserve_demands", None)) is None:
+    if (constraints := getattr(job.arguments, "fixserve_demands", None)) is None:
         return
     tokenizer: Any = job.tokenizer
     try:
         vocabulary = vocabulary_of(tokenizer, tokenizer.eos_token_ids)
     except UnguidedError as why:
-        go_on_unguided(FIX.id, demands, why)
+        go_on_unguided(FIX.id, constraints, why)
         return
-    planner = Planner(FIX.id, vocabulary, markup_of(tokenizer), demands)
+    planner = Planner(FIX.id, vocabulary, markup_of(tokenizer), constraints)
     plan = planner.plan(tokenizer.decode(job.prompt[-PROMPT_END:]))
     attached(job, "guides", list[Guide]).append(Guide(vocabulary, plan))
 
 
-@FIX.at(server.listing_top_logprobs)
+@FIX.after(server.listing_top_logprobs)
 def _list(result: Sequence[dict[str, Any]], /) -> object:
     """A token that is ruled out has minus infinity, which JSON lacks."""
     return tuple(entry for entry in result if entry["logprob"] != -math.inf)
 
 
-@FIX.at(server.making_processors)
+@FIX.after(server.making_processors)
 def _add(result: list[Processor], /) -> Processors:
     guides = attached(job, "guides", list[Guide]) if (job := server.current_job()) else []
     return [*result, *map(guided, guides)] if guides else None

@@ -12,7 +12,7 @@ from fixserve_patches.mlx_lm.adapter.types import ModelProvider
 FIX = ModuleFix(__name__, links=(upstream.issue(1745),))
 
 
-@FIX.at(server.loading)
+@FIX.before(server.loading)
 def _load(provider: ModelProvider, /, model_path: str, adapter_path: str | None = None) -> Changes:
     own, own_adapter = provider.cli_args.model, provider.cli_args.adapter_path
     has_adapter = adapter_path is not None or own_adapter is not None

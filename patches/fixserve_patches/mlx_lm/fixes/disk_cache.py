@@ -13,9 +13,9 @@ from fixserve_patches.mlx_lm.adapter import cache_parts, server, store, types, u
 from fixserve_patches.shared.checkpoints.store import Conversation
 from fixserve_patches.shared.checkpoints.tokens import has_negative, length, pack
 from fixserve_patches.shared.disk import folder, states
-from fixserve_patches.shared.disk.backlog import BACKLOG, before_signals_end_the_process
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
-from fixserve_patches.shared.disk.shelf import Shelf
+from fixserve_patches.shared.disk.write_queue import BACKLOG, before_signals_end_the_process
 
 FIX = ModuleFix(
     __name__,
@@ -32,11 +32,11 @@ _OPENING_TOKENS = 8
 _NOT_FOR_RANKS = "Off, as the ranks of a model could not agree on what their disks hold."
 
 
-@FIX.at(server.loading)
+@FIX.after(server.loading)
 def _open_shelf(result: object, provider: types.ModelProvider, /) -> None:
     """Now, while the files are those that were loaded."""
 
-    def make() -> Shelf | None:
+    def make() -> CacheFiles | None:
         BACKLOG.flush()  # the states of the model before this one
         set_note(FIX.id, _NOT_FOR_RANKS * provider.is_distributed)
         names = server.names_in(provider)
@@ -52,7 +52,7 @@ def _blank(provider: types.ModelProvider) -> list[object]:
     return upstream.new_cache(provider.model, provider.draft_model)
 
 
-def _shelf_of(entry: store.Entry) -> Shelf | None:
+def _shelf_of(entry: store.Entry) -> CacheFiles | None:
     """Negative ids stand for images, which are read from embeddings."""
     if entry.job is None or not entry.tokens or has_negative(pack(entry.tokens)):
         return None
@@ -62,18 +62,18 @@ def _shelf_of(entry: store.Entry) -> Shelf | None:
 @FIX.at(server.taken_up)
 def _check_weights(job: server.Job) -> None:
     """Memory goes by a model's name, and must not hand the disk the rows of earlier weights."""
-    if shelf := getattr(job.provider.model, "fixserve_shelf", None):
-        known = attached(job.server, "shelves", dict[object, Shelf])
-        if known.setdefault(job.provider.model_key, shelf).identity != shelf.identity:
+    if cache_files := getattr(job.provider.model, "fixserve_shelf", None):
+        known = attached(job.server, "shelves", dict[object, CacheFiles])
+        if known.setdefault(job.provider.model_key, cache_files).identity != cache_files.identity:
             store.empty_store(job.server.prompt_cache)
-        known[job.provider.model_key] = shelf
+        known[job.provider.model_key] = cache_files
         store.checkpoints_in(job).on_kept = partial(_keep_conversation, known)
 
 
 @FIX.at(store.searching)
 def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
     search(tokens)
-    if (job := entry.job) is None or (shelf := _shelf_of(entry)) is None:
+    if (job := entry.job) is None or (cache_files := _shelf_of(entry)) is None:
         return
     prompt, blank = pack(tokens), partial(_blank, job.provider)
     needs_checkpoint = cache_parts.needs_checkpoints(blank())
@@ -82,7 +82,7 @@ def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None
     for is_quantised in (False, True)[: 1 + (getattr(flags, "kv_bits", None) is not None)]:
         # Exact rows cannot be had back from quantised ones.
         least = max(held, getattr(flags, "quantized_kv_start", 0) if is_quantised else 0)
-        variant = shelf.variant(is_quantised)
+        variant = cache_files.variant(is_quantised)
         if found := disk_cache.restore(
             variant, prompt, least, blank, with_checkpoint=needs_checkpoint
         ):
@@ -92,38 +92,43 @@ def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None
 
 @FIX.at(store.found)
 def _note_start(entry: store.Entry) -> None:
-    if (job := entry.job) is None or (shelf := _shelf_of(entry)) is None:
+    if (job := entry.job) is None or (cache_files := _shelf_of(entry)) is None:
         return
     may_be_saved = job.submission is not None and job.submission.may_be_saved
     RUNNING_PROMPTS.add(pack(entry.tokens), may_be_saved=may_be_saved)
     if job.was_corrupt:  # the disk may hold the cause
         for is_quantised in (False, True):
-            states.forget(shelf.variant(is_quantised), pack(entry.tokens))
+            states.forget(cache_files.variant(is_quantised), pack(entry.tokens))
     attached(job, "start", lambda: (time.monotonic(), entry.held, pack(entry.tokens)))
 
 
 @FIX.at(store.storing)
 def _keep_entry(entry: store.Entry) -> bool:
-    shelf = _shelf_of(entry)
-    if shelf and entry.cache and RUNNING_PROMPTS.may_save(pack(entry.tokens)):
+    cache_files = _shelf_of(entry)
+    if cache_files and entry.cache and RUNNING_PROMPTS.may_save(pack(entry.tokens)):
         body, others = disk_codec.split(entry.cache)
-        tokens, variant = pack(entry.tokens), shelf.variant(cache_parts.is_quantised(entry.cache))
+        tokens, variant = (
+            pack(entry.tokens),
+            cache_files.variant(cache_parts.is_quantised(entry.cache)),
+        )
         snapshot = disk_codec.snapshot_of(variant, tokens, body, others)
         if start := getattr(entry.job, "fixserve_start", None):
             began, held, prompt = start
             # In a batch the latest job may be another's.
             if tokens.startswith(prompt) or prompt.startswith(tokens):
-                shelf.pace.note_computed(length(tokens) - held, time.monotonic() - began)
+                cache_files.read_cost.note_computed(length(tokens) - held, time.monotonic() - began)
                 snapshot.anchor = min(length(prompt), length(tokens)) - _OPENING_TOKENS
         BACKLOG.add(snapshot)
     return True
 
 
-def _keep_conversation(shelves: dict[object, Shelf], conversation: Conversation) -> None:
+def _keep_conversation(shelves: dict[object, CacheFiles], conversation: Conversation) -> None:
     if not RUNNING_PROMPTS.may_save(conversation.tokens):
         return
-    if (body := conversation.body) and (shelf := shelves.get(conversation.model)):
-        snapshot = disk_codec.snapshot_of(shelf.variant(body.kind), conversation.tokens, body.state)
+    if (body := conversation.body) and (cache_files := shelves.get(conversation.model)):
+        snapshot = disk_codec.snapshot_of(
+            cache_files.variant(body.kind), conversation.tokens, body.state
+        )
         for at, saved in conversation.checkpoints.items():
             if saved.state:
                 snapshot.checkpoints[at] = disk_codec.checkpoint_of(saved.state, saved.nbytes)
@@ -131,7 +136,7 @@ def _keep_conversation(shelves: dict[object, Shelf], conversation: Conversation)
         BACKLOG.add(snapshot)
 
 
-@FIX.at(server.receiving)
+@FIX.before(server.receiving)
 def _write_when_idle(owner: types.ResponseGenerator, /, timeout: float | None = None) -> None:
     is_busy = timeout is None
     if not is_busy:
@@ -139,12 +144,12 @@ def _write_when_idle(owner: types.ResponseGenerator, /, timeout: float | None = 
     BACKLOG.tick(is_busy=is_busy, is_wanted=lambda: not server.queue_of(owner).empty())
 
 
-@FIX.at(server.generation_loop)
+@FIX.around(server.generation_loop)
 def _write_at_the_end(proceed: Proceed[None], /) -> None:
     proceed()
     BACKLOG.flush()
 
 
-@FIX.at(server.listening)
+@FIX.before(server.listening)
 def _write_before_a_signal() -> None:
     before_signals_end_the_process(BACKLOG.wait_for_the_loop)

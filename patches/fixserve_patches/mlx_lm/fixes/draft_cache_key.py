@@ -14,7 +14,7 @@ FIX = ModuleFix(__name__)
 _has_draft = Scoped[bool]()
 
 
-@FIX.at(serving_alone)
+@FIX.around(serving_alone)
 def _serve(proceed: Proceed[None], server: types.ResponseGenerator, /) -> None:
     with _has_draft.set(server.model_provider.draft_model is not None):
         proceed()

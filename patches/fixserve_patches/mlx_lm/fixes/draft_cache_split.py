@@ -21,7 +21,7 @@ class _OneLayerPerEntry(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         return range(len(new_cache(self.__wrapped__)))
 
 
-@FIX.at(speculating)
+@FIX.before(speculating)
 def _speculate(model: Model, draft_model: Model, prompt_cache: Cache | None = None) -> Changes:
     length = len(new_cache(model))
     is_usual = prompt_cache is None or len(prompt_cache) == length + len(new_cache(draft_model))

@@ -53,7 +53,7 @@ class _Rewindable:
 _of_layer: dict[int, _Rewindable] = {}
 
 
-@FIX.at(generation.speculating)
+@FIX.around(generation.speculating)
 def _speculate(
     proceed: Proceed[Any], /, num_draft_tokens: int = 2, **given: Any
 ) -> Iterator[object]:
@@ -78,12 +78,12 @@ def _rewindable(cache: Cache) -> _Rewindable | None:
     return next(filter(None, map(_of_layer.get, map(id, cache))), None) if _of_layer else None
 
 
-@FIX.wrap(upstream.CACHE, "can_trim_prompt_cache")
+@FIX.around(upstream.CACHE.function("can_trim_prompt_cache"))
 def _can_trim(proceed: Proceed[bool], /, cache: Cache) -> bool:
     return _rewindable(cache) is not None or proceed()
 
 
-@FIX.at(generation.trimming)
+@FIX.around(generation.trimming)
 def _trim(proceed: Proceed[int], /, cache: Cache, num_tokens: int) -> int:
     model = _rewindable(cache)
     return model.rewind(cache, num_tokens) if model else proceed()

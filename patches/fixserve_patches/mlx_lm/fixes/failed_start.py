@@ -13,7 +13,7 @@ from fixserve_patches.shared.command_line import is_on_the_command_line
 FIX = ModuleFix(__name__, affects=">=0.31.3")
 
 
-@FIX.at(server.loading_default)
+@FIX.around(server.loading_default)
 def _load_default(proceed: Proceed[None], /) -> None:
     try:
         proceed()

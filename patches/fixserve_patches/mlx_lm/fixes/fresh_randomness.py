@@ -10,7 +10,7 @@ from fixserve_patches.mlx_lm.adapter import server, types
 FIX = ModuleFix(__name__)
 
 
-@FIX.at(server.serving_alone)
+@FIX.around(server.serving_alone)
 def _serve(proceed: Proceed[None], /, request: types.QueuedRequest) -> None:
     if request[2].seed is None:
         return proceed()

@@ -14,7 +14,7 @@ FIX = ModuleFix(__name__, affects="<0.32")
 _ATTENTION = Namespace("mlx_lm.models.gemma3n:Gemma3nAttention")
 
 
-@FIX.wrap(_ATTENTION, "__call__")
+@FIX.before(_ATTENTION.function("__call__"))
 def _attend(layer: Any, /, x: Array, mask: object = None, cache: Any = None) -> Changes:
     if cache is None:
         return None

@@ -25,7 +25,7 @@ def _stream_of(exchange: Exchange) -> _Stream:
     return attached(exchange, "stream", _Stream)
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(result: types.Submitted, /, generation_args: types.GenerationArguments) -> object:
     def noting(unsent: list[types.Response]) -> Iterator[types.Response]:
         for response in result[1]:
@@ -38,7 +38,7 @@ def _submit(result: types.Submitted, /, generation_args: types.GenerationArgumen
     return None
 
 
-@FIX.at(server.wording)
+@FIX.around(server.wording)
 def _word(proceed: Proceed[dict[str, Any]], handler: Any, /, **given: object) -> object:
     if (exchange := current_exchange()) is None:
         return proceed()
@@ -71,6 +71,6 @@ def _complete(entries: list[dict[str, Any]], provider: types.ModelProvider) -> N
             entry["token"] = provider.tokenizer.decode([entry["id"]])
 
 
-@FIX.wrap(upstream.HANDLER, "completion_usage_response")
+@FIX.after(upstream.HANDLER.function("completion_usage_response"))
 def _usage(result: dict[str, object], handler: Any, /) -> None:
     result["object"] = handler.object_type

@@ -43,7 +43,7 @@ def _unfit_layers(model: Model, settings: tuple[int, int]) -> list[bool]:
     return list(known[settings])
 
 
-@FIX.at(*generation.ALONE)
+@FIX.before(*generation.ALONE)
 def _generate(model: Model, draft_model: Model | None = None, **options: Any) -> Changes:
     if options.get("kv_bits") is None:
         return None
@@ -59,7 +59,7 @@ def _generate(model: Model, draft_model: Model | None = None, **options: Any) ->
     return {"prompt_cache": cache}
 
 
-@FIX.wrap(GENERATE, "maybe_quantize_kv_cache", "prompt_cache")
+@FIX.around(GENERATE.function("maybe_quantize_kv_cache", "prompt_cache"))
 def _quantise(proceed: Proceed[None], /, prompt_cache: Cache, kv_bits: object = True) -> None:
     if kv_bits is None:  # as on every step of most requests
         return

@@ -14,7 +14,7 @@ from fixserve_patches.mlx_lm.adapter import server, types
 FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,), wraps=[server.with_job])
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(result: types.Submitted, owner: types.ResponseGenerator, /) -> object:
     def noting() -> Iterator[types.Response]:
         for response in result[1]:

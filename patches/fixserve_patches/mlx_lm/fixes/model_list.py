@@ -19,7 +19,7 @@ from fixserve_patches.shared.model_list import completed
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
 
-@FIX.wrap(upstream.HANDLER, "handle_models_request")
+@FIX.around(upstream.HANDLER.function("handle_models_request"))
 def _list(proceed: Proceed[None], handler: Any, /) -> None:
     with temporarily(handler, "wfile", written := io.BytesIO()), suppress(Exception):
         proceed()

@@ -12,7 +12,7 @@ from fixserve_patches.mlx_lm.adapter import server, types
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
 
-@FIX.at(server.submitting)
+@FIX.before(server.submitting)
 def _submit(owner: types.ResponseGenerator, /, generation_args: types.GenerationArguments) -> None:
     """Before the queue, since a batch takes only requests that name its model alike."""
     wanted, provider = generation_args.model, owner.model_provider

@@ -16,12 +16,12 @@ FIX = ModuleFix(__name__)
 _before = Scoped[dict[str, object]]()
 
 
-@FIX.wrap(upstream.SERVER, "load", "* lazy")
+@FIX.before(upstream.SERVER.function("load", "* lazy"))
 def _load_lazily() -> Changes:
     return {"lazy": True} if _before.get() else None
 
 
-@FIX.wrap(upstream.UTILS, "load_tokenizer")
+@FIX.after(upstream.UTILS.function("load_tokenizer"))
 def _load_tokenizer(result: object, /) -> None:
     """Several ranks cannot load lazily, but this is their last step before the weights."""
     if (before := _before.get()) and before["is_distributed"]:
@@ -34,7 +34,7 @@ def _let_go(before: dict[str, object]) -> None:
     mx.clear_cache()
 
 
-@FIX.at(server.loading)
+@FIX.around(server.loading)
 def _load(proceed: Proceed[object], provider: types.ModelProvider, /) -> object:
     """Build the new model without its weights first, so that two are never in memory."""
     if provider.model is None:

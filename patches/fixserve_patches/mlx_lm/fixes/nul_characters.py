@@ -12,7 +12,7 @@ FIX = ModuleFix(__name__)
 _SPELT_NUL = "\u0100"
 
 
-@FIX.at(generation.decoding_bytes)
+@FIX.around(generation.decoding_bytes)
 def _decode_bytes(proceed: Proceed[str], /, seq: str) -> str:
     """Decode the text between the NULs, since upstream takes the value 0 for "not a byte"."""
     return "\0".join(proceed(seq=part) for part in seq.split(_SPELT_NUL))

@@ -33,7 +33,7 @@ class _Likeliest(list[dict[str, Any]]):
         }
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(
     result: types.Submitted,
     owner: types.ResponseGenerator,
@@ -53,7 +53,7 @@ def _submit(
     return context, in_order()
 
 
-@FIX.at(server.wording)
+@FIX.after(server.wording)
 def _name_written_tokens(result: dict[str, Any], /) -> None:
     logprobs = result["choices"][0].get("logprobs") or {}
     for entry in logprobs.get("content", ()):
@@ -61,13 +61,13 @@ def _name_written_tokens(result: dict[str, Any], /) -> None:
             entry.update(likeliest.written)
 
 
-@FIX.at(server.making_sampler, versions=upstream.ONE_STAGE)
+@FIX.after(server.making_sampler, versions=upstream.ONE_STAGE)
 def _make_sampler(result: Sampler, /, args: types.GenerationArguments) -> None:
     # Each request gets a sampler of its own, which stays with its row.
     vars(result)["top_logprobs"] = args.top_logprobs
 
 
-@FIX.at(generation.advancing, versions=upstream.ONE_STAGE)
+@FIX.around(generation.advancing, versions=upstream.ONE_STAGE)
 def _next(proceed: Proceed[list[Generated]], generator: types.BatchGenerator, /) -> list[Generated]:
     samplers = {waiting[0]: waiting[4] for waiting in generator.unprocessed_prompts}
     if (batch := generator.active_batch) is not None:
@@ -79,6 +79,6 @@ def _next(proceed: Proceed[list[Generated]], generator: types.BatchGenerator, /)
     return responses
 
 
-@FIX.at(server.listing_top_logprobs, versions=upstream.ONE_STAGE)
+@FIX.before(server.listing_top_logprobs, versions=upstream.ONE_STAGE)
 def _format(logprobs: Array, top_logprobs: int) -> Changes:
     return {"top_logprobs": _wanted.get(id(logprobs), (None, top_logprobs))[1]}

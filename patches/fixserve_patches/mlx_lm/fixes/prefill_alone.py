@@ -15,7 +15,7 @@ FIX = ModuleFix(__name__, affects=upstream.ONE_STAGE)
 _PROMPT, _CACHE, _CHECKPOINT = 1, 3, 6
 
 
-@FIX.at(generation.one_stage_prefill)
+@FIX.around(generation.one_stage_prefill)
 def _process_prompts(proceed: Proceed[types.OneStageBatch], /, prompts: list[Any]) -> object:
     prompts = [_with_reachable_checkpoint(prompt) for prompt in prompts]
     cold = [prompt for prompt in prompts if _is_plain(prompt)]
@@ -37,7 +37,7 @@ def _with_reachable_checkpoint(prompt: tuple[Any, ...]) -> tuple[Any, ...]:
     return prompt
 
 
-@FIX.at(generation.one_stage_decoding)
+@FIX.before(generation.one_stage_decoding)
 def _step(input_tokens: Array) -> Changes:
     # After a checkpoint the whole tail comes in, though all but its last token have been read.
     return None if input_tokens.shape[1] == 1 else {"input_tokens": input_tokens[:, -1:]}

@@ -56,7 +56,7 @@ def _check_response_format(fields: Fields, *, is_chat: bool) -> None:
         fields.refuse("response_format", 'of type "text", "json_object" or "json_schema"')
 
 
-@FIX.wrap(upstream.HANDLER, "validate_model_parameters")
+@FIX.around(upstream.HANDLER.function("validate_model_parameters"))
 def _validate(proceed: Proceed[object], handler: Any, /) -> None:
     # Upstream stops short of OpenAI's limit, though it can serve any number.
     with temporarily(handler, "top_logprobs", min(handler.top_logprobs, _UPSTREAM_TOP_LOGPROBS)):

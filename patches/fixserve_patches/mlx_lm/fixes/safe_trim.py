@@ -35,7 +35,7 @@ def _is_unknown(layer: object) -> bool:
     return kind.__module__.startswith(_MODEL_MODULES)
 
 
-@FIX.at(generation.trimming)
+@FIX.around(generation.trimming)
 def _trim(proceed: Proceed[int], /, cache: Cache, num_tokens: int) -> int:
     refused, layers = _refused.get(), [*layers_of(cache)]
     is_unknown = refused is not None and any(map(_is_unknown, layers))

@@ -15,12 +15,12 @@ def _fill_row(row: rows.Row) -> None:
         row.processors = []
 
 
-@FIX.wrap(generation.PROMPT_BATCH, "extend")
+@FIX.after(generation.PROMPT_BATCH.function("extend"))
 def _extend(result: None, own: types.Batch, /) -> None:
     own.logits_processors = [processors or [] for processors in own.logits_processors]
 
 
-@FIX.wrap(generation.REPLY_BATCH, "filter")
+@FIX.around(generation.REPLY_BATCH.function("filter"))
 def _filter(proceed: Proceed[None], batch: types.Batch, /, keep: list[int]) -> None:
     samplers, processors = batch.samplers, batch.logits_processors
     proceed()

@@ -10,22 +10,22 @@ from fixserve_patches.mlx.cache_arrays import arrays_in, settle_steps, settler_o
 from fixserve_patches.mlx_lm.adapter import generation, types, upstream
 
 FIX = ModuleFix(__name__, links=(upstream.issue(1845), upstream.issue(1641)))
-FIX.at(*generation.ALONE)(settle_steps)
-FIX.at(generation.extracting_states)(lambda result, /: unpin(result))
+FIX.around(*generation.ALONE)(settle_steps)
+FIX.after(generation.extracting_states)(lambda result, /: unpin(result))
 
 
-@FIX.at(generation.decoding)
+@FIX.after(generation.decoding)
 def _staged_step(result: object, batch: types.Batch, /) -> None:
     settler_of(batch).step(batch.prompt_cache)
 
 
-@FIX.at(generation.stepping, versions=upstream.ONE_STAGE)
+@FIX.after(generation.stepping, versions=upstream.ONE_STAGE)
 def _one_stage_next(result: object, generator: types.BatchGenerator, /) -> None:
     if (batch := generator.active_batch) is not None:
         settler_of(generator).step(batch.cache, batch.tokens)
 
 
-@FIX.at(generation.extracting_row)
+@FIX.after(generation.extracting_row)
 def _extract_cache(result: Cache, batch: types.Batch, /) -> None:
     """Until its copy is made, a row holds on to the whole batch, for as long as it is stored."""
     # A batch of one row is no larger than its copy, and both at once would double the peak.

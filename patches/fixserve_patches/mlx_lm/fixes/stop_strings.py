@@ -14,7 +14,7 @@ from fixserve_patches.shared.stop_strings import possible_start
 FIX = ModuleFix(__name__)
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(result: types.Submitted, /, generation_args: types.GenerationArguments) -> object:
     stops = [stop for stop in generation_args.stop_words if stop]
     # Older releases match these later, in the handler.

@@ -56,7 +56,7 @@ def _seed_row(row: rows.Row) -> None:
             row.processors = _Carrier(row.processors or [], before)
 
 
-@FIX.at(generation.extracting_row)
+@FIX.after(generation.extracting_row)
 def _extract_cache(result: Cache, batch: Any, /, idx: int) -> None:
     tokens = batch.tokens[idx]
     carrier = tokens if isinstance(tokens, list) else batch.logits_processors[idx]
@@ -64,7 +64,7 @@ def _extract_cache(result: Cache, batch: Any, /, idx: int) -> None:
         history.remember_tokens(result, before + as_list(tokens))
 
 
-@FIX.at(*generation.ALONE)
+@FIX.around(*generation.ALONE)
 def _generate(proceed: Proceed[object], /, prompt: Array, **options: Any) -> object:
     cache, processors = options.get("prompt_cache"), options.get("logits_processors")
     before = history.recall_tokens(cache)

@@ -50,30 +50,30 @@ def _convert_row(row: rows.Row) -> None:
     row.sampler = _widened(row.sampler)
 
 
-@FIX.at(generation.making_generator)
+@FIX.before(generation.making_generator)
 def _new_generator(sampler: Sampler | None = None) -> Changes:
     return {"sampler": _widened(sampler)}
 
 
-@FIX.at(generation.decoding)
+@FIX.after(generation.decoding)
 def _staged_step(result: object, batch: types.Batch, /) -> None:
     # Left lazy, it would finish with the next step, and reading it would wait for that step.
     mx.async_eval(generation.replace_sampled(batch, _guard.clamp))
 
 
-@FIX.at(generation.one_stage_decoding)
+@FIX.after(generation.one_stage_decoding)
 def _one_stage_step(result: tuple[Array, list[Array]], /) -> object:
     sampled, logprobs = result
     return _guard.clamp(sampled, logprobs[0].shape[-1]), logprobs
 
 
-@FIX.at(generation.stepping)
+@FIX.after(generation.stepping)
 def _next(result: BatchStep, /) -> None:
     for response in generated_in(result):
         _guard.check(response.token, response.uid, response.logprobs.shape[-1])
 
 
-@FIX.at(*generation.ALONE)
+@FIX.around(*generation.ALONE)
 def _generate(proceed: Proceed[Any], /, sampler: Any = None) -> Iterator[object]:
     def clamped(logprobs: Array) -> Array:
         return _guard.clamp(as_ids(sampler(logprobs), logprobs), logprobs.shape[-1])
@@ -84,7 +84,7 @@ def _generate(proceed: Proceed[Any], /, sampler: Any = None) -> Iterator[object]
             yield step
 
 
-@FIX.at(generation.streaming)
+@FIX.before(generation.streaming)
 def _stream_generate(prompt: object) -> Changes:
     return None if isinstance(prompt, (str, mx.array)) else {"prompt": plain_ints(prompt, FIX.id)}
 

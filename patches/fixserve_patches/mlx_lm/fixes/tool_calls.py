@@ -13,8 +13,8 @@ from fixserve_patches.mlx_lm.adapter import server, types
 from fixserve_patches.mlx_lm.adapter.marks import Marks
 from fixserve_patches.shared.stop_strings import Cutter
 from fixserve_patches.shared.tool_calls.chat_editor import ChatFields
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
@@ -64,7 +64,7 @@ def _own_format(tokenizer: Any, tools: object) -> CallFormat | None:
     return CallFormat(tokenizer.tool_call_start, tokenizer.tool_call_end or "", parse)
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(
     result: types.Submitted,
     owner: types.ResponseGenerator,
@@ -81,14 +81,16 @@ def _submit(
     set_note(FIX.id, _OWN_FORMAT if is_left else "")
     markup, own = markup_of(tokenizer), _own_format(tokenizer, request.tools)
     its_tags = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
-    wishes, markup = (
-        wishes_of(exchange.request.body),
+    tool_options, markup = (
+        tool_options_of(exchange.request.body),
         replace(markup, thinking=markup.thinking or its_tags),
     )
-    if is_left or not (own or wishes.tools or markup.has_channels or markup.thinking != its_tags):
+    if is_left or not (
+        own or tool_options.tools or markup.has_channels or markup.thinking != its_tags
+    ):
         return None
     end = tokenizer.decode(result[0].prompt[-PROMPT_END:])
-    reader = markup.reader(FIX.id, end, wishes, own)
+    reader = markup.reader(FIX.id, end, tool_options, own)
     marks = Marks(tokenizer, is_reasoning=markup.is_reasoning_after(end))
     stops = [stop for stop in generation_args.stop_words if stop]
     reply = _Reply(reader, marks, stops, exchange.request.streams)
@@ -96,7 +98,7 @@ def _submit(
     return result[0], map(reply.take, result[1])
 
 
-@FIX.at(server.wording)
+@FIX.before(server.wording)
 def _word(finish_reason: str | None) -> Changes:
     replies = (
         attached(exchange, "replies", list[_Reply]) if (exchange := current_exchange()) else []

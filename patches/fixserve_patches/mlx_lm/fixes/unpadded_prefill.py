@@ -29,7 +29,7 @@ def _fit_step(generator: types.BatchGenerator) -> None:
     generator.prefill_step_size = min((generator.prefill_step_size, *filter(None, lengths)))
 
 
-@FIX.at(generation.stepping, versions=STAGED)
+@FIX.around(generation.stepping, versions=STAGED)
 def _next(proceed: Proceed[object], generator: types.BatchGenerator, /) -> object:
     if not (generation.has_prompts(generator) and _must_not_pad(generator)):
         return proceed()
@@ -38,21 +38,21 @@ def _next(proceed: Proceed[object], generator: types.BatchGenerator, /) -> objec
         return proceed()
 
 
-@FIX.at(generation.admitting)
+@FIX.after(generation.admitting)
 def _make_batch(result: object, generator: types.BatchGenerator, /) -> None:
     """Rows are admitted in the middle of a step."""
     if _must_not_pad(generator):
         _fit_step(generator)
 
 
-@FIX.wrap(CACHE.on(STAGED), "BatchRotatingKVCache.make_mask")
+@FIX.before(CACHE.on(STAGED).function("BatchRotatingKVCache.make_mask"))
 def _window_mask(window: object, /, N: int) -> None:
     """A step of one token rotates a window. The mask of a longer step takes it to be in order."""
     if N > 1:
         cache_rows.put_in_order(window)()
 
 
-@FIX.at(generation.one_stage_prefill)
+@FIX.around(generation.one_stage_prefill)
 def _process_prompts(
     proceed: Proceed[types.OneStageBatch], generator: types.BatchGenerator, /, prompts: list[Any]
 ) -> object:

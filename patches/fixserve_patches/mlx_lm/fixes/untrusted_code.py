@@ -13,7 +13,7 @@ FIX = ModuleFix(__name__, affects="<0.32")
 _flags = Scoped[types.Flags]()
 
 
-@FIX.at(server.loading)
+@FIX.around(server.loading)
 def _load(proceed: Proceed[object], provider: types.ModelProvider, /) -> object:
     with _flags.set(provider.cli_args):
         return proceed()
@@ -25,7 +25,7 @@ def _check(folder: object) -> None:
         untrusted_code.refuse_unless_named(FIX.id, folder, named)
 
 
-@FIX.wrap(upstream.UTILS, "load_config")
+@FIX.after(upstream.UTILS.function("load_config"))
 def _load_config(result: dict[str, object], /, model_path: object) -> None:
     if result.get("model_file") is not None:
         _check(model_path)

@@ -9,7 +9,7 @@ from fixserve_patches.mlx_lm.adapter.upstream import SAMPLING
 FIX = ModuleFix(__name__, affects="<0.32")
 
 
-@FIX.wrap(SAMPLING, "make_sampler", "* xtc_special_tokens")
+@FIX.before(SAMPLING.function("make_sampler", "* xtc_special_tokens"))
 def _flatten(xtc_special_tokens: list[object] | None = None) -> Changes:
     groups = (item if isinstance(item, list) else [item] for item in xtc_special_tokens or ())
     return {"xtc_special_tokens": [t for group in groups for t in group if t is not None]}

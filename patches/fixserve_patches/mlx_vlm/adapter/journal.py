@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from fixserve.events import count_prompt_tokens
-from fixserve.journal.reporting import tell, working_on
+from fixserve.journal.reporting import report, working_on
 from fixserve_patches.mlx_vlm.adapter import generation
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.recent_prompts import number_of, tell_prompt
@@ -15,16 +15,16 @@ class Reply:
 
     def __init__(self) -> None:
         self._number, self._count = working_on.get(), 0
-        tell(began=time.time())
+        report(began=time.time())
 
     def note_token(self) -> None:
         self._count += 1
         if self._count == 1:
-            tell(self._number, first_token=time.time())
+            report(self._number, first_token=time.time())
 
     def end(self, prompt: int, reused: int) -> None:
         count_prompt_tokens(reused=reused, computed=prompt - reused)
-        tell(self._number, prompt=prompt, computed=prompt - reused, generated=self._count)
+        report(self._number, prompt=prompt, computed=prompt - reused, generated=self._count)
 
 
 def _prepared(result: Any, /) -> None:
@@ -37,7 +37,7 @@ def _read_more(result: object, batch: Any, /) -> None:
     can_tell = hasattr(batch, "_row_real_tokens_processed")
     for row, known in enumerate(getattr(batch, "_apc_meta", None) or () if can_tell else ()):
         if known and (number := number_of(pack(known["full_input_ids"]))):
-            tell(number, read=int(batch._row_real_tokens_processed(row)))
+            report(number, read=int(batch._row_real_tokens_processed(row)))
 
 
 WRAPS = (generation.preparing_inputs(_prepared), generation.prefilling(_read_more))

@@ -14,14 +14,14 @@ from fixserve_patches.mlx_vlm.adapter import generation, server, types, upstream
 FIX = ModuleFix(__name__, serving=True, seams=generation.PREFILLS)
 
 
-@FIX.at(generation.removing)
+@FIX.before(generation.removing)
 def _keep_prefill(generator: types.BatchGenerator, /, uid: int) -> None:
     is_sound = sys.exc_info()[0] is None  # a row is also removed after a step that failed
     if is_sound and not upstream.has_ranks() and (kept := generation.store_prefill(generator, uid)):
         FIX.record("repaired", f"kept {kept} tokens of a request that was left")
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(result: tuple[object, Any], /) -> object:
     if (exchange := current_exchange()) is None or exchange.request.streams:
         return None
@@ -37,7 +37,7 @@ def _submit(result: tuple[object, Any], /) -> object:
     return context, server.ReplyItems(items, advance)
 
 
-@FIX.at(generation.streaming)
+@FIX.around(generation.streaming)
 def _stream(proceed: Proceed[Iterator[object]], /) -> Iterator[object]:
     """Stop a reply in the releases without a batch, which generate in the request's own call."""
     exchange = current_exchange()

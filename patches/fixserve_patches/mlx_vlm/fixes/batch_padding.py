@@ -17,33 +17,33 @@ FIX = ModuleFix(__name__, affects="<0.7", links=(upstream.REPORT,))
 _padding = Scoped[list[int]]()
 
 
-@FIX.at(generation.generating_batch)
+@FIX.around(generation.generating_batch)
 def _generate_batch(proceed: Proceed[object], /, processor: object) -> object:
     tokenizer = getattr(processor, "tokenizer", processor)
     with temporarily(tokenizer, "padding_side", "left"), _padding.set([]):
         return proceed()
 
 
-@FIX.at(generation.preparing_inputs, versions=upstream.ONE_STAGE)
+@FIX.after(generation.preparing_inputs, versions=upstream.ONE_STAGE)
 def _prepare_inputs(result: dict[str, Array], /) -> None:
     mask = result.get("attention_mask")
     if (padding := _padding.get()) is not None and mask is not None and mask.ndim == 2:
         padding[:] = as_list(mx.argmax(mask, axis=1))
 
 
-@FIX.at(generation.one_stage_caching)
+@FIX.before(generation.one_stage_caching)
 def _make_cache(left_padding: list[int]) -> Changes:
     padding = _padding.get() or [0] * len(left_padding)
     return {"left_padding": [sum(pair) for pair in zip(left_padding, padding, strict=True)]}
 
 
-@FIX.at(generation.inserting, versions=upstream.ONE_STAGE)
+@FIX.after(generation.inserting, versions=upstream.ONE_STAGE)
 def _insert(result: object, generator: BatchGenerator, /) -> None:
     """Upstream sorts the prompts by length, and not the embeddings that come with `next`."""
     generator.unprocessed_prompts.sort(key=lambda prompt: prompt[0])
 
 
-@FIX.at(generation.one_stage_prefill)
+@FIX.before(generation.one_stage_prefill)
 def _prefill(generator: BatchGenerator, /, prompts: list[Any], **inputs: Any) -> Changes:
     """Upstream gives each prefill the first rows of those arrays, whichever prompts it is for."""
     if (embeddings := inputs.get("inputs_embeds")) is None:
@@ -63,7 +63,7 @@ def _prefill(generator: BatchGenerator, /, prompts: list[Any], **inputs: Any) ->
     }
 
 
-@FIX.wrap(upstream.OLD_GENERATE, "Batch.extend")
+@FIX.before(upstream.OLD_GENERATE.function("Batch.extend"))
 def _extend(batch: OneStageBatch, /, other: OneStageBatch) -> None:
     """A prompt that was prefilled alone has a cache that cannot be joined."""
     for side in (batch, other):

@@ -34,7 +34,7 @@ def _flaws_of(model: Any, processor: Any) -> tuple[str, str]:
         return flaw, flaw and probe.flaw_in_a_batch_of_one()
 
 
-@FIX.at(making_generator)
+@FIX.before(making_generator)
 def _new_generator(model: object, processor: object, apc_manager: object = None) -> Changes:
     flaw, on_a_hit = attached(model, "batch_flaws", lambda: _flaws_of(model, processor))
     if on_a_hit and apc_manager is not None:

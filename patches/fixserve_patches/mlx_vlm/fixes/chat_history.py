@@ -80,7 +80,7 @@ def _unmasked(message: Message) -> Message:
     return content.without(message, "name") | {"role": name.removeprefix(_DISGUISE)}
 
 
-@FIX.wrap(upstream.PROMPTS, "apply_chat_template", "processor config prompt")
+@FIX.around(upstream.PROMPTS.function("apply_chat_template", "processor config prompt"))
 def _apply(proceed: Proceed[object], /, processor: object, prompt: Any, **options: Any) -> object:
     def render(messages: list[Message], tools: list[Body] | None) -> str | None:
         no_media = {name: None if name == "video" else 0 for name in _OF_MEDIA if name in options}
@@ -103,7 +103,7 @@ def _apply(proceed: Proceed[object], /, processor: object, prompt: Any, **option
     return proceed(prompt=messages)
 
 
-@FIX.at(generation.preparing_inputs)
+@FIX.before(generation.preparing_inputs)
 def _leave_out_noted_images() -> Changes:
     exchange = current_exchange()
     return {"images": None} if exchange and senses.is_for_a_blind_model(exchange) else None

@@ -21,14 +21,14 @@ from fixserve_patches.mlx.markup import markup_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.fixes.tool_calls import calls_of
 from fixserve_patches.shared.constraints.guide import Guide
-from fixserve_patches.shared.constraints.plan import Demands, Planner
+from fixserve_patches.shared.constraints.plan import OutputConstraints, Planner
 from fixserve_patches.shared.constraints.relaxing import (
     SchemaError,
     relaxed,
     without_large_divisors,
 )
 from fixserve_patches.shared.grammar.schema_limits import check_limits
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 
 FIX = ModuleFix(
     __name__,
@@ -44,36 +44,36 @@ def _vocabulary(owner: Any) -> Any:
     return vocabulary_of(owner.tokenizer, owner.stop_tokens or [owner.tokenizer.eos_token_id])
 
 
-@FIX.at(server.submitting)
+@FIX.before(server.submitting)
 def _submit(owner: Any, /, prompt: object, args: Any = None) -> None:
     if not ((exchange := current_exchange()) and calls_of(exchange).has_its_place and args):
         return
-    demands = Demands(wishes := wishes_of(exchange.request.body))
-    if not demands or (args.logits_processors and not wishes.requires):
+    constraints = OutputConstraints(tool_options := tool_options_of(exchange.request.body))
+    if not constraints or (args.logits_processors and not tool_options.requires):
         return
     # A grammar costs a request its draft, and the server itself hides tools that are forbidden.
-    if owner.draft_model is not None and wishes.forbids:
+    if owner.draft_model is not None and tool_options.forbids:
         return
     try:
         planner = Planner(
-            FIX.id, _vocabulary(owner), markup_of(owner.tokenizer, owner.processor), demands
+            FIX.id, _vocabulary(owner), markup_of(owner.tokenizer, owner.processor), constraints
         )
     except UnguidedError as why:
         with server.noting_errors(exchange):
-            go_on_unguided(FIX.id, demands, why)
+            go_on_unguided(FIX.id, constraints, why)
         return
     with server.noting_errors(exchange):
         args.fixserve_plan = planner.plan(str(prompt)[-200:])
     args.logits_processors = None  # a call is no text, so its response_format does not apply
 
 
-@FIX.at(server.making_processors)
+@FIX.after(server.making_processors)
 def _add(result: list[Processor], owner: object, /, args: object) -> None:
     if plan := getattr(args, "fixserve_plan", None):
         result.append(guided(Guide(_vocabulary(owner), plan)))
 
 
-@FIX.at(server.writing_schema)
+@FIX.after(server.writing_schema)
 def _check_schema(result: str, /) -> str:
     with server.noting_errors(current_exchange()):
         try:

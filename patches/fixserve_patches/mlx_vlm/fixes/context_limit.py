@@ -38,7 +38,7 @@ def _limit(exchange: Exchange, prompt: int, limit: int | None) -> int:
         return reply_limit(FIX.id, prompt, context, limit if is_named or is_set else None)
 
 
-@FIX.at(server.submitting)
+@FIX.around(server.submitting)
 def _submit(proceed: Proceed[object], /, args: types.GenerationArguments | None = None) -> object:
     if args is None:
         return proceed()
@@ -46,7 +46,7 @@ def _submit(proceed: Proceed[object], /, args: types.GenerationArguments | None 
         return proceed()
 
 
-@FIX.at(server.checking_size)
+@FIX.before(server.checking_size)
 def _check(prompt_tokens: int, max_tokens: int) -> Changes:
     if (exchange := current_exchange()) is None:
         return None
@@ -56,7 +56,7 @@ def _check(prompt_tokens: int, max_tokens: int) -> Changes:
     return {"max_tokens": limit}
 
 
-@FIX.at(generation.generating, versions=upstream.ONE_STAGE)
+@FIX.before(generation.generating, versions=upstream.ONE_STAGE)
 def _generate_step(input_ids: Array, max_tokens: int | None = None) -> Changes:
     exchange = current_exchange()
     return {"max_tokens": _limit(exchange, input_ids.size, max_tokens)} if exchange else None

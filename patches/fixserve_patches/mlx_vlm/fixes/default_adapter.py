@@ -13,7 +13,7 @@ FIX = ModuleFix(__name__, serving=True)
 _started_with: list[tuple[str, str | None]] = []
 
 
-@FIX.at(getting_model)
+@FIX.before(getting_model)
 def _get_model(model_path: str, adapter_path: object = None, model_kind: str = "auto") -> Changes:
     adapter, exchange = adapter_path if isinstance(adapter_path, str) else None, current_exchange()
     if not _started_with:

@@ -21,9 +21,9 @@ from fixserve_patches.shared import uvicorn_exit
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import length, pack
 from fixserve_patches.shared.disk import folder
-from fixserve_patches.shared.disk.backlog import BACKLOG
 from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
 from fixserve_patches.shared.disk.states import Encoded
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 from fixserve_patches.shared.recent_prompts import number_of
 
 FIX = ModuleFix(
@@ -40,7 +40,7 @@ FIX = ModuleFix(
 _NOT_WANTED = "Off, as the server's own prompt cache is off or has a disk of its own. See APC_*."
 
 
-@FIX.at(server.loading)
+@FIX.after(server.loading)
 def _open_shelf(result: object, owner: ResponseGenerator, /) -> None:
     is_wanted = (manager := owner.apc_manager) is not None and manager.disk is None
     set_note(FIX.id, "" if is_wanted and not upstream.has_ranks() else _NOT_WANTED)
@@ -51,7 +51,7 @@ def _open_shelf(result: object, owner: ResponseGenerator, /) -> None:
         manager.fixserve_blank = partial(upstream.new_cache, owner.model.language_model)
 
 
-@FIX.at(prefix_cache.looking_up)
+@FIX.after(prefix_cache.looking_up)
 def _look_up(
     result: Any,
     /,
@@ -61,10 +61,10 @@ def _look_up(
     suffix_is_text_only: Callable[[int], bool],
 ) -> object:
     """`extra_hash` stands for the prompt's images and its tenant."""
-    if not (shelf := getattr(manager, "fixserve_shelf", None)):
+    if not (cache_files := getattr(manager, "fixserve_shelf", None)):
         return None
     prompt, held = pack(ids_list), result["prefix_len"] if result else 0
-    own, blank = shelf.variant(extra_hash), manager.fixserve_blank
+    own, blank = cache_files.variant(extra_hash), manager.fixserve_blank
     has_more = bool(disk_codec.split(blank())[1])
     with working_on.set(number_of(prompt)):
         found = disk_cache.restore(own, prompt, held, blank, with_checkpoint=has_more)
@@ -75,11 +75,11 @@ def _look_up(
     return found and prefix_cache.hit(*found, ids_list, extra_hash)
 
 
-@FIX.at(prefix_cache.finding_fork)
+@FIX.after(prefix_cache.finding_fork)
 def _find_fork(result: int, manager: Any, /, token_ids: list[int], extra_hash: int = 0) -> int:
-    if not (shelf := getattr(manager, "fixserve_shelf", None)):
+    if not (cache_files := getattr(manager, "fixserve_shelf", None)):
         return result
-    matches = shelf.variant(extra_hash).matches(pack(token_ids), "rows")
+    matches = cache_files.variant(extra_hash).matches(pack(token_ids), "rows")
     return max([result, *(m.shared for m in matches if m.shared < min(m.end, len(token_ids)))])
 
 
@@ -91,15 +91,15 @@ def _is_wanted(manager: Any, tokens: bytes, extra_hash: int) -> bool:
 def _keep(
     manager: Any, tokens: bytes, cache: Cache, extra_hash: int, blocks: StoredBlocks | None = None
 ) -> None:
-    shelf, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
-    snapshot = disk_codec.snapshot_of(shelf.variant(extra_hash), tokens, body, others)
+    cache_files, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
+    snapshot = disk_codec.snapshot_of(cache_files.variant(extra_hash), tokens, body, others)
     if blocks:
         # To share the live rows would make the next pass copy them all.
         snapshot.rows = partial(_encode_blocks, blocks)
     snapshot.anchor -= NEAR
     began, held, prompt = getattr(manager, "fixserve_start", (0, 0, b""))
     if prompt.startswith(tokens):
-        shelf.pace.note_computed(length(tokens) - held, time.monotonic() - began)
+        cache_files.read_cost.note_computed(length(tokens) - held, time.monotonic() - began)
     BACKLOG.add(snapshot)
 
 
@@ -108,7 +108,7 @@ def _encode_blocks(blocks: StoredBlocks, start: int, stop: int) -> Encoded:
     return disk_codec.encode_rows(layers, start - offset, stop - offset)
 
 
-@FIX.at(prefix_cache.storing_state)
+@FIX.before(prefix_cache.storing_state)
 def _keep_state(
     manager: Any, /, token_ids: list[int], prompt_cache: Cache, extra_hash: int = 0
 ) -> None:
@@ -118,7 +118,7 @@ def _keep_state(
         _keep(manager, tokens, copy.deepcopy([*prompt_cache]), extra_hash)
 
 
-@FIX.at(prefix_cache.storing_blocks)
+@FIX.after(prefix_cache.storing_blocks)
 def _keep_rows(
     result: object,
     manager: Any,
@@ -135,7 +135,7 @@ def _keep_rows(
         _keep(manager, pack(tokens), cache, extra_hash, blocks)
 
 
-@FIX.at(server.receiving)
+@FIX.around(server.receiving)
 def _write_when_idle(
     proceed: Proceed[tuple[object, bool]], owner: ResponseGenerator, /, active: bool
 ) -> object:

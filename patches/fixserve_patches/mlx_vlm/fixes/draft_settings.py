@@ -26,7 +26,7 @@ def _ignored_by_drafts(args: Any) -> str | None:
     return next((name for name in others if getattr(args, name, None)), None)
 
 
-@FIX.at(server.submitting)
+@FIX.before(server.submitting)
 def _submit(owner: types.ResponseGenerator, /, args: object = None, session: object = None) -> None:
     """Refuse what can be served neither with the draft nor without it."""
     owner.wait_until_ready()
@@ -41,13 +41,13 @@ def _submit(owner: types.ResponseGenerator, /, args: object = None, session: obj
         raise refusal(FIX.id, name, message)
 
 
-@FIX.at(server.making_sampler)
+@FIX.before(server.making_sampler)
 def _note_first_request(owner: types.ResponseGenerator, /, args: object) -> None:
     has_draft = owner.draft_model is not None
     _next_batch_is_undrafted.put(has_draft and _ignored_by_drafts(args) is not None)
 
 
-@FIX.at(generation.making_generator)
+@FIX.before(generation.making_generator)
 def _make_batch() -> Changes:
     if not _next_batch_is_undrafted.get():
         return None
@@ -56,7 +56,7 @@ def _make_batch() -> Changes:
     return {"draft_model": None, "draft_kind": None}
 
 
-@FIX.at(server.choosing_batch)
+@FIX.after(server.choosing_batch)
 def _batch_key(
     result: tuple[object, ...], owner: types.ResponseGenerator, /, request: Any
 ) -> object:
@@ -68,7 +68,7 @@ def _batch_settings(args: types.GenerationArguments) -> list[object]:
     return [*sampling_of(args), bool(args.logprobs), _ignored_by_drafts(args) is None]
 
 
-@FIX.at(server.receiving, versions=upstream.ONE_BATCH)
+@FIX.after(server.receiving, versions=upstream.ONE_BATCH)
 def _collect(
     result: tuple[list[Any], bool], owner: types.ResponseGenerator, /, active: bool
 ) -> object:

@@ -14,20 +14,20 @@ from fixserve_patches.mlx_vlm.adapter import server, types, upstream
 FIX = ModuleFix(__name__, affects=upstream.STAGED, links=(f"{upstream.ISSUES}/1818",), serving=True)
 
 
-@FIX.at(server.relaying)
+@FIX.before(server.relaying)
 def _relay(body: dict[str, object]) -> Changes:
     """The coordinator would give every such request the one seed that it drew at its start."""
     return {"body": {**body, "seed": secrets.randbits(31)}} if body.get("seed") is None else None
 
 
-@FIX.at(server.reading_settings)
+@FIX.after(server.reading_settings)
 def _arguments(result: types.GenerationArguments, /, request: object) -> None:
     """The request's schema fills in a seed of 0."""
     if "seed" not in getattr(request, "model_fields_set", ("seed",)) and not upstream.has_ranks():
         result.seed = None
 
 
-@FIX.at(server.making_sampler)
+@FIX.after(server.making_sampler)
 def _make_sampler(result: Any, /, args: types.GenerationArguments) -> None:
     if (
         args.seed is None

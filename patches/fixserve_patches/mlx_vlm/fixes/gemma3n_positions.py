@@ -21,7 +21,7 @@ _gemma: Any = LazyModule(_GEMMA.path)
 _masks = Scoped[dict[bool, object]]()
 
 
-@FIX.wrap(_GEMMA / "Gemma3nAttention", "__call__", "x mask cache")
+@FIX.before((_GEMMA / "Gemma3nAttention").function("__call__", "x mask cache"))
 def _attend(layer: Any, /, x: Array, mask: object = None, cache: Any = None) -> Changes:
     if cache is None:
         return None
@@ -33,7 +33,9 @@ def _attend(layer: Any, /, x: Array, mask: object = None, cache: Any = None) -> 
     return {"cache": view, "mask": masks[layer.is_sliding] if masks else mask}
 
 
-@FIX.wrap(_GEMMA.on(ONE_STAGE) / "Gemma3Model", "__call__", "inputs inputs_embeds mask cache")
+@FIX.around(
+    (_GEMMA.on(ONE_STAGE) / "Gemma3Model").function("__call__", "inputs inputs_embeds mask cache")
+)
 def _step(
     proceed: Proceed[Array],
     model: Any,

@@ -32,19 +32,19 @@ class _Unfilled:
     extend = filter
 
 
-@FIX.wrap(_LANGUAGE, "Attention.__call__")
+@FIX.before(_LANGUAGE.function("Attention.__call__"))
 def _attend(layer: Any, /, x: object, mask: object = None, cache: object = None) -> Changes:
     moves = not layer.is_kv_shared_layer and isinstance(getattr(cache, "offset", 0), mx.array)
     return {"cache": BeforeUpdate(cache)} if moves else None
 
 
-@FIX.at(generation.one_stage_prefill)
+@FIX.after(generation.one_stage_prefill)
 def _prefill(result: types.OneStageBatch, generator: types.BatchGenerator, /) -> None:
     if type(generator.model).__module__.startswith(f"{_MODEL}."):
         result.cache = [_Unfilled() if cache.keys is None else cache for cache in result.cache]
 
 
-@FIX.wrap(_VISION, "VisionModel.__call__")
+@FIX.around(_VISION.function("VisionModel.__call__"))
 def _see(proceed: Proceed[Array], /, pixel_values: object) -> object:
     """Images of different sizes come as a list, which upstream tries to join."""
     if not isinstance(pixel_values, list):
@@ -53,7 +53,7 @@ def _see(proceed: Proceed[Array], /, pixel_values: object) -> object:
     return mx.concatenate([proceed(pixel_values=image) for image in images], axis=1)
 
 
-@FIX.wrap(_VISION, "VisionTransformerModel.__call__")
+@FIX.before(_VISION.function("VisionTransformerModel.__call__"))
 def _encode(hidden_states: object, positions: object, mask: Array) -> Changes:
     """A padding patch may attend to nothing, which gives NaN. It is zero, so it may see itself."""
     return {"mask": mx.where(mx.eye(mask.shape[-1], dtype=mx.bool_), 0, mask)}
@@ -74,17 +74,17 @@ def _fitted(target: Array, mask: Array, source: Array) -> Array:
     return source
 
 
-@FIX.wrap(_TOP.on("<0.8"), "masked_scatter")
+@FIX.before(_TOP.on("<0.8").function("masked_scatter"))
 def _scatter(input_tensor: Array, mask: Array, source: Array) -> Changes:
     return {"source": _fitted(input_tensor, mask, source)}
 
 
-@FIX.wrap(_TOP.on(">=0.8"), "masked_scatter_mlx")
+@FIX.before(_TOP.on(">=0.8").function("masked_scatter_mlx"))
 def _scatter_mlx(embeddings: Array, token_mask: Array, features: Array) -> Changes:
     return {"features": _fitted(embeddings, token_mask, features)}
 
 
-@FIX.wrap(_TOP.on(ONE_STAGE), "Model.__init__")
+@FIX.after(_TOP.on(ONE_STAGE).function("Model.__init__"))
 def _new_model(result: None, model: Any, /, config: Any) -> None:
     # A prefill in steps cuts neither the per-layer inputs, nor spares the unfilled caches.
     text = config.text_config

@@ -38,7 +38,7 @@ def _refusal(why: str) -> ApiError:
     return refusal(FIX.id, "messages", f"An image cannot be used: {why}.", code="invalid_image")
 
 
-@FIX.wrap(Namespace("PIL.Image"), "open")
+@FIX.after(Namespace("PIL.Image").function("open"))
 def _open(result: Any, /) -> None:
     """Opening reads only the header."""
     if (exchange := current_exchange()) and result.width * result.height > MAX_PIXELS:
@@ -46,7 +46,7 @@ def _open(result: Any, /) -> None:
         raise exchange.error
 
 
-@FIX.wrap(upstream.UTILS, "load_image")
+@FIX.around(upstream.UTILS.function("load_image"))
 def _load(proceed: Proceed[object], /) -> object:
     if (exchange := current_exchange()) is None:
         return proceed()
@@ -62,7 +62,7 @@ def _load(proceed: Proceed[object], /) -> object:
             raise _refusal(why) from None
 
 
-@FIX.at(server.getting_model)
+@FIX.after(server.getting_model)
 def _check_against_the_model(result: tuple[object, object, object], /) -> None:
     """An image from a tool is not the user's, and gets a note in its place."""
     if (exchange := current_exchange()) is None:
@@ -93,7 +93,7 @@ def _readable_parts(exchange: Exchange) -> tuple[str, ...]:
     return _PARTS_OF_MESSAGES if isinstance(dialect, Anthropic) else _PARTS_OF_A_CHAT
 
 
-@FIX.at(generation.preparing_inputs)
+@FIX.around(generation.preparing_inputs)
 def _prepare_inputs(
     proceed: Proceed[Any],
     /,
@@ -138,7 +138,7 @@ def _unnamed_audio(exchange: Exchange) -> dict[str, object]:
     return attached(exchange, "unnamed_audio", dict)
 
 
-@FIX.at(prefix_cache.naming_media, versions=upstream.STAGED)
+@FIX.before(prefix_cache.naming_media, versions=upstream.STAGED)
 def _name_all_audio(**given: Any) -> Changes:
     """The server names only `input_features`, so other families' sounds would share a cache."""
     if (exchange := current_exchange()) and (audio := _unnamed_audio(exchange)):
@@ -146,7 +146,7 @@ def _name_all_audio(**given: Any) -> Changes:
     return None
 
 
-@FIX.at(server.embedding, versions=f"{upstream.STAGED},<0.8.6")
+@FIX.before(server.embedding, versions=f"{upstream.STAGED},<0.8.6")
 def _name_images_by_content(raw_inputs: dict[str, Any], images: Any = None) -> Changes:
     """These releases keep an image's features under its path or URL, whose content may change."""
     if not images or (pixels := raw_inputs.get("pixel_values")) is None:

@@ -20,7 +20,7 @@ _ALREADY_IN_THE_KEY = ("input_ids", "pixel_values", "pixel_values_videos", "inpu
 _OF_THE_TEXT = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
 
 
-@FIX.at(server.receiving)
+@FIX.after(server.receiving)
 def _complete_keys(result: tuple[list[Any], bool], /) -> None:
     arrivals, _ = result
     for request in arrivals:

@@ -91,7 +91,7 @@ def context_that_fits(context: int) -> int:
     return budget.admission.footprint.context_to_advertise(context) if budget else context
 
 
-@FIX.at(server.loading)
+@FIX.after(server.loading)
 def _measure(result: object, owner: types.ResponseGenerator, /) -> None:
     if upstream.has_ranks():
         set_note(FIX.id, "Off, as the ranks of a model would have to agree on each step.")
@@ -109,7 +109,7 @@ def _measure(result: object, owner: types.ResponseGenerator, /) -> None:
             vars(holder)["fixserve_budget"] = budget
 
 
-@FIX.at(server.submitting)
+@FIX.around(server.submitting)
 def _submit(
     proceed: Proceed[object],
     owner: types.ResponseGenerator,
@@ -123,7 +123,7 @@ def _submit(
         return proceed()
 
 
-@FIX.at(server.checking_size)
+@FIX.after(server.checking_size)
 def _admit(result: None, /, prompt_tokens: int, max_tokens: int) -> None:
     if (submitted := _submitted.get()) and (exchange := current_exchange()):
         budget, arguments = submitted
@@ -131,14 +131,14 @@ def _admit(result: None, /, prompt_tokens: int, max_tokens: int) -> None:
             arguments.max_tokens = budget.admission.enter(exchange, prompt_tokens, max_tokens)
 
 
-@FIX.at(prefix_cache.measuring_headroom, versions=">=0.8.6")
+@FIX.around(prefix_cache.measuring_headroom, versions=">=0.8.6")
 def _leave_it_to_the_budget(proceed: Proceed[int], manager: object, /) -> int:
     """The cache's own rule would refuse requests that the server runs with its cache off."""
     budget = _budget_of(manager)
     return sys.maxsize if budget and budget.replaces_own_budget else proceed()
 
 
-@FIX.at(prefix_cache.looking_up)
+@FIX.around(prefix_cache.looking_up)
 def _look_up(proceed: Proceed[Any], /, manager: object, ids_list: list[int]) -> object:
     """Room is made only now, so that the state that the prompt starts from is not evicted."""
     if (budget := _budget_of(manager)) is None:
@@ -163,12 +163,12 @@ def _look_up(proceed: Proceed[Any], /, manager: object, ids_list: list[int]) -> 
     return hit
 
 
-@FIX.at(prefix_cache.storing_state)
+@FIX.around(prefix_cache.storing_state)
 def _store_state(proceed: Proceed[object], manager: object, /, token_ids: list[int]) -> object:
     return _store(proceed, manager, len(token_ids), already_held=0)
 
 
-@FIX.at(prefix_cache.storing_blocks)
+@FIX.around(prefix_cache.storing_blocks)
 def _store_blocks(
     proceed: Proceed[object], manager: object, /, token_ids: list[int], skip_first_n_tokens: int = 0
 ) -> object:
@@ -191,14 +191,14 @@ def _store(proceed: Proceed[object], manager: object, tokens: int, already_held:
     return stored
 
 
-@FIX.at(generation.inserting)
+@FIX.before(generation.inserting)
 def _limit_step(generator: types.BatchGenerator, /) -> None:
     if (budget := _budget_of(generator.model)) and generator.prefill_step_size:
         usual = attached(generator, "usual_step", lambda: generator.prefill_step_size or 0)
         generator.prefill_step_size = budget.step_size(usual)
 
 
-@FIX.at(*generation.HANDING_OUT)
+@FIX.after(*generation.HANDING_OUT)
 def _after_a_step(result: BatchStep, generator: types.BatchGenerator, /) -> None:
     budget = _budget_of(generator.model)
     if budget and budget.admission.has_changed(len(generated_in(result))):

@@ -13,7 +13,7 @@ from fixserve_patches.mlx_vlm.adapter import generation, upstream
 FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))
 
 
-@FIX.at(generation.generating, versions=upstream.ONE_STAGE)
+@FIX.before(generation.generating, versions=upstream.ONE_STAGE)
 def _count(input_ids: Array) -> None:
     if (exchange := current_exchange()) and exchange.request.body.get(COUNT_ONLY):
         raise CountedError(input_ids.size)

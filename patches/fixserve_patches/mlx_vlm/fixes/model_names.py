@@ -24,7 +24,7 @@ def _name_one(request: Request) -> Body | None:
     return {**request.body, "model": DEFAULT_MODEL} if is_missing else None
 
 
-@FIX.at(server.getting_model)
+@FIX.before(server.getting_model)
 def _get_model(model_path: str, model_kind: str = "auto") -> Changes:
     if model_kind not in ("auto", "text_generation"):
         return None

@@ -16,7 +16,7 @@ _utils: Any = LazyModule(upstream.UTILS.path)
 _loaded_before: set[str] = set()
 
 
-@FIX.at(server.getting_model)
+@FIX.around(server.getting_model)
 def _get_model(proceed: Proceed[object], /, model_path: str) -> object:
     if (exchange := current_exchange()) is not None:
         with server.noting_errors(exchange):

@@ -51,7 +51,7 @@ def _unpacked(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs | {_FEATURES: own, _PLACES: inputs[_PLACES] > 0}
 
 
-@FIX.at(generation.inserting)
+@FIX.before(generation.inserting)
 def _insert(prompt_kwargs: list[dict[str, Any] | None] | None = None) -> Changes:
     return {"prompt_kwargs": prompt_kwargs and list(map(_packed, prompt_kwargs))}
 
@@ -75,7 +75,7 @@ def _kind(generator: types.BatchGenerator, sequence: Any) -> Any:
     return shapes, length if getattr(generator, "apc_manager", None) is None else sequence[0]
 
 
-@FIX.at(generation.advancing, generation.only_prefilling)
+@FIX.around(generation.advancing, generation.only_prefilling)
 def _admit(proceed: Proceed[object], generator: types.BatchGenerator, /) -> object:
     usual = generator.prefill_batch_size
     if len(waiting := generation.waiting(generator)[:usual]) < 2:
@@ -86,5 +86,5 @@ def _admit(proceed: Proceed[object], generator: types.BatchGenerator, /) -> obje
         return proceed()
 
 
-FIX.at(generation.choosing_inputs)(lambda result, /: _unpacked(result))
-FIX.at(generation.ending_prefill)(lambda batch, /: generation.edit_inputs(batch, _unpacked))
+FIX.after(generation.choosing_inputs)(lambda result, /: _unpacked(result))
+FIX.before(generation.ending_prefill)(lambda batch, /: generation.edit_inputs(batch, _unpacked))

@@ -19,7 +19,7 @@ FIX = ModuleFix(
 )
 
 
-@FIX.at(server.submitting)
+@FIX.before(server.submitting)
 def _mark_request(args: Any = None) -> None:
     """Mark the request's arguments, which go with it to the generation thread."""
     if args is not None:
@@ -27,7 +27,7 @@ def _mark_request(args: Any = None) -> None:
         args.fixserve_may_be_saved = exchange is not None and exchange.may_be_saved
 
 
-@FIX.at(server.receiving)
+@FIX.after(server.receiving)
 def _note_arrivals(result: tuple[list[Any], bool], /, active: bool) -> None:
     if not active:
         RUNNING_PROMPTS.clear()
@@ -40,7 +40,7 @@ def _note_arrivals(result: tuple[list[Any], bool], /, active: bool) -> None:
         RUNNING_PROMPTS.add(tokens, request.apc_semantic_hash, may_be_saved=may_be_saved)
 
 
-@FIX.at(prefix_cache.storing_state, prefix_cache.storing_blocks)
+@FIX.around(prefix_cache.storing_state, prefix_cache.storing_blocks)
 def _store(
     proceed: Proceed[object], manager: Any, /, token_ids: list[int], extra_hash: int = 0
 ) -> object:

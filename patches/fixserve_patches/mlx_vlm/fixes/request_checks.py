@@ -74,14 +74,14 @@ def _fitted(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
     return {"logit_bias": by_id or None, "top_k": checked["top_k"]}
 
 
-@FIX.at(submitting)
+@FIX.before(submitting)
 def _submit(server: types.ResponseGenerator, /, args: object = None) -> None:
     if args is not None:
         server.wait_until_ready()
         vars(args).update(_fitted(server.model, vars(args)))
 
 
-@FIX.at(generation.generating, versions=upstream.ONE_STAGE)
+@FIX.before(generation.generating, versions=upstream.ONE_STAGE)
 def _generate_step(model: object, **options: object) -> Changes:
     """These releases pass on neither the penalties' windows nor two of the penalties."""
     if (exchange := current_exchange()) is None:

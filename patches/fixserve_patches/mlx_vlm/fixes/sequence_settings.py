@@ -39,7 +39,7 @@ def processors_of(generator: BatchGenerator) -> _Processors:
     return attached(generator, "processors", _Processors)
 
 
-@FIX.at(generation.inserting)
+@FIX.around(generation.inserting)
 def _insert(
     proceed: Proceed[list[int]], generator: BatchGenerator, /, prompts: Any, *, samplers: Any = None
 ) -> object:
@@ -63,7 +63,7 @@ def _row_sampler(generator: BatchGenerator) -> RowSampler:
     return generator.sampler
 
 
-@FIX.at(generation.inserting, versions=ONE_STAGE)
+@FIX.around(generation.inserting, versions=ONE_STAGE)
 def _insert_processors(
     proceed: Proceed[list[int]],
     generator: BatchGenerator,
@@ -80,7 +80,7 @@ def _insert_processors(
     return uids
 
 
-@FIX.at(generation.ending_prefill, generation.decoding)
+@FIX.before(generation.ending_prefill, generation.decoding)
 def _staged_step(batch: Batch, /, sampler: Sampler | None = None) -> None:
     """A batch of prompts is passed its sampler, and a batch of replies holds it."""
     if isinstance(sampler := sampler or getattr(batch, "sampler", None), RowSampler):
@@ -88,18 +88,18 @@ def _staged_step(batch: Batch, /, sampler: Sampler | None = None) -> None:
         batch.greedy_sampling = sampler.all_greedy
 
 
-@FIX.at(generation.making_generator, versions=ONE_STAGE)
+@FIX.before(generation.making_generator, versions=ONE_STAGE)
 def _new_generator(generator: BatchGenerator, /, *, logits_processors: Processors = None) -> None:
     processors_of(generator).shared = logits_processors
 
 
-@FIX.at(generation.one_stage_prefill)
+@FIX.around(generation.one_stage_prefill)
 def _prefill(proceed: Proceed[object], generator: BatchGenerator, /, prompts: Any) -> object:
     with temporarily(processors_of(generator), "prefilling", [prompt[0] for prompt in prompts]):
         return proceed()
 
 
-@FIX.at(generation.one_stage_decoding)
+@FIX.around(generation.one_stage_decoding)
 def _one_stage_step(
     proceed: Proceed[object], generator: BatchGenerator, /, input_tokens: Array
 ) -> object:

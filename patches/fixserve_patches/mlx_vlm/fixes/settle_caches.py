@@ -11,7 +11,7 @@ from fixserve_patches.mlx_vlm.fixes.sequence_settings import processors_of
 FIX = ModuleFix(__name__, wraps=[generation.generating(settle_steps)])
 
 
-@FIX.at(generation.advancing, versions=upstream.ONE_STAGE)
+@FIX.after(generation.advancing, versions=upstream.ONE_STAGE)
 def _next(result: object, generator: types.BatchGenerator, /) -> None:
     """From 0.5, a batch sees to this itself."""
     if (batch := generator.active_batch) is not None:

@@ -28,7 +28,7 @@ class _Processors(list[Processor]):
     top_logprobs: int | None
 
 
-@FIX.at(server.making_processors)
+@FIX.after(server.making_processors)
 def _make_processors(
     result: list[Processor], owner: types.ResponseGenerator, /, args: types.GenerationArguments
 ) -> object:
@@ -46,7 +46,7 @@ def _make_processors(
     return processors
 
 
-@FIX.at(generation.inserting)
+@FIX.before(generation.inserting)
 def _insert(
     generator: types.BatchGenerator, /, logits_processors: Any = None, resumable: object = None
 ) -> Changes:
@@ -58,7 +58,7 @@ def _insert(
     return {"samplers": [processors.sampler]}
 
 
-@FIX.at(server.choosing_batch)
+@FIX.around(server.choosing_batch)
 def _batch_key(proceed: Proceed[object], owner: types.ResponseGenerator, /, request: Any) -> object:
     # A draft, and a reply that can be paused, take their sampler from their batch.
     if owner.draft_model is not None or request.session is not None:

@@ -39,7 +39,7 @@ def _matchers(generator: BatchGenerator) -> dict[int, _Matcher]:
     return attached(generator, "matchers", dict)
 
 
-@FIX.at(generation.making_generator)
+@FIX.before(generation.making_generator)
 def _new_generator(owner: BatchGenerator, /, processor: Any, stop_tokens: Any = None) -> Changes:
     """Upstream would make the last token of each an end token, for every user of the tokenizer."""
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -54,7 +54,7 @@ def _new_generator(owner: BatchGenerator, /, processor: Any, stop_tokens: Any = 
     return {"stop_tokens": [stop for stop in stops if stop not in long]} if long else None
 
 
-@FIX.at(generation.inserting)
+@FIX.around(generation.inserting)
 def _insert(
     proceed: Proceed[Any], generator: BatchGenerator, /, prompts: Any, *, stop_sequences: Any = None
 ) -> object:
@@ -68,7 +68,7 @@ def _insert(
     return uids
 
 
-@FIX.at(*generation.HANDING_OUT)
+@FIX.after(*generation.HANDING_OUT)
 def _step(result: BatchStep, generator: BatchGenerator, /) -> None:
     if not (matchers := _matchers(generator)):
         return

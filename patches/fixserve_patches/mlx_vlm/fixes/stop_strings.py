@@ -35,13 +35,13 @@ def _cutter() -> _Cutter | None:
     return _Cutter(wanted) if wanted else None
 
 
-@FIX.at(server.submitting)
+@FIX.after(server.submitting)
 def _submit(result: tuple[object, object], /) -> object:
     (context, items), cutter = result, _cutter()
     return cutter and (context, server.ReplyItems(items, partial(cutter.next_of, items)))
 
 
-@FIX.at(generation.streaming)
+@FIX.around(generation.streaming)
 def _stream_generate(proceed: Proceed[Any], /) -> Iterator[object]:
     if (cutter := _cutter()) is None:
         yield from proceed()

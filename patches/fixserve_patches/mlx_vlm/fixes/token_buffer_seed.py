@@ -15,7 +15,7 @@ from fixserve_patches.mlx.processors import Seed
 from fixserve_patches.mlx_vlm.adapter import generation, upstream
 
 FIX = ModuleFix(__name__, seams=generation.CONTEXTS)
-FIX.wrap(generation.PROMPT_BATCH, "__init__")(generation.show_whole_prompts)
+FIX.after(generation.PROMPT_BATCH.function("__init__"))(generation.show_whole_prompts)
 
 _DISPATCH = Namespace("mlx_vlm.generate.dispatch", upstream.STAGED)
 
@@ -39,18 +39,18 @@ def _starting(steps: Any, start: _Start) -> Iterator[Any]:
         yield from steps
 
 
-@FIX.wrap(_DISPATCH, "stream_generate", "*")
+@FIX.after(_DISPATCH.function("stream_generate", "*"))
 def _stream_generate(result: object, /, input_ids: Array | None = None) -> object:
     return _starting(result, _Start(input_ids))
 
 
-@FIX.at(generation.preparing_inputs, versions=upstream.STAGED)
+@FIX.after(generation.preparing_inputs, versions=upstream.STAGED)
 def _prepare_inputs(result: dict[str, Array], /) -> None:
     if (start := _start.get()) and start.prompt is None:
         start.prompt = result.get("input_ids")
 
 
-@FIX.at(generation.generating)
+@FIX.around(generation.generating)
 def _generate_step(
     proceed: Proceed[object], /, input_ids: Array, logits_processors: Processors = None
 ) -> object:
@@ -61,6 +61,6 @@ def _generate_step(
     return _starting(steps, _Start(whole, seed))
 
 
-@FIX.at(generation.making_processors)
+@FIX.after(generation.making_processors)
 def _make_processors(result: Processors, /) -> Processors:
     return start.seed.applied_to(result) if (start := _start.get()) and start.seed else None

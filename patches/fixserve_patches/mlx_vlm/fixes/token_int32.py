@@ -27,17 +27,17 @@ def _guarded(sampled: object, scores: Array) -> Array:
     return _guard.clamp(mx.where(mx.isnan(own), -1, ids), size)
 
 
-@FIX.at(generation.sampling)
+@FIX.after(generation.sampling)
 def _sample(result: object, /, logprobs: Array) -> Array:
     return _guarded(result, logprobs)
 
 
-@FIX.at(generation.sampling_batch)
+@FIX.after(generation.sampling_batch)
 def _sample_batch(result: tuple[Array, Array | None], /, logits: Array) -> object:
     return (_guarded(result[0], logits), None) if result[1] is None else None
 
 
-@FIX.at(generation.one_stage_decoding)
+@FIX.after(generation.one_stage_decoding)
 def _one_stage_step(result: tuple[Array, Array], /) -> object:
     return _guarded(*result), result[1]
 
@@ -46,12 +46,12 @@ def _guarding(sampler: Sampler) -> Sampler:
     return lambda logprobs: _guarded(sampler(logprobs), logprobs)
 
 
-@FIX.at(generation.generating, versions=upstream.ONE_STAGE)
+@FIX.before(generation.generating, versions=upstream.ONE_STAGE)
 def _own_sampler(sampler: Sampler | None = None) -> Changes:
     return None if sampler is None else {"sampler": _guarding(sampler)}
 
 
-@FIX.at(generation.generating)
+@FIX.around(generation.generating)
 def _generate_step(proceed: Proceed[Any], /) -> Iterator[object]:
     with closing(proceed()) as steps:
         for step in steps:
@@ -59,15 +59,15 @@ def _generate_step(proceed: Proceed[Any], /) -> Iterator[object]:
             yield step
 
 
-@FIX.at(generation.inserting)
+@FIX.before(generation.inserting)
 def _insert(prompts: list[object]) -> Changes:
     return {"prompts": [plain_ints(prompt, FIX.id) for prompt in prompts]}
 
 
-@FIX.at(*generation.HANDING_OUT)
+@FIX.after(*generation.HANDING_OUT)
 def _step(result: BatchStep, /) -> None:
     for response in generated_in(result):
         _guard.check(response.token, response.uid)
 
 
-FIX.wrap(upstream.OLD_GENERATE, "make_sampler")(lambda result, /: _guarding(result))
+FIX.after(upstream.OLD_GENERATE.function("make_sampler"))(lambda result, /: _guarding(result))

@@ -15,8 +15,8 @@ from fixserve import CallFormat, Exchange, ModuleFix, Proceed, attached, current
 from fixserve.protocol.events import Reasoning, ToolCall
 from fixserve_patches.mlx.markup import markup_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 
@@ -53,14 +53,14 @@ def _exchange() -> Exchange | None:
     return None if exchange and any(map(exchange.request.body.get, _OF_PAUSES)) else exchange
 
 
-@FIX.at(server.choosing_tool_parser)
+@FIX.after(server.choosing_tool_parser)
 def _choose(result: str | None, /) -> str | None:
     exchange = _exchange()
     has_tools = exchange and exchange.request.body.get("tools")
     return _STAND_IN.__name__ if has_tools and result is None else None
 
 
-@FIX.at(server.loading_tool_parser)
+@FIX.around(server.loading_tool_parser)
 def _load(proceed: Proceed[object], /, tool_parser_type: str) -> object:
     if not ((exchange := _exchange()) and exchange.request.body.get("tools")):
         return proceed()
@@ -103,7 +103,7 @@ class _Rewriter:
                 yield piece.text
 
 
-@FIX.at(server.submitting)
+@FIX.around(server.submitting)
 def _submit(proceed: Proceed[Any], owner: Any, /, prompt: object, args: object = None) -> object:
     if not ((exchange := _exchange()) and exchange.request.is_chat and args):
         return proceed()
@@ -113,11 +113,11 @@ def _submit(proceed: Proceed[Any], owner: Any, /, prompt: object, args: object =
     renames &= not getattr(owner.tokenizer, "response_template", None)  # the server reads by that
     if not (calls.has_its_place or renames):
         return proceed()
-    wishes, own = wishes_of(body if calls.has_its_place else {}), None
+    tool_options, own = tool_options_of(body if calls.has_its_place else {}), None
     if calls.own:
-        parse = partial(calls.own.parse_tool_call, tools=wishes.as_chat_tools)
+        parse = partial(calls.own.parse_tool_call, tools=tool_options.as_chat_tools)
         own = CallFormat(calls.own.tool_call_start, calls.own.tool_call_end, parse)
-    reader = markup.reader(FIX.id, str(prompt)[-200:], wishes, own)
+    reader = markup.reader(FIX.id, str(prompt)[-200:], tool_options, own)
     rewriter = _Rewriter(reader, renames=renames, has_stops=bool(body.get("stop")))
     vars(args)["skip_special_tokens"] = False
     context, items = proceed()

@@ -18,7 +18,7 @@ _NAMES_A_MODEL = re.compile(r"(MLX_VLM_)?(PRELOAD|DRAFT)_(\w+_)?MODEL")
 _requests_load_models = False
 
 
-@FIX.at(server.getting_model)
+@FIX.around(server.getting_model)
 def _get_model(proceed: Proceed[object], /) -> object:
     global _requests_load_models
     _requests_load_models = True
@@ -34,7 +34,7 @@ def _check(folder: object) -> None:
             untrusted_code.refuse_unless_named(FIX.id, folder, named)
 
 
-@FIX.wrap(upstream.UTILS, "get_model_and_args", "config")
+@FIX.before(upstream.UTILS.function("get_model_and_args", "config"))
 def _get_model_class(config: dict[str, object], model_path: object = None) -> None:
     if model_path is not None and config.get("model_file"):
         _check(model_path)

@@ -12,14 +12,14 @@ _REPORT = "https://github.com/jundot/omlx/issues/1387"
 FIX = ModuleFix(__name__, links=[_REPORT], seams=scheduler.PREFILLS)
 
 
-@FIX.at(scheduler.prefilling)
+@FIX.around(scheduler.prefilling)
 def _prefill(proceed: Proceed[object], owner: scheduler.Scheduler, /) -> object:
     stand_in = in_safe_steps(owner.model, FIX.id, cut=scheduler.cut_inputs)
     with temporarily(owner, "model", stand_in):
         return proceed()
 
 
-@FIX.at(scheduler.prefilling, versions="<=0.3.8")
+@FIX.around(scheduler.prefilling, versions="<=0.3.8")
 def _report_failure(
     proceed: Proceed[object], owner: scheduler.Scheduler, /, request: scheduler.Request
 ) -> object:

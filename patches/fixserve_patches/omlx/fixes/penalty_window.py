@@ -13,7 +13,7 @@ from fixserve_patches.shared.checks.penalties import WINDOW_OF, tokens_in
 FIX = ModuleFix(__name__)
 
 
-@FIX.at(scheduler.making_penalties)
+@FIX.before(scheduler.making_penalties)
 def _widen(**given: Any) -> Changes:
     if (window := current_settings().penalty_window) is None:
         return None

@@ -12,7 +12,7 @@ _REPORT = "https://github.com/jundot/omlx/issues/960"
 FIX = ModuleFix(__name__, affects="<0.4.2", links=[_REPORT], seams=scheduler.REQUEST)
 
 
-@FIX.at(scheduler.preparing_to_sample)
+@FIX.after(scheduler.preparing_to_sample)
 def _seed(
     result: tuple[Sampler, Processors], /, request: scheduler.Request | None = None
 ) -> tuple[Sampler, Processors]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fixserve_patches.shared.disk.pace import SMALL_BYTES
+from fixserve_patches.shared.disk.read_cost import SMALL_BYTES
 
 # An agent's next turn often comes sooner, and then takes the place of this one.
 IDLE_SECONDS = 2.0

@@ -5,31 +5,38 @@ from typing import TypeVar
 
 from fixserve import record
 from fixserve.events import log_failure
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
 from fixserve_patches.shared.disk import states
-from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.saving import rows_per_file
-from fixserve_patches.shared.disk.shelf import Shelf
 from fixserve_patches.shared.disk.states import Rows, Snapshot, State
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 T = TypeVar("T")
 
 
 def restore_furthest(
-    shelf: Shelf, prompt: bytes, held: int, load: Callable[[State], T], *, with_checkpoint: bool
+    cache_files: CacheFiles,
+    prompt: bytes,
+    held: int,
+    load: Callable[[State], T],
+    *,
+    with_checkpoint: bool,
 ) -> tuple[T, int] | None:
     """Load the furthest state beyond `held`, and return what `load` gave and the position.
 
     A state that the server has only just lost is taken from the backlog, without being written.
     """
-    waiting = [each for each in BACKLOG.snapshots if each.shelf.identity == shelf.identity]
+    waiting = [
+        each for each in BACKLOG.snapshots if each.cache_files.identity == cache_files.identity
+    ]
     positions = {each: _position_in(each, prompt, with_checkpoint) for each in waiting}
     usable = [each for each in waiting if _is_worth_loading(each, positions[each], held)]
     snapshot = max(usable, key=positions.__getitem__, default=None)
     position = positions[snapshot] if snapshot else held
-    found = states.restore(shelf, prompt, position, load, with_checkpoint=with_checkpoint)
+    found = states.restore(cache_files, prompt, position, load, with_checkpoint=with_checkpoint)
     if found or snapshot is None:
         return found
     try:
@@ -39,8 +46,8 @@ def restore_furthest(
         log_failure("restoring a prompt cache", error)
         BACKLOG.release([snapshot], write=False)
         return None
-    record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
-    tell(source="memory")
+    record(cache_files.fix_id, "repaired", f"resumed at token {position} in place of {held}")
+    report(source="memory")
     return loaded, position
 
 
@@ -56,7 +63,7 @@ def _is_worth_loading(snapshot: Snapshot, position: int, held: int) -> bool:
     if checkpoint := snapshot.checkpoints.get(position):
         size += checkpoint.nbytes
     gain = position - held
-    return gain > NEAR and snapshot.shelf.pace.favours_reading(size, gain, None)
+    return gain > NEAR and snapshot.cache_files.read_cost.favours_reading(size, gain, None)
 
 
 def _rows_of(snapshot: Snapshot, end: int) -> Iterator[Rows]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fixserve.host.activation import current_settings
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
 from fixserve_patches.shared.disk.allowance import ALLOWANCE
-from fixserve_patches.shared.disk.shelf import Kind, Shelf
+from fixserve_patches.shared.disk.cache_files import CacheFiles, Kind
 from fixserve_patches.shared.disk.states import Encoded, Snapshot, checkpoint_files, row_files
 
 # A request that arrives during a save shares the machine with at most one piece.
@@ -49,13 +49,13 @@ class Plan(NamedTuple):
 
 def plan_for(snapshot: Snapshot, *, is_final: bool = False) -> Plan:
     """Return what the disk lacks of a state, as far as the budget has room for it."""
-    shelf, tokens = snapshot.shelf, snapshot.tokens
-    chain = row_files(shelf, tokens)
-    on_disk = checkpoint_files(shelf, tokens)
-    shelf.folder.mark_used([*(match.name for match in chain), *on_disk.values()])
+    cache_files, tokens = snapshot.cache_files, snapshot.tokens
+    chain = row_files(cache_files, tokens)
+    on_disk = checkpoint_files(cache_files, tokens)
+    cache_files.folder.mark_used([*(match.name for match in chain), *on_disk.values()])
     reach = chain[-1].shared if chain else 0
     per_row = snapshot.row_bytes / length(tokens) + _LABEL_BYTES_PER_TOKEN
-    room = 0.9 * shelf.folder.budget
+    room = 0.9 * cache_files.folder.budget
     if not snapshot.checkpoints:
         end = min(length(tokens), int(room / per_row))
         return Plan(_rows_between(reach, end, per_row), max(end - reach, 0), [])
@@ -65,7 +65,7 @@ def plan_for(snapshot: Snapshot, *, is_final: bool = False) -> Plan:
     files += [_checkpoint_at(snapshot, at) for at in essential if at not in on_disk]
     # A save that is cut short then leaves the system prompt in a state that can be used.
     files.sort(key=lambda file: file.start)
-    spare = ALLOWANCE.spare(shelf.folder.budget) - sum(file.size for file in files)
+    spare = ALLOWANCE.spare(cache_files.folder.budget) - sum(file.size for file in files)
     files += _checkpoints_for_edits(snapshot, {*on_disk, *essential}, end, spare)
     restorable = max((at for at in on_disk if at <= reach), default=0)
     return Plan(files, max(end - restorable, 0), essential)
@@ -100,7 +100,9 @@ def _checkpoints_for_edits(
 def _is_worth_a_file(snapshot: Snapshot, at: int, kept: set[int]) -> bool:
     """Return whether a checkpoint is too far from the one before it to be computed from there."""
     previous = max((other for other in kept if other < at), default=0)
-    return snapshot.shelf.pace.favours_saving(snapshot.checkpoints[at].nbytes, at - previous)
+    return snapshot.cache_files.read_cost.favours_saving(
+        snapshot.checkpoints[at].nbytes, at - previous
+    )
 
 
 def _checkpoint_at(snapshot: Snapshot, at: int) -> MissingFile:
@@ -126,8 +128,8 @@ def rows_per_file(per_row: float) -> int:
 class UnfinishedFile:
     """A cache file that is written piece by piece. It is created with the first."""
 
-    def __init__(self, shelf: Shelf, size: int) -> None:
-        self._shelf = shelf
+    def __init__(self, cache_files: CacheFiles, size: int) -> None:
+        self._cache_files = cache_files
         self._size = size
         self._removal = ExitStack()
         self._path: Path | None = None
@@ -143,7 +145,7 @@ class UnfinishedFile:
 
     def finish(self, kind: Kind, tokens: bytes, start: int) -> None:
         """Label the file and give it its name. `tokens` are all up to the end of its stretch."""
-        self._shelf.publish(self._created(), self._checksum, kind, tokens, start)
+        self._cache_files.publish(self._created(), self._checksum, kind, tokens, start)
         self.discard()
 
     def discard(self) -> None:
@@ -152,7 +154,7 @@ class UnfinishedFile:
 
     def _created(self) -> Path:
         if self._path is None:
-            self._path = self._removal.enter_context(self._shelf.folder.new_file(self._size))
+            self._path = self._removal.enter_context(self._cache_files.folder.new_file(self._size))
         return self._path
 
 
@@ -165,9 +167,9 @@ class Step(NamedTuple):
 
 def steps_for(snapshot: Snapshot, plan: Plan) -> Iterator[Step]:
     """Yield the steps of a plan. Making a step encodes a piece, and running it writes that."""
-    shelf, tokens = snapshot.shelf, snapshot.tokens
+    cache_files, tokens = snapshot.cache_files, snapshot.tokens
     for kind, start, end, size in plan.files:
-        file = UnfinishedFile(shelf, size)
+        file = UnfinishedFile(cache_files, size)
         encoded = (
             snapshot.rows(start, end) if kind == "rows" else snapshot.checkpoints[end].encode()
         )
@@ -175,9 +177,11 @@ def steps_for(snapshot: Snapshot, plan: Plan) -> Iterator[Step]:
             yield Step(file, partial(file.append, piece))
         yield Step(file, partial(file.finish, kind, prefix(tokens, end), start))
     if plan.files:
-        on_disk = checkpoint_files(shelf, tokens)
+        on_disk = checkpoint_files(cache_files, tokens)
         kept = [on_disk[at] for at in plan.checkpoints if at in on_disk]
-        shelf.folder.mark_used([*(match.name for match in row_files(shelf, tokens)), *kept])
+        cache_files.folder.mark_used(
+            [*(match.name for match in row_files(cache_files, tokens)), *kept]
+        )
 
 
 def _in_pieces(encoded: Encoded) -> Iterable[bytes]:

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from fixserve.events import log_failure, record
 from fixserve.host.activation import current_settings
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
+from fixserve_patches.shared.disk.cache_files import CacheFiles, Match
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.identity import digest
-from fixserve_patches.shared.disk.shelf import Match, Shelf
 
 T = TypeVar("T")
 
@@ -23,11 +23,11 @@ Encoded = Iterable[bytes | memoryview]
 _TRIES = 3
 
 
-def open_shelf(fix_id: str, model: str, *identity: object) -> Shelf:
+def open_shelf(fix_id: str, model: str, *identity: object) -> CacheFiles:
     """For a server in this process. Which fixes are on may change its states too."""
     settings, about = current_settings(), {"server": fix_id.partition(".")[0], "model": model}
     own = digest(fix_id, sorted(settings.only), sorted(settings.disable), *identity)
-    return Shelf(Folder(settings.disk_cache_bytes or 0), own, fix_id, about)
+    return CacheFiles(Folder(settings.disk_cache_bytes or 0), own, fix_id, about)
 
 
 class Checkpoint(NamedTuple):
@@ -42,7 +42,7 @@ class Snapshot:
     A later one of the same `source` that shares all up to the `anchor` takes its place.
     """
 
-    shelf: Shelf
+    cache_files: CacheFiles
     tokens: bytes
     anchor: int
     rows: Callable[[int, int], Encoded]
@@ -71,13 +71,18 @@ class State(NamedTuple):
     checkpoint: bytes | None
 
 
-def reach(shelf: Shelf, tokens: bytes) -> int:
+def reach(cache_files: CacheFiles, tokens: bytes) -> int:
     """How many of their rows are on disk."""
-    return max((match.shared for match in row_files(shelf, tokens)), default=0)
+    return max((match.shared for match in row_files(cache_files, tokens)), default=0)
 
 
 def restore(
-    shelf: Shelf, prompt: bytes, held: int, load: Callable[[State], T], *, with_checkpoint: bool
+    cache_files: CacheFiles,
+    prompt: bytes,
+    held: int,
+    load: Callable[[State], T],
+    *,
+    with_checkpoint: bool,
 ) -> tuple[T, int] | None:
     """Loads the furthest state short of the prompt's last token, if that beats computing.
 
@@ -85,54 +90,58 @@ def restore(
     """
     start = prefix(prompt, length(prompt) - 1)
     for _ in range(_TRIES):  # a damaged file is gone the next time
-        chain, checkpoint = row_files(shelf, start), None
+        chain, checkpoint = row_files(cache_files, start), None
         position = chain[-1].shared if chain else 0
         if with_checkpoint:
-            usable = checkpoint_files(shelf, prefix(start, position))
+            usable = checkpoint_files(cache_files, prefix(start, position))
             checkpoint = usable.get(position := max(usable, default=0))
         begins = [0, *(match.shared for match in chain)]
         parts = [(m, begin) for m, begin in zip(chain, begins, strict=False) if begin < position]
         names = [match.name for match, _ in parts] + ([checkpoint] if checkpoint else [])
-        if position <= held or not shelf.is_worth_reading(names, position - held):
+        if position <= held or not cache_files.is_worth_reading(names, position - held):
             return None
         try:
             rows = (
-                Rows(shelf.read(m.name), begin - m.start, min(m.shared, position) - m.start)
+                Rows(cache_files.read(m.name), begin - m.start, min(m.shared, position) - m.start)
                 for m, begin in parts
             )
-            loaded = load(State(position, rows, shelf.read(checkpoint) if checkpoint else None))
+            loaded = load(
+                State(position, rows, cache_files.read(checkpoint) if checkpoint else None)
+            )
         except OSError:
             continue
         except Exception as error:
             log_failure("restoring a prompt cache", error)
-            forget(shelf, prompt)
+            forget(cache_files, prompt)
             return None
-        shelf.folder.mark_used(names)
-        record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
-        tell(source="disk")
+        cache_files.folder.mark_used(names)
+        record(cache_files.fix_id, "repaired", f"resumed at token {position} in place of {held}")
+        report(source="disk")
         return loaded, position
     return None
 
 
-def forget(shelf: Shelf, prompt: bytes) -> None:
+def forget(cache_files: CacheFiles, prompt: bytes) -> None:
     """All that this prompt would be restored from."""
     for name in (
-        *(m.name for m in row_files(shelf, prompt)),
-        *checkpoint_files(shelf, prompt).values(),
+        *(m.name for m in row_files(cache_files, prompt)),
+        *checkpoint_files(cache_files, prompt).values(),
     ):
-        shelf.folder.remove(name)
+        cache_files.folder.remove(name)
 
 
-def row_files(shelf: Shelf, tokens: bytes) -> list[Match]:
+def row_files(cache_files: CacheFiles, tokens: bytes) -> list[Match]:
     """Files of rows, each of which reaches further than the one before, with no gap."""
     chain, covered = [], 0
-    for match in sorted(shelf.matches(tokens, "rows"), key=lambda m: (m.start, -m.shared, m.end)):
+    for match in sorted(
+        cache_files.matches(tokens, "rows"), key=lambda m: (m.start, -m.shared, m.end)
+    ):
         if match.start <= covered < match.shared:
             chain.append(match)
             covered = match.shared
     return chain
 
 
-def checkpoint_files(shelf: Shelf, tokens: bytes) -> dict[int, str]:
+def checkpoint_files(cache_files: CacheFiles, tokens: bytes) -> dict[int, str]:
     """Return the names of the checkpoints on these tokens, by their position."""
-    return {match.end: match.name for match in shelf.matches(tokens, "checkpoint")}
+    return {match.end: match.name for match in cache_files.matches(tokens, "checkpoint")}

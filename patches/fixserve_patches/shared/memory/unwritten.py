@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from fixserve_patches.shared.checkpoints.tokens import common_length
-from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 
 def free_unwritten(room: int, stored: Collection[bytes], running: Collection[bytes]) -> None:

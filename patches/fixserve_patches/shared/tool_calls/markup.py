@@ -17,9 +17,9 @@ from fixserve_patches.shared.tool_calls import channels, learning
 from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError
 from fixserve_patches.shared.tool_calls.frames import Parser
 from fixserve_patches.shared.tool_calls.learning import ARGUMENTS, SAMPLE_ID, SAMPLE_NAME, TAG
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 from fixserve_patches.shared.tool_calls.reader import MarkupReader, Piece, Reader
 from fixserve_patches.shared.tool_calls.syntax import Call, Pythonic, Syntax
-from fixserve_patches.shared.tool_calls.wishes import Wishes
 
 _THINK = re.compile(r"</((?:\w+[:|])?think(?::\w+)?)>")
 _OTHER_THINKING = (
@@ -62,18 +62,18 @@ class Markup:
         return self.thinking is not None and prompt_end.rstrip().endswith(self.thinking[0])
 
     def reader(
-        self, fix_id: str, prompt_end: str, wishes: Wishes, own: CallFormat | None = None
+        self, fix_id: str, prompt_end: str, tool_options: ToolOptions, own: CallFormat | None = None
     ) -> Reader:
         """`own` is the server's parser."""
-        parser = Parser(wishes.tools, self.family, own, self.syntax, call_formats())
+        parser = Parser(tool_options.tools, self.family, own, self.syntax, call_formats())
         reader: Reader = MarkupReader(
-            parser if wishes.tools or (own and not wishes.forbids) else None,
+            parser if tool_options.tools or (own and not tool_options.forbids) else None,
             self.thinking,
             is_reasoning=self.is_reasoning_after(prompt_end),
             repaired=partial(record, fix_id, "repaired"),
         )
-        reader = channels.ChannelReader(wishes.tools) if self.has_channels else reader
-        return _OneCall(reader, fix_id) if wishes.single else reader
+        reader = channels.ChannelReader(tool_options.tools) if self.has_channels else reader
+        return _OneCall(reader, fix_id) if tool_options.single else reader
 
 
 @dataclass

@@ -14,9 +14,9 @@ from fixserve_patches.shared.history.content import is_cut
 from fixserve_patches.shared.tool_calls.arguments import check_encodable, retyped
 from fixserve_patches.shared.tool_calls.frames import Parser
 from fixserve_patches.shared.tool_calls.markup import SECOND_CALL
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 from fixserve_patches.shared.tool_calls.reader import MarkupReader, Piece, Repaired, Tag
 from fixserve_patches.shared.tool_calls.rewriting import OPENINGS, Said, rewritten
-from fixserve_patches.shared.tool_calls.wishes import Wishes
 
 # The server has taken the real tags away.
 _THINKING = ("\0opens\0", "\0closes\0")
@@ -25,11 +25,11 @@ _THINKING = ("\0opens\0", "\0closes\0")
 class Recovery(ReplyEditor):
     """Events pass until one may begin a call. What is right is then sent as it came, at the end."""
 
-    def __init__(self, fix_id: str, request: Request, wishes: Wishes) -> None:
+    def __init__(self, fix_id: str, request: Request, tool_options: ToolOptions) -> None:
         self._request = request
-        self._wishes = wishes
+        self._tool_options = tool_options
         self._repaired = partial(record, fix_id, "repaired")
-        self._reader = _reader_for(wishes, self._repaired)
+        self._reader = _reader_for(tool_options, self._repaired)
         self._passed: list[Chunk] = []
         self._held: list[Chunk] = []
         self._pieces: list[Piece] = []
@@ -107,7 +107,7 @@ class Recovery(ReplyEditor):
             check_encodable(given)
         except (ValueError, RecursionError):
             return call
-        arguments = retyped(given, self._wishes.tools.get(call.name))
+        arguments = retyped(given, self._tool_options.tools.get(call.name))
         if arguments == given:
             return call
         self._repaired("a call with a mistyped value")
@@ -115,20 +115,20 @@ class Recovery(ReplyEditor):
 
     def _with_one_call(self, pieces: list[Said]) -> list[Said]:
         extra = {id(piece) for piece in [p for p in pieces if isinstance(p, ToolCall)][1:]}
-        if not (extra and self._wishes.single):
+        if not (extra and self._tool_options.single):
             return pieces
         self._repaired(SECOND_CALL)
         return [piece for piece in pieces if id(piece) not in extra]
 
 
-def _reader_for(wishes: Wishes, repaired: Repaired) -> MarkupReader:
-    parser = Parser(wishes.tools, family="json", added=call_formats())
+def _reader_for(tool_options: ToolOptions, repaired: Repaired) -> MarkupReader:
+    parser = Parser(tool_options.tools, family="json", added=call_formats())
     return MarkupReader(parser, _THINKING, only_last=True, repaired=repaired)
 
 
-def calls_in_text(text: str, wishes: Wishes, *, is_limited: bool) -> list[ToolCall]:
+def calls_in_text(text: str, tool_options: ToolOptions, *, is_limited: bool) -> list[ToolCall]:
     """Return the calls that `Recovery` finds in text that the server's parser has passed over."""
-    reader = _reader_for(wishes, repaired=lambda slip: None)
+    reader = _reader_for(tool_options, repaired=lambda slip: None)
     pieces = [*reader.feed(text), *reader.finish(is_cut=is_limited)]
     return [piece for piece in pieces if isinstance(piece, ToolCall)]
 

@@ -44,20 +44,20 @@ def _turns_of(llama: Llama) -> Turns:
     )
 
 
-@FIX.at(upstream.chatting)
+@FIX.before(upstream.chatting)
 def _chat(llama: Llama, /, messages: list[Message], tools: object = None) -> None:
     if switcher := _switcher_of(llama):
         switcher.chat = (messages, {"tools": tools})
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iterator[object]:
     if switcher := _switcher_of(llama):
         switcher.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
     yield from proceed()
 
 
-@FIX.at(upstream.generating)
+@FIX.around(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:
@@ -75,7 +75,7 @@ def _generate(
     yield from proceed(tokens=tokens)
 
 
-@FIX.at(upstream.evaluating)
+@FIX.before(upstream.evaluating)
 def _eval(llama: Llama, /, tokens: Sequence[int]) -> None:
     switcher = getattr(llama, "fixserve_switcher", None)
     if switcher and Contents.of(llama).is_reproducible:

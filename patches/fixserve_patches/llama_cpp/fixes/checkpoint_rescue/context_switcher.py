@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fixserve import record
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve_patches.llama_cpp.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_cpp.adapter.contents import set_tokens
 from fixserve_patches.llama_cpp.adapter.memory import Memory, set_token_count, start_over
@@ -147,7 +147,7 @@ class ContextSwitcher:
             start_over(llama)  # evicted a moment ago
         elif self._load(llama, prompt, body, checkpoint.state, position):
             record(ID, "repaired", f"resumed at token {position}")
-            tell(source="checkpoint")
+            report(source="checkpoint")
         else:
             self.store.discard(source)
 

@@ -17,13 +17,13 @@ from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, has_own_templa
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
 from fixserve_patches.llama_cpp.fixes.constraints.other_formats import OtherFormat
 from fixserve_patches.shared.constraints.guide import Guide
-from fixserve_patches.shared.constraints.plan import Demands, Planner
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
+from fixserve_patches.shared.constraints.plan import OutputConstraints, Planner
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 
 
 def _edit(exchange: Exchange) -> OtherFormat | None:
-    wishes = wishes_of(exchange.request.body)
-    return OtherFormat.of(exchange) if wishes.requires or wishes.single else None
+    tool_options = tool_options_of(exchange.request.body)
+    return OtherFormat.of(exchange) if tool_options.requires or tool_options.single else None
 
 
 FIX = ModuleFix(
@@ -42,7 +42,7 @@ _llamacpp: Any = LazyModule("llguidance.llamacpp")
 class _Guided:
     """An `error` waits here, since none gets out of a sampler's callback."""
 
-    demands: Demands | None = None
+    constraints: OutputConstraints | None = None
     guide: Guide | None = None
     error: ApiError | None = None
 
@@ -69,38 +69,40 @@ def _vocabulary(llama: Llama) -> object:
     return _llamacpp.lltokenizer_from_vocab(vocab, eos_token=[*ends])
 
 
-@FIX.at(upstream.chatting)
+@FIX.before(upstream.chatting)
 def _chat(llama: Llama, /) -> Changes:
     if (exchange := current_exchange()) is None:
         return None
     if not has_own_template(llama):
         return OtherFormat.of(exchange).begin(llama.chat_format)
-    _guided().demands = demands = Demands(wishes_of(exchange.request.body))
-    return {"response_format": None} if demands.wishes.requires else None  # a call is no text
+    _guided().constraints = constraints = OutputConstraints(tool_options_of(exchange.request.body))
+    return (
+        {"response_format": None} if constraints.tool_options.requires else None
+    )  # a call is no text
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(
     proceed: Proceed[Any], llama: Llama, /, prompt: list[int], grammar: object = None
 ) -> Iterator[object]:
     if exchange := current_exchange():
         OtherFormat.of(exchange).check_grammar(grammar)
     # For a named tool the server has a grammar of its own.
-    if (guided := _guided()).demands and grammar is None:
+    if (guided := _guided()).constraints and grammar is None:
         vocabulary = attached(llama, "vocabulary", lambda: _vocabulary(llama))
-        planner = Planner(FIX.id, vocabulary, markup_of(llama), guided.demands)
+        planner = Planner(FIX.id, vocabulary, markup_of(llama), guided.constraints)
         guided.guide = Guide(vocabulary, planner.plan(end_of(llama, prompt)))
     yield from proceed()
 
 
-@FIX.at(upstream.generating)
+@FIX.before(upstream.generating)
 def _generate(logits_processor: Any = None) -> Changes:
     if (guided := _guided()).guide is None:
         return None
     return {"logits_processor": [*(logits_processor or ()), guided.process]}
 
 
-@FIX.at(upstream.sampling)
+@FIX.after(upstream.sampling)
 def _sample(result: int, /) -> None:
     if (guided := _guided()).error:
         raise guided.error

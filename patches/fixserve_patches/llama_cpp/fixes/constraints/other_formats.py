@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from fixserve import Changes, Chunk, Exchange, ReplyEditor, attached, record, refusal
 from fixserve.protocol.paths import Body, objects_in
+from fixserve_patches.shared.tool_calls.options import reply_schema_of, tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
-from fixserve_patches.shared.tool_calls.wishes import reply_schema_of, wishes_of
 
 ID = "llama-cpp.constraints"
 
@@ -19,7 +19,7 @@ class OtherFormat(ReplyEditor):
 
     def __init__(self, exchange: Exchange) -> None:
         self._request = exchange.request
-        self._wishes = wishes_of(exchange.request.body)
+        self._tool_options = tool_options_of(exchange.request.body)
         self._has_begun = False
         self._editor = ReplyEditor()
 
@@ -30,21 +30,21 @@ class OtherFormat(ReplyEditor):
     def begin(self, chat_format: str | None) -> Changes:
         """Return the arguments of the chat that have to change."""
         self._has_begun = True
-        wishes = self._wishes
-        may_choose = wishes.tools and self._request.body.get("tool_choice") == "auto"
+        tool_options = self._tool_options
+        may_choose = tool_options.tools and self._request.body.get("tool_choice") == "auto"
         if chat_format == "chatml-function-calling" and may_choose:
             self._refuse_any_response_format()  # it then uses only grammars of its own
-        if wishes.named or not wishes.requires:
+        if tool_options.named or not tool_options.requires:
             return None
-        if len(wishes.tools) > 1:
+        if len(tool_options.tools) > 1:
             message = (
                 'This chat format cannot enforce a tool_choice of "required" among several tools. '
                 "Name one of them, or start the server with --chat_format chat_template.default."
             )
             raise refusal(ID, "tool_choice", message)
         # Upstream makes a call of whatever the model has written, even if a limit has cut it.
-        self._editor = Recovery(ID, self._request, wishes)
-        (name,) = wishes.tools
+        self._editor = Recovery(ID, self._request, tool_options)
+        (name,) = tool_options.tools
         return {"tool_choice": {"type": "function", "function": {"name": name}}}
 
     def check_grammar(self, grammar: object) -> None:
@@ -61,7 +61,7 @@ class OtherFormat(ReplyEditor):
             raise refusal(ID, "response_format", message)
 
     def edit(self, chunk: Chunk) -> Iterable[bytes]:
-        if self._has_begun and self._wishes.single:
+        if self._has_begun and self._tool_options.single:
             chunk = chunk.edited(_with_one_call)
         return self._editor.edit(chunk)
 

@@ -15,18 +15,18 @@ from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.contents import CONTENTS
 from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
-from fixserve_patches.llama_cpp.fixes.disk_cache.keeper import PAUSES, ContextKeeper
+from fixserve_patches.llama_cpp.fixes.disk_cache.context_cache import PAUSES, ContextCache
 from fixserve_patches.shared import uvicorn_exit
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 from fixserve_patches.shared.disk import folder, states
 from fixserve_patches.shared.disk.identity import fingerprint, model_files
 
-_keepers = WeakSet[ContextKeeper]()
+_keepers = WeakSet[ContextCache]()
 
 
 def _close_all() -> None:
-    for keeper in [*_keepers]:
-        keeper.close()
+    for context_cache in [*_keepers]:
+        context_cache.close()
 
 
 FIX = ModuleFix(
@@ -44,11 +44,11 @@ _HARMLESS = {"n_threads", "n_threads_batch", "seed", "verbose", "use_mmap", "use
 _HARMLESS |= {"chat_handler", "chat_format", "draft_model", "tokenizer", "last_n_tokens_size"}
 
 
-def _keeper_of(llama: Llama) -> ContextKeeper | None:
+def _keeper_of(llama: Llama) -> ContextCache | None:
     return getattr(llama, "fixserve_keeper", None)
 
 
-@FIX.at(upstream.loading)
+@FIX.after(upstream.loading)
 def _open_shelf(result: None, llama: Llama, /, **given: Any) -> None:
     is_possible = not (upstream.sees_images(llama) or given.get("embedding"))
     set_note(FIX.id, "" if is_possible else "Off for a model that reads images or embeds.")
@@ -56,46 +56,46 @@ def _open_shelf(result: None, llama: Llama, /, **given: Any) -> None:
         files = [*model_files(llama.model_path), *model_files(llama.lora_path)]
         settings = sorted(item for item in given.items() if item[0] not in _HARMLESS)
         identity = (upstream.engine(), fingerprint(files), settings)
-        keeper = ContextKeeper(llama, states.open_shelf(FIX.id, llama.model_path, identity))
-        vars(llama)["fixserve_keeper"] = keeper
-        _keepers.add(keeper)
+        context_cache = ContextCache(llama, states.open_shelf(FIX.id, llama.model_path, identity))
+        vars(llama)["fixserve_keeper"] = context_cache
+        _keepers.add(context_cache)
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iterator[object]:
-    if (keeper := _keeper_of(llama)) is None:
+    if (context_cache := _keeper_of(llama)) is None:
         yield from proceed()
         return
-    keeper.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
+    context_cache.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
     exchange = current_exchange()
     with PAUSES.request():
-        keeper.admit(may_be_saved=exchange is not None and exchange.may_be_saved)
-        yield from _under_the_lock(proceed(), llama, keeper)
+        context_cache.admit(may_be_saved=exchange is not None and exchange.may_be_saved)
+        yield from _under_the_lock(proceed(), llama, context_cache)
 
 
 def _under_the_lock(
-    reply: Generator[object, None, None], llama: Llama, keeper: ContextKeeper
+    reply: Generator[object, None, None], llama: Llama, context_cache: ContextCache
 ) -> Iterator[object]:
     """Yield the chunks of a reply, and hold the keeper's lock while each is made."""
     with closing(reply) as chunks:
         while True:
-            with keeper.lock:
+            with context_cache.lock:
                 try:
                     chunk = next(chunks, None)
                 finally:
-                    keeper.note_use()
+                    context_cache.note_use()
                 if chunk is None:
                     return
-                keeper.note_reply(llama)
+                context_cache.note_reply(llama)
             yield chunk
 
 
-@FIX.at(upstream.generating)
+@FIX.around(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:
-    if (keeper := _keeper_of(llama)) and len(tokens) and reset:
-        keeper.begin(prompt := pack(tokens))
+    if (context_cache := _keeper_of(llama)) and len(tokens) and reset:
+        context_cache.begin(prompt := pack(tokens))
         if not Memory.of(llama).needs_checkpoints:
             _resume(llama, prompt)
     yield from proceed()
@@ -103,23 +103,25 @@ def _generate(
 
 @FIX.at(upstream.resuming)
 def _resume(llama: Llama, prompt: bytes) -> None:
-    if keeper := _keeper_of(llama):
-        keeper.restore(llama, prompt, common_length(upstream.packed_tokens(llama), prompt))
-        if keeper.wants_scores and keeper.scores_are_stale:  # they are kept for the context alone
+    if context_cache := _keeper_of(llama):
+        context_cache.restore(llama, prompt, common_length(upstream.packed_tokens(llama), prompt))
+        if (
+            context_cache.wants_scores and context_cache.scores_are_stale
+        ):  # they are kept for the context alone
             start_over(llama)
-            keeper.scores_are_stale = False
+            context_cache.scores_are_stale = False
 
 
-@FIX.at(upstream.evaluating)
+@FIX.around(upstream.evaluating)
 def _time(proceed: Proceed[None], llama: Llama, /, tokens: Sequence[int]) -> None:
     began = time.monotonic()
     proceed()
-    if keeper := _keeper_of(llama):
-        keeper.shelf.pace.note_computed(len(tokens), time.monotonic() - began)
+    if context_cache := _keeper_of(llama):
+        context_cache.cache_files.read_cost.note_computed(len(tokens), time.monotonic() - began)
 
 
-@FIX.wrap(upstream.LLAMA, "close")
+@FIX.before(upstream.LLAMA.function("close"))
 def _close(llama: Llama, /) -> None:
-    if keeper := vars(llama).pop("fixserve_keeper", None):
-        _keepers.discard(keeper)
-        keeper.close()
+    if context_cache := vars(llama).pop("fixserve_keeper", None):
+        _keepers.discard(context_cache)
+        context_cache.close()

@@ -7,12 +7,12 @@ from itertools import chain
 from fixserve_patches.llama_cpp.adapter import state_layout as layout
 from fixserve_patches.llama_cpp.adapter.memory import Memory
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
-from fixserve_patches.shared.disk.shelf import Shelf
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.states import Checkpoint, Encoded, Rows, Snapshot, State
 
 
 def snapshot_of(
-    shelf: Shelf, memory: Memory, tokens: bytes, checkpoints: Mapping[int, bytes]
+    cache_files: CacheFiles, memory: Memory, tokens: bytes, checkpoints: Mapping[int, bytes]
 ) -> Snapshot:
     """A whole state is its rows, and then a checkpoint. It raises ValueError for another kind."""
     whole, saved = memory.view_whole(), dict(checkpoints)
@@ -23,14 +23,14 @@ def snapshot_of(
         saved |= {length(tokens): latest} if memory.length == length(tokens) else {}
         tokens = prefix(tokens, max(saved, default=0))
     if end == len(layout.opening_of(whole)):  # a model with no full attention
-        return Snapshot(shelf, tokens, length(tokens), lambda *_: (), 0, _encoded(saved, 0))
+        return Snapshot(cache_files, tokens, length(tokens), lambda *_: (), 0, _encoded(saved, 0))
     if (cells := layout.parse(whole[:end])) is None or len(cells.order) != memory.length:
         raise ValueError("llama.cpp saves this model's state in a layout that is not known")
 
     def rows(start: int, stop: int) -> Encoded:
         return cells.cut(start, stop).encoded()
 
-    return Snapshot(shelf, tokens, length(tokens), rows, end, _encoded(saved, memory.window))
+    return Snapshot(cache_files, tokens, length(tokens), rows, end, _encoded(saved, memory.window))
 
 
 def load(memory: Memory, state: State) -> None:

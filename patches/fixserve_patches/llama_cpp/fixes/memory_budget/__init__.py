@@ -22,8 +22,8 @@ from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs, Shape
 from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import Fit, best_fit
 from fixserve_patches.llama_cpp.fixes.memory_budget.sharing import Shares
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
-from fixserve_patches.shared.disk.backlog import BACKLOG
 from fixserve_patches.shared.disk.identity import model_files
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 from fixserve_patches.shared.memory.budget import budget_for, machine_memory
 
 FIX = ModuleFix(
@@ -78,7 +78,7 @@ def _shares_of(llama: Llama) -> Shares | None:
     return getattr(llama, "fixserve_shares", None)
 
 
-@FIX.at(upstream.loading)
+@FIX.around(upstream.loading)
 def _watch_the_load(
     proceed: Proceed[None],
     llama: Llama,
@@ -96,7 +96,7 @@ def _watch_the_load(
         _start_budget(load)
 
 
-@FIX.at(upstream.making_context)
+@FIX.before(upstream.making_context)
 def _fit_the_context(model: object, params: Any) -> None:
     """Under a budget that is set, change the parameters to those of a context that fits."""
     load = _load.get()
@@ -145,7 +145,7 @@ def _start_budget(load: _Load) -> None:
     shares.share_out(llama, 0)
 
 
-@FIX.at(upstream.generating)
+@FIX.before(upstream.generating)
 def _make_room(llama: Llama, /, tokens: Sequence[int]) -> None:
     if (shares := _shares_of(llama)) is None:
         return
@@ -156,7 +156,7 @@ def _make_room(llama: Llama, /, tokens: Sequence[int]) -> None:
         undoing.enter_context(temporarily(llama, "cache", None))
 
 
-@FIX.at(upstream.completing)
+@FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
     if (shares := _shares_of(llama)) is None:
         yield from proceed()

@@ -10,7 +10,7 @@ from fixserve_patches.llama_cpp.adapter.memory import Memory
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs
 from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import NEWEST_CHECKPOINTS
-from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 # Of a state, on its way out of the context or into it.
 _COPIES = 3

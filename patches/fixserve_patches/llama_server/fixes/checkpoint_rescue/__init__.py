@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from fixserve import Chunk, record, set_note
 from fixserve.gateway.backend import Call, Child, ChildClient, Head, Layer, Relay, Sink, off_loop
 from fixserve.gateway.call import InterruptedCallError
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve.protocol.events import Reasoning, Text
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
@@ -306,9 +306,9 @@ class _Rescue(Layer):
             planner.remember(state.restored, state.checkpoints)
             planner.fully_cached.add(state.restored)
         plan = planner.plan(packed, *turns, state.position)
-        tell(prompt=len(tokens), has_begun=len(child.working_on) < self._setup.slots)
+        report(prompt=len(tokens), has_begun=len(child.working_on) < self._setup.slots)
         if plan.goes_back and plan.start != state.position:
-            tell(source="checkpoint")
+            report(source="checkpoint")
         stops, fully_cached = list(plan.stops), planner.fully_cached
         if self._aborts_on_full_hit and packed in fully_cached and not stops:
             stops.append(len(tokens) - 1)

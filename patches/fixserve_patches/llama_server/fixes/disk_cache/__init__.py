@@ -23,11 +23,11 @@ from fixserve_patches.llama_server.adapter.version import OLDEST, is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.identity import identity_of
-from fixserve_patches.llama_server.fixes.disk_cache.keeper import SlotKeeper
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
+from fixserve_patches.llama_server.fixes.disk_cache.slot_cache import SlotCache
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.pauses import Pauses
-from fixserve_patches.shared.disk.shelf import Shelf
 
 # These POST routes put nothing into a slot. Any other may, including one that is added later.
 _LEAVES_SLOTS_ALONE = re.compile(
@@ -39,10 +39,10 @@ _CANNOT_TELL_SLOTS_APART = "Writes nothing, as --no-slots hides which slot a pri
 
 
 class _Model(NamedTuple):
-    """A running model. Its `keeper` is None if it has no disk cache. Its files are for `scales`."""
+    """A running model, with its `slot_cache` if it has one, whose files are for `scales`."""
 
     instance: Instance
-    keeper: SlotKeeper | None
+    slot_cache: SlotCache | None
     scales: lora.Scales | None
 
 
@@ -78,11 +78,13 @@ class DiskCache(Layer):
     async def note_change(self, change: ApiChange) -> None:
         """A request that is still waiting for a slot will get the new scales."""
         for model in self._models.values():
-            if model.keeper and model.scales != lora.scales_in(json.loads(change.data)):
-                model.keeper.turn_off(_OTHER_SCALES)
+            if model.slot_cache and model.scales != lora.scales_in(json.loads(change.data)):
+                model.slot_cache.turn_off(_OTHER_SCALES)
 
     def last_work(self) -> Awaitable[None] | None:
-        has_work = self._labeller.has_work or any(keeper.has_unsaved for keeper in self._all())
+        has_work = self._labeller.has_work or any(
+            slot_cache.has_unsaved for slot_cache in self._all()
+        )
         return self._save() if has_work else None
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
@@ -96,28 +98,30 @@ class DiskCache(Layer):
         instance = await instance_of(self.link, call)
         if instance.setup.is_router and instance.name is None:  # an upload names its model inside
             self._distrust_all_models()
-        keeper = await self._keeper_for(instance, call)
+        slot_cache = await self._keeper_for(instance, call)
         fields = lora.own_fields(call.body)
         may_restore = fields.get("cache_prompt") is not False and "id_slot" not in fields
         trust = self._trust[instance.name]
         slots = Slots(self.link, instance, call.headers)
         ending = Ending(sink)
-        if keeper and call.route in DIALECTS and _may_be_saved(call):
+        if slot_cache and call.route in DIALECTS and _may_be_saved(call):
             async with trust.lock:
                 await trust.before_trusted_request(slots)
             try:
-                await keeper.relay(call, ending, onward, may_restore=may_restore, may_save=True)
+                await slot_cache.relay(call, ending, onward, may_restore=may_restore, may_save=True)
             finally:
                 if trust.has_seen_untrusted and not ending.has_succeeded(call):
                     trust.after_failed_request()
             return
-        if keeper and instance.flags.switch("--slots ENDPOINT_SLOTS", "--no-slots") is False:
+        if slot_cache and instance.flags.switch("--slots ENDPOINT_SLOTS", "--no-slots") is False:
             set_note(self.fix_id, _CANNOT_TELL_SLOTS_APART)
         async with trust.untrusted_request(slots):
-            if keeper and call.route in DIALECTS:
-                await keeper.relay(call, ending, onward, may_restore=may_restore, may_save=False)
+            if slot_cache and call.route in DIALECTS:
+                await slot_cache.relay(
+                    call, ending, onward, may_restore=may_restore, may_save=False
+                )
             else:
-                with keeper.busy() if keeper else nullcontext():
+                with slot_cache.busy() if slot_cache else nullcontext():
                     await onward(call, sink)
 
     def _distrust_all_models(self) -> None:
@@ -125,14 +129,14 @@ class DiskCache(Layer):
         for trust in self._trust.values():
             trust.after_unknown_request()
 
-    def _all(self) -> list[SlotKeeper]:
-        return [model.keeper for model in self._models.values() if model.keeper]
+    def _all(self) -> list[SlotCache]:
+        return [model.slot_cache for model in self._models.values() if model.slot_cache]
 
     async def _save(self) -> None:
-        await asyncio.gather(*(keeper.save(is_final=True) for keeper in self._all()))
+        await asyncio.gather(*(slot_cache.save(is_final=True) for slot_cache in self._all()))
         await self._labeller.finish_all()
 
-    async def _keeper_for(self, instance: Instance, call: Call) -> SlotKeeper | None:
+    async def _keeper_for(self, instance: Instance, call: Call) -> SlotCache | None:
         """Return the model's keeper, if its files hold the state that this request computes."""
         if not instance.setup.context:
             return None
@@ -146,17 +150,17 @@ class DiskCache(Layer):
             self._models[instance.name] = model
             if self._has_seen_unknown_request:
                 self._trust[instance.name].after_unknown_request()
-        if model.keeper is None:
+        if model.slot_cache is None:
             return None
         # Older builds pass over `extra_params`, so either field may be the one that counts.
         named = (call.body.get("lora"), at(call.body, ("extra_params", "lora")))
         used = {defaults, *(lora.scales_in(field) for field in named if field)}
         # A file does not tell its scales, and older builds mix the states of different ones.
         if adapters and used != {model.scales}:
-            model.keeper.turn_off(_OTHER_SCALES)
-        return model.keeper if model.keeper.is_on else None
+            model.slot_cache.turn_off(_OTHER_SCALES)
+        return model.slot_cache if model.slot_cache.is_on else None
 
-    def _open(self, instance: Instance, adapters: list[Body]) -> SlotKeeper | None:
+    def _open(self, instance: Instance, adapters: list[Body]) -> SlotCache | None:
         identify = partial(identity_of, instance, self.backend.program[0], adapters)
         if lora.uses_activated_lora(adapters):
             set_note(self.fix_id, "Off with an aLoRA, whose state does not follow from a prefix.")
@@ -171,9 +175,14 @@ class DiskCache(Layer):
             set_note(self.fix_id, "Off, as the model's file has changed since it was loaded.")
             return None
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
-        shelf = Shelf(self._folder, own, self.fix_id, about)
-        return SlotKeeper(
-            self.link, instance, shelf, lambda: identify() == own, self._pauses, self._labeller
+        cache_files = CacheFiles(self._folder, own, self.fix_id, about)
+        return SlotCache(
+            self.link,
+            instance,
+            cache_files,
+            lambda: identify() == own,
+            self._pauses,
+            self._labeller,
         )
 
 

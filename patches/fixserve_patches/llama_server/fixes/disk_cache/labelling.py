@@ -12,10 +12,10 @@ from fixserve import record
 from fixserve.events import log_failure
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length
-from fixserve_patches.shared.disk.pace import SMALL_BYTES
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.read_cost import SMALL_BYTES
 from fixserve_patches.shared.disk.saving import PIECE_BYTES
-from fixserve_patches.shared.disk.shelf import Shelf
 
 _GLANCE_SECONDS = 0.05
 
@@ -27,7 +27,7 @@ class SlotFile:
     `publish` is given its checksum, on another thread. That covers its first `checked` bytes.
     """
 
-    shelf: Shelf
+    cache_files: CacheFiles
     path: Path
     size: int
     tokens: bytes
@@ -58,13 +58,15 @@ class Labeller:
         """Finish every file now, for an exit or a change of model."""
         await self._hurry(list(self._tasks))
 
-    async def finish_those_for(self, shelf: Shelf, prompt: bytes, held: int) -> None:
+    async def finish_those_for(self, cache_files: CacheFiles, prompt: bytes, held: int) -> None:
         """Finish now the files that would spare this prompt more time than that takes."""
 
         def is_useful(file: SlotFile) -> bool:
             gain = common_length(file.tokens, prompt) - held
-            is_quicker = shelf.pace.favours_reading(2 * file.size - file.checked, gain, None)
-            return file.shelf.identity == shelf.identity and gain > NEAR and is_quicker
+            is_quicker = cache_files.read_cost.favours_reading(
+                2 * file.size - file.checked, gain, None
+            )
+            return file.cache_files.identity == cache_files.identity and gain > NEAR and is_quicker
 
         await self._hurry(list(filter(is_useful, self._tasks)))
 
@@ -85,7 +87,7 @@ class Labeller:
             await asyncio.to_thread(file.publish, file.checksum)
         except OSError as error:
             why = f"did not write a prompt cache: {error.strerror or error}"
-            record(file.shelf.fix_id, "warned", why, once=True)
+            record(file.cache_files.fix_id, "warned", why, once=True)
         except Exception as error:
             log_failure("labelling a slot's file", error)
         finally:

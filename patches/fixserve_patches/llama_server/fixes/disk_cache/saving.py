@@ -19,9 +19,9 @@ from fixserve_patches.llama_server.fixes.disk_cache.slot_size import SlotSize
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, unpack
 from fixserve_patches.shared.disk.allowance import ALLOWANCE
-from fixserve_patches.shared.disk.pace import SMALL_BYTES
+from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles, Match
 from fixserve_patches.shared.disk.pauses import Pauses
-from fixserve_patches.shared.disk.shelf import SHORTEST, Match, Shelf
+from fixserve_patches.shared.disk.read_cost import SMALL_BYTES
 
 # The next turn may lack the end of a prompt, where a template opens the reply.
 _OPENING_TOKENS = 8
@@ -47,13 +47,13 @@ class Saver:
         self,
         link: ChildClient,
         instance: Instance,
-        shelf: Shelf,
+        cache_files: CacheFiles,
         pauses: Pauses,
         labeller: Labeller,
         *,
         needs_prefixes: bool,
     ) -> None:
-        self._link, self._instance, self._shelf = link, instance, shelf
+        self._link, self._instance, self._cache_files = link, instance, cache_files
         self._pauses = pauses
         self._labeller = labeller
         self._needs_prefixes = needs_prefixes
@@ -67,12 +67,12 @@ class Saver:
         size = self._largest(chats)
         # It then writes a second file, and reads the first.
         transfers = 3 if self._needs_prefixes else 1
-        seconds = transfers * self._shelf.pace.writing.seconds_for(size)
+        seconds = transfers * self._cache_files.read_cost.writing.seconds_for(size)
         return self._pauses.idle_needed(size, seconds)
 
     def seconds_until_allowed(self, chats: Sequence[Chat]) -> float:
         """Return when the hour's allowance has room for a slot of these chats."""
-        return ALLOWANCE.seconds_until(self._largest(chats), self._shelf.folder.budget)
+        return ALLOWANCE.seconds_until(self._largest(chats), self._cache_files.folder.budget)
 
     async def save(self, chats: Sequence[Chat], *, is_final: bool) -> None:
         """Save those of them that are still in a slot. Hold the trust's lock for this.
@@ -112,14 +112,14 @@ class Saver:
     async def save_system_prompt(self, slots: Slots, slot: int, chat: Chat, seconds: float) -> None:
         """Save a slot that has just read the system prompt of a request, in that many seconds."""
         size = self.size.for_tokens(length(chat.tokens))
-        saving = self._shelf.pace.writing.seconds_for(size)
+        saving = self._cache_files.read_cost.writing.seconds_for(size)
         is_cheap = size <= SMALL_BYTES or saving <= _SHARE_OF_A_REQUEST * seconds
-        if is_cheap and size <= ALLOWANCE.left(self._shelf.folder.budget):
+        if is_cheap and size <= ALLOWANCE.left(self._cache_files.folder.budget):
             await self._save_if_trusted(slots, slot, chat, "system")
 
     def _is_too_large(self, chat: Chat) -> bool:
         size = self.size.for_tokens(length(chat.tokens))
-        return self.size.is_measured and size > self._shelf.folder.budget
+        return self.size.is_measured and size > self._cache_files.folder.budget
 
     def _is_wanted(self, chat: Chat) -> bool:
         return length(chat.tokens) >= SHORTEST and not self._is_too_large(chat)
@@ -130,13 +130,13 @@ class Saver:
             length(chat.tokens) + chat.reply_tokens for chat in chats if self._is_wanted(chat)
         ]
         size = self.size.for_tokens(max(tokens)) if tokens else 0
-        return min(size, self._shelf.folder.budget)
+        return min(size, self._cache_files.folder.budget)
 
     def _may_go_on(self, chats: Sequence[Chat]) -> bool:
         return not self._pauses.is_busy and not self.seconds_until_allowed(chats)
 
     def _may_write_another(self, size: int) -> bool:
-        return not self._pauses.is_busy and size <= ALLOWANCE.left(self._shelf.folder.budget)
+        return not self._pauses.is_busy and size <= ALLOWANCE.left(self._cache_files.folder.budget)
 
     async def _save_if_trusted(self, slots: Slots, slot: int, chat: Chat, role: str) -> None:
         if slot not in await self._trust.trusted_slots(slots):
@@ -151,21 +151,23 @@ class Saver:
         room = self._largest(chats) if self.size.is_measured else 0
         try:
             with ExitStack() as removal:
-                path = removal.enter_context(self._shelf.folder.new_file(room))
+                path = removal.enter_context(self._cache_files.folder.new_file(room))
                 began = time.monotonic()
                 status = await slots.act("save", slot, path)
                 size = path.stat().st_size
                 ALLOWANCE.spend(size)
                 if status == 200:
-                    self._shelf.pace.writing.note_if_large(size, time.monotonic() - began)
+                    self._cache_files.read_cost.writing.note_if_large(
+                        size, time.monotonic() - began
+                    )
                     return self._identify(path, size, chats, role, removal)
         except OSError as error:
             why = f"did not write a prompt cache: {error.strerror or error}"
-            record(self._shelf.fix_id, "warned", why, once=True)
+            record(self._cache_files.fix_id, "warned", why, once=True)
             return None
         if status == slot_files.NOT_SUPPORTED:
             self.is_possible = False
-            set_note(self._shelf.fix_id, _CANNOT_SAVE)
+            set_note(self._cache_files.fix_id, _CANNOT_SAVE)
         return None
 
     def _identify(
@@ -186,7 +188,9 @@ class Saver:
         places = [] if self._needs_prefixes else [*chat.checkpoints, length(prompt) - 4]
         facts = {"checkpoints": places, "role": role, "prompt": min(length(prompt), len(held))}
         publish = partial(self._publish, path, tokens, facts, chat, prompt)
-        return _Saved(chat, SlotFile(self._shelf, path, size, tokens, removal.pop_all(), publish))
+        return _Saved(
+            chat, SlotFile(self._cache_files, path, size, tokens, removal.pop_all(), publish)
+        )
 
     def _publish(
         self,
@@ -199,7 +203,7 @@ class Saver:
     ) -> None:
         if not self.is_possible:
             return
-        name = self._shelf.publish(path, checksum, "slot", tokens, 0, **facts)
+        name = self._cache_files.publish(path, checksum, "slot", tokens, 0, **facts)
         # A new set each time, because the event loop may be reading the old one.
         chat.files = chat.files | {name}
         is_prefix = length(tokens) == length(prompt) - _OPENING_TOKENS
@@ -229,14 +233,16 @@ class Saver:
         """Remove the files that the one of this name continues, and return their names."""
 
         def is_earlier(match: Match) -> bool:
-            facts = label.facts if (label := self._shelf.label(match.name)) else {}
+            facts = label.facts if (label := self._cache_files.label(match.name)) else {}
             is_this_turn = match.shared == match.end == length(prompt) - _OPENING_TOKENS
             is_continued = facts.get("role") == "turn" and match.shared >= facts["prompt"] - NEAR
             return is_continued and match.name != name and not is_this_turn
 
-        earlier = {match.name for match in self._shelf.matches(prompt, "slot") if is_earlier(match)}
+        earlier = {
+            match.name for match in self._cache_files.matches(prompt, "slot") if is_earlier(match)
+        }
         for each in earlier:
-            self._shelf.folder.remove(each)
+            self._cache_files.folder.remove(each)
         return earlier
 
 

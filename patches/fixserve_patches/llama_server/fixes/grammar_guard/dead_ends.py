@@ -10,7 +10,7 @@ from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.grammar_guard.end_tokens import end_tokens_of
 from fixserve_patches.shared.grammar.bounds import GrammarError
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 
 MAX_NAMED_TOKENS = 256
 
@@ -23,7 +23,7 @@ def without_bans(fix_id: str, body: Body) -> Body:
     """Returns a request in which no token that its grammar may need is banned outright."""
     wants_json = at(body, ("response_format", "type")) not in (None, "text")
     has_schema = wants_json or body.get("json_schema") is not None
-    if not (has_schema or body.get("grammar") or wishes_of(body).tools):
+    if not (has_schema or body.get("grammar") or tool_options_of(body).tools):
         return body
     if body.get("ignore_eos"):
         message = "ignore_eos cannot go with a grammar, a schema or tools. Leave it out."

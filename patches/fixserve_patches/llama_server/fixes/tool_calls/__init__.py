@@ -3,19 +3,19 @@
 from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
 from fixserve_patches.gateway.choices.splitting import HoldingSink
 from fixserve_patches.llama_server.adapter.choices import relay_each_choice
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 
 class ToolCalls(Layer):
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        wishes = wishes_of(call.body)
-        if not (wishes.tools and call.dialect.is_chat):
+        tool_options = tool_options_of(call.body)
+        if not (tool_options.tools and call.dialect.is_chat):
             await onward(call, sink)
             return
 
         def new_sink(outer: Sink) -> HoldingSink:
-            return _Recovered(outer, call, Recovery(self.fix_id, call.request, wishes))
+            return _Recovered(outer, call, Recovery(self.fix_id, call.request, tool_options))
 
         await relay_each_choice(call, sink, onward, new_sink)
 

@@ -25,11 +25,11 @@ from fixserve_patches.shared.history.content import is_cut
 from fixserve_patches.shared.tool_calls.cursor import Cursor
 from fixserve_patches.shared.tool_calls.examples import end_of_the_code_block
 from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.prose import Prose
 from fixserve_patches.shared.tool_calls.reader import Tag
 from fixserve_patches.shared.tool_calls.recovery import as_text, joined_calls
 from fixserve_patches.shared.tool_calls.rewriting import OPENINGS, Said, rewritten
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 # What takes the place of a reply's calls, and the reason with which it then ends.
 _Ending = tuple[list[Said], str]
@@ -50,8 +50,8 @@ class CodeBlocks(Layer):
         await relay_each_choice(call, sink, onward, lambda outer: _FirstReply(outer, call, mend))
 
     async def _may_show_a_call(self, call: Call) -> bool:
-        wishes = wishes_of(call.body)
-        if not (wishes.tools and call.dialect.is_chat) or wishes.requires:
+        tool_options = tool_options_of(call.body)
+        if not (tool_options.tools and call.dialect.is_chat) or tool_options.requires:
             return False
         # Joined text does not tell where the call stood.
         return call.request.streams or not (await setup_of(self.link, call)).joins_text_around_calls
@@ -69,7 +69,7 @@ class CodeBlocks(Layer):
         if end is None:
             return ([Text(free.text)], "length") if free.is_cut else None
         after = free.text[end:].lstrip(fence.marks[0])
-        reader = (await self._markup(call)).reader(self.fix_id, "", wishes_of(call.body))
+        reader = (await self._markup(call)).reader(self.fix_id, "", tool_options_of(call.body))
         pieces = await off_loop(
             True, lambda: [*reader.feed(after), *reader.finish(is_cut=free.is_cut)]
         )

@@ -20,8 +20,8 @@ from fixserve_patches.llama_server.fixes.tool_calls.whole_messages import (
     StreamCollector,
     may_be_streamed,
 )
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import joined_calls
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 
 class JoinedText(Layer):
@@ -30,7 +30,7 @@ class JoinedText(Layer):
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         is_whole_chat = call.dialect.is_chat and not call.request.streams
-        has_tools = is_whole_chat and wishes_of(call.body).tools
+        has_tools = is_whole_chat and tool_options_of(call.body).tools
         if has_tools and (await setup_of(self.link, call)).joins_text_around_calls:
             streamed = call.with_field("stream", True)
             if may_be_streamed(self.backend, streamed):

@@ -13,8 +13,8 @@ from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.events import ToolCall
 from fixserve.protocol.paths import Body, at, objects_in
 from fixserve_patches.shared.history.content import is_cut
+from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import as_text
-from fixserve_patches.shared.tool_calls.wishes import wishes_of
 
 _JSON = "application/json; charset=utf-8"
 _HEADERS_OF_A_STREAM = ("content-type", "x-accel-buffering")
@@ -26,7 +26,7 @@ class WholeMessages(Layer):
 
     async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
         is_whole_message = isinstance(call.dialect, Anthropic) and not call.request.streams
-        if not (is_whole_message and wishes_of(call.body).tools):
+        if not (is_whole_message and tool_options_of(call.body).tools):
             await onward(call, sink)
             return
         streamed = call.with_field("stream", True)

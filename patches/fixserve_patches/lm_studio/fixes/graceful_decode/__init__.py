@@ -37,7 +37,7 @@ def _scheduler_of(kit: engine.BatchedKit) -> Scheduler:
     return attached(kit, "scheduler", lambda: Scheduler(kit))
 
 
-@FIX.at(engine.generation_loop)
+@FIX.around(engine.generation_loop)
 def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
     scheduler, idle_failures = _scheduler_of(kit), 0
     while True:
@@ -62,12 +62,12 @@ def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
         scheduler.resume()
 
 
-@FIX.at(engine.making_generator)
+@FIX.before(engine.making_generator)
 def _keep_model(kit: engine.BatchedKit, /) -> None:
     _scheduler_of(kit).model = kit.model
 
 
-@FIX.at(engine.batching)
+@FIX.around(engine.batching)
 def _generate(proceed: Proceed[Any], /) -> engine.Results:
     request = RetryableRequest()
     while True:
@@ -86,12 +86,12 @@ def _generate(proceed: Proceed[Any], /) -> engine.Results:
             continue
 
 
-@FIX.at(engine.submitting)
+@FIX.before(engine.submitting)
 def _submit(sampler: Sampler) -> Changes:
     return {"sampler": request.start_attempt(sampler)} if (request := submitted.get()) else None
 
 
-@FIX.at(engine.restoring)
+@FIX.after(engine.restoring)
 def _restore(result: Any, kit: engine.BatchedKit, /) -> None:
     if flaw := result.restored and find_flaw(result.restored.prompt_cache):
         FIX.record("retried", f"recomputing a prompt, because its cache is damaged: {flaw}")
@@ -99,33 +99,33 @@ def _restore(result: Any, kit: engine.BatchedKit, /) -> None:
         result.restored = None
 
 
-@FIX.at(engine.fetching)
+@FIX.around(engine.fetching)
 def _fetch(proceed: Proceed[object], /, prompt_tokens: list[int]) -> object:
     is_cold = (scheduler := _of_this_thread.get()) and scheduler.runs_cold
     return (None, [], prompt_tokens) if is_cold else proceed()
 
 
-@FIX.at(engine.prefilling)
+@FIX.around(engine.prefilling)
 def _prefill(proceed: Proceed[int], batch: object, /) -> int:
     return with_safe_step(proceed, batch, FIX.id)
 
 
-@FIX.at(engine.ending_prefill)
+@FIX.around(engine.ending_prefill)
 def _end_prefill(proceed: Proceed[object], batch: object, /) -> object:
     return with_safe_step(proceed, batch, FIX.id, is_last=True)
 
 
-@FIX.at(engine.sampling)
+@FIX.after(engine.sampling)
 def _sample(result: Array, /, logprobs: Array) -> Array:
     return _guard.clamp(result, logprobs.shape[-1])
 
 
-@FIX.at(engine.decoding)
+@FIX.before(engine.decoding)
 def _decode(batch: engine.OwnBatch, /) -> None:
     engine.replace_input(batch, _guard.clamp_again)
 
 
-@FIX.at(engine.responding)
+@FIX.before(engine.responding)
 def _check(token: int, token_logprob: float) -> None:
     _guard.check(token)
     if math.isnan(token_logprob):

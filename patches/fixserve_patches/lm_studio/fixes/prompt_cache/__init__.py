@@ -12,6 +12,6 @@ _REPORT = "https://github.com/lmstudio-ai/mlx-engine/issues/359"
 FIX = ModuleFix(__name__, links=[_REPORT], seams=store.REMOVAL)
 
 
-@FIX.at(engine.making_store)
+@FIX.after(engine.making_store)
 def _make_store(result: store.Store, /) -> Conversations:
     return Conversations(result, FIX.id)

@@ -32,7 +32,7 @@ _NO_CHECKPOINTS = (
 )
 
 
-@FIX.at(loading)
+@FIX.after(loading)
 def _measure(result: object, provider: ModelProvider, /) -> None:
     size_of_checkpoints(provider)
 
@@ -65,7 +65,7 @@ def _recordings(generator: BatchGenerator) -> dict[int, tuple[Recording, set[int
     return attached(generator, "recordings", dict)
 
 
-@FIX.at(*generation.ALONE)
+@FIX.around(*generation.ALONE)
 def _generate(proceed: Proceed[Any], /, prompt: Array, **options: Any) -> object:
     def read_in_parts(job: Job, recording: Recording) -> Iterator[object]:
         total, report = len(prompt), options.get("prompt_progress_callback")
@@ -114,7 +114,7 @@ def _moved_back(ends: set[int], stops: list[int], last: int) -> set[int]:
     return moved
 
 
-@FIX.at(generation.stepping, versions=STAGED)
+@FIX.after(generation.stepping, versions=STAGED)
 def _next(result: tuple[list[Any], object], generator: BatchGenerator, /) -> None:
     for response in result[0] if (rows := _recordings(generator)) else ():
         recording, own_ends = rows.get(response.uid, (None, ()))
@@ -127,7 +127,7 @@ def _next(result: tuple[list[Any], object], generator: BatchGenerator, /) -> Non
                 del rows[response.uid]
 
 
-@FIX.at(generation.removing, versions=STAGED)
+@FIX.before(generation.removing, versions=STAGED)
 def _remove(generator: BatchGenerator, /, uids: list[int]) -> None:
     for uid in uids:
         _recordings(generator).pop(uid, None)

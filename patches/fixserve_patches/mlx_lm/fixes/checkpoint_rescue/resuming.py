@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from fixserve import attached, record
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve_patches.mlx.adapter.core import Cache, Tokenizer
 from fixserve_patches.mlx_lm.adapter import cache_parts, server, upstream
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
@@ -25,7 +25,7 @@ def resume(job: server.Job, entry: Entry) -> None:
     store = checkpoints_in(job)
     if restored := _restore(job, store, entry, prompt):
         record(ID, "repaired", f"resumed at token {restored[1]} in place of {entry.held}")
-        tell(source="checkpoint")
+        report(source="checkpoint")
         (entry.cache, entry.held), job.is_resumed = restored, True
     turns, system_end = attached(job.tokenizer, "turns", lambda: _turns(job.tokenizer)), None
     if job.request.request_type == "chat":

@@ -50,7 +50,7 @@ def _admitted() -> RetryableRequest | None:
     return scheduler.admitted if (scheduler := _scheduler.get()) else None
 
 
-@FIX.at(server.generation_loop)
+@FIX.around(server.generation_loop)
 def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None:
     rank = peers.rank_of(owner)
     scheduler = Scheduler(owner) if rank is None else Follower(owner) if rank else Leader(owner)
@@ -69,7 +69,7 @@ def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None
             time.sleep(_RESTART_PAUSE_SECONDS)
 
 
-@FIX.at(server.loading_default)
+@FIX.around(server.loading_default)
 def _load_default(proceed: Proceed[None], provider: types.ModelProvider, /) -> None:
     if (scheduler := _scheduler.get()) is None:
         proceed()
@@ -84,7 +84,7 @@ def _load_default(proceed: Proceed[None], provider: types.ModelProvider, /) -> N
             logger.error("fixserve: %s. Check --model.", problem)
 
 
-@FIX.at(server.receiving)
+@FIX.around(server.receiving)
 def _receive(proceed: Proceed[types.QueuedRequest | None], /) -> object:
     return scheduler.next_request(proceed) if (scheduler := _scheduler.get()) else proceed()
 
@@ -104,7 +104,7 @@ def _note_key(entry: store.Entry) -> None:
         request.key = list(entry.tokens)
 
 
-@FIX.at(generation.making_generator)
+@FIX.after(generation.making_generator)
 def _new_generator(result: None, generator: types.BatchGenerator, /) -> None:
     if scheduler := _scheduler.get():
         scheduler.use_generator(generator)
@@ -116,7 +116,7 @@ def _enter(row: rows.Row) -> None:
         row.on_entry.append(partial(setattr, request, "uid"))
 
 
-@FIX.at(generation.streaming)
+@FIX.around(generation.streaming)
 def _stream_generate(proceed: Proceed[Any], /) -> object:
     step = request.recovery.step if (request := _admitted()) else None
     steps = proceed(prefill_step_size=step) if step else proceed()
@@ -125,7 +125,7 @@ def _stream_generate(proceed: Proceed[Any], /) -> object:
     return steps
 
 
-@FIX.at(generation.prefilling)
+@FIX.around(generation.prefilling)
 def _prefill(proceed: Proceed[None], batch: types.Batch, /, tokens: list[list[int]]) -> None:
     if not tokens:  # as in every round that only decodes
         return proceed()
@@ -133,7 +133,7 @@ def _prefill(proceed: Proceed[None], batch: types.Batch, /, tokens: list[list[in
         return proceed()
 
 
-@FIX.at(generation.one_stage_prefill)
+@FIX.around(generation.one_stage_prefill)
 def _prefill_in_one_stage(
     proceed: Proceed[object], generator: types.BatchGenerator, /, prompts: list[Any]
 ) -> object:
@@ -142,13 +142,13 @@ def _prefill_in_one_stage(
         return proceed()
 
 
-@FIX.at(*generation.ALONE)
+@FIX.before(*generation.ALONE)
 def _prefill_alone(prompt: Array, **given: Any) -> Changes:
     names = (name for name in ("model", "draft_model") if name in given)
     return {name: in_safe_steps(given[name], FIX.id, len(prompt)) for name in names}
 
 
-@FIX.at(generation.extracting_row)
+@FIX.before(generation.extracting_row)
 def _check_row(batch: types.Batch, /) -> None:
     """The device's errors surface late, and a row that one has struck must not be stored."""
     # The batch's own arrays show that too, without the memory of a copy beside them.
@@ -167,14 +167,14 @@ def _check_entry(entry: store.Entry) -> None:
         raise
 
 
-@FIX.at(server.making_processors)
+@FIX.after(server.making_processors)
 def _add_replay(result: list[Processor], /) -> Processors:
     """It leaves no choice but the delivered tokens, while they last."""
     delivered = request.delivered if (request := _admitted()) else None
     return [*result, steering(delivered)] if delivered else None
 
 
-@FIX.at(server.submitting)
+@FIX.around(server.submitting)
 def _submit(proceed: Proceed[tuple[types.GenerationContext, object]], /) -> object:
     if (contexts := _contexts.get()) is None:
         return proceed()
@@ -184,7 +184,7 @@ def _submit(proceed: Proceed[tuple[types.GenerationContext, object]], /) -> obje
     return submitted
 
 
-@FIX.at(server.handling)
+@FIX.around(server.handling)
 def _handle(proceed: Proceed[None], /) -> None:
     with _contexts.set([]) as contexts, _failing_alone():
         try:
@@ -208,7 +208,7 @@ def _failing_alone() -> Iterator[None]:
         raise failure.as_api_error() from None
 
 
-@FIX.wrap(upstream.HANDLER, "handle_health_check")
+@FIX.around(upstream.HANDLER.function("handle_health_check"))
 def _health_check(proceed: Proceed[None], handler: Any, /) -> None:
     scheduler: Scheduler | None = getattr(handler.response_generator, "fixserve_scheduler", None)
     answer = {"status": "unavailable"}

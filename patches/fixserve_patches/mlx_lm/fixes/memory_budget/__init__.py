@@ -62,7 +62,7 @@ class _Budget:
         return self.prompts
 
 
-@FIX.at(server.loading)
+@FIX.after(server.loading)
 def _measure(result: object, provider: types.ModelProvider, /) -> None:
     def make() -> _Budget | None:
         if provider.is_distributed:
@@ -103,7 +103,7 @@ def _usual_step(job: server.Job) -> int:
     return getattr(job.provider.cli_args, "prefill_step_size", _DEFAULT_PREFILL_STEP)
 
 
-@FIX.at(server.submitting)
+@FIX.around(server.submitting)
 def _wait_for_room(
     proceed: Proceed[object],
     owner: types.ResponseGenerator,
@@ -231,7 +231,7 @@ def _enter(row: rows.Row) -> None:
     _limit_step(row.generator)
 
 
-@FIX.at(generation.advancing)
+@FIX.around(generation.advancing)
 def _next(proceed: Proceed[BatchStep], generator: types.BatchGenerator, /) -> object:
     if (job := server.current_job()) is None or (budget := _budget_of(job)) is None:
         return proceed()
@@ -243,7 +243,7 @@ def _next(proceed: Proceed[BatchStep], generator: types.BatchGenerator, /) -> ob
     return step
 
 
-@FIX.at(*generation.ALONE)
+@FIX.around(*generation.ALONE)
 def _generate(proceed: Proceed[_Tokens], /, **options: Any) -> Iterator[object]:
     if (job := server.current_job()) is None or (budget := _budget_of(job)) is None:
         return proceed()

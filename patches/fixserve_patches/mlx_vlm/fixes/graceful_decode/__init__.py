@@ -26,7 +26,7 @@ def _scheduler_of(owner: ResponseGenerator) -> Scheduler:
     return attached(owner, "scheduler", lambda: Scheduler(owner))
 
 
-@FIX.at(server.receiving)
+@FIX.around(server.receiving)
 def _collect(proceed: Proceed[Any], owner: ResponseGenerator, /, active: bool) -> object:
     scheduler = _scheduler_of(owner)
     scheduler.settle()
@@ -40,7 +40,7 @@ def _collect(proceed: Proceed[Any], owner: ResponseGenerator, /, active: bool) -
     return [*pausable, *(request.attempt() for request in due)], should_stop
 
 
-@FIX.at(server.cancelling)
+@FIX.after(server.cancelling)
 def _cancellations(result: Iterable[int], owner: ResponseGenerator, /) -> set[int]:
     scheduler, cancelled = _scheduler_of(owner), set(result)
     for request in [*scheduler.running, *scheduler.waiting]:
@@ -53,23 +53,23 @@ def _cancellations(result: Iterable[int], owner: ResponseGenerator, /) -> set[in
     return cancelled
 
 
-@FIX.at(server.making_processors)
+@FIX.after(server.making_processors)
 def _make_processors(result: list[Processor], owner: ResponseGenerator, /, args: object) -> None:
     if (delivered := getattr(args, "fixserve_delivered", None)) and owner.draft_model is None:
         result.append(steering(delivered))
 
 
-@FIX.at(generation.prefilling)
+@FIX.around(generation.prefilling)
 def _prefill(proceed: Proceed[int], batch: object, /) -> int:
     return with_safe_step(proceed, batch, FIX.id)
 
 
-@FIX.at(generation.ending_prefill)
+@FIX.around(generation.ending_prefill)
 def _end_prefill(proceed: Proceed[object], batch: object, /) -> object:
     return with_safe_step(proceed, batch, FIX.id, is_last=True)
 
 
-@FIX.at(server.generation_loop)
+@FIX.around(server.generation_loop)
 def _run(proceed: Proceed[object], owner: ResponseGenerator, /) -> None:
     try:
         with prefill_owner.set(_scheduler_of(owner)):

@@ -11,7 +11,7 @@ from fixserve_patches.mlx.recovery import Kind
 from fixserve_patches.mlx_vlm.adapter import eviction, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
-from fixserve_patches.shared.disk.backlog import BACKLOG
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 _DEFAULT_PREFILL_STEP = 2048
 

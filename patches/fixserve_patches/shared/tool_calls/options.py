@@ -9,7 +9,7 @@ _FORCING = ("required", "any", "function", "tool")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ToolOptions:
     """`tools` are the schemas by name. One that is `named` has to be called, and no other.
 
     With `tool_choice: "none"` there are no tools, and the request `forbids` calls.
@@ -33,16 +33,16 @@ def function_in(tool: Body) -> Body:
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
-def wishes_of(body: Body) -> Wishes:
+def tool_options_of(body: Body) -> ToolOptions:
     choice = body.get("tool_choice")
     given = choice if isinstance(choice, dict) else {"type": choice}
     if not (listed := objects_in(body.get("tools"))) or given.get("type") == "none":
-        return Wishes(forbids=bool(listed))
+        return ToolOptions(forbids=bool(listed))
     functions = {str(f.get("name", f.get("type"))): f for f in map(function_in, listed)}
     schemas = {name: f.get("parameters", f.get("input_schema")) for name, f in functions.items()}
     named = function_in(given).get("name")
     is_single = body.get("parallel_tool_calls") is False or given.get("disable_parallel_tool_use")
-    return Wishes(
+    return ToolOptions(
         tools={name: each if isinstance(each, dict) else {} for name, each in schemas.items()},
         strict=frozenset(name for name, f in functions.items() if f.get("strict") is True),
         requires=given.get("type") in _FORCING,

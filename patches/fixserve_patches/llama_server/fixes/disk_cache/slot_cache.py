@@ -9,7 +9,7 @@ from functools import partial
 from fixserve import ApiError, record, set_note
 from fixserve.events import log_failure
 from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Relay
-from fixserve.journal.reporting import tell
+from fixserve.journal.reporting import report
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
@@ -21,8 +21,8 @@ from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
 from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles, Match
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
-from fixserve_patches.shared.disk.shelf import SHORTEST, Match, Shelf
 
 _USUAL_CACHE_MIB = 8192
 # A server that goes to sleep loses its slots, so they are saved at this share of its idle time.
@@ -31,26 +31,26 @@ _GLANCE_SECONDS = 0.05
 _FILE_HAS_CHANGED = "a model's file has changed"
 
 
-class SlotKeeper:
+class SlotCache:
     """For one run of one model. `is_unchanged` tells whether its files are still the shelf's."""
 
     def __init__(
         self,
         link: ChildClient,
         instance: Instance,
-        shelf: Shelf,
+        cache_files: CacheFiles,
         is_unchanged: Callable[[], bool],
         pauses: Pauses,
         labeller: Labeller,
     ) -> None:
-        self._link, self._instance, self._shelf = link, instance, shelf
+        self._link, self._instance, self._cache_files = link, instance, cache_files
         self._is_unchanged = is_unchanged
         self._pauses = pauses
         self._labeller = labeller
         # Those builds save no checkpoints, and leave a slot's old ones beside a restored state.
         self._needs_prefixes = instance.setup.cannot_trim and is_numbered(link.backend.version)
         self._saver = Saver(
-            link, instance, shelf, pauses, labeller, needs_prefixes=self._needs_prefixes
+            link, instance, cache_files, pauses, labeller, needs_prefixes=self._needs_prefixes
         )
         self._chats = Chats()
         self._turn = trust_by_model(link)[instance.name].lock
@@ -69,7 +69,7 @@ class SlotKeeper:
     def turn_off(self, why: str) -> None:
         """Neither restore nor save any more, for as long as this process runs."""
         if self.is_on:
-            set_note(self._shelf.fix_id, f"Off until the next start, as {why}.")
+            set_note(self._cache_files.fix_id, f"Off until the next start, as {why}.")
         self._saver.is_possible = False
         self._chats.clear()
 
@@ -180,9 +180,11 @@ class SlotKeeper:
     def _distrust(self, prompt: bytes) -> None:
         """A state that the server may have died of is not handed to the next one."""
         if (child := self._instance.child).ended.done() and not child.killed_from_outside:
-            for match in self._shelf.matches(prompt, "slot"):
+            for match in self._cache_files.matches(prompt, "slot"):
                 if match.shared >= SHORTEST:
-                    self._shelf.drop(match.name, OSError("the server ended as it went on from it"))
+                    self._cache_files.drop(
+                        match.name, OSError("the server ended as it went on from it")
+                    )
 
     async def _save_system_prompt(self, call: Call, chat: Chat, began: float, slot: int) -> None:
         """The only moment at which a slot holds just that."""
@@ -209,11 +211,11 @@ class SlotKeeper:
             self._chats.keep_within(beside, 1 if setup.pool and mebibytes else setup.slots)
 
     async def _restore(self, call: Call, chat: Chat, state: HeldState) -> None:
-        setup, shelf = self._instance.setup, self._shelf
+        setup, cache_files = self._instance.setup, self._cache_files
         # Any other request might take the slot, and leave checkpoints in it.
         has_a_slot = self._inside < (1 if self._needs_prefixes else setup.slots)
-        is_all_held = set(shelf.names()) <= set().union(*(c.files for c in self._chats))
-        has_other_files = bool(shelf.names()) and (self._needs_prefixes or not is_all_held)
+        is_all_held = set(cache_files.names()) <= set().union(*(c.files for c in self._chats))
+        has_other_files = bool(cache_files.names()) and (self._needs_prefixes or not is_all_held)
         if not has_a_slot or not (has_other_files or self._labeller.has_work):
             return
         tokens = (await prompt_of(self._link, call)).tokens
@@ -223,23 +225,27 @@ class SlotKeeper:
         nearest = max(self._chats, key=lambda other: other.reach(prompt))
         held, chat.tokens, chat.floor = nearest.reach(prompt), prompt, nearest.floor
         chat.floor *= held > chat.floor
-        await self._labeller.finish_those_for(shelf, prompt, held)
-        matches = await asyncio.to_thread(shelf.matches, prompt, "slot")
+        await self._labeller.finish_those_for(cache_files, prompt, held)
+        matches = await asyncio.to_thread(cache_files.matches, prompt, "slot")
         usable = [(self._position(match, len(tokens)), match) for match in matches]
         for position, match in sorted(usable, key=lambda each: (-each[0], each[1].end)):
             # A longer one would take cells of the pool that this request has not claimed.
             is_too_long = self._inside and setup.pool and match.end > len(tokens)
-            if is_too_long or not shelf.is_worth_reading([match.name], position - held):
+            if is_too_long or not cache_files.is_worth_reading([match.name], position - held):
                 continue
             if await self._load(call, match.name, tokens[-1]) and (
-                label := shelf.label(match.name)
+                label := cache_files.label(match.name)
             ):
                 state.restored, state.position = label.tokens, position
                 state.checkpoints = label.facts["checkpoints"]
-                tell(source="disk")
+                report(source="disk")
                 chat.files = chat.files | {match.name}
                 chat.floor = position * self._needs_prefixes
-                record(shelf.fix_id, "repaired", f"resumed at token {position} in place of {held}")
+                record(
+                    cache_files.fix_id,
+                    "repaired",
+                    f"resumed at token {position} in place of {held}",
+                )
                 return
 
     def _position(self, match: Match, prompt_length: int) -> int:
@@ -247,25 +253,27 @@ class SlotKeeper:
         shared = min(match.shared, prompt_length - 1)
         if not self._instance.setup.cannot_trim or shared == match.end:
             return shared
-        places = label.facts["checkpoints"] if (label := self._shelf.label(match.name)) else ()
+        places = (
+            label.facts["checkpoints"] if (label := self._cache_files.label(match.name)) else ()
+        )
         return max((int(at) for at in places if at <= shared), default=0)
 
     async def _load(self, call: Call, name: str, any_token: int) -> bool:
-        shelf, slots = self._shelf, Slots(self._link, self._instance, call.headers)
+        cache_files, slots = self._cache_files, Slots(self._link, self._instance, call.headers)
         if not await asyncio.to_thread(self._is_unchanged):
             self.turn_off(_FILE_HAS_CHANGED)
             return False
         try:
-            await asyncio.to_thread(shelf.check, name)
+            await asyncio.to_thread(cache_files.check, name)
             # For this the server frees a slot as usual, and drops that slot's checkpoints.
             if (slot := await slots.read([max(any_token, 0)], cached=False)) is None:
                 return False
-            status = await slots.act("restore", slot, shelf.folder.path / name)
+            status = await slots.act("restore", slot, cache_files.folder.path / name)
         except OSError:
             return False
         if not status:
-            shelf.drop(name, OSError("the server ended as it read it"))
-        shelf.folder.mark_used([name])
+            cache_files.drop(name, OSError("the server ended as it read it"))
+        cache_files.folder.mark_used([name])
         return status == 200
 
     def _note_usage(self, call: Call, chat: Chat, ending: Ending, seconds: float) -> None:
@@ -274,4 +282,4 @@ class SlotKeeper:
                 continue
             chat.reply_tokens = usage.generated or 0
             if usage.prompt and usage.cached is not None:
-                self._shelf.pace.note_computed(usage.prompt - usage.cached, seconds)
+                self._cache_files.read_cost.note_computed(usage.prompt - usage.cached, seconds)

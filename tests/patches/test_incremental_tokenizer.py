@@ -7,7 +7,7 @@ import pytest
 from fixserve_compat.agents.scripted import templates
 from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.workloads.requests import words
-from fixserve_patches.llama_server.adapter.sequels import Sequels
+from fixserve_patches.llama_server.adapter.incremental_tokenizer import IncrementalTokenizer
 
 NAMES = ["Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "mistralai-Mistral-Nemo-Instruct-2407"]
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "", "parameters": {}}}]
@@ -38,14 +38,14 @@ def turns():
 
 async def count_found(reader):
     messages = [{"role": "system", "content": words(1100)}, {"role": "user", "content": "Go."}]
-    sequels, found = Sequels(), 0
+    tokenizer, found = IncrementalTokenizer(), 0
     for added in turns():
         chat = {"messages": (messages := [*messages, *added]), "tools": TOOLS}
         right = await reader.tokenize(await reader.render(chat), whole=True)
-        tokens = await sequels.tokens_of(chat, reader)
+        tokens = await tokenizer.tokens_of(chat, reader)
         assert tokens in (None, right), (len(messages), len(tokens), len(right))
         found += tokens is not None
-        sequels.remember(chat, right)
+        tokenizer.remember(chat, right)
     return found
 
 

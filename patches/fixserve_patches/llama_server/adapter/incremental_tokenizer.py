@@ -34,7 +34,7 @@ class _Known(NamedTuple):
     tokens: bytes
 
 
-class Sequels:
+class IncrementalTokenizer:
     """Of one run of one model."""
 
     def __init__(self) -> None:

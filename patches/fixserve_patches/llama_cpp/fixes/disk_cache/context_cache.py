@@ -15,11 +15,11 @@ from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, prefix
 from fixserve_patches.shared.disk import states
 from fixserve_patches.shared.disk.allowance import ALLOWANCE
-from fixserve_patches.shared.disk.backlog import BACKLOG
-from fixserve_patches.shared.disk.pace import SMALL_BYTES, Speed
+from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
+from fixserve_patches.shared.disk.read_cost import SMALL_BYTES, Speed
 from fixserve_patches.shared.disk.restoring import restore_furthest
-from fixserve_patches.shared.disk.shelf import SHORTEST, Shelf
+from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 _GLANCE_SECONDS = 0.2
 # Losing fewer tokens than these is not worth copying the context while a request waits.
@@ -50,15 +50,15 @@ def _matches_the_files(llama: Llama) -> bool:
     return Weights.of(llama).are_as_loaded and Contents.of(llama).is_reproducible
 
 
-class ContextKeeper:
+class ContextCache:
     """Whoever uses the context holds `lock`. A thread of its own writes in between.
 
     llama.cpp can only copy a whole context, and cannot be interrupted in that. So the copy waits
     for a pause that is long for its size.
     """
 
-    def __init__(self, llama: Llama, shelf: Shelf) -> None:
-        self._llama, self.shelf = weakref.ref(llama), shelf
+    def __init__(self, llama: Llama, cache_files: CacheFiles) -> None:
+        self._llama, self.cache_files = weakref.ref(llama), cache_files
         self.lock = threading.RLock()
         self._copying = Speed()
         self._idle_needed = 0.0
@@ -100,15 +100,17 @@ class ContextKeeper:
     def _save_before_it_is_lost(self, unsaved: _Unsaved, shared: int) -> None:
         """A request waits for this copy, so it has to be far cheaper than computing again."""
         lost = length(unsaved.tokens) - max(shared, unsaved.on_disk)
-        is_cheap = self.shelf.pace.favours_saving(unsaved.copy_bytes, lost, self._copying)
-        if is_cheap and unsaved.file_bytes <= ALLOWANCE.left(self.shelf.folder.budget):
+        is_cheap = self.cache_files.read_cost.favours_saving(
+            unsaved.copy_bytes, lost, self._copying
+        )
+        if is_cheap and unsaved.file_bytes <= ALLOWANCE.left(self.cache_files.folder.budget):
             self._take_snapshot(unsaved)
 
     def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
         """If the disk gets further than `held`."""
         if self.wants_scores or length(prompt) - held <= NEAR or not _matches_the_files(llama):
             return
-        memory, shelf = Memory.of(llama), self.shelf
+        memory, cache_files = Memory.of(llama), self.cache_files
 
         def load(state: states.State) -> None:
             try:
@@ -119,7 +121,7 @@ class ContextKeeper:
             set_tokens(llama, prefix(prompt, state.position))
             self.scores_are_stale = True
 
-        restore_furthest(shelf, prompt, held, load, with_checkpoint=memory.needs_checkpoints)
+        restore_furthest(cache_files, prompt, held, load, with_checkpoint=memory.needs_checkpoints)
 
     def close(self) -> None:
         """Before the context goes. A request that is still running is not waited for."""
@@ -143,7 +145,7 @@ class ContextKeeper:
             return None
         if not self._public_tokens.startswith(tokens):
             return None
-        on_disk = states.reach(self.shelf, tokens)
+        on_disk = states.reach(self.cache_files, tokens)
         if not memory.needs_checkpoints and on_disk == length(tokens):
             return None
         whole = memory.whole_size()
@@ -151,27 +153,27 @@ class ContextKeeper:
         new_rows = (whole - checkpoint) * (length(tokens) - on_disk) // length(tokens)
         # Older builds copy the whole state for a checkpoint, and the file gets only its end.
         file_bytes = new_rows + checkpoint if checkpoint < whole else 0
-        file_bytes = min(file_bytes, self.shelf.folder.budget // 2)
+        file_bytes = min(file_bytes, self.cache_files.folder.budget // 2)
         return _Unsaved(llama, tokens, on_disk, whole + 2 * checkpoint, file_bytes)
 
     def _take_snapshot(self, unsaved: _Unsaved) -> None:
         """Copy the context for the backlog, if memory has room for that."""
         self._has_changed = False
         if unsaved.copy_bytes > BACKLOG.room:
-            record(self.shelf.fix_id, "warned", _NO_ROOM, once=True)
+            record(self.cache_files.fix_id, "warned", _NO_ROOM, once=True)
             return
         llama, tokens = unsaved.llama, unsaved.tokens
         if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
-            BACKLOG.release(BACKLOG.continued_by(self.shelf.identity, tokens), write=False)
+            BACKLOG.release(BACKLOG.continued_by(self.cache_files.identity, tokens), write=False)
         if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
             BACKLOG.write()
         switcher = getattr(llama, "fixserve_switcher", None)
         checkpoints = switcher.checkpoints_for(tokens) if switcher else {}
         began = time.monotonic()
         try:
-            snapshot = codec.snapshot_of(self.shelf, Memory.of(llama), tokens, checkpoints)
+            snapshot = codec.snapshot_of(self.cache_files, Memory.of(llama), tokens, checkpoints)
         except (ValueError, RuntimeError, MemoryError) as error:
-            set_note(self.shelf.fix_id, f"Writes nothing, as {error or 'memory is short'}.")
+            set_note(self.cache_files.fix_id, f"Writes nothing, as {error or 'memory is short'}.")
             return
         self._copying.note_if_large(unsaved.copy_bytes, time.monotonic() - began)
         snapshot.anchor = min(snapshot.anchor, length(self._prompt) - _OPENING_TOKENS)
@@ -183,13 +185,13 @@ class ContextKeeper:
             self._has_changed = False
             return
         size, idle = unsaved.copy_bytes, PAUSES.idle_seconds
-        delay = ALLOWANCE.seconds_until(unsaved.file_bytes, self.shelf.folder.budget)
+        delay = ALLOWANCE.seconds_until(unsaved.file_bytes, self.cache_files.folder.budget)
         needed = PAUSES.idle_needed(size, self._copying.seconds_for(size))
         self._idle_needed = max(needed, idle + delay)
         if PAUSES.idle_seconds < self._idle_needed:
             return
         # Making room would write other states under the lock.
-        superseded = BACKLOG.continued_by(self.shelf.identity, unsaved.tokens)
+        superseded = BACKLOG.continued_by(self.cache_files.identity, unsaved.tokens)
         others = BACKLOG.nbytes - sum(snapshot.nbytes for snapshot in superseded)
         if not others or others + size <= BACKLOG.room:
             self._take_snapshot(unsaved)

@@ -22,7 +22,7 @@ from fixserve_patches.shared.disk.file_format import Label
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.identity import digest
 from fixserve_patches.shared.disk.label_cache import LabelCache
-from fixserve_patches.shared.disk.pace import Pace
+from fixserve_patches.shared.disk.read_cost import ReadCost
 
 # Rows of full attention, the rest of a state, or all that a slot of llama-server holds.
 Kind = Literal["rows", "checkpoint", "slot"]
@@ -41,17 +41,17 @@ class Match(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CacheFiles:
     """`about` names the server and the model for people."""
 
     folder: Folder
     identity: str
     fix_id: str
     about: Mapping[str, str]
-    pace: Pace = field(default_factory=Pace)
+    read_cost: ReadCost = field(default_factory=ReadCost)
     labels: LabelCache = field(default_factory=LabelCache)
 
-    def variant(self, salt: object) -> "Shelf":
+    def variant(self, salt: object) -> "CacheFiles":
         """For the same model's states of another kind, such as quantised ones."""
         return replace(self, identity=digest(self.identity, salt)) if salt else self
 
@@ -103,7 +103,9 @@ class Shelf:
         if tokens_saved <= NEAR or not labels:
             return False
         size = sum(label.state_bytes for label in labels)
-        return self.pace.favours_reading(size, tokens_saved, labels[-1].facts["seconds_per_token"])
+        return self.read_cost.favours_reading(
+            size, tokens_saved, labels[-1].facts["seconds_per_token"]
+        )
 
     def publish(
         self, path: Path, checksum: int, kind: Kind, tokens: bytes, start: int, **facts: object
@@ -111,7 +113,7 @@ class Shelf:
         """Label a new file that holds a state with this checksum, and return its name."""
         digests = _digests(tokens, (start, end := length(tokens)))
         name = f"{self.identity}-{kind}-{start}-{end}-{digests[start]}-{digests[end]}{_SUFFIX}"
-        facts |= {"name": name, "seconds_per_token": self.pace.seconds_per_token, **self.about}
+        facts |= {"name": name, "seconds_per_token": self.read_cost.seconds_per_token, **self.about}
         with path.open("r+b") as file:
             ALLOWANCE.spend(
                 file_format.append_label(file, checksum, stretch(tokens, start, end), facts)
@@ -129,7 +131,7 @@ class Shelf:
         except OSError as error:
             self.drop(name, error)
             raise
-        self.pace.reading.note(label.state_bytes, time.monotonic() - began)
+        self.read_cost.reading.note(label.state_bytes, time.monotonic() - began)
 
 
 def _own_label(file: BinaryIO, name: str) -> Label:

@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_VAIN_RESTARTS = 60
 _ERROR_BYTES = 4096
 
 
-class SicknessCheck:
+class ComputeCheck:
     def __init__(self, link: ChildClient, backend: Backend, fix_id: str) -> None:
         self._backend = backend
         self._link = link

@@ -35,7 +35,7 @@ class Speed:
 
 
 @dataclass
-class Pace:
+class ReadCost:
     """How quickly one model computes, and how quickly its states are read and written."""
 
     seconds_per_token: float | None = None

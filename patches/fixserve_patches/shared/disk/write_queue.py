@@ -13,9 +13,9 @@ from fixserve import record, set_note
 from fixserve.events import log_failure
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
 from fixserve_patches.shared.disk.allowance import ALLOWANCE
+from fixserve_patches.shared.disk.cache_files import SHORTEST
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS
 from fixserve_patches.shared.disk.saving import Plan, Step, UnfinishedFile, plan_for, steps_for
-from fixserve_patches.shared.disk.shelf import SHORTEST
 from fixserve_patches.shared.disk.states import Snapshot
 
 # A server that is never idle for long then writes in its short pauses, once a reply has gone out.
@@ -48,7 +48,7 @@ class _Save:
     seconds: float = 0.0
 
 
-class Backlog:
+class WriteQueue:
     """Writes states while no request wants the server, and within the hour's allowance.
 
     The caller's thread encodes one small piece at a time, as MLX needs, and another writes it.
@@ -85,7 +85,7 @@ class Backlog:
             return
         since = self._busy_at = time.monotonic()
         with self._taking_over():
-            for old in self.continued_by(new.shelf.identity, new.tokens, new.source):
+            for old in self.continued_by(new.cache_files.identity, new.tokens, new.source):
                 since = min(since, self._waiting[old].since)
                 shared = common_length(old.tokens, new.tokens)
                 places = sorted(at for at in old.checkpoints if at <= shared)
@@ -102,7 +102,7 @@ class Backlog:
         return [
             old
             for old in self.snapshots
-            if (old.shelf.identity, old.source) == (identity, source)
+            if (old.cache_files.identity, old.source) == (identity, source)
             and common_length(old.tokens, tokens) >= old.anchor
         ]
 
@@ -194,7 +194,7 @@ class Backlog:
             if self._waiting[snapshot].due > now:
                 continue
             plan = plan_for(snapshot)
-            if delay := ALLOWANCE.seconds_until(plan.nbytes, snapshot.shelf.folder.budget):
+            if delay := ALLOWANCE.seconds_until(plan.nbytes, snapshot.cache_files.folder.budget):
                 self._waiting[snapshot].due = now + delay
                 continue
             self._begin(snapshot, plan)
@@ -205,10 +205,10 @@ class Backlog:
         self._save = _Save(snapshot, plan.nbytes, steps_for(snapshot, plan), time.monotonic())
 
     def _write_now(self, snapshot: Snapshot, *, is_final: bool) -> None:
-        shelf = snapshot.shelf
+        cache_files = snapshot.cache_files
         plan = plan_for(snapshot, is_final=is_final)
-        fits = plan.nbytes <= ALLOWANCE.left(shelf.folder.budget)
-        is_cheap = shelf.pace.favours_saving(plan.nbytes, plan.tokens_gained)
+        fits = plan.nbytes <= ALLOWANCE.left(cache_files.folder.budget)
+        is_cheap = cache_files.read_cost.favours_saving(plan.nbytes, plan.tokens_gained)
         if not plan.files or not (is_final or (fits and is_cheap)):
             return
         self._abandon_save()
@@ -236,7 +236,7 @@ class Backlog:
         """Encode the next piece of the save, and hand it to the other thread."""
         save = self._save
         assert save is not None
-        shelf, began = save.snapshot.shelf, time.monotonic()
+        cache_files, began = save.snapshot.cache_files, time.monotonic()
         if began - save.stepped_at > _STALE_SECONDS:
             self._abandon_save()
             return
@@ -244,18 +244,18 @@ class Backlog:
             step = next(save.steps, None)
         except Exception as error:
             log_failure("encoding a prompt cache", error)
-            set_note(shelf.fix_id, "This model's state cannot be written to disk.")
+            set_note(cache_files.fix_id, "This model's state cannot be written to disk.")
             self._drop(save.snapshot)
             return
         save.stepped_at = time.monotonic()
         save.seconds += save.stepped_at - began
         if step is None:
-            shelf.pace.writing.note_if_large(save.size, save.seconds)
+            cache_files.read_cost.writing.note_if_large(save.size, save.seconds)
             save.file = None
             self._drop(save.snapshot)
         else:
             save.file = step.file
-            self._submit(step.run, shelf.fix_id)
+            self._submit(step.run, cache_files.fix_id)
 
     def _drop(self, snapshot: Snapshot) -> None:
         if self._save and self._save.snapshot is snapshot:
@@ -267,7 +267,7 @@ class Backlog:
         """Give up the file that is being written. The finished ones serve a later save."""
         save, self._save = self._save, None
         if save and save.file:
-            self._submit(save.file.discard, save.snapshot.shelf.fix_id)
+            self._submit(save.file.discard, save.snapshot.cache_files.fix_id)
 
     def _submit(self, job: Callable[[], None], fix_id: str) -> None:
         try:
@@ -306,4 +306,4 @@ def before_signals_end_the_process(last_work: Callable[[], None]) -> None:
             signal.signal(number, end)
 
 
-BACKLOG = Backlog()
+BACKLOG = WriteQueue()
