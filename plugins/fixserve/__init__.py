@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from fixserve.call_format import CallFormat
 from fixserve.errors import ApiError, FixserveError, RequestError
-from fixserve.events import record, refusal, set_note
 from fixserve.fix import Fix, Server
 from fixserve.module_fix import ModuleFix
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.request import Request
+from fixserve.records import record, refusal, set_note
 from fixserve.seam import Changes, Proceed, Seam, Wrap
 from fixserve.serving.pipeline import Exchange, ReplyEditor, ServerFacts, current_exchange
 from fixserve.upstream import Namespace, Scoped, attached, temporarily

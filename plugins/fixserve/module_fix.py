@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fixserve.events import Action, record
 from fixserve.fix import Fix
+from fixserve.records import Action, record
 from fixserve.seam import F, Stage, Step, Timing, Wrap, WrapStage
 from fixserve.serving.pipeline import RequestHook
 from fixserve.upstream import Function, Namespace

@@ -3,7 +3,7 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fixserve import ApiError, Request, RequestError, ServerFacts, events
+from fixserve import ApiError, Request, RequestError, ServerFacts, records
 from fixserve.journal import metrics
 from fixserve.serving.pipeline import run_hooks
 
@@ -18,7 +18,7 @@ def test_hooks_chain_and_only_changes_are_events(caplog):
         ("t.none", lambda request, facts: None),
     ]
     assert run_hooks(hooks, REQUEST, ServerFacts()).body == {"prompt": "another secret", "n": 1}
-    assert [events.actions_of(name) for name, _ in hooks] == [{}, {"repaired": 1}, {}]
+    assert [records.actions_of(name) for name, _ in hooks] == [{}, {"repaired": 1}, {}]
     assert "prompt" in caplog.text
     assert "secret" not in caplog.text
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fixserve import ApiError
-from fixserve.events import log_failure
+from fixserve.records import log_failure
 from fixserve_patches.mlx.recovery import Kind, Recovery, kind_of
 
 _CODES = {Kind.OUT_OF_MEMORY: "out_of_memory", Kind.CORRUPT: "invalid_model_output"}

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from fixserve import set_note
-from fixserve.events import log_failure
+from fixserve.records import log_failure
 from fixserve_patches.mlx.adapter.cache_shape import layers_of
 from fixserve_patches.mlx.adapter.core import Cache, mx
 from fixserve_patches.mlx.cache_arrays import arrays_in

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import wrapt
 
 from fixserve import Proceed, Scoped, attached, record, temporarily
-from fixserve.events import count_step, log_failure
+from fixserve.progress import count_step
+from fixserve.records import log_failure
 from fixserve_patches.mlx.adapter.core import Cache, is_an_mpi_rank, mx
 from fixserve_patches.mlx.adapter.rollback import Rollback, position_of
 from fixserve_patches.mlx.cache_arrays import arrays_in

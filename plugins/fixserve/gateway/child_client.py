@@ -14,7 +14,6 @@ from aiohttp import web
 from yarl import URL
 
 from fixserve.errors import ApiError
-from fixserve.events import logger
 from fixserve.gateway.call import CREDENTIALS, Call, Head, Headers, InterruptedCallError, Sink
 from fixserve.gateway.child import QUESTION, Child, Ended, accepts_connections
 from fixserve.gateway.launcher import LOOPBACK, Launcher
@@ -25,6 +24,7 @@ from fixserve.private_socket import FILE_NAME
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.privacy import PRIVATE_HEADER
+from fixserve.records import logger
 
 _HOP_BY_HOP = {"connection", "http2-settings", "keep-alive", "proxy-connection", "te", "trailer"}
 _HOP_BY_HOP |= {"transfer-encoding", "upgrade"}

@@ -5,11 +5,11 @@ import signal
 import time
 from contextlib import suppress
 
-from fixserve.events import record
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.call import Call
 from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient, ChildDiedError
+from fixserve.records import record
 
 # A server that cannot compute fails at once. One that takes longer is working on something.
 _PROBE_SECONDS = 5

@@ -10,7 +10,6 @@ from functools import partial
 from aiohttp import web
 
 from fixserve.errors import ApiError
-from fixserve.events import log_failure
 from fixserve.fix import Server
 from fixserve.gateway.api_state import ApiChanges
 from fixserve.gateway.backend import Backend
@@ -29,6 +28,7 @@ from fixserve.host.selection import Decision
 from fixserve.journal.reporting import HEADER
 from fixserve.journal.snapshot import PAGES, ROUTES, shown_at
 from fixserve.protocol.privacy import is_private
+from fixserve.records import log_failure
 
 _OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect", HEADER)
 # An admission that takes longer than this is waiting for the server to start.

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from fixserve.errors import ApiError
-from fixserve.events import log_failure
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.call import Call, RequestState
 from fixserve.gateway.child_client import ChildClient
@@ -18,6 +17,7 @@ from fixserve.gateway.client import Client
 from fixserve.journal.comparing import Conversations
 from fixserve.journal.entries import JOURNAL, Entry
 from fixserve.journal.reporting import PIPE_NAME, working_on
+from fixserve.records import log_failure
 
 
 class Journaling:

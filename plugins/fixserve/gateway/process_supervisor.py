@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fixserve.errors import ApiError, FixserveError
-from fixserve.events import log_failure, logger, record
 from fixserve.gateway.child import Child, private_port
 from fixserve.gateway.launcher import Launcher
 from fixserve.gateway.private_folder import FolderUpkeep
+from fixserve.records import log_failure, logger, record
 from fixserve.upstream import Scoped
 
 _FIRST_PAUSE_SECONDS = 0.1

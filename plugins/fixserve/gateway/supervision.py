@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from fixserve.errors import ApiError
-from fixserve.events import record
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.blame import Blame
 from fixserve.gateway.call import Call, Head, Relay, Sink
@@ -16,6 +15,7 @@ from fixserve.gateway.child import Child, Ended
 from fixserve.gateway.child_client import ChildClient, ChildDiedError
 from fixserve.gateway.compute_check import ComputeCheck
 from fixserve.gateway.stall import StallWatch
+from fixserve.records import record
 
 _REPEATS = 20
 _MAX_STALLS = 4

@@ -13,7 +13,6 @@ from fixserve.boot._fixserve_boot import ImportWatcher
 from fixserve.boot.main_module import redirect_main
 from fixserve.call_format import CallFormat
 from fixserve.errors import FixserveError
-from fixserve.events import logger
 from fixserve.host.folder_settings import check_folder_file
 from fixserve.host.imports import after_import, is_being_imported
 from fixserve.host.patching import just_imported
@@ -23,6 +22,7 @@ from fixserve.host.settings import Settings, load_settings
 from fixserve.host.target import Target
 from fixserve.journal.snapshot import snapshot
 from fixserve.private_socket import private_folder
+from fixserve.records import logger
 from fixserve.serving.pipeline import Hooks, Pipeline
 from fixserve.version import __version__
 

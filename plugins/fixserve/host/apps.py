@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fixserve.errors import FixserveError
-from fixserve.events import logger
 from fixserve.fix import Server
 from fixserve.host import permanent
 from fixserve.host.interpreter import installed_versions
 from fixserve.host.registry import Registry
 from fixserve.host.selection import UNKNOWN_VERSION
 from fixserve.host.settings import config_directory
+from fixserve.records import logger
 
 
 @dataclass(frozen=True)

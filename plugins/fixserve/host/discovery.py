@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fixserve.errors import FixserveError
-from fixserve.events import logger
 from fixserve.fix import Server
 from fixserve.host.interpreter import installed_versions
+from fixserve.records import logger
 
 _PYTHON_NAME = re.compile(r"python[0-9.]*t?", re.IGNORECASE)
 _PYTHON_COMMANDS = ("python3", "python")

@@ -10,9 +10,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from fixserve.errors import FixserveError, suggestion
-from fixserve.events import actions_of, note_of
 from fixserve.fix import Fix, Server
 from fixserve.host.settings import Settings
+from fixserve.records import actions_of, note_of
 
 State = Literal["on", "untested", "not needed", "disabled", "skipped"]
 UNKNOWN_VERSION = "(unknown version)"

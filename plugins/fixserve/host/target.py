@@ -6,7 +6,6 @@ from typing import Any
 
 from packaging.version import Version
 
-from fixserve.events import logger
 from fixserve.fix import Fix, Server
 from fixserve.host.patching import Patch, apply_all, undo_all
 from fixserve.host.seams import SeamError, is_left_out
@@ -15,6 +14,7 @@ from fixserve.host.settings import Settings
 from fixserve.journal.reporting import gateway_pipe
 from fixserve.private_socket import MARK_SUFFIX, private_folder
 from fixserve.progress import share
+from fixserve.records import logger
 from fixserve.seam import Seam, Step
 
 _NO_PROGRESS = "fixserve: the gateway cannot see a hang: %s"

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fixserve.events import prompt_tokens, sizes, steps
 from fixserve.journal.entries import JOURNAL
 from fixserve.journal.metrics import CONTENT_TYPE, render
 from fixserve.journal.page import page
+from fixserve.progress import steps
+from fixserve.records import prompt_tokens, sizes
 from fixserve.version import __version__
 
 STATUS_PATH = "/fixserve/status"

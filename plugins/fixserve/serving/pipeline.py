@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 
 from fixserve.errors import ApiError
-from fixserve.events import record
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.events import Usage
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import Request as Request
+from fixserve.records import record
 from fixserve.upstream import Scoped, T
 
 

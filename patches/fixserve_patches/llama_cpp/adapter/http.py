@@ -9,10 +9,10 @@ from typing import Any
 
 from fixserve import ApiError, Exchange, Namespace, Proceed, Request, RequestError, ServerFacts
 from fixserve.errors import ContextFullError
-from fixserve.events import log_failure
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.protocol.paths import Body
+from fixserve.records import log_failure
 from fixserve.seam import Stage
 from fixserve.serving.asgi import AsgiAdapter, ReadEdit, handed_over
 from fixserve.upstream import LazyModule

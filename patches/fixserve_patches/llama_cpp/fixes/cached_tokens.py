@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from fixserve import ModuleFix, Proceed, attached, current_exchange, events
+from fixserve import ModuleFix, Proceed, attached, current_exchange, progress, records
 from fixserve.journal.reporting import report, working_on
 from fixserve.protocol.events import Usage
 from fixserve_patches.llama_cpp.adapter import upstream
@@ -28,7 +28,7 @@ def _counts_of(context: Context) -> Counter[str]:
 
 @FIX.after(upstream.decoding)
 def _decode(result: None, context: Context, /, batch: Any) -> None:
-    events.count_step()
+    progress.count_step()
     (counts := _counts_of(context))["decoded"] += (size := batch.batch.n_tokens)
     if counts["is_reading"]:
         report(computed=size, read=batch.batch.pos[size - 1] + 1)
@@ -59,7 +59,7 @@ def _generate(
         if is_read_anew:
             counts["decoded"] = len(tokens)
         counts["cached"] = cached = max(len(tokens) - counts["decoded"], 0)
-        events.count_prompt_tokens(reused=cached, computed=counts["decoded"])
+        records.count_prompt_tokens(reused=cached, computed=counts["decoded"])
         usage.prompt, usage.cached, usage.generated = len(tokens), cached, 0
         while True:
             usage.generated += not native.llama_vocab_is_eog(vocabulary, token)

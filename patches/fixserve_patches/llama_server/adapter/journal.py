@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 
 from fixserve import Chunk
-from fixserve.events import count_prompt_tokens
 from fixserve.gateway.backend import Call
 from fixserve.journal.entries import JOURNAL
 from fixserve.journal.reporting import report, working_on
 from fixserve.protocol import sse
 from fixserve.protocol.paths import Body
+from fixserve.records import count_prompt_tokens
 from fixserve_patches.llama_server.adapter.instance import slots_of
 
 _SENT = "sent at"

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from fixserve import Proceed
-from fixserve.events import count_prompt_tokens
 from fixserve.journal.reporting import report, working_on
+from fixserve.records import count_prompt_tokens
 from fixserve_patches.mlx_lm.adapter import server, store, types
 from fixserve_patches.shared.recent_prompts import tell_prompt
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fixserve import attached
-from fixserve.events import logger
+from fixserve.records import logger
 from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx_lm.adapter.types import ResponseGenerator, T
 from fixserve_patches.mlx_lm.adapter.upstream import RESPONSE_GENERATOR

@@ -6,7 +6,7 @@ Ends it with the cause.
 import os
 
 from fixserve import ModuleFix, Proceed
-from fixserve.events import logger
+from fixserve.records import logger
 from fixserve_patches.mlx_lm.adapter import server
 from fixserve_patches.shared.command_line import is_on_the_command_line
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from fixserve.events import count_prompt_tokens
 from fixserve.journal.reporting import report, working_on
+from fixserve.records import count_prompt_tokens
 from fixserve_patches.mlx_vlm.adapter import generation
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.recent_prompts import number_of, tell_prompt

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 
-from fixserve import events
+from fixserve import records
 from fixserve.host.activation import current_settings
 from fixserve_patches.shared.checkpoints.plan import NEAR, arrives_cold, choose_stops, system_stop
 from fixserve_patches.shared.checkpoints.store import CheckpointStore, Saved, default_budget
@@ -83,4 +83,4 @@ def _history_keeps_its_end(prompt: bytes, boundaries: Sequence[int]) -> bool:
 
 
 def report_size(store: CheckpointStore) -> None:
-    events.set_checkpoint_bytes(held=store.nbytes, budget=store.budget)
+    records.set_checkpoint_bytes(held=store.nbytes, budget=store.budget)

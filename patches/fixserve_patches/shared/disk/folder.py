@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from fixserve.errors import readable_size
-from fixserve.events import set_bytes
 from fixserve.host.settings import Settings, cache_directory
+from fixserve.records import set_bytes
 from fixserve_patches.shared.disk.file_format import DamagedFileError
 
 UNFINISHED = "unfinished-"

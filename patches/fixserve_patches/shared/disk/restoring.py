@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from fixserve import record
-from fixserve.events import log_failure
 from fixserve.journal.reporting import report
+from fixserve.records import log_failure
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
 from fixserve_patches.shared.disk import states

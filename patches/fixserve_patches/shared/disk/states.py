@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from fixserve.events import log_failure, record
 from fixserve.host.activation import current_settings
 from fixserve.journal.reporting import report
+from fixserve.records import log_failure, record
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
 from fixserve_patches.shared.disk.cache_files import CacheFiles, Match
 from fixserve_patches.shared.disk.folder import Folder

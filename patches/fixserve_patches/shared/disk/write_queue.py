@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fixserve import record, set_note
-from fixserve.events import log_failure
+from fixserve.records import log_failure
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
 from fixserve_patches.shared.disk.allowance import ALLOWANCE
 from fixserve_patches.shared.disk.cache_files import SHORTEST

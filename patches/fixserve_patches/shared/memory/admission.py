@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fixserve import Exchange, attached, record
 from fixserve.errors import NoRoomYetError
-from fixserve.events import set_bytes
+from fixserve.records import set_bytes
 from fixserve_patches.shared.memory.budget import never_fits
 from fixserve_patches.shared.memory.footprint import (
     FULL_SPEED_STEP,

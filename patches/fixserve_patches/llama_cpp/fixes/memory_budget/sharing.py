@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fixserve.events import set_bytes
+from fixserve.records import set_bytes
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.checkpoint_size import checkpoint_bytes
 from fixserve_patches.llama_cpp.adapter.memory import Memory

@@ -5,7 +5,7 @@ The server counts checkpoints for each slot, and drops the oldest. So the budget
 
 from typing import NamedTuple
 
-from fixserve import events
+from fixserve import records
 from fixserve_patches.llama_server.adapter.checkpoint_size import checkpoint_bytes, slots_in
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.adapter.instance import Instance
@@ -113,7 +113,7 @@ class Budget:
     def report(self, *, held: int, most: int) -> None:
         """`most` is what the running models' flags allow, which a default budget gives way to."""
         budget = self._total if self._is_configured else max(self._total, most)
-        events.set_checkpoint_bytes(held=held, budget=budget)
+        records.set_checkpoint_bytes(held=held, budget=budget)
 
     @property
     def _share(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fixserve import record
-from fixserve.events import log_failure
+from fixserve.records import log_failure
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length
 from fixserve_patches.shared.disk.cache_files import CacheFiles

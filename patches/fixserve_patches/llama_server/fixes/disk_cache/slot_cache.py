@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from fixserve import ApiError, record, set_note
-from fixserve.events import log_failure
 from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Relay
 from fixserve.journal.reporting import report
+from fixserve.records import log_failure
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fixserve import Chunk, record, refusal
-from fixserve.events import log_failure
 from fixserve.gateway.backend import ChildClient, Layer, off_loop
 from fixserve.gateway.call import Call, Head, InterruptedCallError, Relay, Sink
 from fixserve.protocol.events import Finish
+from fixserve.records import log_failure
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import instance_of, setup_of
 from fixserve_patches.llama_server.adapter.prompts import choices_of, upper_bound, whole_prompt_of

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from fixserve import attached
-from fixserve.events import log_failure
+from fixserve.records import log_failure
 from fixserve_patches.mlx.adapter.cache_shape import layers_of
 from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx.cache_arrays import arrays_in

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from fixserve import ApiError, Changes, ModuleFix, Proceed, Scoped, temporarily
-from fixserve.events import logger
+from fixserve.records import logger
 from fixserve_patches.mlx.adapter.core import Array, Processor, Processors, mx
 from fixserve_patches.mlx.cache_arrays import arrays_in
 from fixserve_patches.mlx.failure import Failure

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from fixserve.events import count_step
+from fixserve.progress import count_step
 from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx.failure import Failure
 from fixserve_patches.mlx.recovery import Recovery

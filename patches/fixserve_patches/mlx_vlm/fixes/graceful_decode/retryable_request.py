@@ -5,7 +5,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from fixserve.events import count_step
+from fixserve.progress import count_step
 from fixserve_patches.mlx.adapter.core import as_list
 from fixserve_patches.mlx.failure import Failure
 from fixserve_patches.mlx.replay import Replay

@@ -8,8 +8,6 @@ from typing import Literal
 
 from fixserve.errors import RequestError
 from fixserve.journal.reporting import report
-from fixserve.progress import count_step as count_step
-from fixserve.progress import steps as steps
 
 Action = Literal["repaired", "retried", "refused", "warned"]
 
