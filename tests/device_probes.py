@@ -49,7 +49,7 @@ def with_rpc_worker(endpoint, host_bytes):
 def tell_at_each_step(path):
     """Write the size of each decoded batch to a file, with the room that the disk cache has."""
     context = import_module("llama_cpp._internals").LlamaContext
-    write_queue = import_module("fixserve_patches.shared.disk.write_queue").BACKLOG
+    write_queue = import_module("fixserve_patches.shared.disk.process").DISK.write_queue
     usual = context.decode
 
     def decode(self, batch):

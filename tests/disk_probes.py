@@ -82,7 +82,7 @@ def leave_no_room():
     import llama_cpp  # noqa: F401  fixserve is lent on its import
 
     from fixserve_patches.llama_cpp.adapter.memory import Memory
-    from fixserve_patches.shared.disk.write_queue import BACKLOG
+    from fixserve_patches.shared.disk.process import DISK
 
     view_whole = Memory.view_whole
 
@@ -91,5 +91,5 @@ def leave_no_room():
         return view_whole(memory)
 
     Memory.view_whole = noted
-    BACKLOG.room = 1000
+    DISK.write_queue.room = 1000
     write_after_every_turn()

@@ -4,6 +4,7 @@ from disk_support import write_rows
 
 from fixserve_patches.llama_server.fixes.adapter_cache import _History, _Sent
 from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.disk.allowance import WriteAllowance
 from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.running_prompts import RunningPrompts
@@ -34,7 +35,9 @@ def test_a_server_that_is_never_idle_does_not_save_a_private_reply_that_it_has_f
 
 def test_the_label_of_a_removed_file_is_forgotten(tmp_path, monkeypatch):
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
-    cache_files = CacheFiles(folder := Folder(10**6), "0" * 32, "toy.disk-cache", {})
+    cache_files = CacheFiles(
+        folder := Folder(10**6), "0" * 32, "toy.disk-cache", {}, WriteAllowance()
+    )
     write_rows(cache_files, pack([1, 2]), b"state")
     (match,) = cache_files.matches(pack([1, 3]), "rows")
     assert cache_files.labels.get(match.name)

@@ -7,6 +7,7 @@ from disk_support import write_rows
 
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.disk import file_format
+from fixserve_patches.shared.disk.allowance import WriteAllowance
 from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.folder import Folder
 
@@ -32,7 +33,9 @@ def name_of(cache_files, token):
 
 def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path, monkeypatch):
     monkeypatch.setenv("FIXSERVE_CACHE_DIR", str(tmp_path))
-    cache_files = CacheFiles(folder := Folder(35_000), "0" * 32, "toy.disk-cache", {})
+    cache_files = CacheFiles(
+        folder := Folder(35_000), "0" * 32, "toy.disk-cache", {}, WriteAllowance()
+    )
     for token in range(3):
         write_rows(cache_files, pack([token]), bytes(10_000))
         folder.mark_used([name_of(cache_files, token)])

@@ -24,21 +24,21 @@ MODELS = {"Qwen3.5-27B": (2**16, 150 * MB), "gemma-4-31B": (80 * 2**10, 840 * MB
 
 
 class Disk:
-    """A real backlog and folder on a simulated clock. Each save counts as its planned size."""
+    """A real write queue and folder on a simulated clock. Each save counts as its planned size."""
 
     def __init__(self, monkeypatch):
         self.now = 1000.0
         self.writes = []
         self.allowance = WriteAllowance(lambda: self.now)
         self.write_queue = write_queue.WriteQueue()
-        self.cache_files = cache_files.CacheFiles(Folder(BUDGET), "0" * 32, "toy.disk-cache", {})
+        self.cache_files = cache_files.CacheFiles(
+            Folder(BUDGET), "0" * 32, "toy.disk-cache", {}, self.allowance
+        )
         self.cache_files.read_cost.seconds_per_token = 1 / 200
         monkeypatch.setattr(write_queue, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(write_queue, "steps_for", self._steps_for)
         monkeypatch.setattr(self.cache_files.read_cost.writing, "note", lambda *_: None)
         monkeypatch.setattr(saving, "_LARGEST_FILE", 2**28)  # fewer files make it quicker
-        for module in (write_queue, saving, cache_files):
-            monkeypatch.setattr(module, "ALLOWANCE", self.allowance)
 
     def _steps_for(self, snapshot, plan):
         if plan.files:

@@ -9,9 +9,9 @@ from fixserve_patches.mlx.adapter.core import Cache, mx
 from fixserve_patches.mlx.model_names import folder_of
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import length
-from fixserve_patches.shared.disk import states
 from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.identity import fingerprint, model_files
+from fixserve_patches.shared.disk.process import open_cache_files
 from fixserve_patches.shared.disk.restoring import restore_furthest
 
 
@@ -24,7 +24,7 @@ def shelf_for(fix_id: str, names: list[str | None], settings: object) -> CacheFi
         return None
     if not all(found for name, found in zip(names, files, strict=True) if name):
         return None
-    return states.open_shelf(fix_id, str(names[0]), files, engine, mx.default_device(), settings)
+    return open_cache_files(fix_id, str(names[0]), files, engine, mx.default_device(), settings)
 
 
 def restore(

@@ -7,12 +7,12 @@ from fixserve_patches.mlx.recovery import own_caches
 from fixserve_patches.mlx_lm.adapter.store import evict, keys_in
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
 from fixserve_patches.shared.checkpoints.tokens import length, pack
-from fixserve_patches.shared.disk.write_queue import BACKLOG
+from fixserve_patches.shared.disk.process import DISK
 
 
 def evict_all_but(store: Any, model: object, prompts: Sequence[Sequence[int]]) -> None:
     """Keep only the caches and checkpoints that these prompts would go on from."""
-    BACKLOG.write()  # it holds on to the states that it has yet to save
+    DISK.write_queue.write()  # it holds on to the states that it has yet to save
     for key in entries_of_others(store, prompts):
         evict(store, *key)
     if checkpoints := getattr(store, "fixserve_checkpoints", None):
@@ -30,8 +30,10 @@ def entries_of_others(
 
 def forget(store: Any, tokens: list[int]) -> None:
     """Take the entry of these tokens out of the store, and see that it is not written to disk."""
-    unwritten = [snapshot for snapshot in BACKLOG.snapshots if snapshot.tokens == pack(tokens)]
-    BACKLOG.release(unwritten, write=False)
+    unwritten = [
+        snapshot for snapshot in DISK.write_queue.snapshots if snapshot.tokens == pack(tokens)
+    ]
+    DISK.write_queue.release(unwritten, write=False)
     for model, key in keys_in(store):
         if key is tokens:
             evict(store, model, key)

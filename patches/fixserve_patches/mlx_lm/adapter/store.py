@@ -13,7 +13,7 @@ from fixserve_patches.mlx_lm.adapter.server import Job, current_job
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 from fixserve_patches.shared.checkpoints.recording import new_store
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
-from fixserve_patches.shared.disk.write_queue import BACKLOG
+from fixserve_patches.shared.disk.process import DISK
 
 _STORES = ((SERVER / "LRUPromptCache").on(ONE_STAGE), (CACHE / "LRUPromptCache").on(STAGED))
 
@@ -150,7 +150,7 @@ def evict(store: Any, model: object, tokens: list[int]) -> None:
 
 
 def empty_store(store: Any) -> None:
-    BACKLOG.clear()
+    DISK.write_queue.clear()
     if checkpoints := getattr(store, "fixserve_checkpoints", None):
         checkpoints.clear()
     if hasattr(store, "trim_to"):

@@ -14,8 +14,8 @@ from fixserve_patches.shared.checkpoints.store import Conversation
 from fixserve_patches.shared.checkpoints.tokens import has_negative, length, pack
 from fixserve_patches.shared.disk import folder, states
 from fixserve_patches.shared.disk.cache_files import CacheFiles
-from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
-from fixserve_patches.shared.disk.write_queue import BACKLOG, before_signals_end_the_process
+from fixserve_patches.shared.disk.process import DISK
+from fixserve_patches.shared.disk.write_queue import before_signals_end_the_process
 
 FIX = ModuleFix(
     __name__,
@@ -37,7 +37,7 @@ def _open_shelf(result: object, provider: types.ModelProvider, /) -> None:
     """Now, while the files are those that were loaded."""
 
     def make() -> CacheFiles | None:
-        BACKLOG.flush()  # the states of the model before this one
+        DISK.write_queue.flush()  # the states of the model before this one
         set_note(FIX.id, _NOT_FOR_RANKS * provider.is_distributed)
         names = server.names_in(provider)
         if provider.is_distributed or not cache_parts.can_be_read_in_parts(_blank(provider)):
@@ -95,7 +95,7 @@ def _note_start(entry: store.Entry) -> None:
     if (job := entry.job) is None or (cache_files := _shelf_of(entry)) is None:
         return
     may_be_saved = job.submission is not None and job.submission.may_be_saved
-    RUNNING_PROMPTS.add(pack(entry.tokens), may_be_saved=may_be_saved)
+    DISK.running_prompts.add(pack(entry.tokens), may_be_saved=may_be_saved)
     if job.was_corrupt:  # the disk may hold the cause
         for is_quantised in (False, True):
             states.forget(cache_files.variant(is_quantised), pack(entry.tokens))
@@ -105,7 +105,7 @@ def _note_start(entry: store.Entry) -> None:
 @FIX.at(store.storing)
 def _keep_entry(entry: store.Entry) -> bool:
     cache_files = _shelf_of(entry)
-    if cache_files and entry.cache and RUNNING_PROMPTS.may_save(pack(entry.tokens)):
+    if cache_files and entry.cache and DISK.running_prompts.may_save(pack(entry.tokens)):
         body, others = disk_codec.split(entry.cache)
         tokens, variant = (
             pack(entry.tokens),
@@ -118,12 +118,12 @@ def _keep_entry(entry: store.Entry) -> bool:
             if tokens.startswith(prompt) or prompt.startswith(tokens):
                 cache_files.read_cost.note_computed(length(tokens) - held, time.monotonic() - began)
                 snapshot.anchor = min(length(prompt), length(tokens)) - _OPENING_TOKENS
-        BACKLOG.add(snapshot)
+        DISK.write_queue.add(snapshot)
     return True
 
 
 def _keep_conversation(shelves: dict[object, CacheFiles], conversation: Conversation) -> None:
-    if not RUNNING_PROMPTS.may_save(conversation.tokens):
+    if not DISK.running_prompts.may_save(conversation.tokens):
         return
     if (body := conversation.body) and (cache_files := shelves.get(conversation.model)):
         snapshot = disk_codec.snapshot_of(
@@ -133,23 +133,23 @@ def _keep_conversation(shelves: dict[object, CacheFiles], conversation: Conversa
             if saved.state:
                 snapshot.checkpoints[at] = disk_codec.checkpoint_of(saved.state, saved.nbytes)
         snapshot.anchor, snapshot.source = conversation.anchor - _OPENING_TOKENS, "checkpoints"
-        BACKLOG.add(snapshot)
+        DISK.write_queue.add(snapshot)
 
 
 @FIX.before(server.receiving)
 def _write_when_idle(owner: types.ResponseGenerator, /, timeout: float | None = None) -> None:
     is_busy = timeout is None
     if not is_busy:
-        RUNNING_PROMPTS.clear()
-    BACKLOG.tick(is_busy=is_busy, is_wanted=lambda: not server.queue_of(owner).empty())
+        DISK.running_prompts.clear()
+    DISK.write_queue.tick(is_busy=is_busy, is_wanted=lambda: not server.queue_of(owner).empty())
 
 
 @FIX.around(server.generation_loop)
 def _write_at_the_end(proceed: Proceed[None], /) -> None:
     proceed()
-    BACKLOG.flush()
+    DISK.write_queue.flush()
 
 
 @FIX.before(server.listening)
 def _write_before_a_signal() -> None:
-    before_signals_end_the_process(BACKLOG.wait_for_the_loop)
+    before_signals_end_the_process(DISK.write_queue.wait_for_the_loop)

@@ -21,9 +21,8 @@ from fixserve_patches.shared import uvicorn_exit
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import length, pack
 from fixserve_patches.shared.disk import folder
-from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
+from fixserve_patches.shared.disk.process import DISK
 from fixserve_patches.shared.disk.states import Encoded
-from fixserve_patches.shared.disk.write_queue import BACKLOG
 from fixserve_patches.shared.recent_prompts import number_of
 
 FIX = ModuleFix(
@@ -34,7 +33,7 @@ FIX = ModuleFix(
     notice=folder.notice,
     requires=("mlx-vlm.private-requests", "mlx-vlm.media-cache"),
     seams=(*server.LOADED, *prefix_cache.MANAGER),
-    wraps=[uvicorn_exit.at_exit(BACKLOG.wait_for_the_loop)],
+    wraps=[uvicorn_exit.at_exit(DISK.write_queue.wait_for_the_loop)],
 )
 
 _NOT_WANTED = "Off, as the server's own prompt cache is off or has a disk of its own. See APC_*."
@@ -85,7 +84,7 @@ def _find_fork(result: int, manager: Any, /, token_ids: list[int], extra_hash: i
 
 def _is_wanted(manager: Any, tokens: bytes, extra_hash: int) -> bool:
     has_files = getattr(manager, "fixserve_shelf", None) is not None
-    return has_files and RUNNING_PROMPTS.may_save(tokens, extra_hash)
+    return has_files and DISK.running_prompts.may_save(tokens, extra_hash)
 
 
 def _keep(
@@ -100,7 +99,7 @@ def _keep(
     began, held, prompt = getattr(manager, "fixserve_start", (0, 0, b""))
     if prompt.startswith(tokens):
         cache_files.read_cost.note_computed(length(tokens) - held, time.monotonic() - began)
-    BACKLOG.add(snapshot)
+    DISK.write_queue.add(snapshot)
 
 
 def _encode_blocks(blocks: StoredBlocks, start: int, stop: int) -> Encoded:
@@ -139,8 +138,8 @@ def _keep_rows(
 def _write_when_idle(
     proceed: Proceed[tuple[object, bool]], owner: ResponseGenerator, /, active: bool
 ) -> object:
-    BACKLOG.tick(is_busy=active, is_wanted=lambda: not owner.requests.empty())
+    DISK.write_queue.tick(is_busy=active, is_wanted=lambda: not owner.requests.empty())
     _, is_stopping = received = proceed()
     if is_stopping:  # once the loop has ended, its thread can compute nothing
-        BACKLOG.flush()
+        DISK.write_queue.flush()
     return received

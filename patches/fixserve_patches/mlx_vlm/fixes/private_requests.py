@@ -9,7 +9,7 @@ from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve.upstream import temporarily
 from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
 from fixserve_patches.shared.checkpoints.tokens import pack
-from fixserve_patches.shared.disk.running_prompts import RUNNING_PROMPTS
+from fixserve_patches.shared.disk.process import DISK
 
 FIX = ModuleFix(
     __name__,
@@ -30,14 +30,14 @@ def _mark_request(args: Any = None) -> None:
 @FIX.after(server.receiving)
 def _note_arrivals(result: tuple[list[Any], bool], /, active: bool) -> None:
     if not active:
-        RUNNING_PROMPTS.clear()
+        DISK.running_prompts.clear()
     arrivals, _ = result
     for request in arrivals:
         if (token_ids := request.raw_inputs.get("input_ids")) is None:
             continue
         tokens = pack(token_ids.reshape(-1).tolist())
         may_be_saved = getattr(request.args, "fixserve_may_be_saved", False)
-        RUNNING_PROMPTS.add(tokens, request.apc_semantic_hash, may_be_saved=may_be_saved)
+        DISK.running_prompts.add(tokens, request.apc_semantic_hash, may_be_saved=may_be_saved)
 
 
 @FIX.around(prefix_cache.storing_state, prefix_cache.storing_blocks)
@@ -47,7 +47,7 @@ def _store(
     # Only one rank sees the client's request, and all ranks must hold the same files.
     if manager.disk is None or upstream.has_ranks():
         return proceed()
-    if RUNNING_PROMPTS.may_save(pack(token_ids), extra_hash):
+    if DISK.running_prompts.may_save(pack(token_ids), extra_hash):
         return proceed()
     FIX.record("repaired", "kept a private request's state off the disk")
     with temporarily(manager, "disk", None):

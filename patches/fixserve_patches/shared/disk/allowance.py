@@ -66,6 +66,3 @@ def _when_at_most(writes: list[tuple[float, int]], most: float) -> float:
         if total > most:
             return written_at + HOUR
     return -math.inf
-
-
-ALLOWANCE = WriteAllowance()

@@ -17,7 +17,7 @@ from fixserve import record
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, stretch
 from fixserve_patches.shared.disk import file_format
-from fixserve_patches.shared.disk.allowance import ALLOWANCE
+from fixserve_patches.shared.disk.allowance import WriteAllowance
 from fixserve_patches.shared.disk.file_format import Label
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.identity import digest
@@ -48,6 +48,7 @@ class CacheFiles:
     identity: str
     fix_id: str
     about: Mapping[str, str]
+    allowance: WriteAllowance
     read_cost: ReadCost = field(default_factory=ReadCost)
     labels: LabelCache = field(default_factory=LabelCache)
 
@@ -115,7 +116,7 @@ class CacheFiles:
         name = f"{self.identity}-{kind}-{start}-{end}-{digests[start]}-{digests[end]}{_SUFFIX}"
         facts |= {"name": name, "seconds_per_token": self.read_cost.seconds_per_token, **self.about}
         with path.open("r+b") as file:
-            ALLOWANCE.spend(
+            self.allowance.spend(
                 file_format.append_label(file, checksum, stretch(tokens, start, end), facts)
             )
         self.folder.publish(path, name)

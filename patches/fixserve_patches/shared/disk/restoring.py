@@ -10,9 +10,9 @@ from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
 from fixserve_patches.shared.disk import states
 from fixserve_patches.shared.disk.cache_files import CacheFiles
+from fixserve_patches.shared.disk.process import DISK
 from fixserve_patches.shared.disk.saving import rows_per_file
 from fixserve_patches.shared.disk.states import Rows, Snapshot, State
-from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 T = TypeVar("T")
 
@@ -30,7 +30,9 @@ def restore_furthest(
     A state that the server has only just lost is taken from the backlog, without being written.
     """
     waiting = [
-        each for each in BACKLOG.snapshots if each.cache_files.identity == cache_files.identity
+        each
+        for each in DISK.write_queue.snapshots
+        if each.cache_files.identity == cache_files.identity
     ]
     positions = {each: _position_in(each, prompt, with_checkpoint) for each in waiting}
     usable = [each for each in waiting if _is_worth_loading(each, positions[each], held)]
@@ -44,7 +46,7 @@ def restore_furthest(
         loaded = load(State(position, _rows_of(snapshot, position), checkpoint))
     except Exception as error:
         log_failure("restoring a prompt cache", error)
-        BACKLOG.release([snapshot], write=False)
+        DISK.write_queue.release([snapshot], write=False)
         return None
     record(cache_files.fix_id, "repaired", f"resumed at token {position} in place of {held}")
     report(source="memory")

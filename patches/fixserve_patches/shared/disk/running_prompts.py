@@ -58,6 +58,3 @@ class RunningPrompts:
         if not authors or self._has_forgotten_a_private_prompt:
             return False
         return all(prompt.may_be_saved for prompt in authors)
-
-
-RUNNING_PROMPTS = RunningPrompts()

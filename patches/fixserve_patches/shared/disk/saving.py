@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from fixserve.host.activation import current_settings
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
-from fixserve_patches.shared.disk.allowance import ALLOWANCE
 from fixserve_patches.shared.disk.cache_files import CacheFiles, Kind
 from fixserve_patches.shared.disk.states import Encoded, Snapshot, checkpoint_files, row_files
 
@@ -65,7 +64,9 @@ def plan_for(snapshot: Snapshot, *, is_final: bool = False) -> Plan:
     files += [_checkpoint_at(snapshot, at) for at in essential if at not in on_disk]
     # A save that is cut short then leaves the system prompt in a state that can be used.
     files.sort(key=lambda file: file.start)
-    spare = ALLOWANCE.spare(cache_files.folder.budget) - sum(file.size for file in files)
+    spare = cache_files.allowance.spare(cache_files.folder.budget) - sum(
+        file.size for file in files
+    )
     files += _checkpoints_for_edits(snapshot, {*on_disk, *essential}, end, spare)
     restorable = max((at for at in on_disk if at <= reach), default=0)
     return Plan(files, max(end - restorable, 0), essential)
@@ -139,7 +140,7 @@ class UnfinishedFile:
         """Add a piece of the state."""
         with self._created().open("r+b") as file:
             file.seek(0, 2)
-            ALLOWANCE.spend(len(piece))
+            self._cache_files.allowance.spend(len(piece))
             file.write(piece)
         self._checksum = zlib.crc32(piece, self._checksum)
 

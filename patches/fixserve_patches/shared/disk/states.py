@@ -7,13 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from fixserve.host.activation import current_settings
 from fixserve.journal.reporting import report
 from fixserve.records import log_failure, record
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
 from fixserve_patches.shared.disk.cache_files import CacheFiles, Match
-from fixserve_patches.shared.disk.folder import Folder
-from fixserve_patches.shared.disk.identity import digest
 
 T = TypeVar("T")
 
@@ -21,13 +18,6 @@ T = TypeVar("T")
 Encoded = Iterable[bytes | memoryview]
 
 _TRIES = 3
-
-
-def open_shelf(fix_id: str, model: str, *identity: object) -> CacheFiles:
-    """For a server in this process. Which fixes are on may change its states too."""
-    settings, about = current_settings(), {"server": fix_id.partition(".")[0], "model": model}
-    own = digest(fix_id, sorted(settings.only), sorted(settings.disable), *identity)
-    return CacheFiles(Folder(settings.disk_cache_bytes or 0), own, fix_id, about)
 
 
 class Checkpoint(NamedTuple):

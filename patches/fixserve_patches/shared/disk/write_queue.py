@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from fixserve import record, set_note
 from fixserve.records import log_failure
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
-from fixserve_patches.shared.disk.allowance import ALLOWANCE
 from fixserve_patches.shared.disk.cache_files import SHORTEST
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS
 from fixserve_patches.shared.disk.saving import Plan, Step, UnfinishedFile, plan_for, steps_for
@@ -194,7 +193,9 @@ class WriteQueue:
             if self._waiting[snapshot].due > now:
                 continue
             plan = plan_for(snapshot)
-            if delay := ALLOWANCE.seconds_until(plan.nbytes, snapshot.cache_files.folder.budget):
+            if delay := snapshot.cache_files.allowance.seconds_until(
+                plan.nbytes, snapshot.cache_files.folder.budget
+            ):
                 self._waiting[snapshot].due = now + delay
                 continue
             self._begin(snapshot, plan)
@@ -207,7 +208,7 @@ class WriteQueue:
     def _write_now(self, snapshot: Snapshot, *, is_final: bool) -> None:
         cache_files = snapshot.cache_files
         plan = plan_for(snapshot, is_final=is_final)
-        fits = plan.nbytes <= ALLOWANCE.left(cache_files.folder.budget)
+        fits = plan.nbytes <= cache_files.allowance.left(cache_files.folder.budget)
         is_cheap = cache_files.read_cost.favours_saving(plan.nbytes, plan.tokens_gained)
         if not plan.files or not (is_final or (fits and is_cheap)):
             return
@@ -304,6 +305,3 @@ def before_signals_end_the_process(last_work: Callable[[], None]) -> None:
         is_own = threading.current_thread() is threading.main_thread()
         if is_own and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, end)
-
-
-BACKLOG = WriteQueue()

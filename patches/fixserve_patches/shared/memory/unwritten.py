@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from fixserve_patches.shared.checkpoints.tokens import common_length
-from fixserve_patches.shared.disk.write_queue import BACKLOG
+from fixserve_patches.shared.disk.process import DISK
 
 
 def free_unwritten(room: int, stored: Collection[bytes], running: Collection[bytes]) -> None:
@@ -12,7 +12,7 @@ def free_unwritten(room: int, stored: Collection[bytes], running: Collection[byt
     `stored` are the tokens of what the caches hold, whose memory the backlog only shares. A state
     that one of the `running` prompts goes on from is not written, since its successor will be.
     """
-    dropped = [snapshot for snapshot in BACKLOG.snapshots if snapshot.tokens not in stored]
+    dropped = [snapshot for snapshot in DISK.write_queue.snapshots if snapshot.tokens not in stored]
     if sum(snapshot.nbytes for snapshot in dropped) <= room:
         return
     superseded = [
@@ -20,7 +20,7 @@ def free_unwritten(room: int, stored: Collection[bytes], running: Collection[byt
         for snapshot in dropped
         if any(common_length(snapshot.tokens, prompt) >= snapshot.anchor for prompt in running)
     ]
-    BACKLOG.release(superseded, write=False)
+    DISK.write_queue.release(superseded, write=False)
     others = [snapshot for snapshot in dropped if snapshot not in superseded]
     if sum(snapshot.nbytes for snapshot in others) > room:
-        BACKLOG.release(others, write=True)
+        DISK.write_queue.release(others, write=True)

@@ -18,8 +18,9 @@ from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.disk_cache.context_cache import PAUSES, ContextCache
 from fixserve_patches.shared import uvicorn_exit
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
-from fixserve_patches.shared.disk import folder, states
+from fixserve_patches.shared.disk import folder
 from fixserve_patches.shared.disk.identity import fingerprint, model_files
+from fixserve_patches.shared.disk.process import open_cache_files
 
 _keepers = WeakSet[ContextCache]()
 
@@ -56,7 +57,7 @@ def _open_shelf(result: None, llama: Llama, /, **given: Any) -> None:
         files = [*model_files(llama.model_path), *model_files(llama.lora_path)]
         settings = sorted(item for item in given.items() if item[0] not in _HARMLESS)
         identity = (upstream.engine(), fingerprint(files), settings)
-        context_cache = ContextCache(llama, states.open_shelf(FIX.id, llama.model_path, identity))
+        context_cache = ContextCache(llama, open_cache_files(FIX.id, llama.model_path, identity))
         vars(llama)["fixserve_keeper"] = context_cache
         _keepers.add(context_cache)
 

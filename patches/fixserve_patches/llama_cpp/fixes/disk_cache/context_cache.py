@@ -14,12 +14,11 @@ from fixserve_patches.llama_cpp.fixes.disk_cache import codec
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, prefix
 from fixserve_patches.shared.disk import states
-from fixserve_patches.shared.disk.allowance import ALLOWANCE
 from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
+from fixserve_patches.shared.disk.process import DISK
 from fixserve_patches.shared.disk.read_cost import SMALL_BYTES, Speed
 from fixserve_patches.shared.disk.restoring import restore_furthest
-from fixserve_patches.shared.disk.write_queue import BACKLOG
 
 _GLANCE_SECONDS = 0.2
 # Losing fewer tokens than these is not worth copying the context while a request waits.
@@ -103,7 +102,7 @@ class ContextCache:
         is_cheap = self.cache_files.read_cost.favours_saving(
             unsaved.copy_bytes, lost, self._copying
         )
-        if is_cheap and unsaved.file_bytes <= ALLOWANCE.left(self.cache_files.folder.budget):
+        if is_cheap and unsaved.file_bytes <= DISK.allowance.left(self.cache_files.folder.budget):
             self._take_snapshot(unsaved)
 
     def restore(self, llama: Llama, prompt: bytes, held: int) -> None:
@@ -128,13 +127,13 @@ class ContextCache:
         if self.lock.acquire(timeout=1):
             try:
                 if unsaved := self._unsaved():
-                    if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
-                        BACKLOG.flush()
+                    if DISK.write_queue.nbytes + unsaved.copy_bytes > DISK.write_queue.room:
+                        DISK.write_queue.flush()
                     self._take_snapshot(unsaved)
                 self._is_open = False
             finally:
                 self.lock.release()
-        BACKLOG.flush()
+        DISK.write_queue.flush()
 
     def _unsaved(self) -> _Unsaved | None:
         """Return what the context holds, if that may be saved and is new. Hold `lock` for this."""
@@ -159,14 +158,16 @@ class ContextCache:
     def _take_snapshot(self, unsaved: _Unsaved) -> None:
         """Copy the context for the backlog, if memory has room for that."""
         self._has_changed = False
-        if unsaved.copy_bytes > BACKLOG.room:
+        if unsaved.copy_bytes > DISK.write_queue.room:
             record(self.cache_files.fix_id, "warned", _NO_ROOM, once=True)
             return
         llama, tokens = unsaved.llama, unsaved.tokens
-        if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
-            BACKLOG.release(BACKLOG.continued_by(self.cache_files.identity, tokens), write=False)
-        if BACKLOG.nbytes + unsaved.copy_bytes > BACKLOG.room:
-            BACKLOG.write()
+        if DISK.write_queue.nbytes + unsaved.copy_bytes > DISK.write_queue.room:
+            DISK.write_queue.release(
+                DISK.write_queue.continued_by(self.cache_files.identity, tokens), write=False
+            )
+        if DISK.write_queue.nbytes + unsaved.copy_bytes > DISK.write_queue.room:
+            DISK.write_queue.write()
         switcher = getattr(llama, "fixserve_switcher", None)
         checkpoints = switcher.checkpoints_for(tokens) if switcher else {}
         began = time.monotonic()
@@ -177,7 +178,7 @@ class ContextCache:
             return
         self._copying.note_if_large(unsaved.copy_bytes, time.monotonic() - began)
         snapshot.anchor = min(snapshot.anchor, length(self._prompt) - _OPENING_TOKENS)
-        BACKLOG.add(snapshot)
+        DISK.write_queue.add(snapshot)
 
     def _take_snapshot_if_due(self) -> None:
         """Copy the context if this pause is long enough, or else note how long it has to be."""
@@ -185,15 +186,15 @@ class ContextCache:
             self._has_changed = False
             return
         size, idle = unsaved.copy_bytes, PAUSES.idle_seconds
-        delay = ALLOWANCE.seconds_until(unsaved.file_bytes, self.cache_files.folder.budget)
+        delay = DISK.allowance.seconds_until(unsaved.file_bytes, self.cache_files.folder.budget)
         needed = PAUSES.idle_needed(size, self._copying.seconds_for(size))
         self._idle_needed = max(needed, idle + delay)
         if PAUSES.idle_seconds < self._idle_needed:
             return
         # Making room would write other states under the lock.
-        superseded = BACKLOG.continued_by(self.cache_files.identity, unsaved.tokens)
-        others = BACKLOG.nbytes - sum(snapshot.nbytes for snapshot in superseded)
-        if not others or others + size <= BACKLOG.room:
+        superseded = DISK.write_queue.continued_by(self.cache_files.identity, unsaved.tokens)
+        others = DISK.write_queue.nbytes - sum(snapshot.nbytes for snapshot in superseded)
+        if not others or others + size <= DISK.write_queue.room:
             self._take_snapshot(unsaved)
 
     def _watch(self) -> None:
@@ -206,4 +207,4 @@ class ContextCache:
                 finally:
                     self.lock.release()
             if PAUSES.idle_seconds > min(_GLANCE_SECONDS, IDLE_SECONDS):
-                BACKLOG.write_due(lambda: PAUSES.is_busy)
+                DISK.write_queue.write_due(lambda: PAUSES.is_busy)

@@ -23,7 +23,7 @@ from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import Fit, best_fit
 from fixserve_patches.llama_cpp.fixes.memory_budget.sharing import Shares
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 from fixserve_patches.shared.disk.identity import model_files
-from fixserve_patches.shared.disk.write_queue import BACKLOG
+from fixserve_patches.shared.disk.process import DISK
 from fixserve_patches.shared.memory.budget import budget_for, machine_memory
 
 FIX = ModuleFix(
@@ -89,7 +89,7 @@ def _watch_the_load(
     projector = getattr(chat_handler, "clip_model_path", None)
     with LogReader() as log, _load.set(load := _Load(llama, log, projector, flash_attn)):
         proceed()
-    BACKLOG.room = sys.maxsize
+    DISK.write_queue.room = sys.maxsize
     if not load.has_weights:
         set_note(FIX.id, "Off, as llama.cpp did not say where it has put any weights.")
     elif upstream.context_of(llama).memory is not None:

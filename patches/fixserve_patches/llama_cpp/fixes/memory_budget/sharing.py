@@ -10,7 +10,7 @@ from fixserve_patches.llama_cpp.adapter.memory import Memory
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs
 from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import NEWEST_CHECKPOINTS
-from fixserve_patches.shared.disk.write_queue import BACKLOG
+from fixserve_patches.shared.disk.process import DISK
 
 # Of a state, on its way out of the context or into it.
 _COPIES = 3
@@ -53,9 +53,9 @@ class Shares:
             switcher.store.limit_to(others + newest - newest // NEWEST_CHECKPOINTS)
             held += switcher.store.nbytes
         restoring = self.costs.state(incoming) if incoming else 0
-        BACKLOG.room = max(spare - held - restoring, 0)
-        if BACKLOG.nbytes > BACKLOG.room:
-            BACKLOG.write()
+        DISK.write_queue.room = max(spare - held - restoring, 0)
+        if DISK.write_queue.nbytes > DISK.write_queue.room:
+            DISK.write_queue.write()
         set_bytes("memory", held=taken + held, budget=self.budget)
         return may_cache
 

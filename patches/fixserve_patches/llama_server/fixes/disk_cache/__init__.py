@@ -28,6 +28,7 @@ from fixserve_patches.llama_server.fixes.disk_cache.slot_cache import SlotCache
 from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.process import DISK
 
 # These POST routes put nothing into a slot. Any other may, including one that is added later.
 _LEAVES_SLOTS_ALONE = re.compile(
@@ -175,7 +176,7 @@ class DiskCache(Layer):
             set_note(self.fix_id, "Off, as the model's file has changed since it was loaded.")
             return None
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
-        cache_files = CacheFiles(self._folder, own, self.fix_id, about)
+        cache_files = CacheFiles(self._folder, own, self.fix_id, about, DISK.allowance)
         return SlotCache(
             self.link,
             instance,

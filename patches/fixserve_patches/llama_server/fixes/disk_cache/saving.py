@@ -18,9 +18,9 @@ from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller, S
 from fixserve_patches.llama_server.fixes.disk_cache.slot_size import SlotSize
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, unpack
-from fixserve_patches.shared.disk.allowance import ALLOWANCE
 from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles, Match
 from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.process import DISK
 from fixserve_patches.shared.disk.read_cost import SMALL_BYTES
 
 # The next turn may lack the end of a prompt, where a template opens the reply.
@@ -72,7 +72,7 @@ class Saver:
 
     def seconds_until_allowed(self, chats: Sequence[Chat]) -> float:
         """Return when the hour's allowance has room for a slot of these chats."""
-        return ALLOWANCE.seconds_until(self._largest(chats), self._cache_files.folder.budget)
+        return DISK.allowance.seconds_until(self._largest(chats), self._cache_files.folder.budget)
 
     async def save(self, chats: Sequence[Chat], *, is_final: bool) -> None:
         """Save those of them that are still in a slot. Hold the trust's lock for this.
@@ -114,7 +114,7 @@ class Saver:
         size = self.size.for_tokens(length(chat.tokens))
         saving = self._cache_files.read_cost.writing.seconds_for(size)
         is_cheap = size <= SMALL_BYTES or saving <= _SHARE_OF_A_REQUEST * seconds
-        if is_cheap and size <= ALLOWANCE.left(self._cache_files.folder.budget):
+        if is_cheap and size <= DISK.allowance.left(self._cache_files.folder.budget):
             await self._save_if_trusted(slots, slot, chat, "system")
 
     def _is_too_large(self, chat: Chat) -> bool:
@@ -136,7 +136,9 @@ class Saver:
         return not self._pauses.is_busy and not self.seconds_until_allowed(chats)
 
     def _may_write_another(self, size: int) -> bool:
-        return not self._pauses.is_busy and size <= ALLOWANCE.left(self._cache_files.folder.budget)
+        return not self._pauses.is_busy and size <= DISK.allowance.left(
+            self._cache_files.folder.budget
+        )
 
     async def _save_if_trusted(self, slots: Slots, slot: int, chat: Chat, role: str) -> None:
         if slot not in await self._trust.trusted_slots(slots):
@@ -155,7 +157,7 @@ class Saver:
                 began = time.monotonic()
                 status = await slots.act("save", slot, path)
                 size = path.stat().st_size
-                ALLOWANCE.spend(size)
+                DISK.allowance.spend(size)
                 if status == 200:
                     self._cache_files.read_cost.writing.note_if_large(
                         size, time.monotonic() - began

@@ -11,7 +11,7 @@ from fixserve_patches.mlx.recovery import Kind
 from fixserve_patches.mlx_vlm.adapter import eviction, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
-from fixserve_patches.shared.disk.write_queue import BACKLOG
+from fixserve_patches.shared.disk.process import DISK
 
 _DEFAULT_PREFILL_STEP = 2048
 
@@ -57,7 +57,7 @@ class Scheduler(PrefillOwner):
                     neighbour.alone = False
         kinds = {failure.kind for _, failure in failed}
         if Kind.CORRUPT in kinds:
-            BACKLOG.clear()
+            DISK.write_queue.clear()
             self._evict_all_but([])
         elif Kind.OUT_OF_MEMORY in kinds:
             self._evict_all_but([each for each in active if each.recovery.keeps_own_cache])
@@ -67,7 +67,7 @@ class Scheduler(PrefillOwner):
         return failure.allows_retry(request.recovery, usual, len(request.delivered))
 
     def _evict_all_but(self, requests: list[RetryableRequest]) -> None:
-        BACKLOG.write()  # it holds on to the states that it has yet to save
+        DISK.write_queue.write()  # it holds on to the states that it has yet to save
         if self._manager is not None:
             eviction.evict_all_but(self._manager, [request.prompt for request in requests])
         mx.clear_cache()
