@@ -4,6 +4,40 @@ from fixserve import Server, private_socket, progress
 from fixserve_patches.gateway.catalog import fixes_of, own_fixes, responses_api
 from fixserve_patches.llama_cpp.adapter import http, upstream
 
+# At a call that several fixes share, their steps run in this order, the first outermost. So an
+# earlier fix sees the arguments before a later one does, and sees the result after it.
+_OUTERMOST_FIRST = (
+    # The steps of these depend on those of no other fix.
+    "long-embeddings",
+    "private-requests",
+    "abandoned-requests",
+    "model-list",
+    "queue-requests",
+    # The budget makes room before anything is restored, and adds its cause to the error with which
+    # context-limit refuses a prompt.
+    "memory-budget",
+    "context-limit",
+    # A token's id is checked before any other fix acts on it.
+    "token-int32",
+    # These shape the request. A history is fitted to the template before its checkpoints are
+    # placed, and a forced call drops the `response_format` before that is made a grammar.
+    "chat-history",
+    "constraints",
+    "joinable-streams",
+    "tool-calls",
+    "request-checks",
+    "grammar-guard",
+    "fresh-randomness",
+    # These move the context. What other adapters have computed is dropped first, and cached-tokens
+    # counts all that the three below it compute. They run under the disk cache's lock, and a
+    # checkpoint is tried before graceful-decode would start over.
+    "adapter-cache",
+    "cached-tokens",
+    "disk-cache",
+    "checkpoint-rescue",
+    "graceful-decode",
+)
+
 SERVER = Server(
     name=upstream.NAME,
     distribution="llama-cpp-python",
@@ -22,14 +56,16 @@ SERVER = Server(
         upstream.generating(progress.generating),
         upstream.embedding(progress.computing),
     ),
+    # A request that only counts tokens is answered before any limit applies to it.
+    step_order=("messages-api", *_OUTERMOST_FIRST),
 )
 
+# The fixes go on from the inside out, so each comes after those that it requires. Their hooks run
+# in that order too: a request is checked before context-limit lifts its limit, and the calls in a
+# reply are read before they are made joinable or cut down to one.
 FIXES = fixes_of(
     upstream.NAME,
-    """graceful-decode checkpoint-rescue token-int32 grammar-guard cached-tokens adapter-cache
-    fresh-randomness request-checks queue-requests chat-history tool-calls context-limit
-    joinable-streams model-list constraints disk-cache memory-budget abandoned-requests
-    private-requests long-embeddings""",
+    " ".join(reversed(_OUTERMOST_FIRST)),
     *own_fixes(upstream.NAME, "messages-api"),
     responses_api(upstream.NAME),
 )

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -18,12 +19,14 @@ LLAMA = Namespace("llama_cpp.llama:Llama")
 GRAMMARS = Namespace("llama_cpp.llama_grammar")
 NATIVE = Namespace("llama_cpp.llama_cpp")
 APP = Namespace("llama_cpp.server.app")
-_INTERNALS = Namespace("llama_cpp._internals")
+INTERNALS = Namespace("llama_cpp._internals")
 
 native: Any = LazyModule(NATIVE.path)
 
 
 class Model(Protocol):
+    """Upstream's `LlamaModel`: the weights and the vocabulary."""
+
     vocab: object
 
     def n_vocab(self) -> int: ...
@@ -32,11 +35,15 @@ class Model(Protocol):
 
 
 class Context(Protocol):
+    """Upstream's `LlamaContext`. An encoder's has no `memory`, which is the KV cache."""
+
     ctx: object
     memory: object
 
 
 class Llama(Protocol):
+    """Upstream's `Llama`: a loaded model with its one context."""
+
     model: object
     model_path: str
     lora_path: str | None
@@ -67,52 +74,33 @@ class Llama(Protocol):
     def longest_token_prefix(self, a: Sequence[int], b: Sequence[int]) -> int: ...
 
 
-# In the order in which a request comes to them.
-loading = LLAMA.stage("__init__", order="adapter-cache disk-cache graceful-decode memory-budget")
-making_context = _INTERNALS.stage("LlamaContext.__init__", "model params")
-chatting = LLAMA.stage(
-    "create_chat_completion",
-    "messages * tools response_format",
-    order="chat-history tool-calls constraints grammar-guard cached-tokens checkpoint-rescue",
-)
+# The stages, in the order in which a request comes to them.
+loading = LLAMA.stage("__init__")
+making_context = INTERNALS.stage("LlamaContext.__init__", "model params")
+chatting = LLAMA.stage("create_chat_completion", "messages * tools response_format")
 spelling_out_bound = GRAMMARS.stage(
     "_build_repetition", "item_rule min_items max_items separator_rule"
 )
 completing = LLAMA.stage(
-    "_create_completion",
-    "prompt * max_tokens logprobs echo seed logits_processor logit_bias",
-    order="""memory-budget disk-cache messages-api context-limit tool-calls constraints
-    request-checks fresh-randomness cached-tokens token-int32 adapter-cache checkpoint-rescue""",
+    "_create_completion", "prompt * max_tokens logprobs echo seed logits_processor logit_bias"
 )
-# So the rescue acts before graceful-decode would start over, and what both read is counted.
-generating = WrapStage(
-    LLAMA.seam("generate", "tokens * reset"),
-    order="""messages-api constraints request-checks adapter-cache memory-budget cached-tokens
-    disk-cache checkpoint-rescue graceful-decode""",
-    needs=LLAMA.seams_of(Llama),
-)
-# The context is as near to a prompt as the checkpoints in memory can bring it.
+generating = WrapStage(LLAMA.seam("generate", "tokens * reset"), needs=LLAMA.seams_of(Llama))
+# Here the context is as near to a prompt as the checkpoints in memory can bring it.
 resuming: Stage[Callable[[Llama, bytes], None]] = Stage()
 making_sampler = LLAMA.stage("_init_sampler")
-adding_grammar = _INTERNALS.stage("LlamaSampler.add_grammar", "model grammar")
-evaluating = LLAMA.stage(
-    "eval", "tokens", order="token-int32 checkpoint-rescue disk-cache graceful-decode"
-)
+adding_grammar = INTERNALS.stage("LlamaSampler.add_grammar", "model grammar")
+evaluating = LLAMA.stage("eval", "tokens")
 embedding = LLAMA.stage("embed", "input normalize truncate return_count")
-saving_state = LLAMA.stage("save_state", order="adapter-cache graceful-decode")
+saving_state = LLAMA.stage("save_state")
 loading_state = LLAMA.stage("load_state", "state")
-adding_sequence = _INTERNALS.stage("LlamaBatch.add_sequence", "batch")
-decoding = _INTERNALS.stage("LlamaContext.decode", "batch", "abandoned-requests cached-tokens")
-sampling = _INTERNALS.stage(
-    "LlamaSampler.sample", "ctx idx", order="constraints grammar-guard graceful-decode"
-)
-detokenizing = _INTERNALS.stage(
-    "LlamaModel.detokenize", "tokens special", order="token-int32 tool-calls"
-)
+adding_sequence = INTERNALS.stage("LlamaBatch.add_sequence", "batch")
+decoding = INTERNALS.stage("LlamaContext.decode", "batch")
+sampling = INTERNALS.stage("LlamaSampler.sample", "ctx idx")
+detokenizing = INTERNALS.stage("LlamaModel.detokenize", "tokens special")
 
 context_of: Attribute[Context] = LLAMA.attribute("_ctx")
 model_of: Attribute[Model] = LLAMA.attribute("_model")
-# The tokens that a prompt and its reply may have together.
+# This is how many tokens a prompt and its reply may have together.
 limit_of: Attribute[int] = LLAMA.attribute("_n_ctx")
 seed_of: Attribute[int] = LLAMA.attribute("_seed")
 keeps_all_logits: Attribute[bool] = LLAMA.attribute("_logits_all")
@@ -120,12 +108,30 @@ text_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._grammar")
 root_of: Attribute[str] = GRAMMARS.attribute("LlamaGrammar._root")
 
 
+@cache
+def release() -> Version:
+    """Return the version of llama-cpp-python."""
+    return Version(import_module("llama_cpp").__version__)
+
+
 def engine() -> object:
-    """The release, and the build of llama.cpp that it has loaded."""
-    name = vars(native._lib)["_name"]
-    library = os.stat(name) if os.path.exists(name) else None
-    built = library and (library.st_size, library.st_mtime_ns)
-    return import_module("llama_cpp").__version__, built, native.llama_print_system_info()
+    """Return what identifies the release, and the build of llama.cpp that it has loaded."""
+    path = vars(native._lib)["_name"]
+    build = None
+    if os.path.exists(path):
+        library = os.stat(path)
+        build = (library.st_size, library.st_mtime_ns)
+    return import_module("llama_cpp").__version__, build, native.llama_print_system_info()
+
+
+def takes_empty_loops() -> bool:
+    """Return whether llama.cpp can repeat a rule that may be empty. Older builds crash on that."""
+    return release() >= Version("0.3.23")
+
+
+def architecture_of(llama: Llama) -> str:
+    """Return the name that the model's GGUF gives its architecture."""
+    return llama.metadata.get("general.architecture", "")
 
 
 def context_settings(llama: Llama) -> list[tuple[str, object]]:
@@ -149,8 +155,8 @@ def head_width(llama: Llama) -> int:
 
 
 def make_and_free_context(model: object, parameters: object) -> None:
-    """Have llama.cpp allocate a context, so that its log tells what that takes."""
-    context_class = import_module(_INTERNALS.path).LlamaContext
+    """Have llama.cpp allocate a context, so that its log shows what that takes."""
+    context_class = import_module(INTERNALS.path).LlamaContext
     context_class(model=model, params=parameters, verbose=False).close()
 
 
@@ -161,23 +167,29 @@ def set_limit(llama: Llama, tokens: int) -> None:
 
 def address_of(pointer: Any) -> int:
     """Return the address in any form of pointer that ctypes takes, or 0 for NULL."""
-    return pointer if type(pointer) is int else ctypes.cast(pointer, ctypes.c_void_p).value or 0
+    if type(pointer) is int:
+        return pointer
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def value_of(argument: Any) -> Any:
+    """Return the plain value of an argument, which a program may have passed as a ctypes object."""
+    return getattr(argument, "value", argument)
 
 
 def sees_images(llama: Llama) -> bool:
-    """An image leaves no token that would tell it from another."""
+    """Return whether the model's chat handler reads images.
+
+    An image leaves no token that would tell it from another.
+    """
     return hasattr(llama.chat_handler, "clip_model_path")
 
 
 def held_tokens(llama: Llama) -> list[int]:
+    """Return the tokens that the context holds."""
     return list(llama.input_ids[: llama.n_tokens].tolist())
 
 
 def packed_tokens(llama: Llama) -> bytes:
-    """The same as `pack(held_tokens(llama))`, without a Python object for each."""
+    """Return the same as `pack(held_tokens(llama))`, without making an object for each token."""
     return bytes(llama.input_ids[: llama.n_tokens].astype("q").tobytes())
-
-
-def takes_empty_loops() -> bool:
-    """Returns whether its llama.cpp can repeat a rule that may be empty. Before, it crashes."""
-    return Version(import_module("llama_cpp").__version__) >= Version("0.3.23")

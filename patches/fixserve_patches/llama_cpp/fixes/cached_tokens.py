@@ -70,7 +70,8 @@ def _generate(
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
     """For a program that calls the library. The server's response model drops this field."""
     (counts := _counts_of(context_of(llama)))["cached"] = 0
-    for reply in proceed():
-        if "usage" in reply:
-            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": counts["cached"]}
-        yield reply
+    with closing(proceed()) as replies:
+        for reply in replies:
+            if "usage" in reply:
+                reply["usage"]["prompt_tokens_details"] = {"cached_tokens": counts["cached"]}
+            yield reply
