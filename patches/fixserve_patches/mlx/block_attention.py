@@ -7,44 +7,53 @@ prompt, so it is read from shapes: a choice whose size grows with the cache, but
 import copy
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
+from fixserve import temporarily
 from fixserve_patches.mlx.adapter.cache_shape import lengthen
 from fixserve_patches.mlx.adapter.core import Cache, mx
 
-# Past any budget of sparse attention. Caches of these lengths are never evaluated.
-_LONG, _LONGER = 2**16, 2**17
+# These lengths are past any budget of sparse attention. Such caches are never evaluated.
+_LONG = 2**16
+_LONGER = 2**17
 _CHOICES = ("argpartition", "argsort", "partition", "topk", "argmax")
 
 
 def picks_blocks(model: Any, new_cache: Callable[[], Cache]) -> bool:
+    """Return whether the model's attention is seen to pick blocks of rows."""
     try:
-        cache, tokens = new_cache(), mx.zeros((1, 2), mx.int32)
+        cache = new_cache()
+        tokens = mx.zeros((1, 2), mx.int32)
         model(tokens, cache=cache)
         if not _is_pending(tokens):  # this model computes as it is called
             return False
         runs = []
         for length in (_LONG, _LONGER):
-            lengthen(longer := copy.deepcopy(cache), length)
+            longer = copy.deepcopy(cache)
+            lengthen(longer, length)
             with _sizes_of_choices() as sizes:
                 model(tokens[:, :1], cache=longer)
             runs.append(sizes)
     except Exception:
-        return False  # a run in a batch will tell
+        return False  # the trial in a batch will show any fault
     growths = (second - first for first, second in zip(*runs, strict=False))
     return any(growth not in (0, _LONGER - _LONG) for growth in growths)
 
 
 def _is_pending(array: Any) -> bool:
-    mx.export_to_dot(graph := io.StringIO(), array)
+    """Return whether an array has yet to be computed."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, array)
     return "->" in graph.getvalue()
 
 
 @contextmanager
 def _sizes_of_choices() -> Iterator[list[int]]:
-    core, sizes = import_module("mlx.core"), list[int]()
+    """Collect among how many scores each call of MLX's sorting functions chooses."""
+    core = import_module("mlx.core")
+    sizes: list[int] = []
 
     def watched(choose: Callable[..., Any]) -> Callable[..., Any]:
         def call(scores: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,9 +62,7 @@ def _sizes_of_choices() -> Iterator[list[int]]:
 
         return call
 
-    originals = {name: getattr(core, name) for name in _CHOICES}
-    vars(core).update({name: watched(choose) for name, choose in originals.items()})
-    try:
+    with ExitStack() as stack:
+        for name in _CHOICES:
+            stack.enter_context(temporarily(core, name, watched(getattr(core, name))))
         yield sizes
-    finally:
-        vars(core).update(originals)

@@ -15,21 +15,27 @@ _STRETCHING = ("yarn", "linear", "dynamic")
 
 
 def context_size(model: str) -> int | None:
-    """None if the file does not say."""
+    """Return the context size of a model's folder or repository, or None if it gives none."""
     try:
-        config = json.loads(Path(folder_of(model), "config.json").read_bytes())
-        config = next((config[name] for name in _TEXT_CONFIGS if config.get(name)), config)
-        sizes = (config.get(name) for name in _SIZES)
-        size = next((size for size in sizes if type(size) is int and size > 0), None)
-        return size and max(size, _stretched(config, size))
+        config = _text_config(json.loads(Path(folder_of(model), "config.json").read_bytes()))
+        for name in _SIZES:
+            size = config.get(name)
+            if type(size) is int and size > 0:
+                return max(size, _stretched(config, size))
     except (OSError, ValueError, TypeError, AttributeError):
-        return None
+        pass
+    return None
+
+
+def _text_config(config: dict[str, Any]) -> Any:
+    """Return the part of a config that describes the language model."""
+    return next((config[name] for name in _TEXT_CONFIGS if config.get(name)), config)
 
 
 def _stretched(config: dict[str, Any], size: int) -> int:
-    """Users add RoPE scaling for a longer context, and leave the size beside it as it was."""
+    """Return the size with RoPE scaling, which users add without changing the size beside it."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    is_counted = str(config.get("model_type")).startswith("gemma")  # its size has it already
-    if is_counted or rope.get("rope_type", rope.get("type")) not in _STRETCHING:
+    size_includes_it = str(config.get("model_type")).startswith("gemma")
+    if size_includes_it or rope.get("rope_type", rope.get("type")) not in _STRETCHING:
         return size
     return int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", size))

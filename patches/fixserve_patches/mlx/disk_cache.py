@@ -15,11 +15,15 @@ from fixserve_patches.shared.disk.process import open_cache_files
 from fixserve_patches.shared.disk.restoring import restore_furthest
 
 
-def shelf_for(fix_id: str, names: list[str | None], settings: object) -> CacheFiles | None:
-    """`names` are those of the model, then of its adapter and draft. None if its files are gone."""
+def cache_files_for(fix_id: str, names: list[str | None], settings: object) -> CacheFiles | None:
+    """Return a model's cache files, or None if the files of the model itself are gone.
+
+    `names` are those of the model, and then of its adapter and its draft.
+    """
+    server = fix_id.partition(".")[0]
     try:
         files = [fingerprint(model_files(name and folder_of(name))) for name in names]
-        engine = [metadata.version(name) for name in ("mlx", fix_id.partition(".")[0])]
+        engine = [metadata.version(name) for name in ("mlx", server)]
     except (OSError, metadata.PackageNotFoundError):
         return None
     if not all(found for name, found in zip(names, files, strict=True) if name):
@@ -35,7 +39,7 @@ def restore(
     *,
     with_checkpoint: bool,
 ) -> tuple[Cache, int] | None:
-    """A cache from the disk and its position, if that is further than `held`."""
+    """Return a cache from disk and its position, if that is beyond the `held` tokens in memory."""
     if length(prompt) - held <= NEAR:
         return None
     load = partial(disk_codec.restore, blank())

@@ -6,7 +6,7 @@ import sys
 from fixserve import FixserveError
 from fixserve.host.interpreter import ask
 
-# Importing it takes a while, so that is tried only where its library is not in the usual place.
+# Importing MLX takes a while, so that is tried only where its library is not in the usual place.
 _HAS_BACK_END = """
 import glob, importlib.util, os
 spec = importlib.util.find_spec("mlx")
@@ -22,11 +22,13 @@ if not answer:
 
 
 def install_command(distribution: str) -> str:
+    """Return the command that installs a server on this system."""
     back_end = " --with 'mlx[cpu]'" if sys.platform == "linux" else ""
     return f"uv tool install {distribution}{back_end}"
 
 
 def check_back_end(python: str) -> None:
+    """Raise `FixserveError` if MLX has no back end for this Python."""
     if sys.platform == "linux" and not ask(python, _HAS_BACK_END):
         raise FixserveError(
             f"MLX has no back end for {python}. Install one: "

@@ -2,16 +2,28 @@
 
 from typing import Any
 
-from fixserve import attached
 from fixserve.protocol.paths import Body
+from fixserve_patches.mlx.tokenizer_state import tokenizer_state
 from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
 
-PROMPT_END = 16
+# This much of a prompt's end shows whether the reply begins inside reasoning.
+PROMPT_END = 16  # tokens
+PROMPT_END_CHARACTERS = 200
 
 
 def markup_of(tokenizer: Any, processor: object = None) -> Markup:
+    """Return how the model writes tool calls and reasoning. A processor's template comes first."""
+    state = tokenizer_state(tokenizer)
+    if state.markup is None:
+        state.markup = _learn(tokenizer, processor)
+    return state.markup
+
+
+def _learn(tokenizer: Any, processor: object) -> Markup:
+    source = getattr(processor, "chat_template", None) or getattr(tokenizer, "chat_template", None)
+    options = {"chat_template": source} if processor and source else {}
+
     def render(messages: list[Body], tools: list[Body] | None) -> str | None:
-        options = {"chat_template": source} if processor and source else {}
         try:
             text = tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=True, tokenize=False, **options
@@ -20,5 +32,4 @@ def markup_of(tokenizer: Any, processor: object = None) -> Markup:
             return None
         return str(text)
 
-    source = getattr(processor, "chat_template", None) or getattr(tokenizer, "chat_template", None)
-    return attached(tokenizer, "markup", lambda: learn_markup(render, str(source or "")))
+    return learn_markup(render, str(source or ""))

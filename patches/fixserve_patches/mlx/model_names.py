@@ -6,7 +6,7 @@ from importlib import import_module
 
 
 def folder_of(name: str) -> str:
-    """A folder, or a repository's copy on this machine."""
+    """Return the folder of a repository's copy on this machine, or else the name as it is."""
     if not os.path.exists(name):
         with suppress(ValueError):  # no repository has such a name
             found = import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
@@ -16,6 +16,7 @@ def folder_of(name: str) -> str:
 
 
 def is_same_model(first: str, second: str) -> bool:
+    """Return whether two paths or repositories lead to the same folder."""
     if first == second:
         return True
     try:

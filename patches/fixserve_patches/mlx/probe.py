@@ -12,10 +12,14 @@ from fixserve_patches.mlx.adapter.core import Array, Cache, mx
 from fixserve_patches.mlx.block_attention import picks_blocks
 
 _TEXT = "The first day of the week is"
-_PROMPT, _STEPS = 4, 2
-# A neighbour is as much longer as fits in this share of the weights' memory, within these bounds.
+_PROMPT = 4
+_STEPS = 2
+# The other row of a batch is longer by as many tokens as fit in this share of the weights' memory.
+_MEMORY_SHARE = 0.005
+_LEAST_MEMORY = 2**21
 # Odd numbers keep the padding from lining up with any block of rows.
-_MEMORY_SHARE, _LEAST_MEMORY, _LEAST_PADDING, _MOST_PADDING = 0.005, 2**21, 67, 4099
+_LEAST_PADDING = 67
+_MOST_PADDING = 4099
 
 _tree: Any = LazyModule("mlx.utils")
 
@@ -24,7 +28,11 @@ Passes = list[Array]
 
 
 class Probe:
-    """Each `flaw` is a reason, or "". With several ranks, all must ask together."""
+    """Compares a model's logits in a plain run with those of other ways to read the same tokens.
+
+    Each `flaw` method returns why that way gives another result, or "". `failure` names the error
+    of the plain run, if it raised one. With several ranks, all must make each call together.
+    """
 
     def __init__(
         self, model: Any, new_cache: Callable[[], Cache], tokenizer: Any, is_distributed: bool
@@ -37,14 +45,15 @@ class Probe:
         self._alone, self.failure = self._compute(lambda: self._in_parts(_PROMPT))
 
     def flaw_when_cut(self) -> str:
-        """A cache hit and a checkpoint both cut the prompt, and go on from a copy."""
-        if self.failure:  # its requests will tell, with the model's own error
+        """Try to cut the prompt and go on from a copy, as a cache hit and a checkpoint both do."""
+        if self.failure:  # its requests will fail with the model's own error
             return ""
         if self._anywhere(self._looks_past_its_window()):
             return "its attention looks further back than its sliding window keeps"
         return self._judge(lambda: self._in_parts(_PROMPT // 2), "a prompt is read in parts")
 
     def flaw_in_a_batch(self) -> str:
+        """Try to decode beside a longer request."""
         if self.failure:
             return f"the model raised {self.failure} when it was tried"
         if self._anywhere(picks_blocks(self._model, self._new_cache)):
@@ -52,12 +61,16 @@ class Probe:
         return self._judge(self._beside_a_longer_row, "a longer request shares its batch")
 
     def flaw_in_a_batch_of_one(self) -> str:
-        """mlx-vlm goes on from its prompt cache in the caches of a batch, even for one request."""
+        """Try to decode as a batch's only row, as mlx-vlm does after a hit of its prompt cache."""
         return self._judge(self._as_the_only_row, "it goes on from a cached prompt")
 
     def _looks_past_its_window(self) -> bool:
-        """Then a token sees more rows inside a step of a prefill than at the start of one."""
-        cache, too_wide = self._new_cache(), list[bool]()
+        """Return whether a layer asks for a wider mask than its cache keeps rows.
+
+        A token then sees more rows inside a step of a prefill than at the start of one.
+        """
+        cache = self._new_cache()
+        too_wide: list[bool] = []
 
         def watched(layer: Any, make_mask: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             too_wide.append((kwargs.get("window_size") or 0) > layer.max_size)
@@ -71,10 +84,13 @@ class Probe:
 
     @property
     def _tokens(self) -> list[int]:
-        return list(self._tokenizer.encode(_TEXT) * (_PROMPT + _STEPS))[: _PROMPT + _STEPS]
+        """The prompt, and then a token for each step of decoding."""
+        count = _PROMPT + _STEPS
+        return list(self._tokenizer.encode(_TEXT) * count)[:count]
 
     def _in_parts(self, cut: int) -> Passes:
-        cache, prompt = self._new_cache(), self._tokens[:_PROMPT]
+        cache = self._new_cache()
+        prompt = self._tokens[:_PROMPT]
         passes = [self._feed([prompt[:cut]], cache)]
         if prompt[cut:]:
             cache = copy.deepcopy(cache)
@@ -82,23 +98,29 @@ class Probe:
         return passes + self._decode(1, cache)
 
     def _beside_a_longer_row(self) -> Passes:
-        prompt, batch = self._tokens[:_PROMPT], _merged([self._new_cache(), self._new_cache()])
+        prompt = self._tokens[:_PROMPT]
+        batch = _merged([self._new_cache(), self._new_cache()])
         prefill = self._feed([prompt[::-1], prompt], batch)
-        neighbour, own = ([layer.extract(row) for layer in batch] for row in range(2))
+        neighbour = [layer.extract(0) for layer in batch]
+        own = [layer.extract(1) for layer in batch]
         lengthen(neighbour, self._padding(neighbour))
         return [prefill, *self._decode(2, _merged([neighbour, own]))]
 
     def _as_the_only_row(self) -> Passes:
-        prefill = self._feed([self._tokens[:_PROMPT]], cache := self._new_cache())
+        cache = self._new_cache()
+        prefill = self._feed([self._tokens[:_PROMPT]], cache)
         return [prefill, *self._decode(1, _merged([cache]))]
 
     def _padding(self, cache: Cache) -> int:
+        """Return by how many tokens to lengthen a cache that holds the prompt."""
         held = sum(layer.keys.nbytes + layer.values.nbytes for layer in attention_layers(cache))
         memory = max(_MEMORY_SHARE * sum(array.nbytes for array in self._weights), _LEAST_MEMORY)
-        return min(max(int(memory * _PROMPT / max(held, 1)) | 1, _LEAST_PADDING), _MOST_PADDING)
+        tokens = int(memory * _PROMPT / max(held, 1))
+        odd_tokens = tokens | 1
+        return min(max(odd_tokens, _LEAST_PADDING), _MOST_PADDING)
 
     def _feed(self, rows: list[list[int]], cache: Cache) -> Any:
-        """The last row's last logits."""
+        """Run the model on these rows, and return the logits of the last row's last token."""
         output = self._model(mx.array(rows), cache=cache)
         return getattr(output, "logits", output)[-1, -1]
 
@@ -106,16 +128,18 @@ class Probe:
         return [self._feed([[token]] * rows, cache) for token in self._tokens[_PROMPT:]]
 
     def _compute(self, run: Callable[[], Passes]) -> tuple[Passes, str]:
-        """The logits of the decoding steps, or the name of the error."""
-        passes, failure = [], ""
+        """Return the evaluated logits of the decoding steps, or else the name of the error."""
+        passes: Passes = []
+        failure = ""
         try:
             passes = run()
         except Exception as error:
             failure = type(error).__name__
         if self._anywhere(bool(failure)):
             return [], failure or "an error on another rank"
+        needed = passes if self._is_distributed else passes[-_STEPS:]
         try:
-            for logits in passes if self._is_distributed else passes[-_STEPS:]:
+            for logits in needed:
                 mx.eval(logits)
         except Exception as error:
             return [], type(error).__name__
@@ -124,6 +148,7 @@ class Probe:
         return passes[-_STEPS:], ""
 
     def _judge(self, run: Callable[[], Passes], when: str) -> str:
+        """Return how a run differs from the plain one by more than rounding, if it does."""
         steps, failure = self._compute(run)
         if failure:
             return f"the model raises {failure} when {when}"
@@ -134,7 +159,10 @@ class Probe:
         return ""
 
     def _rounding(self) -> float:
-        """What reordered sums do to the logits. It adds up over the layers like a random walk."""
+        """Return how far reordered sums may move the logits.
+
+        The error adds up over the layers like a random walk.
+        """
         if any(array.dtype in (mx.bfloat16, mx.float16) for array in self._weights):
             precision = 2 * 2**-7
         else:  # a GPU may multiply float32 with 10 bits
@@ -142,7 +170,10 @@ class Probe:
         return precision * math.sqrt(max(len(getattr(self._model, "layers", ())), 4))
 
     def _anywhere(self, holds: bool) -> bool:
-        return bool(mx.distributed.all_sum(mx.array(int(holds)))) if self._is_distributed else holds
+        """Return whether something holds on any rank."""
+        if not self._is_distributed:
+            return holds
+        return bool(mx.distributed.all_sum(mx.array(int(holds))))
 
 
 def _merged(rows: list[Cache]) -> Cache:
@@ -150,6 +181,8 @@ def _merged(rows: list[Cache]) -> Cache:
 
 
 def _relative_change(logits: Array, right: Array) -> float:
-    # Some models bar tokens with an infinite logit.
-    ours, theirs = (mx.where(mx.isinf(right), 0, x.astype(mx.float32)) for x in (logits, right))
-    return mx.std(ours - theirs).item().real / max(mx.std(theirs).item().real, 1e-30)
+    """Return the spread of the logits' errors, as a share of the spread of the `right` ones."""
+    is_barred = mx.isinf(right)  # some models bar tokens with an infinite logit
+    logits = mx.where(is_barred, 0, logits.astype(mx.float32))
+    right = mx.where(is_barred, 0, right.astype(mx.float32))
+    return mx.std(logits - right).item().real / max(mx.std(right).item().real, 1e-30)

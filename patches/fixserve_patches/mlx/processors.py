@@ -31,32 +31,39 @@ class Seed:
         self._whole: Any = None
 
     def applied_to(self, processors: Processors) -> Processors:
-        """As proxies, because hosts look for their own by type and call their methods."""
+        """Return the processors, each of which is now shown the whole conversation.
+
+        They are proxies, because hosts look for their own by type and call their methods.
+        """
         return processors and [Seeded(each, self._call) for each in processors]
 
     def _call(self, processor: Any, _: Any, args: Any, kwargs: Any) -> Any:
         tokens, *others = args
         if self._conversation is not None:
-            if (count := len(self._conversation) - len(tokens)) > 0:
+            count = len(self._conversation) - len(tokens)
+            if count > 0:
                 self._missing = mx.array(self._conversation[:count], dtype=tokens.dtype)
                 record(self._fix_id, "repaired", f"showed the penalties {count} earlier tokens")
             self._conversation = None
-        if tokens is not self._shown:
-            self._shown = self._whole = tokens
+        if tokens is not self._shown:  # the processors of one step share their tokens
+            self._shown = tokens
+            self._whole = tokens
             if self._missing is not None:
                 self._whole = mx.concatenate([self._missing, tokens])
         return processor(self._whole, *others, **kwargs)
 
 
 def steering(tokens: Sequence[int]) -> Processor:
-    """Leaves no choice but these tokens, while they last."""
+    """Return a logits processor that forces these tokens, and leaves all later ones free."""
     wanted = list(tokens)
-    start: list[int] = []
+    prompt_length: int | None = None
 
     def steer(seen: Any, logits: Any) -> Any:
-        if not start:
-            start.append(len(seen))
-        if (position := len(seen) - start[0]) >= len(wanted):
+        nonlocal prompt_length
+        if prompt_length is None:
+            prompt_length = len(seen)
+        position = len(seen) - prompt_length
+        if position >= len(wanted):
             return logits
         chosen = mx.arange(logits.shape[-1]) == wanted[position]
         return mx.where(chosen, mx.zeros_like(logits), -mx.inf)
@@ -65,17 +72,21 @@ def steering(tokens: Sequence[int]) -> Processor:
 
 
 def additive_penalties(body: Mapping[str, Any]) -> list[Processor]:
-    """The presence and frequency penalties that a request asks for."""
+    """Return logits processors for the presence and frequency penalties that a request has."""
     fields = Fields(body)
-    return [
-        _penalty(kind == "frequency", penalty, _DEFAULT_WINDOW if window is None else window)
-        for kind in ("presence", "frequency")
-        if (penalty := fields.number(f"{kind}_penalty", -100, 1e30))
-        for window in [fields.integer(f"{kind}_context_size", 0)]
-    ]
+    processors = []
+    for kind in ("presence", "frequency"):
+        penalty = fields.number(f"{kind}_penalty", -100, 1e30)
+        if not penalty:
+            continue
+        window = fields.integer(f"{kind}_context_size", 0)
+        if window is None:
+            window = _DEFAULT_WINDOW
+        processors.append(_penalty(penalty, window, per_occurrence=kind == "frequency"))
+    return processors
 
 
-def _penalty(per_occurrence: bool, penalty: float, window: int) -> Processor:
+def _penalty(penalty: float, window: int, *, per_occurrence: bool) -> Processor:
     def process(tokens: Any, logits: Any) -> Any:
         counts = mx.zeros(logits.shape[-1]).at[tokens[-window:]].add(1)
         weights = counts if per_occurrence else mx.minimum(counts, 1)

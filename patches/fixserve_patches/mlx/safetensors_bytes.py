@@ -8,22 +8,26 @@ gives no metadata for bytes. `mx.save_safetensors` would hold the GIL for a whol
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from fixserve_patches.mlx.adapter.core import Array, mx
 
+# How safetensors and MLX begin the name of each kind of type, as in BF16 and bfloat16.
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool_"}
 _LENGTH_BYTES = 8
 
 
 def load_safetensors(encoded: bytes) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays, evaluated, and the metadata."""
+    """Return the evaluated arrays and the metadata in the content of a safetensors file."""
     start = _LENGTH_BYTES + int.from_bytes(encoded[:_LENGTH_BYTES], "little")
-    header, data = json.loads(encoded[_LENGTH_BYTES:start]), memoryview(encoded)[start:]
-    metadata, arrays = header.pop("__metadata__"), {}
+    header = json.loads(encoded[_LENGTH_BYTES:start])
+    data = memoryview(encoded)[start:]
+    metadata = header.pop("__metadata__")
+    arrays = {}
     for name, entry in header.items():
-        dtype = getattr(mx, re.sub("[A-Z]+", lambda kind: _KINDS[kind[0]], entry["dtype"]))
-        own = mx.array(data[slice(*entry["data_offsets"])])  # type: ignore[arg-type]
-        arrays[name] = own.view(dtype).reshape(entry["shape"])
+        begin, end = entry["data_offsets"]
+        raw = mx.array(data[begin:end])  # type: ignore[arg-type]
+        arrays[name] = raw.view(_type_named(entry["dtype"])).reshape(entry["shape"])
     mx.eval(arrays)
     return arrays, metadata
 
@@ -45,6 +49,11 @@ def safetensors_parts(
         flat = mx.contiguous(array.reshape(-1)).view(mx.uint8)
         mx.eval(flat)
         yield memoryview(flat)  # type: ignore[arg-type]
+
+
+def _type_named(name: str) -> Any:
+    """Return MLX's type for what safetensors calls one."""
+    return getattr(mx, re.sub("[A-Z]+", lambda kind: _KINDS[kind[0]], name))
 
 
 def _name_of(array: Array) -> str:

@@ -24,7 +24,9 @@ class TokenIdGuard(threading.local):
         self._recent: deque[tuple[Array, int]] = deque(maxlen=1024)
 
     def clamp(self, ids: Array, vocabulary_size: int) -> Array:
-        self._last = last = vocabulary_size - 1
+        """Return the ids with each one outside the vocabulary replaced by the last id."""
+        last = vocabulary_size - 1
+        self._last = last
         self._recent.append((ids, last))
         if ids.dtype == mx.uint32:
             return mx.minimum(ids, last)
@@ -32,19 +34,26 @@ class TokenIdGuard(threading.local):
         return mx.where((wide < 0) | (wide > last), last, wide).astype(mx.uint32)
 
     def clamp_again(self, ids: Array) -> Array:
-        """For ids that have been kept since the latest `clamp`."""
+        """Clamp ids that have been kept since the latest `clamp`, to the same vocabulary."""
         return self.clamp(ids, self._last + 1)
 
     def check(self, token: int, uid: int | None = None, size: int = 0) -> None:
-        """`size` is the vocabulary's, where the latest `clamp` may have been another model's."""
-        if token == (size - 1 if size else self._last):
-            recent = [(as_list(ids.reshape(-1)), last) for ids, last in self._recent]
-            self._recent.clear()
-            if any(not 0 <= raw <= last for ids, last in recent for raw in ids):
+        """Raise `BadTokenError` if a token that is about to be handed out stands for a bad id.
+
+        Pass the vocabulary's `size` where the latest `clamp` may have been another model's.
+        """
+        last_id = size - 1 if size else self._last
+        if token != last_id:
+            return
+        recent = [(as_list(ids.reshape(-1)), last) for ids, last in self._recent]
+        self._recent.clear()
+        for raw_ids, last in recent:
+            if any(not 0 <= raw <= last for raw in raw_ids):
                 raise BadTokenError(self._fix_id, self._what, uid)
 
 
 def as_ids(sampled: object, logprobs: Array) -> Array:
+    """Return what a sampler gave as an MLX array of integers, or raise TypeError."""
     if not isinstance(sampled, mx.array):
         values: Any = sampled.tolist() if hasattr(sampled, "tolist") else sampled
         sampled = mx.array(values).reshape(logprobs.shape[:-1])
@@ -54,6 +63,7 @@ def as_ids(sampled: object, logprobs: Array) -> Array:
 
 
 def plain_ints(tokens: Any, fix_id: str) -> Any:
+    """Return token ids of any integer type as a list of Python integers."""
     if isinstance(tokens, list) and set(map(type, tokens)) <= {int}:
         return tokens
     record(fix_id, "repaired", "converted token ids to Python integers", once=True)

@@ -7,6 +7,7 @@ from fixserve_patches.mlx.model_names import is_same_model
 
 
 def refuse_unless_named(fix_id: str, folder: object, named: list[str]) -> None:
+    """Raise a 403 unless the command line has `named` the model in this folder."""
     if not any(is_same_model(str(folder), name) for name in named):
         record(fix_id, "refused", "a model with code of its own")
         message = (
@@ -17,8 +18,10 @@ def refuse_unless_named(fix_id: str, folder: object, named: list[str]) -> None:
 
 
 def on_transformers_code(check: Callable[[object], None]) -> Wrap:
-    """`check(folder)` runs before a tokenizer's or a processor's own code is imported."""
-    return Namespace("transformers.dynamic_module_utils").wrap(
-        "get_class_from_dynamic_module",
-        lambda class_reference, pretrained_model_name_or_path: check(pretrained_model_name_or_path),
-    )
+    """Return a wrap that runs `check(folder)` before transformers imports a folder's own code."""
+
+    def before_import(class_reference: object, pretrained_model_name_or_path: object) -> None:
+        check(pretrained_model_name_or_path)
+
+    loader = Namespace("transformers.dynamic_module_utils")
+    return loader.wrap("get_class_from_dynamic_module", before_import)

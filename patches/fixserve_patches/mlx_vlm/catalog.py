@@ -5,6 +5,58 @@ from fixserve_patches.gateway.catalog import fixes_of, own_fixes
 from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_vlm.adapter import generation, http, journal, upstream
 
+# At a call that several fixes share, their steps run in this order, the first outermost. So an
+# earlier fix sees the arguments before a later one does, and sees the result after it.
+_OUTERMOST_FIRST = (
+    # These share no call with another fix.
+    "gemma3n-positions",
+    "chunked-cache",
+    "model-list",
+    "joinable-streams",
+    # A history loses the images that the model cannot see before the rest are checked.
+    "chat-history",
+    "image-guard",
+    # A model's name is resolved before it gets its adapter, and before it is looked for.
+    "model-names",
+    "default-adapter",
+    "model-swap",
+    "untrusted-code",
+    # The memory budget admits the reply that the context leaves room for, and has made room by
+    # the time that a state is read from disk.
+    "context-limit",
+    "disk-cache",
+    "memory-budget",
+    # These two see each attempt that graceful-decode makes. The first needs the second's cache key.
+    "private-requests",
+    "media-cache",
+    # A retry is steered after all other logits processors, and a failed prefill step runs again
+    # with all the steps below.
+    "graceful-decode",
+    # A reply is cut at its stop string before it is searched for tool calls. A request has its
+    # grammar and its checked settings by the time that draft-settings judges them.
+    "constraints",
+    "tool-calls",
+    "stop-strings",
+    "request-checks",
+    "draft-settings",
+    "abandoned-requests",
+    "fresh-randomness",
+    # These choose the arguments of a BatchGenerator, some of which only the next group adds.
+    "shared-batch",
+    "batch-probe",
+    # These mend the library. A token's id is checked before it is matched against a stop.
+    "stop-sequences",
+    "token-int32",
+    "token-buffer-seed",
+    "sequence-settings",
+    "own-prefill",
+    "batch-padding",
+    "gemma4-rows",
+    "cache-merge-guard",
+    "cache-sizes",
+    "settle-caches",
+)
+
 SERVER = Server(
     name=upstream.NAME,
     distribution="mlx-vlm",
@@ -22,19 +74,20 @@ SERVER = Server(
     gateway_wraps=(
         private_socket.FOR_UVICORN,
         Wrap("mlx.core:eval", progress.step),  # each part of a prefill, on every path
-        *(at(progress.computing) for at in (*generation.HANDING_OUT, generation.only_prefilling)),
+        generation.advancing(progress.computing),
+        generation.only_decoding(progress.computing),
+        generation.only_prefilling(progress.computing),
         generation.generating(progress.generating),
     ),
+    # A request that only counts tokens is answered before any limit applies to it.
+    step_order=("messages-api", *_OUTERMOST_FIRST),
 )
 
+# The fixes go on from the inside out, so each comes after those that it requires. Their request
+# hooks run in that order too, so a request is checked before its schema is relaxed.
 FIXES = fixes_of(
     upstream.NAME,
-    """settle-caches cache-sizes cache-merge-guard gemma4-rows batch-padding own-prefill
-    sequence-settings token-buffer-seed token-int32 stop-sequences batch-probe fresh-randomness
-    draft-settings shared-batch graceful-decode request-checks untrusted-code model-swap
-    default-adapter image-guard stop-strings chat-history context-limit joinable-streams
-    model-names model-list tool-calls constraints private-requests media-cache disk-cache
-    memory-budget abandoned-requests chunked-cache gemma3n-positions""",
+    " ".join(reversed(_OUTERMOST_FIRST)),
     *own_fixes(upstream.NAME, "messages-api responses-api prefix-cache"),
     with_tools=upstream.STAGED,
     api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",

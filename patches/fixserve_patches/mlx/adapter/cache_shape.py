@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fixserve_patches.mlx.adapter.core import Cache, mx
+from fixserve_patches.mlx.adapter.core import Array, Cache, mx
 
 # mlx-vlm has a copy of mlx-lm's classes.
 _HOMES = ("mlx_lm.models.cache", "mlx_vlm.models.cache")
@@ -13,12 +13,14 @@ WRITE_POSITION = "RotatingKVCache._idx"
 
 
 def kinds(*names: str) -> tuple[type[Any], ...]:
-    """The cache classes of these names, from each library that is loaded."""
+    """Return the cache classes of these names, from each library that is loaded."""
     found = (getattr(sys.modules.get(home), name, None) for home in _HOMES for name in names)
     return tuple(kind for kind in found if kind is not None)
 
 
 class CacheMismatchError(ValueError):
+    """Raised for a cache that disagrees with itself, or with the tokens that it stands for."""
+
     def __init__(self, flaw: str) -> None:
         super().__init__(f"The prompt cache is damaged: {flaw}. Drop it and send the whole prompt.")
 
@@ -42,6 +44,7 @@ class BeforeUpdate:
 
 
 def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
+    """Yield a cache's layers, with those of a `CacheList` in its place."""
     for layer in cache:
         if isinstance(layer, kinds("CacheList")):
             yield from layers_of(layer.caches)
@@ -50,6 +53,7 @@ def layers_of(cache: Iterable[Any]) -> Iterator[Any]:
 
 
 def is_empty(cache: Cache | None) -> bool:
+    """Return whether a cache is known to hold no token."""
     return all(_holds_nothing(layer) for layer in layers_of(cache or ()))
 
 
@@ -61,25 +65,27 @@ def _holds_nothing(layer: Any) -> bool:
 
 
 def counting_layers(cache: Iterable[Any]) -> list[Any]:
-    """The layers whose offset counts tokens. A subclass may count otherwise, so it is left out."""
+    """Return the layers whose offset counts tokens, but no subclass, which may count otherwise."""
     known = kinds("KVCache", "RotatingKVCache", "QuantizedKVCache", "ChunkedKVCache")
     return [layer for layer in layers_of(cache) if type(layer) in known]
 
 
 def has_only_rows(layer: Any) -> bool:
-    """Whether any stretch of its tokens can be cut out, and joined to another."""
+    """Return whether any stretch of a layer's tokens can be cut out, and joined to another."""
     return type(layer) in kinds("KVCache", "QuantizedKVCache")
 
 
 def holds_only_attention(cache: Cache) -> bool:
-    """Padding can be masked or cut out of such rows, and out of no other state."""
+    """Return whether all layers hold attention's rows, in which alone padding can be masked."""
     return all(type(layer) in kinds("KVCache", "RotatingKVCache") for layer in layers_of(cache))
 
 
 def attention_layers(cache: Cache) -> list[Any]:
-    """Those that hold rows."""
+    """Return the layers of attention that hold any rows."""
     known = kinds("KVCache", "RotatingKVCache")
-    return [c for c in layers_of(cache) if isinstance(c, known) and c.keys is not None]
+    return [
+        layer for layer in layers_of(cache) if isinstance(layer, known) and layer.keys is not None
+    ]
 
 
 def lengthen(cache: Cache, extra: int) -> None:
@@ -97,7 +103,8 @@ def find_flaw(cache: Iterable[Any], token_count: int | None = None) -> str | Non
     """Say how the cache disagrees with itself or with `token_count`, if it does."""
     layers = counting_layers(cache)
     for layer in layers:
-        stored, needed = _stored_rows(layer), _needed_rows(layer)
+        stored = _stored_rows(layer)
+        needed = _needed_rows(layer)
         if stored < needed:
             return f"a layer stores {stored} rows where its offset {layer.offset} needs {needed}"
     # Some models keep layers that they never fill.
@@ -110,8 +117,12 @@ def find_flaw(cache: Iterable[Any], token_count: int | None = None) -> str | Non
 def _stored_rows(layer: Any) -> int:
     if layer.keys is None:
         return 0
-    arrays = (layer.keys, layer.values)
-    return int(min((a[0] if isinstance(a, (list, tuple)) else a).shape[2] for a in arrays))
+    return min(_row_count(layer.keys), _row_count(layer.values))
+
+
+def _row_count(rows: Any) -> int:
+    is_quantized = isinstance(rows, (list, tuple))  # as data, scales and biases
+    return int((rows[0] if is_quantized else rows).shape[2])
 
 
 def _needed_rows(layer: Any) -> int:
@@ -121,15 +132,18 @@ def _needed_rows(layer: Any) -> int:
 
 
 def extend_with_empty(proceed: Callable[[], None], batch: Any, /, other: Any) -> None:
-    """Upstream makes up the arrays of an empty side with the wrong type or number of rows."""
+    """Wrap `extend`, which makes up an empty side's arrays with the wrong type or batch size."""
     if batch.keys is None and other.keys is None:
         batch.offset = mx.concatenate([batch.offset, other.offset])
         batch.left_padding = mx.concatenate([batch.left_padding, other.left_padding])
         return
     for empty, filled in ((batch, other), (other, batch)):
         if empty.keys is None:
-            empty.keys, empty.values = (
-                mx.zeros((empty.offset.size, like.shape[1], 0, like.shape[3]), like.dtype)
-                for like in (filled.keys, filled.values)
-            )
+            empty.keys = _without_tokens(filled.keys, empty.offset.size)
+            empty.values = _without_tokens(filled.values, empty.offset.size)
     proceed()
+
+
+def _without_tokens(like: Array, batch_size: int) -> Array:
+    _, heads, _, head_size = like.shape
+    return mx.zeros((batch_size, heads, 0, head_size), like.dtype)

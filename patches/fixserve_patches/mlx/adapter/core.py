@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     mx = core
     Array = core.array
 else:
-    mx, Array = LazyModule("mlx.core"), object
+    mx = LazyModule("mlx.core")
+    Array = object
 
-# A layer for each of the model's, of any class.
+# A KV cache has a layer, of any class, for each of the model's layers.
 Cache = list[Any]
 Sampler = Callable[[Array], Array]
 Processor = Callable[[Array, Array], Array]
@@ -47,13 +48,18 @@ BatchStep = list[Generated] | tuple[list[Any], list[Generated]]
 
 
 def generated_in(step: BatchStep) -> list[Generated]:
+    """Return the tokens that a step of a BatchGenerator has generated."""
     return step[1] if isinstance(step, tuple) else step
 
 
 def as_list(tokens: Any) -> list[int]:
+    """Return an array or a sequence of token ids as a new list."""
     return list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
 
 
 def is_an_mpi_rank(variables: Mapping[str, str]) -> bool:
-    """`mlx.launch --backend mpi` sets no MLX_RANK, and MPI cannot take a restarted rank back."""
+    """Return whether the environment is that of one of several MPI ranks.
+
+    `mlx.launch --backend mpi` sets no MLX_RANK, and MPI cannot take a restarted rank back.
+    """
     return any(variables.get(name, "1") != "1" for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))

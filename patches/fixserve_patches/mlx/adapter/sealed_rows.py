@@ -13,7 +13,7 @@ from fixserve_patches.mlx.cache_arrays import arrays_in
 
 
 def can_be_sealed(cache: Cache) -> bool:
-    """Return whether it has nothing but rows of full attention."""
+    """Return whether a cache has nothing but rows of full attention."""
     known = kinds("KVCache", "QuantizedKVCache", "BatchKVCache")
     return all(type(layer) in known and layer.keys is not None for layer in cache)
 
@@ -47,6 +47,7 @@ class SealedRows:
 
 
 def _bits_of(array: Array) -> Array:
+    """Return an array's bits as integers, whose sum is exact."""
     return array.view(mx.uint16 if array.itemsize == 2 else mx.uint32)
 
 

@@ -43,7 +43,7 @@ def _open_shelf(result: object, provider: types.ModelProvider, /) -> None:
         if provider.is_distributed or not cache_parts.can_be_read_in_parts(_blank(provider)):
             return None
         settings = [getattr(provider.cli_args, name, None) for name in _SETTINGS]
-        return disk_cache.shelf_for(FIX.id, names, settings)
+        return disk_cache.cache_files_for(FIX.id, names, settings)
 
     attached(provider.model, "shelf", make)
 

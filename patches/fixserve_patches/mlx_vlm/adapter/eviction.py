@@ -15,15 +15,20 @@ SEAMS = (_APC / "APCManager").seams("_exact_cache pool hash_table block_size loc
 def evict_all_but(manager: Any, prompts: Sequence[list[int]]) -> None:
     """Keep only the states and blocks that these prompts would go on from, or that are in use."""
     size = manager.block_size
-    own_blocks = {tuple(p[at : at + size]) for p in prompts for at in range(0, len(p), size)}
+    own_blocks = {
+        tuple(prompt[start : start + size])
+        for prompt in prompts
+        for start in range(0, len(prompt), size)
+    }
     with manager.lock:
         states = {key: pack(entry.token_ids) for key, entry in manager._exact_cache.items()}
-        kept = own_caches([*states.values()], [pack(prompt) for prompt in prompts])
+        kept = own_caches(list(states.values()), [pack(prompt) for prompt in prompts])
         for key, tokens in states.items():
             if tokens not in kept:
                 del manager._exact_cache[key]
         for block in manager.pool:
             if block.token_ids and not block.ref_cnt and block.token_ids not in own_blocks:
                 manager.hash_table.pop(block.block_hash, None)
-                block.block_hash, block.token_ids = None, ()
+                block.block_hash = None
+                block.token_ids = ()
                 block.release_components()

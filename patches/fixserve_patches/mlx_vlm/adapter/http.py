@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from fixserve import ApiError, Chunk, Exchange, Proceed, Request, ServerFacts, current_exchange
@@ -26,13 +26,14 @@ from fixserve_patches.mlx_vlm.adapter.server import (
     submitting,
 )
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE, NAME, SERVER
+from fixserve_patches.mlx_vlm.state import PROCESS
 from fixserve_patches.shared import model_list
 
 _GENERATING = ("/chat/completions", "/responses", "/messages")
 
 
 class _Adapter(AsgiAdapter):
-    """The server's other dialects have their own checks and errors, and keep them."""
+    """Runs the hooks on chat completions. The other APIs keep the server's checks and errors."""
 
     routes = (*_GENERATING, *(f"/v1{route}" for route in _GENERATING))
 
@@ -47,7 +48,9 @@ class _Adapter(AsgiAdapter):
         return handed_over(exchange.request, handing_over.steps)
 
     def edit_of_read(self, path: str) -> ReadEdit | None:
-        return next(iter(listing_models.steps), None) if path in model_list.ROUTES else None
+        if path in model_list.ROUTES and listing_models.steps:
+            return listing_models.steps[0]
+        return None
 
     def may_start(self, exchange: Exchange) -> bool:
         return exchange.is_generating
@@ -55,18 +58,28 @@ class _Adapter(AsgiAdapter):
     def error_in(self, chunk: Chunk, status: int) -> ApiError | None:
         if chunk.dialect.names_events:
             return None
-        if isinstance(found := chunk.json.get("detail") or chunk.json.get("error"), list):
-            param = str([*found[0]["loc"], None][1])  # validation would also quote the input
-            return ApiError(f"{param} is not valid: {found[0]['msg']}.", status=400, param=param)
+        found = chunk.json.get("detail") or chunk.json.get("error")
+        if isinstance(found, list):
+            return _validation_error(found[0])
         error = chunk.dialect.error({"error": found or "The request failed. See the server's log."})
         return ApiError(error.message or str(found), status=status, code=error.code)
+
+
+def _validation_error(problem: Body) -> ApiError:
+    """Return an error for a problem that FastAPI has found, without the input that it quotes."""
+    location = problem["loc"]  # such as ["body", "temperature"]
+    param = str(location[1] if len(location) > 1 else None)
+    return ApiError(f"{param} is not valid: {problem['msg']}.", status=400, param=param)
 
 
 _adapter = _Adapter(partial(pipeline_of, NAME), status)
 
 
 async def _route(app: App, router: object, /, scope: Message, receive: Receive, send: Send) -> None:
-    """The app is made on import, so its router is wrapped. That is inside its CORS middleware."""
+    """Pass a request to the server through the pipeline.
+
+    The app is made on import, so its router is wrapped. That is inside its CORS middleware.
+    """
     module = sys.modules[SERVER]
     if router is not getattr(getattr(module, "app", None), "router", None):
         await app(scope, receive, send)
@@ -81,7 +94,7 @@ async def _route(app: App, router: object, /, scope: Message, receive: Receive, 
 async def _in_turn(
     app: App, transport: asyncio.Transport | None, scope: Message, receive: Receive, send: Send
 ) -> None:
-    """A server without a batch has one detokenizer, so its replies must not interleave."""
+    """Serve one request at a time, since a server without a batch has only one detokenizer."""
 
     async def send_and_yield(message: Message) -> None:
         await send(message)
@@ -90,7 +103,7 @@ async def _in_turn(
     exchange = current_exchange()
     if exchange is not None and transport is not None:
         exchange.has_left = partial(_has_closed, transport)
-    async with _turn() if exchange else nullcontext():
+    async with PROCESS.one_at_a_time if exchange else nullcontext():
         await app(scope, receive, send_and_yield)
 
 
@@ -102,10 +115,10 @@ def _has_closed(transport: asyncio.Transport) -> bool:
         return has_closed(connection)
 
 
-_turn = cache(asyncio.Lock)
-
-
 def _submit(proceed: Proceed[Any], /) -> object:
+    """Note the errors and the progress of a reply from the generation thread."""
+    exchange = current_exchange()
+
     def advance() -> object:
         with noting_errors(exchange):
             item = next(tokens)
@@ -114,7 +127,7 @@ def _submit(proceed: Proceed[Any], /) -> object:
             reply.end(context.prompt_tokens, getattr(item, "cached_tokens", 0))
         return item
 
-    with noting_errors(exchange := current_exchange()):
+    with noting_errors(exchange):
         context, tokens = proceed()
     reply = journal.Reply()
     if exchange is not None:
@@ -123,7 +136,9 @@ def _submit(proceed: Proceed[Any], /) -> object:
 
 
 def _stream(proceed: Proceed[Any], /) -> Iterator[object]:
-    with noting_errors(exchange := current_exchange()), ExitStack() as ending:
+    """Note the errors and the progress of a reply in the releases without a batch."""
+    exchange = current_exchange()
+    with noting_errors(exchange), ExitStack() as ending:
         reply = journal.Reply()
         for result in proceed():
             reply.note_token()

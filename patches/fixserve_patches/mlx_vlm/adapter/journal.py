@@ -1,4 +1,4 @@
-"""Tells the journal how a request fares in mlx-vlm's server."""
+"""Reports to the journal how a request fares in mlx-vlm's server."""
 
 import time
 from typing import Any
@@ -11,10 +11,11 @@ from fixserve_patches.shared.recent_prompts import number_of, tell_prompt
 
 
 class Reply:
-    """Of the current request, which the server has just taken up."""
+    """Reports the progress of the current request, which the server has just taken up."""
 
     def __init__(self) -> None:
-        self._number, self._count = working_on.get(), 0
+        self._number = working_on.get()
+        self._count = 0
         report(began=time.time())
 
     def note_token(self) -> None:
@@ -23,21 +24,29 @@ class Reply:
             report(self._number, first_token=time.time())
 
     def end(self, prompt: int, reused: int) -> None:
+        """Report the end of a reply to `prompt` tokens, of which `reused` came from a cache."""
         count_prompt_tokens(reused=reused, computed=prompt - reused)
         report(self._number, prompt=prompt, computed=prompt - reused, generated=self._count)
 
 
-def _prepared(result: Any, /) -> None:
-    if working_on.get() and (ids := result.get("input_ids")) is not None and len(ids) == 1:
+def _report_prompt(result: Any, /) -> None:
+    if not working_on.get():
+        return
+    ids = result.get("input_ids")
+    if ids is not None and len(ids) == 1:
         tell_prompt(ids[0].tolist())
 
 
-def _read_more(result: object, batch: Any, /) -> None:
-    """Only the prompt cache knows which row has which prompt."""
-    can_tell = hasattr(batch, "_row_real_tokens_processed")
-    for row, known in enumerate(getattr(batch, "_apc_meta", None) or () if can_tell else ()):
-        if known and (number := number_of(pack(known["full_input_ids"]))):
+def _report_prefill(result: object, batch: Any, /) -> None:
+    """Report how far each prompt has been read. Only the prompt cache knows each row's prompt."""
+    if not hasattr(batch, "_row_real_tokens_processed"):
+        return
+    lookups = getattr(batch, "_apc_meta", None) or ()
+    for row, lookup in enumerate(lookups):
+        if not lookup:
+            continue
+        if number := number_of(pack(lookup["full_input_ids"])):
             report(number, read=int(batch._row_real_tokens_processed(row)))
 
 
-WRAPS = (generation.preparing_inputs(_prepared), generation.prefilling(_read_more))
+WRAPS = (generation.preparing_inputs(_report_prompt), generation.prefilling(_report_prefill))

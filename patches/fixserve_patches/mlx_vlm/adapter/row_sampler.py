@@ -14,6 +14,7 @@ def sampling_of(args: object) -> tuple[object, ...]:
 
 
 def greedy(logprobs: Array) -> Array:
+    """Return the likeliest token of each row."""
     return mx.argmax(logprobs, axis=-1)
 
 
@@ -27,28 +28,44 @@ class RowSampler:
 
     @property
     def all_greedy(self) -> bool:
+        """Whether each row of the step takes its likeliest token."""
         return all(self.own.get(uid, self._shared) is greedy for uid in self.uids)
 
     def __call__(self, logprobs: Array) -> Array:
         return self.sample_target(logprobs)
 
     def sample_target(self, logprobs: Array, **places: Sequence[int]) -> Array:
-        """`places` give a seeded sampler the positions. Rows that share a sampler go at once."""
+        """Sample each row. The `places` give a seeded sampler each row's id and position."""
+        groups = self._rows_by_sampler()
+        if len(groups) == 1:
+            sampler, rows = groups[0]
+            return _sample(sampler, logprobs, rows, places)
+        tokens: list[Array] = []
+        sampled_rows: list[int] = []
+        for sampler, rows in groups:
+            ids = _sample(sampler, logprobs[mx.array(rows)], rows, places)
+            # Ids of mixed types would be joined as floats.
+            tokens.append(ids.astype(mx.int64).reshape(-1))
+            sampled_rows += rows
+        in_row_order = sorted(range(len(sampled_rows)), key=sampled_rows.__getitem__)
+        return mx.concatenate(tokens)[mx.array(in_row_order)]
+
+    def _rows_by_sampler(self) -> list[tuple[Sampler, list[int]]]:
+        """Group the rows, so that those which share a sampler are sampled in one call."""
         groups: dict[int, tuple[Sampler, list[int]]] = {}
         for row, uid in enumerate(self.uids):
             sampler = self.own.get(uid, self._shared)
-            groups.setdefault(id(sampler), (sampler, []))[1].append(row)
-        tokens, order = list[Array](), list[int]()
-        for sampler, rows in groups.values():
-            own = logprobs if len(groups) == 1 else logprobs[mx.array(rows)]
-            if places and hasattr(sampler, "sample_target"):
-                chosen = {name: [values[row] for row in rows] for name, values in places.items()}
-                tokens.append(sampler.sample_target(own, **chosen))
-            else:
-                tokens.append(as_ids(sampler(own), own))
-            order += rows
-        if len(groups) == 1:
-            return tokens[0]
-        # Wide, because ids of mixed types would be joined as floats.
-        joined = mx.concatenate([ids.astype(mx.int64).reshape(-1) for ids in tokens])
-        return joined[mx.array(sorted(range(len(order)), key=order.__getitem__))]
+            _, rows = groups.setdefault(id(sampler), (sampler, []))
+            rows.append(row)
+        return list(groups.values())
+
+
+def _sample(
+    sampler: Sampler, logprobs: Array, rows: list[int], places: dict[str, Sequence[int]]
+) -> Array:
+    """Return a token for each of the batch's `rows`, of which `logprobs` are the scores."""
+    if places and hasattr(sampler, "sample_target"):
+        own_places = {name: [values[row] for row in rows] for name, values in places.items()}
+        tokens: Array = sampler.sample_target(logprobs, **own_places)
+        return tokens
+    return as_ids(sampler(logprobs), logprobs)

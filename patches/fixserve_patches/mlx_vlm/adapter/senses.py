@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from fixserve import Exchange
 from fixserve_patches.mlx_vlm.adapter.upstream import PROMPTS
 
-SENSES = (PROMPTS.seam("MODEL_CONFIG"),)
+SEAMS = (PROMPTS.seam("MODEL_CONFIG"),)
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "position_ids")
 _OF_PICTURES = re.compile(r"image|pixel|video|patch|grid|tgt_sizes|spatial|crop|tile|aspect")
-_IS_BLIND = "fixserve_is_blind"
 
 
 def cannot_see(model: object, processor: object, config: object) -> bool:
@@ -36,16 +34,8 @@ def _is_a_plain_tokenizer(processor: Any) -> bool:
 
 
 def cannot_hear(model: object, config: object) -> bool:
-    """A family's processor takes audio even for those of its models that have no audio tower."""
+    """Return whether the model has no audio tower. Its family's processor takes audio anyway."""
     return getattr(model, "audio_tower", True) is None and not getattr(config, "audio_config", None)
-
-
-def note_blindness(exchange: Exchange) -> None:
-    vars(exchange)[_IS_BLIND] = True
-
-
-def is_for_a_blind_model(exchange: Exchange) -> bool:
-    return _IS_BLIND in vars(exchange)
 
 
 def media_among(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,6 +46,9 @@ def media_among(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def audio_among(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Each family has its own names for audio, so all that is not known as a picture counts."""
+    """Return the processor's outputs for audio.
+
+    Each family has its own names for these, so all media count that are not known as pictures.
+    """
     media = media_among(inputs)
     return {name: value for name, value in media.items() if not _OF_PICTURES.search(name)}

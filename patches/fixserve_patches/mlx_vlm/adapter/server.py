@@ -15,58 +15,51 @@ from fixserve_patches.mlx_vlm.adapter.upstream import GROUPED, ONE_STAGE, SERVER
 
 _OWNER = Namespace(f"{SERVER}.generation:ResponseGenerator", STAGED)
 _ARGUMENTS = Namespace(f"{SERVER}.request_normalization", STAGED)
+_GENERATION = Namespace(f"{SERVER}.generation", STAGED)
+_PACKAGE = Namespace(SERVER, STAGED)
 
+# Each step may give another body for the server to read. Unlike a hook, it sees every dialect.
+handing_over: Stage[Callable[[Request], Body | None]] = Stage()
+listing_models: Stage[ReadEdit] = Stage()
+# The coordinator of a cluster hands each request to all of its ranks here.
+relaying = Namespace(f"{SERVER}.distributed:Coordinator", STAGED, if_module_exists=True).stage(
+    "relay", "path body"
+)
+
+# The values of `model_kind` with which a route asks for the model that generates text.
+TEXT_MODEL_KINDS = ("auto", "text_generation")
 # Every route gets its model here, and loads it if need be.
 getting_model = WrapStage(
     Namespace(SERVER, ONE_STAGE).seam("get_cached_model", "model_path adapter_path"),
     Namespace(f"{SERVER}.app", STAGED).seam("get_cached_model", "model_path adapter_path"),
-    order="image-guard model-names default-adapter model-swap untrusted-code",
 )
 reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
 # The schema of a reply passes here on its way to llguidance, on every route.
 writing_schema = Namespace("mlx_vlm.structured", STAGED).stage("_serialize_schema", "schema")
-_PACKAGE = Namespace(SERVER, STAGED)
 choosing_tool_parser = _PACKAGE.stage("_infer_tool_parser_from_processor")
 loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")
-submitting = _OWNER.stage(
-    "generate",
-    "prompt * args",
-    order="""constraints tool-calls stop-strings request-checks draft-settings context-limit
-    memory-budget abandoned-requests private-requests""",
-)
-_GENERATION = Namespace(f"{SERVER}.generation", STAGED)
-checking_size = _GENERATION.stage(
-    "_check_configured_context_budget", "prompt_tokens max_tokens", "context-limit memory-budget"
-)
-# Each step may give another body for the server to read. Unlike a hook, it sees every dialect.
-handing_over: Stage[Callable[[Request], Body | None]] = Stage()
-listing_models: Stage[ReadEdit] = Stage()
+# A route gives a prompt to the generation thread, and gets an iterator over the reply.
+submitting = _OWNER.stage("generate", "prompt * args")
+checking_size = _GENERATION.stage("_check_configured_context_budget", "prompt_tokens max_tokens")
+
+# These run in the generation thread.
 generation_loop = _OWNER.stage("_run")
-loading = _OWNER.stage("_initialize_model", order="disk-cache memory-budget")
-receiving = _OWNER.stage(
-    "_collect_pending_requests",
-    "active",
-    order="private-requests media-cache disk-cache memory-budget graceful-decode draft-settings",
-)
+loading = _OWNER.stage("_initialize_model")
+# Each round of the loop takes the requests that have arrived, and learns whether it should stop.
+receiving = _OWNER.stage("_collect_pending_requests", "active")
+cancelling = _OWNER.stage("_drain_cancellations")
+embedding = _OWNER.stage("_gpu_embed", "raw_inputs images")
+choosing_batch = _OWNER.on(GROUPED).stage("_batch_key", "request")
+making_sampler = _OWNER.stage("_make_sampler", "args")
+making_processors = _OWNER.stage("_make_logits_processors", "args")
+
+# A fix that uses any of these names lists them among its seams.
 QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
     "raw_inputs args images audio videos apc_semantic_hash"
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
 REQUESTS = _OWNER.seam("requests")
-embedding = _OWNER.stage("_gpu_embed", "raw_inputs images")
-cancelling = _OWNER.stage("_drain_cancellations")
-choosing_batch = _OWNER.on(GROUPED).stage(
-    "_batch_key", "request", order="draft-settings shared-batch"
-)
-# The coordinator of a cluster hands each request to all of its ranks here.
-relaying = Namespace(f"{SERVER}.distributed:Coordinator", STAGED, if_module_exists=True).stage(
-    "relay", "path body"
-)
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")
-making_sampler = _OWNER.stage("_make_sampler", "args", order="draft-settings fresh-randomness")
-making_processors = _OWNER.stage(
-    "_make_logits_processors", "args", order="graceful-decode constraints shared-batch"
-)
 
 
 class ReplyItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -85,7 +78,7 @@ class ReplyItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 @contextmanager
 def noting_errors(exchange: Exchange | None) -> Iterator[None]:
-    """The server turns every exception into a 500 of its own."""
+    """Note an `ApiError` in the exchange, since the server turns every exception into a 500."""
     try:
         yield
     except ApiError as error:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fixserve import temporarily
@@ -25,32 +26,42 @@ class StoredBlocks(NamedTuple):
     size: int
 
     def around(self, start: int, stop: int) -> tuple[Cache, int]:
-        """Returns layers that hold the tokens from `start` to `stop`, and where they begin."""
+        """Return layers that hold the tokens from `start` to `stop`, and where they begin."""
         first = start // self.size
         blocks = self.blocks[first : math.ceil(stop / self.size)]
         keys = zip(*(block.keys for block in blocks), strict=True)
         values = zip(*(block.values for block in blocks), strict=True)
         layers = [
-            layer_of(mx.concatenate([*k], _TOKEN_AXIS), mx.concatenate([*v], _TOKEN_AXIS))
-            for k, v in zip(keys, values, strict=True)
+            layer_of(_joined(layer_keys), _joined(layer_values))
+            for layer_keys, layer_values in zip(keys, values, strict=True)
         ]
         return layers, first * self.size
+
+
+def _joined(parts: Iterable[Array]) -> Array:
+    return mx.concatenate(list(parts), _TOKEN_AXIS)
 
 
 def stored_blocks(
     manager: Any, tokens: list[int], extra_hash: int, keys: list[Array], values: list[Array]
 ) -> StoredBlocks | None:
-    """Returns None unless the cache has every whole block. The rest comes from the live rows."""
-    # This search is no hit of a client's.
+    """Return the blocks of these tokens, or None unless the cache has every whole block.
+
+    The tokens after the last whole block are copied from the live `keys` and `values`.
+    """
+    # This search must not count as a client's hit.
     with temporarily(manager, "stats", copy.copy(manager.stats)):
         found, held = manager.lookup_prefix(tokens, extra_hash=extra_hash)
-    blocks = [_Block([*block.keys], [*block.values]) for block in found]
+    blocks = [_Block(list(block.keys), list(block.values)) for block in found]
     manager.release(found)
     if len(tokens) - held >= manager.block_size:
         return None
     if held < len(tokens):
         rest = slice(held, len(tokens))
-        last = _Block(*([mx.contiguous(a[:, :, rest]) for a in rows] for rows in (keys, values)))
+        last = _Block(
+            keys=[mx.contiguous(rows[:, :, rest]) for rows in keys],
+            values=[mx.contiguous(rows[:, :, rest]) for rows in values],
+        )
         mx.eval(last.keys, last.values)
         blocks.append(last)
     return StoredBlocks(blocks, manager.block_size)

@@ -25,6 +25,8 @@ class Batch(Protocol):
 
 
 class OneStageBatch(Protocol):
+    """The batch of a release before 0.5."""
+
     uids: list[int]
     cache: Cache
 
@@ -32,7 +34,10 @@ class OneStageBatch(Protocol):
 
 
 class BatchGenerator(Protocol):
-    """Only releases with stages have the private names, and only the others `active_batch`."""
+    """The generator that runs many sequences at once.
+
+    Only releases with stages have the private names, and only the others have `active_batch`.
+    """
 
     model: Any
     tokenizer: Tokenizer
@@ -50,6 +55,8 @@ class BatchGenerator(Protocol):
 
 
 class GenerationArguments(Protocol):
+    """The settings of a request, as the server passes them to its generation thread."""
+
     max_tokens: int
     seed: int | None
     logprobs: bool

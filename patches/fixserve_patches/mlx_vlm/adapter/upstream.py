@@ -32,14 +32,19 @@ REPORT = f"{ISSUES}/911"
 
 
 def new_cache(model: object) -> Cache:
+    """Return an empty KV cache for a language model."""
     cache: Cache = import_module(CACHE.path).make_prompt_cache(model)
     return cache
 
 
 @contextmanager
 def state_kept(model: Any) -> Iterator[None]:
-    """Models with positions in three dimensions keep the last prompt's on themselves."""
-    items, attributes = dict(model), dict(vars(model))
+    """Undo what a trial run leaves on the model.
+
+    Models with positions in three dimensions keep those of the last prompt on themselves.
+    """
+    items = dict(model)
+    attributes = dict(vars(model))
     try:
         yield
     finally:
@@ -49,26 +54,36 @@ def state_kept(model: Any) -> Iterator[None]:
 
 
 def loaded_model() -> str | None:
-    """The name of the one that generates text."""
+    """Return the name of the loaded model that generates text, or None."""
     name: str | None = getattr(sys.modules[SERVER], "model_cache", {}).get("model_path")
     return name
 
 
 def loaded_generator() -> object:
-    """Returns the response generator of the model that generates text, or None."""
+    """Return the response generator of the model that generates text, or None."""
     return getattr(sys.modules[SERVER], "model_cache", {}).get("response_generator")
 
 
 def configured_context() -> int | None:
-    """What --max-kv-size allows, in the releases that refuse more."""
+    """Return the context that --max-kv-size allows, in the releases that refuse a longer one."""
     ask = getattr(sys.modules[SERVER], "get_configured_context_limit", lambda: None)
     limit: int | None = ask()
     return limit
 
 
+def runtime() -> object:
+    """Return the object that holds the server's settings, or None in a release that has none."""
+    return getattr(sys.modules.get(f"{SERVER}.runtime"), "runtime", None)
+
+
 def has_ranks() -> bool:
-    runtime = getattr(sys.modules.get(f"{SERVER}.runtime"), "runtime", None)
-    return getattr(runtime, "distributed_worker", None) is not None
+    """Return whether this process is one of the ranks of a cluster."""
+    return getattr(runtime(), "distributed_worker", None) is not None
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """Return a processor's tokenizer. The processor of a text model is the tokenizer itself."""
+    return getattr(processor, "tokenizer", processor)
 
 
 def drafts_outside_batches(owner: Any) -> bool:

@@ -16,14 +16,19 @@ FIX = ModuleFix(__name__, serving=True, seams=generation.PREFILLS)
 
 @FIX.before(generation.removing)
 def _keep_prefill(generator: types.BatchGenerator, /, uid: int) -> None:
-    is_sound = sys.exc_info()[0] is None  # a row is also removed after a step that failed
-    if is_sound and not upstream.has_ranks() and (kept := generation.store_prefill(generator, uid)):
+    """Store the prefix of a prompt whose prefill is cancelled."""
+    has_failed = sys.exc_info()[0] is not None  # a row is also removed after a step that failed
+    if has_failed or upstream.has_ranks():
+        return
+    if kept := generation.store_prefill(generator, uid):
         FIX.record("repaired", f"kept {kept} tokens of a request that was left")
 
 
 @FIX.after(server.submitting)
-def _submit(result: tuple[object, Any], /) -> object:
-    if (exchange := current_exchange()) is None or exchange.request.streams:
+def _stop_when_left(result: tuple[object, Any], /) -> object:
+    """Look before each token of a whole reply whether its client is still there."""
+    exchange = current_exchange()
+    if exchange is None or exchange.request.streams:
         return None
     context, items = result
 
@@ -38,7 +43,7 @@ def _submit(result: tuple[object, Any], /) -> object:
 
 
 @FIX.around(generation.streaming)
-def _stream(proceed: Proceed[Iterator[object]], /) -> Iterator[object]:
+def _stop_stream_when_left(proceed: Proceed[Iterator[object]], /) -> Iterator[object]:
     """Stop a reply in the releases without a batch, which generate in the request's own call."""
     exchange = current_exchange()
     for result in proceed():

@@ -8,17 +8,17 @@ from fixserve_patches.mlx.adapter import cache_shape
 from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, ISSUES, WRITE_POSITION
 
-# Its copies of mlx-lm's classes. Before it had them, mlx-lm's own fix applies.
+# These releases have copies of mlx-lm's classes. Before them, mlx-lm's own fix applies.
 FIX = ModuleFix(__name__, affects=">=0.6.4", links=(f"{ISSUES}/1900",), seams=(WRITE_POSITION,))
 
+_BATCH_CACHES = (CACHE / "BatchKVCache", CACHE / "BatchRotatingKVCache")
 
-def _merge(caches: Cache) -> None:
+
+@FIX.before(*(kind.function("merge") for kind in _BATCH_CACHES))
+def _refuse_damaged(caches: Cache) -> None:
     if flaw := cache_shape.find_flaw(caches):
         FIX.record("refused", f"did not merge a cache: {flaw}")
         raise cache_shape.CacheMismatchError(flaw)
 
 
-for batch in (CACHE / "BatchKVCache", CACHE / "BatchRotatingKVCache"):
-    FIX.wraps.extend(
-        (batch.wrap("merge", _merge), batch.wrap("extend", cache_shape.extend_with_empty))
-    )
+FIX.around(*(kind.function("extend") for kind in _BATCH_CACHES))(cache_shape.extend_with_empty)

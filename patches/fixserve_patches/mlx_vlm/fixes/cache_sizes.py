@@ -10,14 +10,14 @@ from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, REPORT
 
 FIX = ModuleFix(__name__, affects="<0.6.4", links=(REPORT,))
 
+_CACHES = (CACHE / "SlidingWindowCache", CACHE / "StaticKVCache")
 
+
+@FIX.around(*(kind.function("nbytes") for kind in _CACHES))
 def _nbytes(proceed: object, cache: Any, /) -> int:
     return 0 if cache.keys is None else int(cache.keys.nbytes + cache.values.nbytes)
 
 
+@FIX.around(*(kind.function("empty") for kind in _CACHES))
 def _empty(proceed: object, cache: Any, /) -> bool:
     return cache.keys is None or cache.offset == 0
-
-
-for kind in (CACHE / "SlidingWindowCache", CACHE / "StaticKVCache"):
-    FIX.wraps.extend((kind.wrap("nbytes", _nbytes), kind.wrap("empty", _empty)))

@@ -8,72 +8,103 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from fixserve import Changes, ModuleFix, Proceed, Request, attached, current_exchange
+from fixserve import Changes, ModuleFix, Proceed, Request, current_exchange
 from fixserve.protocol.openai import Chat, tool_call
 from fixserve.protocol.paths import Body, objects_in
-from fixserve_patches.mlx_vlm.adapter import generation, senses, server, upstream
+from fixserve_patches.mlx.tokenizer_state import tokenizer_state
+from fixserve_patches.mlx_vlm.adapter import generation, server, upstream
+from fixserve_patches.mlx_vlm.state import request_state
 from fixserve_patches.shared.history import content
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
-from fixserve_patches.shared.history.template import Findings, Template
+from fixserve_patches.shared.history.template import Template
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 
 # The server moves all instructions to the top. A late one gets past that as a user's with a name.
 _DISGUISE = "fixserve:"
-_SAID = {"content", "tool_calls"}
-_OF_MEDIA = ("num_images", "num_audios", "video")
+# The options of `apply_chat_template` that add media, with the values that add none.
+_NO_MEDIA = {"num_images": 0, "num_audios": 0, "video": None}
 
 
 @FIX.at(server.handing_over)
-def _keep_from_the_server(request: Request) -> Body | None:
-    """What it would lose before the template sees it."""
-    body, name = request.body, "input" if "input" in request.body else "messages"
-    if isinstance(request.dialect, Chat) and content.is_well_formed(body.get(name)):
-        plain = map(content.with_plain_parts, map(content.with_whole_arguments, body[name]))
-        return {**body, name: [*_disguised([*content.with_images_from_the_user([*plain])])]}
-    if name == "input" and isinstance(items := body[name], list):
-        is_readable = all(isinstance(item, dict) for item in items)
-        return {**body, name: [*_disguised([*_as_turns(items)])]} if is_readable else None
-    return None
+def _protect_history(request: Request) -> Body | None:
+    """Rewrite the parts of a history that the server would lose before the template sees them."""
+    body = request.body
+    name = "input" if "input" in body else "messages"
+    history = body.get(name)
+    if isinstance(request.dialect, Chat) and content.is_well_formed(history):
+        plain = [content.with_plain_parts(content.with_whole_arguments(m)) for m in body[name]]
+        messages = list(content.with_images_from_the_user(plain))
+    elif name == "input" and isinstance(history, list):
+        if not all(isinstance(item, dict) for item in history):
+            return None
+        messages = list(_as_turns(history))
+    else:
+        return None
+    return {**body, name: list(_disguised(messages))}
 
 
 def _as_turns(items: list[Body]) -> Iterator[Body]:
-    """The server makes a turn of each call, and drops reasoning. It reads both in a message."""
+    """Join the assistant's reasoning, text and tool calls in a Responses input into messages.
+
+    The server would make a turn of each call, and drop the reasoning. It reads both in a message.
+    """
     turn: dict[str, Any] = {}
     for item in items:
         kind = item.get("type", "message")
         is_text = kind == "message" and item.get("role") == "assistant"
-        is_part = is_text or kind in ("reasoning", "function_call")
-        if turn and (not is_part or (kind != "function_call" and turn.keys() & _SAID)):
-            yield {"type": "message", "role": "assistant", "content": "", **turn}
+        is_of_the_assistant = is_text or kind in ("reasoning", "function_call")
+        # Once a turn has text or a call, only further calls belong to it.
+        has_answered = "content" in turn or "tool_calls" in turn
+        continues_turn = is_of_the_assistant and (kind == "function_call" or not has_answered)
+        if turn and not continues_turn:
+            yield _as_message(turn)
             turn = {}
-        if not is_part:
+        if not is_of_the_assistant:
             yield item
         elif is_text:
-            turn |= item
+            turn.update(item)
         elif kind == "reasoning":
-            texts = (str(part.get("text", "")) for part in objects_in(item.get("content")))
-            turn |= {"reasoning_content": text} if (text := "".join(texts)) else {}
+            if reasoning := _text_of(item):
+                turn["reasoning_content"] = reasoning
         else:
-            name = "__".join(filter(None, (item.get("namespace"), item.get("name"))))
-            arguments = content.as_text(content.whole_arguments(item.get("arguments")))
             turn["tool_calls"] = turn.get("tool_calls") or []
-            turn["tool_calls"].append(tool_call(item.get("call_id", ""), name, arguments))
+            turn["tool_calls"].append(_as_tool_call(item))
     if turn:
-        yield {"type": "message", "role": "assistant", "content": "", **turn}
+        yield _as_message(turn)
+
+
+def _as_message(turn: Body) -> Body:
+    return {"type": "message", "role": "assistant", "content": "", **turn}
+
+
+def _text_of(item: Body) -> str:
+    return "".join(str(part.get("text", "")) for part in objects_in(item.get("content")))
+
+
+def _as_tool_call(item: Body) -> Body:
+    name = "__".join(filter(None, (item.get("namespace"), item.get("name"))))
+    arguments = content.as_text(content.whole_arguments(item.get("arguments")))
+    return tool_call(item.get("call_id", ""), name, arguments)
 
 
 def _disguised(messages: list[Message]) -> Iterator[Message]:
+    """Turn each instruction that follows another kind of message into a user's message."""
     has_begun = False
     for message in messages:
-        is_instruction = (role := message.get("role")) in content.INSTRUCTIONS
-        has_begun |= not is_instruction
-        is_late = has_begun and is_instruction
-        yield {**message, "role": "user", "name": f"{_DISGUISE}{role}"} if is_late else message
+        role = message.get("role")
+        if role not in content.INSTRUCTIONS:
+            has_begun = True
+            yield message
+        elif has_begun:
+            yield {**message, "role": "user", "name": f"{_DISGUISE}{role}"}
+        else:
+            yield message
 
 
-def _unmasked(message: Message) -> Message:
+def _undisguised(message: Message) -> Message:
+    """Give a disguised instruction its own role again."""
     name = str(message.get("name"))
     if not name.startswith(_DISGUISE):
         return message
@@ -81,29 +112,37 @@ def _unmasked(message: Message) -> Message:
 
 
 @FIX.around(upstream.PROMPTS.function("apply_chat_template", "processor config prompt"))
-def _apply(proceed: Proceed[object], /, processor: object, prompt: Any, **options: Any) -> object:
+def _fit_to_template(
+    proceed: Proceed[object], /, processor: object, prompt: Any, **options: Any
+) -> object:
+    """Give the chat template the history in a form that it renders whole."""
+    exchange = current_exchange()
+    if exchange is None or not content.is_well_formed(prompt):
+        return proceed()
+    given = [_undisguised(message) for message in prompt]
+    if request_state(exchange).is_model_blind and options.get("num_images"):
+        # A user's own image has been refused. The server has moved a tool's into a user's turn.
+        given = content.without_images(given, ("user", "tool"))
+        proceed = partial(proceed, num_images=0)
+    no_media = {name: value for name, value in _NO_MEDIA.items() if name in options}
+
     def render(messages: list[Message], tools: list[Body] | None) -> str | None:
-        no_media = {name: None if name == "video" else 0 for name in _OF_MEDIA if name in options}
         try:
             text = proceed(prompt=messages, tools=tools, **no_media)
         except Exception:
             return None
         return text if isinstance(text, str) else None
 
-    if (exchange := current_exchange()) is None or not content.is_well_formed(prompt):
-        return proceed()
-    has_tools, given = bool(options.get("tools")), [*map(_unmasked, prompt)]
-    if senses.is_for_a_blind_model(exchange) and options.get("num_images"):
-        # A user's own image has been refused. The server has moved a tool's into a user's turn.
-        given = content.without_images(given, ("user", "tool"))
-        proceed = partial(proceed, num_images=0)
-    findings = attached(processor, f"findings_{has_tools}", Findings)
-    if (messages := fitted(given, Template(render, findings, has_tools))) is not given:
+    has_tools = bool(options.get("tools"))
+    findings = tokenizer_state(processor).template_findings[has_tools]
+    messages = fitted(given, Template(render, findings, has_tools))
+    if messages is not given:
         FIX.record("repaired", "fitted a history to the template")
     return proceed(prompt=messages)
 
 
 @FIX.before(generation.preparing_inputs)
-def _leave_out_noted_images() -> Changes:
+def _leave_out_images() -> Changes:
+    """Give a model that cannot see no images. The history has a note in the place of each."""
     exchange = current_exchange()
-    return {"images": None} if exchange and senses.is_for_a_blind_model(exchange) else None
+    return {"images": None} if exchange and request_state(exchange).is_model_blind else None

@@ -11,15 +11,10 @@ from typing import Any
 from fixserve import ModuleFix, Request, ServerFacts, current_exchange, refusal
 from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.mlx.adapter.core import Processor
-from fixserve_patches.mlx.guided import (
-    UnguidedError,
-    go_on_unguided,
-    guided,
-    vocabulary_of,
-)
-from fixserve_patches.mlx.markup import markup_of
+from fixserve_patches.mlx.guided import UnguidedError, go_on_unguided, guided, vocabulary_of
+from fixserve_patches.mlx.markup import PROMPT_END_CHARACTERS, markup_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
-from fixserve_patches.mlx_vlm.fixes.tool_calls import calls_of
+from fixserve_patches.mlx_vlm.state import generation_state, request_state
 from fixserve_patches.shared.constraints.guide import Guide
 from fixserve_patches.shared.constraints.plan import OutputConstraints, Planner
 from fixserve_patches.shared.constraints.relaxing import (
@@ -45,36 +40,39 @@ def _vocabulary(owner: Any) -> Any:
 
 
 @FIX.before(server.submitting)
-def _submit(owner: Any, /, prompt: object, args: Any = None) -> None:
-    if not ((exchange := current_exchange()) and calls_of(exchange).has_its_place and args):
+def _plan_grammar(owner: Any, /, prompt: object, args: Any = None) -> None:
+    """Build the grammar of a forced or strict tool call, for the generation thread to apply."""
+    exchange = current_exchange()
+    if not (exchange and args and request_state(exchange).is_tool_parser_replaced):
         return
-    constraints = OutputConstraints(tool_options := tool_options_of(exchange.request.body))
+    tool_options = tool_options_of(exchange.request.body)
+    constraints = OutputConstraints(tool_options)
     if not constraints or (args.logits_processors and not tool_options.requires):
         return
     # A grammar costs a request its draft, and the server itself hides tools that are forbidden.
     if owner.draft_model is not None and tool_options.forbids:
         return
     try:
-        planner = Planner(
-            FIX.id, _vocabulary(owner), markup_of(owner.tokenizer, owner.processor), constraints
-        )
+        vocabulary = _vocabulary(owner)
     except UnguidedError as why:
         with server.noting_errors(exchange):
             go_on_unguided(FIX.id, constraints, why)
         return
+    planner = Planner(FIX.id, vocabulary, markup_of(owner.tokenizer, owner.processor), constraints)
     with server.noting_errors(exchange):
-        args.fixserve_plan = planner.plan(str(prompt)[-200:])
+        generation_state(args).grammar_plan = planner.plan(str(prompt)[-PROMPT_END_CHARACTERS:])
     args.logits_processors = None  # a call is no text, so its response_format does not apply
 
 
 @FIX.after(server.making_processors)
-def _add(result: list[Processor], owner: object, /, args: object) -> None:
-    if plan := getattr(args, "fixserve_plan", None):
+def _apply_grammar(result: list[Processor], owner: object, /, args: object) -> None:
+    if plan := generation_state(args).grammar_plan:
         result.append(guided(Guide(_vocabulary(owner), plan)))
 
 
 @FIX.after(server.writing_schema)
 def _check_schema(result: str, /) -> str:
+    """Refuse a schema that is beyond the limits within which llguidance may see one."""
     with server.noting_errors(current_exchange()):
         try:
             check_limits(json.loads(result))
@@ -85,9 +83,14 @@ def _check_schema(result: str, /) -> str:
 
 
 def _relax(request: Request, facts: ServerFacts) -> Body | None:
-    with suppress(SchemaError):  # the server will say so
-        if (schema := at(request.body, _SCHEMA)) and (found := relaxed(schema)).is_looser:
-            body: Body = replaced(request.body, _SCHEMA, found.schema)
+    """Leave out of a response_format what the server cannot enforce."""
+    schema = at(request.body, _SCHEMA)
+    if not schema:
+        return None
+    with suppress(SchemaError):  # the server will refuse it
+        enforceable = relaxed(schema)
+        if enforceable.is_looser:
+            body: Body = replaced(request.body, _SCHEMA, enforceable.schema)
             return body
     return None
 

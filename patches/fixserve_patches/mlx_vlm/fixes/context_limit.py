@@ -17,29 +17,37 @@ from fixserve_patches.shared.context_limit import reply_limit
 
 FIX = ModuleFix(__name__, serving=True)
 
-# The server sets this variable itself, later.
-_IS_SET = "MLX_VLM_MAX_TOKENS" in os.environ
-# With the last, the server sets the limits of its summaries and of the reply.
+# This is read on import, since the server sets the variable itself later.
+_HAS_LIMIT_VARIABLE = "MLX_VLM_MAX_TOKENS" in os.environ
+# With `context_management`, the server sets the limits of its summaries and of the reply.
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "context_management")
+# The arguments that are being submitted, which the server's check of their size is not passed.
 _arguments = Scoped[types.GenerationArguments]()
 
 
 @FIX.at(server.handing_over)
-def _without_summaries(request: Request) -> Body | None:
-    is_left_to_it = isinstance(request.dialect, Chat) and not request.body.get("context_management")
-    return {**request.body, "context_management": []} if is_left_to_it else None
+def _turn_off_summaries(request: Request) -> Body | None:
+    if isinstance(request.dialect, Chat) and not request.body.get("context_management"):
+        return {**request.body, "context_management": []}
+    return None
 
 
-def _limit(exchange: Exchange, prompt: int, limit: int | None) -> int:
-    is_named = any(exchange.request.body.get(name) for name in _LIMITS)
-    is_set = _IS_SET or is_on_the_command_line("--max-tokens")
+def _reply_limit(exchange: Exchange, prompt_tokens: int, max_tokens: int | None) -> int:
+    """Return how long the reply may be, or refuse a prompt that fills the context.
+
+    The server's `max_tokens` holds only if the request or the user has chosen it.
+    """
+    is_requested = any(exchange.request.body.get(name) for name in _LIMITS)
+    is_configured = _HAS_LIMIT_VARIABLE or is_on_the_command_line("--max-tokens")
+    chosen = max_tokens if is_requested or is_configured else None
     with server.noting_errors(exchange):
-        context = context_of(upstream.loaded_model())
-        return reply_limit(FIX.id, prompt, context, limit if is_named or is_set else None)
+        return reply_limit(FIX.id, prompt_tokens, context_of(upstream.loaded_model()), chosen)
 
 
 @FIX.around(server.submitting)
-def _submit(proceed: Proceed[object], /, args: types.GenerationArguments | None = None) -> object:
+def _note_arguments(
+    proceed: Proceed[object], /, args: types.GenerationArguments | None = None
+) -> object:
     if args is None:
         return proceed()
     with _arguments.set(args):
@@ -47,16 +55,19 @@ def _submit(proceed: Proceed[object], /, args: types.GenerationArguments | None 
 
 
 @FIX.before(server.checking_size)
-def _check(prompt_tokens: int, max_tokens: int) -> Changes:
-    if (exchange := current_exchange()) is None:
+def _limit_reply(prompt_tokens: int, max_tokens: int) -> Changes:
+    exchange = current_exchange()
+    if exchange is None:
         return None
-    limit = _limit(exchange, prompt_tokens, max_tokens)
+    limit = _reply_limit(exchange, prompt_tokens, max_tokens)
     if arguments := _arguments.get():
         arguments.max_tokens = limit
     return {"max_tokens": limit}
 
 
 @FIX.before(generation.generating, versions=upstream.ONE_STAGE)
-def _generate_step(input_ids: Array, max_tokens: int | None = None) -> Changes:
+def _limit_reply_without_batch(input_ids: Array, max_tokens: int | None = None) -> Changes:
     exchange = current_exchange()
-    return {"max_tokens": _limit(exchange, input_ids.size, max_tokens)} if exchange else None
+    if exchange is None:
+        return None
+    return {"max_tokens": _reply_limit(exchange, input_ids.size, max_tokens)}

@@ -13,14 +13,17 @@ from typing import Any
 from fixserve import ModuleFix, Proceed, set_note
 from fixserve.journal.reporting import working_on
 from fixserve_patches.mlx import disk_cache, disk_codec
+from fixserve_patches.mlx.adapter.cache_shape import layers_of
 from fixserve_patches.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_vlm.adapter import prefix_cache, server, upstream
 from fixserve_patches.mlx_vlm.adapter.stored_blocks import StoredBlocks, stored_blocks
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
+from fixserve_patches.mlx_vlm.state import PrefillStart, model_state, share_model_state
 from fixserve_patches.shared import uvicorn_exit
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import length, pack
 from fixserve_patches.shared.disk import folder
+from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.disk.process import DISK
 from fixserve_patches.shared.disk.states import Encoded
 from fixserve_patches.shared.recent_prompts import number_of
@@ -32,7 +35,7 @@ FIX = ModuleFix(
     setting="disk_cache_bytes",
     notice=folder.notice,
     requires=("mlx-vlm.private-requests", "mlx-vlm.media-cache"),
-    seams=(*server.LOADED, *prefix_cache.MANAGER),
+    seams=(*server.LOADED, *prefix_cache.MANAGER, *prefix_cache.WHOLE_STATES),
     wraps=[uvicorn_exit.at_exit(DISK.write_queue.wait_for_the_loop)],
 )
 
@@ -40,18 +43,21 @@ _NOT_WANTED = "Off, as the server's own prompt cache is off or has a disk of its
 
 
 @FIX.after(server.loading)
-def _open_shelf(result: object, owner: ResponseGenerator, /) -> None:
-    is_wanted = (manager := owner.apc_manager) is not None and manager.disk is None
-    set_note(FIX.id, "" if is_wanted and not upstream.has_ranks() else _NOT_WANTED)
-    if is_wanted and not upstream.has_ranks():
-        names = [owner.model_path, owner.adapter_path]
-        settings = [(k, v) for k, v in sorted(vars(owner).items()) if "kv_" in k]
-        manager.fixserve_shelf = disk_cache.shelf_for(FIX.id, names, settings)
-        manager.fixserve_blank = partial(upstream.new_cache, owner.model.language_model)
+def _open_files(result: object, owner: ResponseGenerator, /) -> None:
+    manager = owner.apc_manager
+    if manager is None or manager.disk is not None or upstream.has_ranks():
+        set_note(FIX.id, _NOT_WANTED)
+        return
+    set_note(FIX.id, "")
+    names = [owner.model_path, owner.adapter_path]
+    settings = [(name, value) for name, value in sorted(vars(owner).items()) if "kv_" in name]
+    model = share_model_state(owner)
+    model.cache_files = disk_cache.cache_files_for(FIX.id, names, settings)
+    model.language_model = owner.model.language_model
 
 
 @FIX.after(prefix_cache.looking_up)
-def _look_up(
+def _restore(
     result: Any,
     /,
     manager: Any,
@@ -59,62 +65,57 @@ def _look_up(
     extra_hash: int,
     suffix_is_text_only: Callable[[int], bool],
 ) -> object:
-    """`extra_hash` stands for the prompt's images and its tenant."""
-    if not (cache_files := getattr(manager, "fixserve_shelf", None)):
+    """Restore a longer prefix from disk than the server has found in memory, if there is one.
+
+    `extra_hash` stands for the prompt's images and its tenant.
+    """
+    model = model_state(manager)
+    if model.cache_files is None:
         return None
-    prompt, held = pack(ids_list), result["prefix_len"] if result else 0
-    own, blank = cache_files.variant(extra_hash), manager.fixserve_blank
-    has_more = bool(disk_codec.split(blank())[1])
+    prompt = pack(ids_list)
+    in_memory = result["prefix_len"] if result else 0
+    files = model.cache_files.variant(extra_hash)
+    new_cache = partial(upstream.new_cache, model.language_model)
+    _, other_layers = disk_codec.split(new_cache())
     with working_on.set(number_of(prompt)):
-        found = disk_cache.restore(own, prompt, held, blank, with_checkpoint=has_more)
-    found = found if found and suffix_is_text_only(found[1]) else None
-    manager.fixserve_start = time.monotonic(), found[1] if found else held, prompt
-    if found and result:
-        manager.release(result["matched_blocks"])
-    return found and prefix_cache.hit(*found, ids_list, extra_hash)
+        restored = disk_cache.restore(
+            files, prompt, in_memory, new_cache, with_checkpoint=bool(other_layers)
+        )
+    if restored is not None:
+        cache, position = restored
+        if suffix_is_text_only(position):
+            model.prefill_start = PrefillStart(prompt, position, time.monotonic())
+            if result:
+                manager.release(result["matched_blocks"])
+            return prefix_cache.hit(cache, position, ids_list, extra_hash)
+    model.prefill_start = PrefillStart(prompt, in_memory, time.monotonic())
+    return None
 
 
 @FIX.after(prefix_cache.finding_fork)
 def _find_fork(result: int, manager: Any, /, token_ids: list[int], extra_hash: int = 0) -> int:
-    if not (cache_files := getattr(manager, "fixserve_shelf", None)):
+    """Have the server also make a checkpoint where a prompt parts from those on disk."""
+    cache_files = model_state(manager).cache_files
+    if cache_files is None:
         return result
     matches = cache_files.variant(extra_hash).matches(pack(token_ids), "rows")
-    return max([result, *(m.shared for m in matches if m.shared < min(m.end, len(token_ids)))])
+    forks = [match.shared for match in matches if match.shared < min(match.end, len(token_ids))]
+    return max([result, *forks])
 
 
-def _is_wanted(manager: Any, tokens: bytes, extra_hash: int) -> bool:
-    has_files = getattr(manager, "fixserve_shelf", None) is not None
-    return has_files and DISK.running_prompts.may_save(tokens, extra_hash)
-
-
-def _keep(
-    manager: Any, tokens: bytes, cache: Cache, extra_hash: int, blocks: StoredBlocks | None = None
-) -> None:
-    cache_files, (body, others) = manager.fixserve_shelf, disk_codec.split(cache)
-    snapshot = disk_codec.snapshot_of(cache_files.variant(extra_hash), tokens, body, others)
-    if blocks:
-        # To share the live rows would make the next pass copy them all.
-        snapshot.rows = partial(_encode_blocks, blocks)
-    snapshot.anchor -= NEAR
-    began, held, prompt = getattr(manager, "fixserve_start", (0, 0, b""))
-    if prompt.startswith(tokens):
-        cache_files.read_cost.note_computed(length(tokens) - held, time.monotonic() - began)
-    DISK.write_queue.add(snapshot)
-
-
-def _encode_blocks(blocks: StoredBlocks, start: int, stop: int) -> Encoded:
-    layers, offset = blocks.around(start, stop)
-    return disk_codec.encode_rows(layers, start - offset, stop - offset)
-
-
-@FIX.before(prefix_cache.storing_state)
+@FIX.after(prefix_cache.storing_state)
 def _keep_state(
-    manager: Any, /, token_ids: list[int], prompt_cache: Cache, extra_hash: int = 0
+    result: object, manager: Any, /, token_ids: list[int], prompt_cache: Cache, extra_hash: int = 0
 ) -> None:
-    tokens = pack(token_ids)
-    if _is_wanted(manager, tokens, extra_hash):
-        # Copying an array shares its memory until one side is written to.
-        _keep(manager, tokens, copy.deepcopy([*prompt_cache]), extra_hash)
+    """Queue for the disk a state that the server was to store in one piece."""
+    if cache_files := _files_for(manager, token_ids, extra_hash):
+        cache = prefix_cache.stored_state(manager, token_ids, extra_hash)
+        # The server may have had no room for a clone, and some releases dequantize theirs.
+        if cache is None or _classes_in(cache) != _classes_in(prompt_cache):
+            # This shares the running cache's memory, until the next pass writes to it.
+            cache = copy.deepcopy(list(prompt_cache))
+        _queue(manager, cache_files, pack(token_ids), cache, extra_hash)
+    _keep_within_budget(manager)
 
 
 @FIX.after(prefix_cache.storing_blocks)
@@ -127,11 +128,61 @@ def _keep_rows(
     layer_values: list[Array],
     extra_hash: int = 0,
 ) -> None:
-    if layer_keys and _is_wanted(manager, pack(token_ids), extra_hash):
-        cache = [*map(prefix_cache.layer_of, *copy.deepcopy([layer_keys, layer_values]))]
+    """Queue for the disk the rows that the server was to store in blocks."""
+    cache_files = _files_for(manager, token_ids, extra_hash)
+    if cache_files and layer_keys:
+        keys, values = copy.deepcopy([layer_keys, layer_values])
+        cache = list(map(prefix_cache.layer_of, keys, values))
         tokens = token_ids[: layer_keys[0].shape[2]]
         blocks = stored_blocks(manager, tokens, extra_hash, layer_keys, layer_values)
-        _keep(manager, pack(tokens), cache, extra_hash, blocks)
+        _queue(manager, cache_files, pack(tokens), cache, extra_hash, blocks)
+    _keep_within_budget(manager)
+
+
+def _files_for(manager: Any, token_ids: list[int], extra_hash: int) -> CacheFiles | None:
+    """Return the model's cache files, or None if it has none or these tokens may not be saved."""
+    cache_files = model_state(manager).cache_files
+    if cache_files is None or not DISK.running_prompts.may_save(pack(token_ids), extra_hash):
+        return None
+    return cache_files
+
+
+def _classes_in(cache: Cache) -> list[type]:
+    return [type(layer) for layer in layers_of(cache)]
+
+
+def _queue(
+    manager: Any,
+    cache_files: CacheFiles,
+    tokens: bytes,
+    cache: Cache,
+    extra_hash: int,
+    blocks: StoredBlocks | None = None,
+) -> None:
+    """Have a state written once the server is idle, and note how long its prefill took."""
+    row_layers, other_layers = disk_codec.split(cache)
+    files = cache_files.variant(extra_hash)
+    snapshot = disk_codec.snapshot_of(files, tokens, row_layers, other_layers)
+    if blocks:
+        # To share the live rows would make the next pass copy them all.
+        snapshot.rows = partial(_encode_blocks, blocks)
+    snapshot.anchor -= NEAR
+    start = model_state(manager).prefill_start
+    if start is not None and start.prompt.startswith(tokens):
+        computed = length(tokens) - start.cached
+        cache_files.read_cost.note_computed(computed, time.monotonic() - start.time)
+    DISK.write_queue.add(snapshot)
+
+
+def _encode_blocks(blocks: StoredBlocks, start: int, stop: int) -> Encoded:
+    layers, offset = blocks.around(start, stop)
+    return disk_codec.encode_rows(layers, start - offset, stop - offset)
+
+
+def _keep_within_budget(manager: Any) -> None:
+    """Let go of the queued states that have no room, before the next pass copies any of them."""
+    if budget := model_state(manager).budget:
+        budget.trim_write_queue(budget.room_while_storing())
 
 
 @FIX.around(server.receiving)
@@ -139,7 +190,7 @@ def _write_when_idle(
     proceed: Proceed[tuple[object, bool]], owner: ResponseGenerator, /, active: bool
 ) -> object:
     DISK.write_queue.tick(is_busy=active, is_wanted=lambda: not owner.requests.empty())
-    _, is_stopping = received = proceed()
+    arrivals, is_stopping = proceed()
     if is_stopping:  # once the loop has ended, its thread can compute nothing
         DISK.write_queue.flush()
-    return received
+    return arrivals, is_stopping

@@ -6,9 +6,10 @@ the sampling settings of a running batch, so one with other settings waits for t
 
 from typing import Any
 
-from fixserve import Changes, ModuleFix, Scoped, attached, refusal
+from fixserve import Changes, ModuleFix, Scoped, refusal
 from fixserve_patches.mlx_vlm.adapter import generation, server, types, upstream
 from fixserve_patches.mlx_vlm.adapter.row_sampler import sampling_of
+from fixserve_patches.mlx_vlm.state import generation_state, model_state
 
 FIX = ModuleFix(__name__, affects=upstream.STAGED, serving=True, seams=(server.REQUESTS,))
 
@@ -18,7 +19,7 @@ _next_batch_is_undrafted = Scoped[bool]()
 
 def _ignored_by_drafts(args: Any) -> str | None:
     """Return the first of a request's parameters that would not apply to drafted tokens."""
-    if getattr(args, "fixserve_plan", None):  # the grammar of a forced or strict call
+    if generation_state(args).grammar_plan:
         return "tools"
     if args.repetition_penalty not in (None, 0, 1):
         return "repetition_penalty"
@@ -27,10 +28,15 @@ def _ignored_by_drafts(args: Any) -> str | None:
 
 
 @FIX.before(server.submitting)
-def _submit(owner: types.ResponseGenerator, /, args: object = None, session: object = None) -> None:
+def _refuse_unservable(
+    owner: types.ResponseGenerator, /, args: object = None, session: object = None
+) -> None:
     """Refuse what can be served neither with the draft nor without it."""
     owner.wait_until_ready()
-    if owner.draft_model is None or args is None or not (name := _ignored_by_drafts(args)):
+    if owner.draft_model is None or args is None:
+        return
+    name = _ignored_by_drafts(args)
+    if name is None:
         return
     # A reply that was paused goes on in a batch that is made without its request.
     if session is not None or upstream.drafts_outside_batches(owner):
@@ -48,7 +54,7 @@ def _note_first_request(owner: types.ResponseGenerator, /, args: object) -> None
 
 
 @FIX.before(generation.making_generator)
-def _make_batch() -> Changes:
+def _leave_out_draft() -> Changes:
     if not _next_batch_is_undrafted.get():
         return None
     _next_batch_is_undrafted.put(False)
@@ -60,16 +66,18 @@ def _make_batch() -> Changes:
 def _batch_key(
     result: tuple[object, ...], owner: types.ResponseGenerator, /, request: Any
 ) -> object:
+    """Keep the requests that go without the draft in batches of their own."""
     is_undrafted = owner.draft_model is not None and _ignored_by_drafts(request.args)
     return (*result, FIX.id) if is_undrafted else None
 
 
-def _batch_settings(args: types.GenerationArguments) -> list[object]:
-    return [*sampling_of(args), bool(args.logprobs), _ignored_by_drafts(args) is None]
+def _batch_settings(args: types.GenerationArguments) -> tuple[object, ...]:
+    """Return the settings in which the requests of a batch must agree."""
+    return (*sampling_of(args), bool(args.logprobs), _ignored_by_drafts(args) is None)
 
 
 @FIX.after(server.receiving, versions=upstream.ONE_BATCH)
-def _collect(
+def _admit_alike(
     result: tuple[list[Any], bool], owner: types.ResponseGenerator, /, active: bool
 ) -> object:
     """Admit only the requests whose settings are those of the one batch."""
@@ -77,11 +85,13 @@ def _collect(
     if owner.draft_model is None or not arrived:
         return None
     wanted = [_batch_settings(request.args) for request in arrived]
-    of_batch = attached(owner, "batch_settings", list[object])
+    model = model_state(owner)
     if not active:
-        of_batch[:] = wanted[0]
+        model.batch_settings = wanted[0]
     # No request goes ahead of one that waits, which could otherwise wait for ever.
-    count = next((n for n, each in enumerate(wanted) if each != of_batch), len(arrived))
+    count = 0
+    while count < len(arrived) and wanted[count] == model.batch_settings:
+        count += 1
     with owner.requests.mutex:
         owner.requests.queue.extendleft(reversed(arrived[count:]))
     return arrived[:count], should_stop

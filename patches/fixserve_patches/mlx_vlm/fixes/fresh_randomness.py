@@ -15,29 +15,32 @@ FIX = ModuleFix(__name__, affects=upstream.STAGED, links=(f"{upstream.ISSUES}/18
 
 
 @FIX.before(server.relaying)
-def _relay(body: dict[str, object]) -> Changes:
-    """The coordinator would give every such request the one seed that it drew at its start."""
-    return {"body": {**body, "seed": secrets.randbits(31)}} if body.get("seed") is None else None
+def _seed_for_ranks(body: dict[str, object]) -> Changes:
+    """Give a request a new seed. The coordinator would use the one that it drew at its start."""
+    if body.get("seed") is not None:
+        return None
+    return {"body": {**body, "seed": secrets.randbits(31)}}
 
 
 @FIX.after(server.reading_settings)
-def _arguments(result: types.GenerationArguments, /, request: object) -> None:
-    """The request's schema fills in a seed of 0."""
+def _drop_default_seed(result: types.GenerationArguments, /, request: object) -> None:
+    """Take out the seed of 0 that the request's schema fills in."""
     if "seed" not in getattr(request, "model_fields_set", ("seed",)) and not upstream.has_ranks():
         result.seed = None
 
 
 @FIX.after(server.making_sampler)
-def _make_sampler(result: Any, /, args: types.GenerationArguments) -> None:
-    if (
-        args.seed is None
-        and not upstream.has_ranks()
-        and (keyed := getattr(result, "sample_target", None))
-    ):
+def _draw_new_keys(result: Any, /, args: types.GenerationArguments) -> None:
+    """Have the sampler of a request without a seed use a new key for each row and step."""
+    if args.seed is not None or upstream.has_ranks():
+        return
+    sample_with_keys = getattr(result, "sample_target", None)
+    if sample_with_keys is None:
+        return
 
-        def sample_target(logprobs: Array, *, row_ids: list[int], positions: list[int]) -> object:
-            """Its key is made of the seed, the row and the position. One sampler serves many."""
-            result.seed = secrets.randbits(32)
-            return keyed(logprobs, row_ids=list(range(len(row_ids))), positions=positions)
+    def sample_target(logprobs: Array, *, row_ids: list[int], positions: list[int]) -> object:
+        # A key is made of the seed, the row and the position. One sampler serves many requests.
+        result.seed = secrets.randbits(32)
+        return sample_with_keys(logprobs, row_ids=list(range(len(row_ids))), positions=positions)
 
-        result.sample_target = sample_target
+    result.sample_target = sample_target

@@ -23,6 +23,7 @@ _masks = Scoped[dict[bool, object]]()
 
 @FIX.before((_GEMMA / "Gemma3nAttention").function("__call__", "x mask cache"))
 def _attend(layer: Any, /, x: Array, mask: object = None, cache: Any = None) -> Changes:
+    """Show a layer the cache's offset from before this step, and the mask of its own kind."""
     if cache is None:
         return None
     view = BeforeUpdate(cache)
@@ -36,7 +37,7 @@ def _attend(layer: Any, /, x: Array, mask: object = None, cache: Any = None) -> 
 @FIX.around(
     (_GEMMA.on(ONE_STAGE) / "Gemma3Model").function("__call__", "inputs inputs_embeds mask cache")
 )
-def _step(
+def _make_masks(
     proceed: Proceed[Array],
     model: Any,
     /,
@@ -45,6 +46,7 @@ def _step(
     mask: object = None,
     cache: Any = None,
 ) -> Array:
+    """Make the masks of a step, of which the sliding one keeps to its window."""
     if mask is not None or cache is None:
         return proceed()
     step = inputs if inputs_embeds is None else inputs_embeds

@@ -13,7 +13,6 @@ from fixserve import (
     ModuleFix,
     Namespace,
     Proceed,
-    attached,
     current_exchange,
     refusal,
 )
@@ -21,11 +20,12 @@ from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.paths import objects_in
 from fixserve.protocol.responses import Responses
 from fixserve_patches.mlx_vlm.adapter import generation, prefix_cache, senses, server, upstream
+from fixserve_patches.mlx_vlm.state import request_state
 from fixserve_patches.shared.history import media
 
-FIX = ModuleFix(__name__, serving=True, seams=senses.SENSES)
+FIX = ModuleFix(__name__, serving=True, seams=senses.SEAMS)
 
-# Above a 50-megapixel photograph. Decoding takes about 15 bytes for each pixel.
+# This is above a 50-megapixel photograph. Decoding takes about 15 bytes for each pixel.
 MAX_PIXELS = 64_000_000
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels; scale it down"
 # The types of parts that the server reads in each API. It passes over all others.
@@ -39,16 +39,18 @@ def _refusal(why: str) -> ApiError:
 
 
 @FIX.after(Namespace("PIL.Image").function("open"))
-def _open(result: Any, /) -> None:
-    """Opening reads only the header."""
-    if (exchange := current_exchange()) and result.width * result.height > MAX_PIXELS:
+def _refuse_huge_image(result: Any, /) -> None:
+    """Refuse an image by its size, when only its header has been read."""
+    exchange = current_exchange()
+    if exchange and result.width * result.height > MAX_PIXELS:
         exchange.error = _refusal(_TOO_LARGE)
         raise exchange.error
 
 
 @FIX.around(upstream.UTILS.function("load_image"))
-def _load(proceed: Proceed[object], /) -> object:
-    if (exchange := current_exchange()) is None:
+def _refuse_broken_image(proceed: Proceed[object], /) -> object:
+    exchange = current_exchange()
+    if exchange is None:
         return proceed()
     with server.noting_errors(exchange):
         try:
@@ -64,12 +66,18 @@ def _load(proceed: Proceed[object], /) -> object:
 
 @FIX.after(server.getting_model)
 def _check_against_the_model(result: tuple[object, object, object], /) -> None:
-    """An image from a tool is not the user's, and gets a note in its place."""
-    if (exchange := current_exchange()) is None:
+    """Refuse a user's media that the model or the route would drop.
+
+    An image from a tool is not the user's, and gets a note in its place.
+    """
+    exchange = current_exchange()
+    if exchange is None:
         return
     model, processor, config = result
-    if is_blind := senses.cannot_see(model, processor, config):
-        senses.note_blindness(exchange)
+    is_blind = senses.cannot_see(model, processor, config)
+    if is_blind:
+        request_state(exchange).is_model_blind = True
+    readable = _readable_parts(exchange)
     body = exchange.request.body
     for role, part in media.media_in(objects_in(body.get("messages") or body.get("input"))):
         kind = media.kind_of(part)
@@ -79,7 +87,7 @@ def _check_against_the_model(result: tuple[object, object, object], /) -> None:
             why = "this model cannot hear. Remove it, or use another model"
         elif kind != media.AUDIO and is_blind:
             why = "this model cannot see. Remove it, or use another model"
-        elif part["type"] not in (readable := _readable_parts(exchange)):
+        elif part["type"] not in readable:
             why = f"this route reads only parts of these types: {', '.join(readable)}"
         else:
             continue
@@ -88,13 +96,14 @@ def _check_against_the_model(result: tuple[object, object, object], /) -> None:
 
 
 def _readable_parts(exchange: Exchange) -> tuple[str, ...]:
-    if isinstance(dialect := exchange.request.dialect, Responses):
+    dialect = exchange.request.dialect
+    if isinstance(dialect, Responses):
         return _PARTS_OF_RESPONSES
     return _PARTS_OF_MESSAGES if isinstance(dialect, Anthropic) else _PARTS_OF_A_CHAT
 
 
 @FIX.around(generation.preparing_inputs)
-def _prepare_inputs(
+def _check_against_the_processor(
     proceed: Proceed[Any],
     /,
     processor: object,
@@ -102,7 +111,9 @@ def _prepare_inputs(
     audio: Any = None,
     videos: object = None,
 ) -> object:
-    if (exchange := current_exchange()) is None or not (images or audio or videos):
+    """Refuse media on which the model's processor fails, or which it drops."""
+    exchange = current_exchange()
+    if exchange is None or not (images or audio or videos):
         return proceed()
     with server.noting_errors(exchange):
         if audio and len(audio) > 1 and not getattr(processor, "supports_multiple_audio", False):
@@ -121,11 +132,12 @@ def _prepare_inputs(
             why = "this model cannot hear. Remove it, or use another model"
             raise media.unreadable(FIX.id, media.AUDIO, why)
     if audio and inputs.get("input_features") is None:
-        _unnamed_audio(exchange).update(senses.audio_among(inputs))
+        request_state(exchange).unhashed_audio.update(senses.audio_among(inputs))
     return inputs
 
 
 def _refusal_after(error: Exception, *, has_images: bool, has_audio: bool) -> ApiError:
+    """Return the refusal for an error of the model's processor."""
     raised = f"the model's processor raised {type(error).__name__}"
     if has_images:
         check = "its size and shape, and that the text holds no image token"
@@ -134,21 +146,24 @@ def _refusal_after(error: Exception, *, has_images: bool, has_audio: bool) -> Ap
     return media.unreadable(FIX.id, kind, f"{raised}. Check the file, and that the model takes it")
 
 
-def _unnamed_audio(exchange: Exchange) -> dict[str, object]:
-    return attached(exchange, "unnamed_audio", dict)
+@FIX.before(prefix_cache.hashing_media, versions=upstream.STAGED)
+def _hash_all_audio(**given: Any) -> Changes:
+    """Put all of a request's audio into its cache key.
 
-
-@FIX.before(prefix_cache.naming_media, versions=upstream.STAGED)
-def _name_all_audio(**given: Any) -> Changes:
-    """The server names only `input_features`, so other families' sounds would share a cache."""
-    if (exchange := current_exchange()) and (audio := _unnamed_audio(exchange)):
-        return {"media": {**(given.get("media") or {}), **audio}}
-    return None
+    The server hashes only `input_features`, so other families' sounds would share a cache.
+    """
+    exchange = current_exchange()
+    audio = request_state(exchange).unhashed_audio if exchange else {}
+    if not audio:
+        return None
+    hashed = given.get("media") or {}
+    return {"media": {**hashed, **audio}}
 
 
 @FIX.before(server.embedding, versions=f"{upstream.STAGED},<0.8.6")
-def _name_images_by_content(raw_inputs: dict[str, Any], images: Any = None) -> Changes:
-    """These releases keep an image's features under its path or URL, whose content may change."""
-    if not images or (pixels := raw_inputs.get("pixel_values")) is None:
+def _hash_images_by_content(raw_inputs: dict[str, Any], images: Any = None) -> Changes:
+    """Add the images' content to the key of their features, which is only their paths or URLs."""
+    pixels = raw_inputs.get("pixel_values") if images else None
+    if pixels is None:
         return None
     return {"images": [*images, str(prefix_cache.hash_of_pixels(pixels))]}

@@ -32,7 +32,10 @@ def _complete_keys(result: tuple[list[Any], bool], /) -> None:
 
 
 def _other_media_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
-    """Leave out what has an entry for each token, or no later turn could use the cache."""
+    """Return the media inputs that the server leaves out of its key.
+
+    Those with an entry for each token stay out, or no later turn could use the cache.
+    """
     token_count = inputs["input_ids"].shape[-1]
     others = {}
     for name, value in inputs.items():

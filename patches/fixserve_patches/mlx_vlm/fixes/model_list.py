@@ -10,14 +10,14 @@ from fixserve import ModuleFix
 from fixserve.protocol.paths import Body
 from fixserve_patches.mlx_vlm.adapter import server, upstream
 from fixserve_patches.mlx_vlm.adapter.context import context_of
-from fixserve_patches.mlx_vlm.fixes.memory_budget import context_that_fits
+from fixserve_patches.mlx_vlm.state import model_state
 from fixserve_patches.shared.model_list import completed
 
 FIX = ModuleFix(__name__, serving=True)
 
 
 @FIX.at(server.listing_models)
-async def _list(own_reply: Callable[[], Awaitable[Body]]) -> Body:
+async def _complete_listing(own_reply: Callable[[], Awaitable[Body]]) -> Body:
     try:
         listing = await own_reply()
     except Exception:  # older releases raise without a Hugging Face cache
@@ -26,5 +26,10 @@ async def _list(own_reply: Callable[[], Awaitable[Body]]) -> Body:
 
 
 def _context_to_list(name: str) -> int | None:
-    size = context_of(name)
-    return context_that_fits(size) if size and name == upstream.loaded_model() else size
+    """Return a model's context, or for the loaded one as much of it as fits the memory budget."""
+    context = context_of(name)
+    owner = upstream.loaded_generator()
+    if not context or owner is None or name != upstream.loaded_model():
+        return context
+    budget = model_state(owner).budget
+    return budget.admission.footprint.context_to_advertise(context) if budget else context

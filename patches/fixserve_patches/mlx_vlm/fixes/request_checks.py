@@ -4,7 +4,7 @@ Accepts the spellings that clients use, such as repeat_penalty, null and -1. Any
 would crash or be misread gets 400 with the parameter and its range.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fixserve import Changes, ModuleFix, RequestError, refusal
 from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
@@ -19,16 +19,32 @@ from fixserve_patches.shared.checks.sampling import check_sampling
 from fixserve_patches.shared.checks.tolerance import as_pydantic_reads, tolerant
 
 FIX = ModuleFix(__name__, serving=True)
+
 _UNREAD = ("repeat_penalty", "repeat_last_n", "xtc_probability", "xtc_threshold")
 _ITS_OWN = ("seed", "tools", "chat_template_kwargs", "stream_options", "top_logprobs")
+
+
+class _Range(NamedTuple):
+    """The values with which a sampler is on, and the usual one that turns it `off`."""
+
+    low: float
+    high: float
+    off: int
+
+
 # The server takes a value outside these ranges for "off".
-_OFF = {"top_p": (0, 1, 1), "typical_p": (1e-30, 1, 1), "top_n_sigma": (0, 1e30, 0)}
-_OFF |= {"top_k": (0, 1e30, 0)}
+_RANGES = {
+    "top_p": _Range(0, 1, off=1),
+    "typical_p": _Range(1e-30, 1, off=1),
+    "top_n_sigma": _Range(0, 1e30, off=0),
+    "top_k": _Range(0, 1e30, off=0),
+}
 
 
 def turn_off_samplers(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    """Replace the values that the server takes for "off" with ones that the checks accept."""
     body = dict(request.body)
-    for name, (low, high, off) in _OFF.items():
+    for name, (low, high, off) in _RANGES.items():
         if is_number(body.get(name)) and not low <= body[name] <= high:
             body[name] = off
     for penalty, window in WINDOW_OF.items():
@@ -38,13 +54,15 @@ def turn_off_samplers(request: Request, facts: ServerFacts) -> dict[str, Any]:
 
 
 def check_own_fields(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    """Check the fields that this server reads otherwise than the others do."""
     fields = Fields(request.body)
     check_one_choice(fields.body)
     if not fields.get("messages"):
         fields.refuse("messages", "a list of at least one message")
     if "max_completion_tokens" in fields.body:
         fields.body["max_tokens"] = fields.body.pop("max_completion_tokens")
-    if (typical := fields.number("typical_p", 0, 1)) is not None:
+    typical = fields.number("typical_p", 0, 1)
+    if typical is not None:
         fields.body["typical_p"] = max(typical, 1e-4)  # less can leave no token at all
     _check_response_format(fields)
     return fields.body
@@ -61,7 +79,10 @@ def _check_response_format(fields: Fields) -> None:
 
 
 def _fitted(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """Any request may name another model, so its vocabulary is known only here."""
+    """Return `logit_bias` and `top_k`, checked against the model's vocabulary.
+
+    Any request may name another model, so a request hook cannot know that vocabulary.
+    """
     config = getattr(model.config, "text_config", None) or model.config
     facts = ServerFacts(vocabulary_size=getattr(config, "vocab_size", None))
     biases = {str(token): bias for token, bias in (settings.get("logit_bias") or {}).items()}
@@ -75,20 +96,24 @@ def _fitted(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @FIX.before(submitting)
-def _submit(server: types.ResponseGenerator, /, args: object = None) -> None:
+def _fit_to_model(server: types.ResponseGenerator, /, args: object = None) -> None:
     if args is not None:
         server.wait_until_ready()
         vars(args).update(_fitted(server.model, vars(args)))
 
 
 @FIX.before(generation.generating, versions=upstream.ONE_STAGE)
-def _generate_step(model: object, **options: object) -> Changes:
-    """These releases pass on neither the penalties' windows nor two of the penalties."""
-    if (exchange := current_exchange()) is None:
+def _fit_to_model_without_batch(model: object, **options: object) -> Changes:
+    """Also add the penalties' windows and two of the penalties, which these releases drop."""
+    exchange = current_exchange()
+    if exchange is None:
         return None
-    body, changes = exchange.request.body, _fitted(model, options)
-    changes |= {name: body[name] for name in body.keys() & {"repetition_context_size"}}
-    return changes | {"logits_processors": additive_penalties(body) or None}
+    body = exchange.request.body
+    changes = _fitted(model, options)
+    if "repetition_context_size" in body:
+        changes["repetition_context_size"] = body["repetition_context_size"]
+    changes["logits_processors"] = additive_penalties(body) or None
+    return changes
 
 
 _checks = tolerant(*REQUEST_CHECKS, check_own_fields, unread=_UNREAD, its_own=_ITS_OWN)

@@ -5,7 +5,6 @@ Ends that request before the first of them, however many tokens it takes.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
@@ -15,35 +14,39 @@ from fixserve_patches.shared.stop_strings import Cutter
 FIX = ModuleFix(__name__, serving=True)
 
 
-class _Cutter(Cutter):
-    def next_of(self, items: Any) -> object:
-        if self.stopped:
+def _cutter_for_request() -> Cutter | None:
+    """Return a cutter for the current request's stop strings, or None if it has none."""
+    exchange = current_exchange()
+    given = exchange.request.body.get("stop") if exchange else None
+    listed = given if isinstance(given, list) else [given]
+    stops = [stop for stop in listed if stop and isinstance(stop, str)]
+    return Cutter(stops) if stops else None
+
+
+@FIX.after(server.submitting)
+def _cut_reply(result: tuple[object, Any], /) -> object:
+    cutter = _cutter_for_request()
+    if cutter is None:
+        return None
+    context, items = result
+
+    def advance() -> object:
+        if cutter.stopped:
             raise StopIteration
         item = next(items)
-        item = replace(item, text=self.take(item.text, last=bool(item.finish_reason)))
-        if self.stopped:
+        item = replace(item, text=cutter.take(item.text, last=bool(item.finish_reason)))
+        if cutter.stopped:
             item.finish_reason = "stop"
             items.close()
         return item
 
-
-def _cutter() -> _Cutter | None:
-    exchange = current_exchange()
-    stops = exchange.request.body.get("stop") if exchange else None
-    listed = stops if isinstance(stops, list) else [stops]
-    wanted = [stop for stop in listed if stop and isinstance(stop, str)]
-    return _Cutter(wanted) if wanted else None
-
-
-@FIX.after(server.submitting)
-def _submit(result: tuple[object, object], /) -> object:
-    (context, items), cutter = result, _cutter()
-    return cutter and (context, server.ReplyItems(items, partial(cutter.next_of, items)))
+    return context, server.ReplyItems(items, advance)
 
 
 @FIX.around(generation.streaming)
-def _stream_generate(proceed: Proceed[Any], /) -> Iterator[object]:
-    if (cutter := _cutter()) is None:
+def _cut_reply_without_batch(proceed: Proceed[Any], /) -> Iterator[object]:
+    cutter = _cutter_for_request()
+    if cutter is None:
         yield from proceed()
         return
     for result in proceed():

@@ -12,17 +12,16 @@ from typing import Any
 from fixserve import ModuleFix, Namespace, Proceed, Scoped
 from fixserve_patches.mlx.adapter.core import Array, Processors, as_list
 from fixserve_patches.mlx.processors import Seed
-from fixserve_patches.mlx_vlm.adapter import generation, upstream
+from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
 
 FIX = ModuleFix(__name__, seams=generation.CONTEXTS)
-FIX.after(generation.PROMPT_BATCH.function("__init__"))(generation.show_whole_prompts)
 
 _DISPATCH = Namespace("mlx_vlm.generate.dispatch", upstream.STAGED)
 
 
 @dataclass
 class _Start:
-    """Known while a generator works towards its first token. `prompt` is the whole one."""
+    """What is known while a generator works towards its first token. `prompt` is the whole one."""
 
     prompt: Array | None = None
     seed: Seed | None = None
@@ -31,7 +30,13 @@ class _Start:
 _start = Scoped[_Start]()
 
 
+@FIX.after(generation.PROMPT_BATCH.function("__init__"))
+def _seed_batch(result: None, batch: types.Batch, /) -> None:
+    generation.show_whole_prompts(batch)
+
+
 def _starting(steps: Any, start: _Start) -> Iterator[Any]:
+    """Yield a generator's steps, with `start` in scope until it has made the first."""
     with closing(steps):
         with _start.set(start):
             first = list(islice(steps, 1))
@@ -40,18 +45,19 @@ def _starting(steps: Any, start: _Start) -> Iterator[Any]:
 
 
 @FIX.after(_DISPATCH.function("stream_generate", "*"))
-def _stream_generate(result: object, /, input_ids: Array | None = None) -> object:
+def _note_given_prompt(result: object, /, input_ids: Array | None = None) -> object:
     return _starting(result, _Start(input_ids))
 
 
 @FIX.after(generation.preparing_inputs, versions=upstream.STAGED)
-def _prepare_inputs(result: dict[str, Array], /) -> None:
-    if (start := _start.get()) and start.prompt is None:
+def _note_prepared_prompt(result: dict[str, Array], /) -> None:
+    start = _start.get()
+    if start and start.prompt is None:
         start.prompt = result.get("input_ids")
 
 
 @FIX.around(generation.generating)
-def _generate_step(
+def _seed_given_processors(
     proceed: Proceed[object], /, input_ids: Array, logits_processors: Processors = None
 ) -> object:
     outer = _start.get()
@@ -62,5 +68,6 @@ def _generate_step(
 
 
 @FIX.after(generation.making_processors)
-def _make_processors(result: Processors, /) -> Processors:
-    return start.seed.applied_to(result) if (start := _start.get()) and start.seed else None
+def _seed_made_processors(result: Processors, /) -> Processors:
+    start = _start.get()
+    return start.seed.applied_to(result) if start and start.seed else None

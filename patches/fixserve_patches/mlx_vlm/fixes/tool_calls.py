@@ -6,119 +6,136 @@ Delivers each call whose meaning is certain, once it is whole, and all else as t
 import json
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from fixserve import CallFormat, Exchange, ModuleFix, Proceed, attached, current_exchange, set_note
+from fixserve import CallFormat, Exchange, ModuleFix, Proceed, current_exchange, set_note
 from fixserve.protocol.events import Reasoning, ToolCall
-from fixserve_patches.mlx.markup import markup_of
+from fixserve_patches.mlx.markup import PROMPT_END_CHARACTERS, markup_of
 from fixserve_patches.mlx_vlm.adapter import server, upstream
+from fixserve_patches.mlx_vlm.state import request_state
+from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 
 # The server gets each call between marks that no model can write, and reads it in all its APIs.
-_OPENING, _CLOSING = (f"\ue000{secrets.token_hex(8)}" for _ in range(2))
+_OPENING = f"\ue000{secrets.token_hex(8)}"
+_CLOSING = f"\ue000{secrets.token_hex(8)}"
 _STAND_IN = SimpleNamespace(
     __name__="fixserve",
     tool_call_start=_OPENING,
     tool_call_end=_CLOSING,
     parse_tool_call=lambda text, tools=None: json.loads(text),
 )
-# Their marks stand around other messages too.
+# These parsers' marks stand around other messages too.
 _LEFT_TO_THE_SERVER = ("inkling", "atem")
-_OF_PAUSES = ("resumable", "continuation", "continue_final_message")
-_THINKING = ("<think>", "</think>")
-_KNOWN_THINKING = (_THINKING[0], "<|channel>thought", "<mm:think>", "<|START_THINKING|>")
+_FIELDS_OF_PAUSES = ("resumable", "continuation", "continue_final_message")
+_THINKING_START = "<think>"
+_THINKING_END = "</think>"
+_KNOWN_THINKING_STARTS = (_THINKING_START, "<|channel>thought", "<mm:think>", "<|START_THINKING|>")
 
 
-@dataclass
-class Calls:
-    """Of one request. `own` is the server's parser, if the stand-in `has_its_place`."""
+def _exchange_to_rewrite() -> Exchange | None:
+    """Return the current exchange, unless its reply can be paused.
 
-    has_its_place: bool = False
-    own: Any = None
-
-
-def calls_of(exchange: Exchange) -> Calls:
-    return attached(exchange, "calls", Calls)
-
-
-def _exchange() -> Exchange | None:
-    """A reply that can be paused goes on from the server's own record, so it is left alone."""
+    Such a reply goes on from the server's own record, so it is left alone.
+    """
     exchange = current_exchange()
-    return None if exchange and any(map(exchange.request.body.get, _OF_PAUSES)) else exchange
+    if exchange is None or any(exchange.request.body.get(name) for name in _FIELDS_OF_PAUSES):
+        return None
+    return exchange
 
 
 @FIX.after(server.choosing_tool_parser)
-def _choose(result: str | None, /) -> str | None:
-    exchange = _exchange()
+def _choose_stand_in(result: str | None, /) -> str | None:
+    """Choose the stand-in for a model for which the server has no parser."""
+    exchange = _exchange_to_rewrite()
     has_tools = exchange and exchange.request.body.get("tools")
     return _STAND_IN.__name__ if has_tools and result is None else None
 
 
 @FIX.around(server.loading_tool_parser)
-def _load(proceed: Proceed[object], /, tool_parser_type: str) -> object:
-    if not ((exchange := _exchange()) and exchange.request.body.get("tools")):
+def _replace_parser(proceed: Proceed[object], /, tool_parser_type: str) -> object:
+    exchange = _exchange_to_rewrite()
+    if exchange is None or not exchange.request.body.get("tools"):
         return proceed()
-    is_left = tool_parser_type in _LEFT_TO_THE_SERVER
-    set_note(FIX.id, "This model's calls are left to the server's parser." if is_left else "")
-    if is_left:
+    if tool_parser_type in _LEFT_TO_THE_SERVER:
+        set_note(FIX.id, "This model's calls are left to the server's parser.")
         return proceed()
-    calls = calls_of(exchange)
-    calls.has_its_place = True
-    calls.own = None if tool_parser_type == _STAND_IN.__name__ else proceed()
+    set_note(FIX.id, "")
+    state = request_state(exchange)
+    state.is_tool_parser_replaced = True
+    state.own_tool_parser = None if tool_parser_type == _STAND_IN.__name__ else proceed()
     return _STAND_IN
 
 
 class _Rewriter:
-    """If it `renames`, reasoning gets tags that the server knows."""
+    """Rewrites a reply's text, so that its tool calls are in the format of the stand-in.
 
-    def __init__(self, reader: Reader, *, renames: bool, has_stops: bool) -> None:
+    If it `retags_reasoning`, the reasoning also gets tags that the server knows.
+    """
+
+    def __init__(self, reader: Reader, *, retags_reasoning: bool, has_stops: bool) -> None:
         self._reader = reader
-        self._renames = renames
+        self._retags_reasoning = retags_reasoning
         self._has_stops = has_stops
         self._is_reasoning = False
 
     def next_of(self, items: Any) -> object:
+        """Return the next of the server's items, with its text rewritten."""
         item = next(items)
-        pieces = [*self._reader.feed(item.text)]
+        pieces = list(self._reader.feed(item.text))
         if item.finish_reason:
             pieces += self._reader.finish(is_cut=item.finish_reason != "stop" or self._has_stops)
         return replace(item, text="".join(self._texts(pieces)))
 
     def _texts(self, pieces: Iterable[Piece]) -> Iterator[str]:
         for piece in pieces:
-            if self._renames and self._is_reasoning != isinstance(piece, Reasoning):
-                yield _THINKING[self._is_reasoning]
+            if self._retags_reasoning and self._is_reasoning != isinstance(piece, Reasoning):
+                yield _THINKING_END if self._is_reasoning else _THINKING_START
                 self._is_reasoning = not self._is_reasoning
             if isinstance(piece, ToolCall):
                 call = json.dumps({"name": piece.name, "arguments": piece.arguments})
                 # The server would take tags out of its strings.
                 yield _OPENING + call.replace("<", r"\u003c") + _CLOSING
-            elif not (self._renames and isinstance(piece, Tag)):
+            elif not (self._retags_reasoning and isinstance(piece, Tag)):
                 yield piece.text
 
 
+def _has_unknown_reasoning_tags(markup: Markup, tokenizer: object) -> bool:
+    """Return whether the model reasons between tags that the server would take for text."""
+    if not markup.reasons or getattr(tokenizer, "response_template", None):
+        return False  # the server reads a reply by its response template
+    return not markup.thinking or markup.thinking[0] not in _KNOWN_THINKING_STARTS
+
+
 @FIX.around(server.submitting)
-def _submit(proceed: Proceed[Any], owner: Any, /, prompt: object, args: object = None) -> object:
-    if not ((exchange := _exchange()) and exchange.request.is_chat and args):
+def _rewrite_reply(
+    proceed: Proceed[Any], owner: Any, /, prompt: object, args: Any = None
+) -> object:
+    exchange = _exchange_to_rewrite()
+    if not (exchange and exchange.request.is_chat and args):
         return proceed()
-    calls, body = calls_of(exchange), exchange.request.body
+    state = request_state(exchange)
     markup = markup_of(owner.tokenizer, owner.processor)
-    renames = markup.reasons and (markup.thinking or [""])[0] not in _KNOWN_THINKING
-    renames &= not getattr(owner.tokenizer, "response_template", None)  # the server reads by that
-    if not (calls.has_its_place or renames):
+    retags_reasoning = _has_unknown_reasoning_tags(markup, owner.tokenizer)
+    if not (state.is_tool_parser_replaced or retags_reasoning):
         return proceed()
-    tool_options, own = tool_options_of(body if calls.has_its_place else {}), None
-    if calls.own:
-        parse = partial(calls.own.parse_tool_call, tools=tool_options.as_chat_tools)
-        own = CallFormat(calls.own.tool_call_start, calls.own.tool_call_end, parse)
-    reader = markup.reader(FIX.id, str(prompt)[-200:], tool_options, own)
-    rewriter = _Rewriter(reader, renames=renames, has_stops=bool(body.get("stop")))
-    vars(args)["skip_special_tokens"] = False
+
+    body = exchange.request.body
+    tool_options = tool_options_of(body if state.is_tool_parser_replaced else {})
+    own_format = None
+    if parser := state.own_tool_parser:
+        parse = partial(parser.parse_tool_call, tools=tool_options.as_chat_tools)
+        own_format = CallFormat(parser.tool_call_start, parser.tool_call_end, parse)
+    reader = markup.reader(FIX.id, str(prompt)[-PROMPT_END_CHARACTERS:], tool_options, own_format)
+    has_stops = bool(body.get("stop"))
+    rewriter = _Rewriter(reader, retags_reasoning=retags_reasoning, has_stops=has_stops)
+
+    args.skip_special_tokens = False
     context, items = proceed()
     return context, server.ReplyItems(items, partial(rewriter.next_of, items))

@@ -16,6 +16,7 @@ from fixserve_patches.mlx_vlm.adapter import eviction, generation, server, upstr
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.scheduler import Scheduler
+from fixserve_patches.mlx_vlm.state import generation_state
 
 FIX = ModuleFix(
     __name__, affects=upstream.STAGED, serving=True, seams=(*generation.STEPS, *eviction.SEAMS)
@@ -55,7 +56,7 @@ def _cancellations(result: Iterable[int], owner: ResponseGenerator, /) -> set[in
 
 @FIX.after(server.making_processors)
 def _make_processors(result: list[Processor], owner: ResponseGenerator, /, args: object) -> None:
-    if (delivered := getattr(args, "fixserve_delivered", None)) and owner.draft_model is None:
+    if (delivered := generation_state(args).delivered) and owner.draft_model is None:
         result.append(steering(delivered))
 
 

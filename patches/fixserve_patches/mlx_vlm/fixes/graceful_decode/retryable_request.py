@@ -9,6 +9,7 @@ from fixserve.progress import count_step
 from fixserve_patches.mlx.adapter.core import as_list
 from fixserve_patches.mlx.failure import Failure
 from fixserve_patches.mlx.replay import Replay
+from fixserve_patches.mlx_vlm.state import generation_state
 
 ID = "mlx-vlm.graceful-decode"
 
@@ -35,7 +36,7 @@ class RetryableRequest(Replay):
         self.start_attempt()
         self.attempts += 1
         args = copy.copy(self._request.args)
-        args.fixserve_delivered = self.delivered
+        generation_state(args).delivered = self.delivered
         if processors := args.logits_processors:
             args.logits_processors = [p.clone() if hasattr(p, "clone") else p for p in processors]
         budget = copy.copy(self._request.thinking_budget_criteria)

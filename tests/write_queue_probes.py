@@ -1,0 +1,30 @@
+"""Runs inside mlx-vlm's server, and measures the memory that only the disk's write queue holds."""
+
+import gc
+import json
+from pathlib import Path
+
+
+def measure_write_queue(path):
+    """Empty the queue before a step of a reply. Add its size, and what that freed, to the file."""
+    import mlx.core as mx
+    from mlx_vlm.generate.ar import GenerationBatch
+
+    from fixserve_patches.shared.disk.process import DISK
+
+    take_step = GenerationBatch.next
+
+    def active_bytes():
+        mx.synchronize()
+        gc.collect()
+        return mx.get_active_memory()
+
+    def measure_and_step(batch):
+        if queued := DISK.write_queue.nbytes:
+            before = active_bytes()
+            DISK.write_queue.clear()
+            with Path(path).open("a") as file:
+                print(json.dumps({"queued": queued, "freed": before - active_bytes()}), file=file)
+        return take_step(batch)
+
+    GenerationBatch.next = measure_and_step
