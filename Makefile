@@ -6,25 +6,43 @@ PORT ?= 8080
 UV := .venv-uv/bin/uv
 SUITABLE_PYTHON := >=3.11,<3.14
 
-.PHONY: serve test-unit test test-full test-slow test-agents lint compat bench docs clean
+# A test often waits for its server, so two cores have room for three.
+WORKERS ?= 3
+# With SHARD=2/3, only the second of three parts of the tests is run.
+SHARD ?= 1/1
+# tests/conftest.py groups the tests and sets their order.
+PYTEST := .venv/bin/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder --shard $(SHARD)
+
+.PHONY: serve test-unit test test-full test-slow test-agents pytest-quick pytest-full llama.cpp
+.PHONY: lint compat bench docs clean
 
 serve: .venv-serve/ready
 	.venv-serve/bin/fixserve mlx-lm --model "$(MODEL)" --port "$(PORT)"
 
 test-unit: .venv/ready
-	.venv/bin/pytest -n 2 -m "not server and not full and not slow"
+	$(PYTEST) -m "not server and not full and not slow"
 
-test: lint
-	.venv/bin/pytest -n 3 --dist worksteal -m "not full and not slow"
+test: .venv/ready
+	$(MAKE) --no-print-directory -j lint pytest-quick
 
-test-full: test
-	.venv/bin/pytest -n 3 --dist worksteal -m "full and not slow"
+test-full: .venv/ready
+	$(MAKE) --no-print-directory -j lint llama.cpp pytest-full
 
 test-slow: .venv/ready
-	.venv/bin/pytest -n 2 -m slow
+	$(PYTEST) -n 2 -m slow
 
 test-agents: .venv/ready
-	.venv/bin/pytest -n 2 -m "full or slow" tests/agents/test_real_agents.py tests/agents/test_connect.py
+	$(PYTEST) -n 2 -m "full or slow" tests/agents/test_real_agents.py tests/agents/test_connect.py
+
+pytest-quick: .venv/ready
+	$(PYTEST) -m "not full and not slow"
+
+pytest-full: .venv/ready
+	$(PYTEST) -m "not slow"
+
+# Beside the tests, the compile takes the time in which they leave a core idle.
+llama.cpp: .venv/ready
+	nice -n 19 .venv/bin/python tests/install_releases.py '1!1.0.0'
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -1,5 +1,7 @@
+"""Fixtures for all tests, and how the tests are spread over workers and shards."""
+
 import os
-import re
+import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,10 +14,20 @@ from fixserve.host.registry import Registry
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.installs import environments
 from fixserve_compat.installs.mlx_kernels import search_path
+from fixserve_compat.installs.store import bytecode_directory, bytecode_variables
 from fixserve_compat.matrix.plan import upstreams_of
 
 sys.path.insert(0, str(Path(__file__).parent))
+
+from tiers import COMPILED_SERVERS, QUICK_RELEASES
+
 allow_many_descriptors()
+
+# The tests start thousands of Python processes, which share one cache of bytecode.
+BYTECODE = bytecode_directory()
+os.environ.update(bytecode_variables())
+sys.pycache_prefix = str(BYTECODE)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded",
@@ -27,30 +39,65 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# `make test` runs on these. The first two are the newest, and the others need no compiler.
-QUICK_RELEASES = {"0.32.2", "0.8.6", "0.3.16", "9222"}
-NEWEST_IS_COMPILED = {"llama-cpp", "llama-server"}
-_running = []
+RUNNING_TEST = pytest.StashKey[pytest.Item]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="I/N runs the Ith of N parts of the tests.")
 
 
 def pytest_itemcollected(item):
-    """Marks a test by its length, its fixtures, and the releases that its parameters name."""
-    from tiers import FULL, SLOW
-
-    for tier, parts in (("full", FULL), ("slow", SLOW)):
-        if any(part in item.name for part in parts):
-            item.add_marker(tier)
     if "testbed" in item.fixturenames:
         item.add_marker("server")
-        named = item.name.partition("[")[2]
-        releases = set(re.findall(r"\b(?:0\.\d+\.\d+|1!1\.0\.0|8646|9222)\b", named))
-        is_compiled = not releases and any(server in named for server in NEWEST_IS_COMPILED)
-        if is_compiled or releases - QUICK_RELEASES:
-            item.add_marker("full")
+
+
+@pytest.hookimpl(trylast=True)  # after `-m` has chosen the tests
+def pytest_collection_modifyitems(config, items):
+    batches = _batches_of(items)
+    for name, batch in batches.items():
+        if len(batch) > 1:
+            for item in batch:
+                item.add_marker(pytest.mark.xdist_group(Path(name).stem))
+
+    number, count = map(int, config.getoption("shard").split("/"))
+    if not 1 <= number <= count:
+        raise pytest.UsageError(f"There is no shard {number} of {count}.")
+    in_order = sorted(batches.values(), key=_stage_of)
+    items[:] = [item for batch in in_order[number - 1 :: count] for item in batch]
+
+
+def _batches_of(items):
+    """Group the tests that must stay on one worker, so that a module's fixtures start once."""
+    batches = {}
+    for item in items:
+        fixtures = item._fixtureinfo.name2fixturedefs.values()
+        is_shared = any(definitions[-1].scope == "module" for definitions in fixtures)
+        batches.setdefault(str(item.path) if is_shared else item.nodeid, []).append(item)
+    return batches
+
+
+def _stage_of(batch):
+    """Return when a batch runs, from 0 to 3.
+
+    Quick tests come first, as they never wait for llama.cpp, which is compiled beside them.
+    Batches that share a fixture are the longest, so they start next. Quick tests that need no
+    server come last, so that all workers end together.
+    """
+    marks = {mark.name for item in batch for mark in item.iter_markers()}
+    if marks & {"full", "slow"}:
+        return 1 if len(batch) > 1 else 2
+    return 0 if "server" in marks else 3
 
 
 def pytest_runtest_setup(item):
-    _running[:] = [item]
+    item.config.stash[RUNNING_TEST] = item
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_bytecode_of_temporary_files(tmp_path_factory):
+    yield
+    temporary = tmp_path_factory.getbasetemp()
+    shutil.rmtree(BYTECODE / temporary.relative_to(temporary.anchor), ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
@@ -69,16 +116,16 @@ def registry():
 
 
 @pytest.fixture(scope="session")
-def testbed(registry):
-    """Gives the testbed of a real upstream release, and installs it if need be."""
+def testbed(registry, pytestconfig):
+    """Return a function that gives the testbed of a real release, and installs it if need be."""
     made = {}
     with ExitStack() as stack:
 
         def get(version=None, server="mlx-lm"):
             known = {u.version: u for u in upstreams_of(registry) if u.server == server}
             upstream = known[version or list(known)[-1]]
-            if server in NEWEST_IS_COMPILED and upstream.version not in QUICK_RELEASES:
-                marks = {mark.name for mark in _running[0].iter_markers()}
+            if server in COMPILED_SERVERS and upstream.version not in QUICK_RELEASES:
+                marks = {mark.name for mark in pytestconfig.stash[RUNNING_TEST].iter_markers()}
                 assert marks & {"full", "slow"}, "This test may compile llama.cpp. Mark it `full`."
             if upstream not in made:
                 environment = environments.build(registry.servers[server], upstream)
@@ -90,7 +137,7 @@ def testbed(registry):
 
 @pytest.fixture
 def labs(testbed):
-    """Gives a patched lab of a server's newest release, or else of `version`, or a bare one."""
+    """Return a function that gives a lab, by default a patched one of the newest release."""
     with ExitStack() as stack:
 
         def get(server, version=None, *, bare=False):

@@ -6,6 +6,7 @@ import pytest
 from call_texts import WRITERS
 from official_types import validate
 from support import EVERY_SERVER, install_plugin
+from tiers import tiered
 
 from fixserve_compat import LiveServer
 from fixserve_compat.agents import demands, slips
@@ -37,7 +38,7 @@ def failures(checks):
     return [f"{check.claim}: {check.observed}" for check in checks if not check.holds]
 
 
-@pytest.mark.parametrize("server", EVERY_SERVER)
+@pytest.mark.parametrize("server", tiered(EVERY_SERVER, slow=["mlx-vlm"]))
 def test_each_slip_is_read_rightly_in_each_api(testbed, running, folder, server):
     name, _, version = server.partition("@")
     release = testbed(version, name).environment
@@ -47,7 +48,7 @@ def test_each_slip_is_read_rightly_in_each_api(testbed, running, folder, server)
     assert validate(proxy.requests) > 100
 
 
-@pytest.mark.parametrize("server", EVERY_SERVER)
+@pytest.mark.parametrize("server", tiered(EVERY_SERVER, slow=["mlx-vlm"]))
 def test_each_choice_holds_in_a_stream_of_each_api(running, folder, server):
     with recording(running(server, demands.wilful_model()), folder) as proxy:
         ask = Asker(LiveServer(proxy.port))

@@ -206,7 +206,7 @@ def test_an_existing_sitecustomize_still_runs(echo, tmp_path, ways):
 
 def test_disable_restores_the_environment_byte_for_byte(echo):
     python, env = echo
-    writing = {"PYTHONDONTWRITEBYTECODE": ""}
+    writing = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""}
     probe = (python, "-c", "import echo; print(echo.reply())")
     assert run(*probe, env=writing).stdout == "unpatched\n"
     before = snapshot(python.parent.parent)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import FIXSERVE, ROOT, new_environment, run, site_packages, started
+from tiers import slow
 
 from fixserve_compat.installs import environments
 from fixserve_compat.installs.environments import uv
@@ -109,7 +110,7 @@ def test_activate_reaches_a_function_that_was_imported_with_from(installed):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("python", ["3.10", "3.12", "3.13"])
+@pytest.mark.parametrize("python", ["3.10", slow("3.12"), "3.13"])
 def test_the_server_may_run_on_another_python(registry, python, model, tmp_path):
     upstream = next(u for u in upstreams_of(registry) if u.version == "0.31.3")
     # conda-forge supplies the interpreter, so that the machine need not have it.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import FIXSERVE, started
+from tiers import tiered
 
 from fixserve_compat.installs import environments
 from fixserve_compat.installs.store import cached
@@ -44,7 +45,7 @@ def install(requirement):
     return Path(environments.install(name, pip=pins)).with_name(name)
 
 
-@pytest.mark.parametrize("requirement", HOSTS)
+@pytest.mark.parametrize("requirement", tiered(HOSTS, slow=["vllm-mlx==0.6.0"]))
 def test_a_host_gives_the_right_replies_only_under_fixserve(testbed, tmp_path, requirement):
     with testbed("0.31.3").patched() as lab, serve(lab) as server:
         model, right = tiny_model(lab, "dense"), texts(server, "default_model")

@@ -101,6 +101,7 @@ def test_the_command_lists_what_it_could_not_build(tmp_path):
     assert "| gpt2 | KV | right | right |" in table.read_text()
 
 
+@pytest.mark.slow
 def test_an_own_model_with_a_fault_is_told_from_rounding(testbed, tmp_path):
     with testbed().unpatched() as lab:
         (own := tmp_path / "my <model>").symlink_to(tiny_architecture(lab, "olmo_hybrid-4bit").path)

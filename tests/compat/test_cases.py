@@ -2,6 +2,7 @@
 
 import pytest
 from support import LLAMA_CPP_RELEASES, LLAMA_SERVER_RELEASES, MLX_LM_RELEASES, MLX_VLM_RELEASES
+from tiers import QUICK_RELEASES
 
 from fixserve.host.registry import Registry
 from fixserve_compat.matrix.plan import make_plan
@@ -15,33 +16,70 @@ BETWEEN = make_plan(
     versions=["0.31.3"],
     fixes=["sequence-settings", "gemma3n-batches", "untrusted-code"],
 )
-# On the newest llama-server these take minutes each. CI has them on build 9222.
-LONGEST = [f"llama-server.{name}" for name in ("graceful-decode", "supervision", "request-checks")]
-LONG = (
-    *LONGEST,
-    "llama-server.checkpoint-rescue",
-    "mlx-lm.checkpoint-rescue",
-    "mlx-vlm.image-guard",
-)
-# The fixes for agents are alike on all releases, and tests/agents covers them too.
-FOR_AGENTS = ("billing-line", "messages-api", "responses-api", "chat-history", "context-limit")
-FOR_AGENTS += ("model-list", "model-names", "joinable-streams", "failed-start", "prefix-cache")
-FOR_AGENTS += ("tool-calls", "constraints", "schema-check", "keep-alive")
+COLUMNS = [*PLAN.columns, *BETWEEN.columns]
 NEWEST = ("0.32.2", "0.8.6", "0.3.38", "1!1.0.0")
 
+# The fixes for agents are alike on all releases, and tests/agents covers them too.
+FOR_AGENTS = [
+    *("billing-line", "messages-api", "responses-api", "chat-history", "context-limit"),
+    *("model-list", "model-names", "joinable-streams", "failed-start", "prefix-cache"),
+    *("tool-calls", "constraints", "schema-check", "keep-alive"),
+]
+# Each case of these starts several servers.
+OF_STORAGE = ["disk-cache", "memory-budget", "abandoned-requests"]
 
-# Each case starts several servers. CI has one of the disk's on each server, in tests/harm.
-OF_STORAGE = ("disk-cache", "memory-budget", "abandoned-requests")
+# The cells of the quick tier's releases that take too long for it.
+FULL = {
+    "0.32.2": [
+        *("settle-caches", "graceful-decode", "token-int32", "draft-cache-split", "batch-probe"),
+        *("kv-bits-layers", "checkpoint-rescue", "supervision", "default-adapter"),
+        "adapter-cache",
+    ],
+    "0.8.6": [
+        *("shared-batch", "batch-probe", "own-prefill", "draft-settings", "gemma3n-positions"),
+        *("image-guard", "settle-caches", "batch-padding", "graceful-decode", "request-checks"),
+        *("untrusted-code", "model-swap", "default-adapter", "private-requests", "media-cache"),
+        *("supervision", "choices"),
+    ],
+    "0.3.16": ["graceful-decode", "checkpoint-rescue", "grammar-guard", "supervision"],
+    "9222": [
+        *("graceful-decode", "supervision", "request-checks", "checkpoint-rescue"),
+        "grammar-guard",
+    ],
+}
+# CI has each of these on another release or server. It has a case of disk-cache on each server
+# in tests/harm.
+SLOW = {
+    "0.30.7": [
+        *("checkpoint-rescue", "request-checks", "settle-caches", "graceful-decode"),
+        "batch-probe",
+    ],
+    "0.32.2": ["disk-cache", "own-top-logprobs", "nul-characters"],
+    "0.4.3": [
+        *("settle-caches", "request-checks", "choices", "token-int32", "supervision"),
+        "gemma3n-positions",
+    ],
+    "0.8.6": [
+        *("disk-cache", "keep-alive", "responses-api", "billing-line", "schema-check"),
+        "abandoned-requests",
+    ],
+    "0.3.16": ["long-embeddings"],
+    "0.3.38": ["disk-cache", "keep-alive"],
+    "1!1.0.0": [
+        *("disk-cache", "keep-alive", "graceful-decode", "supervision", "request-checks"),
+        *("long-embeddings", "checkpoint-rescue", "grammar-guard"),
+    ],
+}
 
 
 def marks_of(fix, version):
-    if fix.name in OF_STORAGE:
-        is_slow = fix.name == "disk-cache" or version not in NEWEST
-        return [pytest.mark.slow if is_slow else pytest.mark.full, pytest.mark.full]
-    is_slow = fix.id in LONGEST and version == "1!1.0.0"
-    if is_full := fix.name in FOR_AGENTS:
-        is_slow = version not in NEWEST or (fix.name == "keep-alive" and fix.server != "mlx-lm")
-    return [pytest.mark.full] * (is_full or fix.id in LONG) + [pytest.mark.slow] * is_slow
+    if fix.name in SLOW.get(version, ()):
+        return [pytest.mark.slow]
+    if fix.name in FOR_AGENTS or fix.name in OF_STORAGE:
+        return [pytest.mark.full if version in NEWEST else pytest.mark.slow]
+    if version not in QUICK_RELEASES or fix.name in FULL[version]:
+        return [pytest.mark.full]
+    return []
 
 
 # The faults that were measured or reported upstream, with a release on which each must show.
@@ -89,7 +127,7 @@ MUST_SHOW = {
             id=f"{fix.id}-{column.version}",
             marks=marks_of(fix, column.version),
         )
-        for column in (*PLAN.columns, *BETWEEN.columns)
+        for column in COLUMNS
         for fix in column.fixes
     ],
 )
@@ -104,3 +142,13 @@ def test_the_cell_agrees_with_what_the_fix_declares(testbed, column, fix):
 def test_every_fault_that_must_show_has_a_case():
     for column in PLAN.columns:
         assert set(MUST_SHOW.get(column.version, ())) <= {case.name for case in column.cases}
+
+
+def test_every_name_that_has_a_tier_matches_a_cell():
+    versions = sorted({*FULL, *SLOW})
+    columns = make_plan(PLAN.registry, versions=versions).columns
+    names = {column.version: {fix.name for fix in column.fixes} for column in columns}
+    for table in (FULL, SLOW):
+        for version, listed in table.items():
+            assert set(listed) <= names[version], version
+    assert {*FOR_AGENTS, *OF_STORAGE} <= set().union(*names.values())

@@ -7,6 +7,7 @@ from email import message_from_string
 
 import pytest
 from support import install_plugin, new_environment, run, site_packages, write
+from tiers import full
 
 from fixserve_compat.differential.answers import read_answer
 from fixserve_compat.differential.stages import STAGES
@@ -47,7 +48,7 @@ def differential(server, *options, python=sys.executable):
     ("server", "options"),
     [
         ("llama-server", OLDER),
-        *(pytest.param(n, (), marks=[pytest.mark.full] * (n != "mlx-lm")) for n in STAGES),
+        *(full(name, ()) for name in STAGES),
     ],
 )
 def test_a_short_run_leaves_no_difference_unclaimed(server, options):

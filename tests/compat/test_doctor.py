@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import FIXSERVE, run
+from tiers import slow
 
 from fixserve_compat.agents import scripted
 from fixserve_compat.doctor import agents
@@ -60,7 +61,10 @@ def check_diagnosis(server, registry, name, expected, *, patched):
 
 @pytest.mark.full
 @pytest.mark.parametrize("patched", [False, True])
-@pytest.mark.parametrize(("name", "version"), KNOWN)
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [slow(*release) if release[0].startswith("mlx") else release for release in KNOWN],
+)
 def test_it_finds_the_known_faults_and_no_others(testbed, registry, name, version, patched):
     bed = testbed(version, name)
     with bed.patched() if patched else bed.unpatched() as lab, SUBJECTS[name].start(lab) as server:

@@ -26,6 +26,7 @@ def test_the_soak_can_fail(testbed):
     assert not outcome.passed
 
 
+@pytest.mark.slow
 def test_it_notices_wrong_answers_and_deaths(testbed):
     outcome = soak(SUBJECTS["mlx-lm"], testbed(), patched=False, requests=500, clients=8, seed=0)
     assert (outcome.faults["wrong answers"] > 0, outcome.faults["deaths"] > 0) == (True, True)

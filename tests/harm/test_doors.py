@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import FIXSERVE, eventually, run, started, write
+from tiers import COMPILED_SERVERS, tiered
 
 from fixserve_compat.harness.live import free_port
 from fixserve_compat.llama_cpp.serving import tiny_gguf
@@ -89,7 +90,7 @@ def test_a_client_on_the_network_may_name_any_host(labs):
         assert status_and_origin(server, "GET", "/tools", caller)[0] == 200
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", tiered(SUBJECTS, full=COMPILED_SERVERS))
 def test_only_the_gateway_reaches_the_child_and_no_page_posts_text(labs, name):
     with SUBJECTS[name].start(lab := labs(name)) as server:
         child = psutil.Process(server_pid(server))

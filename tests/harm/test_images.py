@@ -3,6 +3,7 @@
 import image_faults
 import pytest
 from support import run
+from tiers import full, slow
 
 from fixserve_compat.llama_cpp.cases.images import serve_with_images
 from fixserve_compat.llama_cpp.inside import fail_once
@@ -76,7 +77,7 @@ def check_images(bed, start, **settings):
     ("kind", "chat_format", "flags"),
     [
         ("dense", "qwen2.5-vl", ()),
-        ("deltanet", "qwen2.5-vl", ("--logits_all", True, "--n_ctx", 256)),
+        slow("deltanet", "qwen2.5-vl", ("--logits_all", True, "--n_ctx", 256)),
         ("deltanet", "mtmd", ("--cache", True)),
         pytest.param("hybrid", "llava-1-5", (), marks=pytest.mark.slow),
         pytest.param("sliding", "llava-1-6", ("--cache", True), marks=pytest.mark.slow),
@@ -104,10 +105,10 @@ def with_template(lab, kind):
 @pytest.mark.parametrize(
     ("version", "kind"),
     [
-        ("9222", "dense"),
+        slow("9222", "dense"),
         ("9222", "deltanet"),
         pytest.param("1!1.0.0", "dense", marks=pytest.mark.slow),
-        ("1!1.0.0", "deltanet"),
+        full("1!1.0.0", "deltanet"),
     ],
 )
 def test_llama_server(testbed, version, kind):
@@ -119,7 +120,7 @@ def test_llama_server(testbed, version, kind):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", [slow("qwen3_vl"), "qwen3_5"])
 def test_mlx_vlm(testbed, family):
     bed = testbed("0.8.6", "mlx-vlm")
     with bed.unpatched() as lab:
@@ -138,7 +139,7 @@ def test_mlx_vlm(testbed, family):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "architecture", ["llama", "qwen3_5", pytest.param("gemma3_text", marks=pytest.mark.slow)]
+    "architecture", [slow("llama"), "qwen3_5", pytest.param("gemma3_text", marks=pytest.mark.slow)]
 )
 def test_mlx_lm_with_an_injected_vision_tower(testbed, architecture):
     def start(lab):

@@ -7,6 +7,7 @@ import wave
 
 import image_faults
 import pytest
+from tiers import slow
 
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES
 from fixserve_compat.agents.scripted import scripted_model, serve
@@ -64,7 +65,9 @@ def from_a_tool(route):
     return {"messages": [asked, call, result], "max_tokens": 20}
 
 
-@pytest.mark.parametrize("name", ["mlx-vlm", "mlx-lm", "llama-cpp@0.3.16", "llama-server@9222"])
+@pytest.mark.parametrize(
+    "name", ["mlx-vlm", slow("mlx-lm"), "llama-cpp@0.3.16", slow("llama-server@9222")]
+)
 def test_a_model_that_reads_only_text_refuses_a_users_media_and_notes_a_tools(testbed, name):
     server, _, version = name.partition("@")
     model = scripted_model({"": "Fine.", "left out": "Noted."})
@@ -88,7 +91,7 @@ def test_a_model_that_reads_only_text_refuses_a_users_media_and_notes_a_tools(te
     assert not wrong, "\n".join(map(str, wrong))
 
 
-@pytest.mark.parametrize("version", ["0.4.3", "0.8.6"])
+@pytest.mark.parametrize("version", [slow("0.4.3"), "0.8.6"])
 def test_mlx_vlm_refuses_audio_for_a_model_that_only_sees(testbed, version):
     with testbed(version, "mlx-vlm").patched() as lab, mlx_vlm.serve(lab) as server:
         reply = server.post(
@@ -119,7 +122,8 @@ def test_mlx_vlm_keeps_two_sounds_apart_with_an_injected_audio_tower(testbed):
     assert both.status == 400
 
 
-@pytest.mark.parametrize("version", [pytest.param("0.6.17", marks=pytest.mark.slow), "0.8.6"])
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.6.17", "0.8.6"])
 def test_mlx_vlm_sees_the_new_content_of_an_images_file(testbed, version):
     with testbed(version, "mlx-vlm").patched() as lab, mlx_vlm.serve(lab) as server:
         file = lab.directory / "screenshot.png"

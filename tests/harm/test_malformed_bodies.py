@@ -13,6 +13,8 @@ from fixserve_compat.llama_server.serving import TOOLS_FLAGS, image_flags, serve
 from fixserve_compat.workloads.images import data_url, stripes
 from fixserve_compat.workloads.killing import restarts
 
+pytestmark = pytest.mark.full
+
 NUMBERS = [-(2**63), -(2**31), -2, -1, 0, 1, 2, 0.5, -0.5, 1e-40, 1e38, -1e38, 1e300]
 NUMBERS += [49152, 2**31 - 1, 2**31, 2**32, 2**63]
 OTHERS = [None, True, "", "x", "\ud800", "\0", "9" * 5000, [], {}, [None], [[]], [{}], [""], ["x"]]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 from mlx_peak import read_peak, report_peak
+from tiers import slow
 
 from fixserve_compat.storage.serving import model_of, serve
 from fixserve_compat.workloads.requests import require, words
@@ -49,10 +50,6 @@ def play(lab, path, turns, *, size=CHAT_WORDS, kind="wide", budget=None, disk=Fa
 def source_of_latest(server):
     requests = server.get("/fixserve/status").events[0]["requests"]
     return max(requests["running"] + requests["recent"], key=lambda each: each["number"])["source"]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.full

@@ -15,6 +15,7 @@ import pytest
 from guarded_servers import GO, WITH_GBNF, as_reply, as_tool, cap_memory, in_ci_only_on, restarts
 from hostile_inputs import AWKWARD, GRAMMARS, TOO_MUCH
 from support import EVERY_SERVER
+from tiers import COMPILED_SERVERS, full, tiered
 
 from fixserve_compat.agents import scripted
 from fixserve_compat.llama_server import serving as llama_server
@@ -53,7 +54,7 @@ def assert_answered(server, what, reply):
     assert reply.ok or reply.status in (400, 422) or is_uncompiled, (what, str(reply))
 
 
-@pytest.mark.parametrize("name", EVERY_SERVER)
+@pytest.mark.parametrize("name", tiered(EVERY_SERVER, full=COMPILED_SERVERS, slow=["mlx-vlm"]))
 def test_a_schema_past_a_limit_gets_400_in_each_api(labs, name):
     with watched(labs, name) as server:
         for what, schema in TOO_MUCH.items():
@@ -109,7 +110,7 @@ def test_a_grammar_past_a_limit_gets_400(labs, name):
             assert_answered(server, grammar, ask(server, grammar=grammar))
 
 
-@pytest.mark.parametrize("name", ["llama-server", "llama-server@9222"])
+@pytest.mark.parametrize("name", [full("llama-server"), "llama-server@9222"])
 def test_triggers_and_side_routes_cannot_end_llama_server(labs, name):
     def lazily(pattern, kind=2):
         lazy = {"grammar": 'root ::= "H" .*', "grammar_lazy": True, "n_predict": 8}

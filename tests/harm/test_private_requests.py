@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from tiers import slow
 
 from fixserve_compat.storage.restarts import chat, with_two_models
 from fixserve_compat.storage.serving import (
@@ -31,10 +32,6 @@ IN_CI = [("llama-cpp", "0.3.16", "hybrid"), ("llama-server", "9222", "hybrid")]
 PRIVATE = [{"store": False}, {"cache_prompt": False}, {"prompt_cache_retention": "in_memory"}]
 REPLY_TOKENS = 8
 pytestmark = pytest.mark.full
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def end(served):

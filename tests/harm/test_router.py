@@ -9,6 +9,7 @@ import pytest
 from gpu_faults import set_fault, variables_for
 from preloading import preloaded
 from support import LLAMA_SERVER_RELEASES, eventually
+from tiers import releases
 
 from fixserve_compat import LiveServer
 from fixserve_compat.agents.helper import HEARD, SECRET, helper, user
@@ -48,7 +49,7 @@ def serve_scripted_model(lab, *flags):
 LATE_SYSTEM = [user("Hi"), {"role": "system", "content": SECRET}, user("And?")]
 
 
-@pytest.mark.parametrize("version", LLAMA_SERVER_RELEASES)
+@pytest.mark.parametrize("version", releases(LLAMA_SERVER_RELEASES))
 def test_a_chat_before_the_model_is_loaded_leaves_chat_history_on(labs, version):
     with serve_scripted_model(labs("llama-server", version), "--no-models-autoload") as server:
         early = server.chat(LATE_SYSTEM, model="helper")

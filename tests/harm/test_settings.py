@@ -4,6 +4,7 @@ import re
 
 import pytest
 from support import write
+from tiers import COMPILED_SERVERS, full, tiered
 
 from fixserve_compat.bench.stalling import ENDLESS, begin
 from fixserve_compat.llama_cpp.architectures import small_gguf
@@ -18,7 +19,7 @@ from fixserve_patches.mlx_vlm.backend import MlxVlm
 from fixserve_patches.shared.gguf.model_state import ModelState
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", tiered(SUBJECTS, full=COMPILED_SERVERS))
 def test_the_penalty_window_reaches_a_far_word(labs, name):
     lab = labs(name)
     body = {"model": SUBJECTS[name].model(lab), "max_tokens": 1, "temperature": 0}
@@ -56,7 +57,7 @@ def test_a_presets_slots_are_separate_and_kinds_of_draft_add_up():
     assert setup.read_setup(Flags(kinds, {}), props).draft == 64
 
 
-@pytest.mark.parametrize(("version", "reads_it"), [("9222", False), ("1!1.0.0", True)])
+@pytest.mark.parametrize(("version", "reads_it"), [("9222", False), full("1!1.0.0", True)])
 def test_config_ini_counts_on_the_builds_that_read_it(labs, version, reads_it):
     lab = labs("llama-server", version)
     config = "api-prefix = /a ; a comment\r\nport = 1\n[*]\napi-prefix=/b\n[other]\nport = 2\n"

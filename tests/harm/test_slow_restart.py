@@ -15,6 +15,8 @@ from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import CHAT, GREETING, MESSAGES, RESPONSES, said_in, user
 from fixserve_compat.workloads.killing import server_pid
 
+pytestmark = pytest.mark.full
+
 KEY_FLAGS = {"llama-server": "--api-key", "llama-cpp": "--api_key", "mlx-vlm": "--api-key"}
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import FIXSERVE, eventually, run
+from tiers import full, tiered
 
 from fixserve_compat.llama_server.serving import computed_so_far
 from fixserve_compat.storage.restarts import chat
@@ -19,7 +20,7 @@ from fixserve_compat.workloads.killing import restarts, server_pid
 from fixserve_compat.workloads.requests import require, words
 
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
-EACH = [pytest.param(name, marks=[pytest.mark.full] * (name == "mlx-vlm")) for name in SERVERS]
+EACH = tiered(SERVERS, full=["mlx-vlm", "llama-cpp", "llama-server"])
 NO_DISK = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
 # As Qwen3's does, it keeps reasoning only after the user's last message.
 TEMPLATE = """
@@ -89,7 +90,7 @@ def test_a_change_by_the_client_is_named_with_its_place(lab, gateway):
         assert not re.search("banana|Fruit|Never", json.dumps(status_of(served)))
 
 
-@pytest.mark.parametrize("name", ["mlx-lm", "llama-server"])
+@pytest.mark.parametrize("name", ["mlx-lm", full("llama-server")])
 def test_the_tools_and_the_template_are_named(lab):
     call = {"id": "a", "type": "function", "function": {"name": "read", "arguments": "{}"}}
     thinking = {"role": "assistant", "content": "", "reasoning_content": words(80)}
@@ -113,7 +114,7 @@ def test_the_tools_and_the_template_are_named(lab):
         eventually(lambda: status_of(it)["requests"]["recent"][0]["miss"]["kind"] == "template")
 
 
-@pytest.mark.parametrize("name", ["mlx-lm", "llama-cpp", "llama-server"])
+@pytest.mark.parametrize("name", ["mlx-lm", full("llama-cpp"), full("llama-server")])
 def test_what_the_server_has_lost_is_named(lab):
     one = {"mlx-lm": ("--prompt-cache-size", 1), "llama-server": ("-np", 1, "-cram", 0)}
     flags = one.get(lab.environment.server.name, ())
@@ -186,6 +187,7 @@ def test_start_up_is_short_and_names_only_the_public_address(lab):
     assert set(re.findall(r"(?:127.0.0.1:|on port )([1-9][0-9]{3,})\b(?! -)", log)) == {url[17:]}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["llama-server"])
 def test_a_flag_of_fixserves_after_the_servers_name_is_told_its_place(lab):
     done = run(FIXSERVE, "--binary", lab.environment.binary, "llama-server", "--disable=x")

@@ -29,6 +29,8 @@ from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.workloads.killing import restarts, server_pid
 from fixserve_compat.workloads.requests import words
 
+pytestmark = pytest.mark.full
+
 IMPATIENT = {"FIXSERVE_STALL_SECONDS": "1"}
 ASK = [{"role": "user", "content": "Hi"}]
 SERVERS = {"mlx-lm": None, "mlx-vlm": None, "llama-cpp": None, "llama-server": "9222"}
@@ -98,7 +100,6 @@ def test_only_a_request_that_causes_the_error_is_refused(labs):
         assert restarts(server) == before + 1
 
 
-@pytest.mark.full
 def test_a_step_that_only_seemed_to_hang_gets_more_time_and_no_refusal(labs):
     with start(lab := labs("llama-server", "9222")) as server:
         server.complete("Hi", max_tokens=1)
@@ -120,7 +121,6 @@ def test_a_slow_model_is_left_alone_without_slots_and_behind_a_router(labs):
             assert "supervision retried" not in server.process.log()
 
 
-@pytest.mark.full
 def test_a_hung_decode_is_seen_though_the_server_answers_and_pings(labs):
     """The newest build, with a worker that stands in for the GPU and is frozen."""
     lab, port = labs("llama-server"), free_port()
@@ -167,7 +167,6 @@ def test_mlx_lm_may_download_and_prefill_with_a_draft_at_leisure(labs):
         assert (restarts(server), server.process.log().count("downloading")) == (0, 3)
 
 
-@pytest.mark.full
 def test_mlx_vlm_loads_on_demand_reports_a_crash_and_finishes_on_sigterm(labs):
     lab = labs("mlx-vlm")
     (lab.directory / "download").write_text("3")
@@ -202,7 +201,6 @@ def test_mlx_vlm_loads_on_demand_reports_a_crash_and_finishes_on_sigterm(labs):
         eventually(lambda: server.process.poll() is not None)
 
 
-@pytest.mark.full
 def test_an_unread_reply_is_no_hang_and_the_status_answers_during_a_restart(labs):
     lab = labs("llama-cpp")
     flags = ("--embedding", True, "--api_key", "sesame")

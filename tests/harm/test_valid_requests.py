@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from support import FIXSERVE, started, write
+from tiers import full
 
 from fixserve_compat.differential.tool_schemas import LOSING, PLAIN, parameters
 from fixserve_compat.differential.wire import Question, ask
@@ -31,7 +32,7 @@ LONG = {"type": "string", "maxLength": 5000}
 CHAT = "/v1/chat/completions"
 
 
-@pytest.mark.parametrize("name", ["mlx-vlm", "llama-cpp"])
+@pytest.mark.parametrize("name", ["mlx-vlm", full("llama-cpp")])
 def test_cut_calls_loose_values_and_odd_headers_get_the_bare_answer(labs, name):
     call = {"id": "a", "type": "function", "function": {"name": "run", "arguments": '{"c":"ls'}}
     cut = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}, *ASK]
@@ -61,7 +62,7 @@ def test_with_no_gateway_several_choices_are_refused(labs):
         assert "gateway" in reply.error["message"]
 
 
-@pytest.mark.parametrize("version", ["9222", "1!1.0.0"])
+@pytest.mark.parametrize("version", ["9222", full("1!1.0.0")])
 def test_a_call_is_checked_only_for_what_was_relaxed(labs, version):
     others = [PLAIN[name] for name in ("capped number", "negation", "draft 3")]
     patterns = [LOSING[name] for name in ("unicode class", "named group")]
@@ -104,7 +105,7 @@ def test_equal_prompts_in_one_stream_get_replies_of_their_own(labs):
         assert len(set(texts_of(server.complete(["Hi"] * 3, **sampled)).values())) == 3
 
 
-@pytest.mark.parametrize("version", ["9222", "1!1.0.0"])
+@pytest.mark.parametrize("version", ["9222", full("1!1.0.0")])
 def test_claude_codes_billing_line_costs_no_second_reading(labs, version):
     stamp = "x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;"
     system = [{"type": "text", "text": text} for text in (stamp, words(300))]

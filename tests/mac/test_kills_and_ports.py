@@ -13,6 +13,8 @@ from support import FIXSERVE, eventually, run, write
 from fixserve_compat.llama_server.serving import GREEDY_WORDS, serve
 from fixserve_compat.workloads.killing import restarts, server_pid
 
+pytestmark = pytest.mark.full
+
 # A connection that the gateway is still waiting for after two seconds ends it.
 _IMPATIENT_CONNECTIONS = """
 import asyncio, os, uvloop

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 from gpu_faults import injecting
 from support import MLX_LM_RELEASES, eventually
+from tiers import full, slow
 
 from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.inside.metal import Plan
@@ -73,14 +74,6 @@ def assert_right(lab, kind, outcomes):
     right = serving.cold_replies(lab, serving.model_of(lab, kind), [pair[0] for pair in outcomes])
     for (_, outcome), reference in zip(outcomes, right, strict=True):
         assert (check := same_answer("", outcome.reply, reference)).holds, check.observed
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("server", "kind"), [("mlx-lm", "dense"), ("mlx-vlm", "gemma")])

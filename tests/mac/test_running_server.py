@@ -17,6 +17,8 @@ from fixserve_compat.storage.serving import files_in, folder_of, model_of, serve
 from fixserve_compat.workloads.chats import history
 from fixserve_compat.workloads.killing import restarts, server_pid
 
+pytestmark = pytest.mark.full
+
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 HI = [{"role": "user", "content": "Hi"}]
 

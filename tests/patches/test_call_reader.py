@@ -55,6 +55,7 @@ def test_valid_calls_survive_exactly_however_the_stream_is_cut_up(family):
         assert (calls_in(pieces), text_in(pieces).strip()) == (calls, lead.strip()), text
 
 
+@pytest.mark.full
 @each_family
 def test_a_text_that_breaks_off_gives_only_whole_calls_and_loses_nothing(family):
     chance = random.Random(family)
@@ -220,6 +221,7 @@ def test_text_is_held_only_while_it_may_start_a_call(text, held):
     assert text_in(reader.finish(is_cut=False)) == held
 
 
+@pytest.mark.full
 @each_family
 def test_a_megabyte_is_read_only_a_few_times_over(family, monkeypatch):
     """Counted in characters, since a clock depends on the machine."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import edit_probes
 import pytest
-from support import LLAMA_CPP_RELEASES
+from tiers import full, releases, slow, tiered
 
 from fixserve_compat.llama_cpp import memory_kinds
 from fixserve_compat.llama_cpp.serving import tiny_gguf, written
@@ -184,7 +184,10 @@ SETUPS = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(
+    "setup",
+    tiered(SETUPS, slow=["hybrid", "sliding-quantised", "sliding-draft", "mamba", "chunked"]),
+)
 @pytest.mark.parametrize("version", BUILDS)
 def test_a_checkpoint_has_the_size_that_llama_server_logs(testbed, version, setup):
     kind, flags = SETUPS[setup]
@@ -200,7 +203,7 @@ def test_a_checkpoint_has_the_size_that_llama_server_logs(testbed, version, setu
     assert logged - rounding <= size_of(path, version, *flags) <= 1.06 * logged + rounding
 
 
-@pytest.mark.parametrize("version", BUILDS)
+@pytest.mark.parametrize("version", releases(BUILDS))
 def test_llama_server_stays_within_its_bytes(testbed, version):
     """A cold chat goes on live in one slot, and then others come to the second."""
     flags = ("-v", "-np", 2, "-ub", 64)
@@ -228,7 +231,7 @@ def test_llama_server_stays_within_its_bytes(testbed, version):
     assert status == {"held": 5 * size, "budget": limit}
 
 
-@pytest.mark.parametrize("version", BUILDS)
+@pytest.mark.parametrize("version", [slow("9222"), full("1!1.0.0")])
 def test_a_routers_models_share_the_bytes(testbed, version):
     kinds, limit = ("deltanet", "mtp"), 200_000
     variables = {"FIXSERVE_CHECKPOINT_BYTES": str(limit)}
@@ -243,7 +246,7 @@ def test_a_routers_models_share_the_bytes(testbed, version):
             assert 0 < most_held(lab.log()[seen:]) <= limit / 2
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @pytest.mark.parametrize("version", BUILDS)
 def test_a_model_that_is_downloaded_at_the_start_is_bounded_too(testbed, version, tmp_path):
     shutil.copy(tiny_gguf("deltanet"), tmp_path / "model.gguf")
@@ -266,7 +269,7 @@ def test_a_model_that_is_downloaded_at_the_start_is_bounded_too(testbed, version
         assert 0 < most_held(lab.log()) <= 100_000
 
 
-@pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+@pytest.mark.parametrize("version", [slow("0.3.16"), full("0.3.38")])
 def test_llama_cpp_knows_the_size_before_its_first_prompt(testbed, version):
     setups = [("hybrid", {}), ("sliding", {}), ("sliding", {"swa_full": False, "n_ubatch": 192})]
     with testbed(version, "llama-cpp").patched() as lab:
@@ -279,7 +282,7 @@ def test_llama_cpp_knows_the_size_before_its_first_prompt(testbed, version):
         assert sizes(tiny_gguf(kind), options, CHAT, variables=variables)[2] == 3
 
 
-@pytest.mark.parametrize("kind", ["hybrid", "sliding"])
+@pytest.mark.parametrize("kind", [slow("hybrid"), "sliding"])
 def test_mlx_lm_knows_the_size_before_its_first_prompt(testbed, kind):
     """The first checkpoint, the system prompt's, comes before the window is full."""
     chat = chats.history(13, system=10, size=30)

@@ -8,7 +8,7 @@ import edit_probes
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LLAMA_CPP_RELEASES
+from tiers import slow, tiered
 
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.llama_server import serving as llama_server
@@ -58,7 +58,7 @@ def widths_of(lab, ask):
     return reply, [int(width) for width in re.findall(r"read (\d+);", lab.log()[seen:])][:-1]
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", tiered(PATHS, slow=["single"]))
 def test_a_cold_chat_on_mlx_lm(testbed, path):
     options = {"max_tokens": 1, **PATHS[path]}
     prepare = (edit_probes.log_tokens_read,)
@@ -78,7 +78,7 @@ def test_a_cold_chat_on_mlx_lm(testbed, path):
             assert chats.computed_tokens(reply) <= most
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_prompts_in_one_batch_take_no_more_passes_than_one_after_the_other(testbed):
     cold = [thirty_messages(size, system=20 + size) for size in (2, 5, 7)]
     prepare = (edit_probes.log_tokens_read,)
@@ -95,7 +95,7 @@ def test_prompts_in_one_batch_take_no_more_passes_than_one_after_the_other(testb
     assert 3 < len(widths) <= most + 2  # the others' replies are read too
 
 
-@pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+@pytest.mark.parametrize("version", ["0.3.16", slow("0.3.38")])
 def test_a_cold_chat_on_llama_cpp(testbed, version):
     cold = [thirty_messages(size, system=20 + size) for size in (1, 9, 30)]
     with testbed(version, "llama-cpp").patched() as lab:
@@ -103,7 +103,7 @@ def test_a_cold_chat_on_llama_cpp(testbed, version):
             assert 3 < len(widths) <= most_passes(sum(widths))
 
 
-@pytest.mark.parametrize("version", ["9222", "1!1.0.0"])
+@pytest.mark.parametrize("version", ["9222", slow("1!1.0.0")])
 def test_a_cold_chat_on_llama_server(testbed, version):
     """The server reads the last four tokens of each part alone, which nothing can prevent."""
     with (

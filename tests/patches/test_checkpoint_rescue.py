@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import LLAMA_CPP_RELEASES, MLX_LM_RELEASES
+from tiers import slow
 
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_compat.mlx_lm.cases.checkpoints import SETTINGS, cold_runs
@@ -66,7 +67,7 @@ def assert_all_equal_cold_runs(pairs):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("version", [MLX_LM_RELEASES[0], MLX_LM_RELEASES[-1]])
+@pytest.mark.parametrize("version", [slow(MLX_LM_RELEASES[0]), MLX_LM_RELEASES[-1]])
 @settings(max_examples=5)
 @given(
     conversations=edited_chats(),

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import LLAMA_CPP_RELEASES
+from tiers import releases
 
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 from fixserve_patches.shared.grammar.bounds import GrammarError, expand_large_bounds
@@ -44,7 +45,7 @@ def test_any_text_is_rewritten_for_good_or_refused(text):
     assert rewritten == text or "-block ::=" in rewritten
 
 
-@pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+@pytest.mark.parametrize("version", releases(LLAMA_CPP_RELEASES))
 @pytest.mark.parametrize(
     ("repeated", "low", "high"),
     [

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import LLAMA_CPP_RELEASES
+from tiers import releases
 
 from fixserve_compat.llama_cpp.serving import serve
 
@@ -14,7 +15,7 @@ TOOLS = [
     for name in ("first", "second")
 ]
 
-every_release = pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+every_release = pytest.mark.parametrize("version", releases(LLAMA_CPP_RELEASES))
 
 
 def calls_in(reply):

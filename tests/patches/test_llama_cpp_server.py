@@ -4,6 +4,7 @@ import openai
 import pytest
 from request_fields import AWKWARD, FIELDS
 from support import FIXSERVE, LLAMA_CPP_RELEASES, run, started
+from tiers import releases
 
 from fixserve_compat.llama_cpp.cases.requests import interrupted_stream
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf
@@ -19,7 +20,7 @@ OWN_FIELDS = [
     "functions",
 ]
 
-every_release = pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+every_release = pytest.mark.parametrize("version", releases(LLAMA_CPP_RELEASES))
 
 
 @pytest.mark.full
@@ -48,6 +49,7 @@ def test_the_launcher_serves_the_official_client_behind_its_api_key(testbed, tmp
     assert "checkpoint bytes:" in printed
 
 
+@pytest.mark.full
 @every_release
 def test_every_parameter_with_every_awkward_value_is_served_or_refused(testbed, version):
     base = {"prompt": "Hi", "messages": HELLO, "max_tokens": 1, "logit_bias": {"2": 100}}
@@ -93,6 +95,7 @@ def test_a_request_that_upstream_serves_gets_upstreams_reply(testbed, version, e
     assert replies[0].choices == replies[1].choices
 
 
+@pytest.mark.full
 @every_release
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "sliding"])
 def test_penalties_and_scores_are_the_same_on_a_hit_of_any_cache(testbed, version, kind):

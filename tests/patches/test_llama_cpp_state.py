@@ -3,17 +3,18 @@
 import pytest
 import state_probes
 from support import LLAMA_CPP_RELEASES
+from tiers import full, releases
 
 from fixserve_compat.llama_cpp.architectures import small_gguf
 from fixserve_compat.llama_cpp.serving import tiny_gguf
 
-every_release = pytest.mark.parametrize("version", LLAMA_CPP_RELEASES)
+every_release = pytest.mark.parametrize("version", releases(LLAMA_CPP_RELEASES))
 
 
 # In 0.3.16, the hybrid model takes no control vector.
 @pytest.mark.parametrize(
     ("version", "kind"),
-    [("0.3.16", "dense"), ("0.3.16", "sliding"), ("0.3.38", "dense"), ("0.3.38", "hybrid")],
+    [("0.3.16", "dense"), ("0.3.16", "sliding"), full("0.3.38", "dense"), full("0.3.38", "hybrid")],
 )
 def test_no_cache_or_checkpoint_outlives_a_control_vector(testbed, version, kind):
     with testbed(version, "llama-cpp").patched() as lab:

@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 from support import LLAMA_SERVER_RELEASES
+from tiers import releases
 
 from fixserve_compat.agents.cases.common import asking
 from fixserve_compat.agents.helper import CHAT, MESSAGES
@@ -36,7 +37,7 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(params=LLAMA_SERVER_RELEASES)
+@pytest.fixture(params=releases(LLAMA_SERVER_RELEASES))
 def lab(request, testbed):
     with testbed(request.param, "llama-server").patched() as made:
         yield made

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import MLX_LM_RELEASES
+from tiers import releases
 
 from fixserve_compat.mlx_lm.inside import cache_rows
 from fixserve_compat.mlx_lm.inside.script import play
@@ -59,7 +60,7 @@ def test_that_property_fails_unpatched(testbed):
     assert continued[0] != continued[1]
 
 
-@pytest.mark.parametrize("version", MLX_LM_RELEASES)
+@pytest.mark.parametrize("version", releases(MLX_LM_RELEASES))
 def test_every_pairing_of_rows_survives_merge_extend_and_extract(testbed, version):
     kinds = ["short", "wrapped", "over-long", "emptied", "empty"]
     groups = [[kind] for kind in kinds] + [[a, b] for a in kinds for b in kinds]

@@ -3,6 +3,7 @@
 import cache_probes
 import pytest
 from support import MLX_LM_RELEASES
+from tiers import slow
 
 from fixserve_compat.architectures.answers import gap
 from fixserve_compat.architectures.judging import notes_of
@@ -14,7 +15,9 @@ from fixserve_compat.mlx_lm.inside import graphs
 pytestmark = pytest.mark.full
 
 
-@pytest.mark.parametrize("version", [*MLX_LM_RELEASES, "0.31.2"])
+@pytest.mark.parametrize(
+    "version", [*map(slow, MLX_LM_RELEASES[:-1]), MLX_LM_RELEASES[-1], slow("0.31.2")]
+)
 @pytest.mark.parametrize(
     ("name", "path"),
     [

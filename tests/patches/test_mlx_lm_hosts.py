@@ -1,10 +1,11 @@
 import host_probes
 import pytest
 from support import MLX_LM_RELEASES
+from tiers import releases
 
 from fixserve_compat.mlx_lm.models import tiny_model
 
-every_release = pytest.mark.parametrize("version", MLX_LM_RELEASES)
+every_release = pytest.mark.parametrize("version", releases(MLX_LM_RELEASES))
 
 
 @every_release

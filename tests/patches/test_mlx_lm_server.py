@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from request_fields import AWKWARD, FIELDS
 from support import FIXSERVE, MLX_LM_RELEASES, run
+from tiers import releases
 
 from fixserve_compat.mlx_lm.cases.recovery import CULPRIT, among_neighbours, arm
 from fixserve_compat.mlx_lm.inside import faults
@@ -56,7 +57,7 @@ def test_unpatched_ignores_that_penalty(testbed):
     assert reply.choices[0]["finish_reason"] == "length"
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_smollm2_answers_the_official_client_and_a_short_form_of_that_chat(testbed):
     with testbed().patched() as lab, lab.serve("--model", smollm(lab)) as server:
         request = {"model": "default_model", "messages": HELLO, "max_tokens": 5}
@@ -84,6 +85,7 @@ def test_the_official_client_understands_the_errors(testbed):
             )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "version",
     [*(pytest.param(v, marks=pytest.mark.slow) for v in MLX_LM_RELEASES[:-1]), MLX_LM_RELEASES[-1]],
@@ -103,7 +105,7 @@ def test_every_parameter_with_every_awkward_value_is_served_or_refused(testbed, 
         assert events_of(server)["graceful-decode"] == {}
 
 
-@pytest.mark.parametrize("version", MLX_LM_RELEASES)
+@pytest.mark.parametrize("version", releases(MLX_LM_RELEASES))
 @pytest.mark.parametrize("extra", [{}, {"seed": 3, "temperature": 0.9}, {"logprobs": True}])
 def test_a_request_that_upstream_serves_gets_upstreams_reply(testbed, version, extra):
     replies = []
@@ -162,7 +164,7 @@ def eventually(condition):
     return condition()
 
 
-@pytest.mark.parametrize("version", MLX_LM_RELEASES)
+@pytest.mark.parametrize("version", releases(MLX_LM_RELEASES))
 def test_an_endless_stream_stops_when_its_client_leaves(testbed, version):
     body = json.dumps({"prompt": "Hi", "max_tokens": 10**9, "stream": True} | ONLY_WORDS)
     head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -187,7 +189,7 @@ def test_prompts_stay_out_of_the_log(testbed):
         assert "xyzzy" not in lab.log()
 
 
-@pytest.mark.parametrize("version", MLX_LM_RELEASES)
+@pytest.mark.parametrize("version", releases(MLX_LM_RELEASES))
 def test_status_and_metrics_count_what_happened(testbed, version):
     with testbed(version).patched() as lab, serve(lab) as server:
         for top_k in (-1, 5, -7):

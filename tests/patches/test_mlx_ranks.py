@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import FIXSERVE, MLX_LM_RELEASES, eventually, started, two_free_ports, write
+from tiers import slow
 
 from fixserve_compat.agents import helper
 from fixserve_compat.mlx_lm import serving
@@ -164,6 +165,7 @@ def test_ranks_that_cannot_connect_say_so_and_serve(two_ranks):
     assert "the ranks cannot connect" in server.process.log()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_comes_back(two_ranks):
     server = two_ranks()
     right = server.post("/v1/completions", NEIGHBOUR)
@@ -195,7 +197,7 @@ def pipelined_hybrid(testbed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("path", "budget"), [("batch", "100MB"), ("single", "100MB"), ("batch", "150000")]
+    ("path", "budget"), [("batch", "100MB"), slow("single", "100MB"), slow("batch", "150000")]
 )
 def test_both_ranks_resume_from_one_checkpoint(two_ranks, testbed, pipelined_hybrid, path, budget):
     setups = ("", f"os.environ['FIXSERVE_CHECKPOINT_BYTES'] = {budget!r}")

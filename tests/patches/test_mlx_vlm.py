@@ -3,13 +3,14 @@
 import openai
 import pytest
 from support import FIXSERVE, MLX_VLM_RELEASES, eventually, started
+from tiers import releases
 
 from fixserve_compat.mlx_vlm.serving import ask, question, tiny_gemma
 from fixserve_compat.workloads.killing import restarts
 from fixserve_patches.mlx_vlm.backend import MlxVlm
 
 
-@pytest.mark.parametrize("version", MLX_VLM_RELEASES)
+@pytest.mark.parametrize("version", releases(MLX_VLM_RELEASES))
 def test_every_fix_applies_and_the_openai_client_works(testbed, tmp_path, version):
     with testbed(version, "mlx-vlm").unpatched() as lab:
         launch = (FIXSERVE, "--strict", "--python", lab.environment.python, "mlx-vlm")

@@ -41,15 +41,17 @@ def plain_environment() -> dict[str, str]:
 
 
 class Spawner:
-    def __init__(self, python: str, bytecode: Path, preload: Sequence[str] = ()) -> None:
+    """The client of one worker process, which has imported `preload` before it forks."""
+
+    def __init__(self, python: str, variables: dict[str, str], preload: Sequence[str] = ()) -> None:
         # On macOS a fork is unsafe once system frameworks may have been loaded.
         modules = preload if sys.platform == "linux" else ()
         self._lock = threading.Lock()
         self._worker = subprocess.Popen(
-            [python, "-B", str(Path(__file__).with_name("worker.py")), str(bytecode), *modules],
+            [python, str(Path(__file__).with_name("worker.py")), *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=plain_environment() | _READ_AT_START,
+            env=variables | _READ_AT_START,
             text=True,
             start_new_session=True,
         )

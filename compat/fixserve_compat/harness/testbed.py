@@ -7,7 +7,7 @@ from fixserve.host.settings import Settings
 from fixserve_compat.harness.lab import Lab
 from fixserve_compat.harness.spawner import Spawner, plain_environment
 from fixserve_compat.installs.environments import Environment
-from fixserve_compat.installs.store import cache_directory
+from fixserve_compat.installs.store import bytecode_variables
 
 
 class Testbed:
@@ -17,10 +17,8 @@ class Testbed:
         allow_many_descriptors()  # cases and benchmarks open hundreds of connections
         self.environment = environment
         self.registry = registry
-        self._spawner = Spawner(
-            environment.python, cache_directory() / "bytecode", environment.preload
-        )
-        self._unpatched = plain_environment()
+        self._unpatched = plain_environment() | bytecode_variables()
+        self._spawner = Spawner(environment.python, self._unpatched, environment.preload)
         self._patched = activating_environment(registry, Settings(), self._unpatched)
 
     def __enter__(self) -> "Testbed":

@@ -94,11 +94,9 @@ def main() -> None:
     del sys.path[0]  # this folder has subfolders named after the servers
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in sys.argv[2:]:
+    for module in sys.argv[1:]:
         with suppress(ImportError):
             import_module(module)
-    # Bytecode for the jobs goes to the cache: a user's own environment must stay as it is.
-    sys.pycache_prefix, sys.dont_write_bytecode = sys.argv[1], False
     platform.platform()  # mlx-lm asks on each start, and the first answer takes a process
     gc.freeze()
     running: set[int] = set()

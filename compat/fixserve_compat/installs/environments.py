@@ -70,7 +70,7 @@ def install(
         else:
             uv("venv", "--no-project", "--python", python, str(folder))
         if pip:
-            uv("pip", "install", "--compile-bytecode", "--python", _python_in(folder), *pip)
+            uv("pip", "install", "--python", _python_in(folder), *pip)
         if complete:
             complete(folder)
 

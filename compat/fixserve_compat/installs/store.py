@@ -14,16 +14,29 @@ from fixserve.host.settings import cache_directory as cache_directory
 _FINISHED = ".fixserve-finished"
 
 
+def bytecode_directory() -> Path:
+    return cache_directory() / "bytecode"
+
+
+def bytecode_variables() -> dict[str, str]:
+    """Return the variables that make Python keep all bytecode in the cache.
+
+    A user's own environment then stays as it is. Without bytecode, as where the machine sets
+    PYTHONDONTWRITEBYTECODE, each start of the gateway would take three times as long.
+    """
+    return {"PYTHONPYCACHEPREFIX": str(bytecode_directory()), "PYTHONDONTWRITEBYTECODE": ""}
+
+
 def cached(
     name: str,
     recipe: str,
     build: Callable[[Path], object],
     usable: Callable[[Path], bool] = Path.exists,
 ) -> Path:
-    """The folder that `build` fills for this recipe.
+    """Return the folder that `build` fills for this recipe.
 
-    It is built in place, because environments cannot be moved. The mark goes in last, so an
-    interrupted build is thrown away by the next caller.
+    It is built in place, because environments cannot be moved. The marker file goes in last, so
+    an interrupted build is thrown away by the next caller.
     """
     digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
     folder = cache_directory() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)}-{digest}"

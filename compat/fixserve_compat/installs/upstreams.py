@@ -39,6 +39,8 @@ def _mlx_vlm(version: str, *pins: str, mlx: str) -> Upstream:
             *base.preload,
             "fastapi",
             "uvicorn",
+            "pydantic.v1",
+            "httpx",
             "requests",
             "PIL.Image",
             "transformers.processing_utils",
@@ -59,7 +61,14 @@ def _llama_cpp(version: str, *, prebuilt: bool = False) -> Upstream:
         pip=() if prebuilt else source,
         conda=(f"llama-cpp-python =={version}", "llama.cpp * cpu*") if prebuilt else (),
         latest=("llama-cpp-python[server]",),
-        preload=("numpy", "jinja2.sandbox", "fastapi", "uvicorn", "pydantic_settings"),
+        preload=(
+            "numpy",
+            "jinja2.sandbox",
+            "fastapi",
+            "uvicorn",
+            "pydantic.v1",
+            "pydantic_settings",
+        ),
     )
 
 

@@ -53,13 +53,13 @@ def smollm(lab: Lab) -> str:
 
 
 def download(lab: Lab, *patterns: str, repository: str = SMOLLM) -> str:
-    """The folder of these files of a model."""
+    """Download the files of a model that match `patterns`, and return their folder."""
     from fixserve.host.interpreter import SAFE_PATH
+    from fixserve_compat.installs.store import bytecode_variables
 
-    command = [lab.environment.python, "-B", "-c", _DOWNLOAD, repository, *patterns]
-    done = subprocess.run(
-        command, env=plain_environment() | SAFE_PATH, capture_output=True, text=True
-    )
+    command = [lab.environment.python, "-c", _DOWNLOAD, repository, *patterns]
+    variables = plain_environment() | bytecode_variables() | SAFE_PATH
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if done.returncode != 0:
         raise RuntimeError(
             f"cannot download {repository}; check the network:\n{done.stderr[-600:]}"
