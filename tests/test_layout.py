@@ -147,7 +147,16 @@ def test_no_seam_is_wrapped_twice(server):
         assert [target for target, count in counts.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("server", ["mlx-lm", "mlx-vlm", "llama-cpp"])
+def test_mlx_lm_states_its_order_of_steps_once_and_applies_required_fixes_first():
+    fixes = REGISTRY.fixes_of("mlx-lm")
+    steps = [part for part in parts_of("mlx-lm") if isinstance(part, Step)]
+    assert [step for step in steps if step.stage.order] == []
+    assert sorted(REGISTRY.servers["mlx-lm"].step_order) == sorted(f.name for f in fixes if f.wraps)
+    for place, fix in enumerate(fixes):
+        assert set(fix.requires) <= {earlier.id for earlier in fixes[:place]}, fix.id
+
+
+@pytest.mark.parametrize("server", ["mlx-vlm", "llama-cpp"])
 def test_a_stage_states_the_order_of_the_fixes_that_it_names(server):
     users = {}
     for fix in REGISTRY.fixes_of(server):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fixserve_patches.mlx.recovery import own_caches
+from fixserve_patches.mlx_lm.adapter.state import store_state
 from fixserve_patches.mlx_lm.adapter.store import evict, keys_in
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
 from fixserve_patches.shared.checkpoints.tokens import length, pack
@@ -15,7 +16,8 @@ def evict_all_but(store: Any, model: object, prompts: Sequence[Sequence[int]]) -
     DISK.write_queue.write()  # it holds on to the states that it has yet to save
     for key in entries_of_others(store, prompts):
         evict(store, *key)
-    if checkpoints := getattr(store, "fixserve_checkpoints", None):
+    checkpoints = store_state(store).checkpoints
+    if checkpoints is not None:
         _keep_checkpoints(checkpoints, model, [pack(prompt) for prompt in prompts])
 
 
@@ -30,9 +32,8 @@ def entries_of_others(
 
 def forget(store: Any, tokens: list[int]) -> None:
     """Take the entry of these tokens out of the store, and see that it is not written to disk."""
-    unwritten = [
-        snapshot for snapshot in DISK.write_queue.snapshots if snapshot.tokens == pack(tokens)
-    ]
+    packed = pack(tokens)
+    unwritten = [snapshot for snapshot in DISK.write_queue.snapshots if snapshot.tokens == packed]
     DISK.write_queue.release(unwritten, write=False)
     for model, key in keys_in(store):
         if key is tokens:
@@ -40,9 +41,10 @@ def forget(store: Any, tokens: list[int]) -> None:
 
 
 def _keep_checkpoints(checkpoints: CheckpointStore, model: object, prompts: list[bytes]) -> None:
+    """Drop every conversation but those that are nearest to these prompts."""
     nearest = (checkpoints.nearest(model, prompt) for prompt in prompts)
-    own = {found[0] for found in nearest if found}
+    kept = {found[0] for found in nearest if found}
     checkpoints.clear()
-    for conversation in own:
+    for conversation in kept:
         if conversation.body is not None:
             checkpoints.finish(conversation, length(conversation.tokens), conversation.body)

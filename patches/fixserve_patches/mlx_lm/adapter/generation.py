@@ -9,91 +9,110 @@ from fixserve_patches.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_lm.adapter.types import Batch, BatchGenerator
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, GENERATE, ONE_STAGE, STAGED
 
-_WITHOUT_DRAFT = "prompt model * sampler logits_processors prompt_cache"
-_WITH_DRAFT = "prompt model draft_model * num_draft_tokens sampler logits_processors prompt_cache"
-_ORDER_ALONE = (
-    "token-int32 memory-budget kv-bits-layers checkpoint-rescue cache-merge-guard "
-    "token-buffer-seed draft-cache-split graceful-decode draft-rollback settle-caches"
-)
 GENERATOR = GENERATE / "BatchGenerator"
-_ONE_STAGE = GENERATOR.on(ONE_STAGE)
 PROMPT_BATCH = (GENERATE / "PromptProcessingBatch").on(STAGED)
 REPLY_BATCH = (GENERATE / "GenerationBatch").on(STAGED)
+_ONE_STAGE_BATCH = (GENERATE / "Batch").on(ONE_STAGE)
+_BYTE_LEVEL_DETOKENIZER = Namespace("mlx_lm.tokenizer_utils:BPEStreamingDetokenizer")
 
-streaming = GENERATE.stage(
-    "stream_generate", "model tokenizer prompt", order="token-int32 graceful-decode"
+# For one sequence.
+streaming = GENERATE.stage("stream_generate", "model tokenizer prompt")
+generating = GENERATE.stage(
+    "generate_step", "prompt model * sampler logits_processors prompt_cache"
 )
-generating = GENERATE.stage("generate_step", _WITHOUT_DRAFT, order=_ORDER_ALONE)
-speculating = GENERATE.stage("speculative_generate_step", _WITH_DRAFT, order=_ORDER_ALONE)
-# The token generators that serve one sequence.
-ALONE = generating, speculating
-_BYTE_LEVEL = Namespace("mlx_lm.tokenizer_utils:BPEStreamingDetokenizer")
-decoding_bytes = _BYTE_LEVEL.stage("_decode_bytes", "seq")
-trimming = CACHE.stage("trim_prompt_cache", "cache num_tokens", order="draft-rollback safe-trim")
+speculating = GENERATE.stage(
+    "speculative_generate_step",
+    "prompt model draft_model * num_draft_tokens sampler logits_processors prompt_cache",
+)
+# The two generators of one sequence's tokens.
+ALONE = (generating, speculating)
+decoding_bytes = _BYTE_LEVEL_DETOKENIZER.stage("_decode_bytes", "seq")
+trimming = CACHE.stage("trim_prompt_cache", "cache num_tokens")
 
-making_generator = GENERATOR.stage("__init__", "* sampler", order="token-int32 graceful-decode")
-advancing = GENERATOR.stage("next", order="memory-budget own-top-logprobs")
-stepping = GENERATOR.stage(
-    "_next", order="token-int32 unpadded-prefill checkpoint-rescue settle-caches"
+# In a batch, in any release.
+making_generator = GENERATOR.stage("__init__", "* sampler")
+advancing = GENERATOR.stage("next")
+stepping = GENERATOR.stage("_next")
+removing = GENERATOR.stage("remove", "uids")
+extracting_row = WrapStage(
+    _ONE_STAGE_BATCH.seam("extract_cache", "idx"),
+    PROMPT_BATCH.seam("extract_cache", "idx"),
+    REPLY_BATCH.seam("extract_cache", "idx"),
 )
-removing = GENERATOR.stage("remove", "uids", order="abandoned-requests checkpoint-rescue")
+extracting_states = CACHE.stage("ArraysCache.extract", "idx")
+
+# In a batch with stages.
 admitting = GENERATOR.on(STAGED).stage("_make_batch")
 prefilling = PROMPT_BATCH.stage("prompt", "tokens")
-decoding = REPLY_BATCH.stage("_step", order="token-int32 settle-caches")
-one_stage_prefill = _ONE_STAGE.stage(
-    "_process_prompts", "prompts", order="unpadded-prefill prefill-alone graceful-decode"
-)
-one_stage_decoding = _ONE_STAGE.stage("_step", "input_tokens", order="token-int32 prefill-alone")
-_BATCHES = ((GENERATE / "Batch").on(ONE_STAGE), PROMPT_BATCH, REPLY_BATCH)
-extracting_row = WrapStage(
-    *(batch.seam("extract_cache", "idx") for batch in _BATCHES),
-    order="graceful-decode token-buffer-seed settle-caches",
-)
-extracting_states = CACHE.stage(
-    "ArraysCache.extract", "idx", order="cache-merge-guard settle-caches"
-)
+decoding = REPLY_BATCH.stage("_step")
+
+# In a batch of one stage.
+one_stage_prefill = GENERATOR.on(ONE_STAGE).stage("_process_prompts", "prompts")
+one_stage_decoding = GENERATOR.on(ONE_STAGE).stage("_step", "input_tokens")
 
 prompt_batch: Attribute[Batch] = GENERATOR.on(STAGED).attribute("_prompt_batch")
-PROMPTS = prompt_batch, *GENERATOR.on(STAGED).seams("_unprocessed_sequences _currently_processing")
+# The seams that `has_prompts` and `unread_segments` need.
+PROMPTS = (
+    prompt_batch,
+    *GENERATOR.on(STAGED).seams("_unprocessed_sequences _currently_processing"),
+)
+# The seams that `uids_in` and `cache_of` need.
 ROWS = (*PROMPTS, GENERATOR.on(STAGED).seam("_generation_batch"))
+# The seams that `replace_sampled` needs.
 SAMPLED = REPLY_BATCH.seams("_next_tokens _next_logprobs")
 
 
 def has_prompts(generator: BatchGenerator) -> bool:
+    """Return whether a generator with stages has any prompt left to read."""
     return bool(generator._currently_processing or generator._unprocessed_sequences)
 
 
+def _has_stages(generator: Any) -> bool:
+    return not hasattr(generator, "active_batch")
+
+
 def _batches(generator: Any) -> list[Any]:
-    if hasattr(generator, "active_batch"):
-        return [generator.active_batch] if generator.active_batch else []
-    return [generator._prompt_batch, generator._generation_batch]
+    if _has_stages(generator):
+        return [generator._prompt_batch, generator._generation_batch]
+    return [generator.active_batch] if generator.active_batch else []
 
 
 def uids_in(generator: Any) -> set[int]:
-    """Of all its sequences."""
-    is_staged = not hasattr(generator, "active_batch")
-    waiting = generator._unprocessed_sequences if is_staged else generator.unprocessed_prompts
-    return {row[0] for row in waiting}.union(*(batch.uids for batch in _batches(generator)))
+    """Return the uids of all the generator's sequences, whether they wait or have begun."""
+    if _has_stages(generator):
+        waiting = generator._unprocessed_sequences
+    else:
+        waiting = generator.unprocessed_prompts
+    uids = {row[0] for row in waiting}
+    for batch in _batches(generator):
+        uids.update(batch.uids)
+    return uids
 
 
 def cache_in(batch: Any) -> Cache:
-    """Returns the joint cache of a batch's rows, in any release."""
+    """Return the joint cache of a batch's rows, in any release."""
     cache: Cache = batch.prompt_cache if hasattr(batch, "prompt_cache") else batch.cache
     return cache
 
 
 def cache_of(generator: BatchGenerator, uid: int) -> Cache | None:
-    """A copy, unless the sequence has not begun."""
-    batch = next((batch for batch in _batches(generator) if uid in batch.uids), None)
-    return None if batch is None else list(batch.extract_cache(batch.uids.index(uid)))
+    """Return a copy of a sequence's cache, or None if the sequence has not begun."""
+    for batch in _batches(generator):
+        if uid in batch.uids:
+            return list(batch.extract_cache(batch.uids.index(uid)))
+    return None
 
 
 def unread_segments(generator: BatchGenerator) -> Iterator[list[list[int]]]:
-    """Of each prompt that is being read."""
+    """Yield the segments that are left of each prompt that is being read."""
     return (row[0] for row in generator._currently_processing)
 
 
 def replace_sampled(batch: Batch, replace: Callable[[Array, int], Array]) -> Array:
-    """`replace` gets the ids that the next step will read, and the size of the vocabulary."""
-    batch._next_tokens = replace(batch._next_tokens, batch._next_logprobs[0].shape[-1])
+    """Replace the ids that the next step will read, and return the new ones.
+
+    `replace` gets the old ids and the size of the vocabulary.
+    """
+    vocabulary_size = batch._next_logprobs[0].shape[-1]
+    batch._next_tokens = replace(batch._next_tokens, vocabulary_size)
     return batch._next_tokens

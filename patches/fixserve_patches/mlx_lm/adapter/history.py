@@ -12,7 +12,10 @@ from fixserve import Proceed
 from fixserve_patches.mlx.adapter.cache_shape import is_empty, layers_of
 from fixserve_patches.mlx.adapter.core import Cache
 
-_RECORD = "_fixserve_history"
+# The packed tokens, and the layer's version at that time. Hosts pickle caches, so this is a plain
+# tuple, which loads without fixserve.
+_Record = tuple[bytes, Any]
+_ATTRIBUTE = "_fixserve_history"
 _TOKEN_BYTES = array("q").itemsize
 
 
@@ -22,55 +25,83 @@ def remember_tokens(cache: Cache, tokens: Iterable[int]) -> None:
     Include any tokens that a sparse prefill left out of the cache.
     """
     packed = array("q", tokens)
-    if (layer := _record_holder(cache)) is not None:
-        vars(layer).pop(_RECORD, None)
-        if len(packed) >= (length_of(cache) or 0):
-            vars(layer)[_RECORD] = (packed.tobytes(), _mark(layer))
+    layer = _record_holder(cache)
+    if layer is None:
+        return
+    remove_record(layer)
+    if len(packed) >= (length_of(cache) or 0):
+        _set_record(layer, packed.tobytes())
 
 
 def recall_tokens(cache: Cache | None) -> list[int] | None:
-    """The conversation so far, or None where it is not known."""
+    """Return the tokens of the conversation so far, or None if they are not known."""
     if cache is None or is_empty(cache):
         return []
     layer = _record_holder(cache)
-    if layer is None or _RECORD not in vars(layer):
+    record = None if layer is None else _record_of(layer)
+    if record is None:
         return None
-    packed, mark = vars(layer)[_RECORD]
-    unchanged = mark == _mark(layer) if isinstance(mark, int) else mark is _mark(layer)
-    if not unchanged:
-        del vars(layer)[_RECORD]  # else the offset could come to match it again
+    packed, version = record
+    current = _version_of(layer)
+    is_unchanged = version == current if isinstance(version, int) else version is current
+    if not is_unchanged:
+        remove_record(layer)  # else the offset could come to match it again
         return None
     return array("q", packed).tolist()
 
 
 def length_of(cache: Cache) -> int | None:
-    """The cache's offset, or None for a purely recurrent one."""
-    mark = _mark(_record_holder(cache))
-    return mark if isinstance(mark, int) else None
+    """Return the cache's offset, or None for a purely recurrent cache."""
+    version = _version_of(_record_holder(cache))
+    return version if isinstance(version, int) else None
 
 
 def trim(proceed: Proceed[object], layer: Any, /) -> object:
-    """A step around a layer's `trim`, so that its record shrinks with it."""
-    record, before = vars(layer).pop(_RECORD, None), layer.offset
-    trimmed = proceed()
-    if record is not None and record[1] == before:
-        # After a sparse prefill there is no telling which tokens were trimmed.
-        dense = len(record[0]) == before * _TOKEN_BYTES
-        if dense or layer.offset == before:
-            kept = record[0][: layer.offset * _TOKEN_BYTES] if dense else record[0]
-            vars(layer)[_RECORD] = (kept, layer.offset)
-    return trimmed
+    """Run a layer's `trim`, and shrink its record with it. This is a step around that method."""
+    record = _record_of(layer)
+    remove_record(layer)
+    old_offset = layer.offset
+    result = proceed()
+    if record is None:
+        return result
+    packed, version = record
+    if version != old_offset:
+        return result
+    if len(packed) == old_offset * _TOKEN_BYTES:
+        _set_record(layer, packed[: layer.offset * _TOKEN_BYTES])
+    elif layer.offset == old_offset:
+        # After a sparse prefill there is no telling which tokens a trim took, unless it took none.
+        _set_record(layer, packed)
+    return result
+
+
+def remove_record(layer: Any) -> None:
+    """Make a layer forget its tokens, if it has a record of them."""
+    vars(layer).pop(_ATTRIBUTE, None)
+
+
+def _record_of(layer: Any) -> _Record | None:
+    record: _Record | None = vars(layer).get(_ATTRIBUTE)
+    return record
+
+
+def _set_record(layer: Any, packed: bytes) -> None:
+    vars(layer)[_ATTRIBUTE] = (packed, _version_of(layer))
 
 
 def _record_holder(cache: Cache) -> Any:
-    marked = [layer for layer in layers_of(cache) if _mark(layer) is not None]
-    counting = (layer for layer in marked if isinstance(_mark(layer), int))
-    return next(counting, marked[0] if marked else None)
+    """Return the first layer that has an offset, or else the first that has a state, or None."""
+    candidates = [layer for layer in layers_of(cache) if _version_of(layer) is not None]
+    for layer in candidates:
+        if isinstance(_version_of(layer), int):
+            return layer
+    return candidates[0] if candidates else None
 
 
-def _mark(layer: Any) -> Any:
-    """Something that changes whenever the layer takes a token: its offset, or its state."""
-    if isinstance(offset := getattr(layer, "offset", None), int):
+def _version_of(layer: Any) -> Any:
+    """Return something that changes whenever the layer takes a token: its offset, or its state."""
+    offset = getattr(layer, "offset", None)
+    if isinstance(offset, int):
         return offset
     states = getattr(layer, "cache", None)
     return states[0] if isinstance(states, list) and states else None

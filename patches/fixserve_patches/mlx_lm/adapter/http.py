@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from fixserve import ApiError, Exchange, Proceed, ServerFacts, attached, current_exchange
+from fixserve import ApiError, Exchange, Proceed, ServerFacts, current_exchange
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.journal.reporting import working_on
@@ -11,11 +11,11 @@ from fixserve.serving.http_server import HttpServerAdapter
 from fixserve_patches.gateway.apis import COUNT_ONLY, CountedError, stop_hook
 from fixserve_patches.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx_lm.adapter import journal, server
+from fixserve_patches.mlx_lm.adapter.state import PROCESS, model_state, request_state, submission_of
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider, Submitted
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache
 
 _MAX_KNOWN_MODELS = 64
-_known_facts: dict[str, ServerFacts] = {}
 
 
 class _StaleFactsError(ApiError):
@@ -38,31 +38,26 @@ class _Adapter(HttpServerAdapter):
             server.add_cors_headers(handler)()
 
     def respond(self, exchange: Exchange, run_handler: Callable[[], None]) -> None:
-        model = repr([exchange.request.body.get(name) for name in ("model", "draft_model")])
+        body = exchange.request.body
+        names = repr([body.get("model"), body.get("draft_model")])
+        known_facts = PROCESS.known_facts
         try:
-            _attempt(exchange, run_handler, _known_facts.get(model))
+            _attempt(exchange, run_handler, known_facts.get(names))
         except _StaleFactsError as stale:
-            if len(_known_facts) >= _MAX_KNOWN_MODELS:
-                _known_facts.clear()
-            _known_facts[model] = stale.facts
+            if len(known_facts) >= _MAX_KNOWN_MODELS:
+                known_facts.clear()
+            known_facts[names] = stale.facts
             _attempt(exchange, run_handler, stale.facts)
 
 
 def _attempt(exchange: Exchange, run: Callable[[], None], facts: ServerFacts | None) -> None:
+    """Run the request hooks with these facts, and then the server's handler."""
     exchange.check(facts or ServerFacts(), record_repairs=facts is not None)
-    submission, request = _submission(exchange), exchange.request
-    submission.checked_with, submission.number = facts, working_on.get()
-    submission.has_limit = any(request.body.get(n) is not None for n in request.dialect.limit_names)
-    submission.may_be_saved = exchange.may_be_saved
-    submission.counts_only = bool(request.body.get(COUNT_ONLY))
+    request_state(exchange).checked_with = facts
     try:
         run()
     except _Escape as escape:
         raise escape.args[0] from None
-
-
-def _submission(exchange: Exchange) -> server.Submission:
-    return attached(exchange, "submission", lambda: server.Submission(None, exchange.usage))
 
 
 def _submit(
@@ -71,54 +66,84 @@ def _submit(
     generation_args: GenerationArguments,
     progress_callback: Callable[..., object] | None = None,
 ) -> object:
-    if (exchange := current_exchange()) is None:
+    exchange = current_exchange()
+    if exchange is None:
         return proceed()
-    attached(generation_args, "submission", lambda: _submission(exchange))
+    _fill_in_submission(generation_args, exchange)
     try:
         return journal.watched(proceed, progress_callback)
     except ApiError as error:
         raise _Escape(error) from None
 
 
+def _fill_in_submission(arguments: GenerationArguments, exchange: Exchange) -> None:
+    body = exchange.request.body
+    limit_names = exchange.request.dialect.limit_names
+    submission = submission_of(arguments)
+    submission.is_from_client = True
+    submission.checked_with = request_state(exchange).checked_with
+    submission.usage = exchange.usage
+    submission.has_limit = any(body.get(name) is not None for name in limit_names)
+    submission.counts_only = bool(body.get(COUNT_ONLY))
+    submission.may_be_saved = exchange.may_be_saved
+    submission.journal_number = working_on.get()
+
+
 def _check_facts(job: server.Job) -> None:
-    if job.submission and job.submission.checked_with != (facts := facts_of(job.provider)):
+    """Send a request back to the hooks if they did not know the model that now serves it."""
+    if not job.submission.is_from_client:
+        return
+    facts = facts_of(job.provider)
+    if job.submission.checked_with != facts:
         raise _StaleFactsError(facts)
 
 
 def _end_a_count(job: server.Job) -> None:
-    """Not in `messages-api`, which is off on the ranks that have no gateway."""
-    if job.submission and job.submission.counts_only:
+    """End a request that asks only for the size of its prompt.
+
+    This is no step of `messages-api`, because that is off on the ranks that have no gateway.
+    """
+    if job.submission.counts_only:
         raise CountedError(len(job.prompt))
 
 
 def facts_of(provider: ModelProvider) -> ServerFacts:
+    """Return what the hooks may know of the loaded model."""
+    sizes = [_vocabulary_size(model) for model in server.models_in(provider)]
     # A draft model gets the same sampler and biases, so the smaller vocabulary counts.
-    models = [model for model in (provider.model, provider.draft_model) if model is not None]
-    sizes = [size for model in models if (size := _vocabulary_size(model)) is not None]
-    context = _configured(provider.model, "max_position_embeddings")
-    return ServerFacts(vocabulary_size=min(sizes, default=None), context_size=context)
+    smallest = min((size for size in sizes if size is not None), default=None)
+    context_size = _configured(provider.model, "max_position_embeddings")
+    return ServerFacts(vocabulary_size=smallest, context_size=context_size)
 
 
 def _vocabulary_size(model: Model) -> int | None:
-    def measure() -> int:  # MLX is lazy, so this computes nothing
-        return model(mx.array([[0]]), cache=new_cache(model)).shape[-1]
-
-    try:
-        return attached(model, "vocabulary", measure)
-    except Exception:
-        return _configured(model, "vocab_size")
+    state = model_state(model)
+    if state.vocabulary_size is None:
+        try:
+            # MLX is lazy, so this computes nothing.
+            logits = model(mx.array([[0]]), cache=new_cache(model))
+            state.vocabulary_size = logits.shape[-1]
+        except Exception:
+            return _configured(model, "vocab_size")
+    return state.vocabulary_size
 
 
 def _configured(model: Model | None, name: str) -> int | None:
+    """Return an integer from the configuration of a model, or of the language model inside it."""
     for owner in (getattr(model, "language_model", None), model):
-        if isinstance(value := getattr(getattr(owner, "args", None), name, None), int):
+        configuration = getattr(owner, "args", None)
+        value = getattr(configuration, name, None)
+        if isinstance(value, int):
             return value
     return None
 
 
 ADAPTER = _Adapter(partial(pipeline_of, NAME, stop_hook(NAME)), status)
-_METHODS = (HANDLER.wrap("do_POST", ADAPTER.do_post), HANDLER.wrap("do_GET", ADAPTER.do_get))
-WRAPS = (*_METHODS, server.submitting(_submit))
+WRAPS = (
+    HANDLER.wrap("do_POST", ADAPTER.do_post),
+    HANDLER.wrap("do_GET", ADAPTER.do_get),
+    server.submitting(_submit),
+)
 OPTIONAL_WRAPS = (
     server.taken_up(_check_facts),
     server.tokenized(_end_a_count),

@@ -30,48 +30,61 @@ class Row:
 
     @property
     def tokens(self) -> list[int]:
-        """Those that its cache does not hold."""
+        """The tokens that its cache does not hold."""
         return [token for segment in self.segments for token in segment]
 
 
 def _insert(proceed: Proceed[list[int]], generator: BatchGenerator, /, **given: Any) -> list[int]:
     staged = hasattr(generator, "insert_segments")
-    if not (rows := _rows(generator, given, staged)):
+    rows = _rows_in(given, generator, staged)
+    if not rows:
         return proceed()
     for row in rows:
         for step in entering.steps:
             step(row)
-    changed: dict[str, object] = {"caches": [row.cache for row in rows]}
-    changed["samplers"] = [row.sampler for row in rows]
-    changed["logits_processors"] = [row.processors for row in rows]
-    if staged:
-        earlier = [[] if row.all_tokens is None else row.all_tokens for row in rows]
-        uids = proceed(segments=[row.segments for row in rows], all_tokens=earlier, **changed)
-    else:
-        uids = proceed(prompts=[row.segments[0] for row in rows], **changed)
+    uids = proceed(**_arguments_for(rows, staged))
     for row, uid in zip(rows, uids, strict=True):
-        for note in row.on_entry:
-            note(uid)
+        for callback in row.on_entry:
+            callback(uid)
     return uids
 
 
-def _rows(generator: BatchGenerator, given: dict[str, Any], staged: bool) -> list[Row]:
+def _rows_in(given: dict[str, Any], generator: BatchGenerator, staged: bool) -> list[Row]:
+    """Turn upstream's arguments, which are a list for each setting, into rows."""
     prompts = given.get("segments" if staged else "prompts", ())
-    defaults = dict.fromkeys(("caches", "all_tokens", "samplers"))
-    defaults["logits_processors"] = generator.logits_processors
-    columns = [given.get(name) or [default] * len(prompts) for name, default in defaults.items()]
-    if any(len(column) != len(prompts) for column in columns):
-        return []  # a caller's mistake, for upstream to report
-    return [
-        Row(generator, staged, list(prompt) if staged else [prompt], *rest)
-        for prompt, *rest in zip(prompts, *columns, strict=True)
+    count = len(prompts)
+    # These are in the order of the fields of `Row`.
+    columns = [
+        given.get("caches") or [None] * count,
+        given.get("all_tokens") or [None] * count,
+        given.get("samplers") or [None] * count,
+        given.get("logits_processors") or [generator.logits_processors] * count,
     ]
+    if any(len(column) != count for column in columns):
+        return []  # a caller's mistake, for upstream to report
+    rows = []
+    for prompt, *settings in zip(prompts, *columns, strict=True):
+        segments = list(prompt) if staged else [prompt]
+        rows.append(Row(generator, staged, segments, *settings))
+    return rows
 
 
-# So the guard gets plain integers, and can hand the seed a row that is to be recomputed.
+def _arguments_for(rows: list[Row], staged: bool) -> dict[str, object]:
+    """Turn rows back into upstream's arguments."""
+    arguments: dict[str, object] = {
+        "caches": [row.cache for row in rows],
+        "samplers": [row.sampler for row in rows],
+        "logits_processors": [row.processors for row in rows],
+    }
+    if staged:
+        arguments["segments"] = [row.segments for row in rows]
+        arguments["all_tokens"] = [[] if row.all_tokens is None else row.all_tokens for row in rows]
+    else:
+        arguments["prompts"] = [row.segments[0] for row in rows]
+    return arguments
+
+
 entering: Stage[Callable[[Row], None]] = Stage(
     GENERATOR.on(STAGED).wrap("insert_segments", _insert, _STAGED_PARAMETERS),
     GENERATOR.on(ONE_STAGE).wrap("insert", _insert, _ONE_STAGE_PARAMETERS),
-    order="token-int32 graceful-decode abandoned-requests memory-budget sequence-settings "
-    "checkpoint-rescue cache-merge-guard token-buffer-seed",
 )

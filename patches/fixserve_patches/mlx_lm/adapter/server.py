@@ -5,15 +5,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from queue import Queue
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
-from fixserve import Proceed, ServerFacts
+from fixserve import Proceed
 from fixserve.host.settings import DEFAULT_MODEL
-from fixserve.protocol.events import Usage
 from fixserve.seam import Stage, WrapStage
 from fixserve.upstream import Attribute
-from fixserve_patches.mlx.adapter.core import Tokenizer
+from fixserve_patches.mlx.adapter.core import Model, Tokenizer
 from fixserve_patches.mlx_lm.adapter import types
+from fixserve_patches.mlx_lm.adapter.state import ModelState, Submission, model_state, submission_of
 from fixserve_patches.mlx_lm.adapter.upstream import (
     HANDLER,
     ONE_STAGE,
@@ -22,45 +22,43 @@ from fixserve_patches.mlx_lm.adapter.upstream import (
     STAGED,
 )
 from fixserve_patches.shared.checkpoints.recording import Recording
+from fixserve_patches.shared.constraints.guide import Guide
 
 _PROVIDER = SERVER / "ModelProvider"
 
 
-@dataclass
-class Submission:
-    """What a handler attaches to a request's arguments. Other ranks are sent a copy.
+class PrefillStart(NamedTuple):
+    """When the prefill of a packed prompt began, and how many of its tokens were cached."""
 
-    `has_limit` says whether the request limits its reply, and `counts_only` that it wants none.
-    """
-
-    checked_with: ServerFacts | None
-    usage: Usage
-    has_limit: bool = True
-    counts_only: bool = False
-    # Whether its state may be written to disk.
-    may_be_saved: bool = False
-    # Its entry in the journal.
-    number: int | None = None
+    prompt: bytes
+    cached: int
+    time: float
 
 
 @dataclass
 class Job:
-    """The request that the generation thread is setting up, with the state that fixes share.
-
-    A `cold` one takes nothing from the store of prompt caches. If its last attempt
-    `was_corrupt`, the states that it started from are discarded.
-    """
+    """One attempt at the request that the generation thread is setting up."""
 
     server: types.ResponseGenerator
     tokenizer: Tokenizer
     request: types.CompletionRequest
     arguments: types.GenerationArguments
+    # This is empty until the request has been tokenized.
     prompt: list[int] = field(default_factory=list)
+    # Whether it takes nothing from the store of prompt caches.
     cold: bool = False
+    # Whether the last attempt gave corrupt output, so that the states it started from must go.
     was_corrupt: bool = False
+    # The checkpoints that its prefill is to take.
     recording: Recording | None = None
+    # Whether it starts from a checkpoint.
     is_resumed: bool = False
+    prefill_start: PrefillStart | None = None
+    # Holds the reply to its grammar.
+    guide: Guide | None = None
+    # Tells the client how many of the prompt's tokens have been read.
     report_progress: Callable[[int, int], object] = lambda done, total: None
+    # Raises if a token is corrupt. `uid` is that of its row, or None on the single path.
     check_response: Callable[[types.Response, int | None], object] = lambda response, uid: None
 
     @property
@@ -68,32 +66,53 @@ class Job:
         return self.server.model_provider
 
     @property
-    def submission(self) -> Submission | None:
-        found: Submission | None = getattr(self.arguments, "fixserve_submission", None)
-        return found
+    def submission(self) -> Submission:
+        return submission_of(self.arguments)
+
+    @property
+    def model_state(self) -> ModelState:
+        return model_state(self.provider.model)
 
 
-_job: ContextVar[Job | None] = ContextVar("fixserve_job", default=None)
-# The latest one in the generation thread, which takes up one at a time. None in other threads.
-current_job = _job.get
+_latest_job: ContextVar[Job | None] = ContextVar("fixserve_job", default=None)
+
+
+def current_job() -> Job | None:
+    """Return the generation thread's latest job, or None in any other thread.
+
+    That thread takes up one request at a time.
+    """
+    return _latest_job.get()
+
+
+def models_in(provider: types.ModelProvider) -> list[Model]:
+    """Return the loaded model, and its draft model if it has one."""
+    return [model for model in (provider.model, provider.draft_model) if model is not None]
 
 
 def name_in(provider: types.ModelProvider) -> str:
-    """Of the loaded model."""
+    """Return the name of the loaded model."""
     name = provider.model_key[0] if provider.model_key else DEFAULT_MODEL
-    return provider.cli_args.model or "" if name == DEFAULT_MODEL else name
+    if name == DEFAULT_MODEL:
+        return provider.cli_args.model or ""
+    return name
 
 
 def names_in(provider: types.ModelProvider) -> list[str | None]:
-    """Of the loaded model, its adapter and its draft. Older releases leave defaults unsaid."""
+    """Return the names of the loaded model, its adapter and its draft model."""
     model, adapter, draft = provider.model_key or (None, None, None)
-    flags = provider.cli_args
-    adapter = adapter or (flags.adapter_path if model == DEFAULT_MODEL else None)
-    return [name_in(provider), adapter, flags.draft_model if draft == DEFAULT_MODEL else draft]
+    # Older releases do not spell out what the command line has set.
+    if not adapter:
+        adapter = provider.cli_args.adapter_path if model == DEFAULT_MODEL else None
+    if draft == DEFAULT_MODEL:
+        draft = provider.cli_args.draft_model
+    return [name_in(provider), adapter, draft]
 
 
 def _tokenize(proceed: Proceed[Any], server: types.ResponseGenerator, /, **given: Any) -> object:
-    _job.set(job := Job(server, given["tokenizer"], given["request"], given["args"]))
+    """Start a job, and run the three stages around the server's tokenizing."""
+    job = Job(server, given["tokenizer"], given["request"], given["args"])
+    _latest_job.set(job)
     for step in taken_up.steps:
         step(job)
     try:
@@ -108,13 +127,14 @@ def _tokenize(proceed: Proceed[Any], server: types.ResponseGenerator, /, **given
     return result
 
 
-JOBS = (
+_JOB_SEAMS = (
     RESPONSE_GENERATOR.wrap("_tokenize", _tokenize, "tokenizer request args"),
     *RESPONSE_GENERATOR.seams_of(types.ResponseGenerator),
     *_PROVIDER.seams_of(types.ModelProvider),
     *(SERVER / "CompletionRequest").seams_of(types.CompletionRequest),
     *(SERVER / "GenerationArguments").seams_of(types.GenerationArguments),
 )
+
 is_stopping: Attribute[bool] = RESPONSE_GENERATOR.attribute("_stop")
 queue_of: Attribute[Queue[object]] = RESPONSE_GENERATOR.attribute("requests")
 thread_of: Attribute[Thread] = RESPONSE_GENERATOR.attribute("_generation_thread")
@@ -129,48 +149,36 @@ LIFECYCLE = (
     SERVER.seam("GenerationContext.stop"),
 )
 
+# As the server starts.
 listening = SERVER.stage("_run_http_server")
-# In the order in which a request comes to them. The first two are in its handler's thread.
-handling = HANDLER.stage("handle_completion", order="graceful-decode abandoned-requests")
-submitting = RESPONSE_GENERATOR.stage(
-    "generate",
-    "request generation_args",
-    order="""model-names constraints joinable-streams tool-calls messages-api stop-strings
-    own-top-logprobs abandoned-requests graceful-decode additive-penalties memory-budget""",
-)
-generation_loop = RESPONSE_GENERATOR.stage("_generate", order="disk-cache graceful-decode")
-receiving = RESPONSE_GENERATOR.stage("_next_request", "timeout", order="disk-cache graceful-decode")
-loading = WrapStage(
-    _PROVIDER.seam("load", "model_path adapter_path draft_model_path"),
-    order="""disk-cache checkpoint-rescue memory-budget batch-probe model-swap untrusted-code
-    default-adapter""",
-    needs=_PROVIDER.seams_of(types.ModelProvider),
-)
-loading_default = _PROVIDER.on(">=0.31.3").stage(
-    "load_default", order="graceful-decode failed-start"
-)
-serving_alone = RESPONSE_GENERATOR.stage(
-    "_serve_single", "request", order="fresh-randomness draft-cache-key"
-)
-taken_up: Stage[Callable[[Job], None]] = Stage(*JOBS)
-not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*JOBS)
-tokenized: Stage[Callable[[Job], None]] = Stage(
-    *JOBS, order="request-checks context-limit memory-budget constraints"
-)
-# For a fix that only reads `current_job`, or the job of an entry.
-with_job = taken_up(lambda job: None)
-making_sampler = SERVER.stage("_make_sampler", "args tokenizer")
-making_processors = SERVER.stage(
-    "_make_logits_processors", "args", order="graceful-decode constraints additive-penalties"
-)
-listing_top_logprobs = WrapStage(
-    SERVER.on(ONE_STAGE).seam("_format_top_logprobs", "logprobs top_logprobs"),
-    SERVER.on(STAGED).seam("_format_top_logprobs", "logprobs"),
-    order="constraints own-top-logprobs",
-)
-# In the handler's thread, for a whole reply or for each chunk.
+generation_loop = RESPONSE_GENERATOR.stage("_generate")
+loading_default = _PROVIDER.on(">=0.31.3").stage("load_default")
+
+# In a request's handler thread.
+handling = HANDLER.stage("handle_completion")
+submitting = RESPONSE_GENERATOR.stage("generate", "request generation_args")
+# This builds the body of a whole reply, or of each chunk of a stream.
 wording = HANDLER.stage(
     "generate_response",
     "text finish_reason * token_logprobs top_tokens tokens tool_calls reasoning_text",
-    order="tool-calls joinable-streams own-top-logprobs",
 )
+
+# In the generation thread, in the order in which a request comes to them.
+receiving = RESPONSE_GENERATOR.stage("_next_request", "timeout")
+loading = WrapStage(
+    _PROVIDER.seam("load", "model_path adapter_path draft_model_path"),
+    needs=_PROVIDER.seams_of(types.ModelProvider),
+)
+serving_alone = RESPONSE_GENERATOR.stage("_serve_single", "request")
+taken_up: Stage[Callable[[Job], None]] = Stage(*_JOB_SEAMS)
+not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*_JOB_SEAMS)
+tokenized: Stage[Callable[[Job], None]] = Stage(*_JOB_SEAMS)
+making_sampler = SERVER.stage("_make_sampler", "args tokenizer")
+making_processors = SERVER.stage("_make_logits_processors", "args")
+listing_top_logprobs = WrapStage(
+    SERVER.on(ONE_STAGE).seam("_format_top_logprobs", "logprobs top_logprobs"),
+    SERVER.on(STAGED).seam("_format_top_logprobs", "logprobs"),
+)
+
+# A fix that only reads `current_job`, or the job of an entry, adds this step so that there is one.
+with_job = taken_up(lambda job: None)

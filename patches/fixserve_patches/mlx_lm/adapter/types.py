@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 
 class Flags(Protocol):
+    """The server's command line."""
+
     model: str | None
     draft_model: str | None
     adapter_path: str | None
@@ -95,6 +97,8 @@ class Batch(Protocol):
 
 
 class OneStageBatch(Protocol):
+    """The batch of a release without stages."""
+
     uids: list[int]
     cache: core.Cache
     tokens: list[core.Array]
@@ -104,7 +108,10 @@ class OneStageBatch(Protocol):
 
 
 class BatchGenerator(Protocol):
-    """Only releases with stages have the private names, and only the others the last two."""
+    """A generator of any release.
+
+    Only releases with stages have the private names, and only the others have the last two.
+    """
 
     model: core.Model
     prefill_step_size: int

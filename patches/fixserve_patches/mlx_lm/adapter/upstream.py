@@ -12,6 +12,9 @@ NAME = "mlx-lm"
 ONE_STAGE = "<0.31.2"
 STAGED = ">=0.31.2"
 
+# The releases without --prefill-step-size use this, and the others default to it.
+DEFAULT_PREFILL_STEP = 2048
+
 GENERATE = Namespace("mlx_lm.generate")
 CACHE = Namespace("mlx_lm.models.cache")
 SAMPLING = Namespace("mlx_lm.sample_utils")
@@ -25,10 +28,11 @@ generation: Any = LazyModule(GENERATE.path)
 
 
 def issue(number: int) -> str:
+    """Return the address of an issue in mlx-lm's tracker."""
     return f"https://github.com/ml-explore/mlx-lm/issues/{number}"
 
 
 def new_cache(*models: Model | None, max_size: int | None = None) -> Cache:
-    """An empty one for a model, or the joint one for a model and its draft."""
+    """Return an empty KV cache for a model, or the joint one for a model and its draft."""
     parts = (caches.make_prompt_cache(model, max_size) for model in models if model is not None)
     return [layer for part in parts for layer in part]

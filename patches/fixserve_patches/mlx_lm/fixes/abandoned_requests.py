@@ -5,30 +5,31 @@ Stops that request, also in a tool call, and keeps what has been read of its pro
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from fixserve import Exchange, ModuleFix, Proceed, attached, current_exchange
+from fixserve import Exchange, ModuleFix, Proceed, current_exchange
 from fixserve.errors import ClientLeftError
+from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_lm.adapter import generation, history, rows, server, types, upstream
+from fixserve_patches.mlx_lm.adapter.state import batch_state, request_state
 
 FIX = ModuleFix(
     __name__, requires=("mlx-lm.graceful-decode",), seams=generation.ROWS, wraps=[server.with_job]
 )
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 @FIX.before(server.handling)
 def _note_handler(handler: object, /) -> None:
     if exchange := current_exchange():
-        attached(exchange, "handler", lambda: handler)
+        request_state(exchange).handler = handler
 
 
 def _has_left(exchange: Exchange) -> bool:
     """Return whether nobody reads the reply any more."""
     if not exchange.has_left():
         return False
-    handler: Any = attached(exchange, "handler", lambda: None)
+    handler = request_state(exchange).handler
     if handler is None or not exchange.request.streams:
         return True
     # A client may close only its sending side and read on. A write tells the two apart.
@@ -41,61 +42,75 @@ def _has_left(exchange: Exchange) -> bool:
 
 
 @FIX.around(server.submitting)
-def _submit(
+def _watch_client(
     proceed: Proceed[types.Submitted], /, progress_callback: Callable[..., object] | None = None
 ) -> object:
-    if (exchange := current_exchange()) is None:
+    """Check that the client is still there, as its prefill advances and its tokens arrive."""
+    exchange = current_exchange()
+    if exchange is None:
         return proceed()
-    looked_at = time.monotonic()
+    checked_at = time.monotonic()
 
-    def look() -> None:
-        nonlocal looked_at
-        if time.monotonic() - looked_at > _SECONDS_BETWEEN_LOOKS:
-            looked_at = time.monotonic()
+    def check_client() -> None:
+        nonlocal checked_at
+        if time.monotonic() - checked_at > _SECONDS_BETWEEN_CHECKS:
+            checked_at = time.monotonic()
             if _has_left(exchange):
                 FIX.record("repaired", "stopped a request whose client has left")
                 raise ClientLeftError
 
     def on_progress(*progress: int) -> None:
-        look()
+        check_client()
         if progress_callback:
             progress_callback(*progress)
 
     def watched(responses: Iterator[types.Response]) -> Iterator[types.Response]:
         for response in responses:
-            look()
+            check_client()
             yield response
 
     context, responses = proceed(progress_callback=on_progress)
     return context, watched(responses)
 
 
-def _prompts(generator: types.BatchGenerator) -> dict[int, list[int]]:
-    return attached(generator, "prompts", dict)
-
-
 @FIX.at(rows.entering)
-def _enter(row: rows.Row) -> None:
-    if job := server.current_job():
-        known = _prompts(row.generator)
-        for uid in known.keys() - generation.uids_in(row.generator):
-            del known[uid]
-        row.on_entry.append(lambda uid: known.update({uid: job.prompt}))
+def _note_prompt(row: rows.Row) -> None:
+    """Remember the prompt of a new row, and forget those of the rows that have finished."""
+    job = server.current_job()
+    if job is None:
+        return
+    prompts = batch_state(row.generator).prompts
+    for uid in prompts.keys() - generation.uids_in(row.generator):
+        del prompts[uid]
+
+    def remember(uid: int) -> None:
+        prompts[uid] = job.prompt
+
+    row.on_entry.append(remember)
 
 
 @FIX.before(generation.removing)
-def _keep_prefill(generator: types.BatchGenerator, /, uids: list[int]) -> None:
-    if (job := server.current_job()) is None:
+def _keep_prefills(generator: types.BatchGenerator, /, uids: list[int]) -> None:
+    job = server.current_job()
+    if job is None:
         return
     for uid in uids:
-        prompt = _prompts(generator).pop(uid, None)
-        if not (prompt and (cache := generation.cache_of(generator, uid))):
+        prompt = batch_state(generator).prompts.pop(uid, None)
+        if not prompt:
             continue
-        if not (held := len(history.recall_tokens(cache) or ()) or history.length_of(cache)):
-            continue
-        excess = max(held - len(prompt) + 1, 0)
-        if not excess or upstream.caches.trim_prompt_cache(cache, excess) == excess:
-            job.server.prompt_cache.insert_cache(
-                job.provider.model_key, prompt[: held - excess], cache
-            )
-            FIX.record("repaired", f"kept {held - excess} tokens of a request that was left")
+        cache = generation.cache_of(generator, uid)
+        if cache:
+            _store_prefix(job, prompt, cache)
+
+
+def _store_prefix(job: server.Job, prompt: list[int], cache: Cache) -> None:
+    """Store what a cache holds of the prompt, without the last token, which a retry must run."""
+    held = len(history.recall_tokens(cache) or ()) or history.length_of(cache)
+    if not held:
+        return
+    kept = min(held, len(prompt) - 1)
+    excess = held - kept
+    if excess and upstream.caches.trim_prompt_cache(cache, excess) != excess:
+        return
+    job.server.prompt_cache.insert_cache(job.provider.model_key, prompt[:kept], cache)
+    FIX.record("repaired", f"kept {kept} tokens of a request that was left")

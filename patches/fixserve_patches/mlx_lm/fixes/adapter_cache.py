@@ -5,26 +5,37 @@ Empties the prompt cache when an adapter is loaded again with other files.
 
 from pathlib import Path
 
-from fixserve import ModuleFix, attached
+from fixserve import ModuleFix
 from fixserve_patches.mlx_lm.adapter import server, store
+from fixserve_patches.mlx_lm.adapter.state import server_state
 
 FIX = ModuleFix(__name__)
 
 
-def _files_in(folder: str) -> object:
+def _files_in(folder: str) -> set[tuple[str, int, int]]:
+    """Return the name, size and time of each file, or nothing if the folder cannot be read."""
     try:
-        return {(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in Path(folder).iterdir()}
+        stats = {path.name: path.stat() for path in Path(folder).iterdir()}
     except OSError:
-        return None
+        return set()
+    return {(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
 @FIX.at(server.taken_up)
 def _check_adapter(job: server.Job) -> None:
-    """Caches go by the adapter's path, and training writes new weights to the same one."""
-    if job.provider.model_key and (adapter := job.provider.model_key[1]) is not None:
-        files = attached(job.provider.model, "adapter_files", lambda: _files_in(adapter))
-        known = attached(job.server, "adapters", dict[str, object])
-        if known.setdefault(adapter, files) != files:
-            known[adapter] = files
-            store.empty_store(job.server.prompt_cache)
-            FIX.record("repaired", "emptied the prompt cache, as an adapter's files have changed")
+    """Empty the store if the adapter has other files than at its last load.
+
+    Caches go by the adapter's path, and training writes new weights to the same one.
+    """
+    adapter = job.provider.model_key[1] if job.provider.model_key else None
+    if adapter is None:
+        return
+    state = job.model_state
+    if state.adapter_files is None:
+        state.adapter_files = _files_in(adapter)
+    known = server_state(job.server).adapter_files
+    earlier_files = known.get(adapter, state.adapter_files)
+    known[adapter] = state.adapter_files
+    if earlier_files != state.adapter_files:
+        store.empty_store(job.server.prompt_cache)
+        FIX.record("repaired", "emptied the prompt cache, as an adapter's files have changed")

@@ -14,10 +14,11 @@ FIX = ModuleFix(__name__, links=_REPORTS, seams=cache_rows.PLAIN_ROWS, wraps=[*c
 
 
 def _flaw_of(entry: store.Entry, token_count: int) -> str | None:
+    """Return what is wrong with an entry's cache that should hold so many tokens, if anything."""
     return find_flaw(entry.cache, token_count) if isinstance(entry.cache, list) else None
 
 
-@FIX.at(store.storing)
+@FIX.at(store.checking)
 def _may_store(entry: store.Entry) -> bool:
     if flaw := _flaw_of(entry, len(entry.tokens)):
         FIX.record("refused", f"did not store a cache: {flaw}")
@@ -25,7 +26,7 @@ def _may_store(entry: store.Entry) -> bool:
 
 
 @FIX.at(store.searching)
-def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
+def _drop_damaged_hit(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
     search(tokens)
     if flaw := _flaw_of(entry, entry.held):
         FIX.record("retried", f"recomputing a prompt, because its cache is damaged: {flaw}")
@@ -34,8 +35,10 @@ def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None
 
 @FIX.at(rows.entering)
 def _check_row(row: rows.Row) -> None:
+    """Have a row whose cache is damaged read its whole conversation again."""
     # No token count here: after a sparse prefill all_tokens is rightly longer than the cache.
-    if not (flaw := find_flaw(row.cache or ())):
+    flaw = find_flaw(row.cache or ())
+    if not flaw:
         return
     known = list(row.all_tokens or ()) or history.recall_tokens(row.cache)
     if not known:
@@ -43,11 +46,12 @@ def _check_row(row: rows.Row) -> None:
         raise CacheMismatchError(flaw)
     FIX.record("retried", f"recomputing a prompt, because its cache is damaged: {flaw}")
     row.segments[0] = known + list(row.segments[0])
-    row.cache = row.all_tokens = None
+    row.cache = None
+    row.all_tokens = None
 
 
 @FIX.before(*generation.ALONE)
-def _generate(prompt_cache: Cache | None = None) -> None:
+def _refuse_damaged_cache(prompt_cache: Cache | None = None) -> None:
     if flaw := find_flaw(prompt_cache or ()):
         FIX.record("refused", f"a damaged cache was passed in: {flaw}")
         raise CacheMismatchError(flaw)

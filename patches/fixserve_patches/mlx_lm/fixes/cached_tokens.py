@@ -12,6 +12,6 @@ FIX = ModuleFix(__name__, affects="<0.31", reply_hooks=(report_cached_tokens,), 
 
 
 @FIX.at(found)
-def _note(entry: Entry) -> None:
-    if entry.job and (submission := entry.job.submission):
-        submission.usage.cached = entry.held
+def _note_cached_tokens(entry: Entry) -> None:
+    if entry.job:
+        entry.job.submission.usage.cached = entry.held

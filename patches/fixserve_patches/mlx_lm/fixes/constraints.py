@@ -7,16 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fixserve import ModuleFix, attached, current_exchange
+from fixserve import ModuleFix, current_exchange
 from fixserve_patches.mlx.adapter.core import Processor, Processors
-from fixserve_patches.mlx.guided import (
-    UnguidedError,
-    go_on_unguided,
-    guided,
-    vocabulary_of,
-)
+from fixserve_patches.mlx.guided import UnguidedError, go_on_unguided, guided, vocabulary_of
 from fixserve_patches.mlx.markup import PROMPT_END, markup_of
-from fixserve_patches.mlx_lm.adapter import server
+from fixserve_patches.mlx_lm.adapter import server, types
+from fixserve_patches.mlx_lm.adapter.state import submission_of
 from fixserve_patches.shared.constraints.guide import Guide
 from fixserve_patches.shared.constraints.plan import OutputConstraints, Planner
 from fixserve_patches.shared.tool_calls.options import reply_schema_of, tool_options_of
@@ -25,18 +21,21 @@ FIX = ModuleFix(__name__)
 
 
 @FIX.before(server.submitting)
-def _submit(generation_args: object) -> None:
-    """With the arguments, they reach the other ranks too."""
-    if (exchange := current_exchange()) and (request := exchange.request).is_chat:
-        constraints = OutputConstraints(
-            tool_options_of(request.body), reply_schema_of(request.body)
-        )
-        vars(generation_args).update({"fixserve_demands": constraints} if constraints else {})
+def _note_constraints(generation_args: types.GenerationArguments) -> None:
+    """Put a chat's constraints with its arguments, so that they reach the other ranks too."""
+    exchange = current_exchange()
+    if exchange is None or not exchange.request.is_chat:
+        return
+    body = exchange.request.body
+    constraints = OutputConstraints(tool_options_of(body), reply_schema_of(body))
+    if constraints:
+        submission_of(generation_args).constraints = constraints
 
 
 @FIX.at(server.tokenized)
-def _plan(job: server.Job) -> None:
-    if (constraints := getattr(job.arguments, "fixserve_demands", None)) is None:
+def _make_guide(job: server.Job) -> None:
+    constraints = job.submission.constraints
+    if constraints is None:
         return
     tokenizer: Any = job.tokenizer
     try:
@@ -46,16 +45,18 @@ def _plan(job: server.Job) -> None:
         return
     planner = Planner(FIX.id, vocabulary, markup_of(tokenizer), constraints)
     plan = planner.plan(tokenizer.decode(job.prompt[-PROMPT_END:]))
-    attached(job, "guides", list[Guide]).append(Guide(vocabulary, plan))
+    job.guide = Guide(vocabulary, plan)
 
 
 @FIX.after(server.listing_top_logprobs)
-def _list(result: Sequence[dict[str, Any]], /) -> object:
-    """A token that is ruled out has minus infinity, which JSON lacks."""
+def _drop_masked_tokens(result: Sequence[dict[str, Any]], /) -> object:
+    """Leave out the tokens that are ruled out. They have minus infinity, which JSON lacks."""
     return tuple(entry for entry in result if entry["logprob"] != -math.inf)
 
 
 @FIX.after(server.making_processors)
-def _add(result: list[Processor], /) -> Processors:
-    guides = attached(job, "guides", list[Guide]) if (job := server.current_job()) else []
-    return [*result, *map(guided, guides)] if guides else None
+def _add_guide(result: list[Processor], /) -> Processors:
+    job = server.current_job()
+    if job is None or job.guide is None:
+        return None
+    return [*result, guided(job.guide)]

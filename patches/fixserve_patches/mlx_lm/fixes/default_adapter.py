@@ -5,6 +5,7 @@ repository. A request's own `adapters` come first.
 """
 
 from fixserve import Changes, ModuleFix
+from fixserve.host.settings import DEFAULT_MODEL
 from fixserve_patches.mlx.model_names import is_same_model
 from fixserve_patches.mlx_lm.adapter import server, upstream
 from fixserve_patches.mlx_lm.adapter.types import ModelProvider
@@ -13,10 +14,14 @@ FIX = ModuleFix(__name__, links=(upstream.issue(1745),))
 
 
 @FIX.before(server.loading)
-def _load(provider: ModelProvider, /, model_path: str, adapter_path: str | None = None) -> Changes:
-    own, own_adapter = provider.cli_args.model, provider.cli_args.adapter_path
-    has_adapter = adapter_path is not None or own_adapter is not None
-    if has_adapter and own and (model_path == "default_model" or is_same_model(model_path, own)):
+def _choose_adapter(
+    provider: ModelProvider, /, model_path: str, adapter_path: str | None = None
+) -> Changes:
+    own_model = provider.cli_args.model
+    own_adapter = provider.cli_args.adapter_path
+    if not own_model or (adapter_path is None and own_adapter is None):
+        return None
+    if model_path == DEFAULT_MODEL or is_same_model(model_path, own_model):
         # From 0.32, "default_model" drops the request's adapter. One name spares a reload, too.
-        return {"model_path": own, "adapter_path": adapter_path or own_adapter}
+        return {"model_path": own_model, "adapter_path": adapter_path or own_adapter}
     return None

@@ -14,7 +14,10 @@ FIX = ModuleFix(__name__)
 
 
 class _OneLayerPerEntry(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
-    """Upstream cuts the joint cache at the number of the model's layers."""
+    """A model that claims as many layers as its cache has entries.
+
+    Upstream cuts the joint cache at the number of the model's layers.
+    """
 
     @property
     def layers(self) -> range:
@@ -22,7 +25,10 @@ class _OneLayerPerEntry(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
 
 
 @FIX.before(speculating)
-def _speculate(model: Model, draft_model: Model, prompt_cache: Cache | None = None) -> Changes:
-    length = len(new_cache(model))
-    is_usual = prompt_cache is None or len(prompt_cache) == length + len(new_cache(draft_model))
-    return {"model": _OneLayerPerEntry(model)} if is_usual and length != len(model.layers) else None
+def _move_the_split(model: Model, draft_model: Model, prompt_cache: Cache | None = None) -> Changes:
+    entries = len(new_cache(model))
+    if prompt_cache is not None and len(prompt_cache) != entries + len(new_cache(draft_model)):
+        return None  # the caller has built its cache in another way
+    if entries == len(model.layers):
+        return None
+    return {"model": _OneLayerPerEntry(model)}

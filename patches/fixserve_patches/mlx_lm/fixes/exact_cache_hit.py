@@ -10,7 +10,7 @@ FIX = ModuleFix(__name__, links=(upstream.issue(1215),), wraps=[server.with_job]
 
 
 @FIX.at(store.searching)
-def _search(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
+def _leave_a_token(entry: store.Entry, search: store.Search, tokens: list[int]) -> None:
     search(tokens)
     # Other users of the store may rely on an exact hit, so only the server's lookups change.
     if entry.job is None or entry.cache is None or entry.held < len(tokens):

@@ -12,11 +12,12 @@ FIX = ModuleFix(__name__)
 
 @FIX.around(server.serving_alone)
 def _serve(proceed: Proceed[None], /, request: types.QueuedRequest) -> None:
-    if request[2].seed is None:
+    _, _, arguments = request
+    if arguments.seed is None:
         return proceed()
-    # Drawn from MLX's own state, because several ranks must go on sampling alike.
-    afterwards = int(mx.random.randint(0, 2**31 - 1).item().real)
+    # This is drawn from MLX's own state, because several ranks must go on sampling alike.
+    next_seed = int(mx.random.randint(0, 2**31 - 1).item().real)
     try:
         return proceed()
     finally:
-        mx.random.seed(afterwards)
+        mx.random.seed(next_seed)

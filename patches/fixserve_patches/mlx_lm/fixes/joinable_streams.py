@@ -4,73 +4,77 @@ Sends the role once, marks the usage as a chunk, and gives each chunk the logpro
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-from fixserve import Exchange, ModuleFix, Proceed, attached, current_exchange
+from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve_patches.mlx_lm.adapter import server, types, upstream
+from fixserve_patches.mlx_lm.adapter.state import request_state
 
 FIX = ModuleFix(__name__)
 
 
-@dataclass
-class _Stream:
-    """`unsent` are the tokens whose logprobs the client still lacks."""
-
-    has_role: bool = False
-    unsent: list[types.Response] = field(default_factory=list)
-
-
-def _stream_of(exchange: Exchange) -> _Stream:
-    return attached(exchange, "stream", _Stream)
-
-
 @FIX.after(server.submitting)
-def _submit(result: types.Submitted, /, generation_args: types.GenerationArguments) -> object:
-    def noting(unsent: list[types.Response]) -> Iterator[types.Response]:
-        for response in result[1]:
+def _collect_logprobs(
+    result: types.Submitted, /, generation_args: types.GenerationArguments
+) -> types.Submitted | None:
+    """Keep each token of a stream until a chunk has carried its logprobs."""
+    exchange = current_exchange()
+    wants_logprobs = generation_args.logprobs or generation_args.top_logprobs > 0
+    if not wants_logprobs or exchange is None or not exchange.request.streams:
+        return None
+    context, responses = result
+    unsent = request_state(exchange).unsent_logprobs
+
+    def collected() -> Iterator[types.Response]:
+        for response in responses:
             unsent.append(response)
             yield response
 
-    wants_logprobs = generation_args.logprobs or generation_args.top_logprobs > 0
-    if wants_logprobs and (exchange := current_exchange()) and exchange.request.streams:
-        return result[0], noting(_stream_of(exchange).unsent)
-    return None
+    return context, collected()
 
 
 @FIX.around(server.wording)
-def _word(proceed: Proceed[dict[str, Any]], handler: Any, /, **given: object) -> object:
-    if (exchange := current_exchange()) is None:
+def _mend_reply(proceed: Proceed[dict[str, Any]], handler: Any, /) -> object:
+    exchange = current_exchange()
+    if exchange is None:
         return proceed()
-    stream = _stream_of(exchange)
-    reply = proceed(**_logprobs_of(stream.unsent, handler)) if stream.unsent else proceed()
+    state = request_state(exchange)
+    changes = _logprob_arguments(state.unsent_logprobs, handler) if state.unsent_logprobs else {}
+    state.unsent_logprobs.clear()
+    reply = proceed(**changes)
+
     choice = reply["choices"][0]
     if "delta" in choice:
-        if stream.has_role:
+        if state.has_sent_role:
             choice["delta"].pop("role", None)
-        stream.has_role = True
+        state.has_sent_role = True
     if choice.get("logprobs") and exchange.request.is_chat:
-        _complete(choice["logprobs"]["content"], handler.response_generator.model_provider)
+        provider = handler.response_generator.model_provider
+        _add_missing_fields(choice["logprobs"]["content"], provider)
     return reply
 
 
-def _logprobs_of(unsent: list[types.Response], handler: Any) -> dict[str, object]:
-    responses, unsent[:] = unsent[:], []
+def _logprob_arguments(responses: list[types.Response], handler: Any) -> dict[str, object]:
+    """Return the arguments with which the handler lists the logprobs of these tokens."""
+    logprobs = [response.logprob for response in responses]
+    top_tokens = [response.top_tokens for response in responses]
     return {
         "tokens": [response.token for response in responses],
-        "token_logprobs": [response.logprob for response in responses if handler.logprobs],
-        "top_tokens": [response.top_tokens for response in responses if handler.top_logprobs > 0],
+        "token_logprobs": logprobs if handler.logprobs else [],
+        "top_tokens": top_tokens if handler.top_logprobs > 0 else [],
     }
 
 
-def _complete(entries: list[dict[str, Any]], provider: types.ModelProvider) -> None:
-    """With the fields that OpenAI's clients need."""
-    for entry in filter(None, entries):
+def _add_missing_fields(entries: list[dict[str, Any]], provider: types.ModelProvider) -> None:
+    """Give each entry of logprobs the fields that OpenAI's clients need."""
+    for entry in entries:
+        if not entry:
+            continue
         entry.setdefault("top_logprobs", [])
         if "token" not in entry:
             entry["token"] = provider.tokenizer.decode([entry["id"]])
 
 
 @FIX.after(upstream.HANDLER.function("completion_usage_response"))
-def _usage(result: dict[str, object], handler: Any, /) -> None:
+def _mark_usage_as_a_chunk(result: dict[str, object], handler: Any, /) -> None:
     result["object"] = handler.object_type

@@ -15,14 +15,21 @@ FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,), wraps=[server.with_job])
 
 
 @FIX.after(server.submitting)
-def _submit(result: types.Submitted, owner: types.ResponseGenerator, /) -> object:
-    def noting() -> Iterator[types.Response]:
-        for response in result[1]:
-            last.append(response.token)
+def _keep_last_tokens(
+    result: types.Submitted, owner: types.ResponseGenerator, /
+) -> types.Submitted | None:
+    """Keep the end of the reply, in which the stop string that ended it will be looked for."""
+    teller = stop_teller(current_exchange())
+    if teller is None:
+        return None
+    context, responses = result
+    tokenizer = owner.model_provider.tokenizer
+    last_tokens: deque[int] = deque(maxlen=LAST_TOKENS)
+    teller.last_text = lambda: tokenizer.decode(list(last_tokens))
+
+    def collected() -> Iterator[types.Response]:
+        for response in responses:
+            last_tokens.append(response.token)
             yield response
 
-    if (teller := stop_teller(current_exchange())) is None:
-        return None
-    last, tokenizer = deque[int](maxlen=LAST_TOKENS), owner.model_provider.tokenizer
-    teller.last_text = lambda: tokenizer.decode([*last])
-    return result[0], noting()
+    return context, collected()

@@ -13,29 +13,34 @@ from fixserve import ModuleFix, Proceed, temporarily
 from fixserve.protocol.sse import json_object
 from fixserve_patches.mlx.context_size import context_size
 from fixserve_patches.mlx_lm.adapter import http, server, upstream
-from fixserve_patches.mlx_lm.fixes.memory_budget import context_that_fits
+from fixserve_patches.mlx_lm.adapter.state import model_state
 from fixserve_patches.shared.model_list import completed
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
 
 @FIX.around(upstream.HANDLER.function("handle_models_request"))
-def _list(proceed: Proceed[None], handler: Any, /) -> None:
-    with temporarily(handler, "wfile", written := io.BytesIO()), suppress(Exception):
+def _list_models(proceed: Proceed[None], handler: Any, /) -> None:
+    written = io.BytesIO()
+    with temporarily(handler, "wfile", written), suppress(Exception):
         proceed()
-    listing = json_object(written.getvalue().partition(b"\r\n\r\n")[2])
+    _, _, body = written.getvalue().partition(b"\r\n\r\n")
     provider = handler.response_generator.model_provider
-    own = provider.cli_args.model or server.name_in(provider) or None
+    own = _as_listed(provider.cli_args.model or server.name_in(provider))
     loaded = _as_listed(server.name_in(provider))
 
     def context_of(name: str) -> int | None:
+        """Return the model's own context size, or as much of it as the memory budget holds."""
         size = context_size(name)
-        return context_that_fits(provider, size) if size and name == loaded else size
+        admission = model_state(provider.model).admission
+        if size and admission and name == loaded:
+            return admission.footprint.context_to_advertise(size)
+        return size
 
-    answer = completed(listing, own and _as_listed(own), context_of)
+    answer = completed(json_object(body), own or None, context_of)
     http.ADAPTER.send(handler, 200, json.dumps(answer).encode())
 
 
 def _as_listed(name: str) -> str:
-    """Upstream lists a folder by its full path."""
+    """Return a model's name as upstream lists it, which for a folder is its full path."""
     return str(Path(name).resolve()) if name and Path(name).exists() else name

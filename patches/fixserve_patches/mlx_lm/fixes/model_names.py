@@ -13,12 +13,18 @@ FIX = ModuleFix(__name__, wraps=[server.with_job])
 
 
 @FIX.before(server.submitting)
-def _submit(owner: types.ResponseGenerator, /, generation_args: types.GenerationArguments) -> None:
-    """Before the queue, since a batch takes only requests that name its model alike."""
-    wanted, provider = generation_args.model, owner.model_provider
-    flags, is_alias = provider.cli_args, current_settings().names_own_model(wanted.model)
-    own = flags.model or server.name_in(provider)
-    if own and (is_alias or is_same_model(wanted.model, own)):
-        # Only under this name does the server apply --adapter-path, and then no other adapter.
-        is_default = flags.model and not wanted.adapter and (is_alias or not flags.adapter_path)
-        wanted.model = DEFAULT_MODEL if is_default else own
+def _use_one_name(
+    owner: types.ResponseGenerator, /, generation_args: types.GenerationArguments
+) -> None:
+    """Rename the model before the queue, since a batch takes only requests that name it alike."""
+    wanted = generation_args.model
+    flags = owner.model_provider.cli_args
+    own_name = flags.model or server.name_in(owner.model_provider)
+    is_alias = current_settings().names_own_model(wanted.model)
+    if not own_name or not (is_alias or is_same_model(wanted.model, own_name)):
+        return
+    # Only as "default_model" does the server apply --adapter-path, and then no other adapter.
+    if flags.model and not wanted.adapter and (is_alias or not flags.adapter_path):
+        wanted.model = DEFAULT_MODEL
+    else:
+        wanted.model = own_name

@@ -12,24 +12,25 @@ from fixserve_patches.mlx_lm.adapter import server, types, upstream
 
 FIX = ModuleFix(__name__)
 
-# What the provider held, for as long as that can be put back.
-_before = Scoped[dict[str, object]]()
+# The provider's attributes from before a load, for as long as they can be put back.
+_old_attributes = Scoped[dict[str, object]]()
 
 
 @FIX.before(upstream.SERVER.function("load", "* lazy"))
 def _load_lazily() -> Changes:
-    return {"lazy": True} if _before.get() else None
+    return {"lazy": True} if _old_attributes.get() else None
 
 
 @FIX.after(upstream.UTILS.function("load_tokenizer"))
-def _load_tokenizer(result: object, /) -> None:
-    """Several ranks cannot load lazily, but this is their last step before the weights."""
-    if (before := _before.get()) and before["is_distributed"]:
-        _let_go(before)
+def _free_old_model_on_ranks(result: object, /) -> None:
+    """Free the old model of several ranks, which cannot load lazily and read the weights next."""
+    old_attributes = _old_attributes.get()
+    if old_attributes and old_attributes["is_distributed"]:
+        _free_old_model(old_attributes)
 
 
-def _let_go(before: dict[str, object]) -> None:
-    before.clear()
+def _free_old_model(old_attributes: dict[str, object]) -> None:
+    old_attributes.clear()
     gc.collect()
     mx.clear_cache()
 
@@ -39,27 +40,31 @@ def _load(proceed: Proceed[object], provider: types.ModelProvider, /) -> object:
     """Build the new model without its weights first, so that two are never in memory."""
     if provider.model is None:
         return proceed()
-    key = provider.model_key
-    with _before.set(dict(vars(provider))) as before:
+    old_key = provider.model_key
+    old_attributes = dict(vars(provider))
+    with _old_attributes.set(old_attributes):
         try:
             loaded = proceed()
         except Exception as error:
-            vars(provider).update(before)
-            before.clear()  # the error's traceback holds it
+            vars(provider).update(old_attributes)
+            old_attributes.clear()  # the error's traceback holds it
             FIX.record("refused", f"a model that raised {type(error).__name__} as it was opened")
-            raise error if isinstance(error, ApiError) else _not_loaded(error) from None
-    if provider.model_key != key:
-        _let_go(before)
+            if isinstance(error, ApiError):
+                raise error from None
+            raise _not_loaded(error) from None
+    if provider.model_key != old_key:
+        _free_old_model(old_attributes)
         _read_weights(provider)
     return loaded
 
 
 def _read_weights(provider: types.ModelProvider) -> None:
     try:
-        models = (provider.model, provider.draft_model)
-        mx.eval([model.parameters() for model in models if model is not None])
+        mx.eval([model.parameters() for model in server.models_in(provider)])
     except Exception as error:
-        provider.model_key = provider.model = provider.draft_model = None
+        provider.model_key = None
+        provider.model = None
+        provider.draft_model = None
         FIX.record("refused", f"reading a model's weights raised {type(error).__name__}")
         raise _not_loaded(error) from None
 

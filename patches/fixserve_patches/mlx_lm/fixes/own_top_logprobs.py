@@ -5,16 +5,24 @@ a batch its own number of them, in place of that of the request that came last.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, cast
 
 from fixserve import Changes, ModuleFix, Proceed
 from fixserve_patches.mlx.adapter.core import Array, Generated, Sampler
 from fixserve_patches.mlx_lm.adapter import generation, server, types, upstream
+from fixserve_patches.mlx_lm.adapter.state import PROCESS
 
 FIX = ModuleFix(__name__)
 
-# For the rows of the server's latest step, by the id of their log-probabilities.
-_wanted: dict[int, tuple[Array, int]] = {}
+# These are places in the tuple of a prompt that waits for a one-stage batch.
+_UID = 0
+_SAMPLER = 4
+
+
+class _RequestSampler(Protocol):
+    """The sampler that the server makes for a request. It stays with that request's row."""
+
+    top_logprobs: int
 
 
 class _Likeliest(list[dict[str, Any]]):
@@ -34,7 +42,7 @@ class _Likeliest(list[dict[str, Any]]):
 
 
 @FIX.after(server.submitting)
-def _submit(
+def _sort_top_tokens(
     result: types.Submitted,
     owner: types.ResponseGenerator,
     /,
@@ -62,23 +70,35 @@ def _name_written_tokens(result: dict[str, Any], /) -> None:
 
 
 @FIX.after(server.making_sampler, versions=upstream.ONE_STAGE)
-def _make_sampler(result: Sampler, /, args: types.GenerationArguments) -> None:
-    # Each request gets a sampler of its own, which stays with its row.
-    vars(result)["top_logprobs"] = args.top_logprobs
+def _note_count_on_sampler(result: Sampler, /, args: types.GenerationArguments) -> None:
+    cast(_RequestSampler, result).top_logprobs = args.top_logprobs
 
 
 @FIX.around(generation.advancing, versions=upstream.ONE_STAGE)
-def _next(proceed: Proceed[list[Generated]], generator: types.BatchGenerator, /) -> list[Generated]:
-    samplers = {waiting[0]: waiting[4] for waiting in generator.unprocessed_prompts}
-    if (batch := generator.active_batch) is not None:
+def _note_counts_of_step(
+    proceed: Proceed[list[Generated]], generator: types.BatchGenerator, /
+) -> list[Generated]:
+    """Note how many of the likeliest tokens each row of this step is to list."""
+    samplers = {waiting[_UID]: waiting[_SAMPLER] for waiting in generator.unprocessed_prompts}
+    batch = generator.active_batch
+    if batch is not None:
         samplers.update(zip(batch.uids, batch.samplers, strict=True))
     responses = proceed()
-    if own := [row for row in responses if hasattr(samplers.get(row.uid), "top_logprobs")]:
-        _wanted.clear()
-        _wanted.update({id(r.logprobs): (r.logprobs, samplers[r.uid].top_logprobs) for r in own})
+    wanted = {}
+    for response in responses:
+        count = getattr(samplers.get(response.uid), "top_logprobs", None)
+        if count is not None:
+            # Holding the array keeps its id from going to another.
+            wanted[id(response.logprobs)] = (response.logprobs, count)
+    if wanted:
+        PROCESS.wanted_top_logprobs = wanted
     return responses
 
 
 @FIX.before(server.listing_top_logprobs, versions=upstream.ONE_STAGE)
-def _format(logprobs: Array, top_logprobs: int) -> Changes:
-    return {"top_logprobs": _wanted.get(id(logprobs), (None, top_logprobs))[1]}
+def _use_own_count(logprobs: Array) -> Changes:
+    wanted = PROCESS.wanted_top_logprobs.get(id(logprobs))
+    if wanted is None:
+        return None
+    _, count = wanted
+    return {"top_logprobs": count}

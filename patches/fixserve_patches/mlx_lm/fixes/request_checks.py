@@ -16,14 +16,18 @@ from fixserve_patches.shared.checks.fields import Fields
 from fixserve_patches.shared.checks.tolerance import tolerant
 
 FIX = ModuleFix(__name__)
+
+# The bare server does not read these, so a bad value is only dropped.
 _UNREAD = ("repeat_penalty", "repeat_last_n", "stream_options")
-_ITS_OWN = ("tools", "role_mapping")  # only the template reads them
+# Only the template reads these, so it is the judge of them.
+_READ_BY_TEMPLATE = ("tools", "role_mapping")
 _UPSTREAM_TOP_LOGPROBS = 10
 # mlx-lm reads none of these, so any other value would get the reply to a different question.
 _ONLY_VALUE = {"echo": False, "suffix": ""}
 
 
 def check_mlx_lm(request: Request, facts: ServerFacts) -> dict[str, Any]:
+    """Check the fields that only mlx-lm has, or that it reads in its own way."""
     fields = Fields(request.body)
     check_one_choice(fields.body)
     _check_response_format(fields, is_chat=request.is_chat)
@@ -57,32 +61,35 @@ def _check_response_format(fields: Fields, *, is_chat: bool) -> None:
 
 
 @FIX.around(upstream.HANDLER.function("validate_model_parameters"))
-def _validate(proceed: Proceed[object], handler: Any, /) -> None:
+def _allow_more_top_logprobs(proceed: Proceed[object], handler: Any, /) -> None:
     # Upstream stops short of OpenAI's limit, though it can serve any number.
     with temporarily(handler, "top_logprobs", min(handler.top_logprobs, _UPSTREAM_TOP_LOGPROBS)):
         proceed()
 
 
-def _param(job: server.Job) -> str:
+def _prompt_parameter(job: server.Job) -> str:
+    """Return the name of the request's field that the prompt was made from."""
     return "messages" if job.request.request_type == "chat" else "prompt"
 
 
 @FIX.at(server.not_tokenized)
-def _explain(job: server.Job, error: Exception) -> None:
+def _refuse_unreadable_prompt(job: server.Job, error: Exception) -> None:
     if not isinstance(error, ApiError):
-        message = f"The model cannot read these {_param(job)}: {error}"
-        raise refusal(FIX.id, _param(job), message) from None
+        param = _prompt_parameter(job)
+        raise refusal(FIX.id, param, f"The model cannot read these {param}: {error}") from None
 
 
 @FIX.at(server.tokenized)
 def _check_tokens(job: server.Job) -> None:
-    param, size = _param(job), http.facts_of(job.provider).vocabulary_size
+    param = _prompt_parameter(job)
     if not job.prompt:
         raise refusal(FIX.id, param, f"{param} must hold at least one token, and is empty.")
-    if size is not None and (largest := max(job.prompt)) >= size:
+    size = http.facts_of(job.provider).vocabulary_size
+    largest = max(job.prompt)
+    if size is not None and largest >= size:
         message = f"{param} holds token {largest}, but the model knows only 0 to {size - 1}."
         raise refusal(FIX.id, param, message)
 
 
 _CHECKS = (*REQUEST_CHECKS, check_tool_calls, check_mlx_lm)
-FIX.request_hooks.append(tolerant(*_CHECKS, unread=_UNREAD, its_own=_ITS_OWN))
+FIX.request_hooks.append(tolerant(*_CHECKS, unread=_UNREAD, its_own=_READ_BY_TEMPLATE))

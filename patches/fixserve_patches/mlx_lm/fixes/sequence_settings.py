@@ -16,13 +16,15 @@ def _fill_row(row: rows.Row) -> None:
 
 
 @FIX.after(generation.PROMPT_BATCH.function("extend"))
-def _extend(result: None, own: types.Batch, /) -> None:
-    own.logits_processors = [processors or [] for processors in own.logits_processors]
+def _fill_joined_rows(result: None, batch: types.Batch, /) -> None:
+    batch.logits_processors = [processors or [] for processors in batch.logits_processors]
 
 
 @FIX.around(generation.REPLY_BATCH.function("filter"))
-def _filter(proceed: Proceed[None], batch: types.Batch, /, keep: list[int]) -> None:
-    samplers, processors = batch.samplers, batch.logits_processors
+def _filter_settings(proceed: Proceed[None], batch: types.Batch, /, keep: list[int]) -> None:
+    """Keep the samplers and processors of just the rows that stay."""
+    samplers = batch.samplers
+    processors = batch.logits_processors
     proceed()
     if samplers:
         batch.samplers = [samplers[index] for index in keep]

@@ -11,23 +11,28 @@ from fixserve_patches.mlx_lm.adapter import generation, types, upstream
 
 FIX = ModuleFix(__name__, links=(upstream.issue(1845), upstream.issue(1641)))
 FIX.around(*generation.ALONE)(settle_steps)
-FIX.after(generation.extracting_states)(lambda result, /: unpin(result))
+
+
+@FIX.after(generation.extracting_states)
+def _unpin_states(result: object, /) -> None:
+    unpin(result)
 
 
 @FIX.after(generation.decoding)
-def _staged_step(result: object, batch: types.Batch, /) -> None:
+def _settle_staged_batch(result: object, batch: types.Batch, /) -> None:
     settler_of(batch).step(batch.prompt_cache)
 
 
 @FIX.after(generation.stepping, versions=upstream.ONE_STAGE)
-def _one_stage_next(result: object, generator: types.BatchGenerator, /) -> None:
-    if (batch := generator.active_batch) is not None:
+def _settle_one_stage_batch(result: object, generator: types.BatchGenerator, /) -> None:
+    batch = generator.active_batch
+    if batch is not None:
         settler_of(generator).step(batch.cache, batch.tokens)
 
 
 @FIX.after(generation.extracting_row)
-def _extract_cache(result: Cache, batch: types.Batch, /) -> None:
-    """Until its copy is made, a row holds on to the whole batch, for as long as it is stored."""
+def _copy_row_out(result: Cache, batch: types.Batch, /) -> None:
+    """Start a row's copy. Without it, a stored row would hold on to the whole batch."""
     # A batch of one row is no larger than its copy, and both at once would double the peak.
     if len(batch.uids) > 1:
         mx.async_eval(arrays_in(result))

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
-from weakref import WeakValueDictionary
 
 import wrapt
 
@@ -18,23 +17,31 @@ from fixserve_patches.mlx.adapter.core import Array, BatchStep, Sampler, generat
 from fixserve_patches.mlx.failure import BadTokenError
 from fixserve_patches.mlx.token_ids import TokenIdGuard, as_ids, plain_ints
 from fixserve_patches.mlx_lm.adapter import generation, rows, server, types, upstream
+from fixserve_patches.mlx_lm.adapter.state import PROCESS
 
-_NEEDED = ("mlx-lm.graceful-decode",)
-FIX = ModuleFix(__name__, links=(upstream.issue(1505),), requires=_NEEDED, seams=generation.SAMPLED)
+FIX = ModuleFix(
+    __name__,
+    links=(upstream.issue(1505),),
+    requires=("mlx-lm.graceful-decode",),
+    seams=generation.SAMPLED,
+)
 
 # oMLX has a copy of upstream's samplers, and checks on each step that its rows still have them.
 _OWN_MODULES = (upstream.SAMPLING.path, upstream.GENERATE.path, "omlx.")
 _guard = TokenIdGuard(FIX.id)
-_stand_ins: WeakValueDictionary[int, Sampler] = WeakValueDictionary()
 
 
 def _widened(sampler: Sampler | None) -> Sampler | None:
-    """Ids of mixed types are joined into one array, which can turn them into floats."""
+    """Return a sampler whose ids can share an array with those of any other.
+
+    Ids of mixed types are joined into one array, which can turn them into floats.
+    """
     # Upstream's samplers return uint32, and it batches the rows that share one.
     if sampler is None or str(getattr(sampler, "__module__", "")).startswith(_OWN_MODULES):
         return sampler
-    # Hosts batch the rows that share a sampler too, so each sampler gets one stand-in.
-    return _stand_ins.setdefault(id(sampler), wrapt.FunctionWrapper(sampler, _sample_wide))
+    # Hosts batch the rows that share a sampler too, so each sampler gets one wrapper.
+    wrapper = wrapt.FunctionWrapper(sampler, _sample_wide)
+    return PROCESS.widened_samplers.setdefault(id(sampler), wrapper)
 
 
 def _sample_wide(sampler: Callable[..., object], _: object, args: Any, kwargs: Any) -> Array:
@@ -51,46 +58,48 @@ def _convert_row(row: rows.Row) -> None:
 
 
 @FIX.before(generation.making_generator)
-def _new_generator(sampler: Sampler | None = None) -> Changes:
+def _widen_default_sampler(sampler: Sampler | None = None) -> Changes:
     return {"sampler": _widened(sampler)}
 
 
 @FIX.after(generation.decoding)
-def _staged_step(result: object, batch: types.Batch, /) -> None:
+def _clamp_staged_step(result: object, batch: types.Batch, /) -> None:
     # Left lazy, it would finish with the next step, and reading it would wait for that step.
     mx.async_eval(generation.replace_sampled(batch, _guard.clamp))
 
 
 @FIX.after(generation.one_stage_decoding)
-def _one_stage_step(result: tuple[Array, list[Array]], /) -> object:
+def _clamp_one_stage_step(result: tuple[Array, list[Array]], /) -> object:
     sampled, logprobs = result
     return _guard.clamp(sampled, logprobs[0].shape[-1]), logprobs
 
 
 @FIX.after(generation.stepping)
-def _next(result: BatchStep, /) -> None:
+def _check_step(result: BatchStep, /) -> None:
     for response in generated_in(result):
         _guard.check(response.token, response.uid, response.logprobs.shape[-1])
 
 
 @FIX.around(*generation.ALONE)
-def _generate(proceed: Proceed[Any], /, sampler: Any = None) -> Iterator[object]:
+def _guard_sequence(proceed: Proceed[Any], /, sampler: Any = None) -> Iterator[object]:
     def clamped(logprobs: Array) -> Array:
         return _guard.clamp(as_ids(sampler(logprobs), logprobs), logprobs.shape[-1])
 
-    with closing(proceed() if sampler is None else proceed(sampler=clamped)) as steps:
+    steps = proceed() if sampler is None else proceed(sampler=clamped)
+    with closing(steps):
         for step in steps:
-            _guard.check(step[0], size=step[1].shape[-1])
+            token, logprobs, *_ = step
+            _guard.check(token, size=logprobs.shape[-1])
             yield step
 
 
 @FIX.before(generation.streaming)
-def _stream_generate(prompt: object) -> Changes:
+def _convert_prompt(prompt: object) -> Changes:
     return None if isinstance(prompt, (str, mx.array)) else {"prompt": plain_ints(prompt, FIX.id)}
 
 
 @FIX.at(server.taken_up)
-def _take_up(job: server.Job) -> None:
+def _watch_for_nan(job: server.Job) -> None:
     job.check_response = _reject_nan
 
 

@@ -7,10 +7,11 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from fixserve import CallFormat, Changes, ModuleFix, attached, current_exchange, set_note
+from fixserve import CallFormat, Changes, ModuleFix, current_exchange, set_note
 from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter import server, types
 from fixserve_patches.mlx_lm.adapter.marks import Marks
+from fixserve_patches.mlx_lm.adapter.state import request_state
 from fixserve_patches.shared.stop_strings import Cutter
 from fixserve_patches.shared.tool_calls.chat_editor import ChatFields
 from fixserve_patches.shared.tool_calls.options import tool_options_of
@@ -18,13 +19,15 @@ from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
 
 FIX = ModuleFix(__name__, wraps=[server.with_job])
 
-# Makes the handler send a chunk, whose fields are then filled in.
+# This text makes the handler send a chunk, whose fields are then filled in.
 _PLACEHOLDER = "\ue000"
-_OWN_FORMAT = "The server reads this model's replies by a format of the model's own."
+# A tokenizer that has one of these brings a format for whole replies.
+_REPLY_FORMAT_ATTRIBUTES = ("response_transitions", "structural_markers")
+_LEFT_TO_THE_SERVER = "The server reads this model's replies by a format of the model's own."
 
 
 class _Reply:
-    """It takes the text from the handler, whose own way to find calls loses some."""
+    """Reads one reply in place of the handler, whose own way to find tool calls loses some."""
 
     def __init__(self, reader: Reader, marks: Marks, stops: list[str], is_stream: bool) -> None:
         self._reader = reader
@@ -33,74 +36,85 @@ class _Reply:
         self._fields = ChatFields(is_stream=is_stream)
         self._unsent: list[Piece] = []
 
-    def take(self, given: types.Response) -> types.Response:
-        text = self._marks.text_of(given)
-        self._unsent += (
-            p for p in self._reader.feed(self._cutter.take(text)) if type(p) is not Tag
-        )
-        response = copy(given)
-        vars(response).update(text=_PLACEHOLDER * bool(self._unsent), state="normal")
-        return response
+    def read(self, response: types.Response) -> types.Response:
+        """Read the text of a response, and return a copy for the handler that shows none of it."""
+        text = self._cutter.take(self._marks.text_of(response))
+        self._unsent += [piece for piece in self._reader.feed(text) if type(piece) is not Tag]
+        blank = copy(response)
+        blank.text = _PLACEHOLDER if self._unsent else ""
+        vars(blank)["state"] = "normal"  # not every release has this field
+        return blank
 
-    def wording(self, reason: str | None) -> dict[str, object]:
-        if reason:
+    def take_unsent_fields(self, finish_reason: str | None) -> dict[str, object]:
+        """Return the handler's arguments for all that has been read since the last call."""
+        if finish_reason:
             self._unsent += self._reader.feed(self._cutter.take("", last=True))
-            self._unsent += self._reader.finish(is_cut=self._marks.is_cut(reason))
-        fields, self._unsent = self._fields.of(self._unsent), []
+            self._unsent += self._reader.finish(is_cut=self._marks.is_cut(finish_reason))
+        fields = self._fields.of(self._unsent)
+        self._unsent = []
+        if finish_reason == "stop" and self._fields.calls:
+            finish_reason = "tool_calls"
         return {
             "text": fields.get("content", ""),
             "reasoning_text": fields.get("reasoning_content", ""),
             "tool_calls": fields.get("tool_calls", []),
-            "finish_reason": "tool_calls" if reason == "stop" and self._fields.calls else reason,
+            "finish_reason": finish_reason,
         }
 
 
-def _own_format(tokenizer: Any, tools: object) -> CallFormat | None:
+def _upstream_call_format(tokenizer: Any, tools: object) -> CallFormat | None:
+    """Return the format of mlx-lm's own tool parser for this model, if it has one."""
+    if not (tokenizer.has_tool_calling and tokenizer.tool_parser):
+        return None
+
     def parse(text: str) -> Any:
         return tokenizer.tool_parser(text, tools)
 
-    if not (tokenizer.has_tool_calling and tokenizer.tool_parser):
-        return None
     return CallFormat(tokenizer.tool_call_start, tokenizer.tool_call_end or "", parse)
 
 
 @FIX.after(server.submitting)
-def _submit(
+def _read_reply(
     result: types.Submitted,
     owner: types.ResponseGenerator,
     /,
     request: types.CompletionRequest,
     generation_args: types.GenerationArguments,
-) -> object:
-    if (exchange := current_exchange()) is None or not exchange.request.is_chat:
+) -> types.Submitted | None:
+    """Take over the reading of a chat's reply, if it may hold anything that the handler loses."""
+    exchange = current_exchange()
+    if exchange is None or not exchange.request.is_chat:
         return None
     tokenizer: Any = owner.model_provider.tokenizer
-    is_left = any(
-        getattr(tokenizer, n, None) for n in ("response_transitions", "structural_markers")
-    )
-    set_note(FIX.id, _OWN_FORMAT if is_left else "")
-    markup, own = markup_of(tokenizer), _own_format(tokenizer, request.tools)
-    its_tags = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
-    tool_options, markup = (
-        tool_options_of(exchange.request.body),
-        replace(markup, thinking=markup.thinking or its_tags),
-    )
-    if is_left or not (
-        own or tool_options.tools or markup.has_channels or markup.thinking != its_tags
-    ):
+    has_reply_format = any(getattr(tokenizer, name, None) for name in _REPLY_FORMAT_ATTRIBUTES)
+    set_note(FIX.id, _LEFT_TO_THE_SERVER if has_reply_format else "")
+    if has_reply_format:
         return None
-    end = tokenizer.decode(result[0].prompt[-PROMPT_END:])
-    reader = markup.reader(FIX.id, end, tool_options, own)
-    marks = Marks(tokenizer, is_reasoning=markup.is_reasoning_after(end))
+
+    call_format = _upstream_call_format(tokenizer, request.tools)
+    tool_options = tool_options_of(exchange.request.body)
+    think_tags = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
+    markup = markup_of(tokenizer)
+    markup = replace(markup, thinking=markup.thinking or think_tags)
+    may_hold_calls = call_format or tool_options.tools
+    has_unknown_reasoning = markup.has_channels or markup.thinking != think_tags
+    if not (may_hold_calls or has_unknown_reasoning):
+        return None
+
+    context, responses = result
+    prompt_end = tokenizer.decode(context.prompt[-PROMPT_END:])
+    reader = markup.reader(FIX.id, prompt_end, tool_options, call_format)
+    marks = Marks(tokenizer, is_reasoning=markup.is_reasoning_after(prompt_end))
     stops = [stop for stop in generation_args.stop_words if stop]
     reply = _Reply(reader, marks, stops, exchange.request.streams)
-    attached(exchange, "replies", list[_Reply])[:] = [reply]
-    return result[0], map(reply.take, result[1])
+    request_state(exchange).take_unsent_fields = reply.take_unsent_fields
+    return context, map(reply.read, responses)
 
 
 @FIX.before(server.wording)
-def _word(finish_reason: str | None) -> Changes:
-    replies = (
-        attached(exchange, "replies", list[_Reply]) if (exchange := current_exchange()) else []
-    )
-    return replies[0].wording(finish_reason) if replies else None
+def _fill_in_fields(finish_reason: str | None) -> Changes:
+    exchange = current_exchange()
+    if exchange is None:
+        return None
+    take_unsent_fields = request_state(exchange).take_unsent_fields
+    return take_unsent_fields(finish_reason) if take_unsent_fields else None

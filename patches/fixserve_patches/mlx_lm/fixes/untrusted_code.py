@@ -9,26 +9,28 @@ from fixserve_patches.mlx_lm.adapter import server, types, upstream
 
 FIX = ModuleFix(__name__, affects="<0.32")
 
-# Set only while the server loads a model, so that other programs are spared.
+# This is set only while the server loads a model, so that other programs are spared.
 _flags = Scoped[types.Flags]()
 
 
 @FIX.around(server.loading)
-def _load(proceed: Proceed[object], provider: types.ModelProvider, /) -> object:
+def _note_flags(proceed: Proceed[object], provider: types.ModelProvider, /) -> object:
     with _flags.set(provider.cli_args):
         return proceed()
 
 
-def _check(folder: object) -> None:
-    if (flags := _flags.get()) is not None and not flags.trust_remote_code:
+def _check_trust(folder: object) -> None:
+    """Refuse to run the code in a model's folder, unless the command line allows that."""
+    flags = _flags.get()
+    if flags is not None and not flags.trust_remote_code:
         named = [name for name in (flags.model, flags.draft_model) if name]
         untrusted_code.refuse_unless_named(FIX.id, folder, named)
 
 
 @FIX.after(upstream.UTILS.function("load_config"))
-def _load_config(result: dict[str, object], /, model_path: object) -> None:
+def _check_model_file(result: dict[str, object], /, model_path: object) -> None:
     if result.get("model_file") is not None:
-        _check(model_path)
+        _check_trust(model_path)
 
 
-FIX.wraps.append(untrusted_code.on_transformers_code(_check))
+FIX.wraps.append(untrusted_code.on_transformers_code(_check_trust))

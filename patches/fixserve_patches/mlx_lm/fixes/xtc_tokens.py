@@ -11,5 +11,7 @@ FIX = ModuleFix(__name__, affects="<0.32")
 
 @FIX.before(SAMPLING.function("make_sampler", "* xtc_special_tokens"))
 def _flatten(xtc_special_tokens: list[object] | None = None) -> Changes:
-    groups = (item if isinstance(item, list) else [item] for item in xtc_special_tokens or ())
-    return {"xtc_special_tokens": [t for group in groups for t in group if t is not None]}
+    tokens: list[object] = []
+    for item in xtc_special_tokens or ():
+        tokens += item if isinstance(item, list) else [item]
+    return {"xtc_special_tokens": [token for token in tokens if token is not None]}

@@ -39,6 +39,8 @@ class Ticket:
     cached: int | None = None
     copies_prompt: bool = False
     is_decoding: bool = False
+    # The tokens of its prompt, on a server that needs them to tell which request has ended.
+    packed_prompt: bytes = b""
 
     @property
     def tokens(self) -> int:

@@ -8,23 +8,24 @@ from fixserve_patches.mlx.adapter.core import Cache, mx
 from fixserve_patches.mlx.prefill import in_safe_steps, prefill_owner
 from fixserve_patches.mlx_lm.adapter import cache_parts, history
 from fixserve_patches.mlx_lm.adapter.server import Job
-from fixserve_patches.mlx_lm.adapter.upstream import generation, new_cache
+from fixserve_patches.mlx_lm.adapter.upstream import DEFAULT_PREFILL_STEP, generation, new_cache
 from fixserve_patches.shared.checkpoints.recording import Recording
 
 _CURED_BY = "mlx-lm.graceful-decode"
-_DEFAULT_PREFILL_STEP = 2048
-_QUANTISATION = ("quantized_kv_start", "kv_group_size", "kv_bits")
+_QUANTISATION_OPTIONS = ("quantized_kv_start", "kv_group_size", "kv_bits")
 
 
 def take_checkpoint(recording: Recording, cache: Cache, row: int | None = None) -> None:
-    position, body = recording.stops[0], partial(cache_parts.save_body, cache, row)
-    recording.take(cache_parts.save_checkpoint(cache, row), body)
+    """Save a cache that has reached the next stop, and at the last stop its body too."""
+    position = recording.stops[0]
+    save_body = partial(cache_parts.save_body, cache, row)
+    recording.take(cache_parts.save_checkpoint(cache, row), save_body)
     if not recording.stops:
-        recording.finish(position, body())
+        recording.finish(position, save_body())
 
 
 def _guarded(model: Any) -> Any:
-    """Has a step that the device fails read again, unless the fix for that is off."""
+    """Return a model that repeats a step which the device fails, unless that fix is off."""
     return in_safe_steps(model, _CURED_BY) if prefill_owner.get() else model
 
 
@@ -38,26 +39,39 @@ class ReadAhead:
         self._rest = rest
 
     def read(self, options: Mapping[str, Any], report: Callable[[int], object]) -> int:
-        """Returns how much of `rest` it read. `options` are those of upstream's generator."""
-        recording, before = self._recording, history.recall_tokens(self._cache)
-        step = options.get("prefill_step_size", _DEFAULT_PREFILL_STEP)
-        quantise_at, done = self._quantisation_point(options, step), 0
-        for position in sorted({*recording.stops, quantise_at or recording.start}):
-            while (count := min(step, position - recording.start - done)) > 0:
+        """Read up to the last stop, and return how many tokens of `rest` that took.
+
+        `options` are those of upstream's generator.
+        """
+        recording = self._recording
+        before = history.recall_tokens(self._cache)
+        step = options.get("prefill_step_size", DEFAULT_PREFILL_STEP)
+        quantise_at = self._quantisation_point(options, step)
+        pauses = set(recording.stops)
+        if quantise_at is not None:
+            pauses.add(quantise_at)
+        done = 0
+        for position in sorted(pauses):
+            goal = position - recording.start
+            while done < goal:
+                count = min(step, goal - done)
                 self._feed(self._rest[done : done + count])
                 done += count
                 report(done)
             if recording.stops and recording.stops[0] == position:
                 take_checkpoint(recording, self._cache)
             if position == quantise_at:
-                generation.maybe_quantize_kv_cache(self._cache, *map(options.get, _QUANTISATION))
+                settings = [options.get(name) for name in _QUANTISATION_OPTIONS]
+                generation.maybe_quantize_kv_cache(self._cache, *settings)
         if done and before is not None:
             history.remember_tokens(self._cache, before + self._rest[:done])
         mx.clear_cache()
         return done
 
     def _feed(self, tokens: list[int]) -> None:
-        provider, chunk = self._job.provider, mx.array(tokens)[None]
+        """Run the model, and its draft if it has one, over these tokens."""
+        provider = self._job.provider
+        chunk = mx.array(tokens)[None]
         assert provider.model is not None
         model = _guarded(provider.model)
         if provider.draft_model is None:
@@ -70,14 +84,18 @@ class ReadAhead:
         mx.clear_cache()
 
     def _quantisation_point(self, options: Mapping[str, Any], step: int) -> int | None:
-        """Where the bare server would quantise: after the first of its steps that is far enough.
+        """Return where the bare server would quantise, which is at the end of one of its steps.
 
         Tokens before that see exact rows, and those after it quantised ones, however they are cut.
         """
         if options.get("kv_bits") is None:
             return None
         start = self._recording.start
-        origin, last = 0 if self._job.is_resumed else start, start + len(self._rest) - 1
-        ends = (min(end, last) for end in range(origin + step, last + step, step))
-        point = next((end for end in ends if end >= options["quantized_kv_start"]), None)
-        return point and max(point, start)
+        last_token = start + len(self._rest) - 1
+        # The bare server has no checkpoints, so it would have read a resumed prompt from its start.
+        position = 0 if self._job.is_resumed else start
+        while position < last_token:
+            position = min(position + step, last_token)
+            if position >= options["quantized_kv_start"]:
+                return max(position, start)
+        return None

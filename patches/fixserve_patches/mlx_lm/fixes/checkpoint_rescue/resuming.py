@@ -4,68 +4,102 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from fixserve import attached, record
+from fixserve import record
 from fixserve.journal.reporting import report
-from fixserve_patches.mlx.adapter.core import Cache, Tokenizer
-from fixserve_patches.mlx_lm.adapter import cache_parts, server, upstream
+from fixserve_patches.mlx_lm.adapter import cache_parts, server, types, upstream
+from fixserve_patches.mlx_lm.adapter.checkpoint_size import CheckpointSize
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
+from fixserve_patches.mlx_lm.adapter.state import model_state
 from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_in
-from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.sizes import size_of_checkpoints
 from fixserve_patches.shared.checkpoints.recording import Recording
-from fixserve_patches.shared.checkpoints.store import CheckpointStore
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.checkpoints.turns import Turns
 
-ID = "mlx-lm.checkpoint-rescue"
+_FIX_ID = "mlx-lm.checkpoint-rescue"
 
 
-def resume(job: server.Job, entry: Entry) -> None:
-    """Keep upstream's hit, or take a checkpoint if that is nearer."""
-    flags, prompt = job.provider.cli_args, pack(entry.tokens)
-    store = checkpoints_in(job)
-    if restored := _restore(job, store, entry, prompt):
-        record(ID, "repaired", f"resumed at token {restored[1]} in place of {entry.held}")
-        report(source="checkpoint")
-        (entry.cache, entry.held), job.is_resumed = restored, True
-    turns, system_end = attached(job.tokenizer, "turns", lambda: _turns(job.tokenizer)), None
-    if job.request.request_type == "chat":
-        options = {"tools": job.request.tools, **flags.chat_template_args}
-        options |= job.arguments.chat_template_kwargs or {}
-        system_end = turns.system_end(prompt, job.request.messages, options)
-    places = (turns.boundaries(prompt), system_end)
-    size = size_of_checkpoints(job.provider).after(len(entry.tokens))
-    job.recording = recording = Recording(
-        store, entry.model, prompt, entry.held, *places, size, pauses_before_last_token=True
-    )
-    recording.stops = deque(_of_all_ranks(job, "its stops", [*recording.stops])[0])
+def size_of_checkpoints(provider: types.ModelProvider) -> CheckpointSize:
+    """Return the size of the loaded model's checkpoints, which hold its draft's state too."""
+    state = model_state(provider.model)
+    if state.checkpoint_size is None:
+        state.checkpoint_size = CheckpointSize(server.models_in(provider))
+    return state.checkpoint_size
 
 
-def _restore(
-    job: server.Job, store: CheckpointStore, entry: Entry, prompt: bytes
-) -> tuple[Cache, int] | None:
-    """Each rank has its own budget, so they go back to a checkpoint that all still have."""
-    held = _of_all_ranks(job, "its checkpoints", store.positions(entry.model, prompt))
-    position = max(set.intersection(*map(set, held)), default=0)
-    found = store.nearest(entry.model, prompt, at_most=position)
+def resume_from_checkpoint(job: server.Job, entry: Entry) -> None:
+    """Replace what was found with a checkpoint, if that holds more of the prompt."""
+    checkpoints = checkpoints_in(job)
+    prompt = pack(entry.tokens)
+    # Each rank has its own budget, so they go back to a checkpoint that all still have.
+    own_positions = checkpoints.positions(entry.model, prompt)
+    positions_by_rank = _of_all_ranks(job, "its checkpoints", own_positions)
+    position = max(set.intersection(*map(set, positions_by_rank)), default=0)
+    found = checkpoints.nearest(entry.model, prompt, at_most=position)
     if found is None or position <= entry.held:
-        return None
-    conversation, cache = found[0], None
+        return
+
+    conversation = found[0]
     assert conversation.body is not None
     try:
         blank = upstream.new_cache(job.provider.model, job.provider.draft_model)
         checkpoint = conversation.checkpoints[position]
         cache = cache_parts.restore(blank, conversation.body, checkpoint, position)
     except Exception as error:
-        store.discard(conversation)
-        record(ID, "retried", f"dropped a checkpoint that raised {type(error).__name__}")
-    all_restored = all(_of_all_ranks(job, "a restore", cache is not None))
-    return (cache, position) if cache is not None and all_restored else None
+        cache = None
+        checkpoints.discard(conversation)
+        record(_FIX_ID, "retried", f"dropped a checkpoint that raised {type(error).__name__}")
+    if not all(_of_all_ranks(job, "a restore", cache is not None)):
+        return
+
+    record(_FIX_ID, "repaired", f"resumed at token {position} in place of {entry.held}")
+    report(source="checkpoint")
+    entry.cache = cache
+    entry.held = position
+    job.is_resumed = True
+
+
+def plan_checkpoints(job: server.Job, entry: Entry) -> Recording:
+    """Return the recording of the checkpoints that the rest of the prompt is to leave."""
+    prompt = pack(entry.tokens)
+    turns = _turns_of(job)
+    system_end = None
+    if job.request.request_type == "chat":
+        system_end = turns.system_end(prompt, job.request.messages, _template_options(job))
+    recording = Recording(
+        checkpoints_in(job),
+        entry.model,
+        prompt,
+        entry.held,
+        turns.boundaries(prompt),
+        system_end,
+        size_of_checkpoints(job.provider).after(len(entry.tokens)),
+        pauses_before_last_token=True,
+    )
+    # All ranks must cut the prompt alike, so the first one's plan holds.
+    stops_by_rank = _of_all_ranks(job, "its stops", list(recording.stops))
+    recording.stops = deque(stops_by_rank[0])
+    return recording
+
+
+def _template_options(job: server.Job) -> dict[str, object]:
+    """Return the options that the server gives the chat template for this request."""
+    return {
+        "tools": job.request.tools,
+        **job.provider.cli_args.chat_template_args,
+        **(job.arguments.chat_template_kwargs or {}),
+    }
+
+
+def _turns_of(job: server.Job) -> Turns:
+    state = job.model_state
+    if state.turns is None:
+        tokenizer = job.tokenizer
+        render = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
+        state.turns = Turns(render, partial(tokenizer.encode, add_special_tokens=False))
+    return state.turns
 
 
 def _of_all_ranks(job: server.Job, topic: str, value: object) -> list[Any]:
-    return peers.gather(topic, value) if (peers := peers_of(job.server)) else [value]
-
-
-def _turns(tokenizer: Tokenizer) -> Turns:
-    render = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
-    return Turns(render, partial(tokenizer.encode, add_special_tokens=False))
+    """Return the value that each rank gives here, in the order of the ranks."""
+    peers = peers_of(job.server)
+    return peers.gather(topic, value) if peers else [value]

@@ -30,6 +30,7 @@ from fixserve_patches.mlx_lm.adapter import (
     types,
     upstream,
 )
+from fixserve_patches.mlx_lm.adapter.state import server_state
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import NOT_LOADED
 from fixserve_patches.mlx_lm.fixes.graceful_decode.ranks import Follower, Leader, until_all_stop
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
@@ -54,7 +55,7 @@ def _admitted() -> RetryableRequest | None:
 def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None:
     rank = peers.rank_of(owner)
     scheduler = Scheduler(owner) if rank is None else Follower(owner) if rank else Leader(owner)
-    vars(owner)["fixserve_scheduler"] = scheduler
+    server_state(owner).health_problem = lambda: scheduler.health.problem
     with _scheduler.set(scheduler), prefill_owner.set(scheduler):
         while True:
             try:
@@ -210,10 +211,10 @@ def _failing_alone() -> Iterator[None]:
 
 @FIX.around(upstream.HANDLER.function("handle_health_check"))
 def _health_check(proceed: Proceed[None], handler: Any, /) -> None:
-    scheduler: Scheduler | None = getattr(handler.response_generator, "fixserve_scheduler", None)
     answer = {"status": "unavailable"}
     if server.thread_of(handler.response_generator).is_alive():
-        if not (scheduler and (problem := scheduler.health.problem)):
+        problem = server_state(handler.response_generator).health_problem()
+        if not problem:
             return proceed()
         answer["reason"] = problem
     return http.ADAPTER.send(handler, 503, json.dumps(answer).encode())

@@ -14,6 +14,7 @@ from fixserve_patches.mlx.failure import Failure
 from fixserve_patches.mlx.prefill import settle_device
 from fixserve_patches.mlx_lm.adapter import peers, types
 from fixserve_patches.mlx_lm.adapter.server import current_job
+from fixserve_patches.mlx_lm.adapter.state import submission_of
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
 from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
 from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Eviction, Receive, Scheduler
@@ -93,7 +94,7 @@ class Leader(_Rank):
             self._probe()
         if queued is not None and (request := self.admitted) is not None:
             request.in_lockstep, arguments = True, copy.copy(queued[2])
-            vars(arguments)["fixserve_orders"] = (request.orders(), self._untold)
+            submission_of(arguments).rank_orders = (request.orders(), self._untold)
             self._untold = []
             queued = (request, queued[1], arguments)
         return peers.broadcast_request(self.server, queued)
@@ -118,7 +119,7 @@ class Follower(_Rank):
         if queued is None:
             return None
         request = RetryableRequest(queued)
-        orders, evictions = vars(queued[2])["fixserve_orders"]
+        orders, evictions = submission_of(queued[2]).rank_orders
         request.obey(orders)
         for kept in evictions:
             self._evict(kept)
