@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate, pairwise
 
 import edit_probes
@@ -76,6 +77,33 @@ def test_a_cold_chat_on_mlx_lm(testbed, path):
         for turn, most in ((15, 32), (9, chats.COLD_EDIT_ALLOWANCE), (1, 32)):
             reply = server.chat(chats.edited(live, "user", turn), **options)
             assert chats.computed_tokens(reply) <= most
+
+
+OPENS_REASONING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
+
+
+def test_a_cold_chat_on_mlx_lm_whose_template_opens_the_reasoning(testbed):
+    """The history lacks the prompt's last tokens, so they follow the last checkpoint in a pass."""
+    flags = ("--chat-template", OPENS_REASONING)
+    prepare = (edit_probes.log_tokens_read,)
+    with testbed().patched() as lab, serve(lab, *flags, kind="hybrid", prepare=prepare) as server:
+        server.complete("Warm up", max_tokens=1)
+        for system, path in enumerate(PATHS, start=20):
+            options = {"max_tokens": 1, **PATHS[path]}
+            chat = thirty_messages(9, system=system)
+            chat[0]["content"] = f"{path} {chat[0]['content']}"
+            reply, widths = widths_of(lab, partial(server.chat, chat, **options))
+            assert sum(widths) == chats.computed_tokens(reply) > 300
+            assert len(widths) <= most_passes(sum(widths)), widths
+
+            next_turn = [*chat, *chats.history(14, size=9)[len(chat) :]]
+            cached = server.chat(next_turn, **options).cached_tokens
+            assert cached >= reply.usage["prompt_tokens"] - NEAR
+            edit = server.chat(chats.edited(chat, "user", 13), **options)
+            assert chats.computed_tokens(edit) <= chats.COLD_EDIT_ALLOWANCE
 
 
 @pytest.mark.slow

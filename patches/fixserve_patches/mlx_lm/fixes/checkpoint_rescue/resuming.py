@@ -11,11 +11,14 @@ from fixserve_patches.mlx_lm.adapter.checkpoint_size import CheckpointSize
 from fixserve_patches.mlx_lm.adapter.peers import peers_of
 from fixserve_patches.mlx_lm.adapter.state import model_state
 from fixserve_patches.mlx_lm.adapter.store import Entry, checkpoints_in
+from fixserve_patches.shared.checkpoints.plan import PIECE
 from fixserve_patches.shared.checkpoints.recording import Recording
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.checkpoints.turns import Turns
 
 _FIX_ID = "mlx-lm.checkpoint-rescue"
+# A cold chat may take one pass of the model for each `PIECE` tokens, and this many more.
+_EXTRA_PASSES = 3
 
 
 def size_of_checkpoints(provider: types.ModelProvider) -> CheckpointSize:
@@ -75,10 +78,25 @@ def plan_checkpoints(job: server.Job, entry: Entry) -> Recording:
         size_of_checkpoints(job.provider).after(len(entry.tokens)),
         pauses_before_last_token=True,
     )
+    stops = list(recording.stops)
+    if recording.is_cold and recording.start == 0:
+        stops = _within_pass_limit(stops, len(entry.tokens))
     # All ranks must cut the prompt alike, so the first one's plan holds.
-    stops_by_rank = _of_all_ranks(job, "its stops", list(recording.stops))
-    recording.stops = deque(stops_by_rank[0])
+    recording.stops = deque(_of_all_ranks(job, "its stops", stops)[0])
     return recording
+
+
+def _within_pass_limit(stops: list[int], prompt_length: int) -> list[int]:
+    """Return a cold chat's stops, without the oldest one in its history if they are too many.
+
+    mlx-lm reads a prompt's last token alone. If the template opens the reply's reasoning, the last
+    stop lies a few tokens before that one, and those tokens take a further pass.
+    """
+    pass_ends = {*stops, prompt_length - 1, prompt_length}
+    if len(pass_ends) <= prompt_length // PIECE + _EXTRA_PASSES or len(stops) < 3:
+        return stops
+    system_stop, _, *later_stops = stops
+    return [system_stop, *later_stops]
 
 
 def _template_options(job: server.Job) -> dict[str, object]:
