@@ -12,7 +12,7 @@ _lock = threading.Lock()
 _numbers: OrderedDict[bytes, int] = OrderedDict()
 
 
-def tell_prompt(tokens: Iterable[int]) -> None:
+def report_prompt(tokens: Iterable[int]) -> None:
     if not (number := working_on.get()):
         return
     prompt = pack(tokens)

@@ -10,7 +10,7 @@ def possible_start(text: str, *marks: str) -> int:
     return next((n for n in places if any(m.startswith(text[n:]) for m in marks)), len(text))
 
 
-class Cutter:
+class StopStringBuffer:
     """Holds back text that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:

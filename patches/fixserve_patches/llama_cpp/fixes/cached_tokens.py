@@ -16,7 +16,7 @@ from fixserve.protocol.events import Usage
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_of, model_of, native
 from fixserve_patches.shared.cached_tokens import report_cached_tokens
-from fixserve_patches.shared.recent_prompts import tell_prompt
+from fixserve_patches.shared.recent_prompts import report_prompt
 
 FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of, model_of))
 
@@ -49,7 +49,7 @@ def _generate(
     counts["decoded"], usage = 0, exchange.usage if (exchange := current_exchange()) else Usage()
     counts["is_reading"], number = True, working_on.get()
     is_read_anew = counts.pop("is_read_anew", False)
-    tell_prompt(tokens)
+    report_prompt(tokens)
     report(began=time.time())
     with closing(proceed()) as steps, ExitStack() as ending, suppress(StopIteration):
         token = next(steps)

@@ -7,7 +7,7 @@ from fixserve import Proceed
 from fixserve.journal.reporting import report, working_on
 from fixserve.records import count_prompt_tokens
 from fixserve_patches.mlx_lm.adapter import server, store, types
-from fixserve_patches.shared.recent_prompts import tell_prompt
+from fixserve_patches.shared.recent_prompts import report_prompt
 
 
 def watched(
@@ -53,7 +53,7 @@ def _stop_reporting() -> None:
 def _count_prompt(entry: store.Entry) -> None:
     computed = len(entry.tokens) - entry.held
     count_prompt_tokens(reused=entry.held, computed=computed)
-    tell_prompt(entry.tokens)
+    report_prompt(entry.tokens)
     report(began=time.time(), read=entry.held, computed=computed)
 
 

@@ -12,7 +12,7 @@ from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter import server, types
 from fixserve_patches.mlx_lm.adapter.marks import Marks
 from fixserve_patches.mlx_lm.adapter.state import request_state
-from fixserve_patches.shared.stop_strings import Cutter
+from fixserve_patches.shared.stop_strings import StopStringBuffer
 from fixserve_patches.shared.tool_calls.chat_editor import ChatFields
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
@@ -32,7 +32,7 @@ class _Reply:
     def __init__(self, reader: Reader, marks: Marks, stops: list[str], is_stream: bool) -> None:
         self._reader = reader
         self._marks = marks
-        self._cutter = Cutter(stops)
+        self._cutter = StopStringBuffer(stops)
         self._fields = ChatFields(is_stream=is_stream)
         self._unsent: list[Piece] = []
 

@@ -7,7 +7,7 @@ from fixserve.journal.reporting import report, working_on
 from fixserve.records import count_prompt_tokens
 from fixserve_patches.mlx_vlm.adapter import generation
 from fixserve_patches.shared.checkpoints.tokens import pack
-from fixserve_patches.shared.recent_prompts import number_of, tell_prompt
+from fixserve_patches.shared.recent_prompts import number_of, report_prompt
 
 
 class Reply:
@@ -34,7 +34,7 @@ def _report_prompt(result: Any, /) -> None:
         return
     ids = result.get("input_ids")
     if ids is not None and len(ids) == 1:
-        tell_prompt(ids[0].tolist())
+        report_prompt(ids[0].tolist())
 
 
 def _report_prefill(result: object, batch: Any, /) -> None:

@@ -9,18 +9,18 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve_patches.mlx_vlm.adapter import generation, server
-from fixserve_patches.shared.stop_strings import Cutter
+from fixserve_patches.shared.stop_strings import StopStringBuffer
 
 FIX = ModuleFix(__name__, serving=True)
 
 
-def _cutter_for_request() -> Cutter | None:
+def _cutter_for_request() -> StopStringBuffer | None:
     """Return a cutter for the current request's stop strings, or None if it has none."""
     exchange = current_exchange()
     given = exchange.request.body.get("stop") if exchange else None
     listed = given if isinstance(given, list) else [given]
     stops = [stop for stop in listed if stop and isinstance(stop, str)]
-    return Cutter(stops) if stops else None
+    return StopStringBuffer(stops) if stops else None
 
 
 @FIX.after(server.submitting)
