@@ -7,8 +7,9 @@ from pathlib import Path
 
 import click
 
+from fixserve.errors import printable
 from fixserve_cli.files import write_report
-from fixserve_cli.tables import print_json, print_table, printable, progress_bar
+from fixserve_cli.tables import print_json, print_table, progress_bar
 from fixserve_compat.architectures import findings, tables
 from fixserve_compat.architectures.check import STEPS_FOR_AN_OWN_MODEL, survey, survey_own_model
 from fixserve_compat.architectures.findings import Survey
@@ -17,8 +18,8 @@ from fixserve_compat.architectures.subject import Model
 from fixserve_compat.matrix.plan import Column, Plan
 
 
-def say(text: str) -> None:
-    """Tell of progress, on standard error."""
+def print_progress(text: str) -> None:
+    """Print a line of progress on standard error."""
     click.echo(printable(text), err=True)
 
 
@@ -26,7 +27,7 @@ def check_architectures(
     plan: Plan, columns: list[Column], patterns: Sequence[str], jobs: int
 ) -> list[Survey]:
     with ExitStack() as stack:
-        work = work_for(testbeds_of(plan, columns, stack, say), patterns)
+        work = work_for(testbeds_of(plan, columns, stack, print_progress), patterns)
         with progress_bar(sum(len(recipes) for _, recipes in work)) as progress:
             return [survey(*each, jobs, lambda name: progress(name, 1)) for each in work]
 
@@ -35,7 +36,7 @@ def check_own_model(
     plan: Plan, columns: list[Column], model: Model, *, are_servers_named: bool
 ) -> list[Survey]:
     with ExitStack() as stack:
-        testbeds = testbeds_of(plan, columns, stack, say)
+        testbeds = testbeds_of(plan, columns, stack, print_progress)
         with progress_bar(len(testbeds) * STEPS_FOR_AN_OWN_MODEL) as progress:
             surveys = [survey_own_model(testbed, model, progress) for testbed in testbeds]
     if are_servers_named or not any(each.findings for each in surveys):
@@ -56,13 +57,16 @@ def report_surveys(surveys: list[Survey], *, as_json: bool, markdown: Path | Non
 
 
 def _print_survey(found: Survey) -> None:
-    title, lines = f"{found.server} {found.version}", []
-    for finding in found.findings if found.session else ():
-        print_table(f"{finding.model} on {title}", tables.SCENE_HEADERS, tables.scene_rows(finding))
-        limit = max(finding.rounding, findings.EXACT)
-        lines.append(f"Rounding explains a gap of up to {limit:.2g} in this model.")
+    title = f"{found.server} {found.version}"
+    lines = []
+    if found.session:
+        for finding in found.findings:
+            heading = f"{finding.model} on {title}"
+            print_table(heading, tables.SCENE_HEADERS, tables.scene_rows(finding))
+            limit = max(finding.rounding, findings.EXACT)
+            lines.append(f"Rounding explains a gap of up to {limit:.2g} in this model.")
     print_table(title, tables.HEADERS, tables.rows(found))
-    lines += (f"Not checked: {name}: {why}" for name, why in found.unchecked.items())
+    lines += [f"Not checked: {name}: {why}" for name, why in found.unchecked.items()]
     for line in (*lines, *found.problems, tables.summary(found), ""):
         click.echo(printable(line))
     if found.session:

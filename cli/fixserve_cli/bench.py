@@ -28,7 +28,8 @@ def bench(
     known = benchmarks(invocation.registry)
     names: list[str] = []
     for pattern in patterns or ["*"]:
-        if not (matching := fnmatch.filter(known, pattern)):
+        matching = fnmatch.filter(known, pattern)
+        if not matching:
             raise FixserveError(f"No benchmark matches {pattern!r}. Try {', '.join(known)}.")
         names += [name for name in matching if name not in names]
     if svg and CHARTED.keys().isdisjoint(names):
@@ -61,6 +62,7 @@ def _row(result: Comparison) -> list[str]:
 
 
 def _verdict(result: Comparison) -> tuple[str, str]:
+    """Return the last two cells of a row: the target, and whether it was met."""
     if result.target is None:
         return f"{result.goal.partition(' at ')[0]}, no target", ""
     return f"{result.goal} {result.target:g}", "met" if result.met else "missed"

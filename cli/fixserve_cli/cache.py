@@ -6,9 +6,9 @@ from dataclasses import asdict
 import click
 
 from fixserve import FixserveError
-from fixserve.errors import readable_size
+from fixserve.errors import printable, readable_size
 from fixserve_cli.context import json_option
-from fixserve_cli.tables import print_json, print_table, printable
+from fixserve_cli.tables import print_json, print_table
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.listing import by_model
 
@@ -27,15 +27,22 @@ def cache(action: str, as_json: bool) -> None:
         raise FixserveError(f"Cannot {action} {folder.path}: {error}. Check its owner.") from None
     total = sum(model.bytes for model in models)
     if as_json:
-        print_json({"folder": str(folder.path), "bytes": total, "models": [*map(asdict, models)]})
+        listed = [asdict(model) for model in models]
+        print_json({"folder": str(folder.path), "bytes": total, "models": listed})
     elif action == "clear":
         click.echo(printable(f"Removed {readable_size(total)} from {folder.path}."))
     elif not models:
         click.echo(printable(f"There are no prompt caches in {folder.path}."))
     else:
         rows = (
-            (m.server, m.model, str(m.files), readable_size(m.bytes), time.ctime(m.used))
-            for m in models
+            (
+                each.server,
+                each.model,
+                str(each.files),
+                readable_size(each.bytes),
+                time.ctime(each.used),
+            )
+            for each in models
         )
         print_table("Prompt caches", ("server", "model", "files", "size", "last used"), rows)
         click.echo(printable(f"{readable_size(total)} in {folder.path}. They hold conversations."))

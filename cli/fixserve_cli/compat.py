@@ -5,10 +5,16 @@ from pathlib import Path
 
 import click
 
-from fixserve_cli.architectures import check_architectures, check_own_model, report_surveys, say
+from fixserve.errors import printable
+from fixserve_cli.architectures import (
+    check_architectures,
+    check_own_model,
+    print_progress,
+    report_surveys,
+)
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
 from fixserve_cli.files import report_option, write_report
-from fixserve_cli.tables import print_json, print_table, printable, progress_bar
+from fixserve_cli.tables import print_json, print_table, progress_bar
 from fixserve_compat.architectures.own_model import own_model
 from fixserve_compat.architectures.plan import newest_columns
 from fixserve_compat.matrix.plan import make_plan
@@ -69,24 +75,26 @@ def compat(
     """
     if names and not architectures:
         raise click.UsageError(f"Got the extra argument {names[0]!r}. Add --architectures.")
-    if (architectures or model is not None) and (fixes or html or (architectures and model)):
+    checks_models = architectures or model is not None
+    if (checks_models and (fixes or html)) or (architectures and model):
         raise click.UsageError(
             "--architectures and --model go without each other, --fix and --html."
         )
-    own = invocation.python(python) if python or invocation.python_option else None
+    own_python = invocation.chosen_python(python)
     binary = binary or invocation.binary
     are_servers_named = bool(servers)
-    if found := None if model is None else own_model(model, say):
+    found = None if model is None else own_model(model, print_progress)
+    if found:
         if set(servers) - set(found.able):
             raise click.UsageError(f"This model needs --server {' or '.join(found.able)}.")
-        servers = servers or (found.able if own or binary else found.usual)
+        servers = servers or (found.able if own_python or binary else found.usual)
     plan = make_plan(
         invocation.registry,
         servers=servers,
         versions=versions,
         fixes=fixes,
         latest=latest,
-        python=own,
+        python=own_python,
         binary=binary,
     )
     if architectures or found:

@@ -14,17 +14,16 @@ from urllib.parse import urlsplit
 import click
 
 from fixserve import FixserveError
-from fixserve.errors import suggestion
+from fixserve.errors import printable, suggestion
 from fixserve.gateway.private_folder import is_own
 from fixserve.journal.remote import base_url, fetch, is_loopback
-from fixserve.protocol.paths import objects_in
+from fixserve.protocol.paths import Body, objects_in
 from fixserve_cli.agents import AGENTS, Endpoint, Launch
 from fixserve_cli.context import fail
 from fixserve_cli.launch import end_as
-from fixserve_cli.tables import printable
 
 _DUMMY_KEY = "no-key"
-_UPKEEP_SECONDS = 1
+_FILE_CHECK_SECONDS = 1
 
 
 @click.command()
@@ -49,48 +48,56 @@ def connect(
     """Run a coding agent against a running server. ARGS are the agent's own."""
     server = _endpoint(base_url(url), api_key, model, context)
     if only_print:
-        _print(agent, AGENTS[agent].launch(server, Path()), arguments)
+        _print_script(agent, AGENTS[agent].launch(server, Path()), arguments)
         return
     if (program := shutil.which(agent)) is None:
         fail(f"{agent} is not on PATH. Install it: {AGENTS[agent].installation}", 127)
     with tempfile.TemporaryDirectory(prefix="fixserve-") as folder:
         launch = AGENTS[agent].launch(server, Path(folder))
-        variables = os.environ | launch.variables | _past_proxies(server.url)
+        variables = os.environ | launch.variables | _no_proxy_variables(server.url)
         status = _run([program, *launch.arguments, *arguments], variables, launch.files)
     end_as(status)
 
 
 def _endpoint(url: str, key: str | None, wanted: str | None, context: int | None) -> Endpoint:
-    # Some servers list their models without a key, and the agent would fail with less to say.
+    """Ask the server for its model and that model's context size."""
+    # This checks the key. Some servers list their models without one, and the agent would then
+    # fail with a less clear message.
     fetch(url, "/fixserve/status", key, {"servers"})
-    listed = {
-        str(m.get("id")): m for m in objects_in(fetch(url, "/v1/models", key, {"data"})["data"])
-    }
-    own = (name for name, entry in listed.items() if entry.get("default") or len(listed) == 1)
-    if (name := wanted or next(own, None)) is None:
+    entries = objects_in(fetch(url, "/v1/models", key, {"data"})["data"])
+    listed = {str(entry.get("id")): entry for entry in entries}
+    name = wanted or _default_model(listed)
+    if name is None:
         names = ", ".join(listed) or "none"
-        raise FixserveError(
-            printable(f"No model is loaded. Name one with --model. It has: {names}.")
-        )
+        message = f"No model is loaded. Name one with --model. It has: {names}."
+        raise FixserveError(printable(message))
     if name not in listed:
         raise FixserveError(printable(f"{url} lists no model {name!r}.{suggestion(name, listed)}"))
-    if type(size := context or listed[name].get("context_length")) is not int:
+    size = context or listed[name].get("context_length")
+    if type(size) is not int:
         message = f"{url} does not tell the context size of {name!r}. Give it with --context."
         raise FixserveError(message)
     return Endpoint(url, key or _DUMMY_KEY, name, size)
 
 
-def _past_proxies(url: str) -> dict[str, str]:
-    """A proxy cannot reach this machine's loopback address."""
-    if not is_loopback(url):
-        return {}
+def _default_model(listed: Mapping[str, Body]) -> str | None:
+    """Return the only model, or else the one that the server marks as its default."""
+    if len(listed) == 1:
+        return next(iter(listed))
+    return next((name for name, entry in listed.items() if entry.get("default")), None)
+
+
+def _no_proxy_variables(url: str) -> dict[str, str]:
+    """Return variables that keep a loopback address from any proxy, which could not reach it."""
     given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if not is_loopback(url) or given == "*":
+        return {}
     hosts = ",".join(filter(None, (given, urlsplit(url).hostname)))
-    return {} if given == "*" else dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
-def _print(agent: str, launch: Launch, arguments: tuple[str, ...]) -> None:
-    """As a script for the shell."""
+def _print_script(agent: str, launch: Launch, arguments: tuple[str, ...]) -> None:
+    """Print a shell script that starts the agent."""
     for path, text in launch.files.items():
         click.echo(f"printf '%s\\n' {shlex.quote(text)} > {shlex.quote(str(path))}")
     for name, value in launch.variables.items():
@@ -106,7 +113,7 @@ def _write_missing(files: Mapping[Path, str]) -> None:
 
 
 def _run(command: list[str], variables: dict[str, str], files: Mapping[Path, str]) -> int:
-    """Runs the agent with its temporary files, and writes them again if they are swept."""
+    """Run the agent with its temporary files, and write them again if a sweep removes them."""
     _write_missing(files)
     try:
         agent = subprocess.Popen(command, env=variables)
@@ -118,6 +125,6 @@ def _run(command: list[str], variables: dict[str, str], files: Mapping[Path, str
         signal.signal(number, lambda number, _: agent.send_signal(number))
     while True:
         with suppress(subprocess.TimeoutExpired):
-            return agent.wait(_UPKEEP_SECONDS)
+            return agent.wait(_FILE_CHECK_SECONDS)
         with suppress(OSError):
             _write_missing(files)

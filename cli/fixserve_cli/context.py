@@ -1,4 +1,4 @@
-"""What the options before the command add up to."""
+"""The options that come before the command, and what the commands share."""
 
 import sys
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from fixserve.host.settings import Settings, load_settings
 
 @dataclass
 class Invocation:
+    """Holds the plugins, and the options that were given before the command."""
+
     registry: Registry
     flags: dict[str, Any]
     config: str | None
@@ -28,10 +30,11 @@ class Invocation:
         return settings
 
     def python(self, own_option: str | None = None) -> str:
+        """Return the Python that `--python` names, or else fixserve's own."""
         return self.chosen_python(own_option) or sys.executable
 
     def chosen_python(self, own_option: str | None = None) -> str | None:
-        """Returns the one that `--python` names, if that was given."""
+        """Return the Python that `--python` names, after the command or before it, or None."""
         chosen = own_option or self.python_option
         return resolve_python(chosen) if chosen else None
 

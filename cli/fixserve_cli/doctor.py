@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
+from fixserve.errors import printable
 from fixserve_cli.context import Invocation, json_option, pass_invocation
 from fixserve_cli.files import report_option, write_report
-from fixserve_cli.tables import print_json, printable, progress_bar
+from fixserve_cli.tables import print_json, progress_bar
 from fixserve_compat.doctor.examine import examine, probes
 from fixserve_compat.doctor.findings import Diagnosis
 from fixserve_compat.doctor.server_probe import ServerProbe
@@ -32,7 +33,8 @@ def doctor(
     markdown: Path | None,
 ) -> None:
     """Examine any OpenAI-compatible server for the faults that fixserve cures."""
-    probe, chosen = ServerProbe(url, api_key, model), probes(destructive=destructive)
+    probe = ServerProbe(url, api_key, model)
+    chosen = probes(destructive=destructive)
     with progress_bar(len(chosen)) as progress:
         diagnosis = examine(probe, invocation.registry, chosen, progress)
     if as_json:

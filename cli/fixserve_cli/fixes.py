@@ -6,14 +6,15 @@ from typing import Any
 
 import click
 
-from fixserve import Server
+from fixserve import Fix, Server
+from fixserve.errors import printable
 from fixserve.host import apps
 from fixserve.host.discovery import find_servers
 from fixserve.host.launch import for_a_launch
 from fixserve.host.native import binary_version, find_binary
 from fixserve.host.selection import check_patterns, decide, matches
 from fixserve_cli.context import Invocation, json_option, pass_invocation, python_option
-from fixserve_cli.tables import print_json, print_table, printable
+from fixserve_cli.tables import print_json, print_table
 
 _APP_STATES = {
     "enabled": "enabled.",
@@ -32,33 +33,37 @@ def list_fixes(invocation: Invocation, python: str | None, as_json: bool) -> Non
     servers = invocation.registry.servers
     found = find_servers(servers.values(), invocation.chosen_python(python))
     versions = {name: found[name].version if name in found else None for name in servers}
-    for native in (server for server in servers.values() if server.program):
-        binary = find_binary(native, invocation.binary)
-        versions[native.name] = binary and binary_version(native, binary)
-    installs = [i for server in servers.values() for i in apps.installs_of(server)]
+    for server in servers.values():
+        if server.program:
+            binary = find_binary(server, invocation.binary)
+            versions[server.name] = binary_version(server, binary) if binary else None
+    installs = [install for server in servers.values() for install in apps.installs_of(server)]
     for install in installs:
         versions[install.app] = versions[install.app] or install.version
     listing = [_describe(invocation, server, versions[name]) for name, server in servers.items()]
-    for server in listing:
-        server["python"] = found[server["name"]].python if server["name"] in found else None
+    for entry in listing:
+        installation = found.get(entry["name"])
+        entry["python"] = installation.python if installation else None
     if as_json:
         of_apps = [asdict(install) for install in installs]
         print_json({"servers": listing, "apps": of_apps, "problems": invocation.registry.problems})
         return
-    for server in listing:
-        rows = [(fix["id"], fix["state"], fix["symptom"]) for fix in server["fixes"]]
-        title = f"{server['name']} {server['version'] or '(not installed)'}"
+    for entry in listing:
+        rows = [(fix["id"], fix["state"], fix["symptom"]) for fix in entry["fixes"]]
+        title = f"{entry['name']} {entry['version'] or '(not installed)'}"
         print_table(title, ("fix", "state", "symptom"), rows)
     for name, each in found.items():
         if each.command:
             click.echo(printable(f"{name}, at {each.python}: found through {each.command}."))
     for install in installs:
-        said = _APP_STATES[install.state].format(f"`fixserve enable --app {install.app}`")
-        click.echo(printable(f"{install.app}, at {install.python}: {said}"))
+        state = _APP_STATES[install.state].format(f"`fixserve enable --app {install.app}`")
+        click.echo(printable(f"{install.app}, at {install.python}: {state}"))
 
 
 def _describe(invocation: Invocation, server: Server, version: str | None) -> dict[str, Any]:
-    settings, fixes = for_a_launch(invocation.settings), invocation.registry.fixes_of(server.name)
+    """Return a server's entry in the listing. Its `version` is None if it is not installed."""
+    settings = for_a_launch(invocation.settings)
+    fixes = invocation.registry.fixes_of(server.name)
     described = []
     for fix in fixes:
         decision = decide(fix, server, version, settings, fixes) if version else None
@@ -83,22 +88,28 @@ def explain(invocation: Invocation, fix_id: str) -> None:
     invocation.warn_of_plugins()
     fixes = invocation.registry.fixes.values()
     check_patterns([fix_id], fixes)
-    for fix in (fix for fix in fixes if matches(fix, [fix_id])):
-        server = invocation.registry.servers[fix.server]
-        seams = (f"{seam.target} {seam.versions}" for seam in fix.all_seams)
-        hooks = (*fix.request_hooks, *fix.reply_hooks)
-        sections = {
-            "symptom": textwrap.wrap(fix.symptom, 68),
-            "remedy": textwrap.wrap(fix.remedy, 68),
-            "affects": [f"{server.name} {fix.affects or f'>={server.oldest}'}"],
-            "tested": [f"up to {server.newest_tested}"] if server.newest_tested else [],
-            "requires": list(fix.requires),
-            "reports": list(fix.links),
-            "hooks": [getattr(hook, "__name__", repr(hook)) for hook in hooks],
-            "layers": list(fix.layers),
-            "seams": sorted(set(seams)),
-        }
-        click.echo(fix.id)
-        for label, lines in sections.items():
-            for index, line in enumerate(lines):
-                click.echo(f"  {'' if index else label:<9} {line}".rstrip())
+    for fix in fixes:
+        if matches(fix, [fix_id]):
+            _print_explanation(fix, invocation.registry.servers[fix.server])
+
+
+def _print_explanation(fix: Fix, server: Server) -> None:
+    seams = {f"{seam.target} {seam.versions}" for seam in fix.all_seams}
+    hooks = (*fix.request_hooks, *fix.reply_hooks)
+    affected = fix.affects or f">={server.oldest}"
+    sections = {
+        "symptom": textwrap.wrap(fix.symptom, 68),
+        "remedy": textwrap.wrap(fix.remedy, 68),
+        "affects": [f"{server.name} {affected}"],
+        "tested": [f"up to {server.newest_tested}"] if server.newest_tested else [],
+        "requires": list(fix.requires),
+        "reports": list(fix.links),
+        "hooks": [getattr(hook, "__name__", repr(hook)) for hook in hooks],
+        "layers": list(fix.layers),
+        "seams": sorted(seams),
+    }
+    click.echo(fix.id)
+    for label, lines in sections.items():
+        for index, line in enumerate(lines):
+            heading = label if index == 0 else ""
+            click.echo(f"  {heading:<9} {line}".rstrip())

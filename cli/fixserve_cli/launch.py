@@ -27,48 +27,70 @@ class _ServerCommand(click.Command):
 
 
 def launch_command(server: Server) -> click.Command:
+    """Return the command that starts a server."""
+
     @pass_invocation
     def launch(invocation: Invocation, arguments: list[str]) -> None:
-        program, version = (_native if server.program else _in_python)(server, invocation)
-        _refuse_own_flags(server, program, arguments)
-        _name_settings_files(invocation)
-        invocation.settings = for_a_launch(invocation.settings)
-        settings, fixes = invocation.settings, invocation.registry.fixes_of(server.name)
-        variables = dict(os.environ) if server.program else _activating(invocation)
-        outside = (fix for fix in fixes if server.runs_in_gateway(fix))
-        decisions = [decide(fix, server, version, settings, fixes) for fix in outside]
-        if settings.strict and (skipped := [d for d in decisions if d.state == "skipped"]):
-            raise FixserveError(f"Strict mode: {skipped[0].fix.id} {skipped[0].reason}.")
-        if server.backend and not settings.in_process and any(d.active for d in decisions):
-            backend = pkgutil.resolve_name(server.backend)(program, arguments, variables)
-            backend.version = version
-            if backend.wants_gateway():
-                from fixserve.gateway.run import run_gateway
-
-                end_as(run_gateway(server, backend, decisions, settings))
-        elif server.program:
-            notice = f"fixserve: {server.name} {version} runs with no gateway, and so with no fix"
-            click.echo(
-                "\n".join([notice, *remarks([d for d in decisions if not d.active])]), err=True
-            )
-        _become([*program, *arguments], variables)
+        _launch(server, invocation, arguments)
 
     purpose = f"Start {server.name} with the fixes. All arguments are the server's own."
     return _ServerCommand(server.name, callback=launch, help=purpose, add_help_option=False)
 
 
+def _launch(server: Server, invocation: Invocation, arguments: list[str]) -> NoReturn:
+    """Run the server behind the gateway if a fix needs that, and else in place of this process."""
+    if server.program:
+        program, version = _find_native(server, invocation)
+    else:
+        program, version = _find_in_python(server, invocation)
+    _refuse_own_flags(server, program, arguments)
+    _print_settings_files(invocation)
+    invocation.settings = for_a_launch(invocation.settings)
+    settings = invocation.settings
+    variables = dict(os.environ) if server.program else _activating_variables(invocation)
+
+    fixes = invocation.registry.fixes_of(server.name)
+    gateway_fixes = [fix for fix in fixes if server.runs_in_gateway(fix)]
+    decisions = [decide(fix, server, version, settings, fixes) for fix in gateway_fixes]
+    skipped = [decision for decision in decisions if decision.state == "skipped"]
+    if settings.strict and skipped:
+        raise FixserveError(f"Strict mode: {skipped[0].fix.id} {skipped[0].reason}.")
+
+    has_active_fix = any(decision.active for decision in decisions)
+    if server.backend and not settings.in_process and has_active_fix:
+        backend = pkgutil.resolve_name(server.backend)(program, arguments, variables)
+        backend.version = version
+        if backend.wants_gateway():
+            from fixserve.gateway.run import run_gateway
+
+            end_as(run_gateway(server, backend, decisions, settings))
+    elif server.program:
+        notice = f"fixserve: {server.name} {version} runs with no gateway, and so with no fix"
+        inactive = [decision for decision in decisions if not decision.active]
+        click.echo("\n".join([notice, *remarks(inactive)]), err=True)
+    _exec([*program, *arguments], variables)
+
+
 def _refuse_own_flags(server: Server, program: list[str], arguments: list[str]) -> None:
-    """Unless the server has a flag of that name too, or one that it is short for."""
+    """Refuse a flag of fixserve's among the server's arguments.
+
+    A flag passes if the server has one of that name too, or one that it is short for.
+    """
     options = click.get_current_context().find_root().command.params
     own = {name for option in options for name in (*option.opts, *option.secondary_opts)}
-    given = (argument.partition("=")[0] for argument in takewhile("--".__ne__, arguments))
-    if not (found := [name for name in given if name in own - {"--version"}]):
+    own.discard("--version")
+    flags = takewhile(lambda argument: argument != "--", arguments)
+    names = [flag.partition("=")[0] for flag in flags]
+    suspects = [name for name in names if name in own]
+    if not suspects:
         return
     usage = ""
     with suppress(OSError, subprocess.SubprocessError):
-        asking = [*program, "--help"]
-        usage = subprocess.run(asking, capture_output=True, errors="replace", timeout=60).stdout
-    for name in found if "--port" in usage else ():
+        command = [*program, "--help"]
+        usage = subprocess.run(command, capture_output=True, errors="replace", timeout=60).stdout
+    if "--port" not in usage:  # the server has not listed its flags
+        return
+    for name in suspects:
         if name not in usage:
             raise FixserveError(
                 f"{name} is a flag of fixserve's, but all after `{server.name}` is the server's. "
@@ -76,9 +98,11 @@ def _refuse_own_flags(server: Server, program: list[str], arguments: list[str]) 
             )
 
 
-def _in_python(server: Server, invocation: Invocation) -> tuple[list[str], str]:
+def _find_in_python(server: Server, invocation: Invocation) -> tuple[list[str], str]:
+    """Return the command that starts a Python server, and the server's version."""
     chosen = invocation.chosen_python()
-    if (found := find_servers([server], chosen).get(server.name)) is None:
+    found = find_servers([server], chosen).get(server.name)
+    if found is None:
         raise _not_installed(server, chosen)
     os.environ.update(found.variables)
     if server.check_installation:
@@ -103,8 +127,10 @@ def _how_to_install(server: Server) -> str:
     return f"Install it: {server.install_command}" if server.install_command else "Install it."
 
 
-def _native(server: Server, invocation: Invocation) -> tuple[list[str], str]:
-    if (binary := find_binary(server, invocation.binary)) is None:
+def _find_native(server: Server, invocation: Invocation) -> tuple[list[str], str]:
+    """Return the command that starts a native server, and the server's version."""
+    binary = find_binary(server, invocation.binary)
+    if binary is None:
         raise FixserveError(
             f"{server.program} is not on PATH.\n{_how_to_install(server)}\n"
             f"Or say where it is: fixserve --binary PATH {server.name} ..."
@@ -112,12 +138,12 @@ def _native(server: Server, invocation: Invocation) -> tuple[list[str], str]:
     return [binary], binary_version(server, binary)
 
 
-def _activating(invocation: Invocation) -> dict[str, str]:
+def _activating_variables(invocation: Invocation) -> dict[str, str]:
     return activating_environment(invocation.registry, invocation.settings)
 
 
 def end_as(status: int) -> NoReturn:
-    """End as the child did, by the same signal too."""
+    """Exit as the child did. A negative `status` is the signal that ended it."""
     if status < 0:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
@@ -130,16 +156,17 @@ def end_as(status: int) -> NoReturn:
 @pass_invocation
 def run(invocation: Invocation, command: tuple[str, ...]) -> None:
     """Run any Python program, and its children, with the fixes."""
-    _name_settings_files(invocation)
-    _become(command, _activating(invocation))
+    _print_settings_files(invocation)
+    _exec(command, _activating_variables(invocation))
 
 
-def _name_settings_files(invocation: Invocation) -> None:
+def _print_settings_files(invocation: Invocation) -> None:
     for line in invocation.settings.files_notice():
         click.echo(line, err=True)
 
 
-def _become(command: Sequence[str], environment: dict[str, str]) -> NoReturn:
+def _exec(command: Sequence[str], environment: dict[str, str]) -> NoReturn:
+    """Replace this process with a command."""
     # Python ignores these, and an ignored signal would stay ignored in the new program.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

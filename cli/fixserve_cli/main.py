@@ -30,9 +30,16 @@ _COMMANDS = {
 _registry = cache(Registry.installed)
 
 
+def _can_launch(server: fixserve.Server) -> bool:
+    return bool(server.launch or server.program)
+
+
 class _Commands(click.Group):
+    """Offers a command for each server that can be launched, and those in `_COMMANDS`."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        launchable = [s.name for s in _registry().servers.values() if s.launch or s.program]
+        servers = _registry().servers.values()
+        launchable = [server.name for server in servers if _can_launch(server)]
         return [*launchable, *_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
@@ -41,7 +48,7 @@ class _Commands(click.Group):
             command: click.Command = getattr(import_module(f"fixserve_cli.{module}"), name)
             return command
         server = _registry().servers.get(cmd_name)
-        return launch_command(server) if server and (server.launch or server.program) else None
+        return launch_command(server) if server and _can_launch(server) else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

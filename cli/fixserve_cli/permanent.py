@@ -27,14 +27,16 @@ def enable(invocation: Invocation, python: str | None, app: str | None) -> None:
         )
     invocation.warn_of_plugins()
     if app is not None:
-        for interpreter, trigger in apps.enable(_app(invocation, app, python), invocation.registry):
-            click.echo(f"Enabled for {interpreter}, through {trigger}.")
+        for interpreter, pth_file in apps.enable(
+            _app(invocation, app, python), invocation.registry
+        ):
+            click.echo(f"Enabled for {interpreter}, through {pth_file}.")
         click.echo("Restart the app. An update may undo this, which `fixserve list` tells.")
         return
     interpreters = _pythons_with_servers(invocation, python)
     for interpreter in interpreters or [invocation.python(python)]:
-        trigger = permanent.enable(interpreter, invocation.registry)
-        click.echo(f"Enabled for {interpreter}, through {trigger}. Restart the server.")
+        pth_file = permanent.enable(interpreter, invocation.registry)
+        click.echo(f"Enabled for {interpreter}, through {pth_file}. Restart the server.")
     if not interpreters:
         click.echo("No known server is installed there yet. Did you mean to pass --python?")
 
@@ -46,7 +48,8 @@ def enable(invocation: Invocation, python: str | None, app: str | None) -> None:
 def disable(invocation: Invocation, python: str | None, app: str | None) -> None:
     """Undo `enable`."""
     if app is not None:
-        state = "Disabled" if apps.disable(_app(invocation, app, python)) else "It was not enabled"
+        was_enabled = apps.disable(_app(invocation, app, python))
+        state = "Disabled" if was_enabled else "It was not enabled"
         click.echo(f"{state} for {app}.")
         return
     first = invocation.python(python)
@@ -59,7 +62,7 @@ def disable(invocation: Invocation, python: str | None, app: str | None) -> None
 
 
 def _pythons_with_servers(invocation: Invocation, python: str | None) -> list[str]:
-    """Returns the chosen Python or fixserve's own if it has a server, and else those on PATH."""
+    """Return the chosen Python or fixserve's own if it has a server, and else those on PATH."""
     found = find_servers(invocation.registry.servers.values(), invocation.chosen_python(python))
     pythons = list(dict.fromkeys(each.python for each in found.values()))
     return [sys.executable] if sys.executable in pythons else pythons

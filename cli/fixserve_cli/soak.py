@@ -2,8 +2,9 @@
 
 import click
 
+from fixserve.errors import printable
 from fixserve_cli.context import Invocation, json_option, pass_invocation
-from fixserve_cli.tables import print_json, print_table, printable, progress_bar
+from fixserve_cli.tables import print_json, print_table, progress_bar
 from fixserve_compat.differential.run import compare
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.matrix.plan import Column, make_plan
@@ -56,7 +57,8 @@ def soak(
         _compare(invocation, list(newest.values()), requests or 3000, load["seed"], as_json)
         return
     load["requests"] = requests or 10_000
-    sides, outcomes = [True] if patched_only else [True, False], []
+    sides = [True] if patched_only else [True, False]
+    outcomes = []
     columns = {name: newest[server] for name, server in chosen.items() if server in newest}
     with progress_bar(len(columns) * len(sides) * load["requests"]) as progress:
         for name, column in columns.items():
@@ -71,8 +73,10 @@ def soak(
     else:
         headers = ("server", "", "answers checked", *run.FAULTS, "memory", "second half")
         print_table(f"{load['requests']} requests each", headers, map(_row, outcomes))
-        for example in (e for outcome in outcomes if outcome.patched for e in outcome.examples):
-            click.echo(printable(example))
+        for outcome in outcomes:
+            if outcome.patched:
+                for example in outcome.examples:
+                    click.echo(printable(example))
     if not all(outcome.passed for outcome in outcomes if outcome.patched):
         raise SystemExit(1)
 
@@ -100,8 +104,9 @@ def _compare(
         )
         title = f"{requests} requests each, and one for every other route"
         print_table(title, ("server", "same", "claimed", "unclaimed"), rows)
-        for example in (example for tally in tallies for example in tally.examples):
-            click.echo("\n".join(map(printable, example.splitlines())))
+        for tally in tallies:
+            for example in tally.examples:
+                click.echo("\n".join(map(printable, example.splitlines())))
     if any(tally.unclaimed for tally in tallies):
         raise SystemExit(1)
 

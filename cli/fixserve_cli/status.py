@@ -8,14 +8,13 @@ from typing import Any
 import click
 
 from fixserve import FixserveError
-from fixserve.errors import readable_size
+from fixserve.errors import printable, readable_size
 from fixserve.journal.remote import fetch_status
 from fixserve_cli.context import json_option
-from fixserve_cli.tables import print_json, print_table, printable
+from fixserve_cli.tables import print_json, print_table
 
 Report = dict[str, Any]
-_RECENT = 10
-_SIZES = {"memory": "memory", "disk": "disk"}
+_RECENT_REQUESTS = 10
 
 
 @click.command()
@@ -45,50 +44,58 @@ def _show(report: Report, *, as_json: bool, with_idle_fixes: bool) -> None:
         print_json(report)
         return
     for server in report["servers"]:
-        fixes = [f for f in server["fixes"] if with_idle_fixes or _is_notable(f)]
-        rows = ((f["id"], f["state"], _counts(f["events"]) or f["reason"]) for f in fixes)
-        title = f"{server['name']} {server['version']}"
-        if fixes:
-            print_table(title, ("fix", "state", "activity"), rows)
-        else:
-            click.echo(printable(title))
-        for fix in (fix for fix in fixes if fix.get("note")):
-            click.echo(printable(f"{fix['id']}: {fix['note']}"))
-    for line in (*_requests(report.get("requests", {})), *_totals(report)):
+        _show_fixes(server, with_idle_fixes=with_idle_fixes)
+    for line in (*_request_lines(report["requests"]), "", *_total_lines(report)):
         click.echo(printable(line))
 
 
+def _show_fixes(server: Report, *, with_idle_fixes: bool) -> None:
+    title = f"{server['name']} {server['version']}"
+    fixes = [fix for fix in server["fixes"] if with_idle_fixes or _is_notable(fix)]
+    if not fixes:
+        click.echo(printable(title))
+        return
+    rows = ((fix["id"], fix["state"], _counts(fix["events"]) or fix["reason"]) for fix in fixes)
+    print_table(title, ("fix", "state", "activity"), rows)
+    for fix in fixes:
+        if fix["note"]:
+            click.echo(printable(f"{fix['id']}: {fix['note']}"))
+
+
 def _is_notable(fix: Report) -> bool:
-    return bool(fix["events"] or fix.get("note") or fix["state"] == "skipped")
+    return bool(fix["events"] or fix["note"] or fix["state"] == "skipped")
 
 
-def _totals(report: Report) -> Iterator[str]:
-    if child := report.get("child"):
-        yield f"server: {child.get('state', 'ready')}, {child['restarts']} restarts"
+def _total_lines(report: Report) -> Iterator[str]:
+    if child := report.get("child"):  # only a gateway has one
+        yield f"server: {child['state']}, {child['restarts']} restarts"
     yield f"prompt tokens: {_counts(report['prompt_tokens'])}"
-    for kind, name in _SIZES.items():
-        if sizes := report.get(f"{kind}_bytes"):
-            yield f"{name}: {readable_size(sizes['held'])} of {readable_size(sizes['budget'])}"
-    if sizes := report.get("checkpoint_bytes"):  # scripts may read this line
+    for kind in ("memory", "disk"):
+        if sizes := report[f"{kind}_bytes"]:
+            yield f"{kind}: {readable_size(sizes['held'])} of {readable_size(sizes['budget'])}"
+    if sizes := report["checkpoint_bytes"]:  # scripts may read this line
         yield f"checkpoint bytes: {_counts(sizes)}"
 
 
-def _requests(requests: Report) -> Iterator[str]:
-    """The latest last."""
-    for request in requests.get("recent", [])[:_RECENT][::-1]:
-        ending = {200: "took", None: "its client left after"}
-        how = ending.get(request["status"], f"error {request['status']} after")
-        yield f"{_heading(request)}  {how} {_time(request['seconds'])}"
+def _request_lines(requests: Report) -> Iterator[str]:
+    """Yield the lines of the recent requests, the latest last, and then of those that run."""
+    for request in reversed(requests["recent"][:_RECENT_REQUESTS]):
+        yield f"{_heading(request)}  {_ending(request['status'])} {_time(request['seconds'])}"
         if figures := ", ".join(_figures(request)):
             yield f"    {figures}"
         if request["miss"]:
             yield f"    cache miss: {request['miss']['cause']}"
-    for request in requests.get("running", ()):
+    for request in requests["running"]:
         progress = ""
         if request["state"] == "reading" and request["prompt_tokens"]:
             progress = f", {request['read_tokens'] or 0:,} of {request['prompt_tokens']:,} tokens"
         yield f"{_heading(request)}  {request['state']} for {_time(request['seconds'])}{progress}"
-    yield ""
+
+
+def _ending(http_status: int | None) -> str:
+    if http_status is None:
+        return "its client left after"
+    return "took" if http_status == 200 else f"error {http_status} after"
 
 
 def _heading(request: Report) -> str:

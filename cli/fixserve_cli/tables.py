@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from fixserve.errors import printable as printable
+from fixserve.errors import printable
 
 _STYLES = {
     "on": "green",
@@ -44,18 +44,22 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
-    """A bar on a terminal, and otherwise a line for each stage. Both go to standard error."""
+    """Show progress on standard error: a bar on a terminal, or else a line for each stage.
+
+    This yields a function that takes a stage's name and the number of steps just done.
+    """
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task, said = bar.add_task("", total=total), set[str]()
+        task = bar.add_task("", total=total)
+        printed: set[str] = set()
 
         def advance(stage: str, done: int) -> None:
-            if not console.is_terminal and stage not in said:
-                said.add(stage)
+            if not console.is_terminal and stage not in printed:
+                printed.add(stage)
                 click.echo(printable(stage), err=True)
             bar.update(task, description=stage, advance=done)
 

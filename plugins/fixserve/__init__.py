@@ -20,22 +20,43 @@ if TYPE_CHECKING:
     from fixserve.host.activation import activate, deactivate, status
 
 __all__ = [
+    "ApiError",
     "CallFormat",
+    "Changes",
+    "Chunk",
+    "Exchange",
     "Fix",
+    "FixserveError",
     "ModuleFix",
+    "Namespace",
+    "Proceed",
+    "ReplyEditor",
+    "Request",
+    "RequestError",
+    "Scoped",
+    "Seam",
     "Server",
+    "ServerFacts",
+    "Wrap",
     "activate",
+    "attached",
+    "current_exchange",
     "deactivate",
     "hookimpl",
+    "record",
+    "refusal",
+    "set_note",
     "status",
+    "temporarily",
 ]
-__all__ += ["Chunk", "Exchange", "ReplyEditor", "Request", "ServerFacts", "current_exchange"]
-__all__ += ["Changes", "Namespace", "Proceed", "Scoped", "Seam", "Wrap", "attached", "temporarily"]
-__all__ += ["ApiError", "FixserveError", "RequestError", "record", "refusal", "set_note"]
 
 # These names bring in pluggy or wrapt, which are slow to import.
-_LAZY = dict.fromkeys(("activate", "deactivate", "status"), "fixserve.host.activation")
-_LAZY["hookimpl"] = "fixserve.hookspecs"
+_LAZY = {
+    "activate": "fixserve.host.activation",
+    "deactivate": "fixserve.host.activation",
+    "status": "fixserve.host.activation",
+    "hookimpl": "fixserve.hookspecs",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls between two marks. With no `closing`, they last to the end of the reply.
+    """Describes tool calls between two marks. With no `closing`, they run to the reply's end.
 
     `parse` takes the text between the marks, and gives each call's `name` and `arguments`.
     If it raises, that text goes to the client as text.

@@ -35,9 +35,9 @@ class RequestError(ApiError):
 
 
 class ContextFullError(RequestError):
-    """A prompt that leaves no room for a reply. Agents know it by its code and its words."""
+    """Refuses a prompt that leaves no room for a reply. Agents match its code and message."""
 
-    _WORDS = re.compile(r"maximum context length is (\d+) tokens\. However, you requested (\d+)")
+    _MESSAGE = re.compile(r"maximum context length is (\d+) tokens\. However, you requested (\d+)")
 
     def __init__(self, prompt_tokens: int, context_size: int, param: str = "messages") -> None:
         message = (
@@ -50,8 +50,11 @@ class ContextFullError(RequestError):
 
     @classmethod
     def told_by(cls, message: str) -> "ContextFullError | None":
-        found = cls._WORDS.search(message)
-        return cls(int(found[2]), int(found[1])) if found else None
+        """Rebuild the error from its message, or return None for any other message."""
+        found = cls._MESSAGE.search(message)
+        if found is None:
+            return None
+        return cls(prompt_tokens=int(found[2]), context_size=int(found[1]))
 
 
 class ClientLeftError(ApiError):
@@ -62,7 +65,7 @@ class ClientLeftError(ApiError):
 
 
 class NoRoomYetError(ApiError):
-    """Has a request taken up again from its start, once it `may_go_on`."""
+    """Makes a request wait for memory. It starts over once `may_go_on()` is true."""
 
     def __init__(self, may_go_on: Callable[[], bool]) -> None:
         super().__init__("The request has to wait for memory.", status=503, code="server_busy")
@@ -70,12 +73,16 @@ class NoRoomYetError(ApiError):
 
 
 def printable(text: str) -> str:
+    """Escape the characters that could control a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def readable_size(nbytes: float) -> str:
-    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if nbytes >= s), ("kB", 1e3))
-    return f"{nbytes / scale:.1f} {unit}"
+    if nbytes >= 1e9:
+        return f"{nbytes / 1e9:.1f} GB"
+    if nbytes >= 1e6:
+        return f"{nbytes / 1e6:.1f} MB"
+    return f"{nbytes / 1e3:.1f} kB"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fixserve.fix import Fix
@@ -24,8 +24,12 @@ class ModuleFix(Fix):
 
     def __post_init__(self) -> None:
         *_, server, _, name = self.module.replace("_", "-").split(".")
-        symptom, _, remedy = (sys.modules[self.module].__doc__ or "").partition("\n\n")
-        vars(self).update(id=f"{server}.{name}", symptom=symptom, remedy=" ".join(remedy.split()))
+        docstring = sys.modules[self.module].__doc__ or ""
+        symptom, _, remedy = docstring.partition("\n\n")
+        # The dataclass is frozen.
+        object.__setattr__(self, "id", f"{server}.{name}")
+        object.__setattr__(self, "symptom", symptom)
+        object.__setattr__(self, "remedy", " ".join(remedy.split()))
 
     def at(self, *stages: Stage[F], versions: str = "") -> Callable[[F], F]:
         """Add a step to stages. A stage at a call takes the step's timing from its signature."""
@@ -51,9 +55,12 @@ class ModuleFix(Fix):
         record(self.id, action, detail, once=once)
 
     def frozen(self) -> Fix:
-        """A plain fix, once the module has added all its parts."""
-        own: dict[str, Any] = {k: (*v,) if type(v) is list else v for k, v in vars(self).items()}
-        return Fix(**{name: own[name] for name in own.keys() - {"module"}})
+        """Return a plain, immutable `Fix`. Call this once the module has added all its parts."""
+        values: dict[str, Any] = {}
+        for each in fields(Fix):
+            value = getattr(self, each.name)
+            values[each.name] = tuple(value) if isinstance(value, list) else value
+        return Fix(**values)
 
     def _timed(
         self, timing: Timing, calls: Sequence[WrapStage | Function], versions: str

@@ -12,11 +12,21 @@ from pathlib import Path
 from typing import Any
 
 FILE_NAME = "progress"
-_STEPS, _COMPUTING = 0, 1
 _BYTES = 16
+# The page holds two counters: the steps that are done, and the `computing` calls in progress.
+_STEPS = 0
+_COMPUTING = 1
 
-_page = memoryview(bytearray(_BYTES)).cast("q")
-_lock = threading.Lock()
+
+class _Progress:
+    """The counters of this process. They are in private memory until `share` is called."""
+
+    def __init__(self) -> None:
+        self.page = memoryview(bytearray(_BYTES)).cast("q")
+        self.lock = threading.Lock()
+
+
+_process = _Progress()
 
 
 class ProgressReader:
@@ -28,13 +38,13 @@ class ProgressReader:
         self._page = _mapped(folder)
 
     def read(self) -> int | None:
-        """Returns the server's count of steps, or None unless its model is at work."""
+        """Return the server's count of steps, or None unless its model is at work."""
         return self._page[_STEPS] if self._page[_COMPUTING] else None
 
 
 def share(folder: Path) -> None:
-    global _page
-    _page = _mapped(folder)
+    """Count in the page that the gateway has made in this folder, from now on."""
+    _process.page = _mapped(folder)
 
 
 def _mapped(folder: Path) -> memoryview:
@@ -43,37 +53,37 @@ def _mapped(folder: Path) -> memoryview:
 
 
 def count_step() -> None:
-    """The model has done some work."""
-    _page[_STEPS] += 1
+    """Record that the model has done some work."""
+    _process.page[_STEPS] += 1
 
 
 def steps() -> int:
-    return _page[_STEPS]
+    return _process.page[_STEPS]
 
 
 def step(proceed: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for a call whose end is progress."""
+    """Wrap a call, and count its end as a step."""
     result = proceed(*args, **kwargs)
-    _page[_STEPS] += 1
+    count_step()
     return result
 
 
 def computing(proceed: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for a call that waits for nothing but the model."""
-    with _lock:
-        _page[_COMPUTING] += 1
+    """Wrap a call that waits for nothing but the model, so that the gateway can see it hang."""
+    with _process.lock:
+        _process.page[_COMPUTING] += 1
     try:
         return proceed(*args, **kwargs)
     finally:
-        with _lock:
-            _page[_COMPUTING] -= 1
-            _page[_STEPS] += 1
+        with _process.lock:
+            _process.page[_COMPUTING] -= 1
+            count_step()
 
 
 def generating(
     proceed: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any
 ) -> Generator[Any, Any, None]:
-    """As `computing`, for a generator. The time between its items is the reader's."""
+    """Wrap a generator as `computing` wraps a call. The time between items does not count."""
     with closing(proceed(*args, **kwargs)) as items:
         sent = None
         while True:

@@ -1,24 +1,41 @@
-"""Counts and logs what the fixes do."""
+"""Counts and logs what the fixes do, for the status of this process."""
 
 import logging
 import threading
 import traceback
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fixserve.errors import RequestError
 from fixserve.journal.reporting import report
 
 Action = Literal["repaired", "retried", "refused", "warned"]
+StorageKind = Literal["checkpoint", "disk", "memory"]
 
 logger = logging.getLogger("fixserve")
 
-_lock = threading.Lock()
-_actions: Counter[tuple[str, str]] = Counter()
-_prompt_tokens = {"reused": 0, "computed": 0}
-_sizes: dict[str, dict[str, int]] = {"checkpoint": {}, "disk": {}, "memory": {}}
-_notes: dict[str, str] = {}
-_said: set[tuple[str, str]] = set()
+_STORAGE_KINDS: tuple[StorageKind, ...] = ("checkpoint", "disk", "memory")
+
+
+@dataclass
+class _Records:
+    """All that this process has recorded.
+
+    `actions` counts by fix id and action. `logged` holds the fix id and detail of each line that
+    is to be logged only once.
+    """
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    actions: Counter[tuple[str, Action]] = field(default_factory=Counter)
+    logged: set[tuple[str, str]] = field(default_factory=set)
+    notes: dict[str, str] = field(default_factory=dict)
+    sizes: dict[StorageKind, dict[str, int]] = field(default_factory=dict)
+    reused_tokens: int = 0
+    computed_tokens: int = 0
+
+
+_process = _Records()
 
 
 def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> None:
@@ -27,32 +44,43 @@ def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> N
     With `once`, the same detail is counted every time and logged the first time.
     """
     report(fix=fix_id)
-    with _lock:
-        _actions[fix_id, action] += 1
+    with _process.lock:
+        _process.actions[fix_id, action] += 1
         if once:
-            if (fix_id, detail) in _said:
+            if (fix_id, detail) in _process.logged:
                 return
-            _said.add((fix_id, detail))
+            _process.logged.add((fix_id, detail))
     level = logging.INFO if action == "repaired" else logging.WARNING
     logger.log(level, "fixserve: %s %s: %s", fix_id, action, detail)
 
 
-def set_note(fix_id: str, note: str) -> None:
-    """Tell the status what a fix has turned off for the loaded model, and why. "" is nothing."""
-    with _lock:
-        changed, _notes[fix_id] = _notes.get(fix_id) != note, note
-    if note and changed:
-        record(fix_id, "warned", note)
-
-
-def note_of(fix_id: str) -> str:
-    return _notes.get(fix_id, "")
+def actions_of(fix_id: str) -> dict[str, int]:
+    """Return how often a fix has taken each action."""
+    with _process.lock:
+        counts = _process.actions.items()
+        return {action: count for (owner, action), count in counts if owner == fix_id}
 
 
 def refusal(fix_id: str, param: str, message: str, *, code: str = "invalid_value") -> RequestError:
     """Record that a fix refuses a request, and return the error to raise."""
     record(fix_id, "refused", f"bad {param}")
     return RequestError(param, message, code=code)
+
+
+def set_note(fix_id: str, note: str) -> None:
+    """Show in the status what a fix has turned off for the loaded model, and why.
+
+    An empty note clears the earlier one.
+    """
+    with _process.lock:
+        has_changed = _process.notes.get(fix_id) != note
+        _process.notes[fix_id] = note
+    if note and has_changed:
+        record(fix_id, "warned", note)
+
+
+def note_of(fix_id: str) -> str:
+    return _process.notes.get(fix_id, "")
 
 
 def log_failure(activity: str, error: BaseException) -> None:
@@ -63,34 +91,27 @@ def log_failure(activity: str, error: BaseException) -> None:
 
 
 def count_prompt_tokens(*, reused: int, computed: int) -> None:
-    with _lock:
-        _prompt_tokens["reused"] += reused
-        _prompt_tokens["computed"] += computed
-
-
-def actions_of(fix_id: str) -> dict[str, int]:
-    with _lock:
-        return {action: count for (owner, action), count in _actions.items() if owner == fix_id}
+    with _process.lock:
+        _process.reused_tokens += reused
+        _process.computed_tokens += computed
 
 
 def prompt_tokens() -> dict[str, int]:
-    with _lock:
-        return dict(_prompt_tokens)
+    with _process.lock:
+        return {"reused": _process.reused_tokens, "computed": _process.computed_tokens}
 
 
-def set_bytes(kind: Literal["checkpoint", "disk", "memory"], *, held: int, budget: int) -> None:
-    with _lock:
-        _sizes[kind] = {"held": held, "budget": budget}
-
-
-def sizes() -> dict[str, dict[str, int]]:
-    with _lock:
-        return {f"{kind}_bytes": dict(size) for kind, size in _sizes.items()}
+def set_bytes(kind: StorageKind, *, held: int, budget: int) -> None:
+    """Show in the status how many bytes of a budget are in use."""
+    with _process.lock:
+        _process.sizes[kind] = {"held": held, "budget": budget}
 
 
 def set_checkpoint_bytes(*, held: int, budget: int) -> None:
     set_bytes("checkpoint", held=held, budget=budget)
 
 
-def checkpoint_bytes() -> dict[str, int]:
-    return sizes()["checkpoint_bytes"]
+def sizes() -> dict[str, dict[str, int]]:
+    """Return the status's entry for each budget. One that was never set is empty."""
+    with _process.lock:
+        return {f"{kind}_bytes": dict(_process.sizes.get(kind, {})) for kind in _STORAGE_KINDS}

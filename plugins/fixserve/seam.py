@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-# This goes on with a call that returns T. Its keywords change the call's arguments.
+# Continues a call that returns T. Keyword arguments replace the call's own.
 Proceed = Callable[..., T]
 Arguments = dict[str, Any]
 # A step before a call returns the arguments that it changes, or None.
@@ -131,17 +131,19 @@ def _wrapper(seam: Seam, steps: Sequence[Callable[..., Any]]) -> Callable[..., A
 
         def call(arguments: Arguments) -> T:
             by_name = {name: value for name, value in arguments.items() if name not in names}
-            return wrapped(*map(arguments.get, names), *unnamed, **by_name)
+            by_position = [arguments.get(name) for name in names]
+            return wrapped(*by_position, *unnamed, **by_name)
 
         for step in reversed(steps):
             call = partial(step, call, instance)
-        return call(dict(zip(names, args, strict=False), **kwargs))
+        given = dict(zip(names, args, strict=False))
+        return call(given | kwargs)
 
     return run
 
 
 def _positional_names(function: Callable[..., Any], seam: Seam) -> list[str]:
-    """Return the function's parameters. The seam tells them if a host's own wrapper hides them."""
+    """Return the names of a function's parameters, or the seam's if a wrapper hides them."""
     parameters = signature(function).parameters
     if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
         return list(takewhile(lambda name: name != "*", seam.parameters))
@@ -152,6 +154,7 @@ def _with_arguments(step: Callable[..., Any]) -> Callable[[_NextCall, object, Ar
     """Return a function that gives `step` the arguments that it names, at the step's time."""
     timing = Timing.of(step)
     kinds = {name: each.kind for name, each in signature(step).parameters.items()}
+    # The step takes this many of the values that its timing puts before the `/`.
     leading = list(kinds.values()).count(Parameter.POSITIONAL_ONLY)
     names = list(kinds)[leading:]
     takes_all = Parameter.VAR_KEYWORD in kinds.values()
@@ -168,12 +171,14 @@ def _with_arguments(step: Callable[..., Any]) -> Callable[[_NextCall, object, Ar
 
         if timing is Timing.AFTER:
             result = call_next(given)
-            replacement = step(*(result, instance)[:leading], **named)
+            before_slash: tuple[object, ...] = (result, instance)[:leading]
+            replacement = step(*before_slash, **named)
             return result if replacement is None else replacement
 
         def proceed(**changes: Any) -> Any:
             return call_next(given | changes)
 
-        return step(*(proceed, instance)[:leading], **named)
+        before_slash = (proceed, instance)[:leading]
+        return step(*before_slash, **named)
 
     return run

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from importlib import import_module
 from inspect import signature
+from types import ModuleType
 from typing import Any, Generic, TypeVar, cast
 
 from fixserve.seam import Seam, Wrap, WrapStage, wrap_with
@@ -14,13 +15,17 @@ T = TypeVar("T")
 
 
 class LazyModule:
+    """Stands for a module, and imports it when one of its attributes is first read."""
+
     def __init__(self, name: str) -> None:
         self._name = name
+        self._module: ModuleType | None = None
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("__"):
             raise AttributeError(attribute)
-        self._module = vars(self).get("_module") or import_module(self._name)
+        if self._module is None:
+            self._module = import_module(self._name)
         return getattr(self._module, attribute)
 
 
@@ -40,30 +45,41 @@ class Namespace:
     if_module_exists: bool = False
 
     def __truediv__(self, name: str) -> "Namespace":
-        return replace(self, path=f"{self.path}{'.' if ':' in self.path else ':'}{name}")
+        """Return the namespace of a member, as in `Namespace("module") / "Class"`."""
+        separator = "." if ":" in self.path else ":"
+        return replace(self, path=f"{self.path}{separator}{name}")
 
     def on(self, versions: str) -> "Namespace":
+        """Return this namespace, limited to the releases that `versions` names."""
         return replace(self, versions=versions)
 
     def seam(self, name: str, parameters: str = "") -> Seam:
+        """Return the seam of a member. Spaces separate the `parameters` that it must have."""
         return Seam(
             (self / name).path,
-            parameters=(*parameters.split(),),
+            parameters=tuple(parameters.split()),
             versions=self.versions,
             if_module_exists=self.if_module_exists,
         )
 
     def seams(self, names: str) -> tuple[Seam, ...]:
+        """Return a seam for each of the names, which spaces separate."""
         return tuple(map(self.seam, names.split()))
 
     def seams_of(self, protocol: type) -> tuple[Seam, ...]:
-        """The public attributes of its type. A private one is declared by the code that uses it."""
-        return self.seams(" ".join(name for name in protocol.__annotations__ if name[0] != "_"))
+        """Return a seam for each public attribute that a protocol annotates.
+
+        A private attribute is declared by the code that uses it.
+        """
+        public = [name for name in protocol.__annotations__ if not name.startswith("_")]
+        return tuple(self.seam(name) for name in public)
 
     def attribute(self, name: str) -> Attribute[Any]:
+        """Return the seam of a private attribute, which also reads it when it is called."""
         return Attribute(**vars(self.seam(name)))
 
     def stage(self, name: str, parameters: str = "", order: str = "") -> WrapStage:
+        """Return a stage at the calls of a function, to which several fixes can add steps."""
         return WrapStage(self.seam(name, parameters), order=order)
 
     def function(self, name: str, parameters: str = "") -> "Function":
@@ -71,10 +87,15 @@ class Namespace:
         return Function(self, name, parameters)
 
     def wrap(self, name: str, step: Callable[..., object], parameters: str = "") -> Wrap:
-        """Unless `parameters` say otherwise, those that `step` names are upstream's first."""
-        taken = signature(step).parameters.values()
-        named = (each.name for each in taken if each.kind is each.POSITIONAL_OR_KEYWORD)
-        return wrap_with(self.seam(name, parameters or " ".join(named)), step)
+        """Return a wrap that runs `step` at a function.
+
+        Without `parameters`, the arguments that `step` names are taken to be upstream's first ones.
+        """
+        if not parameters:
+            declared = signature(step).parameters.values()
+            named = [each.name for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD]
+            parameters = " ".join(named)
+        return wrap_with(self.seam(name, parameters), step)
 
 
 @dataclass(frozen=True)
@@ -91,20 +112,24 @@ class Function:
 
 
 def attached(owner: object, name: str, make: Callable[[], T]) -> T:
-    """State that is made once, and lives as long as an object of the upstream."""
-    if (key := f"fixserve_{name}") not in vars(owner):
-        vars(owner)[key] = make()
-    return cast(T, vars(owner)[key])
+    """Return state that lives as long as an object of the upstream. The first call makes it."""
+    key = f"fixserve_{name}"
+    # Not `setattr`: an MLX module would take a dict or a list for one of its parameters.
+    attributes = vars(owner)
+    if key not in attributes:
+        attributes[key] = make()
+    return cast(T, attributes[key])
 
 
 @contextmanager
 def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
-    usual = getattr(owner, name)
+    """Replace an attribute for the length of a `with` block."""
+    original = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, usual)
+        setattr(owner, name, original)
 
 
 class Scoped(Generic[T]):
@@ -113,7 +138,7 @@ class Scoped(Generic[T]):
     def __init__(self) -> None:
         self._variable: ContextVar[T | None] = ContextVar("fixserve", default=None)
         self.get = self._variable.get
-        # For a loop that has no call to put a scope around.
+        # `put` sets the value for good. It is for a loop that has no call to put a scope around.
         self.put = self._variable.set
 
     @contextmanager

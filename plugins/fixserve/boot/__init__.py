@@ -1,1 +1,1 @@
-"""What runs at interpreter start-up. This folder goes on PYTHONPATH: keep its names unusual."""
+"""Runs at interpreter start-up. This folder goes on PYTHONPATH, so keep its names unusual."""

@@ -53,7 +53,16 @@ class ImportWatcher:
             self._on_import(name)
 
 
+class _StubWatcher(ImportWatcher):
+    """The stub's own watcher, which a stub that is installed later stops."""
+
+    def replace_fixserve_stub(self) -> None:
+        self.stop()
+
+
 class _NotifyingLoader:
+    """Passes everything on to the real loader, and notifies the watcher after the import."""
+
     def __init__(self, loader: "Any", watcher: ImportWatcher) -> None:
         self._loader = loader
         self._watcher = watcher
@@ -63,12 +72,13 @@ class _NotifyingLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         spec: "Any" = module.__spec__
-        spec.loader = module.__loader__ = self._loader
+        spec.loader = self._loader
+        module.__loader__ = self._loader
         self._loader.exec_module(module)
         self._watcher.imported(spec.name)
 
     def get_code(self, name: str) -> "CodeType":
-        """`python -m name` runs a module without importing it: import it, then look again."""
+        """Import a module that `python -m` would only run, and then return its code."""
         from importlib import import_module
 
         spec: "Any" = import_module(name).__spec__
@@ -77,7 +87,7 @@ class _NotifyingLoader:
 
 
 class Lender:
-    """Offers `names` from fixserve's own environment. Asked last, so it shadows nothing."""
+    """Finds `names` in fixserve's own environment. It is asked last, so it shadows nothing."""
 
     def __init__(self, paths: "list[str]") -> None:
         self.names = {"fixserve", "packaging", "pluggy", "tomli", "wrapt"}
@@ -111,8 +121,9 @@ def install(packages: "list[str]", paths: "list[str]", announce: bool) -> None:
                 raise SystemExit(message) from error
             print(message, file=sys.stderr)
 
-    # `fixserve run` in an enabled environment installs a second stub, and that one counts.
+    # `fixserve run` in an enabled environment installs a second stub, and that one counts. The
+    # first may be a copy from another release, so the name of this method must not change.
     for finder in sys.meta_path:
-        getattr(finder, "replace_fixserve_stub", lambda: None)()
-    watcher = ImportWatcher(packages, load)
-    vars(watcher)["replace_fixserve_stub"] = watcher.stop
+        if hasattr(finder, "replace_fixserve_stub"):
+            finder.replace_fixserve_stub()
+    watcher = _StubWatcher(packages, load)

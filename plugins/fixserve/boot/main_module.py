@@ -41,9 +41,11 @@ def _is_main_guard(node: ast.stmt) -> bool:
 
 
 def redirect_main(module: ModuleType) -> None:
+    """Make `python -m` run only this module's main guard, with its patched names."""
     spec: Any = module.__spec__
     if spec is None or hasattr(module, "__path__") or isinstance(spec.loader, _MainGuardLoader):
         return
-    spec.loader = module.__loader__ = _MainGuardLoader(spec.loader)
+    spec.loader = _MainGuardLoader(spec.loader)
+    module.__loader__ = spec.loader
     # runpy warns of the double execution that this prevents.
     warnings.filterwarnings("ignore", re.escape(f"{spec.name!r} found in sys.modules"))

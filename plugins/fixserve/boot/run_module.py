@@ -1,4 +1,7 @@
-"""As `python -m MODULE ARGS`, which would let a file in the current folder stand for any module."""
+"""Runs a module as `python -m MODULE ARGS` does, without the current folder on the path.
+
+With it, a file in that folder could stand in for any module.
+"""
 
 import sys
 

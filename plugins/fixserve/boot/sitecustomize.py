@@ -7,7 +7,8 @@ import sys
 def _start() -> None:
     boot = __import__("_fixserve_boot")
     packages = os.environ.get("_FIXSERVE_WATCH", "").split(",")
-    boot.install(packages, os.environ.get("_FIXSERVE_LEND", "").split(os.pathsep), True)
+    lent_paths = os.environ.get("_FIXSERVE_LEND", "").split(os.pathsep)
+    boot.install(packages, lent_paths, announce=True)
 
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -29,6 +29,8 @@ from fixserve.version import __version__
 
 @dataclass
 class _Activation:
+    """The fixes that are on in this process, and the servers that it still waits for."""
+
     registry: Registry
     settings: Settings
     announce: bool
@@ -36,6 +38,7 @@ class _Activation:
     targets: dict[str, Target] = field(default_factory=dict)
 
     def patch(self, imported: str) -> None:
+        """Apply the fixes that were waiting for the import of this module."""
         for server in self.registry.servers.values():
             if imported == server.package and server.name not in self.targets:
                 fixes = self.registry.fixes_of(server.name)
@@ -46,13 +49,14 @@ class _Activation:
             decisions = target.apply(imported)
             for module in target.modules:
                 redirect_main(sys.modules[module])
-            self._report(target, decisions, heading=imported == server.package)
+            self._report(target, decisions, is_first=imported == server.package)
 
-    def _report(self, target: Target, decisions: list[Decision], *, heading: bool) -> None:
+    def _report(self, target: Target, decisions: list[Decision], *, is_first: bool) -> None:
         skipped = [decision for decision in decisions if decision.state == "skipped"]
         if self.announce:
-            sys.stderr.writelines(f"{line}\n" for line in _heading(target, is_first=heading))
-            sys.stderr.writelines(f"{line}\n" for line in remarks(decisions))
+            if private_folder() is None:  # a gateway prints the heading for its child
+                _print_lines([_heading(target, is_first=is_first)])
+            _print_lines(remarks(decisions))
         else:
             for decision in skipped:
                 logger.warning("fixserve: %s skipped: %s", decision.fix.id, decision.reason)
@@ -61,18 +65,34 @@ class _Activation:
             raise FixserveError(f"Strict mode: {ids} did not apply. Disable those, or drop strict.")
 
 
-def _heading(target: Target, *, is_first: bool) -> list[str]:
-    """A gateway says this for its child. A server's own fixes come later than its library's."""
-    count = sum(decision.active for decision in target.decisions)
-    name = f"fixserve {__version__}: {target.server.name} {target.version}"
-    state = f"{count} fixes on" if is_first else f"{count} fixes on with its server's"
-    is_serving = not (is_first and target.server.serving_module)
-    page = "; its server shows them at /fixserve/" * (is_serving and bool(target.server.wraps))
-    return [] if private_folder() else [f"{name}, {state}{page}"]
+def _heading(target: Target, *, is_first: bool) -> str:
+    """Return the line that says how many fixes are on.
+
+    A package whose web server is imported later than its library gets a line for each.
+    """
+    count = sum(1 for decision in target.decisions if decision.active)
+    heading = f"fixserve {__version__}: {target.server.name} {target.version}, {count} fixes on"
+    if not is_first:
+        heading += " with its server's"
+    awaits_web_server = is_first and target.server.serving_module
+    if target.server.wraps and not awaits_web_server:
+        heading += "; its server shows them at /fixserve/"
+    return heading
 
 
-_lock = threading.RLock()
-_current: _Activation | None = None
+def _print_lines(lines: Iterable[str]) -> None:
+    sys.stderr.writelines(f"{line}\n" for line in lines)
+
+
+class _Process:
+    """Holds the activation of this process, if it has one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.activation: _Activation | None = None
+
+
+_process = _Process()
 
 
 def activate(
@@ -89,33 +109,44 @@ def activate(
 ) -> None:
     """Fix the servers that are imported, and the others when they are imported.
 
-    The arguments rank as flags do. Once active, a further call changes nothing.
+    The arguments override variables and files, as flags do. Once fixserve is active, a further
+    call changes nothing.
     """
-    flags: dict[str, object] = {"only": only, "disable": disable, "strict": strict}
-    flags |= {"penalty_window": penalty_window, "checkpoint_bytes": checkpoint_bytes}
-    flags |= {"alias": alias, "disk_cache_bytes": disk_cache_bytes, "memory_bytes": memory_bytes}
+    flags = {
+        "only": only,
+        "disable": disable,
+        "strict": strict,
+        "penalty_window": penalty_window,
+        "checkpoint_bytes": checkpoint_bytes,
+        "alias": alias,
+        "disk_cache_bytes": disk_cache_bytes,
+        "memory_bytes": memory_bytes,
+    }
     start(Registry.installed(), load_settings(flags, config))
 
 
 def start(
     registry: Registry, settings: Settings, *, announce: bool = False, on_import: bool = False
 ) -> None:
-    """`on_import` says that the import of a server has only just ended."""
-    global _current
-    with _lock:
-        if _current is not None:
+    """Activate the fixes of a registry. `on_import` says that a server's import has just ended."""
+    with _process.lock:
+        if _process.activation is not None:
             return
         check_setup(registry, settings)
-        sys.stderr.writelines(f"{line}\n" for line in settings.files_notice())
+        _print_lines(settings.files_notice())
         for problem in registry.problems:
             logger.warning("fixserve: %s", problem)
-        _current = activation = _Activation(registry, settings, announce)
+        activation = _Activation(registry, settings, announce)
+        _process.activation = activation
+
         servers = registry.servers.values()
-        packages = {name for s in servers for name in (s.package, s.serving_module) if name}
+        packages = {server.package for server in servers if server.package}
+        packages.update(server.serving_module for server in servers if server.serving_module)
         activation.watcher = ImportWatcher(packages - sys.modules.keys(), activation.patch)
         apps = {server.package for server in servers if server.app_pythons}
         for package in sorted(packages & sys.modules.keys()):
-            if package in apps and is_being_imported(package):  # it has imported its library
+            if package in apps and is_being_imported(package):
+                # The app's import of a server's library is what has loaded fixserve.
                 after_import(package, partial(_patch_app, activation, package))
                 continue
             with just_imported(package) if on_import else nullcontext():
@@ -123,12 +154,12 @@ def start(
 
 
 def _patch_app(activation: _Activation, package: str) -> None:
-    if activation is _current:
+    if activation is _process.activation:
         activation.patch(package)
 
 
 def check_setup(registry: Registry, settings: Settings) -> None:
-    """Refuses an unknown fix id, a folder's harmful key, and in strict mode a broken plugin."""
+    """Refuse an unknown fix id, a folder's harmful key, and in strict mode a broken plugin."""
     if registry.problems and settings.strict:
         raise FixserveError(f"Strict mode: {registry.problems[0]}. Remove it, or drop strict.")
     check_patterns((*settings.only, *settings.disable), registry.fixes.values())
@@ -137,37 +168,47 @@ def check_setup(registry: Registry, settings: Settings) -> None:
 
 def deactivate() -> None:
     """Take every fix off again."""
-    global _current
-    with _lock:
-        if _current is not None:
-            if _current.watcher is not None:
-                _current.watcher.stop()
-            for target in _current.targets.values():
-                target.undo()
-        _current = None
+    with _process.lock:
+        activation = _process.activation
+        if activation is None:
+            return
+        if activation.watcher is not None:
+            activation.watcher.stop()
+        for target in activation.targets.values():
+            target.undo()
+        _process.activation = None
 
 
 def status() -> dict[str, Any]:
-    """The state of each fix in this process and how often it acted."""
-    targets = list(_current.targets.values()) if _current else []
+    """Return the state of each fix in this process, and how often it has acted."""
+    activation = _process.activation
+    targets = list(activation.targets.values()) if activation else []
     return snapshot([target.status() for target in targets])
 
 
 def current_settings() -> Settings:
-    return _current.settings if _current else Settings()
+    """Return the settings in force, or the defaults if fixserve is not active."""
+    activation = _process.activation
+    return activation.settings if activation else Settings()
 
 
 def call_formats() -> Sequence[CallFormat]:
-    """Those of the plugins. The gateway activates nothing, and so loads them here."""
-    return (_current.registry if _current else _installed()).call_formats
+    """Return the formats of tool calls that plugins have added."""
+    activation = _process.activation
+    # The gateway activates nothing, so it loads the plugins here.
+    registry = activation.registry if activation else _installed_registry()
+    return registry.call_formats
 
 
-_installed = cache(Registry.installed)
+@cache
+def _installed_registry() -> Registry:
+    return Registry.installed()
 
 
 def pipeline_of(server: str, *more: Hooks) -> Pipeline:
-    """The hooks that run inside this server. Its adapter may have `more` of its own."""
-    target = _current.targets.get(server) if _current else None
+    """Return the hooks that run inside this server, followed by `more` of its adapter's own."""
+    activation = _process.activation
+    target = activation.targets.get(server) if activation else None
     decisions = target.decisions if target else ()
-    fixes = [d.fix for d in decisions if d.active and not d.fix.layers]
+    fixes = [each.fix for each in decisions if each.active and not each.fix.layers]
     return Pipeline([*fixes, *more], current_settings().penalty_window)

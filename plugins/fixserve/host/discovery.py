@@ -24,7 +24,7 @@ _PYTHON_COMMANDS = ("python3", "python")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::-([^}]*))?\}")
 _SCRIPT_BYTES = 8192
-_MOST_WRAPPERS = 4
+_MAX_WRAPPERS = 4
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,19 @@ class Installation:
 
 
 def find_servers(servers: Iterable[Server], python: str | None) -> dict[str, Installation]:
-    """Returns those that are installed, by name.
+    """Return the servers that are installed, by name.
 
     With a `python`, only that one is asked. Without, fixserve's own comes first, and then PATH.
     """
     servers = list(servers)
     first = python or sys.executable
     versions = installed_versions(first, servers)
-    found = {name: Installation(first, version=v) for name, v in versions.items() if v}
-    missing = [s for s in servers if s.launch and s.name not in found and python is None]
+    found = {
+        name: Installation(first, version=version) for name, version in versions.items() if version
+    }
+    if python is not None:
+        return found
+    missing = [server for server in servers if server.launch and server.name not in found]
     return found | _find_on_path(missing)
 
 
@@ -58,7 +62,8 @@ def _find_on_path(servers: list[Server]) -> dict[str, Installation]:
     found = {}
     for server in servers:
         for candidate in _candidates(server):
-            if (key := f"{candidate.python} {candidate.variables}") not in answers:
+            key = f"{candidate.python} {candidate.variables}"
+            if key not in answers:
                 answers[key] = _versions_in(candidate, servers)
             if version := answers[key].get(server.name):
                 found[server.name] = replace(candidate, version=version)
@@ -78,43 +83,47 @@ def _versions_in(candidate: Installation, servers: list[Server]) -> dict[str, st
 
 
 def _candidates(server: Server) -> Iterator[Installation]:
-    """Yields the Pythons of its commands, and then the shell's, for a server that has none."""
+    """Yield the Pythons behind a server's commands on PATH, and then the shell's own Python."""
     # An empty or relative entry would let the current folder choose what runs.
     folders = list(dict.fromkeys(filter(os.path.isabs, os.get_exec_path())))
     for folder in folders:
         for name in server.commands:
             if command := shutil.which(name, path=folder):
-                yield from _pythons_of(command, Installation("", command), _MOST_WRAPPERS)
+                yield from _pythons_of(command, Installation("", command), _MAX_WRAPPERS)
     for name in _PYTHON_COMMANDS:
         if python := shutil.which(name, path=os.pathsep.join(folders)):
             yield Installation(python, python)
             return
 
 
-def _pythons_of(program: str, so_far: Installation, wrappers: int) -> Iterator[Installation]:
-    """Yields the Pythons that running this program may end in, the likeliest first."""
+def _pythons_of(program: str, known: Installation, wrappers: int) -> Iterator[Installation]:
+    """Yield the Pythons that running a program may lead to, the likeliest first.
+
+    At most this many `wrappers` are followed.
+    """
     if not (os.path.isabs(program) and os.access(program, os.X_OK) and wrappers):
         return
     if _PYTHON_NAME.fullmatch(os.path.basename(program)):
-        yield replace(so_far, python=program)  # following its link would leave the environment
+        yield replace(known, python=program)  # following its link would leave the environment
         return
     for started, variables in _started_by(program):
-        onward = replace(so_far, variables={**so_far.variables, **variables})
-        yield from _pythons_of(started, onward, wrappers - 1)
-    # A relocatable script uses the Python beside it, and a shim of pyenv's has a twin for Python.
+        with_variables = replace(known, variables={**known.variables, **variables})
+        yield from _pythons_of(started, with_variables, wrappers - 1)
+    # A relocatable script uses the Python beside it. Beside a pyenv shim is a shim for Python.
     for folder in (Path(program).resolve().parent, Path(program).parent):
         if python := shutil.which(_PYTHON_COMMANDS[0], path=folder):
-            yield replace(so_far, python=python)
+            yield replace(known, python=python)
 
 
 def _started_by(script: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yields the programs that a script's `#!` line and `exec` lines name, with their variables."""
+    """Yield the programs that a script's `#!` line and `exec` lines name, with their variables."""
     try:
         with open(script, "rb") as file:
             first, *lines = os.fsdecode(file.read(_SCRIPT_BYTES)).split("\n")
     except OSError:
         return
-    if not (first.startswith("#!") and (words := first[2:].split())):
+    words = first[2:].split()
+    if not (first.startswith("#!") and words):
         return
     if os.path.basename(words[0]) == "env":
         words = [shutil.which(word) or "" for word in words[1:] if not word.startswith("-")]
@@ -123,7 +132,7 @@ def _started_by(script: str) -> Iterator[tuple[str, dict[str, str]]]:
         return
     exported: dict[str, str] = {}
     for line in lines:
-        with suppress(ValueError):  # it is no whole command of the shell's
+        with suppress(ValueError):  # the line is not a whole shell command
             words = shlex.split(line, comments=True)
             if words[:1] == ["export"]:
                 exported |= _assignments(words)
@@ -133,11 +142,12 @@ def _started_by(script: str) -> Iterator[tuple[str, dict[str, str]]]:
 
 
 def _assignments(words: list[str]) -> dict[str, str]:
-    """Returns those that need no more of a shell than its variables."""
+    """Return the `NAME=value` words whose value needs no more than variables expanded."""
     matches = filter(None, map(_ASSIGNMENT.fullmatch, words))
     values = {match[1]: _expanded(match[2]) for match in matches}
     return {name: value for name, value in values.items() if not re.search("[$`]", value)}
 
 
 def _expanded(word: str) -> str:
+    """Expand `$NAME`, `${NAME}` and `${NAME:-default}` as a shell does."""
     return _VARIABLE.sub(lambda use: os.environ.get(use[1] or use[2]) or use[3] or "", word)

@@ -16,7 +16,7 @@ _CHANGES_DISK_CACHE = "change the disk cache"
 
 
 def check_folder_file(settings: Settings, fixes: Sequence[Fix]) -> None:
-    """Raises an error for the first key that turns a guard off or changes the disk cache."""
+    """Raise an error for the first key that turns a guard off or changes the disk cache."""
     if settings.folder_file is None:
         return
     path = settings.folder_file.path
@@ -32,7 +32,7 @@ def check_folder_file(settings: Settings, fixes: Sequence[Fix]) -> None:
 
 
 def _harm(before: Settings, after: Settings, fixes: Sequence[Fix]) -> str | None:
-    """Returns what the change of settings would do that is not allowed, if anything."""
+    """Return what the change of settings would do that is not allowed, if anything."""
     if after.disk_cache_bytes != before.disk_cache_bytes:
         return _CHANGES_DISK_CACHE
     if after.in_process and not before.in_process:
@@ -44,6 +44,7 @@ def _harm(before: Settings, after: Settings, fixes: Sequence[Fix]) -> str | None
     newly_off = off_after - off_before
     if guards := [fix.name for fix in fixes if fix.is_guard and fix.id in newly_off]:
         return f"turn off the guard {guards[0]}"
-    if any(fix.setting == _DISK_CACHE and fix.id in off_after ^ off_before for fix in fixes):
+    switched = off_after ^ off_before
+    if any(fix.setting == _DISK_CACHE and fix.id in switched for fix in fixes):
         return _CHANGES_DISK_CACHE
     return None

@@ -65,7 +65,8 @@ def ask(
         )
         if done.returncode == 0:
             return json.loads(done.stdout.splitlines()[-1])
-        cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+        error_lines = done.stderr.strip().splitlines()
+        cause = error_lines[-1] if error_lines else f"exit status {done.returncode}"
     except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
         cause = f"it did not answer as Python does ({type(error).__name__})"
     raise FixserveError(f"Cannot use {python}: {cause}. Name another with --python.")
@@ -74,11 +75,12 @@ def ask(
 def installed_versions(
     python: str, servers: Iterable[Server], variables: Mapping[str, str] | None = None
 ) -> dict[str, str | None]:
-    names = {
-        server.name: (server.distribution, server.app_pythons and server.package.partition(".")[0])
-        for server in servers
-        if server.package
-    }
-    wanted = json.dumps([*names.values()])
-    versions = ask(python, _VERSIONS, wanted, UNKNOWN_VERSION, variables=variables)
-    return dict(zip(names, versions, strict=True))
+    """Return the version of each Python server in that interpreter, or None if it lacks it."""
+    lookups: dict[str, tuple[str, str | None]] = {}
+    for server in servers:
+        if server.package:
+            app_package = server.package.partition(".")[0] if server.app_pythons else None
+            lookups[server.name] = (server.distribution, app_package)
+    question = json.dumps(list(lookups.values()))
+    versions = ask(python, _VERSIONS, question, UNKNOWN_VERSION, variables=variables)
+    return dict(zip(lookups, versions, strict=True))

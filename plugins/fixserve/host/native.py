@@ -10,11 +10,16 @@ from fixserve.host.selection import UNKNOWN_VERSION
 
 
 def find_binary(server: Server, chosen: str | None) -> str | None:
-    """`chosen` is the program or its folder. Without it, PATH is searched."""
+    """Return the program's path. `chosen` is the program or its folder, or None for PATH."""
     if chosen is None:
         return shutil.which(server.program)
     path = os.path.expanduser(chosen)
-    for candidate in (path, *(os.path.join(path, sub, server.program) for sub in ("", "bin"))):
+    candidates = (
+        path,
+        os.path.join(path, server.program),
+        os.path.join(path, "bin", server.program),
+    )
+    for candidate in candidates:
         if found := shutil.which(candidate):
             return os.path.abspath(found)
     raise FixserveError(f"No program at {chosen!r}. Give --binary the path of {server.program}.")

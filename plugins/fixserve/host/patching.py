@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from types import ModuleType
@@ -40,14 +41,17 @@ class Patch:
         def read(instance: Any) -> Any:
             return call(partial(self._original.__get__, instance), instance, (), {})
 
-        proxy = partial(wrapt.FunctionWrapper, self._original, call)
-        self._proxy = self._original.getter(read) if is_property else proxy()
+        self._proxy: object
+        if is_property:
+            self._proxy = self._original.getter(read)
+        else:
+            self._proxy = wrapt.FunctionWrapper(self._original, call)
         self._replace(self._original, self._proxy)
-        _in_place.append(self)
+        _process.patches.append(self)
 
     def undo(self) -> None:
         self.enabled = False
-        for patch in _in_place[::-1]:
+        for patch in _process.patches[::-1]:
             if not patch.enabled:
                 patch.remove_if_outermost()
 
@@ -56,7 +60,7 @@ class Patch:
             self._replace(self._proxy, self._original)
             if self._inherited:
                 delattr(self._owner, self._name)
-            _in_place.remove(self)
+            _process.patches.remove(self)
 
     def _replace(self, old: object, new: object) -> None:
         setattr(self._owner, self._name, new)
@@ -65,8 +69,18 @@ class Patch:
             _rebind_imports(old, new)
 
 
-_in_place: list[Patch] = []
-_older: dict[str, frozenset[str]] = {}
+@dataclass
+class _Process:
+    """The patches that are in place in this process, the oldest first.
+
+    For a package that is `just_imported`, `loaded_before` has the modules that preceded it.
+    """
+
+    patches: list[Patch] = field(default_factory=list)
+    loaded_before: dict[str, frozenset[str]] = field(default_factory=dict)
+
+
+_process = _Process()
 
 
 def apply_all(seams: Iterable[Seam]) -> list[Patch]:
@@ -92,21 +106,26 @@ def undo_all(patches: list[Patch]) -> None:
 
 @contextmanager
 def just_imported(package: str) -> Iterator[None]:
-    """No module that was loaded before this package can hold its names yet, so none is searched."""
-    names = list(sys.modules)
-    _older[package] = frozenset(takewhile(lambda name: name.partition(".")[0] != package, names))
+    """Speed up the patching of a package whose import has only just ended.
+
+    No module that was loaded before the package can hold its names yet, so those are not searched.
+    """
+    earlier = takewhile(lambda name: name.partition(".")[0] != package, list(sys.modules))
+    _process.loaded_before[package] = frozenset(earlier)
     try:
         yield
     finally:
-        del _older[package]
+        del _process.loaded_before[package]
 
 
 def _rebind_imports(old: object, new: object) -> None:
-    """Reach the names that modules took with `from ... import` before now."""
-    older = _older.get(old.__module__.partition(".")[0], ())
-    for module in [module for name, module in list(sys.modules.items()) if name not in older]:
-        # Neither call may touch the module's attributes, which would wake a lazy module.
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")
-            if id(old) in map(id, list(names.values())):  # spares most modules the slow loop
-                names.update({name: new for name, value in list(names.items()) if value is old})
+    """Replace `old` in every module that has already taken it with `from ... import`."""
+    package = old.__module__.partition(".")[0]
+    skipped = _process.loaded_before.get(package, ())
+    for module_name, module in list(sys.modules.items()):
+        # `isinstance` and `vars` would read the module's attributes, and so load a lazy module.
+        if module_name in skipped or not issubclass(type(module), ModuleType):
+            continue
+        names = object.__getattribute__(module, "__dict__")
+        if id(old) in map(id, list(names.values())):  # spares most modules the slow loop
+            names.update({name: new for name, value in list(names.items()) if value is old})

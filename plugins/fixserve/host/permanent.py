@@ -23,58 +23,63 @@ _COMPILE = "import py_compile; answer = py_compile.compile(sys.argv[1], doraise=
 
 
 def enable(python: str, registry: Registry) -> Path:
-    """Return the .pth file that now activates fixserve for `python`."""
-    trigger, package, line = _files(python)
+    """Activate fixserve for every program of `python`, and return the .pth file that does it."""
+    pth_file, package, line = _files(python)
     stub = Path(BOOT_DIRECTORY, "_fixserve_boot.py").read_text(encoding="utf-8")
     call = f"install({watched_packages(registry)!a}, {lent_paths()!a}, False)"
     try:
-        _remove(trigger, package)
+        _remove(pth_file, package)
         package.mkdir(parents=True)
         (package / "__init__.py").write_text(f"{stub}\n\n{call}\n", encoding="utf-8")
         ask(python, _COMPILE, str(package / "__init__.py"))
-        trigger.write_text(f"{line}\n", encoding="ascii")
+        pth_file.write_text(f"{line}\n", encoding="ascii")
     except OSError as error:
         shutil.rmtree(package, ignore_errors=True)
-        raise _unwritable(trigger, error) from None
-    return trigger
+        raise _unwritable(pth_file, error) from None
+    return pth_file
 
 
 def disable(python: str) -> bool:
-    """Return whether there was anything to remove."""
-    trigger, package, _ = _files(python)
+    """Undo `enable`, and return whether there was anything to remove."""
+    pth_file, package, _ = _files(python)
     try:
-        return _remove(trigger, package)
+        return _remove(pth_file, package)
     except OSError as error:
-        raise _unwritable(trigger, error) from None
+        raise _unwritable(pth_file, error) from None
 
 
 def is_enabled(python: str) -> bool:
-    trigger, package, _ = _files(python)
-    return trigger.exists() and (package / "__init__.py").exists()
+    pth_file, package, _ = _files(python)
+    return pth_file.exists() and (package / "__init__.py").exists()
 
 
 def _files(python: str) -> tuple[Path, Path, str]:
-    """The .pth file, the stub's folder, and the line that the file holds."""
+    """Return the .pth file, the stub's folder, and the line that the .pth file holds."""
     prefix, site_packages, user_site = ask(python, _PLACES)
-    name, line = _NAME, f"import {_NAME}"
     bundle = re.match(r".*?\.app/Contents/", site_packages)
     if bundle and user_site and not Path(site_packages, f"{_NAME}.pth").exists():
-        # A file in a macOS bundle would break its signature. Other Pythons read this folder too.
-        name, site_packages = f"{_NAME}_{zlib.crc32(os.fsencode(prefix)):08x}", user_site
+        # A file in a macOS bundle would break its signature, so the user's own folder is used.
+        # Other Pythons read that folder too, so the line checks which Python runs it.
+        folder = user_site
+        name = f"{_NAME}_{zlib.crc32(os.fsencode(prefix)):08x}"
         line = f"import sys; sys.prefix.startswith({bundle[0]!a}) and __import__({name!a})"
-    return Path(site_packages, f"{name}.pth"), Path(site_packages, name), line
+    else:
+        folder = site_packages
+        name = _NAME
+        line = f"import {_NAME}"
+    return Path(folder, f"{name}.pth"), Path(folder, name), line
 
 
-def _remove(trigger: Path, package: Path) -> bool:
-    found = trigger.exists() or package.exists()
-    trigger.unlink(missing_ok=True)
+def _remove(pth_file: Path, package: Path) -> bool:
+    found = pth_file.exists() or package.exists()
+    pth_file.unlink(missing_ok=True)
     if package.exists():
         shutil.rmtree(package)
     return found
 
 
-def _unwritable(trigger: Path, error: OSError) -> FixserveError:
+def _unwritable(pth_file: Path, error: OSError) -> FixserveError:
     return FixserveError(
-        f"Cannot write in {trigger.parent}: {error.strerror}. Run this as its owner, or use "
+        f"Cannot write in {pth_file.parent}: {error.strerror}. Run this as its owner, or use "
         "`fixserve run`, which writes nothing there."
     )

@@ -21,7 +21,7 @@ _FIX_ID = re.compile(r"[a-z0-9-]+\.[a-z0-9-]+")
 
 
 def entry_points(extra_paths: Sequence[str] = ()) -> list[metadata.EntryPoint]:
-    """The plugins installed here or under `extra_paths`, the built-in one first."""
+    """Return the plugins installed here or under `extra_paths`, the built-in one first."""
     found = list(metadata.entry_points(group=ENTRY_POINT_GROUP))
     for distribution in metadata.distributions(path=list(extra_paths)):
         found += distribution.entry_points.select(group=ENTRY_POINT_GROUP)
@@ -71,9 +71,11 @@ class Registry:
     def _add_servers(self, servers: list[Server]) -> None:
         for server in servers:
             is_python = server.package and (server.distribution or server.app_pythons)
-            if not (is_python or (server.program and server.backend)):
+            is_native = server.program and server.backend
+            if not (is_python or is_native):
                 needs = "a package and a distribution, or a program and a backend"
                 raise FixserveError(f"server {server.name} needs {needs}.")
+            # These raise for a malformed version.
             Version(server.oldest)
             Version(server.newest_tested or server.oldest)
         self.servers = _joined(self.servers, ((server.name, server) for server in servers))
@@ -94,12 +96,13 @@ class Registry:
             if missing := [needed for needed in fix.requires if needed not in known]:
                 raise FixserveError(f"{fix.id} requires {missing[0]}, which must come before it.")
             for versions in (fix.affects, *(seam.versions for seam in fix.all_seams)):
-                SpecifierSet(versions)
+                SpecifierSet(versions)  # raises for a malformed one
             known.append(fix.id)
         self.fixes = _joined(self.fixes, ((fix.id, fix) for fix in fixes))
 
 
 def _joined(known: dict[str, T], added: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Return a copy of `known` with more items. A name may stand for only one item."""
     joined = dict(known)
     for name, item in added:
         if joined.setdefault(name, item) is not item:

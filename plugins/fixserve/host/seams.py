@@ -23,7 +23,8 @@ def locate(seam: Seam) -> tuple[Any, str]:
         owner: Any = import_module(module)
         for step in outer:
             owner = getattr(owner, step)
-        if not (isinstance(seam, Wrap) or hasattr(owner, name)) and name in _names_in(owner):
+        may_be_of_instances = not isinstance(seam, Wrap) and not hasattr(owner, name)
+        if may_be_of_instances and name in _names_in(owner):
             return owner, name
         attribute = getattr(owner, name)
     except (ImportError, AttributeError) as error:
@@ -34,7 +35,7 @@ def locate(seam: Seam) -> tuple[Any, str]:
 
 
 def is_left_out(seam: Seam) -> bool:
-    """Whether it is in a module that this release may lack, and does."""
+    """Return whether a seam is in an optional module that this release does not have."""
     try:
         return seam.if_module_exists and not find_spec(seam.target.partition(":")[0])
     except ModuleNotFoundError:
@@ -42,25 +43,35 @@ def is_left_out(seam: Seam) -> bool:
 
 
 def are_present(seams: Iterable[Seam]) -> bool:
+    """Return whether the installed upstream has all these seams."""
     try:
-        return all(map(locate, seams))
+        for seam in seams:
+            locate(seam)
     except SeamError:
         return False
+    return True
 
 
 @cache
 def _names_in(owner: object) -> set[str]:
-    """The attributes that a class's own code uses. Those of instances show nowhere else."""
-    members = (m for kind in getattr(owner, "__mro__", ()) for m in vars(kind).values())
-    functions = (inspect.unwrap(m) if callable(m) else getattr(m, "fget", m) for m in members)
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    """Return the attribute names that a class's code uses. Those of instances show only there."""
+    codes = []
+    for base in getattr(owner, "__mro__", ()):
+        for member in vars(base).values():
+            if callable(member):
+                function = inspect.unwrap(member)
+            else:
+                function = getattr(member, "fget", member)
+            if inspect.isfunction(function):
+                codes.append(function.__code__)
     return set(_names_used(codes))
 
 
 def _names_used(codes: Iterable[object]) -> Iterator[str]:
     for code in codes:
         if isinstance(code, CodeType):
-            yield from (*code.co_names, *_names_used(code.co_consts))
+            yield from code.co_names
+            yield from _names_used(code.co_consts)  # inner functions
 
 
 def _check_parameters(seam: Seam, function: Any) -> None:

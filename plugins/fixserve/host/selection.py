@@ -20,6 +20,8 @@ UNKNOWN_VERSION = "(unknown version)"
 
 @dataclass(frozen=True)
 class Decision:
+    """Says whether a fix applies, and why not. `notice` is the fix's line at start-up."""
+
     fix: Fix
     state: State
     reason: str = ""
@@ -30,26 +32,40 @@ class Decision:
         return self.state in ("on", "untested")
 
     def status(self) -> dict[str, Any]:
-        told = {"id": self.fix.id, "state": self.state, "reason": self.reason}
-        return {**told, "note": note_of(self.fix.id), "events": actions_of(self.fix.id)}
+        """Return the fix's entry in the status."""
+        return {
+            "id": self.fix.id,
+            "state": self.state,
+            "reason": self.reason,
+            "note": note_of(self.fix.id),
+            "events": actions_of(self.fix.id),
+        }
 
 
 def summary(decisions: Sequence[Decision]) -> list[str]:
-    """A line for each, and their notices."""
+    """Return a line for each decision, and then their notices."""
     width = max((len(decision.fix.id) for decision in decisions), default=0)
-    lines = [f"  {d.state:<10}  {d.fix.id:<{width}}  {d.reason}".rstrip() for d in decisions]
-    return [*lines, *(decision.notice for decision in decisions if decision.notice)]
+    lines = [
+        f"  {each.state:<10}  {each.fix.id:<{width}}  {each.reason}".rstrip() for each in decisions
+    ]
+    return lines + _notices(decisions)
 
 
 def remarks(decisions: Sequence[Decision]) -> list[str]:
-    """What start-up has to say: the fixes that were skipped, and the notices of the others."""
-    lines = summary([decision for decision in decisions if decision.state == "skipped"])
-    lines += sorted({f"fixserve: fixes are {d.reason}" for d in decisions if d.state == "untested"})
-    return [*lines, *(decision.notice for decision in decisions if decision.notice)]
+    """Return the lines for start-up: the skipped fixes, untested releases, and the notices."""
+    skipped = [decision for decision in decisions if decision.state == "skipped"]
+    untested = {decision.reason for decision in decisions if decision.state == "untested"}
+    warnings = [f"fixserve: fixes are {reason}" for reason in sorted(untested)]
+    return summary(skipped) + warnings + _notices(decisions)
+
+
+def _notices(decisions: Sequence[Decision]) -> list[str]:
+    return [decision.notice for decision in decisions if decision.notice]
 
 
 @cache
 def covers(versions: str, version: str) -> bool:
+    """Return whether a specifier such as `<0.31` includes a version."""
     if version == UNKNOWN_VERSION:
         return True
     # A development build counts as the release that it leads to.
@@ -57,10 +73,12 @@ def covers(versions: str, version: str) -> bool:
 
 
 def matches(fix: Fix, patterns: Iterable[str]) -> bool:
+    """Return whether one of the globs matches the fix's id or its name."""
     return any(fnmatchcase(name, pattern) for pattern in patterns for name in (fix.id, fix.name))
 
 
 def check_patterns(patterns: Iterable[str], fixes: Iterable[Fix]) -> None:
+    """Raise FixserveError for a glob that matches no fix."""
     fixes = list(fixes)
     for pattern in patterns:
         if pattern != "*" and not any(matches(fix, [pattern]) for fix in fixes):
@@ -69,11 +87,13 @@ def check_patterns(patterns: Iterable[str], fixes: Iterable[Fix]) -> None:
 
 
 def turned_off(fixes: Sequence[Fix], settings: Settings) -> set[str]:
-    """Returns the ids of the fixes that `only` and `disable` leave off, on any release."""
+    """Return the ids of the fixes that `only` and `disable` leave off, on any release."""
     off = {fix.id for fix in fixes if _why_off(fix, settings, fixes)}
-    while dependents := {fix.id for fix in fixes if off.intersection(fix.requires)} - off:
+    while True:
+        dependents = {fix.id for fix in fixes if off.intersection(fix.requires)}
+        if dependents <= off:
+            return off
         off |= dependents
-    return off
 
 
 def _why_off(fix: Fix, settings: Settings, siblings: Sequence[Fix]) -> str | None:
@@ -87,16 +107,15 @@ def _why_off(fix: Fix, settings: Settings, siblings: Sequence[Fix]) -> str | Non
 def decide(
     fix: Fix, server: Server, version: str, settings: Settings, siblings: Sequence[Fix]
 ) -> Decision:
+    """Decide whether a fix applies to a version. `siblings` are all the fixes of its server."""
     if reason := _why_off(fix, settings, siblings):
         return Decision(fix, "disabled", reason)
     if fix.setting and not getattr(settings, fix.setting):
         return Decision(fix, "disabled", f"needs the `{fix.setting}` setting")
     decision = _by_version(fix, server, version, settings, siblings)
-    return (
-        replace(decision, notice=fix.notice(settings))
-        if decision.active and fix.notice
-        else decision
-    )
+    if decision.active and fix.notice:
+        return replace(decision, notice=fix.notice(settings))
+    return decision
 
 
 def _by_version(
@@ -119,5 +138,6 @@ def _by_version(
 
 
 def _wanted(fix: Fix, only: Sequence[str], siblings: Sequence[Fix]) -> bool:
+    """Return whether `only` names a fix, or names one that requires it."""
     dependents = (sibling for sibling in siblings if fix.id in sibling.requires)
     return matches(fix, only) or any(_wanted(other, only, siblings) for other in dependents)

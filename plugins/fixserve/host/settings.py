@@ -22,6 +22,10 @@ FILE_NAME = "fixserve.toml"
 DEFAULT_MODEL = "default_model"
 _PREFIX = "FIXSERVE_"
 _OTHER_VARIABLES = ("FIXSERVE_CONFIG", "FIXSERVE_CACHE_DIR")
+_TRUE_WORDS = ("1", "true", "yes", "on")
+_FALSE_WORDS = ("0", "false", "no", "off")
+_SIZE = re.compile(r"(?P<number>[0-9]{1,15}(?:\.[0-9]+)?) *(?:(?P<unit>[kmgt])(?P<binary>i)?)?b?")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
@@ -54,22 +58,22 @@ class Settings:
     folder_file: SettingsFile | None = field(default=None, compare=False, repr=False)
 
     def files_notice(self) -> list[str]:
-        """Returns the lines in which start-up names the files that it read."""
+        """Return the lines in which start-up names the files that it read."""
         files = filter(None, (self.user_file, self.folder_file))
         return [f"fixserve: read settings from {printable(str(file.path))}" for file in files]
 
     def names_own_model(self, name: object) -> bool:
-        """Whether a request's `model` stands for the one that the server was started with."""
+        """Return whether a request's `model` means the one that the server was started with."""
         patterns = (DEFAULT_MODEL, *self.alias)
         return isinstance(name, str) and any(fnmatchcase(name, each) for each in patterns)
 
     def as_variables(self) -> dict[str, str]:
-        """Variables from which a child process reads these settings, whatever its directory."""
+        """Return variables from which a child process reads these settings, in any folder."""
         variables = {"FIXSERVE_CONFIG": os.devnull}
         for key in _PARSERS:
             value = getattr(self, key)
             text = ",".join(value) if isinstance(value, tuple) else str(value)
-            variables[_PREFIX + key.upper()] = "" if value is None else text
+            variables[_variable_for(key)] = "" if value is None else text
         return variables
 
 
@@ -80,7 +84,9 @@ def load_settings(
     *,
     with_folder_file: bool = True,
 ) -> Settings:
-    user_file = folder_file = None
+    """Combine the flags, the variables and the files. Raise FixserveError for a wrong value."""
+    user_file = None
+    folder_file = None
     if named := config or environ.get("FIXSERVE_CONFIG"):
         if named != os.devnull:  # which is how a child is told to read none
             user_file = _load_file(Path(os.path.expanduser(named)))
@@ -89,18 +95,29 @@ def load_settings(
         if with_folder_file and not _is_in_current_folder(user_file):
             folder_file = _load_if_present(Path(FILE_NAME))
     values: dict[str, Any] = {}
-    for file in filter(None, (user_file, folder_file)):
-        values |= file.values
-    variables = _parse(_read_variables(environ), lambda key: _PREFIX + key.upper())
+    for file in (user_file, folder_file):
+        if file is not None:
+            values.update(file.values)
+    variables = _parse(_read_variables(environ), _variable_for)
+    values.update(variables)
     given = {key: value for key, value in (flags or {}).items() if value not in (None, ())}
-    values |= variables | _parse(given, lambda key: "--" + key.replace("_", "-"))
+    values.update(_parse(given, _flag_for))
     if "*" in variables.get("disable", ()):
         # The off switch has to work on a launchd job whose flags cannot be edited at once.
         values["disable"] = ("*",)
     return Settings(**values, user_file=user_file, folder_file=folder_file)
 
 
+def _variable_for(key: str) -> str:
+    return _PREFIX + key.upper()
+
+
+def _flag_for(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 def _listed(value: object, expected: str) -> list[str]:
+    """Return the comma-separated items of a string, or of a list of strings."""
     items: Sequence[Any] = value if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError(expected)
@@ -118,9 +135,9 @@ def _aliases(value: object) -> tuple[str, ...]:
 
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
         raise ValueError("true or false")
-    return word in ("1", "true", "yes", "on")
+    return word in _TRUE_WORDS
 
 
 def _window(value: object) -> int:
@@ -137,20 +154,21 @@ def _seconds(value: object) -> int:
 
 
 def _size(value: object) -> int:
-    text = str(value).strip().lower()
-    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", text)
+    found = _SIZE.fullmatch(str(value).strip().lower())
     if not found:
         raise ValueError('a size such as "2GB", "512MiB" or a number of bytes')
-    power = " kmgt".index(found[2] or " ")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    base = 1024 if found["binary"] else 1000
+    return int(float(found["number"]) * base ** _POWERS[found["unit"]])
 
 
-def _some_size(value: object) -> int:
-    if not (size := _size(value)):
+def _positive_size(value: object) -> int:
+    size = _size(value)
+    if size == 0:
         raise ValueError('a size above 0, such as "24GB"')
     return size
 
 
+# Each raises a ValueError whose message says what was expected.
 _PARSERS: dict[str, Callable[[object], object]] = {
     "only": _patterns,
     "disable": _patterns,
@@ -161,11 +179,12 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "stall_seconds": _seconds,
     "alias": _aliases,
     "disk_cache_bytes": _size,
-    "memory_bytes": _some_size,
+    "memory_bytes": _positive_size,
 }
 
 
 def _parse(values: Mapping[str, object], label: Callable[[str], str]) -> dict[str, Any]:
+    """Parse each value. For an error's message, `label` names the place that a key came from."""
     parsed = {}
     for key, value in values.items():
         if key not in _PARSERS:
@@ -179,12 +198,14 @@ def _parse(values: Mapping[str, object], label: Callable[[str], str]) -> dict[st
 
 
 def _read_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    keys = {_PREFIX + key.upper(): key for key in _PARSERS}
+    keys = {_variable_for(key): key for key in _PARSERS}
     known = [name.removeprefix(_PREFIX) for name in (*keys, *_OTHER_VARIABLES)]
     for name in environ:
-        rest = name.removeprefix(_PREFIX)
+        suffix = name.removeprefix(_PREFIX)
+        if not name.startswith(_PREFIX) or suffix in known:
+            continue
         # Only a near miss is an error: Kubernetes, for one, sets variables such as FIXSERVE_PORT.
-        if rest != name and rest not in known and (near := difflib.get_close_matches(rest, known)):
+        if near := difflib.get_close_matches(suffix, known):
             raise FixserveError(f"Unknown variable {name}. Did you mean {_PREFIX}{near[0]}?")
     return {key: environ[name] for name, key in keys.items() if environ.get(name, "").strip()}
 
@@ -194,11 +215,11 @@ def config_directory(environ: Mapping[str, str] = os.environ) -> Path:
 
 
 def cache_directory() -> Path:
-    """Written out because code inside a server has no library for it."""
+    """Return fixserve's cache folder. Code inside a server has no library to find it with."""
     if chosen := os.environ.get("FIXSERVE_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "fixserve")
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default), "fixserve")
 
 
 def _is_in_current_folder(file: SettingsFile | None) -> bool:

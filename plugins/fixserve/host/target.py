@@ -1,4 +1,4 @@
-"""The fixes of one imported server."""
+"""Applies the fixes of one imported server, and takes them off."""
 
 from collections.abc import Iterable
 from importlib import import_module, metadata
@@ -37,18 +37,19 @@ class Target:
     def apply(self, imported: str) -> list[Decision]:
         """Apply the fixes that were waiting for this module, and return what became of them."""
         serving_module = self.server.serving_module or self.server.package
-        decided = len(self.decisions)
+        first_new = len(self.decisions)
         for fix in self._fixes:
             waits_for = serving_module if fix.serving else self.server.package
             if imported == waits_for and self.server.runs_inside(fix):
                 self.decisions.append(self._decide(fix))
         if imported == self.server.package:
             self._connect_gateway()
-        if imported == serving_module and any(decision.active for decision in self.decisions):
-            decided = decided if self._connect_server() else 0
         if imported == serving_module:
-            self._tell_gateway()
-        return self.decisions[decided:]
+            has_active_fix = any(decision.active for decision in self.decisions)
+            if has_active_fix and not self._connect_server():
+                first_new = 0  # the earlier decisions have changed too
+            self._mark_for_gateway()
+        return self.decisions[first_new:]
 
     def _decide(self, fix: Fix) -> Decision:
         if self.version is None:
@@ -77,11 +78,15 @@ class Target:
         return Decision(fix, "skipped", failure) if failure else decision
 
     def _connect_server(self) -> bool:
-        """Without these wraps no hook runs and no error is delivered, so all fixes come off."""
+        """Put on the server's own wraps, and return whether that worked.
+
+        Without them no hook runs and no error is delivered, so all fixes then come off.
+        """
         if failure := self._apply(self.server.wraps):
             self.undo()
             self.decisions = [
-                Decision(d.fix, "skipped", failure) if d.active else d for d in self.decisions
+                Decision(each.fix, "skipped", failure) if each.active else each
+                for each in self.decisions
             ]
             return False
         for wrap in self.server.optional_wraps:
@@ -90,7 +95,7 @@ class Target:
         return True
 
     def _connect_gateway(self) -> None:
-        """Opens the gateway's files at once, since a sweep may remove their names later."""
+        """Open the gateway's files at once, since a sweep of temporary files may remove them."""
         if self._gateway_folder is None:
             return
         gateway_pipe()
@@ -103,20 +108,18 @@ class Target:
                 logger.warning(_NO_PROGRESS, failure)
                 return
 
-    def _tell_gateway(self) -> None:
-        """A fix's layers act only once a file has said that its wraps are on."""
+    def _mark_for_gateway(self) -> None:
+        """Leave a file for each active fix with layers, which act only once that is there."""
         for decision in self.decisions:
             if decision.active and decision.fix.layers and self._gateway_folder:
                 (self._gateway_folder / f"{decision.fix.id}{MARK_SUFFIX}").touch()
 
     def _apply(self, parts: Iterable[Seam | Step], fix_name: str = "") -> str | None:
-        """Puts on all of them, or none and says why."""
+        """Put on all of the parts and return None, or put on none and return the reason."""
         version = self.version or "0"
         needed = [part for part in parts if covers(part.versions, version)]
         steps = [part for part in needed if isinstance(part, Step)]
-        placed = {id(seam) for step in self._steps for seam in step.stage.seams}
-        of_stages = {id(s): s for step in steps for s in step.stage.seams if id(s) not in placed}
-        seams = [seam for seam in of_stages.values() if covers(seam.versions, version)]
+        seams = [seam for seam in self._new_seams_of(steps) if covers(seam.versions, version)]
         seams += [part for part in needed if isinstance(part, Seam)]
         try:
             seams = [seam for seam in seams if not is_left_out(seam)]
@@ -132,11 +135,17 @@ class Target:
         self.modules.update(seam.target.partition(":")[0] for seam in seams)
         return None
 
+    def _new_seams_of(self, steps: list[Step]) -> list[Seam]:
+        """Return the seams of the steps' stages that no earlier step has put on, each once."""
+        in_place = {id(seam) for step in self._steps for seam in step.stage.seams}
+        needed = {id(seam): seam for step in steps for seam in step.stage.seams}
+        return [seam for key, seam in needed.items() if key not in in_place]
+
 
 def _version_of(server: Server) -> str | None:
     if not server.distribution:
         return UNKNOWN_VERSION
-    # The package's own word comes first: an app may bundle it without its metadata.
+    # The package's `__version__` comes first: an app may bundle it without its metadata.
     declared = getattr(import_module(server.package.partition(".")[0]), "__version__", None)
     try:
         return str(Version(declared or metadata.version(server.distribution)))

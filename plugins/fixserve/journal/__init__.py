@@ -1,1 +1,1 @@
-"""The status of a server: one snapshot, shown as JSON and as Prometheus text."""
+"""The journal of requests, and the status of a server as JSON, Prometheus text and a page."""

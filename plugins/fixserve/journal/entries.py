@@ -7,23 +7,28 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypedDict
 
-from fixserve.journal.causes import ALLOWANCE, Change, Miss, lost, rewritten
+from fixserve.journal.causes import Miss, changed_by_client, lost_by_server, rewritten_by_template
+from fixserve.journal.prompts import Change
 
 KEPT = 200
-_LONGEST_NAME = 200
-_MOST_FIXES = 16
+_MAX_NAME_LENGTH = 200
+_MAX_FIXES = 16
+# So many tokens may be computed again without counting as a miss. A template's last tokens always
+# are, and a cache may keep whole blocks only.
+_SLACK_TOKENS = 32
 # A timer that a request has set may fire long after it, and is not that request's work.
 _LATE_SECONDS = 0.5
 
 
 class Facts(TypedDict, total=False):
-    """What a server learns of a request. Times are those of `time.time`.
+    """What a server reports about a request. Times are those of `time.time`.
 
-    `computed` adds up, over all attempts. `read` is how far the prompt has got. `shared` is the
-    longest start that its tokens have in common with an earlier prompt. `fix` has acted on it.
+    `computed` tokens add up over all attempts. `read` is how far the prefill has got, and `shared`
+    is the longest prefix that the prompt has in common with an earlier one. `fix` is the id of a
+    fix that has acted on the request.
     """
 
     has_begun: bool
@@ -40,9 +45,10 @@ class Facts(TypedDict, total=False):
 
 @dataclass(eq=False)
 class Entry:
-    """`change` sets it against the nearest earlier request, whose prompt had `earlier` tokens.
+    """One request in the journal.
 
-    `run` tells the runs of a server apart, and `interruption` is what came between the two.
+    `change` compares it with the nearest earlier request, whose prompt had `earlier_tokens`. `run`
+    tells the runs of a server apart, and `interruption` is what came between the two requests.
     """
 
     number: int
@@ -54,83 +60,109 @@ class Entry:
     facts: Facts = field(default_factory=Facts)
     fixes: list[str] = field(default_factory=list)
     change: Change | None = None
-    earlier: int = 0
+    earlier_tokens: int = 0
     run: int = 0
     interruption: str = ""
 
     def learn(self, facts: Facts) -> None:
-        own, known = facts.copy(), self.facts
+        """Merge new facts into those that are known."""
+        new = facts.copy()
+        fix = new.pop("fix", "")
+        if fix:
+            self._add_fix(fix)
+        if "computed" in new:
+            new["computed"] += self.facts.get("computed", 0)
+        if "read" in new:
+            new["read"] = max(new["read"], self.facts.get("read", 0))
+        # The times are those of the first attempt.
+        if "began" in self.facts:
+            new.pop("began", None)
+        if "first_token" in self.facts:
+            new.pop("first_token", None)
+        self.facts.update(new)
+
+    def _add_fix(self, fix: str) -> None:
         is_late = self.ended is not None and time.time() > self.ended + _LATE_SECONDS
-        if (fix := own.pop("fix", "")) and not is_late:
-            self.fixes = [*dict.fromkeys([*self.fixes, fix])][:_MOST_FIXES]
-        if "computed" in own:
-            own["computed"] += known.get("computed", 0)
-        if "read" in own:
-            own["read"] = max(own["read"], known.get("read", 0))
-        if "began" in known:  # of the first attempt
-            own.pop("began", None)
-        if "first_token" in known:
-            own.pop("first_token", None)
-        known.update(own)
+        if not is_late and fix not in self.fixes and len(self.fixes) < _MAX_FIXES:
+            self.fixes = [*self.fixes, fix]  # a new list, since a status may hold the old one
 
     @property
     def reused(self) -> int | None:
+        """The number of prompt tokens that came from a cache, or None if that is not known."""
         if "prompt" not in self.facts or "computed" not in self.facts:
             return None
         return max(self.facts["prompt"] - self.facts["computed"], 0)
 
     @property
     def miss(self) -> Miss | None:
-        """None if it has reused all that it could have, as far as is known."""
-        if (change := self.change) is None or (reused := self.reused) is None:
+        """Why the request reused less than it could have, or None if no such loss is known."""
+        change = self.change
+        reused = self.reused
+        if change is None or reused is None:
             return None
         if change.kind == "new":
-            is_cold = reused <= ALLOWANCE < self.facts["computed"]
-            return Miss(change.kind, change.words, token=reused) if is_cold else None
-        possible = min(self.earlier, self.facts["prompt"])
-        if reused >= possible - ALLOWANCE:
+            is_cold = reused <= _SLACK_TOKENS < self.facts["computed"]
+            return changed_by_client(change, reused) if is_cold else None
+        possible = min(self.earlier_tokens, self.facts["prompt"])
+        if reused >= possible - _SLACK_TOKENS:
             return None
-        shared = min(self.facts.get("shared", possible), possible)
         if change.kind != "none":
-            return Miss(change.kind, change.words, change.turn, change.character, reused)
-        if shared < possible - ALLOWANCE and not self.interruption:
-            return rewritten(change, shared)
-        return lost(self.interruption, reused)
+            return changed_by_client(change, reused)
+        shared = min(self.facts.get("shared", possible), possible)
+        if shared < possible - _SLACK_TOKENS and not self.interruption:
+            return rewritten_by_template(change, shared)
+        return lost_by_server(self.interruption, reused)
 
     def shown(self) -> dict[str, Any]:
-        facts, miss = self.facts, self.miss
-        began, first = facts.get("began"), facts.get("first_token")
-        is_read = first or facts.get("read", 0) >= facts.get("prompt", 1)
-        has_begun = began or facts.get("has_begun")
-        state = "generating" if is_read else "reading" if has_begun else "waiting"
-        writing = self.ended - first if self.ended and first else 0
-        generated = facts.get("generated")
+        """Return the entry as the status shows it."""
+        facts = self.facts
+        miss = self.miss
+        first_token = facts.get("first_token")
+        end = self.ended or time.time()
         return {
-            **{"number": self.number, "api": self.api, "model": self.model, "time": self.arrived},
-            "state": "done" if self.ended else state,
+            "number": self.number,
+            "api": self.api,
+            "model": self.model,
+            "time": self.arrived,
+            "state": self._state(),
             "status": self.status,
             "prompt_tokens": facts.get("prompt"),
-            "read_tokens": facts.get("prompt" if first else "read"),
+            "read_tokens": facts.get("prompt") if first_token else facts.get("read"),
             "reused_tokens": self.reused,
             "computed_tokens": facts.get("computed"),
-            "generated_tokens": generated,
+            "generated_tokens": facts.get("generated"),
             "source": facts.get("source", "memory") if self.reused else None,
-            "queued_seconds": self._after(began or self.ended or time.time()),
-            "first_token_seconds": first and self._after(first),
-            "seconds": self._after(self.ended or time.time()),
-            "tokens_per_second": (
-                round((generated - 1) / writing, 1) if generated and writing > 0 else None
-            ),
+            "queued_seconds": self._seconds_until(facts.get("began") or end),
+            "first_token_seconds": self._seconds_until(first_token) if first_token else None,
+            "seconds": self._seconds_until(end),
+            "tokens_per_second": self._tokens_per_second(),
             "fixes": self.fixes,
-            "miss": miss and vars(miss),
+            "miss": asdict(miss) if miss else None,
         }
 
-    def _after(self, moment: float) -> float:
+    def _state(self) -> str:
+        facts = self.facts
+        if self.ended:
+            return "done"
+        if facts.get("first_token") or facts.get("read", 0) >= facts.get("prompt", 1):
+            return "generating"
+        if facts.get("began") or facts.get("has_begun"):
+            return "reading"
+        return "waiting"
+
+    def _tokens_per_second(self) -> float | None:
+        first_token = self.facts.get("first_token")
+        generated = self.facts.get("generated")
+        if not (generated and first_token and self.ended and self.ended > first_token):
+            return None
+        return round((generated - 1) / (self.ended - first_token), 1)
+
+    def _seconds_until(self, moment: float) -> float:
         return round(max(moment - self.arrived, 0), 4)
 
 
 class Journal:
-    """All requests that run or wait, and the last `KEPT` that have ended."""
+    """Holds all requests that run or wait, and the last `KEPT` that have ended."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -139,15 +171,17 @@ class Journal:
         self._ended: OrderedDict[int, Entry] = OrderedDict()
 
     def begin(self, api: str, model: object, number: int = 0) -> Entry:
-        name = model[:_LONGEST_NAME] if isinstance(model, str) else ""
+        """Add an entry for a request. A gateway gives the `number` that it has chosen."""
+        name = model[:_MAX_NAME_LENGTH] if isinstance(model, str) else ""
         entry = Entry(number or next(self._numbers), api, name)
         with self._lock:
             self._running[entry.number] = entry
         return entry
 
     def end(self, entry: Entry, status: int | None) -> None:
-        """With no `status` its client has left."""
-        entry.ended, entry.status = time.time(), status
+        """Mark a request as ended. A `status` of None means that its client has left."""
+        entry.ended = time.time()
+        entry.status = status
         with self._lock:
             self._ended[entry.number] = self._running.pop(entry.number)
             if len(self._ended) > KEPT:
@@ -160,12 +194,13 @@ class Journal:
 
     def running(self) -> list[Entry]:
         with self._lock:
-            return [*self._running.values()]
+            return list(self._running.values())
 
     def shown(self) -> dict[str, Any]:
-        """The oldest of those that run, and the latest first of the others."""
+        """Return the status's requests: those that run, oldest first, and others, newest first."""
         with self._lock:
-            running, ended = [*self._running.values()], [*reversed(self._ended.values())]
+            running = list(self._running.values())
+            ended = list(reversed(self._ended.values()))
         return {
             "running": [entry.shown() for entry in running[:KEPT]],
             "running_count": len(running),

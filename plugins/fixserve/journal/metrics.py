@@ -1,6 +1,6 @@
 """Renders `fixserve.status()` in Prometheus's text format.
 
-Written out here because code inside a server may need only pluggy, wrapt and packaging.
+No library does it, because code inside a server may need only pluggy, wrapt and packaging.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,22 +12,26 @@ _SIZES = {
     "disk_bytes": "Prompt caches on disk, and their budget.",
     "memory_bytes": "Weights, requests and caches, and their budget.",
 }
+_ACTIVE = ("on", "untested")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
 def render(status: Mapping[str, Any]) -> str:
     fixes = [fix for server in status["servers"] for fix in server["fixes"]]
-    active = (({"fix": fix["id"]}, int(fix["state"] in ("on", "untested"))) for fix in fixes)
-    counts = ((fix["id"], *event) for fix in fixes for event in fix["events"].items())
-    events = (({"fix": fix, "action": action}, count) for fix, action, count in counts)
-    tokens = (({"source": source}, count) for source, count in status["prompt_tokens"].items())
+    active = [({"fix": fix["id"]}, 1 if fix["state"] in _ACTIVE else 0) for fix in fixes]
+    actions = [
+        ({"fix": fix["id"], "action": action}, count)
+        for fix in fixes
+        for action, count in fix["events"].items()
+    ]
+    tokens = [({"source": source}, count) for source, count in status["prompt_tokens"].items()]
     lines = [
         *_family("fixserve_fix_active", "gauge", "Whether a fix is applied.", active),
-        *_family("fixserve_events_total", "counter", "How often a fix acted.", events),
+        *_family("fixserve_events_total", "counter", "How often a fix acted.", actions),
         *_family("fixserve_prompt_tokens_total", "counter", "Prompt tokens by source.", tokens),
     ]
     for name, description in _SIZES.items():
-        sizes = (({"kind": kind}, size) for kind, size in status.get(name, {}).items())
+        sizes = (({"kind": kind}, size) for kind, size in status[name].items())
         lines += _family(f"fixserve_{name}", "gauge", description, sizes)
     return "\n".join(lines) + "\n"
 
@@ -35,6 +39,7 @@ def render(status: Mapping[str, Any]) -> str:
 def _family(
     name: str, kind: str, description: str, samples: Iterable[tuple[dict[str, str], int]]
 ) -> Iterator[str]:
+    """Yield the lines of one metric. Each sample is its labels and its value."""
     yield f"# HELP {name} {description}"
     yield f"# TYPE {name} {kind}"
     for labels, value in samples:

@@ -14,7 +14,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def base_url(address: str) -> str:
-    """`address` may be `host:port`, the server's URL, or the base URL that its clients use."""
+    """Return a server's URL from `host:port`, that URL, or the base URL that its clients use."""
     url = address if "://" in address else f"http://{address}"
     url = url.rstrip("/").removesuffix("/fixserve/status").removesuffix("/v1")
     try:
@@ -31,11 +31,12 @@ def is_loopback(url: str) -> bool:
 
 
 def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
-    return fetch(address, "/fixserve/status", api_key, {"servers", "prompt_tokens"})
+    needed = {"servers", "prompt_tokens", "requests"}
+    return fetch(address, "/fixserve/status", api_key, needed)
 
 
 def fetch(address: str, route: str, api_key: str | None, needed: set[str]) -> dict[str, Any]:
-    """The object at a route, which must have the `needed` fields."""
+    """Return the JSON object at a route. Raise FixserveError unless it has the `needed` fields."""
     url = base_url(address)
     try:
         request = urllib.request.Request(url + route)
@@ -52,9 +53,9 @@ def fetch(address: str, route: str, api_key: str | None, needed: set[str]) -> di
         cause = getattr(error, "reason", error)
         raise FixserveError(f"Cannot reach {url}: {cause}. Check the address and port.") from None
     try:
-        status = json.loads(data)
+        answer = json.loads(data)
     except ValueError:
-        status = None
-    if not isinstance(status, dict) or not needed <= status.keys():
+        answer = None
+    if not isinstance(answer, dict) or not needed <= answer.keys():
         raise FixserveError(f"{url} did not answer as fixserve does. Start it under fixserve.")
-    return status
+    return answer

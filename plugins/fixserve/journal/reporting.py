@@ -1,4 +1,4 @@
-"""How code that works on a request tells the journal about it.
+"""Lets code that works on a request report facts about it to the journal.
 
 Behind a gateway the journal is the gateway's, and a Python server writes to it through a pipe.
 """
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Unpack
 
 PIPE_NAME = "journal"
-# In which a gateway gives its child the number of a request.
+# A gateway gives its child the number of a request in this header.
 HEADER = "x-fixserve-request"
 
 # The number of the request that this task or thread works on.
@@ -25,10 +25,15 @@ working_on = Scoped[int]()
 
 
 def report(number: int | None = None, /, **facts: "Unpack[Facts]") -> None:
-    """It never waits. What a full pipe does not take is lost."""
-    if not (number := number or working_on.get()):
+    """Add facts to the entry of request `number`, by default the current one.
+
+    This never waits. Facts that a full pipe does not take are lost.
+    """
+    number = number or working_on.get()
+    if not number:
         return
-    if (pipe := gateway_pipe()) is None:
+    pipe = gateway_pipe()
+    if pipe is None:
         JOURNAL.learn(number, facts)
         return
     with suppress(OSError):
@@ -37,6 +42,7 @@ def report(number: int | None = None, /, **facts: "Unpack[Facts]") -> None:
 
 @cache
 def gateway_pipe() -> int | None:
+    """Open the pipe to the gateway's journal once. Return its descriptor, or None without one."""
     if folder := private_folder():
         with suppress(OSError):
             return os.open(folder / PIPE_NAME, os.O_RDWR | os.O_NONBLOCK)

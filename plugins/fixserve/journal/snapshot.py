@@ -17,12 +17,19 @@ ROUTES = (STATUS_PATH, "/fixserve/metrics", *PAGES)
 
 
 def snapshot(servers: list[dict[str, Any]]) -> dict[str, Any]:
-    counters = {"prompt_tokens": prompt_tokens(), **sizes(), "requests": JOURNAL.shown()}
-    return {"fixserve": __version__, "servers": servers, **counters, "steps": steps()}
+    """Return the status of this process, with the given entries for its servers."""
+    return {
+        "fixserve": __version__,
+        "servers": servers,
+        "prompt_tokens": prompt_tokens(),
+        **sizes(),
+        "requests": JOURNAL.shown(),
+        "steps": steps(),
+    }
 
 
 def shown_at(route: str, status: Mapping[str, Any]) -> tuple[bytes, str]:
-    """The body of one of `ROUTES`, and its content type."""
+    """Return the body of one of `ROUTES`, and its content type."""
     if route in PAGES:
         return page(), "text/html; charset=utf-8"
     if route == STATUS_PATH:

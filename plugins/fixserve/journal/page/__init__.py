@@ -8,10 +8,13 @@ from pathlib import Path
 
 @cache
 def page() -> bytes:
+    """Return the page with its style and script inlined, and their hashes in its policy."""
     document = _read("page.html")
-    for mark, name in (("STYLE", "page.css"), ("SCRIPT", "page.js")):
-        digest = base64.b64encode(hashlib.sha256(part := _read(name)).digest())
-        document = document.replace(f"{mark}_HASH".encode(), digest).replace(mark.encode(), part)
+    for placeholder, name in ((b"STYLE", "page.css"), (b"SCRIPT", "page.js")):
+        part = _read(name)
+        digest = base64.b64encode(hashlib.sha256(part).digest())
+        document = document.replace(placeholder + b"_HASH", digest)
+        document = document.replace(placeholder, part)
     return document
 
 

@@ -40,7 +40,7 @@ function totals(status) {
   const counts = make("span", "dim", `${count(computed)} of ${count(all)} computed`);
   const tiles = [tile("Prompt tokens", share, bar(all, reused, computed), counts)];
   for (const [kind, name] of Object.entries(SIZES)) {
-    const { held, budget } = status[`${kind}_bytes`] ?? {};
+    const { held, budget } = status[`${kind}_bytes`];
     if (budget) {
       tiles.push(tile(name, size(held), bar(budget, held, 0), make("span", "dim", `of ${size(budget)}`)));
     }
@@ -108,7 +108,8 @@ function show(status) {
   const { requests, servers, child } = status;
   const state = child?.state ?? "ready";
   const fixes = servers.flatMap((server) => server.fixes);
-  const weight = (each) => 2 * (each.state === "skipped") + (Object.keys(each.events).length > 0);
+  // Skipped fixes come first, and then those that have acted.
+  const weight = (each) => (each.state === "skipped" ? 2 : 0) + (Object.keys(each.events).length ? 1 : 0);
   setHealth(state === "starting" && child.restarts ? "restarting" : state, HEALTH[state]);
   byId("server").textContent = joined(...servers.map((server) => `${server.name} ${server.version}`));
   fill("totals", totals(status));
