@@ -134,7 +134,7 @@ def dialect_of(template):
 def _sample_call(template):
     render = renderer(template)
     thinking = markup.learn_markup(render, source_of(template)).thinking
-    return _END_OF_TURN.sub("", markup._written(render, thinking, 1))
+    return _END_OF_TURN.sub("", markup._sample_calls(render, thinking, 1))
 
 
 @dataclass(frozen=True)

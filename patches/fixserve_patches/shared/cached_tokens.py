@@ -9,10 +9,14 @@ from fixserve.protocol.paths import Body
 
 def report_cached_tokens(exchange: Exchange) -> ReplyEditor | None:
     request = exchange.request
-    return _CachedTokens(exchange) if wants_usage(request.body) or not request.streams else None
+    if request.streams and not wants_usage(request.body):
+        return None
+    return _CachedTokens(exchange)
 
 
 class _CachedTokens(ReplyEditor):
+    """Adds `cached_tokens` to the usage, and a chunk of usage to a stream that lacks one."""
+
     def __init__(self, exchange: Exchange) -> None:
         self._usage = exchange.usage
         self._last: Chunk | None = None
@@ -21,9 +25,10 @@ class _CachedTokens(ReplyEditor):
         if chunk.usage:
             chunk = chunk.edited(self._with_details)
         elif chunk.is_done and self._last and not self._last.usage and self._usage.prompt:
-            used = {"choices": [], "usage": usage_object(self._usage)}
-            yield self._last.edited(lambda event: {**event, **used})
-        self._last = chunk if chunk.startswith(b"data: {") else self._last
+            usage_fields = {"choices": [], "usage": usage_object(self._usage)}
+            yield self._last.edited(lambda payload: {**payload, **usage_fields})
+        if chunk.startswith(b"data: {"):
+            self._last = chunk
         yield chunk
 
     def _with_details(self, reply: Body) -> Body:

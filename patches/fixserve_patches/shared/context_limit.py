@@ -1,4 +1,4 @@
-"""What `context-limit` does on the Python servers."""
+"""Keeps a reply within the model's context, for `context-limit` on the Python servers."""
 
 from fixserve import record
 from fixserve.errors import ContextFullError
@@ -8,10 +8,11 @@ _LONGEST_REPLY_IF_UNKNOWN = 32768
 
 
 def reply_limit(fix_id: str, prompt: int, context: int | None, limit: int | None) -> int:
-    """The most tokens that a reply may have. It refuses a prompt that leaves no room."""
+    """Return the most tokens that a reply may have. Refuse a prompt that leaves no room."""
     if context is None:
         return _LONGEST_REPLY_IF_UNKNOWN if limit is None else limit
     if prompt >= context:
         record(fix_id, "refused", f"a prompt of {prompt} tokens for a context of {context}")
         raise ContextFullError(prompt, context)
-    return context - prompt if limit is None else min(limit, context - prompt)
+    room = context - prompt
+    return room if limit is None else min(limit, room)

@@ -18,6 +18,7 @@ def one_pass_bytes(tokens: int, *, width: int, heads: int, vocabulary: int) -> i
 
 
 def too_large_for_memory(tokens: int, needed: int, room: int) -> str:
+    """Return the message for a text whose single pass does not fit in memory."""
     return (
         f"This model reads a text in one pass. For {tokens} tokens that may take "
         f"{readable_size(needed)}, and {readable_size(room)} can be spared."

@@ -1,4 +1,4 @@
-"""A reply hook that makes a chat's chunks say each thing once, and its replies complete.
+"""A reply hook that keeps a chat's stream from repeating a role, or a tool call's id and name.
 
 The SDKs join every string of a stream, so a repeated role becomes "assistantassistant".
 """
@@ -13,29 +13,34 @@ from fixserve_patches.shared.history.content import without
 
 def say_each_thing_once(exchange: Exchange) -> ReplyEditor | None:
     request = exchange.request
-    return _Once() if request.streams and isinstance(request.dialect, Chat) else None
+    return _DropRepeats() if request.streams and isinstance(request.dialect, Chat) else None
 
 
-class _Once(ReplyEditor):
+class _DropRepeats(ReplyEditor):
     def __init__(self) -> None:
-        self._said: set[object] = set()
+        self._seen: set[object] = set()
 
     def edit(self, chunk: Chunk) -> Iterator[bytes]:
         may_repeat = chunk.find(b'"assistant"') >= 0 or chunk.find(b'"name"') >= 0
-        yield chunk.edited(self._event) if may_repeat else chunk
+        yield chunk.edited(self._payload) if may_repeat else chunk
 
-    def _event(self, event: Body) -> Body:
-        choices = objects_in(event.get("choices"))
-        edited = [{**c, "delta": self._delta(c)} if c.get("delta") else c for c in choices]
-        return event if edited == choices else {**event, "choices": edited}
+    def _payload(self, payload: Body) -> Body:
+        choices = objects_in(payload.get("choices"))
+        edited = [self._choice(choice) for choice in choices]
+        return payload if edited == choices else {**payload, "choices": edited}
 
-    def _is_repeated(self, *what: object) -> bool:
-        is_repeated = what in self._said
-        self._said.add(what)
+    def _choice(self, choice: Body) -> Body:
+        return {**choice, "delta": self._delta(choice)} if choice.get("delta") else choice
+
+    def _is_repeated(self, *key: object) -> bool:
+        """Return whether this key has been seen before, and remember it."""
+        is_repeated = key in self._seen
+        self._seen.add(key)
         return is_repeated
 
     def _delta(self, choice: Body) -> Body:
-        delta, index = dict(choice["delta"]), choice.get("index")
+        delta = dict(choice["delta"])
+        index = choice.get("index")
         if delta.get("role") and self._is_repeated(index):
             del delta["role"]
         if at(delta, ("function_call", "name")) and self._is_repeated(index, "function"):

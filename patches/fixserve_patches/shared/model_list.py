@@ -1,4 +1,4 @@
-"""The entries of /v1/models."""
+"""Completes the entries of /v1/models."""
 
 from collections.abc import Callable
 
@@ -10,14 +10,19 @@ _REQUIRED = {"object": "model", "created": 0, "owned_by": "local"}
 
 
 def completed(listing: Body, own: str | None, context_of: Callable[[str], int | None]) -> Body:
-    """With each model's context size. The server's `own` model comes first, and says so."""
-    entries = objects_in(listing.get("data"))
-    if own is not None and not any(entry.get("id") == own for entry in entries):
-        entries.append({"id": own})
-    for index, entry in enumerate(entries):
-        # OpenRouter's name for it and vLLM's, since clients know one or the other.
-        size = context_of(str(entry.get("id")))
-        sizes = dict.fromkeys(("context_length", "max_model_len"), size) if size else {}
-        mark = {"default": True} if entry.get("id") == own else {}
-        entries[index] = {**_REQUIRED, **sizes, **entry, **mark}
-    return {"object": "list", **listing, "data": sorted(entries, key=lambda e: e.get("id") != own)}
+    """Return the listing with context sizes, and the server's `own` model first, as the default."""
+    given = objects_in(listing.get("data"))
+    if own is not None and not any(entry.get("id") == own for entry in given):
+        given.append({"id": own})
+    entries = []
+    for entry in given:
+        defaults: dict[str, object] = dict(_REQUIRED)
+        if size := context_of(str(entry.get("id"))):
+            # These are OpenRouter's name and vLLM's, since clients know one or the other.
+            defaults.update(context_length=size, max_model_len=size)
+        complete = {**defaults, **entry}
+        if entry.get("id") == own:
+            complete["default"] = True
+        entries.append(complete)
+    entries.sort(key=lambda entry: entry.get("id") != own)
+    return {"object": "list", **listing, "data": entries}

@@ -1,4 +1,4 @@
-"""The tokens of a Python server's latest prompts, to tell where a new one leaves them."""
+"""Keeps a Python server's latest prompts, to report how long a prefix a new one shares."""
 
 import threading
 from collections import OrderedDict
@@ -7,27 +7,39 @@ from collections.abc import Iterable
 from fixserve.journal.reporting import report, working_on
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
-_MOST = 32
-_lock = threading.Lock()
-_numbers: OrderedDict[bytes, int] = OrderedDict()
+_MAX_PROMPTS = 32
+
+
+class _RecentPrompts:
+    """Maps the packed tokens of each recent prompt to the number of its request, oldest first."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.numbers: OrderedDict[bytes, int] = OrderedDict()
+
+
+_process = _RecentPrompts()
 
 
 def report_prompt(tokens: Iterable[int]) -> None:
-    if not (number := working_on.get()):
+    """Report the current request's prompt length to the journal, and its longest shared prefix."""
+    number = working_on.get()
+    if not number:
         return
     prompt = pack(tokens)
-    with _lock:
-        others = [earlier for earlier, own in _numbers.items() if own != number]
-        is_first_attempt = len(others) == len(_numbers)
+    with _process.lock:
+        numbers = _process.numbers
+        others = [earlier for earlier, owner in numbers.items() if owner != number]
+        is_first_attempt = len(others) == len(numbers)
         shared = max((common_length(prompt, earlier) for earlier in others), default=0)
-        _numbers.pop(prompt, None)
-        _numbers[prompt] = number
-        if len(_numbers) > _MOST:
-            _numbers.popitem(last=False)
+        numbers[prompt] = number
+        numbers.move_to_end(prompt)
+        if len(numbers) > _MAX_PROMPTS:
+            numbers.popitem(last=False)
     if is_first_attempt:
         report(prompt=length(prompt), shared=shared)
 
 
 def number_of(prompt: bytes) -> int:
-    """Of its request, for a thread that knows only the tokens."""
-    return _numbers.get(prompt, 0)
+    """Return the number of a recent prompt's request, or 0, for a thread that has only tokens."""
+    return _process.numbers.get(prompt, 0)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 
 def possible_start(text: str, *marks: str) -> int:
-    """The place from which the end of the text may be the start of a mark."""
+    """Return the first index from which the text could grow into a mark, or else its length."""
     longest = max(map(len, marks), default=0)
-    places = range(max(len(text) - longest + 1, 0), len(text))
-    return next((n for n in places if any(m.startswith(text[n:]) for m in marks)), len(text))
+    for index in range(max(len(text) - longest + 1, 0), len(text)):
+        if any(mark.startswith(text[index:]) for mark in marks):
+            return index
+    return len(text)
 
 
 class StopStringBuffer:
@@ -19,12 +21,15 @@ class StopStringBuffer:
         self.stopped = False
 
     def take(self, text: str, *, last: bool = False) -> str:
+        """Add the next piece of the reply, and return the text that is now safe to send."""
         if self.stopped:
             return ""
         text = self.held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self.held = True, ""
-            return text[: min(found)]
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        if starts:
+            self.stopped = True
+            self.held = ""
+            return text[: min(starts)]
         end = len(text) if last else possible_start(text, *self._stops)
         self.held = text[end:]
         return text[:end]

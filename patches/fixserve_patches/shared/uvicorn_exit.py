@@ -7,7 +7,10 @@ from fixserve_patches.shared.disk.write_queue import before_signals_end_the_proc
 
 
 def at_exit(last_work: Callable[[], None]) -> Wrap:
-    """uvicorn raises its signal again once it has shut down."""
+    """Return a wrap that calls `last_work` when the server ends.
+
+    uvicorn raises its signal again once it has shut down, so `atexit` would never run.
+    """
 
     def run(proceed: Proceed[None], /) -> None:
         before_signals_end_the_process(last_work)

@@ -6,8 +6,14 @@ from fixserve import Request, RequestError, ServerFacts
 from fixserve_patches.shared.checks.fields import Fields, refuse
 
 # These steer the tokenizer call itself, so the server would get something other than token ids.
-_RESERVED_ARGUMENTS = {"add_generation_prompt", "conversation", "tokenize", "tools"}
-_RESERVED_ARGUMENTS |= {"return_assistant_tokens_mask", "return_tensors"}
+_RESERVED_ARGUMENTS = {
+    "add_generation_prompt",
+    "conversation",
+    "return_assistant_tokens_mask",
+    "return_tensors",
+    "tokenize",
+    "tools",
+}
 _TEXT_FIELDS = ("prompt", "suffix", "grammar", "stop", "model")
 
 
@@ -26,6 +32,7 @@ def check_content(request: Request, facts: ServerFacts) -> dict[str, Any]:
 
 
 def _check_characters(name: str, texts: object) -> None:
+    """Refuse a text, or a list of texts, that cannot be encoded as UTF-8."""
     for text in texts if isinstance(texts, list) else [texts]:
         try:
             if isinstance(text, str) and not text.isascii():
@@ -57,7 +64,7 @@ def _check_messages(fields: Fields) -> None:
 
 
 def check_tool_calls(request: Request, facts: ServerFacts) -> None:
-    """For a server that reads earlier calls. It follows `check_content`."""
+    """Check the history's tool calls, for a server that reads them. Run `check_content` first."""
     if request.is_chat:
         for index, message in enumerate(request.body["messages"]):
             _check_tool_calls(f"messages[{index}].tool_calls", message.get("tool_calls") or [])
@@ -81,8 +88,7 @@ def _check_tool_calls(where: str, calls: object) -> None:
     if not isinstance(calls, list):
         refuse(where, "a list of tool calls", calls)
     for index, call in enumerate(calls):
-        function = call.get("function") or {} if isinstance(call, dict) else None
-        if not isinstance(function, dict):
+        if not (isinstance(call, dict) and isinstance(call.get("function") or {}, dict)):
             refuse(f"{where}[{index}]", 'an object whose "function" is an object', call)
 
 

@@ -29,7 +29,8 @@ class Fields:
         refuse(name, expected, self.body.get(name))
 
     def number(self, name: str, low: float, high: float) -> float | None:
-        if (value := self.get(name)) is None:
+        value = self.get(name)
+        if value is None:
             return None
         if not is_number(value) or not low <= value <= high:
             self.refuse(name, f"a number from {low:g} to {high:g}")
@@ -38,7 +39,8 @@ class Fields:
 
     def integer(self, name: str, low: int, high: int = MAX_INT, *, minus_one: str = "") -> Any:
         """Read an integer. `minus_one` says what -1 means, where it is allowed."""
-        if (value := self.get(name)) is None:
+        value = self.get(name)
+        if value is None:
             return None
         allowed = is_number(value) and (low <= value <= high or (minus_one and value == -1))
         if not allowed or value != int(value):

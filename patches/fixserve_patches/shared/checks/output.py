@@ -12,10 +12,11 @@ def check_output(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
     for name in ("max_tokens", "max_completion_tokens"):
         limit = fields.integer(name, 1, 2**63, minus_one="no limit")
-        if limit is not None:
-            fields.body[name] = (facts.context_size or MAX_INT) if limit == -1 else limit
+        if limit == -1:
+            fields.body[name] = facts.context_size or MAX_INT
     fields.boolean("stream")
-    if (options := fields.typed("stream_options", dict, "an object")) is not None:
+    options = fields.typed("stream_options", dict, "an object")
+    if options is not None:
         include_usage = options.get("include_usage") not in (None, 0, "false")
         fields.body["stream_options"] = options | {"include_usage": include_usage}
     _check_stop(fields)
@@ -24,7 +25,8 @@ def check_output(request: Request, facts: ServerFacts) -> dict[str, Any]:
 
 
 def _check_stop(fields: Fields) -> None:
-    if (stop := fields.get("stop")) is None:
+    stop = fields.get("stop")
+    if stop is None:
         return
     words = [stop] if isinstance(stop, str) else stop
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):

@@ -5,41 +5,52 @@ from typing import Any
 from fixserve import Request, RequestError, ServerFacts
 from fixserve_patches.shared.checks.fields import MAX_INT, Fields
 
-_KINDS = ("repetition", "presence", "frequency")
-WINDOW_OF = {f"{kind}_penalty": f"{kind}_context_size" for kind in _KINDS}
-_WHOLE = "the whole context"
+WINDOW_OF = {
+    "repetition_penalty": "repetition_context_size",
+    "presence_penalty": "presence_context_size",
+    "frequency_penalty": "frequency_context_size",
+}
+# These values of a repetition penalty all mean "off". Clients put one in the name they do not use.
+_OFF = (None, 0, 1)
+_WHOLE_CONTEXT = "the whole context"
 # Enough to force a token. Much more, times its count, would overflow half precision.
 _LARGEST_REWARD = -100.0
 
 
 def check_penalties(request: Request, facts: ServerFacts) -> dict[str, Any]:
     fields = Fields(request.body)
-    if (penalty := repetition_penalty(fields)) is not None:
+    penalty = repetition_penalty(fields)
+    if penalty is not None:
         fields.body["repetition_penalty"] = penalty
     for name in ("presence_penalty", "frequency_penalty"):
-        if (penalty := fields.number(name, -1e30, 1e30)) is not None:
+        penalty = fields.number(name, -1e30, 1e30)
+        if penalty is not None:
             fields.body[name] = max(penalty, _LARGEST_REWARD)
 
-    shared = fields.integer("repeat_last_n", 0, minus_one=_WHOLE)
-    for kind, name in WINDOW_OF.items():
-        window = fields.integer(name, 0, minus_one=_WHOLE)
-        if window is None and shared == 0:  # llama.cpp's way to turn the penalties off
-            fields.drop(kind)
-        elif (window := shared if window is None else window) is not None:
-            fields.body[name] = tokens_in(window)
+    shared_window = fields.integer("repeat_last_n", 0, minus_one=_WHOLE_CONTEXT)
+    for penalty_name, window_name in WINDOW_OF.items():
+        window = fields.integer(window_name, 0, minus_one=_WHOLE_CONTEXT)
+        if window is not None:
+            fields.body[window_name] = tokens_in(window)
+        elif shared_window == 0:  # llama.cpp's way to turn the penalties off
+            fields.drop(penalty_name)
+        elif shared_window is not None:
+            fields.body[window_name] = tokens_in(shared_window)
     fields.drop("repeat_penalty", "repeat_last_n")
     return fields.body
 
 
 def repetition_penalty(fields: Fields) -> float | None:
-    """Under either of its names."""
+    """Return the repetition penalty, which a request may give under either of its names."""
     own = _repetition_penalty(fields, "repetition_penalty")
-    if (alias := _repetition_penalty(fields, "repeat_penalty")) is not None:
-        # 0 and 1 both mean "off", which is how clients fill in the name they do not use.
-        if own not in (None, 0, 1) and alias not in (own, 0, 1):
-            message = "repeat_penalty and repetition_penalty are one setting. Send one of them."
-            raise RequestError("repeat_penalty", message)
-        return alias if own in (None, 0, 1) else own
+    alias = _repetition_penalty(fields, "repeat_penalty")
+    if alias is None:
+        return own
+    if own in _OFF:
+        return alias
+    if alias not in _OFF and alias != own:
+        message = "repeat_penalty and repetition_penalty are one setting. Send one of them."
+        raise RequestError("repeat_penalty", message)
     return own
 
 
@@ -55,6 +66,7 @@ def default_penalty_window(request: Request, facts: ServerFacts) -> dict[str, An
 
 
 def tokens_in(window: int) -> int:
+    """Return the length of a window, where -1 stands for the whole context."""
     return MAX_INT if window == -1 else window
 
 

@@ -1,4 +1,4 @@
-"""The grammar of a call to one tool, as each family of models spells it."""
+"""Builds the grammar of a call to one tool, as each family of models spells it."""
 
 import json
 from dataclasses import dataclass
@@ -8,14 +8,19 @@ from fixserve_patches.shared.constraints.lark import SPACE, Lark, quoted
 from fixserve_patches.shared.tool_calls.arguments import types_of
 from fixserve_patches.shared.tool_calls.objects import QUOTE
 
-_NOTES = {"type", "description", "title", "default", "examples", "deprecated", "nullable"}
-_OF_AN_OBJECT = _NOTES | {"properties", "required", "additionalProperties", "$schema"}
+_BASIC_KEYWORDS = {"type", "description", "title", "default", "examples", "deprecated", "nullable"}
+_OBJECT_KEYWORDS = _BASIC_KEYWORDS | {"properties", "required", "additionalProperties", "$schema"}
 _DEFINITIONS = ("$defs", "definitions")
 
 
 @dataclass(frozen=True)
 class Tags:
-    """What stands around an argument. `string` is around a string, and `padding` inside that."""
+    """The markup of arguments that are not written as JSON.
+
+    `before` and `after` enclose each argument, with KEY standing for its name. `string` encloses
+    a string value, and `padding` is inside that. `between` separates the arguments, and `around`
+    encloses them all.
+    """
 
     before: str
     after: str = ""
@@ -27,7 +32,11 @@ class Tags:
 
 @dataclass(frozen=True)
 class Spelling:
-    """`head` has the NAME. The arguments follow in `tags` if they can, and else as JSON."""
+    """How a family of models writes a tool call.
+
+    NAME in the `head` stands for the tool's name. The arguments follow in `tags` if those can
+    express them, and else as JSON. If it `repeats`, a reply may have several calls.
+    """
 
     head: str
     tail: str = ""
@@ -65,52 +74,76 @@ SPELLINGS = {
 
 
 def after_head(lark: Lark, spelling: Spelling, schema: Any, *, is_strict: bool) -> str:
-    """The arguments and the closing tags."""
-    tagged = spelling.tags and _tagged(lark, spelling.tags, schema, is_strict)
-    arguments = f"{SPACE} {lark.json(schema)}" if tagged is None else tagged
+    """Return the grammar of a call's arguments and closing tags."""
+    arguments = None
+    if spelling.tags:
+        arguments = _tagged_arguments(lark, spelling.tags, schema, is_strict)
+    if arguments is None:
+        arguments = f"{SPACE} {lark.json(schema)}"
     if spelling is SPELLINGS["channels"]:
-        kind = f"{SPACE} ({lark.markup('<|constrain|>')})? {quoted('json')}"
-        arguments = f"({kind})? {lark.markup('<|message|>')} {arguments}"
+        content_type = f"{SPACE} ({lark.markup('<|constrain|>')})? {quoted('json')}"
+        arguments = f"({content_type})? {lark.markup('<|message|>')} {arguments}"
     return f"{arguments} {lark.markup(spelling.tail)}"
 
 
-def _tagged(lark: Lark, tags: Tags, schema: Any, is_strict: bool) -> str | None:
-    """None where tags cannot say all that the schema does."""
-    properties, required = schema.get("properties") or {}, schema.get("required") or ()
-    is_plain = schema.keys() <= {*_OF_AN_OBJECT, *_DEFINITIONS} and {*required} <= properties.keys()
-    has_gaps = tags.between and properties.keys() - required
-    if has_gaps or (is_strict and not is_plain) or '"#"' in (text := json.dumps(schema)):
+def _tagged_arguments(lark: Lark, tags: Tags, schema: Any, is_strict: bool) -> str | None:
+    """Return the grammar of arguments in tags, or None if tags cannot express the schema."""
+    properties = schema.get("properties") or {}
+    required = schema.get("required") or ()
+    has_simple_keywords = schema.keys() <= _OBJECT_KEYWORDS.union(_DEFINITIONS)
+    is_simple = has_simple_keywords and set(required) <= properties.keys()
+    if tags.between and properties.keys() - required:  # an omitted one would leave its separator
         return None
-    if '"#/properties' in text or not (properties or is_plain):
+    if not is_simple and (is_strict or not properties):
         return None
-    parts = []
+    # Each value's schema is compiled alone, where these references would lead elsewhere.
+    text = json.dumps(schema)
+    if '"#"' in text or '"#/properties' in text:
+        return None
+    arguments = []
     for key in properties:
-        if (value := _value(lark, tags, schema, key, is_strict)) is None:
+        value = _tagged_value(lark, tags, schema, key, is_strict)
+        if value is None:
             return None
+        # The key goes in afterwards, so that none of it is taken for a tag or for free space.
         before = lark.markup(tags.before.replace("KEY", "\0")).replace(r"\u0000", quoted(key)[1:-1])
-        parts.append(f"({SPACE} {before} {value}){'' if key in required else '?'}")
+        argument = f"({SPACE} {before} {value})"
+        arguments.append(argument if key in required else f"{argument}?")
     opening, closing = map(quoted, tags.around)
-    return f"{opening} {f' {quoted(tags.between)} '.join(parts)} {closing}"
+    separator = f" {quoted(tags.between)} "
+    return f"{opening} {separator.join(arguments)} {closing}"
 
 
-def _value(lark: Lark, tags: Tags, schema: Any, key: str, is_strict: bool) -> str | None:
-    own, kinds = schema["properties"][key], types_of(schema, key)
-    if kinds and "string" not in kinds:
+def _tagged_value(lark: Lark, tags: Tags, schema: Any, key: str, is_strict: bool) -> str | None:
+    """Return the grammar of one value and its closing tag, or None if tags cannot express it."""
+    own = schema["properties"][key]
+    types = types_of(schema, key)
+    after = lark.markup(tags.after)
+    if types and "string" not in types:
         definitions = {name: schema[name] for name in _DEFINITIONS if name in schema}
-        return f"{SPACE} {lark.json(own | definitions)} {SPACE} {lark.markup(tags.after)}"
-    quote, after = lark.markup(tags.string), lark.markup(tags.after)
-    if kinds == {"string"} and own.keys() <= {*_NOTES, "enum"} and all(own.get("enum") or [""]):
+        return f"{SPACE} {lark.json(own | definitions)} {SPACE} {after}"
+    quote = lark.markup(tags.string)
+    if types == {"string"} and _is_choice_of_words(own):
         words = " | ".join(quoted(tags.padding + word + tags.padding) for word in own["enum"])
         return f"{quote} ({words}) {quote} {after}"
     if is_strict and not _takes_any_string(own):
         return None
     text = f"{quote} {lark.through(tags.string or tags.after)}"
-    return f'({text} | "null")' if tags.string and "null" in kinds else text
+    return f'({text} | "null")' if tags.string and "null" in types else text
+
+
+def _is_choice_of_words(schema: Any) -> bool:
+    """Return whether a string's schema is only an `enum`, with no empty value."""
+    if not schema.keys() <= {*_BASIC_KEYWORDS, "enum"}:
+        return False
+    words = schema.get("enum")
+    return bool(words) and all(words)
 
 
 def _takes_any_string(schema: Any) -> bool:
-    if not isinstance(schema, dict) or not schema.keys() <= {*_NOTES, "anyOf"}:
+    if not isinstance(schema, dict) or not schema.keys() <= {*_BASIC_KEYWORDS, "anyOf"}:
         return False
-    kinds = schema.get("type", "string")
-    is_simple = {*(kinds if isinstance(kinds, list) else [kinds])} <= {"string", "null"}
+    declared = schema.get("type", "string")
+    types = declared if isinstance(declared, list) else [declared]
+    is_simple = set(types) <= {"string", "null"}
     return is_simple and all(map(_takes_any_string, schema.get("anyOf", ())))

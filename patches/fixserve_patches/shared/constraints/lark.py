@@ -14,44 +14,54 @@ _PIECE = re.compile(rf"({TAG.pattern}|\s+)")
 
 
 def special_token(vocabulary: Any, text: str) -> int | None:
-    """llguidance matches no text against such a token, so a grammar has to name it."""
+    """Return the id of the special token that this text is, or None.
+
+    llguidance matches no text against such a token, so a grammar has to name it by its id.
+    """
     tokens = vocabulary.tokenize_str(text, parse_special=True)
     return tokens[0] if len(tokens) == 1 and vocabulary.is_special_token(tokens[0]) else None
 
 
 def quoted(text: str) -> str:
+    """Return a Lark literal, or nothing for an empty text."""
     return json.dumps(text) if text else ""
 
 
 class Lark:
+    """Collects the rules of one grammar. Most methods return an expression to use in a rule."""
+
     def __init__(self, vocabulary: Any) -> None:
         self._vocabulary = vocabulary
         self._rules: dict[str, str] = {}
 
     def text(self, start: str) -> str:
-        rules = (f"{name}{body}" for body, name in self._rules.items())
-        return "\n".join(
-            [_ANY_SPELLING, f"start: {start}", *rules, r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
-        )
+        """Return the whole grammar, with this expression as its start rule."""
+        lines = [_ANY_SPELLING, f"start: {start}"]
+        lines += [f"{name}{body}" for body, name in self._rules.items()]
+        lines += [r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
+        return "\n".join(lines)
 
     def _rule(self, body: str, attributes: str = "") -> str:
+        """Return the name of the rule with this body, and add it if it is new."""
         return self._rules.setdefault(f"{attributes}: {body}", f"rule_{len(self._rules)}")
 
     def json(self, schema: Any) -> str:
+        """Match JSON that fits a schema."""
         return self._rule(json_rule(schema))
 
     def markup(self, text: str) -> str:
-        """Space in it is the model's choice."""
-        parts = []
-        for piece in filter(None, _PIECE.split(text)):
-            token = special_token(self._vocabulary, piece) if TAG.fullmatch(piece) else None
-            parts.append(
-                SPACE if piece.isspace() else quoted(piece) if token is None else f"<[{token}]>"
-            )
-        return " ".join(parts)
+        """Match fixed markup. The model chooses the whitespace in it."""
+        return " ".join(self._piece(piece) for piece in _PIECE.split(text) if piece)
+
+    def _piece(self, piece: str) -> str:
+        if piece.isspace():
+            return SPACE
+        token = special_token(self._vocabulary, piece) if TAG.fullmatch(piece) else None
+        return quoted(piece) if token is None else f"<[{token}]>"
 
     def through(self, mark: str) -> str:
-        """Any text, up to the end of the first such mark."""
-        if (tag := TAG.match(mark)) and special_token(self._vocabulary, tag[0]) is not None:
+        """Match any text, up to the end of the first occurrence of a mark."""
+        tag = TAG.match(mark)
+        if tag and special_token(self._vocabulary, tag[0]) is not None:
             return f"TEXT {self.markup(mark)}"
         return self._rule(f"TEXT {quoted(mark)}", "[lazy]")

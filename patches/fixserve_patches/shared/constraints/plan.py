@@ -13,15 +13,17 @@ from fixserve_patches.shared.tool_calls.frames import FRAMES
 from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import ToolOptions
 
+# These open and close gpt-oss's reasoning.
 _ANALYSIS = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A `grammar` holds for the whole reply. Without one, the model writes as it likes.
+    """The constraints on one reply. A `grammar` holds for all of it.
 
-    Then it never writes a `banned` token, and once it has written one of the `triggers` outside
-    its reasoning, that one's grammar holds until it is complete.
+    Without one the model writes freely, except that it never writes a `banned` token. Once its
+    text outside the reasoning matches one of the `triggers`, that trigger's grammar holds until it
+    is complete.
     """
 
     grammar: str = ""
@@ -33,28 +35,31 @@ class Plan:
 
 @dataclass(frozen=True)
 class OutputConstraints:
-    """`schema` is that of the reply's text. It is false if nothing has to be enforced."""
+    """What a request asks of its reply. It is falsy if nothing has to be enforced.
+
+    `schema` is that of the reply's text.
+    """
 
     tool_options: ToolOptions
     schema: Any = None
 
     def __bool__(self) -> bool:
-        tool_options = self.tool_options
+        options = self.tool_options
         return (
-            self.schema is not None
-            or tool_options.requires
-            or tool_options.forbids
-            or bool(tool_options.strict)
+            self.schema is not None or options.requires or options.forbids or bool(options.strict)
         )
 
 
 def check_choice(fix_id: str, tool_options: ToolOptions) -> None:
+    """Refuse a `tool_choice` that names a function which the request does not offer."""
     if tool_options.named is not None and tool_options.named not in tool_options.tools:
         raise refusal(fix_id, "tool_choice", "tool_choice must name a function among the tools.")
 
 
 @dataclass(frozen=True)
 class Planner:
+    """Makes the plan of a request, for one model's vocabulary and markup."""
+
     fix_id: str
     vocabulary: Any
     markup: Markup
@@ -65,18 +70,25 @@ class Planner:
         return SPELLINGS.get(self.markup.family or "", USUAL)
 
     def plan(self, prompt_end: str) -> Plan:
-        tool_options, is_reasoning = (
-            self.constraints.tool_options,
-            self.markup.is_reasoning_after(prompt_end),
-        )
+        """Return the plan for a reply that follows a prompt with this ending."""
+        tool_options = self.constraints.tool_options
         check_choice(self.fix_id, tool_options)
         if tool_options.requires or self.constraints.schema is not None:
-            return Plan(self._checked(self._whole(prompt_end)))
+            return Plan(grammar=self._checked(self._whole_reply(prompt_end)))
         if tool_options.forbids:
-            openings = [*FRAMES, *([self.markup.syntax.opening] if self.markup.syntax else [])]
-            tokens = (special_token(self.vocabulary, opening) for opening in openings)
-            return Plan(banned=tuple(token for token in tokens if token is not None))
-        return Plan("", dict(self._triggers()), (), self.markup.thinking, is_reasoning)
+            return Plan(banned=self._tokens_that_open_a_call())
+        return Plan(
+            triggers=dict(self._triggers()),
+            thinking=self.markup.thinking,
+            is_reasoning=self.markup.is_reasoning_after(prompt_end),
+        )
+
+    def _tokens_that_open_a_call(self) -> tuple[int, ...]:
+        openings = list(FRAMES)
+        if self.markup.syntax:
+            openings.append(self.markup.syntax.opening)
+        tokens = (special_token(self.vocabulary, opening) for opening in openings)
+        return tuple(token for token in tokens if token is not None)
 
     def _checked(self, grammar: str) -> str:
         if problem := problem_in(grammar, self.vocabulary):
@@ -86,32 +98,45 @@ class Planner:
         return grammar
 
     def _triggers(self) -> Iterator[tuple[str, str]]:
+        """Yield, for each strict tool, the pattern of a call's head and the grammar of the rest."""
         for name in sorted(self.constraints.tool_options.strict):
-            lark, head = Lark(self.vocabulary), self._spelling.head_for(name)
+            head = self._spelling.head_for(name)
             pattern = r"\s*".join(map(re.escape, head.split()))
-            # One name may be the start of another.
-            pattern += r"(?=[^\w.:/-])" if self._spelling.head.endswith("NAME") else ""
+            if self._spelling.head.endswith("NAME"):  # one name may be the start of another
+                pattern += r"(?=[^\w.:/-])"
+            lark = Lark(self.vocabulary)
             yield pattern, lark.text(self._after_head(lark, name))
 
-    def _whole(self, prompt_end: str) -> str:
-        lark, tool_options, choices = Lark(self.vocabulary), self.constraints.tool_options, []
+    def _whole_reply(self, prompt_end: str) -> str:
+        """Return the grammar of a reply: any reasoning, and then its JSON or its tool calls."""
+        tool_options = self.constraints.tool_options
+        lark = Lark(self.vocabulary)
+        choices = []
         if not tool_options.requires:
             final = "<|channel|>final<|message|>" if self.markup.has_channels else ""
             choices.append(f"{lark.markup(final)} {lark.json(self._reply_schema())}")
-        if names := [tool_options.named] if tool_options.named else [*tool_options.tools]:
-            heads = ((lark.markup(self._spelling.head_for(name)), name) for name in names)
-            call = " | ".join(f"{head} {self._after_head(lark, name)}" for head, name in heads)
+        names = [tool_options.named] if tool_options.named else list(tool_options.tools)
+        if names:
+            call = " | ".join(self._call(lark, name) for name in names)
             repeats = self._spelling.repeats and not (tool_options.single or tool_options.named)
             choices.append(f"(({call}) {SPACE})+" if repeats else call)
-        return lark.text(f"{self._thinking(lark, prompt_end)} ({' | '.join(choices)})")
+        return lark.text(f"{self._reasoning(lark, prompt_end)} ({' | '.join(choices)})")
 
-    def _thinking(self, lark: Lark, prompt_end: str) -> str:
-        thinking = _ANALYSIS if self.markup.has_channels else self.markup.thinking
-        if thinking is None or prompt_end.rstrip().endswith(thinking[1]):
+    def _call(self, lark: Lark, name: str) -> str:
+        head = lark.markup(self._spelling.head_for(name))
+        return f"{head} {self._after_head(lark, name)}"
+
+    def _reasoning(self, lark: Lark, prompt_end: str) -> str:
+        """Return the grammar of the reasoning, which the prompt may have opened or closed."""
+        tags = _ANALYSIS if self.markup.has_channels else self.markup.thinking
+        if tags is None:
             return ""
-        rest = f"{lark.through(thinking[1])} {SPACE}"
+        opening, closing = tags
+        if prompt_end.rstrip().endswith(closing):
+            return ""
+        rest = f"{lark.through(closing)} {SPACE}"
         is_open = self.markup.is_reasoning_after(prompt_end)
-        return rest if is_open else f"({lark.markup(thinking[0])} {rest})?"
+        return rest if is_open else f"({lark.markup(opening)} {rest})?"
 
     def _reply_schema(self) -> Any:
         try:
@@ -130,6 +155,7 @@ class Planner:
         return after_head(lark, self._spelling, schema, is_strict=name in tool_options.strict)
 
     def _relaxed(self, schema: Any) -> Any:
-        if (found := relaxed(schema)).is_looser:
+        found = relaxed(schema)
+        if found.is_looser:
             record(self.fix_id, "repaired", "relaxed a schema")
         return found.schema

@@ -13,22 +13,42 @@ llguidance: Any = LazyModule("llguidance")
 
 # Enough for an indented object, and no room for a model that writes space without end.
 _LAYOUT = {"x-guidance": {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}}
-_STRUCTURE = {"properties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf"}
-_STRUCTURE |= {"allOf", "$ref", "$defs", "definitions"}
+_STRUCTURE = {
+    "properties",
+    "additionalProperties",
+    "items",
+    "prefixItems",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+    "$defs",
+    "definitions",
+}
 # llguidance tries each remainder, with no limit of its own. A million take a second.
 MAX_DIVISOR = 100_000
 # An agent sends the same schemas on each turn. Longer ones would take too much memory to keep.
-_LONGEST_REMEMBERED = 2**15
-_LONGEST_REMEMBERED_KEYWORD = 2**10
-# Each round gives up more. These compile alone, and may fail beside others.
+_MAX_CACHED_SCHEMA = 2**15
+_MAX_CACHED_KEYWORD = 2**10
+# Each round gives up more keywords. These compile alone, and may fail beside others.
 _ROUNDS: tuple[set[str], ...] = (
     set(),
     {"oneOf"},
-    {"oneOf", "allOf", "pattern", "patternProperties", "format", "multipleOf"}
-    | {
-        f"{end}{what}"
-        for end in ("min", "max")
-        for what in ("imum", "Length", "Items", "Properties")
+    {
+        "oneOf",
+        "allOf",
+        "pattern",
+        "patternProperties",
+        "format",
+        "multipleOf",
+        "minimum",
+        "maximum",
+        "minLength",
+        "maxLength",
+        "minItems",
+        "maxItems",
+        "minProperties",
+        "maxProperties",
     },
 )
 
@@ -46,18 +66,22 @@ class Relaxed:
 
 
 def json_rule(schema: Any) -> str:
-    """The body of a rule in llguidance's Lark."""
-    return f"%json {json.dumps({**schema, **_LAYOUT} if isinstance(schema, dict) else schema)}"
+    """Return the body of a Lark rule that matches JSON of this schema."""
+    if isinstance(schema, dict):
+        schema = {**schema, **_LAYOUT}
+    return f"%json {json.dumps(schema)}"
 
 
 def problem_in(grammar: str, vocabulary: object = None) -> str:
+    """Return why llguidance cannot compile a grammar, or an empty string if it can."""
     message: str = llguidance.LLMatcher.validate_grammar(grammar, vocabulary)
     return message.partition("\n")[0].rpartition("JSON schema: ")[2][:200]
 
 
 def relaxed(schema: Any) -> Relaxed:
+    """Return as much of a schema as llguidance can enforce, or raise SchemaError."""
     text = json.dumps({} if schema is True else schema)
-    return _relaxed(text) if len(text) > _LONGEST_REMEMBERED else _remembered(text)
+    return _relaxed(text) if len(text) > _MAX_CACHED_SCHEMA else _cached_relaxed(text)
 
 
 def _relaxed(text: str) -> Relaxed:
@@ -69,22 +93,24 @@ def _relaxed(text: str) -> Relaxed:
     except SchemaLimitError as error:
         raise SchemaError(str(error)) from None
     schema = without_large_divisors(text) if "multipleOf" in text else given
-    if not (problem := problem_in(f"start: {json_rule(schema)}")):
-        return Relaxed(schema, schema != given)
+    problem = problem_in(f"start: {json_rule(schema)}")
+    if not problem:
+        return Relaxed(schema, is_looser=schema != given)
     for given_up in _ROUNDS:
         if problem.startswith("Unsatisfiable"):
             break
         looser = _without(schema, given_up)
-        if not (problem := problem_in(f"start: {json_rule(looser)}")):
-            return Relaxed(looser, looser != given)
+        problem = problem_in(f"start: {json_rule(looser)}")
+        if not problem:
+            return Relaxed(looser, is_looser=looser != given)
     raise SchemaError(problem)
 
 
-_remembered = lru_cache(maxsize=256)(_relaxed)
+_cached_relaxed = lru_cache(maxsize=256)(_relaxed)
 
 
 def without_large_divisors(text: str) -> Any:
-    """Parses a schema, and relaxes each `multipleOf` that would keep llguidance busy for long."""
+    """Parse a schema, and relax each `multipleOf` that would keep llguidance busy for long."""
 
     def relax(node: dict[str, Any]) -> dict[str, Any]:
         divisor = node.get("multipleOf")
@@ -96,10 +122,11 @@ def without_large_divisors(text: str) -> Any:
 
 
 def _without(schema: Any, given_up: set[str]) -> Any:
+    """Return a copy with these keywords relaxed, and any other that does not compile alone."""
     if not isinstance(schema, dict):
         return schema
     kept = with_subschemas(schema, lambda part: _without(part, given_up))
-    for key, value in [*kept.items()]:
+    for key, value in list(kept.items()):
         if key in given_up or not (key in _STRUCTURE or _compiles(json.dumps({key: value}))):
             name = "anyOf" if key == "oneOf" and "anyOf" not in kept else RELAXED + key
             kept[name] = kept.pop(key)
@@ -107,8 +134,8 @@ def _without(schema: Any, given_up: set[str]) -> Any:
 
 
 def _compiles(schema: str) -> bool:
-    problem_of = problem_in if len(schema) > _LONGEST_REMEMBERED_KEYWORD else _remembered_problem
-    return not problem_of(f"start: %json {schema}")
+    find_problem = problem_in if len(schema) > _MAX_CACHED_KEYWORD else _cached_problem_in
+    return not find_problem(f"start: %json {schema}")
 
 
-_remembered_problem = lru_cache(maxsize=1024)(problem_in)
+_cached_problem_in = lru_cache(maxsize=1024)(problem_in)

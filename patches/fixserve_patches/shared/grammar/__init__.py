@@ -1,1 +1,1 @@
-"""GBNF grammars, free of any server."""
+"""Keeps GBNF grammars and JSON schemas within what native code can safely compile."""

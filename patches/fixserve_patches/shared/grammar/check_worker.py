@@ -23,11 +23,21 @@ import regress
 _IDLE_SECONDS = 60
 
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_SIGNS = f"{string.punctuation} "
+_PUNCTUATION = f"{string.punctuation} "
 _RELAXED = ("pattern", "minLength", "maxLength", "minItems", "maxItems")
 # These lead to a relaxed keyword, or tell which branch of a union a value belongs to.
-_STRUCTURE = ["properties", "additionalProperties", "items", "prefixItems", "allOf", "anyOf"]
-_STRUCTURE += ["$ref", "type", "const", "enum"]
+_STRUCTURE = (
+    "properties",
+    "additionalProperties",
+    "items",
+    "prefixItems",
+    "allOf",
+    "anyOf",
+    "$ref",
+    "type",
+    "const",
+    "enum",
+)
 # A keyword whose value makes no sense raises one of these.
 _UNREADABLE = (
     ArithmeticError,
@@ -43,14 +53,19 @@ _UNREADABLE = (
 Errors = Iterator[jsonschema.ValidationError]
 Keyword = Callable[[Any, Any, Any, Any], Errors]
 
-_USUAL: dict[str, Any] = jsonschema.Draft202012Validator.VALIDATORS
+_STANDARD: dict[str, Any] = jsonschema.Draft202012Validator.VALIDATORS
+
+
+def _as_hex_if_punctuation(escape: re.Match[str]) -> str:
+    return f"\\x{ord(escape[1]):02X}" if escape[1] in _PUNCTUATION else escape[0]
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
     if not isinstance(value, str):
         return
-    # The older syntax would take these too, but it reads a `\p{Han}` or `\Z` as plain letters.
-    spelled = _ESCAPE.sub(lambda e: e[0] if e[1] not in _SIGNS else f"\\x{ord(e[1]):02X}", pattern)
+    # Unicode mode refuses escaped punctuation such as `\-`. The older mode would take that, but it
+    # reads a `\p{Han}` or `\Z` as plain letters.
+    spelled = _ESCAPE.sub(_as_hex_if_punctuation, pattern)
     try:
         is_match = regress.Regex(spelled, "u").find(value) is not None
     except regress.RegressError:  # schemas that were made in Python have its syntax
@@ -60,33 +75,33 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
 
 
 def _items(validator: Any, items: Any, value: Any, schema: Any) -> Errors:
-    keyword = _USUAL["prefixItems" if isinstance(items, list) else "items"]
+    keyword = _STANDARD["prefixItems" if isinstance(items, list) else "items"]
     yield from keyword(validator, items, value, schema)
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Errors:
-    """Divides the numbers as they were written. As floats, 0.3 is no multiple of 0.1."""
+    """Divide the numbers as they were written. As floats, 0.3 is no multiple of 0.1."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield jsonschema.ValidationError("multipleOf")
 
 
 def _exclusive(name: str, inclusive: str) -> Keyword:
-    """Returns a keyword that also reads draft 4, where it is a switch for the inclusive bound."""
+    """Return a keyword that also reads draft 4, where it is a switch for the inclusive bound."""
 
     def check(validator: Any, bound: Any, value: Any, schema: Any) -> Errors:
         if bound is not False:
             bound = schema[inclusive] if bound is True else bound
-            yield from _USUAL[name](validator, bound, value, schema)
+            yield from _STANDARD[name](validator, bound, value, schema)
 
     return check
 
 
 def _type(validator: Any, kinds: Any, value: Any, schema: Any) -> Errors:
     if not (value is None and schema.get("nullable") is True):  # OpenAPI's way to allow null
-        yield from _USUAL["type"](validator, kinds, value, schema)
+        yield from _STANDARD["type"](validator, kinds, value, schema)
 
 
-_ALL: dict[str, Keyword] = _USUAL | {
+_ALL_KEYWORDS: dict[str, Keyword] = _STANDARD | {
     "pattern": _pattern,
     "items": _items,
     "multipleOf": _multiple_of,
@@ -94,19 +109,25 @@ _ALL: dict[str, Keyword] = _USUAL | {
     "exclusiveMaximum": _exclusive("exclusiveMaximum", "maximum"),
     "type": _type,
 }
-_ONLY_RELAXED = {name: _ALL[name] for name in _STRUCTURE}
-_ONLY_RELAXED |= {f"x-{name}": _ALL[name] for name in _RELAXED}
-_ONLY_RELAXED["oneOf"] = _ALL["anyOf"]
+_RELAXED_KEYWORDS = {
+    **{name: _ALL_KEYWORDS[name] for name in _STRUCTURE},
+    **{f"x-{name}": _ALL_KEYWORDS[name] for name in _RELAXED},
+    "oneOf": _ALL_KEYWORDS["anyOf"],
+}
 
 
 def _once_for_each_value(keyword: Keyword) -> Keyword:
-    """Else each branch of a recursive union checks a nested value anew, at every level."""
+    """Cache a keyword's errors for each object and array.
+
+    Otherwise each branch of a recursive union would check a nested value again, at every level.
+    """
     known: dict[tuple[int, int], list[jsonschema.ValidationError]] = {}
 
     def check(validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
         if not isinstance(value, (dict, list)):
             return keyword(validator, wanted, value, schema)
-        if (key := (id(schema), id(value))) not in known:
+        key = (id(schema), id(value))
+        if key not in known:
             known[key] = list(keyword(validator, wanted, value, schema))
         # These are copies, since the validator adds its path to each.
         return map(jsonschema.ValidationError.create_from, known[key])
@@ -140,11 +161,16 @@ class _Check:
 
 
 def _without_dialect(node: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in node.items() if k != "$schema" or not isinstance(v, str)}
+    if isinstance(node.get("$schema"), str):
+        del node["$schema"]
+    return node
 
 
 def _is_due_to_relaxing(error: Any) -> bool:
-    """Returns, for a union, whether some branch would fit but for its relaxed keywords."""
+    """Return whether a relaxed keyword is to blame for an error.
+
+    For a union that means that some branch would fit but for its relaxed keywords.
+    """
     if not error.context:
         return str(error.validator).startswith("x-")
     branches: dict[int, list[Any]] = {}
@@ -154,7 +180,8 @@ def _is_due_to_relaxing(error: Any) -> bool:
 
 
 def _relaxed_problem(errors: Errors) -> str | None:
-    if (error := next(filter(_is_due_to_relaxing, errors), None)) is None:
+    error = next(filter(_is_due_to_relaxing, errors), None)
+    if error is None:
         return None
     while error.context:
         error = next(filter(_is_due_to_relaxing, error.context))
@@ -168,12 +195,12 @@ def _any_problem(errors: Errors) -> str | None:
 
 
 def answer(schema: Any, text: str, only_relaxed: bool) -> tuple[str | None, list[str]]:
-    """Returns what the text breaks, if anything, and the keywords that could not be applied."""
+    """Return what the text breaks, if anything, and the keywords that could not be applied."""
     try:
         value = json.loads(text)
     except ValueError:
         return None, []
-    check = _Check(_ONLY_RELAXED if only_relaxed else _ALL)
+    check = _Check(_RELAXED_KEYWORDS if only_relaxed else _ALL_KEYWORDS)
     errors = check.errors(schema, value)
     problem = _relaxed_problem(errors) if only_relaxed else _any_problem(errors)
     return problem, sorted(check.skipped)

@@ -8,10 +8,11 @@ Node = TypeVar("Node", bound=Hashable)
 
 
 def components_of(edges: Mapping[Node, Sequence[Node]]) -> dict[Node, Node]:
-    """Returns, for each node, the one that stands for its strongly connected component.
+    """Return, for each node, the one that stands for its strongly connected component.
 
     A node comes before those that it leads to, unless they lead back to it.
-    This is Kosaraju's algorithm, without recursion, since a client chooses how deep the graph is.
+    This is Kosaraju's algorithm, which `graphlib` lacks. It does not recurse, since a client
+    chooses how deep the graph is.
     """
     sources: dict[Node, list[Node]] = defaultdict(list)
     finished: list[Node] = []
@@ -31,7 +32,8 @@ def components_of(edges: Mapping[Node, Sequence[Node]]) -> dict[Node, Node]:
     for leader in reversed(finished):
         todo = [leader]
         while todo:
-            if (node := todo.pop()) not in components:
+            node = todo.pop()
+            if node not in components:
                 components[node] = leader
                 todo += sources[node]
     return components

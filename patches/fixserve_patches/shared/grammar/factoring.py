@@ -5,8 +5,9 @@
 
 import re
 from collections import Counter, defaultdict
+from itertools import islice
 
-from fixserve_patches.shared.grammar.bounds import TOKEN
+from fixserve_patches.shared.grammar.bounds import TOKEN, is_repetition
 from fixserve_patches.shared.grammar.rules import bodies_of
 
 # Each item is the text of a symbol or a group, with its repetition.
@@ -17,27 +18,31 @@ _MAX_INLINED_CHARACTERS = 2**18
 
 
 def factored(grammar: str) -> str:
-    """Returns the rewritten grammar. One with a slip of syntax stays as it is."""
-    tokens = (token for token in TOKEN.finditer(grammar) if not token["skip"])
+    """Return the rewritten grammar. One with a syntax error stays as it is."""
+    if not _begins_with_a_rule(grammar):
+        return grammar
     try:
-        if not grammar.startswith("::=", [next(tokens), next(tokens)][1].start()):
-            return grammar
         rules = {name: _read(body) for name, body in bodies_of(grammar)}
-    except (ValueError, StopIteration):
+    except ValueError:
         return grammar
     room = _MAX_INLINED_CHARACTERS
     lines = []
     for name, alternatives in rules.items():
         if room > 0:
             room -= sum(len(str(rules[each])) for each in _whole_rules(alternatives, rules))
-        lines.append(
-            f"{name} ::= {_joined(_inlined(alternatives, rules) if room > 0 else alternatives)}\n"
-        )
+        body = _inlined(alternatives, rules) if room > 0 else alternatives
+        lines.append(f"{name} ::= {_joined(body)}\n")
     return "".join(lines)
 
 
+def _begins_with_a_rule(grammar: str) -> bool:
+    tokens = (token for token in TOKEN.finditer(grammar) if not token["skip"])
+    first_two = list(islice(tokens, 2))
+    return len(first_two) == 2 and grammar.startswith("::=", first_two[1].start())
+
+
 def _read(tokens: list[re.Match[str]]) -> list[Items]:
-    """Returns the alternatives of a rule, with the groups in them rewritten."""
+    """Return the alternatives of a rule, with the groups in them rewritten."""
     groups: list[list[list[str]]] = [[[]]]
     for token in tokens:
         text = token.group()
@@ -49,24 +54,24 @@ def _read(tokens: list[re.Match[str]]) -> list[Items]:
         elif text == "|":
             groups[-1].append([])
         elif text == ")" and len(groups) > 1:
-            inner = _joined([*map(tuple, groups.pop())])
+            inner = _joined([tuple(items) for items in groups.pop()])
             groups[-1][-1].append(f"({inner})")
-        elif sequence and (token["bound"] or text in "*+?"):
+        elif sequence and is_repetition(token):
             sequence[-1] += text
         elif text.strip():
             raise ValueError(text)
     if len(groups) > 1:
         raise ValueError("(")
-    return [*map(tuple, groups[0])]
+    return [tuple(items) for items in groups[0]]
 
 
 def _whole_rules(alternatives: list[Items], rules: dict[str, list[Items]]) -> list[str]:
-    """Returns the names of the rules that are a whole alternative."""
+    """Return the names of the rules that are a whole alternative."""
     return [items[0] for items in alternatives if len(items) == 1 and items[0] in rules]
 
 
 def _inlined(alternatives: list[Items], rules: dict[str, list[Items]]) -> list[Items]:
-    """Spells out each alternative that is one rule, if that begins as another alternative does."""
+    """Spell out each alternative that is one rule, if that begins as another alternative does."""
     starts = {
         name: {each[:1] for each in rules[name]} for name in _whole_rules(alternatives, rules)
     }
@@ -81,6 +86,7 @@ def _inlined(alternatives: list[Items], rules: dict[str, list[Items]]) -> list[I
 
 
 def _joined(alternatives: list[Items], branchings: int = 0) -> str:
+    """Return the text of alternatives, in which those with a common start share it."""
     by_start: dict[Items, list[Items]] = defaultdict(list)
     for items in dict.fromkeys(alternatives):
         by_start[items[:1] if branchings < _MAX_BRANCHINGS else items].append(items)

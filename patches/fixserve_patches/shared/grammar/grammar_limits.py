@@ -7,6 +7,7 @@ so far can be read. Past these limits that overflows its own stack, or takes all
 import graphlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from fixserve_patches.shared.grammar.bounds import GrammarError
 from fixserve_patches.shared.grammar.factoring import factored
@@ -34,7 +35,7 @@ def check_length(grammar: str) -> None:
 
 
 def within_limits(grammar: str, *, takes_empty_loops: bool) -> str:
-    """Returns a grammar for the same texts that llama.cpp can safely use, or raises GrammarError.
+    """Return a grammar for the same texts that llama.cpp can safely use, or raise GrammarError.
 
     Only later builds take an empty loop, which repeats a rule that may match nothing.
     """
@@ -62,7 +63,8 @@ def _doubles(rules: Rules) -> bool:
 
 
 def _may_be_empty(rules: Rules) -> set[str]:
-    """Returns the names of the rules that can match the empty text."""
+    """Return the names of the rules that can match the empty text."""
+    # For each rule, the alternatives that wait for it: their owner, and what they still miss.
     waiting: dict[Symbol, list[tuple[str, set[Symbol]]]] = defaultdict(list)
     todo = []
     for name, alternatives in rules.alternatives.items():
@@ -75,7 +77,8 @@ def _may_be_empty(rules: Rules) -> set[str]:
                     waiting[symbol].append((name, missing))
     found = set()
     while todo:
-        found.add(empty := todo.pop())
+        empty = todo.pop()
+        found.add(empty)
         for name, missing in waiting.pop(empty, ()):
             missing.discard(empty)
             if not missing:
@@ -84,7 +87,10 @@ def _may_be_empty(rules: Rules) -> set[str]:
 
 
 def _first_rules(rules: Rules, empty: set[str], *, with_last: bool) -> dict[str, list[str]]:
-    """Returns the rules that each can begin with. Those that end it count only `with_last`."""
+    """Return the rules that each rule can begin with.
+
+    A rule that ends an alternative, after others that may be empty, counts only `with_last`.
+    """
 
     def first_of(alternative: list[Symbol]) -> Iterator[str]:
         for place, symbol in enumerate(alternative, 1):
@@ -103,19 +109,16 @@ def _first_rules(rules: Rules, empty: set[str], *, with_last: bool) -> dict[str,
 
 
 def _check_chains(rules: Rules, takes_empty_loops: bool) -> None:
+    """Refuse left recursion, and chains of rules that are too long or too many."""
     empty = _may_be_empty(rules)
-    try:
+    with suppress(graphlib.CycleError):
         _check_acyclic_chains(_first_rules(rules, empty, with_last=True))
-    except graphlib.CycleError:
-        try:
-            if takes_empty_loops:
-                return _check_acyclic_chains(_first_rules(rules, empty, with_last=False))
-        except graphlib.CycleError:
-            pass
-        raise GrammarError(
-            "a rule can begin with itself, or repeats what may be empty; rewrite it"
-        ) from None
-    return None
+        return
+    if takes_empty_loops:
+        with suppress(graphlib.CycleError):
+            _check_acyclic_chains(_first_rules(rules, empty, with_last=False))
+            return
+    raise GrammarError("a rule can begin with itself, or repeats what may be empty; rewrite it")
 
 
 def _check_acyclic_chains(firsts: dict[str, list[str]]) -> None:
@@ -149,18 +152,20 @@ class _Probe:
 
     def run(self) -> None:
         used = self._rules.used_by("root")
-        for name in filter(used.__contains__, ("root", *self._rules.written)):
+        names = [name for name in ("root", *self._rules.written) if name in used]
+        for name in names:
             stacks = [self._stacks.push(start, 0) for start in self._stacks.starts_of(name)]
             for _ in range(_PROBE_LENGTH):
                 if self._budget < 0:
                     return
-                if (state := frozenset(stacks)) in self._visited:
+                state = frozenset(stacks)
+                if state in self._visited:
                     break
                 self._visited.add(state)
                 stacks = self._read_one(self._expand(state))
 
     def _expand(self, stacks: Iterable[int]) -> dict[Terminal, set[int]]:
-        """Opens the rules on top of the stacks. Returns what is left after each terminal."""
+        """Open the rules on top of the stacks, and return what is left after each terminal."""
         after: dict[Terminal, set[int]] = defaultdict(set)
         count = 0
         for stack in stacks:  # llama.cpp shares no work between them
@@ -177,6 +182,7 @@ class _Probe:
         return after
 
     def _read_one(self, after: dict[Terminal, set[int]]) -> list[int]:
+        """Read the character that leaves the most stacks, and return those stacks."""
         counts = Counter({terminal: len(stacks) for terminal, stacks in after.items()})
         commonest = [terminal for terminal, _ in counts.most_common(_PROBE_CHOICES)]
         characters = [each.ranges[0][0] for each in commonest if each.ranges]

@@ -25,11 +25,14 @@ _DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 
 
 def loosened(schema: Any, root: Any = None) -> Any:
+    """Return a copy in which each keyword that llama.cpp may fail on is relaxed."""
     if not isinstance(schema, dict):  # such as true, for any value
         return {}
     root = schema if root is None else root
     kept = with_subschemas(schema, lambda part: loosened(part, root))
-    return {k if _compiles(k, v, root) else RELAXED + k: v for k, v in kept.items()}
+    return {
+        key if _compiles(key, value, root) else RELAXED + key: value for key, value in kept.items()
+    }
 
 
 def _compiles(key: str, value: Any, root: dict[str, Any]) -> bool:
@@ -46,8 +49,10 @@ def _compiles(key: str, value: Any, root: dict[str, Any]) -> bool:
         return type(value) in (int, float)
     if key in _LISTS:
         return isinstance(value, list) and (bool(value) or key == "required")
-    if key in ("properties", "format"):
-        return isinstance(value, dict if key == "properties" else str)
+    if key == "properties":
+        return isinstance(value, dict)
+    if key == "format":
+        return isinstance(value, str)
     return key != "pattern"
 
 
@@ -56,21 +61,29 @@ def _listed(value: Any) -> list[Any]:
 
 
 def names_only(schema: Any) -> dict[str, Any]:
-    """The arguments' names and plain types, by which some templates' calls are parsed."""
+    """Return a schema that enforces only the names and plain types of the arguments.
+
+    The calls of some templates are parsed by those.
+    """
     given = schema if isinstance(schema, dict) else {}
-    properties = given["properties"] if isinstance(given.get("properties"), dict) else {}
-    required = [name for name in properties if name in _listed(given.get("required"))]
-    plain = {name: _plain(part) for name, part in properties.items()}
-    definitions = {RELAXED + key: given[key] for key in ("$defs", "definitions") if key in given}
-    shape = {"properties": plain, "required": required} if plain else {}
-    return {"type": "object", **shape, **definitions}
+    result: dict[str, Any] = {"type": "object"}
+    properties = given.get("properties")
+    if properties and isinstance(properties, dict):
+        required = _listed(given.get("required"))
+        result["properties"] = {name: _plain(part) for name, part in properties.items()}
+        result["required"] = [name for name in properties if name in required]
+    for key in ("$defs", "definitions"):
+        if key in given:
+            result[RELAXED + key] = given[key]
+    return result
 
 
 def within_limits(schema: Any, max_depth: int = MAX_DEPTH) -> Any:
-    """Returns the schema, or past a limit a harmless form in which the model can read it all."""
+    """Return the schema, or past a limit a harmless form in which the model can read it all."""
     if is_within_limits(schema, max_depth):
         with suppress(SchemaLimitError):
-            if (merged := without_doubling(schema)) is not schema:
+            merged = without_doubling(schema)
+            if merged is not schema:
                 check_limits(merged, max_depth)
             return merged
     plain = names_only(json.loads(json.dumps(schema), object_hook=_without_reference))
@@ -80,11 +93,12 @@ def within_limits(schema: Any, max_depth: int = MAX_DEPTH) -> Any:
 
 
 def _without_reference(node: dict[str, Any]) -> dict[str, Any]:
-    """Some builds follow a reference wherever it stands, even under a keyword that they ignore."""
+    """Relax a `$ref`, which some builds follow even under a keyword that they ignore."""
     return {RELAXED + key if key == "$ref" else key: value for key, value in node.items()}
 
 
 def _plain(schema: Any) -> dict[str, Any]:
+    """Relax all keywords of a schema but its description and a simple type."""
     given = schema if isinstance(schema, dict) else {}
     stays = ("description", "type") if given.get("type") in _TYPES else ("description",)
     return {key if key in stays else RELAXED + key: value for key, value in given.items()}

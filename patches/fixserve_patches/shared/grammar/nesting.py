@@ -7,9 +7,10 @@ A long chain of rules that each do so with the next has the same effect, with no
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import chain
 
 from fixserve_patches.shared.grammar.cycles import components_of
-from fixserve_patches.shared.grammar.rules import Rules, Terminal
+from fixserve_patches.shared.grammar.rules import Alternative, Rules, Terminal
 from fixserve_patches.shared.grammar.stacks import Stacks
 
 # Ambiguity cannot be decided in general, so the search ends after this many steps.
@@ -20,13 +21,14 @@ State = frozenset[int]
 
 
 def doubles_with_nesting(rules: Rules, empty: set[str]) -> bool:
-    """Returns whether such a text was found. `empty` are the rules that may match nothing."""
+    """Return whether such a text was found. `empty` are the rules that may match nothing."""
     bodies = {name: rules.alternatives.get(name, []) for name in sorted(rules.used_by("root"))}
     edges = {
         name: [symbol for each in body for symbol in each if isinstance(symbol, str)]
         for name, body in bodies.items()
     }
     cycles = components_of(edges)
+    # A cycle nests if one of its rules has more to read after another. Otherwise it is a loop.
     nesting = {
         cycles[name]
         for name, body in bodies.items()
@@ -41,12 +43,16 @@ def doubles_with_nesting(rules: Rules, empty: set[str]) -> bool:
     multiples: dict[str, int] = defaultdict(lambda: 1)
     for name in reversed(cycles):
         multiples[name] = max((multiples[inner] for inner in edges[name]), default=1)
-        with_rules = [each for each in bodies[name] if any(isinstance(s, str) for s in each)]
+        with_rules = [each for each in bodies[name] if _names_a_rule(each)]
         if len(with_rules) > 1 and name not in recursive:
             multiples[name] = search.multiple_of(name, multiples)
         if multiples[name] > MAX_MULTIPLE:
             return True
     return False
+
+
+def _names_a_rule(alternative: Alternative) -> bool:
+    return any(isinstance(symbol, str) for symbol in alternative)
 
 
 class _Search:
@@ -63,6 +69,7 @@ class _Search:
         self._steps = 0
 
     def doubles_in_a_cycle(self) -> bool:
+        """Return whether a text enters a recursive rule in two ways, from its own cycle."""
         todo = deque(self._beginnings())
         while todo and self._steps < MAX_STEPS:
             cycle, state = todo.popleft()
@@ -76,11 +83,13 @@ class _Search:
         return False
 
     def multiple_of(self, name: str, multiples: dict[str, int]) -> int:
-        """Returns how many stacks a rule can make of one. `multiples` has that for inner rules."""
-        most = of_inner_rules = multiples[name]
+        """Return how many stacks a rule can make of one. `multiples` has that for inner rules."""
+        of_inner_rules = multiples[name]
+        most = of_inner_rules
         todo = deque([self._start_of(name)])
         while todo and self._steps < MAX_STEPS:
-            if not self._is_new(name, state := todo.popleft()):
+            state = todo.popleft()
+            if not self._is_new(name, state):
                 continue
             entered, after = self._expand(state)
             shared = {inner: len(rests) for inner, rests in entered.items() if self._differ(rests)}
@@ -100,7 +109,7 @@ class _Search:
         return is_new
 
     def _is_undecided(self, state: State) -> bool:
-        """Returns whether the stacks are still in different alternatives of the first rule."""
+        """Return whether the stacks are still in different alternatives of the first rule."""
         bottoms = set()
         for stack in state:
             while below := self._stacks.frames[stack][1]:
@@ -110,6 +119,7 @@ class _Search:
         return len(bottoms) > 1
 
     def _beginnings(self) -> Iterator[tuple[str, State]]:
+        """Yield the states to search from: each recursive rule, and each place with a rule."""
         stacks = self._stacks
         for name, cycle in self._cycles.items():
             yield cycle, self._start_of(name)
@@ -118,7 +128,7 @@ class _Search:
                     yield cycle, frozenset([stacks.push(place, 0)])
 
     def _top_of(self, stack: int) -> tuple[int, ...]:
-        """Returns the places down to the first in a recursive rule, so that the search can end."""
+        """Return the places down to the first in a recursive rule, so that the search can end."""
         places = []
         while stack:
             place, stack = self._stacks.frames[stack]
@@ -129,10 +139,11 @@ class _Search:
         return tuple(places)
 
     def _expand(self, state: State) -> tuple[dict[str, set[int]], dict[Terminal, set[int]]]:
-        """Returns what is left after each rule that is entered, and after each terminal."""
+        """Return what is left after each rule that is entered, and after each terminal."""
         entered: dict[str, set[int]] = defaultdict(set)
         after: dict[Terminal, set[int]] = defaultdict(set)
-        for symbol, rest in (each for stack in state for each in self._stacks.open(stack)):
+        opened = chain.from_iterable(self._stacks.open(stack) for stack in state)
+        for symbol, rest in opened:
             self._steps += 1
             if self._steps > MAX_STEPS:
                 break
@@ -143,7 +154,7 @@ class _Search:
         return entered, after
 
     def _differ(self, rests: set[int]) -> bool:
-        """Returns whether the stacks differ by more than optional endings on top of one another.
+        """Return whether the stacks differ by more than optional endings on top of one another.
 
         Sums such as `sum ::= term ("+" sum)*` leave those, and add only one for each term.
         """
@@ -159,13 +170,15 @@ class _Search:
         return bool(others)
 
     def _next_states(self, after: dict[Terminal, set[int]]) -> Iterator[State]:
+        """Yield the state after each character that the terminals can tell from the others."""
         ranges = [each for terminal in after for each in terminal.ranges]
         characters = {1} | {edge for low, high in ranges for edge in (low, high + 1)}
         for character in sorted(characters):
             self._steps += len(ranges) // 4
             if self._steps > MAX_STEPS:
                 return
-            state = frozenset[int]().union(*(after[t] for t in after if t.reads(character)))
+            matching = [rests for terminal, rests in after.items() if terminal.reads(character)]
+            state = frozenset(chain.from_iterable(matching))
             # One stack of one frame leads only to a choice from which the search begins anyway.
             if len(state) > 1 or any(self._stacks.frames[stack][1] for stack in state):
                 yield state

@@ -12,7 +12,7 @@ MAX_CHOICES = 2000
 MAX_OPTIONAL_IN_A_ROW = 24
 # The converter wraps a bound in a few rules of its own, which count towards the parser's limit.
 _LARGE = NATIVE_LIMIT - 5
-# A class that is left open runs to the end. Or else each `[` would be read to the end anew.
+# A class that is left open runs to the end, or else each `[` would rescan the whole rest.
 _PATTERN_TOKEN = re.compile(
     r"""\{(?P<low>[0-9]{0,9})(?P<comma>,)?(?P<high>[0-9]{0,9})\}
       | \[[^\]\\]*(?:\\.[^\]\\]*)*\]? | \\u[0-9a-fA-F]{4} | \\x[0-9a-fA-F]{2} | \\. | .""",
@@ -26,9 +26,9 @@ _KNOWN_TO_THE_CONVERTER = "^$.()|{}*+?"
 
 
 def plain_escapes(pattern: str) -> str | None:
-    """With an escape such as `\\d`, the converter drops the pattern or breaks the grammar.
+    r"""Spell out escapes such as `\d`, or return None if one cannot be spelled out.
 
-    None if it has one that cannot be spelled out.
+    With such an escape, the converter drops the pattern or breaks the grammar.
     """
 
     def in_class(escape: re.Match[str]) -> str:
@@ -53,7 +53,7 @@ def plain_escapes(pattern: str) -> str | None:
 
 
 def spelled_out_size(pattern: str) -> int:
-    """Returns about how many symbols the grammar of a pattern has."""
+    """Return about how many symbols the grammar of a pattern has."""
     tokens = _PATTERN_TOKEN.finditer(pattern)
     return sum(max(int(token["low"] or 1), int(token["high"] or 1)) for token in tokens)
 
@@ -81,12 +81,13 @@ class _Group:
 
 
 def _optional_at_end(items: list[_Item]) -> int:
+    """Count the items in a row at the end of a sequence that may all be empty."""
     counts = (item.optional for item in reversed(items))
     return sum(takewhile(bool, counts))
 
 
 def is_safe(pattern: str) -> bool:
-    """Returns whether llama.cpp can follow the grammar of a pattern in bounded time and memory."""
+    """Return whether llama.cpp can follow the grammar of a pattern in bounded time and memory."""
     groups = [_Group()]
     choices = 0
     for token in _PATTERN_TOKEN.finditer(pattern.replace("(?:", "(")):
@@ -117,7 +118,7 @@ def is_safe(pattern: str) -> bool:
 
 
 def _repeat(item: _Item, low: int, high: int | None) -> bool:
-    """Changes an item into its repetition. Returns false if that has too many readings."""
+    """Change an item into its repetition. Return false if that has too many readings."""
     times = max(low if high is None else high, 1)
     if item.optional and (high is None or high > 1):
         return False
@@ -131,44 +132,60 @@ def _repeat(item: _Item, low: int, high: int | None) -> bool:
 
 def _bound_of(token: re.Match[str]) -> tuple[int, int | None]:
     low = int(token["low"] or 0)
-    return low, int(token["high"]) if token["high"] else None if token["comma"] else low
+    if token["high"]:
+        return low, int(token["high"])
+    return (low, None) if token["comma"] else (low, low)
 
 
 def is_large(bound: object) -> bool:
+    """Return whether llama.cpp's parser would refuse or drop a bound."""
     return isinstance(bound, (int, float)) and bound >= _LARGE
 
 
 def can_count(low: int, high: int | None) -> bool:
+    """Return whether `repeated` can spell out these bounds."""
     return 0 <= low <= (MAX_BOUND if high is None else high) <= MAX_BOUND
 
 
 def expand_pattern(pattern: str) -> str | None:
-    """None if a bound in it is beyond rewriting."""
+    """Rewrite a pattern's large bounds as small ones, or return None if one is beyond that."""
     pieces: list[str] = []
-    opened: list[int] = []
-    item_start = total = written = 0
+    open_groups: list[int] = []
+    item_start = 0
+    native_rules = 0
+    added_length = 0
     for token in _PATTERN_TOKEN.finditer(pattern):
         text = token.group()
         if token["low"] is None:
-            item_start = opened.pop() if text == ")" and opened else len(pieces)
-            opened += [len(pieces)] * (text == "(")
-        else:
-            low, high = _bound_of(token)
-            total += 3 * BLOCK if is_large(max(low, high or 0)) else max(low, high or 0)
-            if is_large(max(low, high or 0)):
-                item = "".join(pieces[item_start:])
-                if not can_count(low, high) or max(written, len(pattern)) > _MAX_PATTERN_LENGTH:
-                    return None
-                del pieces[item_start:]
-                text = repeated(f"({item})", low, high)
-                written += len(text)
-        pieces.append(text)
+            item_start = open_groups.pop() if text == ")" and open_groups else len(pieces)
+            if text == "(":
+                open_groups.append(len(pieces))
+            pieces.append(text)
+            continue
+        low, high = _bound_of(token)
+        largest = max(low, high or 0)
+        if not is_large(largest):
+            native_rules += largest
+            pieces.append(text)
+            continue
+        if not can_count(low, high) or max(added_length, len(pattern)) > _MAX_PATTERN_LENGTH:
+            return None
+        item = "".join(pieces[item_start:])
+        rewritten = repeated(f"({item})", low, high)
+        pieces[item_start:] = [rewritten]
+        native_rules += 3 * BLOCK
+        added_length += len(rewritten)
     # The rules for all bounds in a group add up, once that group is repeated or optional.
-    return None if is_large(total) and re.search(r"\)[?*+]", pattern) else "".join(pieces)
+    if is_large(native_rules) and re.search(r"\)[?*+]", pattern):
+        return None
+    return "".join(pieces)
 
 
 def repeated(item: str, low: int, high: int | None) -> str:
-    """The converter gives each repeated group a rule of its own, so blocks of it can be counted."""
+    """Return a pattern that repeats an item from `low` to `high` times, with small bounds only.
+
+    The converter gives each repeated group a rule of its own, so blocks of the item can be counted.
+    """
 
     def times(what: str, least: int, most: int) -> str:
         return f"{what}{{{least},{most}}}" if most else ""

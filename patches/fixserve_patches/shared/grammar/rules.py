@@ -1,6 +1,7 @@
 """Reads a GBNF grammar into the rules that llama.cpp makes of it.
 
-It passes over slips of syntax, which differ between builds and are for the server to refuse.
+This reader is for the limits, on every build. It passes over errors of syntax, which differ between
+builds and are for the server to refuse. `syntax.py` has the strict reader.
 """
 
 import re
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fixserve_patches.shared.grammar.bounds import TOKEN, GrammarError, repetition_of
+from fixserve_patches.shared.grammar.bounds import TOKEN, GrammarError, is_repetition, repetition_of
 
 MAX_SYMBOLS = 500_000
 
@@ -27,7 +28,7 @@ class Terminal:
         return any(low <= character <= high for low, high in self.ranges) != self.is_negated
 
     def reads_nothing(self) -> bool:
-        """Returns whether no text can match it. llama.cpp takes a NUL for the end of a token."""
+        """Return whether no text can match it. llama.cpp takes a NUL for the end of a token."""
         if not self.is_negated:
             return not any(max(low, 1) <= min(high, sys.maxunicode) for low, high in self.ranges)
         first_free = 1
@@ -57,7 +58,7 @@ class Rules:
             self.written.append(name)
 
     def used_by(self, root: str) -> set[str]:
-        """Returns the names of the rules that one can lead to, its own among them."""
+        """Return the names of the rules that one can lead to, its own among them."""
         found = {root}
         todo = [root]
         while todo:
@@ -84,16 +85,18 @@ class Rules:
                 groups[-1].append([])
                 item_start = 0
             elif text == ")" and len(groups) > 1:
-                self.written.append(group := self._add(groups.pop()))
+                group = self._add(groups.pop())
+                self.written.append(group)
                 item_start = len(groups[-1][-1])
                 groups[-1][-1].append(group)
-            elif token["bound"] or text in "*+?":
+            elif is_repetition(token):
                 item = sequence[item_start:]
-                sequence[item_start:] = self._repeated(item, *repetition_of(token))
+                low, high = repetition_of(token)
+                sequence[item_start:] = self._repeated(item, low, high)
         return groups[0]
 
     def _repeated(self, item: Alternative, low: int, high: int | None) -> Alternative:
-        """Returns the item `low` times, and then a chain of rules that each allow one more."""
+        """Return the item `low` times, and then a chain of rules that each allow one more."""
         optional = 1 if high is None else high - low
         self._count(len(item) * low + (len(item) + 1) * optional)
         more: Alternative = []
@@ -119,7 +122,7 @@ class Rules:
 
 
 def bodies_of(grammar: str) -> Iterator[tuple[str, list[re.Match[str]]]]:
-    """Yields the name of each rule, and the tokens after its `::=`."""
+    """Yield the name of each rule, and the tokens after its `::=`."""
     tokens = [token for token in TOKEN.finditer(grammar) if not token["skip"]]
     heads = [
         place
@@ -133,7 +136,7 @@ def bodies_of(grammar: str) -> Iterator[tuple[str, list[re.Match[str]]]]:
 
 
 def symbols_of(item: str) -> Alternative:
-    """Returns the symbols of a quoted text, a class, a token or the name of a rule."""
+    """Return the symbols of a quoted text, a class, a token or the name of a rule."""
     if item.startswith('"'):
         codes = map(_code_of, _CHARACTER.findall(item[1:-1]))
         return [Terminal(((code, code),)) for code in codes]
@@ -149,7 +152,8 @@ def _ranges_of(members: str) -> tuple[tuple[int, int], ...]:
     ranges = []
     characters = _CHARACTER.findall(members)[::-1]
     while characters:
-        low = high = _code_of(characters.pop())
+        low = _code_of(characters.pop())
+        high = low
         if len(characters) > 1 and characters[-1] == "-":
             characters.pop()
             high = _code_of(characters.pop())
@@ -158,11 +162,14 @@ def _ranges_of(members: str) -> tuple[tuple[int, int], ...]:
 
 
 def _code_of(character: str) -> int:
-    if len(character) > 2:
-        return int(character[2:], 16)
-    return ord(_ESCAPES.get(character[1], character[1]) if len(character) == 2 else character)
+    """Return the code point of a character, which may be written as an escape."""
+    if len(character) == 1:
+        return ord(character)
+    if len(character) == 2:
+        return ord(_ESCAPES.get(character[1], character[1]))
+    return int(character[2:], 16)
 
 
 def has_dead_end(item: str) -> bool:
-    """Returns whether a quoted text or a class holds a character that no text can match."""
+    """Return whether a quoted text or a class holds a character that no text can match."""
     return any(isinstance(each, Terminal) and each.reads_nothing() for each in symbols_of(item))

@@ -17,7 +17,7 @@ MAX_VALUES = 100_000
 MAX_TARGETS = 1000
 MAX_READINGS = 1000
 # A constant soon differs from the others, and is then not read on.
-CONSTANTS_A_READING = 20
+CONSTANTS_PER_READING = 20
 MAX_NAME_BYTES = 1000
 MAX_OPTIONAL = 500
 # These count over the whole schema, since `allOf` can join them into one object.
@@ -33,7 +33,7 @@ class SchemaLimitError(ValueError):
 
 
 def check_limits(schema: Any, max_depth: int = MAX_DEPTH) -> None:
-    """Raises SchemaLimitError unless native code can safely compile the schema."""
+    """Raise SchemaLimitError unless native code can safely compile the schema."""
     if len(json.dumps(schema)) > MAX_BYTES:
         raise SchemaLimitError(f"it is over {MAX_BYTES // 2**20} MiB long")
     if not isinstance(schema, dict):
@@ -95,10 +95,12 @@ class _Graph:
         steps = reference.split("/")[1:]
         # llama.cpp takes a step as it is written, and llguidance undoes its escapes.
         decoded = [unquote(step).replace("~1", "/").replace("~0", "~") for step in steps]
-        written, meant = follow(self._root, steps), follow(self._root, decoded)
+        written = follow(self._root, steps)
+        meant = follow(self._root, decoded)
         if written is not None and meant is not None and written is not meant:
             self._has_anchors = True
-        if (target := meant if written is None else written) is not None:
+        target = meant if written is None else written
+        if target is not None:
             self._target_of[id(node)] = target
 
     def check_sizes(self) -> None:
@@ -119,8 +121,8 @@ class _Graph:
             raise SchemaLimitError(f"it refers to over {MAX_TARGETS:,} definitions")
 
     def is_deeper_than(self, limit: int) -> bool:
-        """Returns whether a walk that enters each definition at most once may go deeper."""
-        references = sum(isinstance(node.get("$ref"), str) for node in self._nodes)
+        """Return whether a walk that enters each definition at most once may go deeper."""
+        references = sum(1 for node in self._nodes if isinstance(node.get("$ref"), str))
         if self._part(self._root).depth * (references + 1) <= limit:
             return False
         # With anchors, any reference may lead anywhere.
@@ -134,10 +136,14 @@ class _Graph:
         for start in parts:
             groups[_reachable(start, parts)].append(start)
         depths: dict[int, int] = {}
-        for _, members in sorted(groups.items(), key=lambda group: len(group[0])):
+        # A group reaches more than any group that it leads to, so those come first.
+        for reached in sorted(groups, key=len):
+            members = groups[reached]
             own = sum(parts[member].depth for member in members)
-            beyond = (depths.get(t, 0) for member in members for t in parts[member].targets)
-            depths |= dict.fromkeys(members, own + max(beyond, default=0))
+            targets = (target for member in members for target in parts[member].targets)
+            beyond = max((depths.get(target, 0) for target in targets), default=0)
+            for member in members:
+                depths[member] = own + beyond
         return depths[id(self._root)]
 
     def _part(self, value: Node | list[Any]) -> _Part:
@@ -153,12 +159,13 @@ class _Graph:
         return self._parts[id(value)]
 
     def _branches(self, node: Node) -> list[Node]:
-        """Returns the schemas that apply to the same value as this one."""
+        """Return the schemas that apply to the same value as this one."""
         unions = (node[key] for key in _UNIONS if isinstance(node.get(key), list))
         branches = [branch for union in unions for branch in union if isinstance(branch, dict)]
         return [*branches, self._target_of[id(node)]] if id(node) in self._target_of else branches
 
     def has_empty_cycle(self) -> bool:
+        """Return whether a schema leads back to itself without entering an object or array."""
         edges = {id(node): [id(each) for each in self._branches(node)] for node in self._nodes}
         try:
             graphlib.TopologicalSorter(edges).prepare()
@@ -170,18 +177,24 @@ class _Graph:
         return max(map(self._readings_of, self._nodes))
 
     def _readings_of(self, node: Node) -> float:
-        """Returns in how many ways a parser may have to read the start of a value at once."""
+        """Return in how many ways a parser may have to read the start of a value at once."""
         if id(node) not in self._readings:
             self._readings[id(node)] = 1  # for a recursive schema, which leads back here
-            constants = len(node["enum"]) if isinstance(node.get("enum"), list) else "const" in node
-            count = constants / CONSTANTS_A_READING
+            count = _count_constants(node) / CONSTANTS_PER_READING
             for inner in (*self._branches(node), *_first_member(node)):
                 count += self._readings_of(inner)
             self._readings[id(node)] = count or 1
         return self._readings[id(node)]
 
 
+def _count_constants(node: Node) -> int:
+    if isinstance(node.get("enum"), list):
+        return len(node["enum"])
+    return 1 if "const" in node else 0
+
+
 def objects_in(root: Node) -> list[Node]:
+    """Return every object in a schema. Raise SchemaLimitError if it has too many values."""
     values: list[Any] = [root]
     for value in values:
         if isinstance(value, (dict, list)):
@@ -192,6 +205,7 @@ def objects_in(root: Node) -> list[Node]:
 
 
 def follow(root: Node, steps: list[str]) -> Node | None:
+    """Return the object at the steps of a JSON pointer, or None if there is none."""
     place: Any = root
     for step in steps:
         try:
@@ -220,7 +234,7 @@ def _required(node: Node) -> set[str]:
 
 
 def _first_member(node: Node) -> list[Node]:
-    """Returns the schema of the value with which an object or an array has to begin, if any."""
+    """Return the schema of the value with which an object or an array has to begin, if any."""
     required = _required(node)
     members = [part for name, part in _properties(node).items() if name in required]
     if isinstance(node.get("prefixItems"), list):

@@ -7,6 +7,7 @@ from typing import Any
 from fixserve_patches.shared.grammar import patterns
 from fixserve_patches.shared.grammar.rules import MAX_SYMBOLS
 
+# A keyword is relaxed by giving it this prefix. The model can still read it, but no grammar has it.
 RELAXED = "x-"
 
 # The converter reads no other subschemas.
@@ -19,7 +20,7 @@ _JSON_CHARACTER = r'([^"\\\x7F\x00-\x1F]|[\\](["\\bfnrt]|u[0-9a-fA-F]{4}))'
 
 
 def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    """A copy in which each direct subschema is changed."""
+    """Return a copy in which `change` has been applied to each direct subschema."""
     new = dict(schema)
     for key, value in schema.items():
         if key in _LISTS and isinstance(value, list):
@@ -33,7 +34,7 @@ def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dic
 
 @dataclass
 class Room:
-    """What is left for the schemas of one request. Past it, bounds and patterns are relaxed.
+    """The budget that is left for one request's schemas. Past it, bounds and patterns are relaxed.
 
     `characters` are those of patterns, as read and as written. `symbols` are those of the grammar.
     """
@@ -43,7 +44,7 @@ class Room:
 
 
 class Rewriter:
-    """A rewriter of one schema. If it has `relaxed` any of it, a reply has to be checked.
+    """Rewrites one schema. If it has `relaxed` any of it, a reply has to be checked.
 
     A tool's schema is also shown to the model, and its strings may not be written as JSON. So
     there a bound is only relaxed, and stays readable under a name that the converter ignores.
@@ -69,40 +70,44 @@ class Rewriter:
             if patterns.is_large(new.get(low)) or patterns.is_large(new.get(high)):
                 self._rewrite_bound(new, low, high)
             for key in (low, high):
-                if isinstance(count := new.get(key), (int, float)) and not self._takes(count):
+                count = new.get(key)
+                if isinstance(count, (int, float)) and not self._reserve(count):
                     self._relax_danger(new, key)
         return new
 
     def _rewrite_pattern(self, schema: dict[str, Any]) -> None:
-        self._room.characters -= len(schema["pattern"])
-        if self._room.characters < 0 or not patterns.is_safe(schema["pattern"]):
-            return self._relax_danger(schema, "pattern")
-        pattern = patterns.plain_escapes(schema["pattern"])
-        expanded = pattern and patterns.expand_pattern(pattern)
+        given = schema["pattern"]
+        self._room.characters -= len(given)
+        if self._room.characters < 0 or not patterns.is_safe(given):
+            self._relax_danger(schema, "pattern")
+            return
+        plain = patterns.plain_escapes(given)
+        expanded = None if plain is None else patterns.expand_pattern(plain)
         self._room.characters -= len(expanded or "")
-        compiled = schema["pattern"] if expanded is None else expanded
-        if not self._takes(patterns.spelled_out_size(compiled)):
-            return self._relax_danger(schema, "pattern")
-        if expanded is None or not (self._exact or expanded == pattern):
-            return self._relax(schema, "pattern")
-        schema["pattern"] = expanded
-        return None
+        if not self._reserve(patterns.spelled_out_size(given if expanded is None else expanded)):
+            self._relax_danger(schema, "pattern")
+        elif expanded is not None and (self._exact or expanded == plain):
+            schema["pattern"] = expanded
+        else:
+            self._relax(schema, "pattern")
 
-    def _takes(self, symbols: float) -> bool:
-        """Returns whether the grammar has room for so many more symbols, and reserves it."""
+    def _reserve(self, symbols: float) -> bool:
+        """Reserve room for more symbols in the grammar, and return whether there was enough."""
         if not 0 <= symbols <= self._room.symbols:
             return False
         self._room.symbols -= int(symbols)
         return True
 
     def _rewrite_bound(self, schema: dict[str, Any], low_key: str, high_key: str) -> None:
-        low, high = schema.get(low_key, 0), schema.get(high_key)
-        plain = schema.get("type") == "string" and not {"pattern", "format"} & schema.keys()
-        whole = type(low) is int and type(high or 0) is int
-        is_string = plain and low_key == "minLength"
-        if self._exact and is_string and whole and patterns.can_count(low, high):
+        """Turn a string's large bounds on length into a pattern. Relax any other large bound."""
+        low = schema.get(low_key, 0)
+        high = schema.get(high_key)
+        is_string_length = low_key == "minLength" and schema.get("type") == "string"
+        is_plain = is_string_length and "pattern" not in schema and "format" not in schema
+        are_integers = type(low) is int and type(high or 0) is int
+        if self._exact and is_plain and are_integers and patterns.can_count(low, high):
             pattern = patterns.repeated(_JSON_CHARACTER, low, high)
-            if self._takes(patterns.spelled_out_size(pattern)):
+            if self._reserve(patterns.spelled_out_size(pattern)):
                 schema["pattern"] = f"^{pattern}$"
                 schema.pop(low_key, None)
                 schema.pop(high_key, None)

@@ -15,7 +15,7 @@ from fixserve_patches.shared.grammar.schema_limits import Node, follow
 
 # Unions with no recursion may multiply the stacks by this much, as one holds the next.
 _MAX_MULTIPLE = 1000
-# A union that takes more comparisons than are left is relaxed unseen.
+# Once this many comparisons are spent, each further union is relaxed without being examined.
 _MAX_COMPARISONS = 300_000
 UNIONS = ("oneOf", "anyOf")
 # An array's members have their index for a name. This name stands for all that are not named.
@@ -34,16 +34,22 @@ def _nodes(values: Any) -> list[Node]:
 
 
 def _constants(node: Node) -> set[str] | None:
+    """Return the JSON text of each value of a `const` or `enum`, or None if it has neither."""
     values = [node["const"]] if "const" in node else node.get("enum")
     return set(map(json.dumps, values)) if isinstance(values, list) else None
 
 
 def _may_be_equal(one: Node, other: Node) -> bool:
-    ours, theirs = _constants(one), _constants(other)
+    """Return whether one value might fit both schemas, going by their constants and types."""
+    ours = _constants(one)
+    theirs = _constants(other)
     if ours is not None and theirs is not None:
         return bool(ours & theirs)
-    kinds = [str(node.get("type")).replace("integer", "number") for node in (one, other)]
-    return kinds[0] == kinds[1] or not all(isinstance(n.get("type"), str) for n in (one, other))
+    our_type = one.get("type")
+    their_type = other.get("type")
+    if not (isinstance(our_type, str) and isinstance(their_type, str)):
+        return True
+    return our_type.replace("integer", "number") == their_type.replace("integer", "number")
 
 
 class Container:
@@ -81,23 +87,28 @@ class Shapes:
         self._cycles = components_of(self._edges)
 
     def _choices(self, node: Node) -> list[Node]:
-        if isinstance(reference := node.get("$ref"), str):
+        """Return the target of a reference, or the direct branches of a union."""
+        reference = node.get("$ref")
+        if isinstance(reference, str):
             return _nodes([follow(self._root, reference.split("/")[1:])])
-        return _nodes(node[key]) if (key := _union_key(node)) else []
+        key = _union_key(node)
+        return _nodes(node[key]) if key else []
 
     def branches(self, node: Node) -> list[Node]:
-        """Returns the schemas that a value may have, with references and unions spelled out."""
+        """Return the schemas that a value may have, with references and unions spelled out."""
         if id(node) not in self._branches:
             found = {}
             todo = [node]
             while todo:
-                if id(each := todo.pop()) not in found:
+                each = todo.pop()
+                if id(each) not in found:
                     found[id(each)] = each
                     todo += reversed(self._choices(each))
             self._branches[id(node)] = [each for each in found.values() if not self._choices(each)]
         return self._branches[id(node)]
 
     def container(self, node: Node) -> Container | None:
+        """Return the object or array that a schema describes, or None for any other schema."""
         if id(node) not in self._containers:
             is_plain = not self._choices(node) and _constants(node) is None
             self._containers[id(node)] = self._read_container(node) if is_plain else None
@@ -106,31 +117,36 @@ class Shapes:
     def _read_container(self, node: Node) -> Container | None:
         members: dict[Name, Any] = {}
         required: list[Name] = []
-        for part in (node, *(b for each in _nodes(node.get("allOf")) for b in self.branches(each))):
-            if isinstance(properties := part.get("properties"), dict):
-                members |= properties
+        parts = [node]
+        for each in _nodes(node.get("allOf")):
+            parts += self.branches(each)
+        for part in parts:
+            properties = part.get("properties")
+            if isinstance(properties, dict):
+                members.update(properties)
                 # The converter requires all that `allOf` brings.
-                wanted = node.get("required") if part is node else [*properties]
+                wanted = node.get("required") if part is node else list(properties)
                 names = {str(name) for name in wanted} if isinstance(wanted, list) else set()
-                required += (name for name in properties if name in names)
+                required += [name for name in properties if name in names]
         others = node.get("additionalProperties")
         if members or isinstance(others, dict):
-            return Container(
-                "object", members | {OTHERS: {} if others is True else others}, required
-            )
+            members[OTHERS] = {} if others is True else others
+            return Container("object", members, required)
         items = node.get("items") or node.get("prefixItems")
         if isinstance(items, list):
-            return Container("array", dict(enumerate(items)), [*range(len(items))])
+            return Container("array", dict(enumerate(items)), list(range(len(items))))
         return Container("array", {OTHERS: items}, []) if isinstance(items, dict) else None
 
     def _nesting(self, node: Node, cycle: int | None) -> list[Node]:
-        """Returns the branches that are objects or arrays: those in a cycle, or with None all."""
+        """Return the branches that are objects or arrays: those in a cycle, or with None all."""
         found = (each for each in self.branches(node) if self.container(each))
         return [each for each in found if cycle in (None, self._cycles.get(id(each)))]
 
     def doubling_unions(self) -> list[tuple[Node, list[Node]]]:
-        """Returns each union that has to be relaxed, with the branches that are to blame."""
-        unions = {key: n for key, n in self._used.items() if _union_key(n) and "$ref" not in n}
+        """Return each union that has to be relaxed, with the branches that are to blame."""
+        unions = {
+            key: node for key, node in self._used.items() if _union_key(node) and "$ref" not in node
+        }
         recursive = self._overlapping(unions, in_cycle=True)
         if recursive:
             return [(unions[key], branches) for key, branches in recursive.items()]
@@ -140,19 +156,21 @@ class Shapes:
         return [(unions[key], overlapping[key]) for key in self._too_many(overlapping)]
 
     def _overlapping(self, unions: dict[int, Node], *, in_cycle: bool) -> dict[int, list[Node]]:
+        """Return the nesting branches of each union in which one text can follow two of them."""
         verdicts: dict[tuple[int, ...], bool] = {}
         found = {}
         for key, union in unions.items():
             cycle = self._cycles[key] if in_cycle else None
             branches = self._nesting(union, cycle)
-            if (same := tuple(map(id, branches))) not in verdicts:
-                verdicts[same] = self._doubles(branches, cycle)
-            if verdicts[same]:
+            identity = tuple(map(id, branches))
+            if identity not in verdicts:
+                verdicts[identity] = self._doubles(branches, cycle)
+            if verdicts[identity]:
                 found[key] = branches
         return found
 
     def _too_many(self, unions: dict[int, list[Node]]) -> list[int]:
-        """Returns those past the limit, if each multiplies the stacks by its number of branches."""
+        """Return those past the limit, if each multiplies the stacks by its number of branches."""
         multiples: dict[int, int] = defaultdict(lambda: 1)  # of each cycle
         found = []
         for key, cycle in reversed(self._cycles.items()):
@@ -160,19 +178,22 @@ class Shapes:
             if key in unions and cycle not in inner:
                 inner = [self._cycles[id(each)] for each in unions[key] if id(each) in self._cycles]
                 multiples[cycle] = max([1, *(len(inner) * multiples[each] for each in inner)])
-                found += [key] * (len(inner) > 1 and multiples[cycle] > _MAX_MULTIPLE)
+                if len(inner) > 1 and multiples[cycle] > _MAX_MULTIPLE:
+                    found.append(key)
             else:
                 multiples[cycle] = max(multiples[each] for each in (cycle, *inner))
         return found
 
     def groups_of(self, union: Node, branches: list[Node]) -> list[list[Node]]:
-        """Splits the branches of a union so that no two of different groups overlap."""
+        """Split the branches of a union so that no two of different groups overlap."""
         cycle = self._cycles[id(union)]
         scope = cycle if all(self._cycles.get(id(each)) == cycle for each in branches) else None
-        if (key := tuple(map(id, branches))) not in self._groups:
+        key = tuple(map(id, branches))
+        if key not in self._groups:
             groups: list[list[Node]] = []
             for branch in branches:
-                joined, apart = [], []
+                joined = []
+                apart = []
                 for group in groups:
                     if self._overlaps(branch, group, scope):
                         joined += group
@@ -187,7 +208,7 @@ class Shapes:
         return len(kinds) == 1 and any(self._doubles([other, branch], cycle) for other in group)
 
     def _doubles(self, branches: list[Node], cycle: int | None) -> bool:
-        """Returns whether one text can lead two branches into the same object or array."""
+        """Return whether one text can lead two branches into the same object or array."""
         todo: list[Iterator[Pair]] = [combinations(branches, 2)]
         seen = set()
         while todo:
@@ -195,30 +216,33 @@ class Shapes:
                 self._comparisons += 1
                 if one is other or self._comparisons > _MAX_COMPARISONS:
                     return True
-                if (key := (id(one), id(other))) in seen or key in self._harmless[cycle]:
+                key = (id(one), id(other))
+                if key in seen or key in self._harmless[cycle]:
                     continue
                 seen.add(key)
-                for members in self._side_by_side(one, other):
-                    ours, theirs = (self._nesting(each, cycle) for each in members)
-                    todo.append(product(ours, theirs))
+                for left, right in self._side_by_side(one, other):
+                    todo.append(product(self._nesting(left, cycle), self._nesting(right, cycle)))
         self._harmless[cycle] |= seen
         return False
 
     def _side_by_side(self, one: Node, other: Node) -> Iterator[Pair]:
-        """Yields the members that two schemas may read at the same time."""
-        ours, theirs = self.container(one), self.container(other)
+        """Yield the members that two schemas may read at the same time."""
+        ours = self.container(one)
+        theirs = self.container(other)
         if not (ours and theirs and ours.kind == theirs.kind):
             return
         shorter, longer = sorted((ours.required, theirs.required), key=len)
         for place, name in enumerate(longer):
-            left, right = ours.member(name), theirs.member(name)
+            left = ours.member(name)
+            right = theirs.member(name)
             if left is None or right is None or (place < len(shorter) and shorter[place] != name):
                 return
             yield left, right
             values = product(self.branches(left), self.branches(right))
             if not any(_may_be_equal(*pair) for pair in values):
-                return
+                return  # this member tells the two apart
         for name in (ours.members.keys() | theirs.members.keys()) - set(longer):
-            left, right = ours.member(name), theirs.member(name)
+            left = ours.member(name)
+            right = theirs.member(name)
             if left is not None and right is not None:
                 yield left, right

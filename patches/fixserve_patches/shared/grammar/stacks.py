@@ -6,7 +6,7 @@ from fixserve_patches.shared.grammar.rules import Rules, Symbol
 
 
 class Stacks:
-    """A stack is a number, and the empty one is 0.
+    """Holds the stacks of one grammar. A stack is a number, and the empty one is 0.
 
     `frames` has the place of each stack's next symbol, and the stack below it. `symbols` has the
     symbol at each place, with None after each alternative, and `owners` the rule that it is in.
@@ -21,7 +21,7 @@ class Stacks:
         self._numbers: dict[tuple[int, int], int] = {}
 
     def starts_of(self, name: str) -> list[int]:
-        """Returns the place at which each alternative of a rule begins."""
+        """Return the place at which each alternative of a rule begins."""
         if name not in self._starts:
             self._starts[name] = []
             for alternative in self._rules.alternatives.get(name, ()):
@@ -31,22 +31,25 @@ class Stacks:
         return self._starts[name]
 
     def push(self, place: int, below: int) -> int:
+        """Return the stack with `place` on top of `below`, or `below` after an alternative."""
         if self.symbols[place] is None:
             return below
-        if (frame := (place, below)) not in self._numbers:
+        frame = (place, below)
+        if frame not in self._numbers:
             self._numbers[frame] = len(self.frames)
             self.frames.append(frame)
         return self._numbers[frame]
 
     def open(self, first: int) -> Iterator[tuple[Symbol | None, int]]:
-        """Yields each stack that one leads to without reading, as its top symbol and the rest.
+        """Yield each stack that one leads to without reading, as its top symbol and the rest.
 
         The symbol is None for a stack that is empty, or was yielded before.
         """
         todo = [first]
         seen = {0}
         while todo:
-            if (stack := todo.pop()) in seen:
+            stack = todo.pop()
+            if stack in seen:
                 yield None, stack
                 continue
             seen.add(stack)

@@ -1,8 +1,13 @@
-"""Says why llama.cpp would not parse a grammar. Some builds only log that, and drop it."""
+"""Says why llama.cpp would not parse a grammar. Some builds only log that, and drop it.
+
+This reader follows the parser of those builds exactly, with its rules for line ends, names and left
+recursion. Unlike the one in `rules.py` it does not spell out bounds, so it has no limit on size.
+"""
 
 import graphlib
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 from fixserve_patches.shared.grammar.bounds import GrammarError
 
@@ -32,24 +37,39 @@ Rules = dict[str, list[Alternative]]
 
 
 def check_grammar(grammar: str) -> set[str]:
-    """Returns the tokens that it names, such as `<think>`, which only the server can check."""
+    """Raise GrammarError unless llama.cpp would parse the grammar.
+
+    Return the tokens that it names, such as `<think>`, which only the server can check.
+    """
     reader = _Reader(grammar)
     rules = reader.read()
     if "root" not in rules:
         raise GrammarError("it has no rule called root")
-    for symbol in (s for rule in rules.values() for choice in rule for s in choice):
-        if symbol is not None and symbol not in rules:
-            raise GrammarError(f"the rule {symbol[:40]} is used but not defined")
-    try:
-        empty = {name for name, rule in rules.items() if [] in rule}
-        graphlib.TopologicalSorter({n: _leftmost(rules[n], empty) for n in rules}).prepare()
-    except graphlib.CycleError as error:
-        name = error.args[1][0].partition(" ")[0]
-        raise GrammarError(f"the rule {name[:40]} can begin with itself; rewrite it") from None
+    _check_all_defined(rules)
+    _check_no_left_recursion(rules)
     return reader.named_tokens
 
 
+def _check_all_defined(rules: Rules) -> None:
+    for alternatives in rules.values():
+        for symbol in chain.from_iterable(alternatives):
+            if symbol is not None and symbol not in rules:
+                raise GrammarError(f"the rule {symbol[:40]} is used but not defined")
+
+
+def _check_no_left_recursion(rules: Rules) -> None:
+    may_be_empty = {name for name, rule in rules.items() if [] in rule}
+    edges = {name: _leftmost(rule, may_be_empty) for name, rule in rules.items()}
+    try:
+        graphlib.TopologicalSorter(edges).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        name = cycle[0].partition(" ")[0]  # a group's rule is named after the rule that holds it
+        raise GrammarError(f"the rule {name[:40]} can begin with itself; rewrite it") from None
+
+
 def _leftmost(rule: list[Alternative], may_be_empty: set[str]) -> Iterator[str]:
+    """Yield the rules that a rule can begin with."""
     for alternative in rule:
         for symbol in alternative:
             if symbol is None:
@@ -76,7 +96,8 @@ class _Reader:
 
     def _next(self, *, across_lines: bool) -> re.Match[str] | None:
         while self._at < len(self._grammar):
-            if (token := _TOKEN.match(self._grammar, self._at)) is None:
+            token = _TOKEN.match(self._grammar, self._at)
+            if token is None:
                 raise self._error("there is a stray sign, a bad escape, or a quote left open")
             self._at = token.end()
             if not (token["space"] or (token["newline"] and across_lines)):
@@ -85,13 +106,17 @@ class _Reader:
 
     def _body(self, name: str) -> list[Alternative]:
         groups: list[list[Alternative]] = [[[]]]
-        goes_on, item_size = True, 0
+        # A line end does not end the rule at its start, after a `|`, or inside a group.
+        goes_on = True
+        item_size = 0
         while token := self._next(across_lines=goes_on or len(groups) > 1):
-            text, sequence, goes_on = token.group(), groups[-1][-1], False
+            text = token.group()
+            sequence = groups[-1][-1]
+            goes_on = False
             if token["newline"]:
                 break
             if token["repeat"]:
-                if not item_size or (len(groups) == 1 and re.search("[\r\n]", text)):
+                if not item_size or (len(groups) == 1 and re.search(r"[\r\n]", text)):
                     raise self._error("a repetition must follow an item, on its line")
                 item_size = self._repeat(name, sequence, item_size, token)
                 continue
@@ -117,17 +142,19 @@ class _Reader:
     def _repeat(self, name: str, sequence: Alternative, size: int, token: re.Match[str]) -> int:
         """Spell out a repetition of the last `size` symbols, as far as left recursion can tell.
 
-        Returns how many symbols stand in their place, which a further repetition takes in.
+        Return how many symbols stand in their place, which a further repetition takes in.
         """
-        text, item = token.group(), sequence[-size:]
-        low = int(token["low"] or text == "+")
+        text = token.group()
+        item = sequence[-size:]
+        low = 1 if text == "+" else int(token["low"] or 0)
         endless = text in "*+" or bool(token["comma"] and not token["high"])
         if not low:
             del sequence[-size:]
             size = 0
         if endless or text == "?" or int(token["high"] or 0) > low:
             more = self._add(name, [item, []])
-            item += [more] * endless
+            if endless:
+                item.append(more)
             sequence.append(more)
             size += 1
         if size > _MAX_STACKED:

@@ -17,15 +17,19 @@ _MERGING_ROUNDS = 4
 
 
 def without_doubling(schema: Any) -> Any:
-    """Returns the schema itself, or a relaxed copy. It must be within the limits on size."""
-    if not isinstance(schema, dict) or '"$ref"' not in (text := json.dumps(schema)):
+    """Return the schema itself, or a relaxed copy. It must be within the limits on size."""
+    if not isinstance(schema, dict):
+        return schema
+    text = json.dumps(schema)
+    if '"$ref"' not in text:
         return schema
     copy = json.loads(text)
     merger = _Merger(copy)
     has_changed = _drop_repeated_types(copy)
     for round_ in count():
         shapes = Shapes(copy)
-        if not (unions := shapes.doubling_unions()):
+        unions = shapes.doubling_unions()
+        if not unions:
             break
         merger.relax(shapes, unions, may_merge=round_ < _MERGING_ROUNDS)
         has_changed = True
@@ -33,7 +37,10 @@ def without_doubling(schema: Any) -> Any:
 
 
 def _drop_repeated_types(root: Node) -> bool:
-    """Returns whether a list of types named one twice, which llama.cpp reads as two branches."""
+    """Keep one of each type that a list names twice, and return whether there was any.
+
+    llama.cpp would read the two as separate branches.
+    """
     found = False
     for node in objects_in(root):
         kinds = node.get("type")
@@ -55,7 +62,10 @@ class _Merger:
     def relax(
         self, shapes: Shapes, unions: list[tuple[Node, list[Node]]], *, may_merge: bool
     ) -> None:
-        relaxed = [self._relaxed_branches(shapes, *each, may_merge) for each in unions]
+        relaxed = [
+            self._relaxed_branches(shapes, union, overlapping, may_merge)
+            for union, overlapping in unions
+        ]
         for (union, _), branches in zip(unions, relaxed, strict=True):
             for key in union.keys() & UNIONS:
                 union.setdefault(RELAXED + key, union.pop(key))
@@ -65,7 +75,7 @@ class _Merger:
                 node["$ref"] = self._moved(node["$ref"])
 
     def _moved(self, reference: str) -> str:
-        """Returns a reference that leads where it did before the unions on its way were renamed."""
+        """Return a reference that leads where it did before the unions on its way were renamed."""
         start, *steps = reference.split("/")
         for place, step in enumerate(steps):
             if step in UNIONS and RELAXED + step in (follow(self._root, steps[:place]) or ()):
@@ -73,17 +83,19 @@ class _Merger:
         return "/".join([start, *steps])
 
     def _relaxed_branches(
-        self, shapes: Shapes, union: Node, guilty: list[Node], may_merge: bool
+        self, shapes: Shapes, union: Node, overlapping: list[Node], may_merge: bool
     ) -> list[Node]:
-        to_merge = set(map(id, guilty))
+        to_merge = set(map(id, overlapping))
         branches = [self._copy(each) for each in shapes.branches(union) if id(each) not in to_merge]
-        for group in shapes.groups_of(union, guilty):
+        for group in shapes.groups_of(union, overlapping):
             containers = [each for each in map(shapes.container, group) if each]
             kind = containers[0].kind
             if not (may_merge and self._room > 0):
-                branches += [{"type": kind}] * ({"type": kind} not in branches)
+                if {"type": kind} not in branches:
+                    branches.append({"type": kind})
                 continue
-            if (key := frozenset(map(id, group))) not in self._names:
+            key = frozenset(map(id, group))
+            if key not in self._names:
                 is_alone = len(group) == 1
                 merged = self._copy(group[0]) if is_alone else self._merged(shapes, containers)
                 self._names[key] = self._define(merged)
@@ -91,6 +103,7 @@ class _Merger:
         return branches
 
     def _merged(self, shapes: Shapes, containers: list[Container]) -> Node:
+        """Return one schema that allows whatever any of these objects or arrays allows."""
         kind = containers[0].kind
         members: dict[Name, list[Node]] = defaultdict(list)
         for container in containers:
@@ -101,8 +114,11 @@ class _Merger:
             return {"type": kind, "items": merged[OTHERS]}
         required = [name for name in merged if all(name in each.required for each in containers)]
         others = merged.pop(OTHERS, False)
-        return {"type": kind, "properties": merged, "required": required} | {
-            "additionalProperties": others
+        return {
+            "type": kind,
+            "properties": merged,
+            "required": required,
+            "additionalProperties": others,
         }
 
     def _any_of(self, shapes: Shapes, members: list[Node]) -> Node:
@@ -112,7 +128,7 @@ class _Merger:
         return copies[0] if len(copies) == 1 else {"anyOf": copies}
 
     def _copy(self, node: Node) -> Node:
-        """Returns a copy, or a schema for any value once the copies have taken up their room."""
+        """Return a copy, or a schema for any value once the copies have taken up their room."""
         if self._room <= 0:
             return {}
         text = json.dumps(node)
@@ -121,6 +137,7 @@ class _Merger:
         return copy
 
     def _define(self, schema: Node) -> str:
+        """Add a schema to the root's `$defs`, and return its new name."""
         if not isinstance(self._root.get("$defs"), dict):
             self._root["$defs"] = {}
         names = (f"merged{number}" for number in count(1))

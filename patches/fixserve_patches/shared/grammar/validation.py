@@ -26,16 +26,17 @@ MEMORY_BYTES = 2**30
 
 _SCRIPT = Path(__file__).with_name("check_worker.py")
 # A worker ends itself when it is idle, and may be killed from outside. Neither is a verdict.
-_NOT_THE_CHECKS_DOING = (-signal.SIGALRM, -signal.SIGKILL, -signal.SIGTERM)
+_ENDINGS_WITHOUT_VERDICT = (-signal.SIGALRM, -signal.SIGKILL, -signal.SIGTERM)
 _TRIES = 3
 _MEMORY_WATCH_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`problem` says what a text breaks, without quoting it. Text that is no JSON breaks nothing.
+    """The result of a check. `problem` says what a text breaks, without quoting it.
 
-    `skipped` are the keywords whose value makes no sense, such as a pattern that does not parse.
+    Text that is not JSON breaks nothing. `skipped` are the keywords whose value makes no sense,
+    such as a pattern that does not parse.
     """
 
     problem: str | None = None
@@ -43,12 +44,12 @@ class Verdict:
 
 
 async def check_all(schema: Any, text: str) -> Verdict:
-    """Checks every keyword of a schema."""
+    """Check every keyword of a schema."""
     return await _ask(schema, text, only_relaxed=False)
 
 
 async def check_relaxed(schema: Any, text: str) -> Verdict:
-    """Checks the keywords that were renamed to keep them from llama.cpp, such as `x-pattern`."""
+    """Check the keywords that were renamed to keep them from llama.cpp, such as `x-pattern`."""
     return await _ask(schema, text, only_relaxed=True)
 
 
@@ -61,16 +62,17 @@ class _Worker(threading.local):
         question = json.dumps([schema, text, only_relaxed]).encode() + b"\n"
         for _ in range(_TRIES):
             try:
-                process = self._process = self._process or _start()
+                process = self._process or _start()
             except OSError:
                 break
+            self._process = process
             if line := _exchange(process, question):
                 problem, skipped = json.loads(line)
                 return Verdict(problem, tuple(skipped))
             self._process = None
             with suppress(BrokenPipeError), process:  # this closes its pipes
                 pass
-            if process.wait() not in _NOT_THE_CHECKS_DOING:
+            if process.wait() not in _ENDINGS_WITHOUT_VERDICT:
                 raise ApiError(
                     "The reply cannot be checked against its schema within the limits on time, "
                     "memory and depth. Simplify the schema's patterns and references.",
@@ -93,7 +95,7 @@ def _start() -> "subprocess.Popen[bytes]":
 
 
 def _exchange(process: "subprocess.Popen[bytes]", question: bytes) -> bytes:
-    """Returns the answer, or nothing if the process has ended."""
+    """Send a question, and return the answer, or nothing if the process has ended."""
     assert process.stdin is not None
     assert process.stdout is not None
     with suppress(BrokenPipeError):
@@ -107,7 +109,7 @@ def _exchange(process: "subprocess.Popen[bytes]", question: bytes) -> bytes:
 
 
 def _end_if_too_large(process: "subprocess.Popen[bytes]") -> None:
-    """Bounds its memory on macOS, where the process cannot do so itself."""
+    """Bound a worker's memory on macOS, where the process cannot do so itself."""
     with suppress(psutil.Error):
         if psutil.Process(process.pid).memory_info().rss > MEMORY_BYTES:
             process.send_signal(signal.SIGUSR1)  # it has no handler, and SIGKILL is no verdict

@@ -34,7 +34,7 @@ def renders_whole(messages: list[Message], template: Template) -> bool:
 
 def _is_known_to_fail(messages: list[Message], template: Template) -> bool:
     """Answer from earlier findings for what agents send on every turn, which saves a rendering."""
-    arguments = [call["function"].get("arguments") for m in messages for call in calls_of(m)]
+    arguments = content.arguments_in(messages)
     if arguments and template.style.arguments != "as given":
         return True
     # No outline can stand for arguments that are missing, or are neither text nor an object.

@@ -12,8 +12,15 @@ from fixserve_patches.shared.history.content import CallStyle, Message, with_rea
 
 # The kinds of messages in a history. A kind is a role, or one of the names below.
 Shape = tuple[str, ...]
-CALL, CALLS, CALL_WITH_TEXT, CUT_CALL = "call", "two calls", "call with text", "cut call"
-SILENT, NULL, IN_PARTS = "empty assistant", "call with null content", " in parts"
+CALL = "call"
+CALLS = "two calls"
+CALL_WITH_TEXT = "call with text"
+CALL_WITH_NULL = "call with null content"
+CUT_CALL = "cut call"
+EMPTY_REPLY = "empty assistant"
+# A role with this suffix stands for a message whose content is a list of parts.
+IN_PARTS = " in parts"
+
 _ONE_CALL = ("user", CALL, "tool")
 TOOL_NAME = "probe_tool"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
@@ -31,7 +38,11 @@ Render = Callable[[list[Message], list[Body] | None], str | None]
 
 @dataclass
 class Findings:
-    """What is known of one template, with tools or without."""
+    """Caches what is known of one template, either with tools or without.
+
+    `shapes` says which histories it renders, `styles` has its style for each type of arguments,
+    and `blanks` says which stand-ins for reasoning it accepts.
+    """
 
     shapes: dict[Shape, bool] = field(default_factory=dict)
     styles: dict[type, CallStyle] = field(default_factory=dict)
@@ -45,7 +56,7 @@ def is_misread(prompt: str, usual: str | None) -> bool:
 
 @dataclass
 class Template:
-    """A template, as one request meets it. Its calls' arguments are of `argument_type`."""
+    """Probes a chat template for one request, whose calls have arguments of `argument_type`."""
 
     render: Render
     findings: Findings
@@ -53,21 +64,27 @@ class Template:
     argument_type: type = str
 
     def takes(self, *shape: str) -> bool:
-        """Whether all the texts of such a history reach the prompt."""
-        if (known := self.findings.shapes.get(shape)) is None:
-            style = self.style if any("call" in kind for kind in shape) else CallStyle()
-            known = self.findings.shapes[shape] = self._shows(shape, style)
+        """Return whether all the texts of a history of this shape reach the prompt."""
+        known = self.findings.shapes.get(shape)
+        if known is None:
+            has_calls = any("call" in kind for kind in shape)
+            known = self._renders_sample(shape, self.style if has_calls else CallStyle())
+            self.findings.shapes[shape] = known
         return known
 
     @property
     def style(self) -> CallStyle:
-        """The first that works, and so the one that changes least."""
+        """The style of tool calls that the template renders, and that changes them least."""
         if self.argument_type not in self.findings.styles:
-            choices = product((False, True), (False, True), _FORMS)
-            styles = (CallStyle(form, short, named) for named, short, form in choices)
-            found = next((style for style in styles if self._shows(_ONE_CALL, style)), None)
-            self.findings.styles[self.argument_type] = self._own(found) if found else CallStyle()
+            self.findings.styles[self.argument_type] = self._find_style()
         return self.findings.styles[self.argument_type]
+
+    def _find_style(self) -> CallStyle:
+        for named_results, short_ids, form in product((False, True), (False, True), _FORMS):
+            style = CallStyle(form, short_ids, named_results)
+            if self._renders_sample(_ONE_CALL, style):
+                return self._in_native_syntax(style)
+        return CallStyle()
 
     @property
     def blank_reasoning(self) -> str | None:
@@ -86,27 +103,37 @@ class Template:
         """Render exactly these messages. None means that the template refuses them."""
         return self.render(messages, TOOLS if self.has_tools else None)
 
-    def _own(self, style: CallStyle) -> CallStyle:
-        """Some templates pass text through, and write the model's own syntax only for an object."""
-        of_objects = replace(style, arguments="object")
-        if style.arguments != "as given" or not self._shows(_ONE_CALL, of_objects):
-            return style
-        samples = (_Sample(each, self.argument_type) for each in (style, of_objects))
-        given, own = ("".join((self._prompt(s.of(_ONE_CALL)) or "").split()) for s in samples)
-        return style if own.replace("'", '"') == given.replace("'", '"') else of_objects
+    def _in_native_syntax(self, style: CallStyle) -> CallStyle:
+        """Return the style with arguments as objects, if the template then writes them otherwise.
 
-    def _shows(self, shape: Shape, style: CallStyle) -> bool:
+        Some templates pass text through, and write the model's own syntax only for an object.
+        """
+        with_objects = replace(style, arguments="object")
+        if style.arguments != "as given" or not self._renders_sample(_ONE_CALL, with_objects):
+            return style
+        is_same = self._normalised_call(style) == self._normalised_call(with_objects)
+        return style if is_same else with_objects
+
+    def _normalised_call(self, style: CallStyle) -> str:
+        """Return the prompt of a sample call, without whitespace and with one kind of quote."""
+        prompt = self._prompt(_Sample(style, self.argument_type).of(_ONE_CALL)) or ""
+        return "".join(prompt.split()).replace("'", '"')
+
+    def _renders_sample(self, shape: Shape, style: CallStyle) -> bool:
+        """Return whether each text of a sample history reaches the prompt, and none is misread."""
         sample = _Sample(style, self.argument_type)
         prompt = self._prompt(sample.of(shape))
         if prompt is None or not all(text in prompt for text in sample.texts):
             return False
-        if any(f'\\"{text}' in prompt for text in sample.arguments):
+        if any(f'\\"{text}' in prompt for text in sample.arguments):  # quoted twice
             return False
-        plain = tuple(CALL if kind == NULL else kind.removesuffix(IN_PARTS) for kind in shape)
+        plain = tuple(
+            CALL if kind == CALL_WITH_NULL else kind.removesuffix(IN_PARTS) for kind in shape
+        )
         if plain == shape:
             return True
-        twin = _Sample(style, self.argument_type)
-        return not is_misread(prompt, self._prompt(twin.of(plain)))
+        plain_sample = _Sample(style, self.argument_type)
+        return not is_misread(prompt, self._prompt(plain_sample.of(plain)))
 
     def _prompt(self, sample: list[Message]) -> str | None:
         blank = self.blank_reasoning
@@ -114,7 +141,7 @@ class Template:
 
 
 class _Sample:
-    """A history in which each text is a word of its own."""
+    """Builds a history in which each text is a unique word, to be looked for in the prompt."""
 
     def __init__(self, style: CallStyle, argument_type: type) -> None:
         self._style = style
@@ -128,14 +155,19 @@ class _Sample:
 
     def _add(self, kind: str) -> Iterator[Message]:
         role = kind.removesuffix(IN_PARTS)
-        if kind in (CALL, CALLS, CALL_WITH_TEXT, CUT_CALL, NULL):
-            content = self._text() if kind == CALL_WITH_TEXT else None if kind == NULL else ""
+        if kind in (CALL, CALLS, CALL_WITH_TEXT, CUT_CALL, CALL_WITH_NULL):
+            content: str | None = ""
+            if kind == CALL_WITH_TEXT:
+                content = self._text()
+            elif kind == CALL_WITH_NULL:
+                content = None
             calls = [self._call(kind) for _ in range(2 if kind == CALLS else 1)]
             yield {"role": "assistant", "content": content, "tool_calls": calls}
-        elif kind == SILENT:
+        elif kind == EMPTY_REPLY:
             yield {"role": "assistant", "content": ""}
         elif role == "tool":
-            identifiers, self._unanswered = self._unanswered or ["call_probe_lost"], []
+            identifiers = self._unanswered or ["call_probe_lost"]
+            self._unanswered = []
             for identifier in identifiers:
                 result = {"role": role, "tool_call_id": identifier, "content": self._content(kind)}
                 yield self._style.result(result, TOOL_NAME)
@@ -152,9 +184,13 @@ class _Sample:
         return self.texts[-1]
 
     def _call(self, kind: str) -> Body:
-        self._unanswered.append(identifier := f"call_probe_{len(self.texts)}")
-        self.arguments.append(value := self._text())
+        identifier = f"call_probe_{len(self.texts)}"
+        self._unanswered.append(identifier)
+        value = self._text()
+        self.arguments.append(value)
         arguments: Any = {"key": value}
-        given = json.dumps(arguments) if self._argument_type is str else arguments
-        given = f'{{"key": "{value}' if kind == CUT_CALL else given
-        return self._style.call(tool_call(identifier, TOOL_NAME, given))
+        if kind == CUT_CALL:
+            arguments = f'{{"key": "{value}'
+        elif self._argument_type is str:
+            arguments = json.dumps(arguments)
+        return self._style.call(tool_call(identifier, TOOL_NAME, arguments))

@@ -4,17 +4,25 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from fixserve.protocol.paths import Body, at
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_TYPES |= {type(None): "null", str: "string"}
+_TYPES = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+    str: "string",
+}
 # Templates that print a value with Python's `str` teach the model these.
 _WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
-_LONGEST_LITERAL = 2**16
+_MAX_LITERAL_LENGTH = 2**16
 # Far below Python's limit on recursion, so that a call can be encoded from any stack.
-_DEEPEST_VALUE = 256
+_MAX_DEPTH = 256
 # Tools also name their types as Gemini, Python or SQL do, and the servers' parsers accept that.
 _TYPE_NAMES = {
     "string": re.compile(r"str|string|text|varchar|char|enum"),
@@ -30,7 +38,7 @@ _TYPE_NAMES = {
 def check_encodable(value: Any) -> None:
     """Raise ValueError or TypeError unless the value can be sent as JSON."""
     level = [value]
-    for _ in range(_DEEPEST_VALUE):
+    for _ in range(_MAX_DEPTH):
         objects = (each.values() for each in level if isinstance(each, dict))
         lists = (each for each in level if isinstance(each, list))
         level = [item for container in (*objects, *lists) for item in container]
@@ -41,7 +49,10 @@ def check_encodable(value: Any) -> None:
 
 
 def typed(text: str, parameters: Any, name: str) -> Any:
-    """Of one that was written as plain text. A value that does not fit stays as it was written."""
+    """Return the value of an argument that was written as plain text, typed by its schema.
+
+    A value that does not fit the schema stays as it was written.
+    """
     allowed = types_of(parameters, name)
     if allowed == {"string"}:
         return text
@@ -50,7 +61,8 @@ def typed(text: str, parameters: Any, name: str) -> Any:
         check_encodable(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
-    if type(value) is float and "integer" in allowed and value.is_integer() and abs(value) < 2**53:
+    is_whole_float = type(value) is float and value.is_integer() and abs(value) < 2**53
+    if is_whole_float and "integer" in allowed:
         value = int(value)
     return value if _fits(value, allowed) and not isinstance(value, str) else text
 
@@ -74,12 +86,14 @@ def better_value(ours: Any, servers: Any, allowed: set[str]) -> Any:
 
 
 def _value_of(text: str, *, is_loose: bool) -> Any:
+    """Parse JSON. If it `is_loose`, also take words in any case, and Python's lists and dicts."""
+    word = text.lower() if is_loose else text
     try:
-        return json.loads(_WORDS.get(text.lower() if is_loose else text, text), strict=False)
+        return json.loads(_WORDS.get(word, text), strict=False)
     except ValueError:
         if text == "None":
             return None
-        if not (is_loose and text.startswith(("[", "{")) and len(text) < _LONGEST_LITERAL):
+        if not (is_loose and text.startswith(("[", "{")) and len(text) < _MAX_LITERAL_LENGTH):
             raise
     with warnings.catch_warnings():  # they would quote the text
         warnings.simplefilter("ignore")
@@ -87,32 +101,44 @@ def _value_of(text: str, *, is_loose: bool) -> Any:
 
 
 def retyped(arguments: Body, parameters: Any) -> dict[str, Any]:
-    """Of those that were written as JSON, where a model may put any value in quotes."""
-    return {
-        name: typed(value, parameters, name)
-        if isinstance(value, str) and "string" not in (types_of(parameters, name) or {"string"})
-        else value
-        for name, value in arguments.items()
-    }
+    """Type the arguments that were written as JSON, where a model may put any value in quotes."""
+    result = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, str):
+            allowed = types_of(parameters, name)
+            if allowed and "string" not in allowed:
+                result[name] = typed(value, parameters, name)
+    return result
 
 
 def types_of(parameters: Any, name: str) -> set[str]:
     """Return the JSON types that an argument may have, or none if the schema does not say."""
-    objects = _alternatives(parameters, parameters)
-    own = [found for each in objects if (found := at(each, ("properties", name))) is not None]
-    own = own or [each.get("additionalProperties") for each in objects]
     kinds: set[str] = set()
-    for schema in (schema for each in own for schema in _alternatives(each, parameters)):
+    for schema in _schemas_of(parameters, name):
         named = schema.get("type") or []
         for type_name in named if isinstance(named, list) else [named]:
-            if (kind := _json_type(str(type_name))) is None:
+            kind = _json_type(str(type_name))
+            if kind is None:
                 return set()
             kinds.add(kind)
-        values = [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else [])]
-        kinds |= {_TYPES[type(value)] for value in values}
+        values = list(_listed(schema, "enum"))
+        if "const" in schema:
+            values.append(schema["const"])
+        kinds.update(_TYPES[type(value)] for value in values)
         if schema.get("nullable") is True and (named or values):
             kinds.add("null")
     return kinds
+
+
+def _schemas_of(parameters: Any, name: str) -> Iterator[Body]:
+    """Yield each schema that may describe an argument."""
+    objects = _alternatives(parameters, parameters)
+    properties = [at(each, ("properties", name)) for each in objects]
+    declared = [schema for schema in properties if schema is not None]
+    if not declared:
+        declared = [each.get("additionalProperties") for each in objects]
+    for schema in declared:
+        yield from _alternatives(schema, parameters)
 
 
 def _json_type(type_name: str) -> str | None:
@@ -121,18 +147,24 @@ def _json_type(type_name: str) -> str | None:
 
 
 def _alternatives(schema: Any, root: Any) -> list[Body]:
-    """The schema, and all that it leads to through unions and references."""
+    """Return a schema, and all that it leads to through unions and references."""
     found: dict[int, Body] = {}
     todo = [schema]
     while todo:
-        if isinstance(each := todo.pop(), dict) and id(each) not in found:
-            found[id(each)] = each
-            todo += (inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(each, key))
-            if (reference := str(each.get("$ref"))).startswith("#"):
-                steps = (s.replace("~1", "/").replace("~0", "~") for s in reference.split("/")[1:])
-                todo.append(at(root, tuple(steps)))
-    return [*found.values()]
+        node = todo.pop()
+        if not isinstance(node, dict) or id(node) in found:
+            continue
+        found[id(node)] = node
+        for key in ("anyOf", "oneOf", "allOf"):
+            todo += _listed(node, key)
+        reference = str(node.get("$ref"))
+        if reference.startswith("#"):
+            steps = reference.split("/")[1:]
+            path = tuple(step.replace("~1", "/").replace("~0", "~") for step in steps)
+            todo.append(at(root, path))
+    return list(found.values())
 
 
 def _listed(schema: Body, key: str) -> list[Any]:
-    return value if isinstance(value := schema.get(key), list) else []
+    value = schema.get(key)
+    return value if isinstance(value, list) else []

@@ -7,20 +7,22 @@ _SPACE = re.compile(r"\s*")
 
 
 class UnfinishedError(Exception):
-    """Only more text can tell."""
+    """The text so far cannot decide whether this is a call, so the reader must wait."""
 
 
 class NoCallError(Exception):
-    """The text is no call, whatever follows."""
+    """The text is not a call, whatever follows."""
 
 
 @dataclass
 class Cursor:
-    """It reads up to `end`, after which nothing comes if the text `is_whole`.
+    """Reads `text` from `place` up to `end`, after which nothing comes if the text `is_whole`.
 
     A reply that `is_cut` has reached a limit. Once a reader `is_committed`, the text was meant as
     a call, so if that fails, nothing inside it is one either. `read_in_vain` counts the characters
     that a reader has looked at beyond the call that was found in the end.
+
+    Any method raises UnfinishedError if its answer depends on text that is still to come.
     """
 
     text: str
@@ -32,24 +34,25 @@ class Cursor:
     read_in_vain: int = 0
 
     def wait(self) -> None:
-        """For a reader that has come to the end."""
+        """Raise UnfinishedError if more text may come. A reader calls this at the end."""
         if not self.is_whole:
             raise UnfinishedError
 
     def run_out(self) -> NoCallError:
+        """Move to the end, and return the error for a call that the reply has left unfinished."""
         self.wait()
         self.place = self.end
         return NoCallError()
 
     def is_at_the_end(self) -> bool:
-        """But for space."""
+        """Return whether only whitespace is left."""
         if self._after_space() < self.end:
             return False
         self.wait()
         return True
 
     def sees(self, *marks: str) -> str:
-        """The one of them that comes next, after any space."""
+        """Return the mark that comes next, after any whitespace, or an empty string."""
         start = self._after_space()
         for mark in marks:
             if self.text.startswith(mark, start, self.end):
@@ -59,19 +62,24 @@ class Cursor:
         return ""
 
     def takes(self, *marks: str) -> str:
+        """Move past the mark that comes next and return it, or return an empty string."""
         if mark := self.sees(*marks):
             self.place = self._after_space() + len(mark)
         return mark
 
     def expect(self, *marks: str) -> str:
-        if not (mark := self.takes(*marks)):
+        """Move past the mark that comes next and return it, or raise NoCallError."""
+        mark = self.takes(*marks)
+        if not mark:
             raise NoCallError
         return mark
 
     def word(self, pattern: re.Pattern[str]) -> str:
-        """The pattern takes any run of some characters."""
-        found = pattern.match(self.text, start := self._after_space(), self.end)
-        if (found.end() if found else start) == self.end:
+        """Read a word after any whitespace. The pattern matches a run of its characters."""
+        start = self._after_space()
+        found = pattern.match(self.text, start, self.end)
+        end = found.end() if found else start
+        if end == self.end:  # the word may be incomplete
             raise self.run_out()
         if found is None:
             raise NoCallError
@@ -79,10 +87,12 @@ class Cursor:
         return found[0]
 
     def until(self, pattern: re.Pattern[str]) -> str:
-        """The text before the next match. The place is then after it."""
-        if not (found := pattern.search(self.text, self.place, self.end)):
+        """Move past the next match of a pattern, and return the text before that match."""
+        found = pattern.search(self.text, self.place, self.end)
+        if found is None:
             raise self.run_out()
-        text, self.place = self.text[self.place : found.start()], found.end()
+        text = self.text[self.place : found.start()]
+        self.place = found.end()
         return text
 
     def rest_of_line(self, length: int) -> str:

@@ -34,7 +34,8 @@ def shows_a_call(before: Prose, after: Cursor) -> bool:
         return True
     if before.is_indented_as_code and not after.is_at_the_end():
         return True
-    if (fence := before.fence) and after.sees(fence.marks):
+    fence = before.fence
+    if fence and after.sees(fence.marks):
         marks = _marks_of(fence).search(after.text, after.place, after.end)
         if marks and _is_closing(marks, after):
             return True
@@ -42,6 +43,7 @@ def shows_a_call(before: Prose, after: Cursor) -> bool:
 
 
 def _is_inside_a_line(before: Prose, rest: str) -> bool:
+    """Return whether the `rest` of the line continues the code span or sentence `before`."""
     backticks = before.open_backticks
     if backticks and re.match(rf" ?{backticks}(?![\w`])", rest):
         return True

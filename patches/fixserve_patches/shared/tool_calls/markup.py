@@ -1,4 +1,4 @@
-"""What a model's template shows of how it marks reasoning and calls."""
+"""Learns from a model's template how the model marks its reasoning and its tool calls."""
 
 import json
 import re
@@ -16,10 +16,15 @@ from fixserve_patches.shared.history.template import TOOLS, Findings, Render, Te
 from fixserve_patches.shared.tool_calls import channels, learning
 from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError
 from fixserve_patches.shared.tool_calls.frames import Parser
-from fixserve_patches.shared.tool_calls.learning import ARGUMENTS, SAMPLE_ID, SAMPLE_NAME, TAG
+from fixserve_patches.shared.tool_calls.learning import (
+    ARGUMENTS,
+    SAMPLE_ID_PREFIX,
+    SAMPLE_NAME,
+    TAG,
+)
 from fixserve_patches.shared.tool_calls.options import ToolOptions
 from fixserve_patches.shared.tool_calls.reader import MarkupReader, Piece, Reader
-from fixserve_patches.shared.tool_calls.syntax import Call, Pythonic, Syntax
+from fixserve_patches.shared.tool_calls.syntax import ParsedCall, Pythonic, Syntax
 
 _THINK = re.compile(r"</((?:\w+[:|])?think(?::\w+)?)>")
 _OTHER_THINKING = (
@@ -30,15 +35,16 @@ _OTHER_THINKING = (
 _QUESTION: Body = {"role": "user", "content": "Hello"}
 _ANSWER = "ProbeAnswer"
 SECOND_CALL = "left out a call after the first, as the request asks for one"
-# For a template that asks for calls, and renders no earlier ones.
+# This stands for the sample of a template that asks for calls, but renders no earlier ones.
 _DESCRIBED = "<tool_call>{}</tool_call>"
 
 
 @dataclass(frozen=True)
 class Markup:
-    """`thinking` opens and closes reasoning. `tags` are all that the reader has to see.
+    """How one model marks reasoning and tool calls.
 
-    Its calls are of a known `family`, or else may have a `syntax` that was learnt.
+    `thinking` are the tags that open and close reasoning. Its calls are of a known `family`, or
+    else may have a `syntax` that was learnt. `tags` are all those that the reader has to see.
     """
 
     thinking: tuple[str, str] | None = None
@@ -59,25 +65,33 @@ class Markup:
         return bool(self.family or self.syntax)
 
     def is_reasoning_after(self, prompt_end: str) -> bool:
+        """Return whether a prompt with this ending has already opened the reasoning."""
         return self.thinking is not None and prompt_end.rstrip().endswith(self.thinking[0])
 
     def reader(
         self, fix_id: str, prompt_end: str, tool_options: ToolOptions, own: CallFormat | None = None
     ) -> Reader:
-        """`own` is the server's parser."""
-        parser = Parser(tool_options.tools, self.family, own, self.syntax, call_formats())
-        reader: Reader = MarkupReader(
-            parser if tool_options.tools or (own and not tool_options.forbids) else None,
-            self.thinking,
-            is_reasoning=self.is_reasoning_after(prompt_end),
-            repaired=partial(record, fix_id, "repaired"),
-        )
-        reader = channels.ChannelReader(tool_options.tools) if self.has_channels else reader
+        """Return a reader for one reply. `own` is the server's own parser of tool calls."""
+        parser = None
+        if tool_options.tools or (own and not tool_options.forbids):
+            parser = Parser(tool_options.tools, self.family, own, self.syntax, call_formats())
+        reader: Reader
+        if self.has_channels:
+            reader = channels.ChannelReader(tool_options.tools)
+        else:
+            reader = MarkupReader(
+                parser,
+                self.thinking,
+                is_reasoning=self.is_reasoning_after(prompt_end),
+                repaired=partial(record, fix_id, "repaired"),
+            )
         return _OneCall(reader, fix_id) if tool_options.single else reader
 
 
 @dataclass
 class _OneCall:
+    """Passes on what a reader finds, but no tool call after the first."""
+
     reader: Reader
     fix_id: str
     has_called: bool = False
@@ -89,29 +103,36 @@ class _OneCall:
         return filter(self._keeps, self.reader.finish(is_cut=is_cut))
 
     def _keeps(self, piece: Piece) -> bool:
-        if isinstance(piece, ToolCall) and self.has_called:
+        if not isinstance(piece, ToolCall):
+            return True
+        if self.has_called:
             record(self.fix_id, "repaired", SECOND_CALL)
             return False
-        self.has_called |= isinstance(piece, ToolCall)
+        self.has_called = True
         return True
 
 
 def learn_markup(render: Render, source: str) -> Markup:
-    """A syntax counts only if it reads back what the template has written."""
+    """Return the markup of the template with this `source`, by rendering sample calls.
+
+    A syntax counts only if it reads back what the template has written.
+    """
     if all(tag in source for tag in channels.SIGNS):
         return Markup(family="channels", tags=channels.TAGS)
-    thinking = _thinking_in(source + (render([_QUESTION], None) or ""))
-    one, two = (_written(render, thinking, count) for count in (1, 2))
+    thinking = _thinking_tags_in(source + (render([_QUESTION], None) or ""))
+    one = _sample_calls(render, thinking, count=1)
+    two = _sample_calls(render, thinking, count=2)
     if not one and "<tool_call>" in source:
         one = _DESCRIBED.format(json.dumps({"name": SAMPLE_NAME, "arguments": ARGUMENTS}))
     family = _family_of(one)
     syntaxes = () if family else _syntaxes(one, two)
-    syntax = next((each for each in syntaxes if _reads(each, one)), None)
+    syntax = next((each for each in syntaxes if _reads_back(each, one)), None)
     tags = TAG.findall(f"{one} {two}") if family or syntax else []
     return Markup(thinking, family, syntax, tuple(dict.fromkeys([*(thinking or ()), *tags])))
 
 
 def _family_of(written: str) -> str | None:
+    """Return the known family whose reader gets the sample call out of this text, if any."""
     cursor = Cursor(written, 0, len(written), is_whole=True)
     try:
         found = Parser({SAMPLE_NAME: {}}).read(cursor, may_be_bare=True)
@@ -122,7 +143,7 @@ def _family_of(written: str) -> str | None:
     return found.family if is_read and is_listed and cursor.is_at_the_end() else None
 
 
-def _thinking_in(source: str) -> tuple[str, str] | None:
+def _thinking_tags_in(source: str) -> tuple[str, str] | None:
     if closing := _THINK.search(source):
         return f"<{closing[1]}>", closing[0]
     return next((pair for pair in _OTHER_THINKING if pair[1] in source), None)
@@ -134,20 +155,20 @@ def _syntaxes(one: str, two: str) -> Iterator[Syntax]:
         yield from learning.candidates(one, two)
 
 
-def _reads(syntax: Syntax, written: str) -> bool:
+def _reads_back(syntax: Syntax, written: str) -> bool:
     if not syntax.opening:
         return False
     try:
-        return syntax.read(written, 0, {})[0] == [Call(SAMPLE_NAME, ARGUMENTS)]
+        return syntax.read(written, 0, {})[0] == [ParsedCall(SAMPLE_NAME, ARGUMENTS)]
     except (ValueError, LookupError):
         return False
 
 
-def _written(render: Render, thinking: tuple[str, str] | None, count: int) -> str:
-    """So many sample calls, without what surrounds any other reply."""
+def _sample_calls(render: Render, thinking: tuple[str, str] | None, count: int) -> str:
+    """Return how the template writes `count` calls, without what surrounds any other reply."""
     style = Template(render, Findings(), has_tools=True).style
-    names = (f"{SAMPLE_ID[:-1]}{number}" for number in range(count))
-    calls = [style.call(tool_call(name, SAMPLE_NAME, json.dumps(ARGUMENTS))) for name in names]
+    ids = [f"{SAMPLE_ID_PREFIX}{number}" for number in range(count)]
+    calls = [style.call(tool_call(each, SAMPLE_NAME, json.dumps(ARGUMENTS))) for each in ids]
     calling = render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}], TOOLS)
     answering = render([_QUESTION, {"role": "assistant", "content": _ANSWER}], TOOLS)
     if not calling or not answering or "first value" not in calling:

@@ -10,14 +10,20 @@ from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError
 QUOTE = '<|"|>'
 _STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
 # Outside strings, any other character shows at once that this is no JSON.
-_PIECE = re.compile(rf'[\s\w.+,:-]*(?:([\[{{])|([\]}}])|{_STRING}|("|\Z))', re.S)
-_GEMMA_PIECE = re.compile(rf'([\[{{])|([\]}}])|({_STRING}|[\s,:]+)|([^\[\]{{}},:<"]+)|("|\Z)', re.S)
+_PIECE = re.compile(
+    rf'[\s\w.+,:-]*(?:(?P<opens>[\[{{])|(?P<closes>[\]}}])|{_STRING}|(?P<unfinished>"|\Z))', re.S
+)
+_GEMMA_PIECE = re.compile(
+    rf'(?P<opens>[\[{{])|(?P<closes>[\]}}])|{_STRING}|[\s,:]+|(?P<word>[^\[\]{{}},:<"]+)'
+    r'|(?P<unfinished>"|\Z)',
+    re.S,
+)
 _GEMMA_END = re.compile(re.escape(QUOTE))
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 def parsed(text: str) -> Any:
-    """A raw newline in a string is taken for what it is."""
+    """Parse JSON, which may have raw newlines in its strings, or raise NoCallError."""
     try:
         value = json.loads(text, strict=False)
         check_encodable(value)
@@ -27,30 +33,44 @@ def parsed(text: str) -> Any:
 
 
 def read_json(cursor: Cursor) -> tuple[Any, bool]:
-    """Also whether a string had a raw newline or the like."""
-    start, depth, is_raw = cursor.place, 0, False
+    """Read an object or a list. Also return whether a string had a raw control character."""
+    start = cursor.place
+    depth = 0
+    is_raw = False
     while piece := _PIECE.match(cursor.text, cursor.place, cursor.end):
-        if piece[3] is not None:
+        if piece["unfinished"] is not None:
             raise cursor.run_out()
-        cursor.place, depth = piece.end(), depth + bool(piece[1]) - bool(piece[2])
-        is_raw = is_raw or bool(_CONTROL.search(piece[0].partition('"')[2]))
+        cursor.place = piece.end()
+        depth += _change_of_depth(piece)
+        string = piece[0].partition('"')[2]
+        if _CONTROL.search(string):
+            is_raw = True
         if depth <= 0:
             return parsed(cursor.text[start : cursor.place]), is_raw
     raise NoCallError
 
 
 def read_gemma(cursor: Cursor) -> Any:
-    """Keys are bare, and strings are raw between two marks."""
-    pieces, depth = list[str](), 0
+    """Read an object as Gemma writes it, with bare keys and with raw strings between two marks."""
+    pieces: list[str] = []
+    depth = 0
     while depth > 0 or not pieces:
         if cursor.takes(QUOTE):
             pieces.append(json.dumps(cursor.until(_GEMMA_END)))
             continue
-        if not (piece := _GEMMA_PIECE.match(cursor.text, cursor.place, cursor.end)):
+        piece = _GEMMA_PIECE.match(cursor.text, cursor.place, cursor.end)
+        if piece is None:
             raise NoCallError
-        if piece[5] is not None:
+        if piece["unfinished"] is not None:
             raise cursor.run_out()
-        cursor.place, depth = piece.end(), depth + bool(piece[1]) - bool(piece[2])
-        is_key = piece[4] and cursor.sees(":")
+        cursor.place = piece.end()
+        depth += _change_of_depth(piece)
+        is_key = piece["word"] and cursor.sees(":")
         pieces.append(json.dumps(piece[0].strip()) if is_key else piece[0])
     return parsed("".join(pieces))
+
+
+def _change_of_depth(piece: re.Match[str]) -> int:
+    if piece["opens"]:
+        return 1
+    return -1 if piece["closes"] else 0

@@ -55,7 +55,8 @@ class Prose:
         if fence is None or (fence.is_quoted and not self.is_quoted):
             return _fence_opened_by(line)
         if line.endswith(fence.marks):
-            stands_alone = not line.lstrip(" \t>" if fence.is_quoted else None).strip(line[-1])
+            unindented = line.lstrip(" \t>") if fence.is_quoted else line.lstrip()
+            stands_alone = not unindented.strip(line[-1])
             return None if stands_alone else replace(fence, is_certain=False)
         if not fence.is_certain:
             return _fence_opened_by(line) or fence

@@ -8,24 +8,21 @@ from typing import Protocol
 
 from fixserve.protocol.events import Reasoning, Text, ToolCall
 from fixserve_patches.shared.tool_calls import examples
-from fixserve_patches.shared.tool_calls.bodies import FUNCTION_TAG, Found
+from fixserve_patches.shared.tool_calls.bodies import FUNCTION_TAG, FoundCalls
 from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError, UnfinishedError
-from fixserve_patches.shared.tool_calls.frames import (
-    NO_CLOSING,
-    NO_OPENING,
-    Parser,
-    end_of_a_broken_call,
-)
+from fixserve_patches.shared.tool_calls.frames import Parser, end_of_a_broken_call, lacks_a_tag
 from fixserve_patches.shared.tool_calls.prose import Prose
-from fixserve_patches.shared.tool_calls.syntax import Call
+from fixserve_patches.shared.tool_calls.syntax import ParsedCall
 
-# Text that is held is read again from its start, but only so often that the time stays linear.
-_READINGS, _FREE_READING = 8, 2**16
+# Held text is read again from its start as it grows. So that the time stays linear, a reading is
+# skipped once this many times its length has been read, beyond a free allowance.
+_MAX_READINGS = 8
+_FREE_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
 class Tag:
-    """What opens or closes the reasoning."""
+    """A tag that opens or closes the reasoning."""
 
     text: str
 
@@ -35,11 +32,13 @@ Repaired = Callable[[str], object]
 
 
 class Reader(Protocol):
+    """Splits one reply into pieces. A reply `is_cut` if a limit has ended it."""
+
     def feed(self, text: str) -> Iterable[Piece]: ...
     def finish(self, *, is_cut: bool) -> Iterable[Piece]: ...
 
 
-def as_event(call: Call) -> ToolCall:
+def as_event(call: ParsedCall) -> ToolCall:
     return ToolCall(None, call.name, json.dumps(call.arguments, ensure_ascii=False), id=call.id)
 
 
@@ -53,9 +52,10 @@ def _pattern_of_starts(marks: Sequence[str]) -> re.Pattern[str]:
 
 
 class MarkupReader:
-    """With no `parser` it finds only the reasoning. `repaired` hears of each slip.
+    """Reads a reply whose reasoning and calls are marked by tags.
 
-    With `only_last`, no call counts that more text follows.
+    With no `parser` it finds only the reasoning. With `only_last`, a call counts only if no more
+    text follows it. `repaired` is called with a description of each slip in a call.
     """
 
     def __init__(
@@ -73,22 +73,23 @@ class MarkupReader:
         self._only_last = only_last
         self._repaired = repaired
         marks = [*(parser.openings if parser else ()), FUNCTION_TAG, *(thinking or ())]
-        self._firsts = {mark.lstrip()[0] for mark in marks}
+        self._first_characters = {mark.lstrip()[0] for mark in marks}
         self._starts = _pattern_of_starts(marks)
         self._held: list[str] = []
-        self._size = self._spent = 0
+        self._held_length = 0
+        self._characters_read = 0
         self._prose = Prose()
         # The fences that nothing in the rest of the reply closes.
         self._unclosed: set[str] = set()
 
     @property
     def is_holding(self) -> bool:
-        return self._size > 0
+        return self._held_length > 0
 
     def feed(self, text: str) -> Iterator[Piece]:
         self._held.append(text)
-        self._size += len(text)
-        if self._spent <= _READINGS * self._size + _FREE_READING:
+        self._held_length += len(text)
+        if self._characters_read <= _MAX_READINGS * self._held_length + _FREE_CHARACTERS:
             yield from self._read(is_whole=False, is_cut=False)
 
     def finish(self, *, is_cut: bool) -> Iterator[Piece]:
@@ -96,27 +97,33 @@ class MarkupReader:
 
     def _read(self, *, is_whole: bool, is_cut: bool) -> Iterator[Piece]:
         text = "".join(self._held)
-        cursor, said = Cursor(text, 0, len(text), is_whole, is_cut), 0
+        cursor = Cursor(text, 0, len(text), is_whole, is_cut)
+        emitted = 0
+        # The place of the next tag that closes the reasoning, or -1.
         closes = text.find(self._closes) if self._closes else -1
         try:
             while found := self._starts.search(text, cursor.place):
-                cursor.place = start = found.end() - 1
-                yield from self._say(text[said:start])
-                said = start
+                start = found.end() - 1
+                cursor.place = start
+                yield from self._plain_text(text[emitted:start])
+                emitted = start
                 if self._is_reasoning and 0 <= closes < start:
                     closes = text.find(self._closes, start)
                 if pieces := self._pieces_at(cursor, closes):
                     yield from pieces
-                    said = cursor.place
+                    emitted = cursor.place
                 cursor.place = max(cursor.place, start + 1)
-            yield from self._say(text[said:])
-            said = len(text)
+            yield from self._plain_text(text[emitted:])
+            emitted = len(text)
         except UnfinishedError:
             pass
-        self._held, self._size = [text[said:]], len(text) - said
-        self._spent = self._size + (0 if said else self._spent)
+        self._held = [text[emitted:]]
+        self._held_length = len(text) - emitted
+        if emitted:
+            self._characters_read = 0
+        self._characters_read += self._held_length
 
-    def _say(self, text: str) -> Iterator[Piece]:
+    def _plain_text(self, text: str) -> Iterator[Piece]:
         if text:
             self._prose.add(text)
             yield Reasoning(text) if self._is_reasoning else Text(text)
@@ -126,24 +133,25 @@ class MarkupReader:
 
         If text stands there, return nothing. The cursor is then after what is sure to be text.
         """
-        is_marked = cursor.text[cursor.place] in self._firsts
+        is_marked = cursor.text[cursor.place] in self._first_characters
         if is_marked and self._takes_a_tag(cursor):
-            return [self._turn()]
+            return [self._toggle_reasoning()]
         is_possible = is_marked or self._prose.is_line_blank
         if self._parser is None or not is_possible or cursor.text[cursor.place] in "`~":
             return []
         if self._prose.is_in_a_code_block:
-            run = self._run_in_a_code_block(self._parser, cursor)
+            run = self._calls_in_a_code_block(self._parser, cursor)
         elif self._is_reasoning:
-            run = self._run_in_the_reasoning(self._parser, cursor, closes)
+            run = self._calls_in_the_reasoning(self._parser, cursor, closes)
         else:
-            run = self._run_at(self._parser, cursor)
+            run = self._calls_at(self._parser, cursor)
         if not run:
             return []
-        for slip in (slip for found in run for slip in found.slips):
-            self._repaired(f"a call with {slip}")
-        pieces: list[Piece] = [self._turn()] if self._is_reasoning else []
-        pieces += (as_event(call) for found in run for call in found.calls)
+        pieces: list[Piece] = [self._toggle_reasoning()] if self._is_reasoning else []
+        for found in run:
+            for slip in found.slips:
+                self._repaired(f"a call with {slip}")
+            pieces += [as_event(call) for call in found.calls]
         self._prose = Prose()
         self._prose.is_blank = False
         return pieces
@@ -160,12 +168,12 @@ class MarkupReader:
             return False
         return True
 
-    def _turn(self) -> Tag:
+    def _toggle_reasoning(self) -> Tag:
         self._is_reasoning = not self._is_reasoning
         self._prose = Prose()
         return Tag(self._opens if self._is_reasoning else self._closes)
 
-    def _run_in_a_code_block(self, parser: Parser, cursor: Cursor) -> list[Found]:
+    def _calls_in_a_code_block(self, parser: Parser, cursor: Cursor) -> list[FoundCalls]:
         """Return well-formed calls only if the model has forgotten to close the block."""
         if self._is_reasoning or self._only_last or not cursor.sees(*parser.openings):
             return []
@@ -177,28 +185,31 @@ class MarkupReader:
                 cursor.place = cursor.end if end is None else end
                 return []
             self._unclosed.add(fence.marks)
-        run = self._run_at(parser, cursor)
+        run = self._calls_at(parser, cursor)
         return run if all(map(parser.is_the_models_own_way, run)) else []
 
-    def _run_in_the_reasoning(self, parser: Parser, cursor: Cursor, closes: int) -> list[Found]:
+    def _calls_in_the_reasoning(
+        self, parser: Parser, cursor: Cursor, closes: int
+    ) -> list[FoundCalls]:
         """Return calls only if the reply ends with them. Any others were drafts."""
         is_closed = closes >= 0
         # A call that is only begun in the reasoning must not run on into the answer.
         inside = replace(cursor, end=closes, is_whole=True, is_cut=True) if is_closed else cursor
-        run = self._run_at(parser, inside)
+        run = self._calls_at(parser, inside)
         cursor.place = inside.place
         cursor.read_in_vain = inside.read_in_vain
         if not run:
             return []
         after = replace(cursor, place=closes + len(self._closes)) if is_closed else cursor
         if not after.is_at_the_end() or cursor.is_cut:
-            cursor.place = closes if is_closed else cursor.place
+            if is_closed:
+                cursor.place = closes
             return []
         run[0].slips.append("a place inside the reasoning")
         cursor.place = cursor.end
         return run
 
-    def _run_at(self, parser: Parser, cursor: Cursor) -> list[Found]:
+    def _calls_at(self, parser: Parser, cursor: Cursor) -> list[FoundCalls]:
         """Return the calls at the cursor, unless they are only shown.
 
         A call that leaves any doubt counts only if nothing but calls follows it.
@@ -212,8 +223,8 @@ class MarkupReader:
             cursor.place = end_of_a_broken_call(cursor, parser) if cursor.is_committed else start
             return []
         run = [first]
-        lacks_a_tag = first.family == "bare" or bool({NO_OPENING, NO_CLOSING} & {*first.slips})
-        must_be_last = lacks_a_tag or self._is_reasoning or self._only_last
+        is_doubtful = first.family == "bare" or lacks_a_tag(first)
+        must_be_last = is_doubtful or self._is_reasoning or self._only_last
         if must_be_last or examples.may_show_a_call(self._prose):
             is_last = self._extend(run, parser, cursor, may_be_bare=may_be_bare)
             if must_be_last and not is_last:
@@ -221,7 +232,7 @@ class MarkupReader:
         return [] if examples.shows_a_call(self._prose, cursor) else run
 
     def _extend(
-        self, run: list[Found], parser: Parser, cursor: Cursor, *, may_be_bare: bool
+        self, run: list[FoundCalls], parser: Parser, cursor: Cursor, *, may_be_bare: bool
     ) -> bool:
         """Add the calls that follow at once, and return whether no prose comes after them."""
         while not cursor.is_at_the_end():

@@ -1,4 +1,4 @@
-"""Other ways in which templates write calls. Each reads a run of them from a place in a text."""
+"""The syntaxes of tool calls that are learnt from a template, and Python's own."""
 
 import ast
 import json
@@ -15,18 +15,20 @@ NAME = r"(?P<name>[\w.:/-]+?)"
 
 
 @dataclass(frozen=True)
-class Call:
+class ParsedCall:
+    """A tool call as it was read from a reply, with its arguments parsed."""
+
     name: str
     arguments: dict[str, Any]
     id: str = ""
 
 
 # Some calls, and the place after them. A reader raises ValueError where the text has none.
-Read = tuple[list[Call], int]
+Read = tuple[list[ParsedCall], int]
 
 
 class Syntax(Protocol):
-    """A run of calls begins with `opening`."""
+    """Reads a run of calls, which begins with `opening`, from a place in a text."""
 
     @property
     def opening(self) -> str: ...
@@ -34,15 +36,16 @@ class Syntax(Protocol):
 
 
 def _expect(pattern: Pattern, text: str, start: int) -> re.Match[str]:
-    if not (found := pattern.match(text, start)):
+    found = pattern.match(text, start)
+    if found is None:
         raise ValueError("no call")
     return found
 
 
-def _call(name: object, arguments: object) -> Call:
+def _call(name: object, arguments: object) -> ParsedCall:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("no call")
-    return Call(name, arguments)
+    return ParsedCall(name, arguments)
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,18 @@ class Framed:
     closing: Pattern
 
     def read(self, text: str, start: int, schemas: Schemas) -> Read:
-        calls, head = list[Call](), _expect(self.first, text, start)
+        calls: list[ParsedCall] = []
+        head = _expect(self.first, text, start)
         while True:
             found, end = self.body(text, head, schemas)
             calls += found
-            if not (self.following and (next_head := self.following.match(text, end))):
+            next_head = self.following.match(text, end) if self.following else None
+            if next_head is None:
                 return calls, _expect(self.closing, text, end).end()
             head = next_head
 
     def body(self, text: str, head: re.Match[str], schemas: Schemas) -> Read:
-        """Here the arguments alone, as JSON."""
+        """Read the body after a head. Here it is the arguments alone, as JSON."""
         arguments, end = _JSON.raw_decode(text, head.end())
         return [_call(head["name"], arguments)], end
 
@@ -81,13 +86,15 @@ class WholeJson(Framed):
 
     def body(self, text: str, head: re.Match[str], schemas: Schemas) -> Read:
         value, end = _JSON.raw_decode(text, head.end())
-        return [*map(self._call, value if isinstance(value, list) and value else [value])], end
+        entries = value if isinstance(value, list) and value else [value]
+        return [self._call(entry) for entry in entries], end
 
-    def _call(self, value: Any) -> Call:
+    def _call(self, value: Any) -> ParsedCall:
         if not (isinstance(value, dict) and value):
             raise ValueError("no call")
         if not self.name_key:
-            return _call(*next(iter(value.items())))
+            name = next(iter(value))
+            return _call(name, value[name])
         arguments = value.get(self.arguments_key, value.get("arguments"))
         return _call(value.get(self.name_key), arguments)
 
@@ -101,31 +108,35 @@ class Tagged(Framed):
     end: Pattern
 
     def body(self, text: str, head: re.Match[str], schemas: Schemas) -> Read:
-        arguments, place = {}, head.end()
+        arguments = {}
+        place = head.end()
         while key := self.key.match(text, place):
-            if not (after := self.value_end.search(text, key.end())):
+            after = self.value_end.search(text, key.end())
+            if after is None:
                 raise ValueError("no call")
-            value, place = text[key.end() : after.start()], after.end()
+            value = text[key.end() : after.start()]
             arguments[key["key"]] = typed(value, schemas.get(head["name"]), key["key"])
+            place = after.end()
         _expect(self.end, text, place)
-        return [Call(head["name"], arguments)], place
+        return [ParsedCall(head["name"], arguments)], place
 
 
 class Pythonic:
-    """`<|tool_call_start|>[NAME(key="text")]<|tool_call_end|>`."""
+    """Calls written as `<|tool_call_start|>[NAME(key="text")]<|tool_call_end|>`."""
 
     opening = "<|tool_call_start|>"
     closing = "<|tool_call_end|>"
 
     def read(self, text: str, start: int, schemas: Schemas) -> Read:
         end = text.index(self.closing, start)
+        source = text[start + len(self.opening) : end].strip()
         try:
-            listed: Any = ast.parse(text[start + len(self.opening) : end].strip(), mode="eval").body
-            return [*map(self._call, listed.elts)], end + len(self.closing)
+            listed: Any = ast.parse(source, mode="eval").body
+            return [self._call(node) for node in listed.elts], end + len(self.closing)
         except (SyntaxError, AttributeError, TypeError, MemoryError):
             raise ValueError("no call") from None
 
-    def _call(self, node: Any) -> Call:
+    def _call(self, node: Any) -> ParsedCall:
         if node.args:
             raise ValueError("no call")
         arguments = {each.arg: _literal(each.value) for each in node.keywords}
@@ -133,6 +144,8 @@ class Pythonic:
 
 
 class _JsonWords(ast.NodeTransformer):
+    """Turns the names `true`, `false` and `null` into their values."""
+
     def visit_Name(self, node: ast.Name) -> ast.Constant:
         return ast.Constant(json.loads(node.id))
 
