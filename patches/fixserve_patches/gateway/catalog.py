@@ -63,7 +63,7 @@ def schema_check(server: str, affects: str = "") -> Fix:
         symptom="A reply or a strict tool's call breaks a keyword that the grammar leaves out.",
         remedy="The gateway checks it, and fails that request with 422.",
         affects=affects,
-        layers=(f"{_HERE}.constraints.schema_check:SchemaCheck",),
+        layers=(f"{_HERE}.schema_check:SchemaCheck",),
     )
 
 
