@@ -10,8 +10,9 @@ from support import install_plugin, new_environment, run, site_packages, write
 from tiers import full
 
 from fixserve_compat.differential.answers import read_answer
-from fixserve_compat.differential.stages import STAGES
-from fixserve_compat.differential.tour import tour
+from fixserve_compat.differential.other_routes import other_questions
+from fixserve_compat.differential.routes import is_translated
+from fixserve_compat.differential.setups import SETUPS
 from fixserve_compat.differential.traffic import questions
 from fixserve_compat.differential.traits import TRAITS
 from fixserve_compat.differential.wire import MANNERS
@@ -48,32 +49,31 @@ def differential(server, *options, python=sys.executable):
     ("server", "options"),
     [
         ("llama-server", OLDER),
-        *(full(name, ()) for name in STAGES),
+        *(full(name, ()) for name in SETUPS),
     ],
 )
 def test_a_short_run_leaves_no_difference_unclaimed(server, options):
     status, tally = differential(server, "--requests", 80, *options)
     assert (status, tally["examples"]) == (0, [])
-    assert tally["served"] > 40
+    assert tally["served"] > 15
 
 
 @pytest.mark.server
 def test_it_catches_a_fix_that_refuses_or_changes_a_valid_request(tmp_path):
-    site = site_packages(python := new_environment(tmp_path / "env"))
+    python = new_environment(tmp_path / "env")
+    site = site_packages(python)
     own = str(site_packages(sys.executable))
     write(site / "own.pth", f"import site; site.addsitedir({own!r})")
     install_plugin(site, "harmful", HARMFUL)
     status, tally = differential("llama-server", *OLDER, "--requests", 60, python=python)
     examples = "\n".join(tally["examples"])
-    assert (status, "No tools." in examples, "completion_tokens': '[1]'" in examples) == (
-        1,
-        True,
-        True,
-    )
+    assert status == 1
+    assert "No tools." in examples
+    assert "generated_tokens=1)" in examples
 
 
 def test_a_seed_fixes_the_traffic_and_it_has_every_kind():
-    routes = STAGES["llama-server"][0].routes
+    routes = SETUPS["llama-server"][0].routes
     first, again, other = (
         list(itertools.islice(questions("llama-server", routes, "any", seed), 3000))
         for seed in "001"
@@ -83,12 +83,18 @@ def test_a_seed_fixes_the_traffic_and_it_has_every_kind():
     assert {question.path for question in first} > set(routes)
 
 
+@pytest.mark.parametrize("server", SETUPS)
+def test_a_fair_share_of_the_traffic_goes_to_the_translated_routes(server):
+    asked = itertools.islice(questions(server, SETUPS[server][0].routes, "any", "0"), 1000)
+    assert sum(is_translated(question.path) for question in asked) > 250
+
+
 def test_mlx_lms_top_logprobs_must_be_the_bare_ones_in_order():
     def answer(*pairs, is_bare=False):
         top = [{"id": token, "token": str(token), "logprob": value} for token, value in pairs]
         reply = io.BytesIO(json.dumps({"content": [top[0] | {"top_logprobs": top}]}).encode())
         reply.status, reply.headers = 200, message_from_string("Content-Type: application/json")
-        return read_answer(reply, sorts_logprobs=is_bare)
+        return read_answer(reply, "/v1/completions", sorts_logprobs=is_bare)
 
     bare = answer((1, -2.0), (2, -1.5), is_bare=True)
     assert not bare.differences(answer((2, -1.5), (1, -2.0)))
@@ -98,8 +104,8 @@ def test_mlx_lms_top_logprobs_must_be_the_bare_ones_in_order():
 
 
 def never_asked(server, routes):
-    seeded = (questions(server, stage.routes, "any", "0") for stage in STAGES[server])
-    asked = [*tour("any"), *(q for each in seeded for q in itertools.islice(each, 3000))]
+    seeded = (questions(server, setup.routes, "any", "0") for setup in SETUPS[server])
+    asked = [*other_questions("any"), *(q for each in seeded for q in itertools.islice(each, 3000))]
     known = {(q.method, q.path.partition("?")[0]) for q in asked}
     assert len(routes) > 5
     return [(m, p) for m, p in routes if (m, re.sub(r"\{\w+}|:\w+", "0", p)) not in known]

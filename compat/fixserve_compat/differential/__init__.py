@@ -1,1 +1,1 @@
-"""The same seeded traffic at the bare and the patched server, and what differs between them."""
+"""Sends the same seeded traffic to the bare and the patched server, and judges each difference."""

@@ -9,88 +9,105 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fixserve_compat.differential.meaning import Meaning, read_meaning
+from fixserve_compat.differential.routes import api_of, is_translated
+
+UNFINISHED = "the stream has no end"
+CONTENT_TYPE = "type"
+ALLOWED_ORIGIN = "origin"
+
 # Ids, clocks, and what depends on the cache or on the process.
 _VOLATILE = re.compile(
     r"(.*_)?id|id_slot|created(_at)?|completed_at|timings|system_fingerprint|media_marker"
     r"|(.*_)?cache(d|_.*)?|cached_tokens|sequence_number|generation_settings|peak_memory|.*_tps"
 )
 # A stream sends these in pieces, and where it cuts them means nothing.
-_TEXTS = ("content", "text", "delta", "arguments", "partial_json", "reasoning_content", "reasoning")
+_STREAMED_TEXTS = ("content", "text", "arguments", "reasoning_content", "reasoning")
 _ROUNDING = 2e-3
-_ENDING = re.compile(
+_END_OF_STREAM = re.compile(
     rb'"finish_reason": ?"|"stop": ?true|"type": ?"(message_stop|response.(in)?complete)'
 )
-UNFINISHED = "the stream has no end"
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`values` holds what stood at each place of the reply. No `status` means no reply."""
+    """A server's answer. One with no `status` never came.
+
+    `values` holds what stood at each place of the reply, such as ".usage.prompt_tokens". On a
+    translated route it holds only the `meaning`, because ids, the boundaries of events and extra
+    fields are the translator's own there.
+    """
 
     status: int | None
     values: dict[str, list[Any]] = field(default_factory=dict)
     error: str = ""
+    meaning: Meaning = field(default_factory=Meaning)
 
     @property
     def ok(self) -> bool:
         return self.status is not None and self.status < 400 and not self.error
 
     def differences(self, other: "Answer") -> list[str]:
-        """The places at which two replies differ."""
+        """Return the places at which two replies differ."""
         places = sorted(self.values.keys() | other.values.keys())
-        return [p for p in places if not _agree(self.values.get(p, []), other.values.get(p, []))]
+        return [p for p in places if not agree(self.values.get(p, []), other.values.get(p, []))]
 
     def describe(self, places: list[str]) -> str:
-        shown = {place: str(self.values.get(place))[:80] for place in places[:3]}
-        return " ".join(filter(None, (f"HTTP {self.status}", self.error[:200], str(shown or ""))))
+        """Return the status, any error, and the values at the first few of `places`."""
+        parts = [f"HTTP {self.status}"]
+        if self.error:
+            parts.append(self.error[:200])
+        if places:
+            parts.append(str({place: str(self.values.get(place))[:120] for place in places[:3]}))
+        return " ".join(parts)
 
 
-def _agree(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(
-        math.isclose(a, b, abs_tol=_ROUNDING) if type(a) is type(b) is float else a == b
-        for a, b in zip(first, second, strict=True)
-    )
+def agree(first: list[Any], second: list[Any]) -> bool:
+    """Return whether two lists are equal, apart from the rounding of floats."""
+    return len(first) == len(second) and all(map(_is_close, first, second))
 
 
-def read_answer(response: http.client.HTTPResponse, *, sorts_logprobs: bool = False) -> Answer:
+def _is_close(first: Any, second: Any) -> bool:
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, abs_tol=_ROUNDING)
+    return bool(first == second)
+
+
+def read_answer(
+    response: http.client.HTTPResponse, route: str, *, sorts_logprobs: bool = False
+) -> Answer:
     """Read a reply. `sorts_logprobs` is for bare mlx-lm, whose order changes with rounding."""
-    data, kind = response.read(), response.headers.get_content_type()
-    texts = re.findall(rb"^data: ?(.*?)\r?$", data, re.M) if "event-stream" in kind else [data]
-    values: dict[str, list[Any]] = defaultdict(list)
-    for text in texts:
-        try:
-            value = json.loads(text, object_hook=_as_it_should_be if sorts_logprobs else None)
-        except ValueError:
-            value = {"end": text.decode()} if text == b"[DONE]" else {}
-        if response.status >= 400 or (isinstance(value, dict) and value.get("error")):
-            return Answer(response.status, error=text.decode(errors="replace") or "no body")
-        for place, leaf in _leaves(_own_usage(_count_all_input(value)), ""):
-            _add(values[place], place, leaf)
-    if "event-stream" in kind and not _ENDING.search(data):
-        return Answer(response.status, error=UNFINISHED)
-    values["type"] = [kind]
-    values["origin"] = response.headers.get_all("Access-Control-Allow-Origin", [])
-    return Answer(response.status, dict(values))
+    data = response.read()
+    if response.status >= 400:
+        return Answer(response.status, error=data.decode(errors="replace") or "no body")
+    content_type = response.headers.get_content_type()
+    is_stream = "event-stream" in content_type
+    texts = re.findall(rb"^data: ?(.*?)\r?$", data, re.M) if is_stream else [data]
+    events = [_parse(text, sorts_logprobs) for text in texts]
+    objects = [event for event in events if isinstance(event, dict)]
+    try:
+        meaning = Meaning() if api_of(route) == "other" else read_meaning(route, objects)
+    except (ValueError, LookupError, TypeError, AttributeError) as problem:
+        return Answer(response.status, error=f"the reply is malformed: {problem!r}")
+    for event in objects:
+        if event.get("error") or event.get("type") in ("error", "response.failed"):
+            return Answer(response.status, error=json.dumps(event), meaning=meaning)
+    if is_stream and not _END_OF_STREAM.search(data):
+        return Answer(response.status, error=UNFINISHED, meaning=meaning)
+    values = meaning.as_places() if is_translated(route) else _values_by_place(events)
+    values[CONTENT_TYPE] = [content_type]
+    values[ALLOWED_ORIGIN] = response.headers.get_all("Access-Control-Allow-Origin", [])
+    return Answer(response.status, values, meaning=meaning)
 
 
-def _count_all_input(value: Any) -> Any:
-    """Anthropic's input_tokens leaves out those from the cache."""
-    holder = value.get("message", value) if isinstance(value, dict) else None
-    usage = holder.get("usage") if isinstance(holder, dict) else None
-    if isinstance(usage, dict) and "cache_read_input_tokens" in usage:
-        usage["input_tokens"] = usage.get("input_tokens", 0) + usage["cache_read_input_tokens"]
-    return value
+def _parse(text: bytes, sorts_logprobs: bool) -> Any:
+    try:
+        return json.loads(text, object_hook=_with_sorted_logprobs if sorts_logprobs else None)
+    except ValueError:
+        return {"end": text.decode()} if text == b"[DONE]" else {}
 
 
-def _own_usage(value: Any) -> Any:
-    """llama-server streams the usage of each choice as that ends, in the order of its slots."""
-    choices = value.get("choices") if isinstance(value, dict) and "usage" in value else None
-    if choices and len(choices) == 1 and (index := choices[0].get("index")):
-        value[f"usage[{index}]"] = value.pop("usage")
-    return value
-
-
-def _as_it_should_be(node: dict[str, Any]) -> dict[str, Any]:
+def _with_sorted_logprobs(node: dict[str, Any]) -> dict[str, Any]:
     """Sort an entry of bare mlx-lm's top_logprobs, and name its likeliest token as the written one.
 
     Only greedy replies are compared, so this is what `own-top-logprobs` has to make of it.
@@ -101,23 +118,43 @@ def _as_it_should_be(node: dict[str, Any]) -> dict[str, Any]:
     return {**node, **likeliest[0], "top_logprobs": likeliest}
 
 
+def _values_by_place(events: list[Any]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = defaultdict(list)
+    for event in events:
+        for place, leaf in _leaves(_with_usage_by_choice(event), ""):
+            _add_leaf(values[place], place, leaf)
+    return dict(values)
+
+
+def _with_usage_by_choice(event: Any) -> Any:
+    """Name a usage after its choice. llama-server streams these in the order of its slots."""
+    if not isinstance(event, dict) or "usage" not in event:
+        return event
+    choices = event.get("choices") or []
+    index = choices[0].get("index") if len(choices) == 1 else None
+    if index:
+        event[f"usage[{index}]"] = event.pop("usage")
+    return event
+
+
 def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
+    """Yield each value that is neither volatile nor empty, with its place."""
     if isinstance(node, list):
         for item in node:
             yield from _leaves(item, place)
     elif isinstance(node, dict):
         place += "".join(f"[{node[name]}]" for name in ("type", "index") if name in node)
-        place = place.replace("[response.incomplete]", "[response.completed]")  # its status tells
         for name, value in node.items():
-            # A token's id is a number.
-            if not _VOLATILE.fullmatch(name) or (name == "id" and type(value) is int):
+            is_token_id = name == "id" and type(value) is int
+            if is_token_id or not _VOLATILE.fullmatch(name):
                 yield from _leaves(value, f"{place}.{name}")
     elif node not in (None, ""):
         yield place, node
 
 
-def _add(seen: list[Any], place: str, leaf: Any) -> None:
-    if seen and isinstance(leaf, str) and place.rpartition(".")[2] in _TEXTS:
+def _add_leaf(seen: list[Any], place: str, leaf: Any) -> None:
+    """Join the pieces of a text, and keep only once a value that each event repeats."""
+    if seen and isinstance(leaf, str) and place.rpartition(".")[2] in _STREAMED_TEXTS:
         seen[-1] += leaf
     elif seen[-1:] != [leaf] or isinstance(leaf, float):
         seen.append(leaf)

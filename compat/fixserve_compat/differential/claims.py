@@ -1,280 +1,149 @@
 """The differences that fixes are meant to make. Any other is a harm.
 
-A claim is declared here, for a kind of request and a kind of change. That a fix has acted on a
-request excuses nothing.
+A claim is declared here, for a kind of request, with a rule that checks the result. That a fix has
+acted on a request excuses nothing.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
-from fixserve_compat.differential.answers import UNFINISHED, Answer
-from fixserve_compat.differential.wire import Question
-
-
-@dataclass(frozen=True)
-class Completion:
-    """Fields that `fix` may add to any reply of some routes. It may also alter the `changed`."""
-
-    fix: str
-    routes: str
-    added: str
-    changed: str = "$^"
-    where: str = ""
-
-    def allows(self, release: str, path: str, place: str, bare: Answer) -> bool:
-        places = self.changed if place in bare.values else f"{self.added}|{self.changed}"
-        is_here = re.match(self.where, release) and re.search(self.routes, path)
-        return bool(is_here and re.search(places, place))
-
-
-_OLDER_BUILD = r"llama-server \d+$"
-_ECHOED = "instructions|max_output_tokens|parallel_tool_calls|temperature|tool_choice|tools|text"
-_REQUIRED = r"output_index|content_index|summary_index|_tokens_details|\.model$|\.object$|\.status$"
-COMPLETIONS = (
-    Completion(
-        "model-list", "/models$", r"^\.data\.(context_length|max_model_len|default|owned_by)"
-    ),
-    Completion("model-list", "/models$", r"^\.data\.created"),
-    Completion("joinable-streams", "/completions", r"\.logprobs\.content", r"^\.object$", "mlx-lm"),
-    Completion("responses-api", "/responses$", rf"(^|\.response)\.({_ECHOED})\b|{_REQUIRED}"),
-    Completion("responses-api", "/responses$", r"\.incomplete_details|\.role$", r"\.tools\["),
-    Completion(
-        "responses-api", "/responses$", "$^", r"\.status$|completed]\.type$", "llama-server"
-    ),
-    Completion("responses-api", "/responses$", "$^", r"^\[response\.\w+_progress]", "mlx-vlm"),
-)
-
-
-@dataclass
-class Difference:
-    """`ask_bare(question, cold)` asks the bare server again, or else a new one."""
-
-    release: str
-    question: Question
-    bare: Answer
-    patched: Answer
-    ask_bare: Callable[[Question, bool], Answer]
-    _cold: dict[bool, Answer] = field(default_factory=dict)
-
-    def cold(self, *, twin: bool = False) -> Answer:
-        if twin not in self._cold:
-            self._cold[twin] = self.ask_bare(self._twin() if twin else self.question, True)
-        return self._cold[twin]
-
-    def answers_to_the_twin(self) -> Iterator[Answer]:
-        """A new server is started only if the first answer does not do."""
-        yield self.ask_bare(self._twin(), False)
-        yield self.cold(twin=True)
-
-    def _twin(self) -> Question:
-        return replace(self.question, body=self.question.twin or self.question.body, manner="plain")
-
-    def equals(self, other: Answer) -> bool:
-        """Whether the patched server's answer is as good as the same."""
-        if (other.status, other.ok) != (self.patched.status, self.patched.ok):
-            return False
-        places = other.differences(self.patched) if self.question.greedy else ()
-        return all(self.completing(other, place) for place in places)
-
-    def completing(self, other: Answer, place: str) -> str | None:
-        """The fix that accounts for a difference at this place."""
-        path = self.question.path.partition("?")[0]
-        return next(
-            (c.fix for c in COMPLETIONS if c.allows(self.release, path, place, other)), None
-        )
-
-
-Rule = Callable[[Difference], bool]
+from fixserve_compat.differential import rules
+from fixserve_compat.differential.answers import UNFINISHED
+from fixserve_compat.differential.difference import Difference
+from fixserve_compat.differential.routes import is_translated
+from fixserve_compat.differential.rules import Rule, all_of, served_after_error
 
 
 @dataclass(frozen=True)
 class Claim:
-    """`fix` is a name. It counts where a server has it, and its name and version match `where`.
+    """Says that `fix` may change the answer to some requests, if `rule` finds the result right.
 
-    It claims only requests that have one of `traits`, if any are given.
+    It counts where a server has the fix, and the server's name and version match `releases`. If
+    `traits` are given, the request must have one of them.
     """
 
     fix: str
     traits: tuple[str, ...]
     rule: Rule
-    where: str = ""
+    releases: str = ""
 
     def covers(self, difference: Difference) -> bool:
-        fits = not self.traits or difference.question.trait in self.traits
-        return fits and bool(re.match(self.where, difference.release)) and self.rule(difference)
-
-
-def now_served(d: Difference) -> bool:
-    return d.patched.ok and not d.bare.ok
-
-
-def now_a_clear_error(d: Difference) -> bool:
-    """In place of a crash, of a stream that breaks off, or of a status that misleads."""
-    broke_off = d.bare.status in (None, 200) and d.patched.status == 500
-    return not d.bare.ok and (d.patched.status == 400 or broke_off)
-
-
-def now_refused(d: Difference) -> bool:
-    return d.patched.status == 400
-
-
-def refuses_an_unseen_image(d: Difference) -> bool:
-    """The bare server fails on it, or answers as if it were not there."""
-    return now_refused(d) and "The request has an image" in d.patched.error
-
-
-def refuses_best_of(d: Difference) -> bool:
-    """The bare server ignores it, and gives a reply that is the best of one."""
-    return now_refused(d) and d.question.body.get("best_of", 1) > 1 and "best_of" in d.patched.error
-
-
-def both_served(d: Difference) -> bool:
-    return d.bare.ok and d.patched.ok
-
-
-def as_its_twin(d: Difference) -> bool:
-    return any(map(d.equals, d.answers_to_the_twin()))
-
-
-def as_a_cold_run(d: Difference) -> bool:
-    return d.patched.ok and d.equals(d.cold())
-
-
-def no_crash_when_cached(d: Difference) -> bool:
-    return now_served(d) and as_a_cold_run(d)
-
-
-def only_adds(places: str) -> Rule:
-    def rule(d: Difference) -> bool:
-        changed = [p for p in d.bare.differences(d.patched) if not d.completing(d.bare, p)]
-        return both_served(d) and all(
-            re.search(places, p) and p not in d.bare.values for p in changed
-        )
-
-    return rule
-
-
-def after_the_error(words: str) -> Rule:
-    return lambda d: now_served(d) and bool(re.search(words, d.bare.error))
-
-
-def an_added_route(route: str) -> Rule:
-    return lambda d: d.bare.status == 404 and d.question.path.startswith(route)
-
-
-def must_call(d: Difference) -> bool:
-    """The random models write other text under a grammar, and the token limit may cut it."""
-    return d.patched.ok and d.question.body["tool_choice"] != "auto"
-
-
-def a_cut_call_as_text(d: Difference) -> bool:
-    def has(answer: Answer, places: str, values: str = "") -> bool:
-        return any(
-            re.search(places, p) and re.search(values, str(v)) for p, v in answer.values.items()
-        )
-
-    calls = "tool_call|tool_use|function_call"
-    is_text = has(d.patched, r"\.(content|text)$", r"write\(") and not has(d.patched, calls)
-    return both_served(d) and has(d.bare, calls) and is_text
-
-
-def reads_more(d: Difference) -> bool:
-    """A stream may not tell."""
-    bare, patched = (each.values.get(".usage.prompt_tokens", [0]) for each in (d.bare, d.patched))
-    return both_served(d) and (patched > bare or patched == bare == [0])
-
-
-def only_trims(d: Difference) -> bool:
-    texts = (
-        (d.bare.values.get(p, []), d.patched.values.get(p, []))
-        for p in d.bare.differences(d.patched)
-    )
-    return both_served(d) and all([str(v).strip() for v in bare] == ours for bare, ours in texts)
-
-
-def each_choice_as_its_twin(d: Difference) -> bool:
-    def choice(answer: Answer, index: int) -> Answer:
-        mark = f".choices[{index}]"
-        own = {p.removeprefix(mark): v for p, v in answer.values.items() if p.startswith(mark)}
-        return Answer(answer.status, {p: v for p, v in own.items() if p != ".index"})
-
-    choices = [choice(d.patched, index) for index in range(d.question.body["n"])]
-    return d.patched.ok and any(
-        twin.ok and not any(choice(twin, 0).differences(each) for each in choices)
-        for twin in d.answers_to_the_twin()
-    )
-
-
-def each_text_as_alone(d: Difference) -> bool:
-    """The bare server mixes up the vectors of several texts, or refuses the second."""
-    texts = d.question.body.get("input")
-    if not (d.patched.ok and "embedding" in d.question.path and isinstance(texts, list)):
-        return False
-
-    def vector(answer: Answer, index: int) -> Answer:
-        return Answer(answer.status, {"": answer.values.get(f".data[{index}].embedding", [])})
-
-    for index, text in enumerate(texts):
-        body = {**d.question.body, "input": text}
-        alone = d.ask_bare(replace(d.question, body=body, manner="plain"), False)
-        expected = vector(alone, 0)
-        if not expected.values[""] or expected.differences(vector(d.patched, index)):
+        if self.traits and difference.question.trait not in self.traits:
             return False
-    return True
+        return bool(re.match(self.releases, difference.servers.release)) and self.rule(difference)
 
 
-def cut_at_a_stop(d: Difference) -> bool:
-    def text(answer: Answer) -> str:
-        return "".join(v[0] for p, v in answer.values.items() if p.endswith((".content", ".text")))
-
-    stops, whole = d.question.body["stop"], text(d.bare)
-    first = re.split("|".join([stops] if isinstance(stops, str) else stops), f" {whole.strip()}")[0]
-    return both_served(d) and text(d.patched).strip() == first.strip() != whole.strip()
-
-
-_SPELLINGS = ("either penalty", "newer limit", "nulls", "text in parts")
-_UNUSUAL = ("loose value", "several prompts", "null content", "logprobs", "neutral")
-_UNREADABLE = (
-    *("wrong value", "ids", "image", "cut call", "text from a page", "no type", "as curl -d"),
+_ANY = ()
+_OLDER_BUILD = r"llama-server \d+$"
+_SPELLINGS = ("either penalty", "newer limit", "nulls", "text in parts", "no type", "as curl -d")
+_HARMLESS_VALUES = ("loose value", "logprobs", "neutral")
+_MAY_FAIL = (
+    *_HARMLESS_VALUES,
+    "several prompts",
+    "null content",
+    "wrong value",
+    "ids",
+    "image",
+    "cut call",
+    "text from a page",
+    "no type",
+    "as curl -d",
 )
-_TOOLS = ("awkward tool", "tool that loses its grammar")
+_HISTORIES = ("earlier call", "cut call", "null content")
+_LOSING_TOOL = "tool that loses its grammar"
+_HARD_TOOLS = ("awkward tool", _LOSING_TOOL)
+_TOOLS = (*_HARD_TOOLS, "tool")
+_ODD_HTTP = ("absolute target", "gzipped", "in chunks")
 
-# The cheap rules come first: a cold run takes a new server.
-CLAIMS = (
-    Claim("choices", ("n",), each_choice_as_its_twin),
-    Claim("request-checks", _UNUSUAL, now_served),
-    Claim("request-checks", (*_UNUSUAL, *_UNREADABLE), now_a_clear_error),
-    Claim("request-checks", ("wrong value",), now_refused),
-    Claim("request-checks", ("loose value",), refuses_best_of, "mlx|llama-cpp"),
-    Claim("request-checks", ("loose value",), only_adds(r"^\.end$"), "mlx-lm"),
-    Claim("request-checks", (*_SPELLINGS, "no type", "as curl -d"), as_its_twin),
-    Claim("cached-tokens", ("usage",), only_adds(r"^\.usage\."), "llama-cpp"),
-    Claim("request-checks", ("stop",), as_its_twin, "llama-server"),
-    Claim("stop-strings", ("stop",), cut_at_a_stop),
-    Claim("grammar-guard", _TOOLS, after_the_error("schema|grammar|generate parser")),
-    Claim("grammar-guard", ("schema",), after_the_error("response_format"), "llama-cpp"),
-    Claim("grammar-guard", (*_TOOLS, "tool"), now_served, "llama-cpp"),
-    Claim("grammar-guard", _TOOLS[1:], lambda d: d.patched.ok, _OLDER_BUILD),
-    Claim("graceful-decode", (), after_the_error(f"parse input|{UNFINISHED}"), _OLDER_BUILD),
-    Claim("messages-api", (), an_added_route("/v1/messages")),
-    Claim("responses-api", (), an_added_route("/v1/responses")),
-    Claim("billing-line", ("billing line",), as_its_twin),
-    Claim("chat-history", ("cut call",), now_served),
-    Claim("chat-history", ("image",), refuses_an_unseen_image, "llama-cpp|mlx-lm"),
-    Claim("image-guard", ("image",), refuses_an_unseen_image),
-    Claim("chat-history", ("earlier call", "cut call", "null content"), as_its_twin),
-    Claim("chat-history", ("earlier call", "cut call", "null content"), reads_more, "mlx-vlm"),
-    Claim("long-embeddings", (), each_text_as_alone, "llama-cpp"),
-    Claim("prefix-cache", (), lambda d: both_served(d) and "/cache/" in d.question.path),
-    Claim("tool-calls", (*_TOOLS, "tool"), a_cut_call_as_text),
-    Claim("tool-calls", (*_TOOLS, "tool"), only_trims, "mlx-vlm"),
-    Claim("constraints", (*_TOOLS, "tool"), must_call),
-    Claim("constraints", ("schema", "JSON"), both_served, "mlx-lm"),
-    Claim("constraints", ("schema",), after_the_error("Unimplemented keys|regex for"), "mlx-vlm"),
+_obeys = rules.obeys_its_constraints
+_newly_served = rules.only_patched_served
+
+_TRANSLATIONS = (
+    Claim("messages-api", _ANY, rules.answers_as_a_chat("anthropic")),
+    Claim("responses-api", _ANY, rules.answers_as_a_chat("responses")),
+)
+# The cheap rules come first, because a cold run takes a new server.
+_OTHER_CLAIMS = (
+    Claim("choices", ("n",), rules.each_choice_equals_a_single_one),
+    Claim("request-checks", _MAY_FAIL, rules.fails_clearly),
+    Claim("request-checks", ("wrong value",), rules.refuses_the_changed_field),
+    Claim("request-checks", ("loose value",), rules.refuses_best_of, "mlx|llama-cpp"),
+    Claim("request-checks", ("loose value",), rules.only_adds(r"^\.end$"), "mlx-lm"),
+    Claim(
+        "request-checks", ("several prompts",), all_of(_newly_served, rules.each_prompt_as_alone)
+    ),
+    Claim(
+        "request-checks",
+        _HARMLESS_VALUES,
+        all_of(_newly_served, rules.says_the_same_as_without_the_trait),
+    ),
+    Claim("request-checks", _SPELLINGS, rules.equals_an_equivalent),
+    Claim("request-checks", ("stop",), rules.equals_an_equivalent, "llama-server"),
+    Claim(
+        "cached-tokens",
+        ("usage",),
+        all_of(rules.only_adds(r"^\.usage\."), rules.counts_as_a_whole_reply),
+        "llama-cpp",
+    ),
+    Claim("stop-strings", ("stop",), rules.is_cut_at_a_stop_string),
+    Claim(
+        "grammar-guard",
+        _HARD_TOOLS,
+        all_of(served_after_error("schema|grammar|generate parser"), _obeys),
+    ),
+    Claim(
+        "grammar-guard",
+        ("schema",),
+        all_of(served_after_error("response_format"), _obeys),
+        "llama-cpp",
+    ),
+    Claim("grammar-guard", _TOOLS, all_of(_newly_served, _obeys), "llama-cpp"),
+    Claim("grammar-guard", (_LOSING_TOOL,), _obeys, _OLDER_BUILD),
+    Claim(
+        "graceful-decode",
+        _ANY,
+        all_of(
+            served_after_error(f"parse input|{UNFINISHED}"), rules.keeps_what_bare_wrote, _obeys
+        ),
+        _OLDER_BUILD,
+    ),
+    Claim("billing-line", ("billing line",), rules.equals_an_equivalent),
+    Claim("chat-history", ("image",), rules.refuses_an_unseen_image, "llama-cpp|mlx-lm"),
+    Claim("image-guard", ("image",), rules.refuses_an_unseen_image),
+    Claim("chat-history", _HISTORIES, rules.equals_an_equivalent),
+    Claim("long-embeddings", _ANY, rules.each_embedding_as_alone, "llama-cpp"),
+    Claim("prefix-cache", _ANY, rules.reports_its_own_cache),
+    Claim("tool-calls", _TOOLS, rules.gives_a_cut_call_as_text),
+    Claim("tool-calls", _TOOLS, rules.only_trims, "mlx-vlm"),
+    # llama-server keeps its own grammar. The Python servers get another, with other whitespace.
+    Claim(
+        "constraints",
+        _TOOLS,
+        all_of(rules.forces_a_call, _obeys, rules.keeps_a_right_call),
+        "llama-server",
+    ),
+    Claim("constraints", _TOOLS, all_of(rules.forces_a_call, _obeys), "mlx|llama-cpp"),
+    Claim("constraints", ("schema", "JSON"), all_of(rules.both_served, _obeys), "mlx-lm"),
+    Claim(
+        "constraints",
+        ("schema",),
+        all_of(served_after_error("Unimplemented keys|regex for"), _obeys),
+        "mlx-vlm",
+    ),
+    Claim("schema-check", ("schema",), rules.refuses_a_reply_that_breaks_its_schema),
     # The gateway, which this fix brings, reads these forms of HTTP and passes on the usual one.
-    Claim("supervision", ("absolute target", "gzipped", "in chunks"), as_its_twin),
-    Claim("exact-cache-hit", (), no_crash_when_cached),
-    Claim("checkpoint-rescue", (), no_crash_when_cached, _OLDER_BUILD),
-    Claim("token-buffer-seed", ("penalty",), as_a_cold_run),
+    Claim("supervision", _ODD_HTTP, rules.equals_an_equivalent),
+    Claim("exact-cache-hit", _ANY, all_of(_newly_served, rules.equals_a_cold_run)),
+    Claim("checkpoint-rescue", _ANY, all_of(_newly_served, rules.equals_a_cold_run), _OLDER_BUILD),
+    Claim("token-buffer-seed", ("penalty",), rules.equals_a_cold_run),
 )
+
+
+def claims_for(difference: Difference) -> tuple[Claim, ...]:
+    """Return the claims that may cover a difference, in the order to try them."""
+    if not is_translated(difference.question.path):
+        return _OTHER_CLAIMS
+    # On a route that the bare server lacks, any answer would be better than its 404.
+    if difference.bare.status == 404:
+        return _TRANSLATIONS
+    return (*_TRANSLATIONS, *_OTHER_CLAIMS)

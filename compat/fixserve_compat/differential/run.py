@@ -4,31 +4,30 @@ import itertools
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from fixserve_compat import Lab
-from fixserve_compat.differential.answers import Answer
-from fixserve_compat.differential.claims import CLAIMS, Difference
-from fixserve_compat.differential.stages import STAGES, Stage
-from fixserve_compat.differential.tour import tour
+from fixserve_compat.differential.difference import Difference
+from fixserve_compat.differential.other_routes import other_questions
+from fixserve_compat.differential.pair import Pair, start_pair
+from fixserve_compat.differential.routes import ALWAYS_SERVED
+from fixserve_compat.differential.setups import SETUPS, Setup
 from fixserve_compat.differential.traffic import questions
-from fixserve_compat.differential.wire import Question, ask
+from fixserve_compat.differential.wire import Question
 from fixserve_compat.harness.testbed import Testbed
-from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.workloads.killing import restarts
 
-_EXAMPLES = 40
+_MOST_EXAMPLES = 40
 _LOG_TAIL = 2000
 
 
 @dataclass
 class Tally:
-    """`served` are those of the `same` that both served. `claimed` counts by fix."""
+    """The counts of a run.
+
+    `served` counts those of the `same` answers that were no error. `claimed` counts by fix.
+    """
 
     server: str
     version: str
@@ -41,47 +40,25 @@ class Tally:
     examples: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
-        counts = {"claimed": dict(self.claimed), "passed": not self.unclaimed}
-        return asdict(replace(self, claimed=Counter())) | counts
+        return vars(self) | {"claimed": dict(self.claimed), "passed": not self.unclaimed}
 
-    def note(self, example: str) -> None:
+    def add(self, pair: Pair, question: Question) -> None:
+        """Ask both servers, and count the result as the same, as claimed or as a harm."""
+        self.requests += 1
+        difference = pair.compare(question)
+        if _is_the_same(difference):
+            self.same += 1
+            if difference.bare.ok:
+                self.served += 1
+        elif fix_id := pair.claimant(difference):
+            self.claimed[fix_id] += 1
+        else:
+            self.add_harm(f"request {self.requests}, {_describe(difference)}")
+
+    def add_harm(self, example: str) -> None:
         self.unclaimed += 1
-        self.examples += [example] * (len(self.examples) < _EXAMPLES)
-
-
-class _Side:
-    def __init__(self, stage: Stage, lab: Lab) -> None:
-        self._start = partial(stage.start, lab)
-        self._is_bare_mlx_lm = lab.environment.server.name == "mlx-lm" and not lab.patched
-        self.stack = ExitStack()
-        self.restart()
-
-    def restart(self) -> None:
-        self.stack.close()
-        self.server = self.stack.enter_context(self._start())
-
-    def ask(self, question: Question) -> Answer:
-        return ask(self.server.port, question, sorts_logprobs=self._is_bare_mlx_lm)
-
-    def ask_and_recover(self, question: Question) -> Answer:
-        """So that one crash of the bare server is one difference."""
-        answer = self.ask(question)
-        if answer.error == ConnectionRefusedError.__name__:  # it died after its last answer
-            self.restart()
-            answer = self.ask(question)
-        if not answer.ok and (answer.status is None or self._has_lost_a_thread()):
-            self.restart()
-        return answer
-
-    def ask_again(self, question: Question, cold: bool) -> Answer:
-        if cold:
-            self.restart()
-        return self.ask_and_recover(question)
-
-    def _has_lost_a_thread(self) -> bool:
-        assert self.server.process is not None
-        process = self.server.process
-        return process.has_lost_a_thread() or "generation thread died" in process.log()
+        if len(self.examples) < _MOST_EXAMPLES:
+            self.examples.append(example)
 
 
 def compare(
@@ -91,55 +68,61 @@ def compare(
     seed: int,
     progress: Callable[[str, int], object] = lambda *_: None,
 ) -> Tally:
-    name, began = testbed.environment.server.name, time.monotonic()
+    """Share `requests` between the server's set-ups. The first also gets every other route."""
+    name = testbed.environment.server.name
+    began = time.monotonic()
     tally = Tally(name, testbed.environment.version)
-    release = f"{name} {tally.version}"
-    ends = [requests * s // 10 for s in itertools.accumulate(s.share for s in STAGES[name])]
-    counts = [end - start for start, end in itertools.pairwise([0, *ends])]
-    for number, (stage, seeded) in enumerate(zip(STAGES[name], counts, strict=True)):
-        if number and not seeded:
+    counts = _share_out(requests, SETUPS[name])
+    for number, (setup, count) in enumerate(zip(SETUPS[name], counts, strict=True)):
+        is_first = number == 0
+        if not count and not is_first:
             continue
-        with testbed.unpatched() as plain, testbed.patched() as fixed, ThreadPoolExecutor() as pool:
-            model = SUBJECTS[name].model(plain)
-            asked = [
-                *itertools.islice(questions(name, stage.routes, model, f"{seed} {number}"), seeded),
-                *(() if number else tour(model)),
-            ]
-            starting = pool.submit(_Side, stage, fixed)
-            bare, patched = _Side(stage, plain), starting.result()
-            with bare.stack, patched.stack:
-                for place, question in enumerate(asked):
-                    answering = pool.submit(patched.ask, question)
-                    answers = bare.ask_and_recover(question), answering.result()
-                    _account(
-                        tally, testbed, Difference(release, question, *answers, bare.ask_again)
-                    )
-                    progress(name, int(place < seeded))
-                if count := restarts(patched.server):
-                    tally.note(f"{count} restarts under fixserve: {fixed.log()[-_LOG_TAIL:]}")
+        with start_pair(testbed, setup) as pair:
+            traffic = questions(name, setup.routes, pair.model, f"{seed} {number}")
+            for question in itertools.islice(traffic, count):
+                tally.add(pair, question)
+                progress(name, 1)
+            if is_first:
+                for question in other_questions(pair.model):
+                    tally.add(pair, question)
+            if deaths := restarts(pair.patched.server):
+                log = pair.patched.lab.log()[-_LOG_TAIL:]
+                tally.add_harm(f"{deaths} restarts under fixserve: {log}")
     tally.seconds = time.monotonic() - began
     return tally
 
 
-def _account(tally: Tally, testbed: Testbed, difference: Difference) -> None:
-    tally.requests += 1
-    question, bare, patched = difference.question, difference.bare, difference.patched
-    places = bare.differences(patched) if question.greedy else []
-    if difference.equals(bare):
-        if places:
-            tally.claimed[f"{tally.server}.{difference.completing(bare, places[0])}"] += 1
-        tally.same += not places
-        tally.served += bare.ok and not places
-        return
-    for claim in CLAIMS:
-        fix = f"{tally.server}.{claim.fix}"
-        if fix in testbed.registry.fixes and claim.covers(difference):
-            tally.claimed[fix] += 1
-            return
-    places = [p for p in places if bare.ok and patched.ok and not difference.completing(bare, p)]
-    short = {k: v for k, v in (question.body or {}).items() if len(str(v)) < 50 or k == "tools"}
-    tally.note(
-        f"request {tally.requests}, {question.trait or 'ordinary'}: {question.method} "
-        f"{question.path} {json.dumps(short)}\n  bare: {bare.describe(places)}\n"
-        f"  patched: {patched.describe(places)}"
-    )
+def _share_out(requests: int, setups: Sequence[Setup]) -> list[int]:
+    tenths = itertools.accumulate(setup.tenths for setup in setups)
+    ends = [requests * tenth // 10 for tenth in tenths]
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
+
+
+def _is_the_same(difference: Difference) -> bool:
+    question = difference.question
+    # That the bare server lacks such a route too is no excuse.
+    is_promised = question.method == "POST" and question.path in ALWAYS_SERVED
+    if is_promised and difference.patched.status == 404:
+        return False
+    bare = difference.bare
+    return difference.patched_equals(bare) and not difference.places_that_differ(bare)
+
+
+def _describe(difference: Difference) -> str:
+    question = difference.question
+    bare = difference.bare
+    patched = difference.patched
+    places = difference.unexplained_places(bare) if bare.ok and patched.ok else []
+    shown = {
+        name: value
+        for name, value in dict(question.body or {}).items()
+        if len(str(value)) < 50 or name in ("tools", "response_format", "text")
+    }
+    lines = [
+        f"{question.trait or 'ordinary'}: {question.method} {question.path} {json.dumps(shown)}",
+        f"bare: {bare.describe(places)}",
+        f"patched: {patched.describe(places)}",
+    ]
+    if patched.ok:
+        lines.append(f"patched says: {patched.meaning}"[:400])
+    return "\n  ".join([*lines, *difference.notes])

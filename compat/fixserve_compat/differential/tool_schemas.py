@@ -8,6 +8,13 @@ _DEFINITIONS = {
     "Node": {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}},
 }
 
+# A grammar may leave out these keywords.
+_UNENFORCED: dict[str, Any] = {
+    "capped number": {"type": "number", "minimum": 10**30, "maximum": 10**31},
+    "negation": _TEXT | {"not": {"const": ""}},
+    "draft 3": _TEXT | {"required": True},
+    "set": {"type": "array", "items": _TEXT, "uniqueItems": True, "maxItems": 2},
+}
 # Every build of llama.cpp makes a grammar of these.
 PLAIN: dict[str, Any] = {
     "text": _TEXT | {"description": "The file's path"},
@@ -17,11 +24,7 @@ PLAIN: dict[str, Any] = {
     "switch": {"type": "boolean", "default": False},
     "count": {"type": "integer", "minimum": 1, "maximum": 600000},
     "safe integer": {"type": "integer", "exclusiveMinimum": 0, "maximum": 2**53 - 1},
-    # The server enforces none of these keywords.
-    "capped number": {"type": "number", "minimum": 10**30, "maximum": 10**31},
-    "negation": _TEXT | {"not": {"const": ""}},
-    "draft 3": _TEXT | {"required": True},
-    "set": {"type": "array", "items": _TEXT, "uniqueItems": True, "maxItems": 2},
+    **_UNENFORCED,
     "optional": {"anyOf": [_TEXT, {"type": "null"}], "default": None},
     "two types": {"type": ["string", "null"]},
     "address": _TEXT | {"format": "uri"},
@@ -57,16 +60,40 @@ AWKWARD: dict[str, Any] = {
     "draft 4": {"type": "integer", "minimum": 0, "exclusiveMinimum": True},
     "null bound": {"type": "array", "items": _TEXT, "maxItems": None},
 }
+_UNSATISFIABLE = (LOSING["empty choice"], LOSING["empty union"], AWKWARD["lost reference"])
 
 
 def parameters(*arguments: Any) -> dict[str, Any]:
-    """The schema of a tool that requires an argument of each of these shapes."""
+    """Return the schema of a tool that requires an argument of each of these shapes."""
     properties = dict(zip("abcdefgh", arguments, strict=False))
-    return {
+    schema: dict[str, Any] = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "type": "object",
         "properties": properties,
         "required": list(properties),
         "additionalProperties": False,
-        **({"$defs": _DEFINITIONS} if "#/$defs" in str(arguments) else {}),
     }
+    if "#/$defs" in str(arguments):
+        schema["$defs"] = _DEFINITIONS
+    return schema
+
+
+def enforced_part(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return what every server's grammar has to enforce of a schema that `parameters` made.
+
+    Of an argument whose shape is broken, or beyond a grammar, that is only the type. If no value
+    fits an argument, no grammar can be made of the schema, and any object will do.
+    """
+    if any(shape in _UNSATISFIABLE for shape in schema.get("properties", {}).values()):
+        return {"type": "object"}
+    beyond_a_grammar = [*_UNENFORCED.values(), *LOSING.values(), *AWKWARD.values()]
+    properties = {
+        name: _only_the_type(shape) if shape in beyond_a_grammar else shape
+        for name, shape in schema.get("properties", {}).items()
+    }
+    return schema | {"properties": properties}
+
+
+def _only_the_type(shape: Any) -> dict[str, Any]:
+    kind = shape.get("type") if isinstance(shape, dict) else None
+    return {} if kind in (None, "any") else {"type": kind}

@@ -14,14 +14,34 @@ from fixserve_compat.differential.answers import Answer, read_answer
 KEY = "sesame"
 _JSON = "Content-Type: application/json"
 _ORIGIN = "Origin: http://app.test"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
+
+
+def _plain_json(body: Any) -> bytes:
+    return json.dumps(body).encode()
+
+
+def _gzipped_json(body: Any) -> bytes:
+    return gzip.compress(_plain_json(body))
+
+
+def _indented_json(body: Any) -> bytes:
+    text = json.dumps(body, indent=1, ensure_ascii=False)
+    return f"\n{text}\r\n".encode(errors="backslashreplace")
+
+
+def _in_two_chunks(data: bytes) -> bytes:
+    pieces = [piece for piece in (data[:7], data[7:]) if piece]
+    return b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in [*pieces, b""])
 
 
 @dataclass(frozen=True)
 class Manner:
+    """One way to write a request: its headers, request line, encoding and API key."""
+
     headers: tuple[str, ...] = (_JSON,)
     line: str = "{method} {path} HTTP/1.1"
-    encode: Callable[[Any], bytes] = lambda body: json.dumps(body).encode()
+    encode: Callable[[Any], bytes] = _plain_json
     chunked: bool = False
     key: str = f"Authorization: Bearer {KEY}"
 
@@ -47,15 +67,8 @@ MANNERS = {
     "from a page": Manner((_JSON, _ORIGIN)),
     "text from a page": Manner(("Content-Type: text/plain", _ORIGIN)),
     "accepts gzip": Manner((_JSON, "Accept-Encoding: gzip, deflate", "Accept: */*")),
-    "gzipped": Manner(
-        (_JSON, "Content-Encoding: gzip"),
-        encode=lambda body: gzip.compress(json.dumps(body).encode()),
-    ),
-    "indented UTF-8": Manner(
-        encode=lambda body: f"\n{json.dumps(body, indent=1, ensure_ascii=False)}\r\n".encode(
-            errors="backslashreplace"
-        )
-    ),
+    "gzipped": Manner((_JSON, "Content-Encoding: gzip"), encode=_gzipped_json),
+    "indented UTF-8": Manner(encode=_indented_json),
     "wrong key": Manner(key="Authorization: Bearer no"),
     "Anthropic's key": Manner(key=f"X-Api-Key: {KEY}"),
 }
@@ -63,10 +76,11 @@ MANNERS = {
 
 @dataclass(frozen=True)
 class Question:
-    """`trait` names the one thing that is out of the ordinary, if there is one.
+    """A request. `trait` names the one thing about it that is out of the ordinary, if any.
 
-    A `twin` is a body that means the same in the server's own terms. Only a `greedy` reply's text
-    is compared. Of an `endless` one, only the head is read.
+    `changed_fields` are those that the trait has set. `equivalents` are bodies that mean the same
+    in the bare server's own terms. Only a `greedy` reply's text is compared. Of an `endless` one,
+    only the head is read.
     """
 
     method: str
@@ -75,31 +89,32 @@ class Question:
     trait: str = ""
     manner: str = "plain"
     greedy: bool = True
-    twin: Any = field(default=None, repr=False)
+    changed_fields: tuple[str, ...] = ()
+    equivalents: tuple[Any, ...] = field(default=(), repr=False)
     endless: bool = False
 
     def as_bytes(self) -> bytes:
         manner = MANNERS[self.manner]
-        lines = [manner.line.format(method=self.method, path=self.path), "Host: 127.0.0.1"]
-        lines += [manner.key, *manner.headers]
+        request_line = manner.line.format(method=self.method, path=self.path)
+        lines = [request_line, "Host: 127.0.0.1", manner.key, *manner.headers]
         data = b"" if self.body is None else manner.encode(self.body)
         if manner.chunked and data:
             lines.append("Transfer-Encoding: chunked")
-            pieces = (data[:7], data[7:], b"")
-            data = b"".join(b"%x\r\n%s\r\n" % (len(p), p) for p in pieces if p) + b"0\r\n\r\n"
+            data = _in_two_chunks(data)
         elif data or self.method == "POST":
             lines.append(f"Content-Length: {len(data)}")
         return "\r\n".join([*lines, "", ""]).encode("latin-1") + data
 
 
 def ask(port: int, question: Question, *, sorts_logprobs: bool = False) -> Answer:
+    """Send a question to a port of this machine, on a new connection."""
     try:
-        with socket.create_connection(("127.0.0.1", port), _PATIENCE_SECONDS) as connection:
+        with socket.create_connection(("127.0.0.1", port), _TIMEOUT_SECONDS) as connection:
             connection.sendall(question.as_bytes())
             with closing(http.client.HTTPResponse(connection, method=question.method)) as response:
                 response.begin()
                 if question.endless:
                     return Answer(response.status)
-                return read_answer(response, sorts_logprobs=sorts_logprobs)
+                return read_answer(response, question.path, sorts_logprobs=sorts_logprobs)
     except (OSError, http.client.HTTPException) as error:
         return Answer(None, error=type(error).__name__)
