@@ -1,8 +1,8 @@
-"""What checkpoints save, what they cost a cold request, and how much memory they take."""
+"""Measures what checkpoints save, what they cost a cold request, and how much memory they take."""
 
 from functools import partial
 
-from fixserve_compat import Lab, LiveServer, Reply
+from fixserve_compat import Lab
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.scenes import LONG, SETUPS, Setup, script
 from fixserve_compat.bench.turns import seconds_in_turns
@@ -20,8 +20,10 @@ def first_token_title(name: str, tokens: int) -> str:
 
 
 def first_token(testbed: Testbed, name: str, pairs: int, tokens: int = LONG) -> list[Comparison]:
-    """The time of a request for two tokens. It takes long, so a round stands for four pairs."""
-    setup, steps, title = SETUPS[name], script(tokens), first_token_title(name, tokens)
+    """Time a request for two tokens in each scene. A round is slow, so it stands for four pairs."""
+    setup = SETUPS[name]
+    steps = script(tokens)
+    title = first_token_title(name, tokens)
     targets = {"cold": 1.10, **dict.fromkeys(setup.recomputing, 0.10)} if tokens == LONG else {}
     results = {
         scene: Comparison(f"{title} {scene}", "ms", "ratio at most", targets.get(scene))
@@ -43,39 +45,43 @@ def first_token(testbed: Testbed, name: str, pairs: int, tokens: int = LONG) -> 
 
 
 def computed_tokens(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
-    """Prompt tokens that the model reads in a long chat. They do not vary, so one pair does."""
+    """Count the prompt tokens computed in a long chat. They do not vary, so one pair does."""
     with testbed.unpatched() as bare, testbed.patched() as fixed:
-        unpatched, patched = (_count_each_scene(SETUPS[name], lab) for lab in (bare, fixed))
+        unpatched = _count_each_scene(SETUPS[name], bare)
+        patched = _count_each_scene(SETUPS[name], fixed)
     results = []
     for scene, count in unpatched.items():
         title = f"computed-tokens-{name} {scene}"
         allowance = chats.allowance_for(scene)
-        results.append(Comparison(title, "tokens", "difference at most", allowance))
-        results[-1].add(count, patched[scene])
+        result = Comparison(title, "tokens", "difference at most", allowance)
+        result.add(count, patched[scene])
+        results.append(result)
     return results
 
 
 def _count_each_scene(setup: Setup, lab: Lab) -> dict[str, int]:
-    def computed(server: LiveServer, reply: Reply) -> int:
-        """Since the start, but mlx-lm tells it for each reply."""
-        if setup.server == "llama-server":
-            return computed_so_far(server)
-        if setup.server == "llama-cpp":
-            return inside.prompt_tokens_decoded(lab.directory)
-        return total + chats.computed_tokens(reply)
-
-    counting = {"prepare": (inside.count_prompt_tokens,), "gateway": False}
-    counts, total = {}, 0
-    with setup.serve(lab, **(counting if setup.server == "llama-cpp" else {})) as server:
+    options = {}
+    if setup.server == "llama-cpp":  # only a fork can be prepared, and nothing is timed here
+        options = {"prepare": (inside.count_prompt_tokens,), "gateway": False, "fresh": False}
+    counts = {}
+    total = 0
+    with setup.serve(lab, **options) as server:
         for scene, messages in script(LONG):
-            before, total = total, computed(server, setup.ask(messages, server))
+            before = total
+            reply = setup.ask(messages, server)
+            if setup.server == "llama-server":
+                total = computed_so_far(server)
+            elif setup.server == "llama-cpp":
+                total = inside.prompt_tokens_decoded(lab.directory)
+            else:
+                total += chats.computed_tokens(reply)
             if scene:
                 counts[scene] = total - before
     return counts
 
 
 def memory(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
-    """Checkpoint bytes after each of 200 turns, against a budget too small to keep them all."""
+    """Read the checkpoints' bytes after each of 200 turns, under a budget too small for them all."""
     setup = SETUPS[name]
     budget = setup.tight_budget
     result = Comparison(f"memory-{name} (budget, held)", "MB", "peak ratio at most", 1.0)

@@ -1,12 +1,12 @@
-"""The time for eight cold prompts that reach a hybrid model together."""
+"""Times eight cold prompts that reach a hybrid model together."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.load import occupy_mlx_lm
 from fixserve_compat.bench.turns import seconds_in_turns
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.mlx_lm.serving import serve
@@ -14,7 +14,7 @@ from fixserve_compat.workloads import chats
 from fixserve_compat.workloads.requests import require, words
 
 _CLIENTS = 8
-_DOORSTOP_TOKENS = 20
+_BLOCKER_TOKENS = 20
 # For each client, the words of its four messages.
 SHAPES: dict[str, Callable[[int], tuple[int, ...]]] = {
     # The bare server pads nothing here, while the turns end in other places in each.
@@ -24,7 +24,8 @@ SHAPES: dict[str, Callable[[int], tuple[int, ...]]] = {
 
 
 def _chat(shape: str, client: int) -> chats.Messages:
-    roles, sizes = ("system", "user", "assistant", "user"), SHAPES[shape](client)
+    roles = ("system", "user", "assistant", "user")
+    sizes = SHAPES[shape](client)
     return [
         {"role": role, "content": f"{client} {words(size, client)}"}
         for role, size in zip(roles, sizes, strict=True)
@@ -37,8 +38,8 @@ def measure(testbed: Testbed, shape: str, pairs: int) -> list[Comparison]:
         with (
             testbed.unpatched() as bare,
             testbed.patched() as fixed,
-            serve(bare, kind="hybrid", gateway=True) as first,
-            serve(fixed, kind="hybrid", gateway=True) as second,
+            serve(bare, kind="hybrid", fresh=True) as first,
+            serve(fixed, kind="hybrid", fresh=True) as second,
         ):
             for server in (first, second):
                 require(server.complete("Warm up. " * 9, max_tokens=2))
@@ -51,10 +52,6 @@ def _load(shape: str, server: LiveServer) -> None:
     def client(index: int) -> None:
         require(server.chat(_chat(shape, index), max_tokens=2))
 
-    # A seeded reply holds the server until all clients are in its queue.
-    doorstop = {"prompt": "Wait", "max_tokens": _DOORSTOP_TOKENS, "stream": True, "seed": 1}
     with ThreadPoolExecutor(_CLIENTS + 1) as pool:
-        begun = threading.Event()
-        pool.submit(server.post, "/v1/completions", doorstop, begun.set)
-        begun.wait(server.timeout)
+        occupy_mlx_lm(server, pool, {"max_tokens": _BLOCKER_TOKENS})
         list(pool.map(client, range(_CLIENTS)))

@@ -1,6 +1,5 @@
 """The result of a benchmark."""
 
-import operator
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -38,22 +37,26 @@ class Comparison:
     ) -> None:
         """Measure both `count` times, swapping which goes first."""
         for _ in range(count):
-            sides = [(self.unpatched, unpatched), (self.patched, patched)]
-            for samples, measure in sides[:: -1 if len(self.patched) % 2 else 1]:
-                samples.append(measure())
+            if len(self.patched) % 2 == 0:
+                self.unpatched.append(unpatched())
+                self.patched.append(patched())
+            else:
+                self.patched.append(patched())
+                self.unpatched.append(unpatched())
 
     @property
     def figures(self) -> list[float]:
+        """The ratio or the difference of each pair, as the goal has it."""
+        pairs = zip(self.unpatched, self.patched, strict=True)
         if "twice" in self.goal:
-            return [
-                ours - 2 * bare for ours, bare in zip(self.patched, self.unpatched, strict=True)
-            ]
-        compare = operator.truediv if "ratio" in self.goal else operator.sub
-        return list(map(compare, self.patched, self.unpatched))
+            return [patched - 2 * bare for bare, patched in pairs]
+        if "ratio" in self.goal:
+            return [patched / bare for bare, patched in pairs]
+        return [patched - bare for bare, patched in pairs]
 
     @property
     def figure(self) -> float:
-        return (max if "peak" in self.goal else statistics.median)(self.figures)
+        return max(self.figures) if "peak" in self.goal else statistics.median(self.figures)
 
     @property
     def quartiles(self) -> tuple[float, float]:

@@ -1,6 +1,7 @@
-"""The time from a server's command to its first reply, and the memory that it then holds."""
+"""Measures the time from a server's command to its first reply, and the memory that it then holds."""
 
 import time
+from typing import NamedTuple
 
 from fixserve_compat import Lab
 from fixserve_compat.bench.comparison import Comparison
@@ -12,6 +13,11 @@ from fixserve_compat.workloads.requests import require
 _PAIRS_PER_START = 2
 
 
+class _Start(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
 def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     name = testbed.environment.server.name
     seconds = Comparison(f"launch-{name} time", "s", "difference at most", None)
@@ -20,17 +26,19 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
         for lab in (bare, fixed):  # fills the caches of files and of bytecode
             _start(name, lab)
         for index in range(max(2, pairs // _PAIRS_PER_START)):
-            sides = {lab: _start(name, lab) for lab in (bare, fixed)[:: -1 if index % 2 else 1]}
-            seconds.add(sides[bare][0], sides[fixed][0])
-            memory.add(sides[bare][1], sides[fixed][1])
+            order = (fixed, bare) if index % 2 else (bare, fixed)
+            starts = {lab: _start(name, lab) for lab in order}
+            seconds.add(starts[bare].seconds, starts[fixed].seconds)
+            memory.add(starts[bare].megabytes, starts[fixed].megabytes)
     return [seconds, memory]
 
 
-def _start(name: str, lab: Lab) -> tuple[float, float]:
+def _start(name: str, lab: Lab) -> _Start:
     subject = SUBJECTS[name]
-    model, began = subject.model(lab), time.perf_counter()
+    model = subject.model(lab)
+    began = time.perf_counter()
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(lab.directory)}
     with subject.start(lab, fresh=True, variables=bytecode) as server:
         hello = [{"role": "user", "content": "Hello"}]
         require(server.chat(hello, model=model, max_tokens=2, temperature=0))
-        return time.perf_counter() - began, megabytes(server)
+        return _Start(time.perf_counter() - began, megabytes(server))

@@ -1,4 +1,4 @@
-"""The peak of a server's memory under eight agents, whose contexts are three times its budget."""
+"""Measures a server's peak memory under eight agents, whose contexts are three times its budget."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,15 +16,17 @@ from fixserve_compat.workloads.killing import server_pid
 from fixserve_compat.workloads.requests import require, words
 
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp")
-_AGENTS, _TURNS = 8, 2
-_BUDGET, _ROW_BYTES = 240_000_000, 2**16
+_AGENTS = 8
+_TURNS = 2
+_BUDGET = 240_000_000
+_ROW_BYTES = 2**16
 _TOKENS = 3 * _BUDGET // _ROW_BYTES // _AGENTS
 _CONTEXT = _TOKENS + 105
 _SECONDS_BETWEEN_SAMPLES = 0.001
 
 
 def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
-    """The peak is resident memory, less what the process holds with a model of no size."""
+    """Measure resident memory, less what the process holds with a model of no size."""
     name = testbed.environment.server.name
     result = Comparison(f"budget-{name} (budget, peak)", "MB", "peak ratio at most", 1.10)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
@@ -40,7 +42,8 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
 def _run(lab: Lab) -> tuple[list[list[str]], int]:
     flags = ("--cache", True) if lab.environment.server.name == "llama-cpp" else ()
     start = partial(serve, lab, gateway=True, seconds=1200)
-    with start(small := model_of(lab, "dense"), context=256) as served:
+    small = model_of(lab, "dense")
+    with start(small, context=256) as served:
         require(served.ask(history(1)))
         baseline = _process(served).memory_info().rss - _size(small)
     variables = {"FIXSERVE_MEMORY_BYTES": str(_BUDGET)}
@@ -48,9 +51,10 @@ def _run(lab: Lab) -> tuple[list[list[str]], int]:
         start(model_of(lab, "wide"), *flags, context=_CONTEXT, variables=variables) as served,
         ThreadPoolExecutor(_AGENTS + 1) as pool,
     ):
-        peak = pool.submit(_peak, _process(served), done := threading.Event())
+        done = threading.Event()
+        peak = pool.submit(_peak, _process(served), done)
         try:
-            texts = [*pool.map(partial(_work, served), range(_AGENTS))]
+            texts = list(pool.map(partial(_work, served), range(_AGENTS)))
         finally:
             done.set()
     return texts, peak.result() - baseline

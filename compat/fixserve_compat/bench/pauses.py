@@ -1,4 +1,4 @@
-"""How long a turn takes after a pause, in which the server may have begun to save a large state."""
+"""Times a turn after a pause, in which the server may have begun to save a large state."""
 
 import statistics
 import time
@@ -28,7 +28,8 @@ _SETUPS: dict[str, tuple[str, tuple[object, ...]]] = {
 # The words of each later message. One makes a turn of over a second on MLX.
 _TURN_WORDS = {"wide": 16, "deep": 1}
 _CONTEXT = 6144
-_PAIRS_PER_ROUND, _MOST_ROUNDS = 6, 4
+_PAIRS_PER_ROUND = 6
+_MOST_ROUNDS = 4
 # A bare server does nothing in a pause, so a longer one would only prolong the run.
 _LONGEST_BARE_PAUSE = 0.5
 _SAVING_SECONDS = 120
@@ -86,12 +87,11 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     tokens = _STATE_BYTES // _ROW_BYTES[kind]
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         model = model_of(bare, kind)
-        # A forked server has a tuned allocator, which the one behind the gateway would lack.
         start = partial(serve, context=_CONTEXT, gateway=True, fresh=True, seconds=900)
-        first_start, second_start = (
-            start(lab, model, *flags, variables=variables) for lab in (bare, fixed)
-        )
-        with first_start as first, second_start as second:
+        with (
+            start(bare, model, *flags, variables=variables) as first,
+            start(fixed, model, *flags, variables=variables) as second,
+        ):
             chats = [_Chat(served, tokens, _TURN_WORDS[kind]) for served in (first, second)]
             _run_rounds(chats, min(max(1, pairs // _PAIRS_PER_ROUND), _MOST_ROUNDS))
             _require_a_save(chats[1])

@@ -1,4 +1,4 @@
-"""What the disk cache saves after a restart, and what it costs while a server runs."""
+"""Measures what the disk cache saves after a restart, and what it costs while a server runs."""
 
 import tempfile
 import time
@@ -30,7 +30,8 @@ SETUPS = [
     *((server, kind) for server in SERVERS for kind in ("dense", "sliding", "hybrid")),
     *((server, "smollm2") for server in _LLAMA),
 ]
-_TOKENS, _CONTEXT = 8000, 9000
+_TOKENS = 8000
+_CONTEXT = 9000
 _PAIRS_PER_ROUND = 4
 _WARM_TURNS = 12
 _SAVING_SECONDS = 120
@@ -39,20 +40,20 @@ _ONE_TOKEN = {"max_tokens": 1, "logprobs": False}
 
 
 def _chat(name: object, turns: int) -> Messages:
-    """Each turn adds about 20 tokens."""
+    """Return a long chat, to which each turn adds about 20 tokens."""
     rest = [message for message in history(turns, size=1)[1:] if message["role"] != "tool"]
     return [{"role": "system", "content": f"{name} {words(_TOKENS)}"}, *rest]
 
 
 def first_token(testbed: Testbed, kind: str, pairs: int) -> list[Comparison]:
-    """A chat's next turn, on a server that was killed while idle and has loaded its model again."""
+    """Time a chat's next turn on a server that was killed while idle, and has started again."""
     name = testbed.environment.server.name
     result = Comparison(f"restart-{name}-{kind}", "ms", "ratio at most", 1 / 20)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         model = smollm_gguf() if kind == "smollm2" else model_of(bare, kind)
         threads = ("-t", 2, "-tb", 2) if name == "llama-server" else ("--n_threads_batch", 2)
         flags = threads if kind == "smollm2" else ()
-        start = partial(serve, context=_CONTEXT, gateway=True, seconds=1200)
+        start = partial(serve, context=_CONTEXT, gateway=True, fresh=True, seconds=1200)
         for round_ in range(max(1, pairs // _PAIRS_PER_ROUND)):
             with start(fixed, model, *flags) as served:
                 before = files_in(folder_of(fixed))
@@ -61,8 +62,8 @@ def first_token(testbed: Testbed, kind: str, pairs: int) -> list[Comparison]:
                 let_it_write(fixed)
             with start(bare, model, *flags) as first, start(fixed, model, *flags) as second:
                 sides = {served.server: served for served in (first, second)}
-                seconds_in_turns([*sides], partial(_ask, sides, history(1, system=40)))
-                seconds = seconds_in_turns([*sides], partial(_ask, sides, _chat(round_, 3)))
+                seconds_in_turns(list(sides), partial(_ask, sides, history(1, system=40)))
+                seconds = seconds_in_turns(list(sides), partial(_ask, sides, _chat(round_, 3)))
                 result.add(seconds[0] * 1000, seconds[1] * 1000)
     return [result]
 
@@ -79,7 +80,7 @@ def _ask(sides: dict[LiveServer, Served], messages: Messages, server: LiveServer
 
 
 def cost(testbed: Testbed, pairs: int) -> list[Comparison]:
-    """Both sides are under fixserve, and the first has no disk cache and no memory budget."""
+    """Compare two patched servers, of which the first has no disk cache and no memory budget."""
     name = testbed.environment.server.name
     turns = Comparison(f"disk-cost-{name} warm turns", "turns/s", "ratio at least", 0.98)
     speed = Comparison(f"disk-cost-{name} throughput", "tokens/s", "ratio at least", 0.98)
@@ -102,9 +103,10 @@ def _server(lab: Lab, model: str, variables: dict[str, str]) -> Iterator[LiveSer
 def _warm_turns(
     numbers: dict[LiveServer, Iterator[int]], model: str, turns: int, server: LiveServer
 ) -> int:
-    """The first call, which is not timed, reads the chat."""
+    """Add some turns to a server's chat. The first call, which is not timed, does the prefill."""
+    turn_numbers = numbers.setdefault(server, count(1))
     for _ in range(turns):
-        chat = _chat("A", next(numbers.setdefault(server, count(1))))
+        chat = _chat("A", next(turn_numbers))
         require(server.chat(chat, model=model, max_tokens=8, **GREEDY_WORDS))
     return turns
 

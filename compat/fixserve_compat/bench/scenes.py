@@ -12,14 +12,19 @@ from fixserve_compat.mlx_lm import serving as mlx_lm
 from fixserve_compat.workloads import chats
 from fixserve_compat.workloads.requests import require
 
-SHORT, LONG = 800, 8000
+SHORT = 800
+LONG = 8000
 _CONTEXT = 9000
 _TURN_TOKENS = 270
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`recomputing` names the scenes that are to be ten times sooner in a long chat."""
+    """A server with a kind of tiny model.
+
+    `recomputing` names the scenes that are to be ten times sooner in a long chat. `extra` are more
+    fields for each request. `tight_budget` is too few bytes for a long chat's checkpoints.
+    """
 
     server: str
     kind: str
@@ -28,7 +33,7 @@ class Setup:
     tight_budget: int = 6_000_000
 
     def serve(self, lab: Lab, **options: Any) -> AbstractContextManager[LiveServer]:
-        options = {"kind": self.kind, "gateway": True, **options}
+        options = {"kind": self.kind, "gateway": True, "fresh": True, **options}
         if self.server == "mlx-lm":
             return mlx_lm.serve(lab, **options)
         if self.server == "llama-cpp":
@@ -57,7 +62,7 @@ Step = tuple[str | None, chats.Messages]
 
 
 def script(tokens: int) -> list[Step]:
-    """Requests in order, for a context of about that size. One with no name sets a scene up."""
+    """Return the requests for a context of about that size. One with no name sets a scene up."""
     # A tenth is the system prompt. A turn has about 240 tokens, and every third a tool's result.
     turns = round(0.89 * tokens / _TURN_TOKENS)
     chat = partial(chats.history, system=tokens * 17 // 160, size=112)

@@ -1,4 +1,4 @@
-"""How long a one-token request takes beside a client that could hold up the others."""
+"""Times a one-token request beside a client that could hold up the others."""
 
 import json
 import socket
@@ -31,7 +31,8 @@ def begin(
     server: LiveServer, body: Any, *, missing: int = 0, headers: str = "", path: str = "/completion"
 ) -> socket.socket:
     """Send a request, less some bytes, and leave its reply unread."""
-    data, connection = json.dumps(body).encode(), socket.socket()
+    data = json.dumps(body).encode()
+    connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect(("127.0.0.1", server.port))
     length = f"Content-Length: {len(data) + missing}"
@@ -50,7 +51,7 @@ def _beside_a_stream(body: dict[str, Any], server: LiveServer) -> Iterator[Calla
 
 @contextmanager
 def _unread_reply(server: LiveServer) -> Iterator[Callable[[], bool]]:
-    """Of 11 MB. It claims the whole pool."""
+    """Leave a reply of 11 MB unread. Its prompt fills the whole KV cache."""
     body = {"prompt": words(CONTEXT - 150), "n_predict": 140, "n_probs": 1000}
     with begin(server, ENDLESS | body) as connection:
         connection.recv(1, socket.MSG_PEEK)
@@ -91,7 +92,7 @@ NUISANCES: dict[str, Nuisance] = {
 
 
 def measure(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
-    """A sample is the slowest of the requests that are sent meanwhile, one after the other."""
+    """Send requests one after the other beside a nuisance. The slowest of them is a sample."""
     result = Comparison(f"beside-{name}", "ms", "excess over twice at most", _ALLOWANCE_MS)
     with testbed.unpatched() as bare, testbed.patched() as fixed:
         result.add_pairs(pairs, *(partial(_slowest, lab, NUISANCES[name]) for lab in (bare, fixed)))
@@ -111,7 +112,8 @@ def _slowest(lab: Lab, nuisance: Nuisance) -> float:
 
         milliseconds()
         with nuisance(server) as goes_on:
-            times, until = [milliseconds()], time.monotonic() + _SHORTEST_SECONDS
+            times = [milliseconds()]
+            until = time.monotonic() + _SHORTEST_SECONDS
             while goes_on() or time.monotonic() < until:
                 time.sleep(0.02)
                 times.append(milliseconds())

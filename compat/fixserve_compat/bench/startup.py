@@ -1,4 +1,4 @@
-"""What activation costs a Python program that imports no server."""
+"""Measures what activation costs a Python program that imports no server."""
 
 import subprocess
 import sys
@@ -18,7 +18,9 @@ from fixserve_compat.installs.environments import uv
 
 WAYS = ("run", "enable")
 _STARTS_PER_PAIR = 75
-_HEAVY = "import sys; sys.exit(bool({'fixserve', 'pluggy', 'wrapt'} & sys.modules.keys()))"
+_IMPORTS_FIXSERVE = (
+    "import sys; sys.exit(bool({'fixserve', 'pluggy', 'wrapt'} & sys.modules.keys()))"
+)
 
 
 def measure(registry: Registry, way: str, pairs: int) -> list[Comparison]:
@@ -27,11 +29,12 @@ def measure(registry: Registry, way: str, pairs: int) -> list[Comparison]:
     for name in ("FIXSERVE_DISABLE", "PYTHONDONTWRITEBYTECODE"):
         plain.pop(name, None)
     with tempfile.TemporaryDirectory() as scratch:
-        bare, fixed = (_empty_environment(Path(scratch, name)) for name in ("a", "b"))
+        bare = _empty_environment(Path(scratch, "a"))
+        fixed = _empty_environment(Path(scratch, "b"))
         active = activating_environment(registry, Settings(), plain) if way == "run" else plain
         if way == "enable":
             permanent.enable(fixed, registry)
-        if subprocess.run([fixed, "-c", _HEAVY], env=active).returncode:
+        if subprocess.run([fixed, "-c", _IMPORTS_FIXSERVE], env=active).returncode:
             raise RuntimeError("a program with no server imported fixserve, pluggy or wrapt")
         runs = (partial(_milliseconds, bare, plain), partial(_milliseconds, fixed, active))
         result.add_pairs(pairs * _STARTS_PER_PAIR, *runs)

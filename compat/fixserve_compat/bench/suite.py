@@ -29,61 +29,80 @@ from fixserve_compat.matrix.plan import upstreams_of
 from fixserve_compat.soak.subjects import SUBJECTS
 
 Measure = Callable[..., list[Comparison]]
+# Takes the number of pairs to measure.
+Benchmark = Callable[[int], list[Comparison]]
+# These download 6 GB, so they run only if a pattern asks for them.
+ON_REQUEST = ("throughput-llama-cpp-smollm3", "gateway-throughput-1-smollm3")
 
 
-def benchmarks(registry: Registry) -> dict[str, Callable[[int], list[Comparison]]]:
-    """Each takes the number of pairs to measure."""
+def benchmarks(registry: Registry) -> dict[str, Benchmark]:
+    """Return every benchmark, in the order to run them."""
+    suite: dict[str, Benchmark] = {}
 
-    def on(server: str, measure: Measure, *arguments: Any) -> list[Comparison]:
-        known = [u for u in upstreams_of(registry) if u.server == server]
-        chosen = next((u for u in known if u.version == gateway.BUILD), known[-1])
-        with Testbed(environments.build(registry.servers[server], chosen), registry) as testbed:
-            return measure(testbed, *arguments)
+    def add(name: str, server: str, measure: Measure, *arguments: Any) -> None:
+        suite[name] = partial(_run_on, registry, server, measure, *arguments)
 
-    suite = {f"startup-{way}": partial(startup.measure, registry, way) for way in startup.WAYS}
+    for way in startup.WAYS:
+        suite[f"startup-{way}"] = partial(startup.measure, registry, way)
     for server in SUBJECTS:
-        suite[f"launch-{server}"] = partial(on, server, launch.measure)
+        add(f"launch-{server}", server, launch.measure)
+    _add_speeds(add)
+    _add_gateway_costs(add)
+    _add_caches(add)
+    return suite
+
+
+def _run_on(registry: Registry, server: str, measure: Measure, *arguments: Any) -> list[Comparison]:
+    """Run on the server's newest release, or for llama-server on its optimised build."""
+    known = [upstream for upstream in upstreams_of(registry) if upstream.server == server]
+    chosen = next((each for each in known if each.version == gateway.BUILD), known[-1])
+    with Testbed(environments.build(registry.servers[server], chosen), registry) as testbed:
+        return measure(testbed, *arguments)
+
+
+def _add_speeds(add: Callable[..., None]) -> None:
     for model, clients in throughput.WORKLOADS:
-        run = partial(on, "mlx-lm", throughput.measure, model, clients)
-        suite[f"throughput-{model}-{clients}"] = run
+        add(f"throughput-{model}-{clients}", "mlx-lm", throughput.measure, model, clients)
     for shape in cold_batch.SHAPES:
-        suite[f"cold-batch-{shape}"] = partial(on, "mlx-lm", cold_batch.measure, shape)
-    suite["constrained-smollm2"] = partial(on, "mlx-lm", constraints.schema)
-    suite["reading-for-calls"] = partial(on, "mlx-lm", constraints.plain_chat)
-    suite["throughput-llama-cpp"] = partial(on, "llama-cpp", gateway.llama_cpp_throughput)
+        add(f"cold-batch-{shape}", "mlx-lm", cold_batch.measure, shape)
+    add("constrained-smollm2", "mlx-lm", constraints.schema)
+    add("reading-for-calls", "mlx-lm", constraints.plain_chat)
+    for trained in (gateway.SMOLLM2, gateway.SMOLLM3):
+        name = f"throughput-llama-cpp{trained.suffix}"
+        add(name, "llama-cpp", gateway.llama_cpp_throughput, trained)
     for name in vision.WORKLOADS:
-        suite[f"vision-{name}"] = partial(on, "mlx-vlm", vision.measure, name)
-    for clients in gateway.CLIENTS:
-        run = partial(on, "llama-server", gateway.throughput, clients)
-        suite[f"gateway-throughput-{clients}"] = run
-    suite["gateway-latency"] = partial(on, "llama-server", gateway.latency)
-    suite["gateway-cpu-per-token"] = partial(on, "llama-server", gateway.token_cost)
+        add(f"vision-{name}", "mlx-vlm", vision.measure, name)
+    for trained, clients in gateway.WORKLOADS:
+        name = f"gateway-throughput-{clients}{trained.suffix}"
+        add(name, "llama-server", gateway.throughput, trained, clients)
+
+
+def _add_gateway_costs(add: Callable[..., None]) -> None:
+    add("gateway-latency", "llama-server", gateway.latency)
+    add("gateway-cpu-per-token", "llama-server", gateway.token_cost)
     for name in warm_turns.NAMES:
-        suite[f"warm-turn-{name}"] = partial(
-            on, scenes.SETUPS[name].server, warm_turns.added_time, name
-        )
-    suite["warm-turn-cpu-2000-messages"] = partial(on, "llama-server", warm_turns.long_chat_cpu)
+        add(f"warm-turn-{name}", scenes.SETUPS[name].server, warm_turns.added_time, name)
+    add("warm-turn-cpu-2000-messages", "llama-server", warm_turns.long_chat_cpu)
     for api in translation.ROUTES:
-        suite[f"translated-{api}"] = partial(on, "llama-cpp", translation.stream, api)
+        add(f"translated-{api}", "llama-cpp", translation.stream, api)
         for server in ("llama-cpp", "llama-server"):
-            suite[f"long-history-{api}-{server}"] = partial(
-                on, server, translation.long_history, api
-            )
+            add(f"long-history-{api}-{server}", server, translation.long_history, api)
     for name in stalling.NUISANCES:
-        suite[f"beside-{name}"] = partial(on, "llama-server", stalling.measure, name)
+        add(f"beside-{name}", "llama-server", stalling.measure, name)
+
+
+def _add_caches(add: Callable[..., None]) -> None:
     for name, setup in scenes.SETUPS.items():
-        on_it = partial(on, setup.server)
         for tokens in (scenes.SHORT, scenes.LONG):
-            run = partial(on_it, partial(checkpoints.first_token, tokens=tokens), name)
-            suite[checkpoints.first_token_title(name, tokens)] = run
-        suite[f"computed-tokens-{name}"] = partial(on_it, checkpoints.computed_tokens, name)
+            title = checkpoints.first_token_title(name, tokens)
+            add(title, setup.server, partial(checkpoints.first_token, tokens=tokens), name)
+        add(f"computed-tokens-{name}", setup.server, checkpoints.computed_tokens, name)
         if not setup.extra and setup.server != "llama-server":  # which keeps its own
-            suite[f"memory-{name}"] = partial(on_it, checkpoints.memory, name)
+            add(f"memory-{name}", setup.server, checkpoints.memory, name)
     for server, kind in restarts.SETUPS:
-        suite[f"restart-{server}-{kind}"] = partial(on, server, restarts.first_token, kind)
+        add(f"restart-{server}-{kind}", server, restarts.first_token, kind)
     for server in restarts.SERVERS:
-        suite[f"disk-cost-{server}"] = partial(on, server, restarts.cost)
-        suite[f"after-a-pause-{server}"] = partial(on, server, pauses.measure)
+        add(f"disk-cost-{server}", server, restarts.cost)
+        add(f"after-a-pause-{server}", server, pauses.measure)
     for server in memory_budget.SERVERS:
-        suite[f"budget-{server}"] = partial(on, server, memory_budget.measure)
-    return {**suite}
+        add(f"budget-{server}", server, memory_budget.measure)

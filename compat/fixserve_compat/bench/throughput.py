@@ -1,15 +1,15 @@
-"""Tokens per second through mlx-lm's server."""
+"""Measures tokens per second through mlx-lm's server."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fixserve_compat import LiveServer
 from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.load import occupy_mlx_lm, require_full_length
 from fixserve_compat.bench.turns import add_speeds
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.mlx_lm.models import smollm, tiny_model
-from fixserve_compat.workloads.requests import require, words
+from fixserve_compat.workloads.requests import words
 
 # Model and clients: tokens in each reply, and the share of upstream's speed to keep.
 WORKLOADS = {
@@ -36,23 +36,13 @@ def _load(clients: int, tokens: int, server: LiveServer) -> int:
     body = {"max_tokens": tokens, "repetition_penalty": 1.1, "logit_bias": {"2": -100}}
 
     def client(index: int) -> None:
-        reply = require(server.complete(words(3, index), stream=True, **body))
-        if reply.choices[-1]["finish_reason"] != "length":
-            raise RuntimeError(f"a reply ended early: {reply}")
+        require_full_length(server.complete(words(3, index), stream=True, **body))
 
+    # Without a reply that holds the server until all clients are in its queue, the first client
+    # sometimes gets a step to itself, which moves a run by 5 to 10%.
+    blocker_tokens = tokens // 2 if clients > 1 else 0
     with ThreadPoolExecutor(clients + 1) as pool:
-        if count := _doorstop_tokens(clients, tokens):
-            begun = threading.Event()
-            doorstop = body | {"prompt": "Wait", "max_tokens": count, "stream": True, "seed": 1}
-            pool.submit(server.post, "/v1/completions", doorstop, begun.set)
-            begun.wait(server.timeout)
+        if blocker_tokens:
+            occupy_mlx_lm(server, pool, body | {"max_tokens": blocker_tokens})
         list(pool.map(client, range(clients)))
-    return clients * tokens + count
-
-
-def _doorstop_tokens(clients: int, tokens: int) -> int:
-    """The length of a reply that holds the server until all clients are in its queue.
-
-    Without it the first client sometimes gets a step to itself, which moves a run by 5 to 10%.
-    """
-    return tokens // 2 if clients > 1 else 0
+    return clients * tokens + blocker_tokens

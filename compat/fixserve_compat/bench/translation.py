@@ -1,4 +1,4 @@
-"""What it costs that the gateway serves an API from chat completions."""
+"""Measures what it costs that the gateway serves an API from chat completions."""
 
 import json
 from functools import partial
@@ -25,13 +25,14 @@ from fixserve_compat.workloads.requests import words
 
 ROUTES = {"messages": MESSAGES, "responses": RESPONSES}
 _TOKENS = 64
-_SHORT, _LONG = 200, 2000
+_SHORT = 200
+_LONG = 2000
 # The system counts a process's time in steps of 10 ms.
 _BYTES_PER_SAMPLE = 2_000_000
 
 
 def stream(testbed: Testbed, api: str, pairs: int) -> list[Comparison]:
-    """Both servers are patched. The one counted as unpatched is asked for chat completions."""
+    """Compare two patched servers. The one counted as unpatched is asked for chat completions."""
     result = Comparison(f"translated-{api}", "tokens/s", "ratio at least", 0.98)
     flags = ("--host", "127.0.0.1", "--model", llama_cpp.smollm_gguf(), "--verbose", False)
     with testbed.patched() as lab:
@@ -42,7 +43,7 @@ def stream(testbed: Testbed, api: str, pairs: int) -> list[Comparison]:
                 servers = (first, second) if number % 2 else (second, first)
                 routes = dict(zip(servers, (CHAT, ROUTES[api]), strict=True))
                 seconds = seconds_in_turns(servers, partial(_story, routes))
-                if number >= 0:
+                if number >= 0:  # the first pair only warms up
                     result.add(_TOKENS / seconds[0], _TOKENS / seconds[1])
     return [result]
 
@@ -56,7 +57,7 @@ def _story(routes: dict[LiveServer, str], server: LiveServer) -> None:
 
 
 def long_history(testbed: Testbed, api: str, pairs: int) -> list[Comparison]:
-    """The gateway's own time on a core. The server refuses both for their length."""
+    """Compare the gateway's CPU time for two histories. The server refuses both as too long."""
     name = f"long-history-{api}-{testbed.environment.server.name}"
     result = Comparison(name, "ms", "ratio at most", _LONG / _SHORT)
     with testbed.patched() as lab, serve(lab, helper(1024)) as server:
@@ -67,10 +68,11 @@ def long_history(testbed: Testbed, api: str, pairs: int) -> list[Comparison]:
 
 
 def _history(api: str, count: int) -> bytes:
-    """Rounds of a question, a call, its result and an answer."""
+    """Return a body with `count` messages: rounds of a question, a call, its result and an answer."""
     turns: list[object] = []
     for number in range(count // 4):
-        text, name = words(20, number), f"call_{number}"
+        text = words(20, number)
+        name = f"call_{number}"
         if api == "messages":
             use = {"type": "tool_use", "id": name, "name": "look", "input": {"path": text}}
             result = {"type": "tool_result", "tool_use_id": name, "content": text}
@@ -93,6 +95,7 @@ def _cost(server: LiveServer, route: str, body: bytes) -> float:
     before = sum(gateway.cpu_times()[:2])
     repeats = _BYTES_PER_SAMPLE // len(body)
     for _ in range(repeats):
-        if "context_length_exceeded" not in str((reply := server.post(route, body)).error):
+        reply = server.post(route, body)
+        if "context_length_exceeded" not in str(reply.error):
             raise RuntimeError(f"the history did not reach the model: {reply}")
     return (sum(gateway.cpu_times()[:2]) - before) * 1000 / repeats

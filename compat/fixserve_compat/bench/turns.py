@@ -27,23 +27,21 @@ def add_speeds(
     load: Callable[[int, LiveServer], int],
     tokens: int,
 ) -> None:
-    """`starts` give an unpatched and a patched server.
+    """Add pairs of speeds to `result`. `starts` give an unpatched and a patched server.
 
     `load` asks for replies of a length, and returns how many tokens that made.
     """
+    made: dict[LiveServer, int] = {}
+
+    def counted_load(server: LiveServer) -> None:
+        made[server] = load(tokens, server)
+
     while len(result.patched) < pairs:
         with starts[0]() as first, starts[1]() as second:
             seconds_in_turns((first, second), partial(load, 2))
             for _ in range(_PAIRS_PER_START):
-                made: dict[LiveServer, int] = {}
-                times = seconds_in_turns((first, second), partial(_note, made, load, tokens))
+                times = seconds_in_turns((first, second), counted_load)
                 result.add(made[first] / times[0], made[second] / times[1])
-
-
-def _note(
-    made: dict[LiveServer, int], load: Callable[..., int], tokens: int, server: LiveServer
-) -> None:
-    made[server] = load(tokens, server)
 
 
 def seconds_in_turns(
@@ -53,7 +51,8 @@ def seconds_in_turns(
 
     A shared machine's speed drifts by several percent within seconds. Short turns cancel that.
     """
-    seconds, loads = [0.0] * len(servers), dict[int, Future[object]]()
+    seconds = [0.0] * len(servers)
+    loads: dict[int, Future[object]] = {}
     with ThreadPoolExecutor() as pool:
         try:
             for server in servers:
@@ -94,5 +93,5 @@ def _signal(server: LiveServer, number: int) -> None:
 
 @cache
 def _family(pid: int) -> list[int]:
-    """With a gateway's children. Looking for them takes longer than a turn may lose."""
+    """Return a process and its children. It is cached, because the search would skew a turn."""
     return [pid, *(child.pid for child in psutil.Process(pid).children())]

@@ -1,4 +1,4 @@
-"""Tokens per second through mlx-vlm's server, with eight clients that each send an image."""
+"""Measures mlx-vlm's tokens per second, with eight clients that each send an image."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial

@@ -1,4 +1,4 @@
-"""What fixserve adds to a turn that the server already serves from its cache."""
+"""Measures what fixserve adds to a turn that the server already serves from its cache."""
 
 import time
 from functools import partial
@@ -18,7 +18,7 @@ _MESSAGES = 2000
 
 
 def added_time(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
-    """Two tokens after a turn of about 70, at 8,000 tokens of context. The other server is idle."""
+    """Time two tokens after a turn of about 70, in a context of 8,000. The other server is idle."""
     setup = SETUPS[name]
     result = Comparison(f"warm-turn-{name}", "ms", "difference at most", 10)
     with (
@@ -49,7 +49,7 @@ def _timed(name: str, chat: Messages, server: LiveServer) -> float:
 
 
 def long_chat_cpu(testbed: Testbed, pairs: int) -> list[Comparison]:
-    """The time on a core of the gateway and llama-server together, on the tiny hybrid model."""
+    """Measure the CPU time of the gateway and llama-server together, on the tiny hybrid model."""
     result = Comparison("warm-turn-cpu-2000-messages", "ms", "ratio at most", 1.15)
     start = partial(serve, kind="hybrid", context=32768, seconds=1200)
     with (
@@ -63,7 +63,7 @@ def long_chat_cpu(testbed: Testbed, pairs: int) -> list[Comparison]:
         for server in (first, second):
             _cpu(chat, server)
         for turn in range(pairs * _TURNS_PER_PAIR):
-            chat += [{"role": role, "content": words(2, turn)} for role in roles[::-1]]
+            chat += [{"role": role, "content": words(2, turn)} for role in reversed(roles)]
             result.add_pairs(1, *(partial(_cpu, chat, server) for server in (first, second)))
     return [result]
 
