@@ -6,7 +6,7 @@ from support import FIXSERVE, run
 
 from fixserve_compat.soak.run import soak
 from fixserve_compat.soak.subjects import SOAKED, SUBJECTS
-from fixserve_compat.soak.traffic import orders
+from fixserve_compat.soak.traffic import requests_of
 
 pytestmark = pytest.mark.full
 
@@ -33,6 +33,6 @@ def test_it_notices_wrong_answers_and_deaths(testbed):
 
 
 def test_a_seed_fixes_the_traffic():
-    first, again, other = (list(itertools.islice(orders(seed, 0), 300)) for seed in (0, 0, 1))
+    first, again, other = (list(itertools.islice(requests_of(seed, 0), 300)) for seed in (0, 0, 1))
     assert first == again != other
-    assert {order.kind for order in first} == {"greedy", "sampled", "leaves", "wrong"}
+    assert {request.kind for request in first} == {"greedy", "sampled", "leaves", "wrong"}

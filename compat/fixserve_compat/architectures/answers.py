@@ -19,7 +19,7 @@ class Step(TypedDict):
 
 
 def steps_by_text(entries: list[dict[str, Any]]) -> list[Step]:
-    """From a reply's log-probabilities in OpenAI's shape. Of equal texts, the likeliest counts."""
+    """Read log-probabilities in OpenAI's shape. Of tokens with one text, the likeliest counts."""
 
     def step(entry: dict[str, Any]) -> Step:
         known = sorted((entry, *(entry.get("top_logprobs") or ())), key=lambda e: e["logprob"])
@@ -29,7 +29,7 @@ def steps_by_text(entries: list[dict[str, Any]]) -> list[Step]:
 
 
 def rounding(pairs: Iterable[tuple[list[Step], list[Step]]], least: float, most: float) -> float:
-    """The largest gap that rounding explains, from runs that differ in the order of their sums.
+    """Return the largest gap that rounding explains, from runs that sum in different orders.
 
     A fault can part such runs too, so `most` bounds what they may excuse.
     """
@@ -37,18 +37,21 @@ def rounding(pairs: Iterable[tuple[list[Step], list[Step]]], least: float, most:
 
 
 def gap(answer: list[Step], cold: list[Step]) -> float:
-    """The largest difference in log-probability, up to the first token in which they differ.
+    """Return the largest difference in log-probability, up to the first token that differs.
 
     Two tokens that are all but tied give a small gap, whichever of them wins.
     """
-    gaps = [] if answer and cold else [0.0 if answer == cold else math.inf]
+    if not answer or not cold:
+        return 0.0 if answer == cold else math.inf
+    gaps = []
     for ours, theirs in zip(answer, cold, strict=False):
         right = theirs["logprobs"]
         least = min(right.values())
-        gaps += (
-            abs(value - right[token]) if token in right else max(value - least, 0.0)
-            for token, value in ours["logprobs"].items()
-        )
+        for token, value in ours["logprobs"].items():
+            if token in right:
+                gaps.append(abs(value - right[token]))
+            else:  # the cold run gave it at most the least of those that it kept
+                gaps.append(max(value - least, 0.0))
         if ours["token"] != theirs["token"]:
             gaps.append(right[theirs["token"]] - right.get(ours["token"], least))
             break

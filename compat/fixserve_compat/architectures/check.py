@@ -22,6 +22,7 @@ _CANNOT_RUN = (CallError, RuntimeError, TimeoutError)
 
 
 def subject_of(server: str) -> Subject:
+    """Return the module that knows how to check a server."""
     return cast(Subject, import_module(f"fixserve_compat.{server.replace('-', '_')}.architectures"))
 
 
@@ -31,6 +32,7 @@ def survey(
     jobs: int = 1,
     done: Callable[[str], object] = lambda _: None,
 ) -> Survey:
+    """Build and check each recipe's models. One that cannot run is listed with the reason."""
     findings: list[Finding] = []
     unchecked: dict[str, str] = {}
 
@@ -69,19 +71,24 @@ def survey_own_model(
 
 
 def check_model(testbed: Testbed, model: Model) -> Finding:
-    """Raises if the unpatched library cannot run the model, since nothing is right then."""
+    """Check one model. Raise if the unpatched library cannot run it, as no answer is right then."""
     subject = subject_of(testbed.environment.server.name)
-    sides = [_played(subject, lab, model) for lab in (testbed.unpatched(), testbed.patched())]
+    bare_exchanges, _ = _played(subject, testbed.unpatched(), model)
+    patched_exchanges, notes = _played(subject, testbed.patched(), model)
     with testbed.unpatched() as lab:
-        judged = Judge(subject, lab, model, [each for played, _ in sides for each in played])
-    bare, patched = (Outcome(list(map(judged.scene, played)), notes) for played, notes in sides)
+        judged = Judge(subject, lab, model, bare_exchanges + patched_exchanges)
+    bare = Outcome([judged.scene(exchange) for exchange in bare_exchanges])
+    patched = Outcome([judged.scene(exchange) for exchange in patched_exchanges], notes)
     return Finding(model.name, model.layout, judged.rounding, bare, patched)
 
 
 def _played(subject: Subject, lab: Lab, model: Model) -> tuple[list[Exchange], list[str]]:
+    """Return the exchanges of all scenes, and the notes in fixserve's status."""
     try:
         with lab, subject.serve(lab, model) as client:
-            return play(client), notes_of(client.server) if lab.patched else []
+            exchanges = play(client)
+            notes = notes_of(client.server) if lab.patched else []
+            return exchanges, notes
     except RuntimeError as error:
         if not lab.patched:
             raise

@@ -16,7 +16,7 @@ EXACT = 0.001
 
 @dataclass(frozen=True)
 class Scene:
-    """`gap` is None where the request failed with `error`, or gave no numbers."""
+    """The verdict on one request. `gap` is None where it has an `error`, or gave no numbers."""
 
     name: str
     verdict: Verdict
@@ -30,7 +30,10 @@ class Scene:
 
 
 def judge(gap: float, rounding: float) -> Verdict:
-    return "right" if gap <= EXACT else "rounding" if gap <= rounding else "wrong"
+    """Return the verdict on a gap. `rounding` is the largest that the precision explains."""
+    if gap <= EXACT:
+        return "right"
+    return "rounding" if gap <= rounding else "wrong"
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Finding:
+    """One model, bare and patched."""
+
     model: str
     layout: str
     rounding: float
@@ -88,17 +93,16 @@ class Survey:
     @property
     def problems(self) -> list[str]:
         where = f"{self.server} {self.version}"
-        faulty = [finding for finding in self.findings if finding.patched.faults]
-        return [
-            *([] if self.findings or self.is_optional else [f"{where}: no model could be checked"]),
-            *(
-                f"{finding.model} on {where}: {scene.name}: "
-                + (scene.error or f"gap {scene.gap}")
-                + (" (worse than bare)" if scene.name in finding.worse_than_bare else "")
-                for finding in faulty
-                for scene in finding.patched.faults
-            ),
-        ]
+        problems = []
+        if not self.findings and not self.is_optional:
+            problems.append(f"{where}: no model could be checked")
+        for finding in self.findings:
+            for scene in finding.patched.faults:
+                fault = scene.error or f"gap {scene.gap}"
+                if scene.name in finding.worse_than_bare:
+                    fault += " (worse than bare)"
+                problems.append(f"{finding.model} on {where}: {scene.name}: {fault}")
+        return problems
 
 
 def as_json(surveys: list[Survey]) -> dict[str, Any]:
@@ -115,6 +119,8 @@ def _fields(survey: Survey) -> dict[str, Any]:
 
 
 def from_json(saved: dict[str, Any]) -> list[Survey]:
+    """Read a report that `as_json` wrote."""
+
     def outcome(fields: dict[str, Any]) -> Outcome:
         return Outcome([Scene(**scene) for scene in fields["scenes"]], fields["notes"])
 

@@ -15,7 +15,7 @@ from fixserve_compat.workloads.chats import computed_tokens
 
 
 class Judge:
-    """Makes one cold run of each chat in `exchanges`."""
+    """Judges scenes against cold runs. It makes one run of each chat in `exchanges`."""
 
     def __init__(self, subject: Subject, lab: Lab, model: Model, exchanges: list[Exchange]) -> None:
         chats = {json.dumps(each.messages): each.messages for each in exchanges if each.messages}
@@ -25,7 +25,8 @@ class Judge:
         self.rounding = cold.rounding
 
     def scene(self, exchange: Exchange) -> Scene:
-        if not (reply := exchange.reply).ok:
+        reply = exchange.reply
+        if not reply.ok:
             return Scene(exchange.scene, "fails", None, error=str(reply))
         found = gap(self._subject.steps(reply), self._answers[json.dumps(exchange.messages)])
         number = found if math.isfinite(found) else None
@@ -33,7 +34,7 @@ class Judge:
 
 
 def notes_of(server: LiveServer) -> list[str]:
-    """What the fixes say that they have turned off for the loaded model."""
+    """Return what the fixes say that they have turned off for the loaded model."""
     reply = server.get("/fixserve/status")
     servers = reply.events[0]["servers"] if reply.status == 200 else ()
     return [fix["note"] for each in servers for fix in each["fixes"] if fix.get("note")]
@@ -42,7 +43,7 @@ def notes_of(server: LiveServer) -> list[str]:
 def scenes_hold(
     subject: Subject, lab: Lab, model: Model, *flags: object, within: float = 0, **scenes: bool
 ) -> Iterator[Check]:
-    """For a case. `within` is a gap that the flags explain."""
+    """Play the scenes, and yield a case's check for each. The flags explain a gap `within`."""
     with subject.serve(lab, model, *flags) as client:
         exchanges = play(client, **scenes)
     judged = Judge(subject, lab, model, exchanges)

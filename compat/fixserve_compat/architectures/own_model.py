@@ -31,12 +31,14 @@ def own_model(path: str, say: Callable[[str], object]) -> OwnModel:
     if _REPOSITORY.fullmatch(path) and not given.exists() and given.suffix != ".gguf":
         say(f"fetching {path} from Hugging Face, unless it is in the cache")
         given = _fetched(path)
+    is_gguf = False
+    config = None
     try:
         if given.is_file():
             with given.open("rb") as file:
-                is_gguf, config = file.read(4) == b"GGUF", None
+                is_gguf = file.read(4) == b"GGUF"
         else:
-            is_gguf, config = False, json.loads((given / "config.json").read_bytes())
+            config = json.loads((given / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         problem = getattr(error, "strerror", None) or "its config.json is not JSON"
         raise _unreadable(path, problem) from None
@@ -44,8 +46,11 @@ def own_model(path: str, say: Callable[[str], object]) -> OwnModel:
         raise _unreadable(path, "it is no GGUF file, and has no config")
     sees_images = bool(config and config.get("vision_config"))
     able = ("llama-server", "llama-cpp") if is_gguf else ("mlx-lm", "mlx-vlm")
-    model = Model(name, str(given), "", _CHARACTERS_PER_TOKEN, True, sees_images)
-    return OwnModel(model, able, able if is_gguf or sees_images else able[:1])
+    usual = able if is_gguf or sees_images else ("mlx-lm",)
+    model = Model(
+        name, str(given), scale=_CHARACTERS_PER_TOKEN, is_own=True, sees_images=sees_images
+    )
+    return OwnModel(model, able, usual)
 
 
 def _fetched(repository: str) -> Path:

@@ -15,6 +15,7 @@ Work = list[tuple[Testbed, dict[str, Recipe]]]
 
 
 def newest_columns(plan: Plan) -> list[Column]:
+    """Return the last column of each server."""
     return list({column.server.name: column for column in plan.columns}.values())
 
 
@@ -28,7 +29,9 @@ def testbeds_of(
 ) -> list[Testbed]:
     """Install the chosen releases of the servers that can be checked."""
     testbeds = []
-    for column in (column for column in columns if column.server.name in SERVERS):
+    for column in columns:
+        if column.server.name not in SERVERS:
+            continue
         say(f"preparing {column.server.name} {column.version}")
         testbeds.append(stack.enter_context(Testbed(column.build(), plan.registry)))
     if not testbeds:
@@ -48,8 +51,13 @@ def _matching(work: Work, patterns: Sequence[str]) -> Work:
         if not any(fnmatchcase(name, pattern) for name in names):
             hint = suggestion(pattern, names) or " docs/architectures.md lists them."
             raise FixserveError(f"No architecture matches {pattern!r}.{hint}")
-    chosen = (
-        (testbed, {n: r for n, r in recipes.items() if any(fnmatchcase(n, p) for p in patterns)})
-        for testbed, recipes in work
-    )
-    return [(testbed, recipes) for testbed, recipes in chosen if recipes]
+    chosen: Work = []
+    for testbed, recipes in work:
+        matching = {
+            name: recipe
+            for name, recipe in recipes.items()
+            if any(fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        if matching:
+            chosen.append((testbed, matching))
+    return chosen

@@ -23,19 +23,21 @@ class Client:
     """How to talk to one server. A message may have `images`, as numbers, for `body` to fill in.
 
     `paths` are the settings that send a request down each of the server's paths. With the
-    settings in `doorstop`, a request holds the server until those after it have all arrived.
+    settings in `blocker`, a request holds the server until those after it have all arrived.
     """
 
     server: LiveServer
     body: Callable[[Messages], dict[str, Any]]
     paths: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"alone": {}})
-    doorstop: Mapping[str, Any] | None = None
+    blocker: Mapping[str, Any] | None = None
     # Characters for each unit of a message's length.
     scale: int = 1
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """One scene's request and reply."""
+
     scene: str
     messages: Messages
     reply: Reply
@@ -43,19 +45,20 @@ class Exchange:
 
 def play(client: Client, *, batches: bool = True, chats: bool = True) -> list[Exchange]:
     """Run the scenes on a server that has just started."""
-    stage = _Stage(client)
+    player = _Player(client)
     if batches:
-        _batches(stage)
-    for number, (path, settings) in enumerate(client.paths.items() if chats else ()):
-        _one_chat(stage, path, "STUV"[number], settings)
-    return stage.exchanges
+        _batches(player)
+    if chats:
+        for number, (path, settings) in enumerate(client.paths.items()):
+            _one_chat(player, path, "STUV"[number], settings)
+    return player.exchanges
 
 
-def _one_chat(stage: "_Stage", path: str, tag: str, settings: Mapping[str, Any]) -> None:
+def _one_chat(player: "_Player", path: str, tag: str, settings: Mapping[str, Any]) -> None:
     def ask(name: str, messages: Messages) -> Reply:
-        return stage.ask(f"{path}: {name}", messages, settings)
+        return player.ask(f"{path}: {name}", messages, settings)
 
-    first = stage.chat(tag, 40, 20, 20, 15, 10, 10)
+    first = player.chat(tag, 40, 20, 20, 15, 10, 10)
     second = [*first, _say("assistant", ask("cold", first).text), _say("user", "Go on.")]
     ask("next turn", second)
     ask("regenerate", second)
@@ -66,13 +69,13 @@ def _one_chat(stage: "_Stage", path: str, tag: str, settings: Mapping[str, Any])
     ask("new chat", [first[0], _say("user", "A new chat.", 2)])
 
 
-def _batches(stage: "_Stage") -> None:
-    unequal = [stage.chat("A", 30, 10, 25, 20), stage.chat("B", 4, 3), stage.chat("C", 15, 45)]
+def _batches(player: "_Player") -> None:
+    unequal = [player.chat("A", 30, 10, 25, 20), player.chat("B", 4, 3), player.chat("C", 15, 45)]
     # The bare server pads nothing here, but their turns end in different places.
     lengths = ((15, 10, 10, 35), (15, 35, 10, 10), (25, 15, 20, 10))
-    equal = [stage.chat(tag, *turns) for tag, turns in zip("DEF", lengths, strict=True)]
+    equal = [player.chat(tag, *turns) for tag, turns in zip("DEF", lengths, strict=True)]
     for kind, chats in (("unequal", unequal), ("equal", equal)):
-        replies = stage.together(f"{kind} batch, cold", chats)
+        replies = player.together(f"{kind} batch, cold", chats)
         warm = [
             [*chats[0][:3], _say("user", "Edit.")],
             [chats[1][0], _say("user", "A longer question than before.", 1)],
@@ -80,31 +83,44 @@ def _batches(stage: "_Stage") -> None:
         ]
         if kind == "equal":
             warm = [[*chat, _say("assistant", "Yes."), _say("user", "Why?")] for chat in chats]
-        stage.together(f"{kind} batch, warm", warm)
+        player.together(f"{kind} batch, warm", warm)
         for row, messages in enumerate(warm, 1):
-            stage.ask(f"{kind} batch, row {row} alone afterwards", messages, {})
+            player.ask(f"{kind} batch, row {row} alone afterwards", messages, {})
 
 
 def _say(role: str, content: str, *images: int) -> dict[str, Any]:
-    return {"role": role, "content": content, **({"images": list(images)} if images else {})}
+    message: dict[str, Any] = {"role": role, "content": content}
+    if images:
+        message["images"] = list(images)
+    return message
 
 
-class _Stage:
+class _Player:
+    """Sends the requests and keeps the exchanges. Once the server hangs, it sends no more."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._hung: Reply | None = None
         self.exchanges: list[Exchange] = []
 
     def chat(self, tag: str, *lengths: int) -> Messages:
-        """A system prompt, then user and assistant in turn. Its first question has an image."""
-        roles = ["system", *["user", "assistant"] * len(lengths)]
-        sizes = (length * self._client.scale for length in lengths)
-        words = _SENTENCE * self._client.scale
-        texts = (f"{tag} {_SENTENCE[ord(tag) % 7 + 3 * n :]}{words}" for n in range(len(lengths)))
-        return [
-            _say(role, text[:size].rstrip().ljust(size, "."), *[ord(tag) % 4] * (turn == 1))
-            for turn, (role, text, size) in enumerate(zip(roles, texts, sizes, strict=False))
-        ]
+        """Return a system prompt, then user and assistant in turn, with texts of these lengths.
+
+        The first question has an image. `tag` is a letter that makes the chat unlike the others.
+        """
+        scale = self._client.scale
+        messages = []
+        for turn, length in enumerate(lengths):
+            size = length * scale
+            start = ord(tag) % 7 + 3 * turn
+            text = f"{tag} {_SENTENCE[start:]}{_SENTENCE * scale}"[:size].rstrip().ljust(size, ".")
+            if turn == 0:
+                messages.append(_say("system", text))
+            elif turn == 1:
+                messages.append(_say("user", text, ord(tag) % 4))
+            else:
+                messages.append(_say("user" if turn % 2 else "assistant", text))
+        return messages
 
     def ask(self, scene: str, messages: Messages, settings: Mapping[str, Any]) -> Reply:
         reply = self._send(messages, {"max_tokens": 6, **settings})
@@ -112,7 +128,7 @@ class _Stage:
         return reply
 
     def together(self, scene: str, chats: list[Messages]) -> list[Reply]:
-        """Their replies differ in length, so that rows leave a batch that goes on."""
+        """Send chats at once. Their replies differ in length, so rows leave a running batch."""
         limits = [{"max_tokens": LONGEST_REPLY - 2 * row} for row in range(len(chats))]
         with ThreadPoolExecutor(len(chats)) as pool:
             with self._held():
@@ -132,12 +148,13 @@ class _Stage:
 
     @contextmanager
     def _held(self) -> Iterator[None]:
-        """The server streams a reply with no end, until this hangs up."""
-        if (doorstop := self._client.doorstop) is None or self._hung:
+        """Keep the server busy with an endless stream, so that requests queue meanwhile."""
+        blocker = self._client.blocker
+        if blocker is None or self._hung:
             yield
             return
         server = self._client.server
-        body = self._client.body([_say("user", "Wait.")]) | {"stream": True, **doorstop}
+        body = self._client.body([_say("user", "Wait.")]) | {"stream": True, **blocker}
         connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=server.timeout)
         with closing(connection):
             response = None

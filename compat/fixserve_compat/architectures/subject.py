@@ -14,7 +14,7 @@ from fixserve_compat.workloads.chats import Messages
 
 @dataclass(frozen=True)
 class Model:
-    """`path` is what the server is started with, and `layout` names the kinds of its state."""
+    """A model to check. The server is started with `path`, and `layout` names its kinds of cache."""
 
     name: str
     path: str
@@ -33,7 +33,7 @@ class Model:
 
 @dataclass(frozen=True)
 class ColdRuns:
-    """`rounding` is the largest gap that the model's precision explains."""
+    """The right answers. `rounding` is the largest gap that the model's precision explains."""
 
     answers: list[list[Step]]
     rounding: float = 0.0

@@ -1,4 +1,4 @@
-"""The findings as rows of text, for a terminal and for the docs."""
+"""Writes the findings as rows of text, for a terminal and for the docs."""
 
 from fixserve.errors import readable_size
 from fixserve_compat.architectures.findings import Finding, Scene, Survey
@@ -65,9 +65,10 @@ def session_notes(session: Session) -> list[str]:
 
 
 def summary(survey: Survey) -> str:
-    bare = sum(bool(each.bare.faults) for each in survey.findings)
-    patched = sum(bool(each.patched.faults) for each in survey.findings)
-    worse = sum(bool(each.worse_than_bare) for each in survey.findings)
+    """Return a line that counts the models with faults."""
+    bare = len([each for each in survey.findings if each.bare.faults])
+    patched = len([each for each in survey.findings if each.patched.faults])
+    worse = len([each for each in survey.findings if each.worse_than_bare])
     return (
         f"Models checked: {len(survey.findings)}. With a fault: {bare} bare, and {patched} under "
         f"fixserve. Worse than bare in any scene: {worse}."

@@ -1,4 +1,4 @@
-"""Does anything but the request decide a greedy answer?
+"""Checks that nothing but the request decides a greedy answer.
 
 Rounding changes a close choice now and then, and a fault changes most answers. So each probe
 tries several prompts, and weighs a lone difference by how close that choice was.
@@ -8,6 +8,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fixserve_compat.doctor.findings import Finding, Verdict
@@ -35,7 +36,7 @@ def _prompts(probe: ServerProbe) -> Iterator[list[dict[str, Any]]]:
 
 
 def _was_close(first: Reply, second: Reply) -> bool:
-    """Whether the two tokens at which the replies part were about as likely."""
+    """Return whether the two tokens at which the replies part were about as likely."""
     for one, other in zip(first.logprobs, second.logprobs, strict=False):
         if (one.get("id"), one.get("token")) != (other.get("id"), other.get("token")):
             return bool(abs(one["logprob"] - other["logprob"]) < _CLOSE)
@@ -43,12 +44,16 @@ def _was_close(first: Reply, second: Reply) -> bool:
 
 
 def _compare(question: str, trials: list[Trial], how: str, cures: dict[str, str]) -> Finding:
-    if refused := next((trial[0] for trial in trials if not trial[0].ok), None):
+    """Judge whether each trial's last answer equals its first. `how` describes a trial."""
+    refused = next((trial[0] for trial in trials if not trial[0].ok), None)
+    if refused:
         return Finding(question, "cannot tell", [f"{how}: the request itself fails with {refused}"])
     differing = [t for t in trials if not t[-1].ok or t[0].text.strip() != t[-1].text.strip()]
     unexplained = [t for t in differing if not t[-1].ok or not _was_close(t[0], t[-1])]
+    any_failed = any(not trial[-1].ok for trial in differing)
+    most_differ = 2 * len(differing) > len(trials)
     verdict: Verdict = "cannot tell" if unexplained else "sound"
-    if any(not t[-1].ok for t in differing) or (unexplained and 2 * len(differing) > len(trials)):
+    if any_failed or (unexplained and most_differ):
         verdict = "fault"
     evidence = [f"{how}: {len(differing)} of {len(trials)} answers differ"]
     if len(differing) > len(unexplained):
@@ -58,13 +63,15 @@ def _compare(question: str, trials: list[Trial], how: str, cures: dict[str, str]
 
 
 def _scores(probe: ServerProbe) -> dict[str, Any]:
-    """Asks for log-probabilities only where the server gives them."""
+    """Return the settings that ask for log-probabilities, if the server gives them."""
     reply = probe.ask(probe.fresh("Hello"), max_tokens=1, logprobs=True)
     return {"logprobs": True} if reply.ok and reply.logprobs else {}
 
 
 def cache_hits(probe: ServerProbe) -> Iterator[Finding]:
-    trials, scores = list[Trial](), _scores(probe)
+    """Send a chat cold, and again once a longer one is in the cache."""
+    trials: list[Trial] = []
+    scores = _scores(probe)
     for messages in _prompts(probe):
         cold = probe.ask(messages, **scores)
         later = [{"role": "assistant", "content": words(80)}, {"role": "user", "content": "Go on."}]
@@ -75,6 +82,7 @@ def cache_hits(probe: ServerProbe) -> Iterator[Finding]:
 
 
 def penalties_on_cache_hits(probe: ServerProbe) -> Iterator[Finding]:
+    """Send a request with a penalty twice."""
     # A seed sends mlx-lm down its other path.
     for name, extra in (("with a penalty", {}), ("with a penalty and a seed", {"seed": 1})):
         settings: dict[str, Any] = {"repetition_penalty": 0.05, **extra}
@@ -88,7 +96,7 @@ def penalties_on_cache_hits(probe: ServerProbe) -> Iterator[Finding]:
 
 
 def _beside(probe: ServerProbe, ask: Callable[[], Asked]) -> tuple[Asked, Asked]:
-    """The reply to `ask`, and that of a hot stream which was running when it was sent."""
+    """Return the reply to `ask`, and that of a hot stream which ran when it was sent."""
     begun = threading.Event()
     hot = {"temperature": 1.9, "max_tokens": 24, "stream": True}
     with ThreadPoolExecutor(1) as pool:
@@ -99,10 +107,13 @@ def _beside(probe: ServerProbe, ask: Callable[[], Asked]) -> tuple[Asked, Asked]
 
 
 def neighbours(probe: ServerProbe) -> Iterator[Finding]:
-    trials, streams, scores = list[Trial](), list[Asked](), _scores(probe)
+    """Send a chat alone, and again beside a stream with other settings."""
+    trials: list[Trial] = []
+    streams: list[Asked] = []
+    scores = _scores(probe)
     for messages in _prompts(probe):
         alone = probe.ask(messages, **scores)
-        together, stream = _beside(probe, lambda m=messages: probe.ask(m, **scores))  # type: ignore[misc]
+        together, stream = _beside(probe, partial(probe.ask, messages, **scores))
         trials.append((alone, stream, together))
         streams.append(stream)
     how = "alone, then beside a stream at temperature 1.9"
@@ -111,17 +122,23 @@ def neighbours(probe: ServerProbe) -> Iterator[Finding]:
     broken = [str(stream) for stream in streams if not stream.ok]
     evidence = [f"{len(broken)} of {len(streams)} streams did not finish", *broken[:3]]
     cures = {"llama-cpp": "queue-requests", "*": "graceful-decode"}
-    verdict: Verdict = "fault" if len(broken) > 1 else "cannot tell" if broken else "sound"
+    verdict: Verdict = "cannot tell" if broken else "sound"
+    if len(broken) > 1:
+        verdict = "fault"
     yield Finding(
         "Does a second request break off a stream?", verdict, evidence, cures, trials[0][1:]
     )
 
 
 def penalty_names(probe: ServerProbe) -> Iterator[Finding]:
+    """Send each name of a penalty, with a value that has to change the answer."""
     chats = list(_prompts(probe))[:3]
-    # Asked twice, so that all that are compared come from the cache.
-    plain = [[probe.ask(chat) for _ in range(2)][1] for chat in chats]
-    ignored, evidence = list[Asked](), []
+    plain = []
+    for chat in chats:
+        probe.ask(chat)  # so that every reply that is compared comes from the cache
+        plain.append(probe.ask(chat))
+    ignored: list[Asked] = []
+    evidence = []
     for name, reward in _REWARDS.items():
         outcome = "changes nothing"
         for chat, usual in zip(chats, plain, strict=True):
@@ -130,10 +147,10 @@ def penalty_names(probe: ServerProbe) -> Iterator[Finding]:
                 outcome = "works" if reply.ok else "is refused, and so not ignored"
                 break
         evidence.append(f"{name} {reward} {outcome}")
-        ignored += [reply] * (outcome == "changes nothing")
-    # If none changes the answer, the model may be one that no penalty can move.
-    verdict: Verdict = (
-        "cannot tell" if len(ignored) == len(_REWARDS) else "fault" if ignored else "sound"
-    )
-    question, cures = "Is a penalty ignored under one of its names?", {"*": "request-checks"}
-    yield Finding(question, verdict, evidence, cures, [plain[-1], *ignored])
+        if outcome == "changes nothing":
+            ignored.append(reply)
+    verdict: Verdict = "fault" if ignored else "sound"
+    if len(ignored) == len(_REWARDS):  # the model may be one that no penalty can move
+        verdict = "cannot tell"
+    question = "Is a penalty ignored under one of its names?"
+    yield Finding(question, verdict, evidence, {"*": "request-checks"}, [plain[-1], *ignored])

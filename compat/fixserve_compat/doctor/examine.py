@@ -25,7 +25,8 @@ _HARMLESS: list[Examination] = [
 
 
 def probes(*, destructive: bool) -> list[Examination]:
-    return [*_HARMLESS, *([inputs.killers] if destructive else [])]
+    """Return the examinations to run. A `destructive` one may end the server."""
+    return [*_HARMLESS, inputs.killers] if destructive else list(_HARMLESS)
 
 
 def examine(
@@ -34,6 +35,7 @@ def examine(
     chosen: Iterable[Examination],
     progress: Callable[[str, int], object] = lambda *_: None,
 ) -> Diagnosis:
+    """Run the chosen examinations on a server."""
     found: list[Finding] = []
     for check in chosen:
         stage = check.__name__.replace("_", " ")
@@ -52,7 +54,8 @@ def examine(
 
 
 def _with_cure(finding: Finding, probe: ServerProbe, registry: Registry) -> Answer:
-    fix = f"{probe.kind}.{finding.cures.get(probe.kind or '*', finding.cures.get('*'))}"
+    cure = finding.cures.get(probe.kind or "*", finding.cures.get("*"))
+    fix = f"{probe.kind}.{cure}"
     found = (finding.question, finding.verdict, finding.evidence)
     if finding.verdict != "fault":
         return Answer(*found, None, None)

@@ -15,8 +15,9 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Finding:
-    """`cures` name the fix for a fault on each kind of server. "*" stands for all the others.
+    """What an examination found.
 
+    `cures` name the fix for a fault on each kind of server, and "*" stands for all the others.
     `shown_by` are the exchanges that would reproduce it, in order.
     """
 
@@ -29,6 +30,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Answer:
+    """A finding as it is reported, with the fix that cures it on this server, if any."""
+
     question: str
     verdict: Verdict
     evidence: list[str]
@@ -39,6 +42,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The report on one server."""
+
     fixserve: str
     server: str | None
     patched: bool

@@ -1,4 +1,4 @@
-"""Are large schemas obeyed, and does one request end the server?"""
+"""Checks that large schemas are obeyed, and that no request ends the server."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _KILLERS: list[tuple[dict[str, Any], str]] = [
 
 
 def _with_schema(probe: ServerProbe, length: int) -> tuple[Asked, bool]:
-    """The reply, and whether it begins as only that schema could make it begin."""
+    """Return the reply, and whether it begins as only that schema could make it begin."""
     string = {"type": "string", "maxLength": length}
     schema = {
         "type": "object",
@@ -37,7 +37,9 @@ def _with_schema(probe: ServerProbe, length: int) -> tuple[Asked, bool]:
 
 
 def large_schemas(probe: ServerProbe) -> Iterator[Finding]:
-    question, cures = "Is a schema with a large bound obeyed?", {"*": "grammar-guard"}
+    """Send a schema with a small bound, and then one with a large bound."""
+    question = "Is a schema with a large bound obeyed?"
+    cures = {"*": "grammar-guard"}
     reply, obeyed = _with_schema(probe, 20)
     if not obeyed:
         crashed = (reply.status or 500) >= 500 and probe.kind == "llama-cpp"
@@ -51,7 +53,9 @@ def large_schemas(probe: ServerProbe) -> Iterator[Finding]:
 
 
 def killers(probe: ServerProbe) -> Iterator[Finding]:
-    question, evidence = "Does one request end the server?", []
+    """Send requests that are known to end a server, until one does."""
+    question = "Does one request end the server?"
+    evidence = []
     probe.server.timeout = _SECONDS_TO_RECOVER
     for settings, cure in _KILLERS:
         reply = probe.ask(probe.fresh("Hello"), None, **settings)

@@ -1,4 +1,4 @@
-"""How many prompt tokens does each kind of turn compute?"""
+"""Checks how many prompt tokens each kind of turn computes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,8 @@ _EDIT = "an edit of the third message from the user"
 def _turns(nonce: str) -> list[tuple[str, Messages]]:
     chat: Messages = [{"role": "system", "content": f"{nonce} {words(160)}"}]
     for turn in range(3):
-        chat += [{"role": "assistant", "content": words(70, turn)}] * bool(turn)
+        if turn:
+            chat.append({"role": "assistant", "content": words(70, turn)})
         chat.append({"role": "user", "content": f"Part {turn}: {words(70, turn + 5)}"})
     longer = [
         *chat,
@@ -34,12 +35,15 @@ def _turns(nonce: str) -> list[tuple[str, Messages]]:
 
 
 def _finding(probe: ServerProbe, question: str, settings: dict[str, Any]) -> Finding:
-    cures, turns = {"*": "checkpoint-rescue"}, dict[str, Asked]()
+    cures = {"*": "checkpoint-rescue"}
+    turns: dict[str, Asked] = {}
     for name, messages in _turns(probe.nonce()):
-        turns[name] = reply = probe.ask(messages, max_tokens=1, **settings)
+        reply = probe.ask(messages, max_tokens=1, **settings)
+        turns[name] = reply
         if not reply.ok:
             verdict: Verdict = "fault" if len(turns) > 1 else "cannot tell"
-            return Finding(question, verdict, [f"{name} fails: {reply}"], cures, [*turns.values()])
+            failure = f"{name} fails: {reply}"
+            return Finding(question, verdict, [failure], cures, list(turns.values()))
     if probe.kind == "mlx-vlm" and not any(reply.cached_tokens for reply in turns.values()):
         return Finding(
             question, "cannot tell", ["Its prompt cache is off. APC_ENABLED=1 turns it on."]
@@ -57,11 +61,11 @@ def _finding(probe: ServerProbe, question: str, settings: dict[str, Any]) -> Fin
             f"{name}: {computed_tokens(reply)} of {reply.usage['prompt_tokens']} tokens"
             for name, reply in turns.items()
         ]
-    return Finding(question, verdict, evidence, cures, [*turns.values()])
+    return Finding(question, verdict, evidence, cures, list(turns.values()))
 
 
 def judge_by_time(seconds: dict[str, float], least: float) -> tuple[Verdict, list[str]]:
-    """The first turn is cold, and `least` is the time of a very short chat."""
+    """Judge turns by their times. The first is cold, and `least` is that of a very short chat."""
     cold, *later = seconds.values()
     silent = "Replies do not say how much was cached"
     if cold < max(_LONG_ENOUGH_SECONDS, 5 * least):
@@ -70,11 +74,14 @@ def judge_by_time(seconds: dict[str, float], least: float) -> tuple[Verdict, lis
     slow = sum(time > 0.6 * cold for time in later)
     quick = all(time < least + 0.2 * cold for time in later)
     evidence = [f"{name}: {time:.2f} s" for name, time in seconds.items()]
-    verdict: Verdict = "fault" if slow > 1 else "sound" if quick else "cannot tell"
+    verdict: Verdict = "sound" if quick else "cannot tell"
+    if slow > 1:
+        verdict = "fault"
     return verdict, [f"{silent}, so this goes by their time.", *evidence]
 
 
 def recomputed_tokens(probe: ServerProbe) -> Iterator[Finding]:
+    """Hold a chat with a next turn, a repeat, an edit and a new start."""
     yield _finding(probe, "Are prompt tokens computed again without need?", {})
     if probe.kind == "mlx-lm":
         yield _finding(probe, "Are they, for requests with a seed?", {"seed": 1})

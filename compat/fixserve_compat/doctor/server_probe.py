@@ -15,7 +15,8 @@ from fixserve_compat.workloads.chats import Messages
 _TIMEOUT_SECONDS = 600
 _LOADING_SECONDS = 60
 _REMEDIES: dict[int | None, str] = {
-    **dict.fromkeys((401, 403), "Pass its key with --api-key."),
+    401: "Pass its key with --api-key.",
+    403: "Pass its key with --api-key.",
     503: "Wait until it has loaded its model, or see its log.",
 }
 
@@ -29,7 +30,7 @@ class Asked(Reply):
 
 
 class ServerProbe:
-    """`kind` is the name of one of fixserve's servers, or None for another."""
+    """Asks a running server. `kind` is the name of one of fixserve's servers, or None."""
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.server = LiveServer.at(base_url(url), _TIMEOUT_SECONDS)
@@ -80,7 +81,7 @@ class ServerProbe:
         return f"{self.chance.getrandbits(20):05x}"
 
     def fresh(self, text: str) -> Messages:
-        """A chat that the server has in no cache."""
+        """Return a chat that the server has in no cache."""
         return [
             {"role": "system", "content": f"{self.nonce()} is the ticket."},
             {"role": "user", "content": text},
@@ -89,10 +90,13 @@ class ServerProbe:
     def ask(
         self, messages: Messages, on_event: Callable[[], object] | None = None, **settings: Any
     ) -> Asked:
+        """Send a short, greedy chat, unless `settings` say otherwise."""
         body = {"messages": messages, "max_tokens": 5, "temperature": 0, **settings}
         if self.kind == "llama-server" and not settings.keys() & {"response_format", "tools"}:
             # On a hybrid model, a prompt that has ended at once aborts 9222 when sent again.
             body |= {"ignore_eos": True, "max_tokens": max(body["max_tokens"], 2)}
-        body, began = ({"model": self.model} if self.model else {}) | body, time.monotonic()
+        if self.model:
+            body = {"model": self.model} | body
+        began = time.monotonic()
         reply = self.server.post("/v1/chat/completions", body, on_event)
         return Asked(**vars(reply), request=body, seconds=time.monotonic() - began)

@@ -24,7 +24,7 @@ def serve(lab: Lab, model: Model, *flags: object, slots: int = _SLOTS) -> Iterat
     with lab.serve("-m", model.path, *sizes, *exact, *flags, seconds=model.seconds) as server:
         # Its choices fill every slot.
         doorstop = {"n": slots, "max_tokens": 500, "ignore_eos": True}
-        yield Client(server, body, doorstop=doorstop, scale=model.scale)
+        yield Client(server, body, blocker=doorstop, scale=model.scale)
 
 
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:

@@ -22,6 +22,7 @@ ARCHITECTURES = Path("docs", "architecture-results.md")
 
 
 def fix_list(registry: Registry) -> str:
+    """Return a Markdown table of every fix, with its symptom and remedy."""
     rows = (
         [
             f"`{fix.id}`",
@@ -35,22 +36,25 @@ def fix_list(registry: Registry) -> str:
 
 
 def with_part(page: str, name: str, text: str) -> str:
-    """Returns the page with `text` in place of its generated part of that name."""
+    """Return the page with `text` in place of its generated part of that name."""
     before, _, after = re.split(f"<!-- /?generated: {name} -->\n", page)
     return f"{before}<!-- generated: {name} -->\n{text}<!-- /generated: {name} -->\n{after}"
 
 
 def updated(page: str, registry: Registry, report: Report) -> str:
-    return with_part(with_part(page, "fixes", fix_list(registry)), "matrix", as_markdown(report))
+    """Return the page of fixes with both of its generated tables renewed."""
+    page = with_part(page, "fixes", fix_list(registry))
+    return with_part(page, "matrix", as_markdown(report))
 
 
 def read_report(saved: dict[str, Any]) -> Report:
+    """Read a saved report, without its evidence."""
     cells = [Cell(**(cell | {"cases": []})) for cell in saved["cells"]]
     return Report(saved["fixserve"], saved["platform"], cells, saved["notes"])
 
 
 def _save(report: Report) -> None:
-    """A cell on each line, so that a diff shows which have changed."""
+    """Write a cell on each line, so that a diff shows which have changed."""
     cells = [replace(cell, reason=cell.reason if cell.problem else "") for cell in report.cells]
     text = json.dumps(replace(report, cells=cells).as_json()).replace(' {"fix"', '\n{"fix"')
     SAVED_RUN.write_text(f"{text}\n", encoding="utf-8")
@@ -62,7 +66,8 @@ def main(*reports: str) -> None:
         if "surveys" in saved:
             surveys += findings.from_json(saved)
             continue
-        _save(report := read_report(saved))
+        report = read_report(saved)
+        _save(report)
         page = updated(PAGE.read_text(encoding="utf-8"), Registry.installed(), report)
         PAGE.write_text(page, encoding="utf-8")
     if surveys:

@@ -21,6 +21,8 @@ Release = tuple[str, Callable[[], Environment]]
 
 @dataclass(frozen=True)
 class Column:
+    """One release of a server, with the fixes and cases to run. `build` installs it."""
+
     server: Server
     version: str
     build: Callable[[], Environment]
@@ -30,17 +32,20 @@ class Column:
 
 @dataclass(frozen=True)
 class Plan:
+    """The columns of a run, and the problems that are known before it starts."""
+
     registry: Registry
     columns: list[Column]
     problems: list[str]
 
 
 def cases_of(registry: Registry) -> list[Case]:
+    """Return the cases of all plugins."""
     cases: list[Case] = []
 
     def accept(offered: list[Case]) -> None:
         for case in offered:
-            SpecifierSet(case.versions)
+            SpecifierSet(case.versions)  # raises if it is malformed
             if case.fix not in registry.fixes:
                 hint = suggestion(case.fix, registry.fixes)
                 raise FixserveError(f"case {case.name} is for the unknown fix {case.fix}.{hint}")
@@ -51,12 +56,13 @@ def cases_of(registry: Registry) -> list[Case]:
 
 
 def upstreams_of(registry: Registry) -> list[Upstream]:
-    """Every release, oldest first."""
+    """Return every release, oldest first."""
     found: dict[tuple[Version, str], Upstream] = {}
-    registry.collect(
-        "fixserve_upstreams",
-        lambda offered: found.update({(Version(u.version), u.server): u for u in offered}),
-    )
+
+    def accept(offered: list[Upstream]) -> None:
+        found.update({(Version(each.version), each.server): each for each in offered})
+
+    registry.collect("fixserve_upstreams", accept)
     return [found[key] for key in sorted(found)]
 
 
@@ -70,14 +76,17 @@ def make_plan(
     python: str | None = None,
     binary: str | None = None,
 ) -> Plan:
-    if sum(map(bool, (versions, latest, python or binary))) > 1:
+    """Turn the filters of `fixserve compat` into a plan, or raise with the remedy."""
+    ways_to_choose = [way for way in (versions, latest, python or binary) if way]
+    if len(ways_to_choose) > 1:
         raise FixserveError("--version, --latest and --python each choose the release. Give one.")
     for name in servers:
         if name not in registry.servers:
             hint = suggestion(name, registry.servers) or " `fixserve list` shows them."
             raise FixserveError(f"No server is called {name!r}.{hint}")
     check_patterns(fixes, registry.fixes.values())
-    cases, upstreams = cases_of(registry), upstreams_of(registry)
+    cases = cases_of(registry)
+    upstreams = upstreams_of(registry)
     chosen = [
         fix
         for fix in registry.fixes.values()
@@ -86,7 +95,8 @@ def make_plan(
     chosen_servers = [registry.servers[name] for name in dict.fromkeys(f.server for f in chosen)]
     _check_versions(versions, [u for u in upstreams if u.server in {f.server for f in chosen}])
 
-    columns, problems = [], list(registry.problems)
+    columns = []
+    problems = list(registry.problems)
     for server in chosen_servers:
         known = [upstream for upstream in upstreams if upstream.server == server.name]
         if not known and not (python or binary):

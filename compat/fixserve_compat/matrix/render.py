@@ -1,4 +1,4 @@
-"""A report as Markdown, or as one HTML page that needs nothing else."""
+"""Writes a report as Markdown, or as one HTML page that needs nothing else."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +10,7 @@ _ESCAPES = str.maketrans({"\n": " "} | {char: f"\\{char}" for char in "\\|<>*`[]
 
 
 def markdown_text(text: str) -> str:
+    """Escape a text, and put it on one line."""
     return text.translate(_ESCAPES)
 
 

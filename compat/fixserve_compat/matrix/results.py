@@ -26,6 +26,8 @@ class Run:
 
 @dataclass(frozen=True)
 class CaseResult:
+    """One case on one release, with the evidence of its three runs."""
+
     name: str
     description: str
     injected: bool
@@ -35,6 +37,7 @@ class CaseResult:
 
 
 def judge(unpatched: Run, patched: Run, without: Run) -> tuple[Verdict, str]:
+    """Return a case's verdict and its reason. `without` ran patched, but without the fix."""
     if patched.faulty:
         return "broken", "the fault remains" if unpatched.faulty else "fixserve causes the fault"
     if error := unpatched.error or patched.error or without.error:
@@ -60,9 +63,11 @@ class Cell:
 
     @property
     def problem(self) -> str | None:
+        """Why this cell fails the run, or None if it does not."""
         where = f"{self.fix} on {self.version}"
         if self.verdict in ("broken", "error"):
-            hint = "" if self.declared or self.verdict == "error" else " (outside its `affects`)"
+            is_unexpected = self.verdict == "broken" and not self.declared
+            hint = " (outside its `affects`)" if is_unexpected else ""
             return f"{where} is {self.verdict}{hint}: {self.reason}"
         if self.declared != (self.verdict == "fixed"):
             return f"{where} is {self.verdict}, which its `affects` denies: correct `affects`"
@@ -70,6 +75,7 @@ class Cell:
 
 
 def combine(cases: list[CaseResult]) -> tuple[Verdict, str]:
+    """Return the worst verdict among a fix's cases, and its reason."""
     if not cases:
         return "error", "the fix has no case; add one through the fixserve_cases hook"
     worst = min(cases, key=lambda case: _WORST_FIRST.index(case.verdict))
@@ -78,6 +84,8 @@ def combine(cases: list[CaseResult]) -> tuple[Verdict, str]:
 
 @dataclass(frozen=True)
 class Report:
+    """A whole run of the matrix. `notes` are problems that belong to no cell."""
+
     fixserve: str
     platform: str
     cells: list[Cell]
@@ -88,7 +96,7 @@ class Report:
         return [*self.notes, *(cell.problem for cell in self.cells if cell.problem)]
 
     def grids(self) -> dict[str, tuple[list[str], dict[str, list[Cell]]]]:
-        """For each server: its versions, and for each fix a cell per version."""
+        """Return each server's versions, and for each of its fixes a cell for each version."""
         grids: dict[str, tuple[list[str], dict[str, list[Cell]]]] = {}
         for cell in self.cells:
             versions, rows = grids.setdefault(cell.server, ([], {}))

@@ -22,6 +22,7 @@ Progress = Callable[[str, int], object]
 
 
 def run_once(case: Case, lab: Lab, *, to_first_fault: bool = False) -> Run:
+    """Run a case in one lab. An exception becomes the run's error."""
     checks: list[Check] = []
     error = None
     with lab:
@@ -37,6 +38,7 @@ def run_once(case: Case, lab: Lab, *, to_first_fault: bool = False) -> Run:
 
 
 def run_case(case: Case, testbed: Testbed) -> CaseResult:
+    """Run a case unpatched, patched, and patched without its fix."""
     unpatched = run_once(case, testbed.unpatched())
     patched = run_once(case, testbed.patched())
     applies = covers(testbed.registry.fixes[case.fix].affects, testbed.environment.version)
@@ -50,20 +52,24 @@ def run_case(case: Case, testbed: Testbed) -> CaseResult:
 
 
 def make_cell(fix: Fix, version: str, cases: list[CaseResult]) -> Cell:
-    return Cell(fix.id, fix.server, version, covers(fix.affects, version), *combine(cases), cases)
+    verdict, reason = combine(cases)
+    return Cell(fix.id, fix.server, version, covers(fix.affects, version), verdict, reason, cases)
 
 
 def run_matrix(plan: Plan, *, jobs: int, progress: Progress = lambda *_: None) -> Report:
+    """Run every column of a plan, with `jobs` cases at a time."""
     cells: list[Cell] = []
     pool = ThreadPoolExecutor(jobs)
     try:
         # A release's cases are queued while the last one's still run, so that no core idles.
-        finish: Callable[[], list[Cell]] = list
+        finish: Callable[[], list[Cell]] | None = None
         for column in plan.columns:
             following = _start(column, plan.registry, pool, progress)
-            cells += finish()
+            if finish:
+                cells += finish()
             finish = following
-        cells += finish()
+        if finish:
+            cells += finish()
     finally:
         pool.shutdown(cancel_futures=True)
     machine = f"{platform.system()} {platform.machine()}"

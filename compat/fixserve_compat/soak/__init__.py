@@ -1,1 +1,1 @@
-"""Long, seeded traffic at a server that the soak starts itself."""
+"""Sends long, seeded traffic to a server that the soak starts itself."""

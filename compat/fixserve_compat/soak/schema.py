@@ -1,4 +1,4 @@
-"""Requests made from the fields of the chat API, and those that local servers add."""
+"""Makes requests from the fields of the chat API, and those that local servers add."""
 
 import copy
 import random
@@ -69,13 +69,33 @@ _OPTIONAL: dict[str, list[Any]] = {
     "dry_multiplier": [0.8],
 }
 _WRONG: list[Any] = [
-    *(None, True, -1, -7.5, 0, 1e30, 2**31, 2**40, 2**64, "", "x", "\ud83d", [], [1], [None]),
-    *([[]], [{}], {}, {"9999999": 5}, {"-1": 5}, {"type": "x"}, [{"role": "x"}]),
+    None,
+    True,
+    -1,
+    -7.5,
+    0,
+    1e30,
+    2**31,
+    2**40,
+    2**64,
+    "",
+    "x",
+    "\ud83d",
+    [],
+    [1],
+    [None],
+    [[]],
+    [{}],
+    {},
+    {"9999999": 5},
+    {"-1": 5},
+    {"type": "x"},
+    [{"role": "x"}],
 ]
 
 
 def request(chance: random.Random) -> tuple[dict[str, Any], bool]:
-    """A body in which one field in ten is wrong, and whether every server has to serve it."""
+    """Return a body in which one field in ten is wrong, and whether every server must serve it."""
     fields = _ALWAYS | {name: COMMON[name] for name in chance.sample(list(COMMON), 6)}
     optional = chance.sample(list(_OPTIONAL), chance.choice([0, 3]))
     fields |= {name: _OPTIONAL[name] for name in optional}
@@ -88,7 +108,7 @@ def request(chance: random.Random) -> tuple[dict[str, Any], bool]:
 
 
 def _spoilt(value: Any, chance: random.Random) -> Any:
-    """A wrong value, or this one with a wrong value somewhere inside."""
+    """Return a wrong value, or this one with a wrong value somewhere inside."""
     if not (value and isinstance(value, (dict, list))) or chance.random() < 0.3:
         return chance.choice(_WRONG)
     value = copy.copy(value)

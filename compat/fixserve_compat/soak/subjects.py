@@ -17,10 +17,11 @@ Started = AbstractContextManager[LiveServer]
 
 @dataclass(frozen=True)
 class Subject:
-    """With `cold_flags` and `cold_fields`, an unpatched server uses no cache.
+    """A server to soak, on a tiny model.
 
-    One that `keeps_last_prompt` has to be sent an unrelated one before each cold run. The clients
-    are shared out among `other_models` too. `server` is given where it is not the subject's name.
+    With `cold_flags` and `cold_fields`, an unpatched server uses no cache. One that
+    `keeps_last_prompt` has to be sent an unrelated one before each cold run. The clients are shared
+    out among `other_models` too. `server` is given where it is not the subject's name.
     """
 
     serve: Callable[..., Started]
@@ -38,8 +39,10 @@ class Subject:
         # Each cache has a budget that the first half of a run can fill.
         variables = {"FIXSERVE_CHECKPOINT_BYTES": "16MB", **options.get("variables", {})}
         options |= {"gateway": True, "variables": variables}
-        kind = {"kind": self.kind} if self.kind else {}
-        return self.serve(lab, *self.flags, *(self.cold_flags if cold else ()), **kind, **options)
+        if self.kind:
+            options["kind"] = self.kind
+        flags = (*self.flags, *self.cold_flags) if cold else self.flags
+        return self.serve(lab, *flags, **options)
 
 
 SUBJECTS = {

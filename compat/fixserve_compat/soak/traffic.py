@@ -1,4 +1,4 @@
-"""The requests of a soak. The same seed gives each client the same ones."""
+"""Makes the requests of a soak. The same seed gives each client the same ones."""
 
 import random
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fixserve_compat.soak import schema
-from fixserve_compat.workloads.chats import edited, history
+from fixserve_compat.workloads.chats import Messages, edited, history
 from fixserve_compat.workloads.images import with_image
 from fixserve_compat.workloads.requests import ONLY_WORDS
 
@@ -20,49 +20,60 @@ _PENALTY = {"presence_penalty": 2}
 
 
 @dataclass(frozen=True)
-class Order:
-    """A greedy reply must equal a cold run's, and a sampled one must come.
+class SoakRequest:
+    """A request, with what is expected of its reply.
 
-    A client that leaves reads one event. One that is wrong, or that not every server can serve,
-    may get any answer but must get one.
+    A greedy reply must equal a cold run's, and a sampled one must come. A client that leaves reads
+    one event. A request that is wrong, or that not every server can serve, may get any answer but
+    must get one.
     """
 
     kind: Literal["greedy", "sampled", "leaves", "wrong"]
     body: dict[str, Any]
 
 
-def orders(seed: int, client: int, *, images: bool = False) -> Iterator[Order]:
+def requests_of(seed: int, client: int, *, images: bool = False) -> Iterator[SoakRequest]:
+    """Yield one client's requests without end. Three in four belong to a chat that it holds."""
     chance = random.Random(f"{seed} {client}")
-    topic, turns = chance.choice(_TOPICS), 0
+    topic = chance.choice(_TOPICS)
+    turns = 0
     while True:
         if chance.random() < 0.25:
             body, must_work = schema.request(chance)
-            yield Order("sampled" if must_work else "wrong", body)
+            yield SoakRequest("sampled" if must_work else "wrong", body)
             continue
-        step = chance.choices(["next", "again", "edit", "new"], [5, 1, 2, 1])[0]
+        (step,) = chance.choices(["next", "again", "edit", "new"], [5, 1, 2, 1])
         if step == "new" or (step == "next" and turns == _LONGEST_CHAT):
-            topic, turns = chance.choice(_TOPICS), 0
-        turns += step == "next" or not turns
+            topic = chance.choice(_TOPICS)
+            turns = 0
+        if step == "next" or turns == 0:
+            turns += 1
         messages = history(turns, topic=topic, system=30, size=4)
-        if images and topic in _WITH_A_PICTURE and turns >= (place := _WITH_A_PICTURE[topic]):
-            messages[2 * place - 1] = with_image(messages[2 * place - 1], place, 64)
+        image_turn = _WITH_A_PICTURE.get(topic)
+        if images and image_turn and turns >= image_turn:
+            position = 2 * image_turn - 1
+            messages[position] = with_image(messages[position], image_turn, 64)
         if step == "edit":
             messages = edited(messages, "user", chance.randint(1, turns))
-        body = {
-            "messages": messages,
-            "max_tokens": 3,
-            "temperature": 0,
-            "stream": chance.random() < 0.5,
-        }
-        body["logit_bias"] = ONLY_WORDS["logit_bias"]
-        kind = chance.choices(["greedy", "sampled", "leaves"], [14, 5, 1])[0]
-        if kind == "greedy":
-            body |= _PENALTY if chance.random() < 0.3 else {}
-            # A seed sends mlx-lm down its other path.
-            yield Order("greedy", body | ({"seed": 1} if chance.random() < 0.25 else {}))
-        elif kind == "sampled":
-            yield Order(
-                "sampled", body | {name: chance.choice(schema.COMMON[name]) for name in _MIXED}
-            )
-        else:
-            yield Order("leaves", body | {"stream": True, "max_tokens": 30})
+        yield _chat_request(messages, chance)
+
+
+def _chat_request(messages: Messages, chance: random.Random) -> SoakRequest:
+    body = {
+        "messages": messages,
+        "max_tokens": 3,
+        "temperature": 0,
+        "stream": chance.random() < 0.5,
+        "logit_bias": ONLY_WORDS["logit_bias"],
+    }
+    (kind,) = chance.choices(["greedy", "sampled", "leaves"], [14, 5, 1])
+    if kind == "leaves":
+        return SoakRequest("leaves", body | {"stream": True, "max_tokens": 30})
+    if kind == "sampled":
+        settings = {name: chance.choice(schema.COMMON[name]) for name in _MIXED}
+        return SoakRequest("sampled", body | settings)
+    if chance.random() < 0.3:
+        body |= _PENALTY
+    if chance.random() < 0.25:
+        body["seed"] = 1  # which sends mlx-lm down its other path
+    return SoakRequest("greedy", body)

@@ -65,12 +65,12 @@ class _Agent:
                 self.sizes = sizes_for(timer, servers.context_of(self._lab, self._model, server))
             else:
                 warm_up(timer)
-            server.timeout = self.sizes.patience_seconds
+            server.timeout = self.sizes.timeout_seconds
             self._before_the_restart(timer, self.sizes)
             self._note_memory(server)
         with self._serving("restarting") as (server, timer):
             warm_up(timer)
-            server.timeout = self.sizes.patience_seconds
+            server.timeout = self.sizes.timeout_seconds
             self._say(timer, "after a restart", "Once more.")
             self._note_memory(server)
 
@@ -80,7 +80,7 @@ class _Agent:
         self._say(timer, FIRST_TURN, "Begin.")
         self._chat = [system]
         self._say(timer, "new chat", "Here is other work.")
-        before_the_files = [*self._chat]
+        before_the_files = list(self._chat)
         self._say(timer, "next turn", f"A file: {words(sizes.file_words, 1)}.")
         self._say(timer, "third turn", f"One more: {words(sizes.file_words, 2)}.")
         self._chat = before_the_files

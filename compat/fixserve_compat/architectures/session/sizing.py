@@ -10,15 +10,18 @@ from fixserve_compat.workloads.requests import words
 TASK = "Count from 1 to 200, in words."
 _SECONDS_FOR_THE_SYSTEM_PROMPT = 15
 _SECONDS_FOR_A_REPLY = 4
-_SHORTEST_SYSTEM_PROMPT, _LONGEST_SYSTEM_PROMPT = 320, 4096
-_SHORTEST_REPLY, _LONGEST_REPLY = 8, 64
+_SHORTEST_SYSTEM_PROMPT = 320
+_LONGEST_SYSTEM_PROMPT = 4096
+_SHORTEST_REPLY = 8
+_LONGEST_REPLY = 64
 _FILES_IN_A_SYSTEM_PROMPT = 8
 # The longest chat has this many messages from the user, and as many replies.
 _TURNS = 4
 _FEW_WORDS = 12
 _TRIAL_TOKENS = 128
-_LEAST_PATIENCE_SECONDS = 120
-_PATIENCE = 10
+_LEAST_TIMEOUT_SECONDS = 120
+# The timeout is longer by this many times the slowest turn's expected time.
+_TIMEOUT_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Sizes:
     system_words: int
     file_words: int
     reply_tokens: int
-    patience_seconds: float
+    timeout_seconds: float
 
 
 def warm_up(timer: Timer, word_count: int = 0) -> Turn:
@@ -58,6 +61,7 @@ def sizes_for(timer: Timer, context: int) -> Sizes:
     system = max(reading * _SECONDS_FOR_THE_SYSTEM_PROMPT, _SHORTEST_SYSTEM_PROMPT)
     system = min(system, _LONGEST_SYSTEM_PROMPT, most)
     reply = min(max(int(writing * _SECONDS_FOR_A_REPLY), _SHORTEST_REPLY), reply)
-    patience = _LEAST_PATIENCE_SECONDS + _PATIENCE * (1.5 * system / reading + reply / writing)
+    slowest_turn = 1.5 * system / reading + reply / writing
+    timeout = _LEAST_TIMEOUT_SECONDS + _TIMEOUT_FACTOR * slowest_turn
     system_words = int(system / tokens_per_word)
-    return Sizes(system_words, system_words // _FILES_IN_A_SYSTEM_PROMPT, reply, patience)
+    return Sizes(system_words, system_words // _FILES_IN_A_SYSTEM_PROMPT, reply, timeout)

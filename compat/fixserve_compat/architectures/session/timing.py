@@ -25,12 +25,13 @@ class Timer:
     def __init__(self, kind: str, server: LiveServer, model_path: str) -> None:
         self._kind = kind
         self._server = server
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **({"model": model_path} if kind == "mlx-vlm" else {}),
         }
+        if kind == "mlx-vlm":
+            self._settings["model"] = model_path
 
     def ask(self, name: str, messages: Messages, max_tokens: int) -> tuple[Turn, str]:
         """Return the turn and the reply's text. Raise if the server hangs or has ended."""
@@ -76,14 +77,14 @@ def _has_token(event: Any) -> bool:
 
 
 def _from_usage(reply: Reply) -> _Counts:
-    """Some servers send the usage so far with each token, so the last one counts."""
+    """Read the last usage, since some servers send the usage so far with each token."""
     last = Reply(events=reply.events[::-1])
     computed = None if last.cached_tokens is None else computed_tokens(last)
     return _Counts(last.usage.get("prompt_tokens"), computed, last.usage.get("completion_tokens"))
 
 
 def _from_log(log: str) -> _Counts:
-    """Bare llama-cpp-python streams no usage, but it logs what it has reused and computed."""
+    """Read what bare llama-cpp-python logs as reused and computed. Its streams have no usage."""
     read = re.search(r"prompt eval time =.*?/ *(\d+) tokens", log)
     steps = re.search(r" eval time =.*?/ *(\d+) runs", log)
     if not (read and steps):
