@@ -9,7 +9,7 @@ from support import EVERY_SERVER, install_plugin
 from tiers import tiered
 
 from fixserve_compat import LiveServer
-from fixserve_compat.agents import demands, slips
+from fixserve_compat.agents import slips, tool_choices
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
 from fixserve_compat.agents.recorder import recording
 from fixserve_compat.agents.scripted import QWEN, qwen_call, scripted_model, serve
@@ -50,9 +50,11 @@ def test_each_slip_is_read_rightly_in_each_api(testbed, running, folder, server)
 
 @pytest.mark.parametrize("server", tiered(EVERY_SERVER, slow=["mlx-vlm"]))
 def test_each_choice_holds_in_a_stream_of_each_api(running, folder, server):
-    with recording(running(server, demands.wilful_model()), folder) as proxy:
+    with recording(running(server, tool_choices.disobedient_model()), folder) as proxy:
         ask = Asker(LiveServer(proxy.port))
-        assert not failures(c for r in ROUTES for c in demands.judge_choices(ask, r, stream=True))
+        assert not failures(
+            c for r in ROUTES for c in tool_choices.judge_choices(ask, r, stream=True)
+        )
     assert validate(proxy.requests) > 100
 
 
@@ -68,7 +70,7 @@ def test_llama_server_runs_a_call_after_text_and_none_that_is_cut(running, route
     model = scripted_model({cue: f"Hm.</think>{text}" for cue, text in texts.items()})
     ask, tools = (
         Asker(running("llama-server@9222", model)),
-        slips.tools_for(route, demands.SCHEMAS, strict=True),
+        slips.tools_for(route, tool_choices.SCHEMAS, strict=True),
     )
     said = [ask(route, f"Hi {cue}", tools=tools, **slips.limited(route, 30)) for cue in texts]
     assert [(len(each.calls), "paint(" in each.text) for each in said] == [
@@ -89,9 +91,12 @@ def test_a_family_keeps_its_own_way_of_calling_under_a_grammar(testbed, server, 
         text = WRITERS[family]("paint", {"colour": colour}).removeprefix("<|start|>assistant")
         return "Hm.</think>" * (family == "glm") + text.removesuffix("<|call|>")
 
-    scripts = {"": written("blue"), demands.OTHER: written("mauve")}
-    model, tools = scripted_model(scripts, FAMILIES[family]), slips.tools_for(CHAT, demands.SCHEMAS)
-    strict = slips.tools_for(CHAT, demands.SCHEMAS, strict=True)
+    scripts = {"": written("blue"), tool_choices.OTHER: written("mauve")}
+    model, tools = (
+        scripted_model(scripts, FAMILIES[family]),
+        slips.tools_for(CHAT, tool_choices.SCHEMAS),
+    )
+    strict = slips.tools_for(CHAT, tool_choices.SCHEMAS, strict=True)
     with testbed(server=server).patched() as lab, serve(lab, model, gateway=False) as live:
         ask = Asker(live)
         free, required, checked, wrong = (
@@ -100,7 +105,7 @@ def test_a_family_keeps_its_own_way_of_calling_under_a_grammar(testbed, server, 
                 ("Hi", {"tools": tools}),
                 ("Hi", {"tools": tools, "tool_choice": "required"}),
                 ("Hi", {"tools": strict}),
-                (demands.OTHER, {"tools": strict}),
+                (tool_choices.OTHER, {"tools": strict}),
             )
         )
     assert free.calls == required.calls == checked.calls == [("paint", {"colour": "blue"})]

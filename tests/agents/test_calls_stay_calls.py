@@ -8,7 +8,7 @@ from official_types import validate
 from puppets import Puppets
 
 from fixserve_compat import LiveServer
-from fixserve_compat.agents import demands
+from fixserve_compat.agents import tool_choices
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker, said_in
 from fixserve_compat.agents.recorder import recording
 from fixserve_compat.agents.scripted import QWEN, model_in, qwen_call, scripted_model, serve
@@ -144,7 +144,7 @@ def choices_in(said):
         ("CUE_SHOWN", {}),
         ("CUE_BOTH", {}),
         ("CUE_QUOTED", {}),
-        ("Hi", {"tool_choice": "required", "limit": 60, "schemas": demands.SCHEMAS}),
+        ("Hi", {"tool_choice": "required", "limit": 60, "schemas": tool_choices.SCHEMAS}),
     ],
 )
 def test_each_of_two_choices_is_what_one_would_be(ask, cue, body, stream):

@@ -90,7 +90,7 @@ MUST_SHOW = {
         *("full-cache", "full-cache-with-a-draft", "lone-byte", "hybrid-chat", "large-bound"),
         *("large-bounds-in-a-schema", "grammar-that-does-not-parse"),
         *("stored-prompt-of-another-adapter", "slot-of-another-adapter"),
-        *("tools-that-do-not-compile", "what-models-write", "wilful-model"),
+        *("tools-that-do-not-compile", "what-models-write", "disobedient-model"),
         *("images-in-a-full-cache", "hybrid-chat-with-images", "mtp-in-a-shallow-clone"),
         *("full-caches-of-two-models", "hybrid-chat-behind-a-router", "death-of-a-routed-model"),
     ],

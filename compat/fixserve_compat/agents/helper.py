@@ -1,7 +1,7 @@
 """A scripted model with one tool, and what it says in any API."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,22 @@ from fixserve_compat.agents.scripted import (
 )
 from fixserve_compat.agents.scripted_writer import FOR_EVER
 
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+CHAT = "/v1/chat/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 # The cues. A later one beats an earlier one, and a tool's result beats those that ask for a call.
-LOOK, IN_A_NAMESPACE, FREE_TEXT = "CUE_LOOK", "CUE_NAMESPACE", "CUE_FREE_TEXT"
-RAMBLE, ENDLESS_CALL, SECRET = "CUE_RAMBLE", "CUE_ENDLESS_CALL", "CUE_SECRET"
-GREETING, SEEN, HEARD = "Hello there. HALT and more.", "I saw two figs.", "Heard the secret."
-THOUGHT, PATCH = "I should look.", '*** Begin\n+ fig "é"'
+LOOK = "CUE_LOOK"
+IN_A_NAMESPACE = "CUE_NAMESPACE"
+FREE_TEXT = "CUE_FREE_TEXT"
+RAMBLE = "CUE_RAMBLE"
+ENDLESS_CALL = "CUE_ENDLESS_CALL"
+SECRET = "CUE_SECRET"
+# What the model says.
+GREETING = "Hello there. HALT and more."
+SEEN = "I saw two figs."
+HEARD = "Heard the secret."
+THOUGHT = "I should look."
+PATCH = '*** Begin\n+ fig "é"'
 ARGUMENTS = {"path": "my café", "depth": 2}
 PARAMETERS = {
     "type": "object",
@@ -48,6 +58,7 @@ _SCRIPTS = {
 
 
 def helper(context: int = CONTEXT) -> Path:
+    """Return the folder of the scripted model that knows the cues above."""
     return scripted_model(_SCRIPTS, context=context)
 
 
@@ -73,10 +84,12 @@ class Said:
 
 
 def said_in(route: str, reply: Reply) -> Said:
-    dialect, said, calls = dialect_of(route), Said(reply), dict[int, ToolCall]()
-    for event in (event for event in reply.events if isinstance(event, dict)):
-        told = vars(dialect.usage(event) or Usage())
-        vars(said.usage).update({name: n for name, n in told.items() if n is not None})
+    """Join the events of a reply to a route."""
+    dialect = dialect_of(route)
+    said = Said(reply)
+    calls: dict[int, ToolCall] = {}
+    for event in objects_in(reply.events):
+        said.usage = merged_usage(said.usage, dialect.usage(event))
         for piece in dialect.content(event):
             if isinstance(piece, Text):
                 said.text += piece.text
@@ -91,9 +104,16 @@ def said_in(route: str, reply: Reply) -> Said:
                 )
     summaries = (item.get("summary") for item in objects_in(said.last.get("output")))
     said.reasoning = said.reasoning or "".join(map(text_of, summaries))
-    said.text, said.reasoning = said.text.strip(), said.reasoning.strip()
+    said.text = said.text.strip()
+    said.reasoning = said.reasoning.strip()
     said.calls = [(call.name, _parsed(call.arguments)) for call in calls.values()]
     return said
+
+
+def merged_usage(earlier: Usage, later: Usage | None) -> Usage:
+    """Return the latest of each count, as a stream may give them in different events."""
+    counts = asdict(later or Usage())
+    return replace(earlier, **{name: n for name, n in counts.items() if n is not None})
 
 
 def _parsed(arguments: str) -> Any:
@@ -111,11 +131,12 @@ class Asker:
     model: str = "default_model"
 
     def __call__(self, route: str, history: Any, **body: Any) -> Said:
-        """A text is a history of one turn."""
+        """Send a history to a route. A text stands for a history of one turn."""
         turns = [user(history)] if isinstance(history, str) else history
         usual: dict[str, Any] = {"model": self.model, "temperature": 0}
-        usual |= {"input" if route == RESPONSES else "messages": turns}
-        usual |= {_LIMITS[route]: 200} if route in _LIMITS else {}
+        usual["input" if route == RESPONSES else "messages"] = turns
+        if route in _LIMITS:
+            usual[_LIMITS[route]] = 200
         return said_in(route, self.server.post(route, usual | body))
 
 

@@ -11,7 +11,8 @@ import sys
 from contextlib import suppress
 from functools import partial
 
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
+_SET_INTERFACE_FLAGS = 0x8914
+_UP = 0x1
 
 
 async def _copy(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
@@ -31,7 +32,8 @@ async def _run(path: str, port: str, *command: str) -> int:
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     await asyncio.start_server(partial(_forward, path), "127.0.0.1", int(port))
-    return await (await asyncio.create_subprocess_exec(*command)).wait()
+    process = await asyncio.create_subprocess_exec(*command)
+    return await process.wait()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ _AIDER = "aider-chat==0.86.2"
 
 @dataclass(frozen=True)
 class Program:
-    """`tool` runs a shell command, which is its `parameter`. `arguments` come before the task."""
+    """An agent's package, and the `arguments` that come before its task.
+
+    Its `tool` runs a shell command, which is passed as `parameter`.
+    """
 
     package: str
     arguments: tuple[str, ...]
@@ -55,7 +58,7 @@ PROGRAMS = {
 
 
 def folders_with(agent: str) -> list[Path]:
-    """What PATH needs for it. It is installed on first use."""
+    """Return the folders that PATH needs for an agent, which is installed on first use."""
     if agent == "aider":
         python = min(DEFAULT_PYTHON, "3.12")  # the newest that it runs on
         return [Path(install("aider", pip=(_AIDER,), python=python)).parent]
@@ -64,10 +67,12 @@ def folders_with(agent: str) -> list[Path]:
 
 def _from_npm(package: str) -> Path:
     def fill(folder: Path) -> None:
-        if (npm := shutil.which("npm")) is None:
+        npm = shutil.which("npm")
+        if npm is None:
             raise FixserveError("The agents come from npm, which is not on PATH. Install Node.js.")
         command = [npm, "install", "--no-audit", "--no-fund", "--prefix", str(folder), package]
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
             raise FixserveError(f"npm could not install {package}:\n{done.stderr[-600:]}")
 
     return cached(package.lstrip("@"), package, fill) / "node_modules" / ".bin"

@@ -16,12 +16,15 @@ from fixserve.protocol.events import Usage
 from fixserve.protocol.request import dialect_of
 from fixserve.protocol.sse import Splitter
 from fixserve_compat import LiveServer
+from fixserve_compat.agents.helper import merged_usage
 
-_OF_THE_CONNECTION = ("connection", "transfer-encoding", "content-length")
+_HOP_BY_HOP_HEADERS = ("connection", "transfer-encoding", "content-length")
 
 
 @dataclass
 class Recorded:
+    """One request, with as much of its reply as has come."""
+
     path: str
     headers: dict[str, str]
     data: bytes
@@ -34,11 +37,12 @@ class Recorded:
 
     @property
     def usage(self) -> Usage:
-        """The latest that the reply told of each count."""
-        dialect, splitter, usage = dialect_of(self.path), Splitter(), Usage()
+        """The latest of each count in the reply."""
+        dialect = dialect_of(self.path)
+        splitter = Splitter()
+        usage = Usage()
         for event in (*splitter.feed(self.reply), splitter.rest):
-            told = vars(Chunk.of(event, dialect).usage or Usage())
-            vars(usage).update({name: count for name, count in told.items() if count is not None})
+            usage = merged_usage(usage, Chunk.of(event, dialect).usage)
         return usage
 
 
@@ -53,6 +57,7 @@ class Recording:
 
 @contextmanager
 def recording(server: LiveServer, folder: Path) -> Iterator[Recording]:
+    """Run a recording proxy in front of a server."""
     result = Recording(folder / "proxy.sock")
 
     class Handler(BaseHTTPRequestHandler):
@@ -70,18 +75,21 @@ def recording(server: LiveServer, folder: Path) -> Iterator[Recording]:
             seen.status = response.status
             self.send_response_only(response.status)
             for name, value in response.getheaders():
-                if name.lower() not in _OF_THE_CONNECTION:
+                if name.lower() not in _HOP_BY_HOP_HEADERS:
                     self.send_header(name, value)
             self.end_headers()
             while piece := response.read1():
                 seen.reply += piece
                 self.wfile.write(piece)
 
-        do_GET = do_POST = do_HEAD = _pass_on  # noqa: N815
+        do_GET = _pass_on  # noqa: N815
+        do_POST = _pass_on  # noqa: N815
+        do_HEAD = _pass_on  # noqa: N815
 
     by_port = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     by_socket = socketserver.ThreadingUnixStreamServer(str(result.socket), Handler)
-    result.port, by_socket.daemon_threads = by_port.server_port, True
+    by_socket.daemon_threads = True
+    result.port = by_port.server_port
     for proxy in (by_port, by_socket):
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
     try:

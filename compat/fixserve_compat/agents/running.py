@@ -17,20 +17,23 @@ from fixserve_compat.agents.programs import PROGRAMS, folders_with
 from fixserve_compat.agents.recorder import Recorded, recording
 from fixserve_compat.agents.scripted import after_thinking, qwen_call, scripted_model
 
-PROOF, FINISHED = "proof.txt", "The task is finished."
+PROOF = "proof.txt"
+FINISHED = "The task is finished."
 _SECONDS = 240
 _NAMESPACE = ("unshare", "--net", "--map-root-user")
 
 
 @dataclass(frozen=True)
 class Run:
+    """An agent's exit status and output, and what it asked the server."""
+
     status: int
     output: str
     requests: list[Recorded]
 
     @property
     def turns(self) -> list[Recorded]:
-        """Without what an agent asks on the side, such as a title."""
+        """The requests, without those that an agent makes on the side, such as for a title."""
         return [
             each for each in self.requests if each.body.get("tools") and "count" not in each.path
         ]
@@ -41,7 +44,7 @@ def task_of(agent: str) -> str:
 
 
 def obedient_model() -> Path:
-    """Given an agent's task, it writes the proof with that agent's tool, and then finishes."""
+    """Return a model that, given an agent's task, writes the proof with that agent's tool."""
     scripts = {"": after_thinking("No task.", "Hello.")}
     for agent, program in PROGRAMS.items():
         arguments = {program.parameter: f"echo {agent} > {PROOF}"}
@@ -64,8 +67,10 @@ def run_agent(
     task: str = "",
     variables: Mapping[str, str] | None = None,
 ) -> Run:
-    """It works in `folder`/work, and its home is `folder`/home."""
-    program, home, work = PROGRAMS[agent], folder / "home", folder / "work"
+    """Run an agent on a task in `folder`/work, with `folder`/home for its home."""
+    program = PROGRAMS[agent]
+    home = folder / "home"
+    work = folder / "work"
     for each in (home, work):
         each.mkdir(exist_ok=True)
     path = os.pathsep.join([*map(str, folders_with(agent)), "/usr/bin", "/bin"])

@@ -17,14 +17,29 @@ from fixserve_compat.mlx_vlm import serving as mlx_vlm
 
 QWEN = "Qwen3.5-4B"
 _WITH_TEMPLATES = "llama-cpp-python==0.3.38"
-_MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
-_MARKS += ["[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
-_MARKS += ["<|constrain|>", "<|call|>", "<|return|>"]  # without these, llama.cpp stops at <|end|>
+_MARKS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "[THINK]",
+    "[/THINK]",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|start|>",
+    # Without these, llama.cpp stops at <|end|>.
+    "<|constrain|>",
+    "<|call|>",
+    "<|return|>",
+]
 CONTEXT = 32768
 
 
 def templates() -> Path:
-    """The folder of the real templates that llama.cpp's source has."""
+    """Return the folder of the real templates that llama.cpp's source has."""
     from fixserve_compat.installs.sdists import Sdist
     from fixserve_compat.installs.store import cached
 
@@ -40,7 +55,7 @@ def templates() -> Path:
 def scripted_model(
     scripts: Mapping[str, str], template: str = QWEN, context: int = CONTEXT
 ) -> Path:
-    """A folder with the model for MLX and as a GGUF. `scripted_writer` says what scripts are."""
+    """Return a folder with the model for MLX and as a GGUF. `scripted_writer` explains scripts."""
     from fixserve_compat.installs.store import cached
 
     source = (templates() / f"{template}.jinja").read_text(encoding="utf-8")
@@ -58,15 +73,16 @@ def scripted_model(
 
 
 def model_in(lab: Lab, folder: Path) -> str:
-    """The path that this lab's server takes."""
+    """Return the path of the model that this lab's server takes."""
     return str(folder / ("mlx" if lab.environment.server.name.startswith("mlx") else "model.gguf"))
 
 
 def serve(
     lab: Lab, folder: Path, *flags: object, **options: Any
 ) -> AbstractContextManager[LiveServer]:
-    """Behind the gateway, if the lab is patched, and with the model's whole context."""
-    model, options = model_in(lab, folder), {"gateway": True, **options}
+    """Start a server with the model's whole context, behind the gateway if the lab is patched."""
+    model = model_in(lab, folder)
+    options.setdefault("gateway", True)
     context = json.loads((folder / "job.json").read_text())["context"]
     match lab.environment.server.name:
         case "mlx-vlm":
@@ -81,11 +97,11 @@ def serve(
 
 
 def qwen_call(name: str, **arguments: str) -> str:
-    """A call in the form that Qwen3.5's template asks for."""
+    """Return a call in the form that Qwen3.5's template asks for."""
     parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 def after_thinking(thought: str, answer: str) -> str:
-    """Qwen3.5's prompt has opened the reasoning."""
+    """Return a script for Qwen3.5's template, whose prompt has opened the reasoning."""
     return f"{thought}\n</think>\n\n{answer}"

@@ -20,7 +20,8 @@ from typing import Any
 
 FOR_EVER = " lalala"
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_START, _END = 1, 2
+_START = 1
+_END = 2
 # llama-cpp-python cannot decode a token of more than 32 bytes.
 _PIECE_LETTERS = 8
 _HEAD = 32
@@ -30,7 +31,7 @@ Scripts = dict[str, list[int]]
 
 
 class Vocabulary:
-    """SmolLM2's, with the marks, the cues and the pieces added."""
+    """SmolLM2's vocabulary, with the marks, the cues and the pieces added."""
 
     def __init__(self, marks: list[str], cues: list[str]) -> None:
         from huggingface_hub import hf_hub_download
@@ -38,7 +39,9 @@ class Vocabulary:
         self.file = json.loads(Path(hf_hub_download(_TOKENIZER, "tokenizer.json")).read_bytes())
         self.ids: dict[str, int] = self.file["model"]["vocab"]
         self._marks = marks
-        for text in (text for text in (*marks, *cues) if text and text not in self.ids):
+        for text in (*marks, *cues):
+            if not text or text in self.ids:
+                continue
             self.ids[text] = len(self.ids)
             # As in real models, these are the ones that a server leaves out of its text.
             is_special = text.startswith(("<|", "["))
@@ -48,7 +51,11 @@ class Vocabulary:
         self._size = len(self.ids)
 
     def tokens_of(self, text: str) -> list[int]:
-        """No other token comes twice, since each has one successor. A repeated mark is spelt."""
+        """Cut a script into tokens, and add those that are new.
+
+        Each token has one successor, so only the endless word may come twice. A repeated mark is
+        spelt in pieces.
+        """
         if text.endswith(FOR_EVER):
             word = self.ids.setdefault(_spelt(FOR_EVER), len(self.ids))
             return [*self.tokens_of(text.removesuffix(FOR_EVER)), word, word]
@@ -56,7 +63,8 @@ class Vocabulary:
         marks = "|".join(map(re.escape, self._marks))
         start = 0
         for mark in re.finditer(marks, text):
-            if (token := self.ids[mark[0]]) not in tokens:
+            token = self.ids[mark[0]]
+            if token not in tokens:
                 tokens.extend(self._pieces(text[start : mark.start()], tokens))
                 tokens.append(token)
                 start = mark.end()
@@ -64,10 +72,11 @@ class Vocabulary:
         return tokens
 
     def _pieces(self, text: str, taken: list[int]) -> Iterator[int]:
-        """Added tokens where possible, so that no prompt ends with one."""
+        """Yield a text's tokens. Added ones are preferred, since no prompt can end with those."""
         while text:
-            sizes = [len(text)] * (len(text) <= _PIECE_LETTERS + 2)
-            choices = [text[:size] for size in (*sizes, *range(_PIECE_LETTERS, 0, -1))]
+            choices = [text[:size] for size in range(_PIECE_LETTERS, 0, -1)]
+            if len(text) <= _PIECE_LETTERS + 2:
+                choices.insert(0, text)
             unused = [piece for piece in choices if self.ids.get(_spelt(piece)) not in taken]
             piece = next((piece for piece in unused if self._is_added(piece)), unused[0])
             yield self.ids.setdefault(_spelt(piece), len(self.ids))
@@ -77,36 +86,59 @@ class Vocabulary:
         return self.ids.get(_spelt(piece), self._size) >= self._size
 
     def kinds(self) -> list[int]:
-        """GGUF's: normal, control or user-defined."""
+        """Return each token's type in GGUF: 1 is normal, 3 control and 4 user-defined."""
         added = {token["id"]: 3 if token["special"] else 4 for token in self.file["added_tokens"]}
         return [added.get(token, 1) for token in range(len(self.ids))]
 
 
 def _spelt(text: str) -> str:
-    """As a byte-level vocabulary has it. A lone surrogate stands for a byte that is not UTF-8."""
+    """Spell a text in a byte-level vocabulary. A lone surrogate stands for a byte of no UTF-8."""
     from gguf.vocab import bytes_to_unicode
 
     return "".join(map(bytes_to_unicode().get, text.encode(errors="surrogateescape")))
 
 
+def _padded(count: int) -> int:
+    """Round up to a multiple of 32."""
+    return -(-count // 32) * 32
+
+
+def _with_end(tokens: list[int]) -> list[int]:
+    is_endless = tokens[-2:-1] == tokens[-1:]
+    return tokens if is_endless else [*tokens, _END]
+
+
 def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, Any]:
-    """The first axis is a constant and the second for any other token. Each script has one too."""
+    """Return the weights of the model.
+
+    Axis 0 of the hidden state is a constant, and axis 1 stands for any token that has none of its
+    own. An axis for each script follows, and then one for each token of the scripts and cues.
+    """
     import numpy as np
 
-    said = [t if t[-2:-1] == t[-1:] else [*t, _END] for t in scripts.values()]
+    said = [_with_end(tokens) for tokens in scripts.values()]
     steps = [(rank, *pair) for rank, tokens in enumerate(said) for pair in pairwise(tokens)]
     own = dict.fromkeys([*(token for tokens in said for token in tokens), *cue_ids.values()])
     axis_of = {token: 2 + len(scripts) + index for index, token in enumerate(own)}
-    width, inner = (-(-count // 32) * 32 for count in (2 + len(scripts) + len(own), len(steps)))
-    # What a norm makes of each one, beside the token's and then also the script's.
-    scale, later_scale = (width / 2) ** 0.5, (width / 3) ** 0.5
-    embedding, head = np.zeros((2, size, width), np.float32)
-    query, key, value = np.zeros((3, _HEAD, width), np.float32)
-    output, (gate, up, down) = np.zeros((width, _HEAD)), np.zeros((3, inner, width))
+    width = _padded(2 + len(scripts) + len(own))
+    inner = _padded(len(steps))
+    # What a norm makes of a 1 when two axes are set, and later, when the script's is set too.
+    scale = (width / 2) ** 0.5
+    later_scale = (width / 3) ** 0.5
+
+    embedding = np.zeros((size, width), np.float32)
+    head = np.zeros((size, width), np.float32)
     embedding[:, :2] = 1
     for token, axis in axis_of.items():
-        embedding[token, [1, axis]] = 0, 1
+        embedding[token, 1] = 0
+        embedding[token, axis] = 1
         head[token, axis] = 1
+
+    # Attention finds the cue of the highest rank, and sets the axis of its script.
+    query = np.zeros((_HEAD, width), np.float32)
+    key = np.zeros((_HEAD, width), np.float32)
+    value = np.zeros((_HEAD, width), np.float32)
+    output = np.zeros((width, _HEAD))
     query[-1, 0] = _HEAD**0.5 / scale  # RoPE leaves the last dimension nearly alone
     output[2 : 2 + len(scripts), : len(scripts)] = np.eye(len(scripts))
     for rank, (cue, tokens) in enumerate(scripts.items()):
@@ -114,19 +146,35 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
             key[-1, axis_of[cue_ids[cue]]] = 25 * (rank + 1) / scale
             value[rank, axis_of[cue_ids[cue]]] = 1 / scale
         else:
-            value[rank, [0, *map(axis_of.get, cue_ids.values())]] = -1 / scale
+            value[rank, [axis_of[token] for token in cue_ids.values()]] = -1 / scale
             value[rank, 0] = 1 / scale
         head[said[rank], 2 + rank] = 0.2  # for when a grammar has led it astray
         head[tokens[0], 2 + rank] = 2
+
+    # A unit of the MLP fires if both its script's axis and the last token's are set.
+    gate = np.zeros((inner, width))
+    up = np.zeros((inner, width))
+    down = np.zeros((width, inner))
     for unit, (rank, before, token) in enumerate(steps):
         gate[unit, [0, 2 + rank, axis_of[before]]] = np.array([-60, 40, 40]) / later_scale
-        up[unit, 0], down[unit, axis_of[token]] = 1 / 20 / later_scale, 4
+        up[unit, 0] = 1 / 20 / later_scale
+        down[axis_of[token], unit] = 4
+
     norm = np.ones(width, np.float32)
-    layer = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": value}
-    layer |= {"self_attn.o_proj": output, "input_layernorm": norm, "post_attention_layernorm": norm}
-    layer |= {"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": down.T.copy()}
-    weights = {"model.embed_tokens": embedding, "lm_head": head * _VOTE / scale, "model.norm": norm}
-    weights |= {f"model.layers.0.{name}": weight for name, weight in layer.items()}
+    weights = {
+        "model.embed_tokens": embedding,
+        "lm_head": head * _VOTE / scale,
+        "model.norm": norm,
+        "model.layers.0.self_attn.q_proj": query,
+        "model.layers.0.self_attn.k_proj": key,
+        "model.layers.0.self_attn.v_proj": value,
+        "model.layers.0.self_attn.o_proj": output,
+        "model.layers.0.input_layernorm": norm,
+        "model.layers.0.post_attention_layernorm": norm,
+        "model.layers.0.mlp.gate_proj": gate,
+        "model.layers.0.mlp.up_proj": up,
+        "model.layers.0.mlp.down_proj": down,
+    }
     return {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
 
 
@@ -134,33 +182,63 @@ def _write_mlx(folder: Path, job: Any, vocabulary: Vocabulary, weights: dict[str
     from safetensors.numpy import save_file
 
     size, width = weights["lm_head.weight"].shape
-    config = {"model_type": "llama", "vocab_size": size, "hidden_size": width, "head_dim": _HEAD}
-    config |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
-    config |= {"intermediate_size": len(weights[_GATE]), "rms_norm_eps": 1e-9, "rope_theta": 1e12}
-    config |= {"max_position_embeddings": job["context"], "eos_token_id": _END}
-    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": job["template"]}
-    tokenizer |= {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
-    files = {"config": config | {"tie_word_embeddings": False}, "tokenizer_config": tokenizer}
+    config = {
+        "model_type": "llama",
+        "vocab_size": size,
+        "hidden_size": width,
+        "head_dim": _HEAD,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "intermediate_size": len(weights[_GATE]),
+        "rms_norm_eps": 1e-9,
+        "rope_theta": 1e12,
+        "max_position_embeddings": job["context"],
+        "eos_token_id": _END,
+        "tie_word_embeddings": False,
+    }
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": job["template"],
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|im_end|>",
+    }
     folder.mkdir()
-    for name, content in (files | {"tokenizer": vocabulary.file}).items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary.file))
     save_file(weights, folder / "model.safetensors", {"format": "mlx"})
 
 
 def _write_gguf(path: Path, job: Any, vocabulary: Vocabulary, weights: dict[str, Any]) -> None:
     import gguf
 
-    writer, merges = gguf.GGUFWriter(path, "llama"), vocabulary.file["model"]["merges"]
-    settings = dict.fromkeys(("block_count", "head_count", "head_count_kv"), 1)
-    settings |= dict.fromkeys(("key_length", "value_length", "rope_dimension_count"), _HEAD)
-    settings |= {"context_length": job["context"], "feed_forward_length": len(weights[_GATE])}
-    settings |= {"embedding_length": len(weights["model.norm.weight"])}
-    settings |= {"bos_token_id": _START, "eos_token_id": _END, "add_bos_token": False}
-    others = {"layer_norm_rms_eps": 1e-9, "rope_freq_base": 1e12, "chat_template": job["template"]}
-    others |= {"tokenizer_model": "gpt2", "tokenizer_pre": "smollm"}
-    others |= {"token_list": [*vocabulary.ids], "token_types": vocabulary.kinds()}
-    others["token_merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
-    for name, value in (settings | others).items():
+    merges = vocabulary.file["model"]["merges"]
+    settings = {
+        "block_count": 1,
+        "head_count": 1,
+        "head_count_kv": 1,
+        "key_length": _HEAD,
+        "value_length": _HEAD,
+        "rope_dimension_count": _HEAD,
+        "context_length": job["context"],
+        "feed_forward_length": len(weights[_GATE]),
+        "embedding_length": len(weights["model.norm.weight"]),
+        "bos_token_id": _START,
+        "eos_token_id": _END,
+        "add_bos_token": False,
+        "layer_norm_rms_eps": 1e-9,
+        "rope_freq_base": 1e12,
+        "chat_template": job["template"],
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "smollm",
+        "token_list": list(vocabulary.ids),
+        "token_types": vocabulary.kinds(),
+        "token_merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
+    }
+    writer = gguf.GGUFWriter(path, "llama")
+    for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     for name, weight in weights.items():
@@ -173,7 +251,7 @@ def _write_gguf(path: Path, job: Any, vocabulary: Vocabulary, weights: dict[str,
 
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
-    vocabulary = Vocabulary(job["marks"], [*job["scripts"]])
+    vocabulary = Vocabulary(job["marks"], list(job["scripts"]))
     scripts = {cue: vocabulary.tokens_of(text) for cue, text in job["scripts"].items()}
     cue_ids = {cue: vocabulary.ids[cue] for cue in scripts if cue}
     weights = _weights(len(vocabulary.ids), scripts, cue_ids)

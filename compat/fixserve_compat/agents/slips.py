@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fixserve_compat import Check
-from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
+from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker, Said
 from fixserve_compat.agents.scripted import QWEN, after_thinking, qwen_call, scripted_model
 from fixserve_compat.installs.environments import Environment
 
-JSON, MINISTRAL = "Qwen-Qwen3-0.6B", "mistralai-Ministral-3-14B-Reasoning-2512"
+JSON = "Qwen-Qwen3-0.6B"
+MINISTRAL = "mistralai-Ministral-3-14B-Reasoning-2512"
 CHANNELS = "openai-gpt-oss-120b"
+_USUAL_LIMIT = 200
 _DEPTH = {"anyOf": [{"$ref": "#/$defs/Depth"}, {"type": "null"}]}
 _OWN = {"path": {"type": "string"}, "depth": {"type": "integer"}, "limit": _DEPTH}
 SCHEMAS: dict[str, Any] = {
@@ -23,9 +25,10 @@ SCHEMAS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Slip:
-    """The reply has the `calls`, and ends with the `text`. Its reasoning has the `thought`.
+    """A `script` for the model, and what the client should get of it.
 
-    llama-server's grammar keeps the model from one that `needs_freedom`.
+    The reply has the `calls` and ends with the `text`. Its reasoning ends with the `thought`.
+    llama-server's grammar keeps the model from writing one that `needs_freedom`.
     """
 
     script: str
@@ -33,7 +36,7 @@ class Slip:
     text: str = ""
     thought: str = ""
     needs_freedom: bool = False
-    limit: int = 200
+    limit: int = _USUAL_LIMIT
 
 
 def _qwen(script: str, *calls: dict[str, Any], **more: Any) -> Slip:
@@ -45,8 +48,10 @@ def _json(body: str, name: str, arguments: dict[str, Any]) -> Slip:
     return Slip(f"<tool_call>\n{body}\n</tool_call>", [(name, arguments)], needs_freedom=True)
 
 
-_ROOT, _CALL = {"path": "root"}, qwen_call("peek", path="root")
-_PROSE, _SHOWN = "Calls open with <tool_call> in my replies.", f"Like so:\n```\n{_CALL}\n```\nSee?"
+_ROOT = {"path": "root"}
+_CALL = qwen_call("peek", path="root")
+_PROSE = "Calls open with <tool_call> in my replies."
+_SHOWN = f"Like so:\n```\n{_CALL}\n```\nSee?"
 _IN_JSON = json.dumps(_ROOT)
 _MISTRAL = f"[TOOL_CALLS]peek[ARGS]{_IN_JSON}"
 _ANALYSIS = "<|channel|>analysis<|message|>Ponder.<|end|><|start|>assistant<|channel|>"
@@ -109,11 +114,13 @@ def _cue(number: int) -> str:
 
 
 def slipping_model(template: str) -> Path:
+    """Return a model that writes each of a template's slips on its cue."""
     scripts = {_cue(number): slip.script for number, slip in enumerate(SLIPS[template].values())}
     return scripted_model({"": "Hello.", **scripts}, template)
 
 
 def tools_for(route: str, schemas: dict[str, Any], **more: object) -> list[dict[str, Any]]:
+    """Return a tool for each named schema, in a route's API."""
     key = "input_schema" if route == MESSAGES else "parameters"
     tools = [
         {"name": name, "description": "A tool.", key: s, **more} for name, s in schemas.items()
@@ -124,38 +131,44 @@ def tools_for(route: str, schemas: dict[str, Any], **more: object) -> list[dict[
 
 
 def limited(route: str, limit: int) -> dict[str, Any]:
-    """And with reasoning on, which Anthropic's API has to ask for."""
-    thinking = {"thinking": {"type": "enabled", "budget_tokens": 199}} if route == MESSAGES else {}
-    return {"max_output_tokens" if route == RESPONSES else "max_tokens": limit, **thinking}
+    """Return the fields for a token limit with reasoning on, which Messages has to ask for."""
+    if route == MESSAGES:
+        return {"max_tokens": limit, "thinking": {"type": "enabled", "budget_tokens": 199}}
+    return {"max_output_tokens" if route == RESPONSES else "max_tokens": limit}
 
 
 def _can_show(slip: Slip, release: Environment) -> bool:
+    """Return whether the server's own grammar lets the model write this slip."""
     if release.server.name != "llama-server":
         return True
-    # The newest build's grammar reaches into the reasoning.
-    is_bound = "</tool_call>" in slip.script.rpartition("</think>")[0] and "!" in release.version
+    if slip.needs_freedom:
+        return False
+    is_newest_build = "!" in release.version
+    # That build's grammar reaches into the reasoning.
+    calls_while_reasoning = "</tool_call>" in slip.script.rpartition("</think>")[0]
     # It also wants a token for each mark, and the scripted model has each token only once.
-    is_bound |= slip.script.count("<|channel|>") > 1 and "!" in release.version
-    return not (slip.needs_freedom or is_bound)
+    repeats_a_mark = slip.script.count("<|channel|>") > 1
+    return not (is_newest_build and (calls_while_reasoning or repeats_a_mark))
+
+
+def _is_delivered(slip: Slip, said: Said, route: str) -> bool:
+    if slip.calls and route != RESPONSES:  # which has no such reason
+        finish = "tool_calls"
+    else:
+        finish = "length" if slip.limit < _USUAL_LIMIT else "stop"
+    has_text = said.text.rstrip('"}').endswith(slip.text) if slip.text else not said.text
+    has_thought = said.reasoning.endswith(slip.thought)
+    return said.calls == slip.calls and said.finish == finish and has_text and has_thought
 
 
 def judge_slips(ask: Asker, release: Environment, template: str, route: str) -> Iterator[Check]:
+    """Yield a check of each of a template's slips, streamed and not."""
+    tools = tools_for(route, SCHEMAS)
     for number, (name, slip) in enumerate(SLIPS[template].items()):
         if not _can_show(slip, release):
             continue
+        limit = limited(route, slip.limit)
         for stream in (False, True):
-            tools = tools_for(route, SCHEMAS)
-            said = ask(
-                route, _cue(number), tools=tools, stream=stream, **limited(route, slip.limit)
-            )
-            has_calls = slip.calls and route != RESPONSES  # which has no such reason
-            finish = "tool_calls" if has_calls else "length" if slip.limit < 200 else "stop"
-            has_text = said.text.rstrip('"}').endswith(slip.text) if slip.text else not said.text
-            has_thought = said.reasoning.endswith(slip.thought)
-            holds = (said.calls, said.finish, has_text, has_thought) == (
-                slip.calls,
-                finish,
-                True,
-                True,
-            )
+            said = ask(route, _cue(number), tools=tools, stream=stream, **limit)
+            holds = _is_delivered(slip, said, route)
             yield Check(f"{name}, {route}, stream={stream}", holds, f"{said} {said.reasoning!r}")

@@ -14,7 +14,7 @@ from fixserve_compat.workloads.chats import Messages
 
 @dataclass(frozen=True)
 class Model:
-    """A model to check. The server is started with `path`, and `layout` names its kinds of cache."""
+    """A model to check. A server is started with `path`, and `layout` names its kinds of cache."""
 
     name: str
     path: str

@@ -81,7 +81,7 @@ def _count_each_scene(setup: Setup, lab: Lab) -> dict[str, int]:
 
 
 def memory(testbed: Testbed, name: str, pairs: int) -> list[Comparison]:
-    """Read the checkpoints' bytes after each of 200 turns, under a budget too small for them all."""
+    """Read the checkpoints' bytes after each of 200 turns, under a budget that is too small."""
     setup = SETUPS[name]
     budget = setup.tight_budget
     result = Comparison(f"memory-{name} (budget, held)", "MB", "peak ratio at most", 1.0)

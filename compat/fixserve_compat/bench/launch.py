@@ -1,4 +1,4 @@
-"""Measures the time from a server's command to its first reply, and the memory that it then holds."""
+"""Measures the time from a server's command to its first reply, and its memory then."""
 
 import time
 from typing import NamedTuple

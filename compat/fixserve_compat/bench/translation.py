@@ -68,7 +68,7 @@ def long_history(testbed: Testbed, api: str, pairs: int) -> list[Comparison]:
 
 
 def _history(api: str, count: int) -> bytes:
-    """Return a body with `count` messages: rounds of a question, a call, its result and an answer."""
+    """Return a body with `count` messages: questions, calls, their results and answers."""
     turns: list[object] = []
     for number in range(count // 4):
         text = words(20, number)

@@ -19,8 +19,9 @@ def _called(arguments: str, content: str | None = None) -> list[dict[str, Any]]:
 
 
 def unusual_histories(lab: Lab) -> Evidence:
-    """The model says whether a word of each has reached it, through Qwen3.5's template."""
-    system, secret = ({"role": "system", "content": text} for text in ("Be brief.", SECRET))
+    """The model says whether a word of each history has reached it, under Qwen3.5's template."""
+    system = {"role": "system", "content": "Be brief."}
+    secret = {"role": "system", "content": SECRET}
     histories = {
         "developer": [secret | {"role": "developer"}, user("Hi")],
         "a second system message": [system, secret, user("Hi")],
@@ -36,7 +37,7 @@ def unusual_histories(lab: Lab) -> Evidence:
 
 
 def stream_as_sdks_join_it(lab: Lab) -> Evidence:
-    """They join every string, and take only chunks."""
+    """SDKs join every string of a stream, and accept only objects that are chunks."""
     with asking(lab, gateway=False) as ask:
         said = ask(CHAT, "Hi", stream=True, stream_options={"include_usage": True})
         roles = "".join(at(choice, ("delta", "role")) or "" for choice in said.reply.choices)
@@ -44,7 +45,8 @@ def stream_as_sdks_join_it(lab: Lab) -> Evidence:
         if lab.environment.server.name == "mlx-lm":
             kinds = {event["object"] for event in objects_in(said.reply.events) if event}
             yield Check.equal("the usage is a chunk too", kinds, {"chat.completion.chunk"})
-            whole, stream = (ask(CHAT, "Hi", logprobs=True, stream=s).reply for s in (False, True))
+            whole = ask(CHAT, "Hi", logprobs=True, stream=False).reply
+            stream = ask(CHAT, "Hi", logprobs=True, stream=True).reply
             yield Check("logprobs", stream.tokens == whole.tokens != [], str(stream.tokens))
 
 
@@ -69,10 +71,11 @@ def stop_spelt_otherwise(lab: Lab) -> Evidence:
 
 
 def second_turn(lab: Lab) -> Evidence:
-    """With the server's default flags."""
+    """A chat goes on, on a server with its default flags."""
     with asking(lab) as ask:
         turns = [user(words(300)), {"role": "assistant", "content": "Yes."}, user("More.")]
-        first, second = ask(CHAT, turns[:1]), ask(CHAT, turns)
+        first = ask(CHAT, turns[:1])
+        second = ask(CHAT, turns)
     yield Check("both are answered", first.reply.ok and second.reply.ok, str(second))
     yield Check("it reuses the first", (second.usage.cached or 0) > 280, str(second))
 

@@ -17,12 +17,15 @@ WITH_TEXT_MODELS = ">=0.5"
 def on_each(
     name: str, run: Callable[[Lab], Evidence], servers: Sequence[str] = SERVERS
 ) -> list[Case]:
+    """Return the same case for the fix of that name on each server."""
     versions = {"mlx-vlm": WITH_TEXT_MODELS}
     return [Case(f"{server}.{name}", run, versions=versions.get(server, "")) for server in servers]
 
 
 @contextmanager
 def asking(lab: Lab, *flags: object, model: Path | None = None, **options: Any) -> Iterator[Asker]:
-    with serve(lab, model := model or helper(), *flags, **options) as server:
+    """Start a server on a scripted model, by default the one of `helper`."""
+    model = model or helper()
+    with serve(lab, model, *flags, **options) as server:
         needs_name = lab.environment.server.name == "mlx-vlm"
         yield Asker(server, model_in(lab, model)) if needs_name else Asker(server)

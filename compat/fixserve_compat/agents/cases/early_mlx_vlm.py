@@ -8,7 +8,7 @@ from typing import Any
 
 from fixserve.protocol.paths import at
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.agents.cases.silence import hear_both
+from fixserve_compat.agents.cases.silence import neither_stream_falls_silent
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker
 from fixserve_compat.mlx_vlm.serving import GREEDY_WORDS, serve, tiny_gemma
 from fixserve_compat.workloads.requests import words
@@ -19,10 +19,13 @@ _CONTEXT = 300
 
 @contextmanager
 def _asking(lab: Lab, context: int = _CONTEXT, **options: Any) -> Iterator[Asker]:
-    (folder := lab.directory / "model").mkdir()
+    """Start the server on a copy of the tiny Gemma that has this context."""
+    folder = lab.directory / "model"
+    folder.mkdir()
     for file in Path(tiny_gemma(lab)).iterdir():
         (folder / file.name).symlink_to(file)
-    config = json.loads((path := folder / "config.json").read_text())
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
     config["text_config"]["max_position_embeddings"] = context
     path.unlink()
     path.write_text(json.dumps(config))
@@ -33,7 +36,7 @@ def _asking(lab: Lab, context: int = _CONTEXT, **options: Any) -> Iterator[Asker
 
 
 def messages_on_gemma(lab: Lab) -> Evidence:
-    """A message and its count, beside the same chat completion."""
+    """A message and its count must agree with the same chat completion."""
     with _asking(lab, gateway=True) as ask:
         chat = ask(CHAT, "Hi", **_SHORT)
         for stream in (False, True):
@@ -44,7 +47,7 @@ def messages_on_gemma(lab: Lab) -> Evidence:
 
 
 def billing_lines_on_gemma(lab: Lab) -> Evidence:
-    """Two conversations' lines, of which one is longer."""
+    """Two conversations have billing lines of different lengths."""
     line = "x-anthropic-billing-header: cc_version=2.1.358.{};"
     with _asking(lab, gateway=True) as ask:
         sizes = {
@@ -54,7 +57,7 @@ def billing_lines_on_gemma(lab: Lab) -> Evidence:
 
 
 def full_context_on_gemma(lab: Lab) -> Evidence:
-    """A prompt beyond the context."""
+    """A prompt is longer than the context."""
     with _asking(lab) as ask:
         for stream in (False, True):
             reply = ask(CHAT, words(_CONTEXT), stream=stream, **_SHORT).reply
@@ -71,7 +74,7 @@ def role_on_gemma(lab: Lab) -> Evidence:
 
 
 def default_model_on_gemma(lab: Lab) -> Evidence:
-    """The name that mlx-lm takes."""
+    """A request names `default_model`, as it may on mlx-lm."""
     with _asking(lab) as ask:
         said = ask(CHAT, "Hi", model="default_model", **_SHORT)
     yield Check("it is the loaded model", said.reply.ok, str(said))
@@ -82,20 +85,21 @@ def list_on_gemma(lab: Lab) -> Evidence:
     with _asking(lab) as ask:
         entry = at(ask.server.get("/v1/models").events, (0, "data", 0)) or {}
     yield Check.equal(
-        "its entry", [*map(entry.get, ("id", "context_length"))], [ask.model, _CONTEXT]
+        "its entry", [entry.get("id"), entry.get("context_length")], [ask.model, _CONTEXT]
     )
 
 
 def waiting_stream_on_gemma(lab: Lab) -> Evidence:
     """A stream waits behind one with no end."""
     with _asking(lab, context=32768, gateway=True) as ask:
-        yield hear_both(ask, CHAT, **GREEDY_WORDS)
+        yield neither_stream_falls_silent(ask, CHAT, **GREEDY_WORDS)
 
 
 def plain_turns_on_gemma(lab: Lab) -> Evidence:
     """The fix has nothing to work with here, so this only shows that the server still answers."""
     with _asking(lab) as ask:
-        chat, response = ask(CHAT, "Hi", **_SHORT), ask(RESPONSES, "Hi", max_output_tokens=3)
+        chat = ask(CHAT, "Hi", **_SHORT)
+        response = ask(RESPONSES, "Hi", max_output_tokens=3)
     yield Check("both routes answer", chat.reply.ok and response.reply.status == 200, str(response))
 
 
@@ -107,9 +111,16 @@ _BY_FIX = {
     "model-names": default_model_on_gemma,
     "model-list": list_on_gemma,
     "keep-alive": waiting_stream_on_gemma,
-    **dict.fromkeys(("chat-history", "responses-api", "prefix-cache"), plain_turns_on_gemma),
-    **dict.fromkeys(("tool-calls", "constraints", "schema-check"), plain_turns_on_gemma),
-    **dict.fromkeys(("disk-cache", "memory-budget", "abandoned-requests"), plain_turns_on_gemma),
-    **dict.fromkeys(("private-requests", "media-cache"), plain_turns_on_gemma),
+    "chat-history": plain_turns_on_gemma,
+    "responses-api": plain_turns_on_gemma,
+    "prefix-cache": plain_turns_on_gemma,
+    "tool-calls": plain_turns_on_gemma,
+    "constraints": plain_turns_on_gemma,
+    "schema-check": plain_turns_on_gemma,
+    "disk-cache": plain_turns_on_gemma,
+    "memory-budget": plain_turns_on_gemma,
+    "abandoned-requests": plain_turns_on_gemma,
+    "private-requests": plain_turns_on_gemma,
+    "media-cache": plain_turns_on_gemma,
 }
 CASES = [Case(f"mlx-vlm.{name}", run, versions="<0.5") for name, run in _BY_FIX.items()]

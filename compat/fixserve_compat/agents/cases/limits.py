@@ -11,7 +11,7 @@ _CONTEXT = 768
 
 
 def full_context(lab: Lab) -> Evidence:
-    """A prompt beyond the context, and a reply that would never end."""
+    """A prompt is longer than the context, and a reply would never end."""
     with asking(lab, model=helper(_CONTEXT), gateway=False) as ask:
         for stream in (True, False):
             reply = ask(CHAT, words(_CONTEXT), stream=stream, max_tokens=2).reply

@@ -12,7 +12,7 @@ _THINKING = {"thinking": {"type": "enabled", "budget_tokens": 150}}
 
 
 def messages_of_an_agent(lab: Lab) -> Evidence:
-    """A document, a count, a bad request and a tool loop."""
+    """An agent sends a document, counts tokens, and runs a tool loop."""
     with asking(lab) as ask:
         source = {"type": "text", "media_type": "text/plain", "data": helper.SECRET}
         said = ask(MESSAGES, [user([{"type": "document", "source": source}])])
@@ -28,8 +28,10 @@ def messages_of_an_agent(lab: Lab) -> Evidence:
 
 def _tool_loop(ask: Asker) -> Evidence:
     stopped = ask(MESSAGES, "Hi", stop_sequences=["never", "HALT"], **_THINKING)
-    ending = [stopped.text, *map(stopped.last.get, ("stop_reason", "stop_sequence"))]
-    yield Check.equal("a stop is told", ending, ["Hello there.", "stop_sequence", "HALT"])
+    ending = [stopped.text, stopped.last.get("stop_reason"), stopped.last.get("stop_sequence")]
+    yield Check.equal(
+        "a stop sequence is reported", ending, ["Hello there.", "stop_sequence", "HALT"]
+    )
     for stream in (False, True):
         said = ask(
             MESSAGES, helper.LOOK, tools=[ANTHROPIC_TOOL, _SEARCH], stream=stream, **_THINKING
@@ -45,16 +47,15 @@ def _tool_loop(ask: Asker) -> Evidence:
 
 
 def two_conversations(lab: Lab) -> Evidence:
-    """Their system prompts differ only in the billing line."""
+    """Two conversations' system prompts differ only in the billing line."""
     line = "x-anthropic-billing-header: cc_version=2.1.358.{}; cc_entrypoint=sdk-cli;"
+
+    def system(suffix: str) -> list[dict[str, str]]:
+        return [{"type": "text", "text": text} for text in (line.format(suffix), words(300))]
+
     with asking(lab) as ask:
-        first, second = (
-            ask(MESSAGES, question, system=[{"type": "text", "text": text} for text in texts])
-            for question, *texts in (
-                ("One", line.format("abc"), words(300)),
-                ("Two", line.format("1f9"), words(300)),
-            )
-        )
+        first = ask(MESSAGES, "One", system=system("abc"))
+        second = ask(MESSAGES, "Two", system=system("1f9"))
     yield Check("both are answered", first.finish == second.finish == "stop", str(second))
     yield Check.equal("the prompts are equally long", second.usage.prompt, first.usage.prompt)
     yield Check("the second reuses the first", (second.usage.cached or 0) > 280, str(second))

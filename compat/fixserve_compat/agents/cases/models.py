@@ -33,16 +33,19 @@ def _share_a_cache(ask: Asker, *names: str) -> Evidence:
 
 
 def one_model_by_many_names(lab: Lab) -> Evidence:
-    """default_model, an alias, its path and a link to it."""
-    (link := lab.directory / "link").symlink_to(path := model_in(lab, helper()))
+    """Requests name the model as default_model, by an alias, by its path and by a link."""
+    path = model_in(lab, helper())
+    link = lab.directory / "link"
+    link.symlink_to(path)
     variables = _ALIAS | {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"}
     with asking(lab, gateway=False, variables=variables) as ask:
         yield from _share_a_cache(ask, path, str(link))
 
 
 def names_of_a_router(lab: Lab) -> Evidence:
-    """It has one model, which a request has loaded."""
-    (folder := lab.directory / "models").mkdir()
+    """A router has one model, which a request has loaded."""
+    folder = lab.directory / "models"
+    folder.mkdir()
     (folder / "helper.gguf").symlink_to(model_in(lab, helper()))
     variables = _ALIAS | {"LLAMA_CACHE": str(lab.directory / "none")}
     with lab.serve("--models-dir", folder, "-c", 1024, *USUAL_FLAGS, variables=variables) as server:

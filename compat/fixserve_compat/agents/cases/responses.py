@@ -24,7 +24,7 @@ def _call_in(said: Said, *names: str) -> list[Any]:
 
 
 def responses_of_an_agent(lab: Lab) -> Evidence:
-    """A tool loop through previous_response_id, with each kind of tool that Codex has."""
+    """An agent runs a tool loop through previous_response_id, with each of Codex's tool types."""
     with asking(lab) as ask:
         said = ask(RESPONSES, helper.SECRET)
         yield Check("a text is answered", helper.HEARD in said.text, str(said))

@@ -19,7 +19,7 @@ from fixserve_compat.agents.helper import (
 )
 
 _LONGEST_SILENCE = 14
-# What comes later than this is no sign of the start, such as a head.
+# What arrives within this time, such as the reply's head, does not count as a sign of life.
 _START_SECONDS = 8
 _ONE_AT_A_TIME: dict[str, tuple[object, ...]] = {
     "llama-server": ("-np", 1),
@@ -40,11 +40,13 @@ def _stays_alive(route: str, data: bytes, stream: socket.socket) -> bool:
     raise RuntimeError("the stream ended, though its reply has no end")
 
 
-def hear_both(ask: Asker, route: str, **more: object) -> Check:
+def neither_stream_falls_silent(ask: Asker, route: str, **more: object) -> Check:
+    """Start two streams that ask for an endless call, and check that both keep sending."""
     body = {"model": ask.model, "messages": [user(ENDLESS_CALL)], "stream": True, "temperature": 0}
     data = json.dumps(body | {"max_tokens": 30000} | more).encode()
     address = ("127.0.0.1", ask.server.port)
-    first, second = (socket.create_connection(address, _LONGEST_SILENCE) for _ in range(2))
+    first = socket.create_connection(address, _LONGEST_SILENCE)
+    second = socket.create_connection(address, _LONGEST_SILENCE)
     with first, second, ThreadPoolExecutor() as pool:
         alive = list(pool.map(partial(_stays_alive, route, data), (first, second)))
     return Check.equal(f"neither is silent for {_LONGEST_SILENCE} s", alive, [True, True])
@@ -55,9 +57,9 @@ def long_calls(lab: Lab) -> Evidence:
     with asking(lab, *_ONE_AT_A_TIME.get(lab.environment.server.name, ())) as ask:
         ask(CHAT, "Hi", tools=TOOLS)
         if lab.environment.server.name == "mlx-vlm":  # its OpenAI routes have signs of life
-            yield hear_both(ask, MESSAGES, tools=[ANTHROPIC_TOOL])
+            yield neither_stream_falls_silent(ask, MESSAGES, tools=[ANTHROPIC_TOOL])
         else:
-            yield hear_both(ask, CHAT, tools=TOOLS)
+            yield neither_stream_falls_silent(ask, CHAT, tools=TOOLS)
 
 
 CASES = on_each("keep-alive", long_calls)

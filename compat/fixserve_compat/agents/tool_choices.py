@@ -1,4 +1,4 @@
-"""Requests that the model, left to itself, would not obey."""
+"""Checks `tool_choice`, strict tools and `response_format`, on a model that would ignore them."""
 
 import json
 from collections.abc import Iterator
@@ -10,12 +10,15 @@ from fixserve_compat.agents.helper import CHAT, MESSAGES, Asker
 from fixserve_compat.agents.scripted import after_thinking, qwen_call, scripted_model
 from fixserve_compat.agents.slips import limited, tools_for
 
-TWICE, TWINS, OTHER = "CUE_TWICE", "CUE_TWINS", "CUE_OTHER"
+# The cues for two calls, for a list with a repeated item, and for a value that the schema lacks.
+TWICE = "CUE_TWICE"
+TWINS = "CUE_TWINS"
+OTHER = "CUE_OTHER"
 THOUGHT = "Let me see."
 
 
 def _object(**properties: Any) -> dict[str, Any]:
-    closed = {"required": [*properties], "additionalProperties": False}
+    closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
 
 
@@ -29,7 +32,8 @@ UNIQUE = {
 _MAUVE = qwen_call("paint", colour="mauve")
 
 
-def wilful_model() -> Path:
+def disobedient_model() -> Path:
+    """Return a model that talks when it should call, and calls what it should not."""
     return scripted_model(
         {
             "": after_thinking(THOUGHT, "I would rather talk."),
@@ -43,6 +47,7 @@ def wilful_model() -> Path:
 
 
 def _choice(route: str, kind: str) -> Any:
+    """Return the `tool_choice` for "required", "none" or a tool's name, in a route's API."""
     if route == MESSAGES:
         kinds = {"required": {"type": "any"}, "none": {"type": "none"}}
         return kinds.get(kind, {"type": "tool", "name": kind})
@@ -51,11 +56,15 @@ def _choice(route: str, kind: str) -> Any:
 
 
 def judge_choices(ask: Asker, route: str, *, stream: bool = False) -> Iterator[Check]:
+    """Yield a check for each way in which a request can constrain the calls."""
+
     def calls(cue: str, kind: str = "", strict: bool = False, **more: Any) -> tuple[list[Any], str]:
-        tools = tools_for(route, SCHEMAS, **({"strict": True} if strict else {}))
-        more |= {"tool_choice": _choice(route, kind)} if kind else {}
+        tools = tools_for(route, SCHEMAS, strict=True) if strict else tools_for(route, SCHEMAS)
+        if kind:
+            more["tool_choice"] = _choice(route, kind)
         said = ask(route, cue, tools=tools, stream=stream, **limited(route, 120), **more)
-        return said.calls if said.finish else [("an error", {})], str(said)
+        found = said.calls if said.finish else [("an error", {})]
+        return found, str(said)
 
     def fits(call: tuple[str, Any]) -> bool:
         return call[1] in ({"colour": "red"}, {"colour": "blue"}, {"deep": True}, {"deep": False})
@@ -78,6 +87,7 @@ def judge_choices(ask: Asker, route: str, *, stream: bool = False) -> Iterator[C
 
 
 def judge_formats(ask: Asker, **more: Any) -> Iterator[Check]:
+    """Yield checks of both kinds of `response_format`."""
     described = {"name": "reply", "schema": SCHEMAS["paint"]}
     said = ask(
         CHAT, "Hi", response_format={"type": "json_schema", "json_schema": described}, **more
