@@ -50,7 +50,8 @@ def connect(
     if only_print:
         _print_script(agent, AGENTS[agent].launch(server, Path()), arguments)
         return
-    if (program := shutil.which(agent)) is None:
+    program = shutil.which(agent)
+    if program is None:
         fail(f"{agent} is not on PATH. Install it: {AGENTS[agent].installation}", 127)
     with tempfile.TemporaryDirectory(prefix="fixserve-") as folder:
         launch = AGENTS[agent].launch(server, Path(folder))

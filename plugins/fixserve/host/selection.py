@@ -129,7 +129,8 @@ def _by_version(
         return Decision(fix, "skipped", f"needs {server.name} {server.oldest} or newer")
     if not covers(fix.affects, version):
         return Decision(fix, "not needed", f"affects {server.name} {fix.affects}")
-    for needed in (sibling for sibling in siblings if sibling.id in fix.requires):
+    required = [sibling for sibling in siblings if sibling.id in fix.requires]
+    for needed in required:
         if decide(needed, server, version, settings, siblings).state == "disabled":
             return Decision(fix, "disabled", f"needs {needed.id}, which is disabled")
     if server.newest_tested and Version(version) > Version(server.newest_tested):

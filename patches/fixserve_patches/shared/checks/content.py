@@ -31,9 +31,10 @@ def check_content(request: Request, facts: ServerFacts) -> dict[str, Any]:
     return fields.body
 
 
-def _check_characters(name: str, texts: object) -> None:
+def _check_characters(name: str, value: object) -> None:
     """Refuse a text, or a list of texts, that cannot be encoded as UTF-8."""
-    for text in texts if isinstance(texts, list) else [texts]:
+    texts = value if isinstance(value, list) else [value]
+    for text in texts:
         try:
             if isinstance(text, str) and not text.isascii():
                 text.encode()

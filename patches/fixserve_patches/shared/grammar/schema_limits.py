@@ -87,7 +87,8 @@ class _Graph:
         own_id = "id" if "draft-04" in str(self._root.get("$schema")) else "$id"
         if node is not self._root and isinstance(node.get(own_id), str):
             self._has_anchors = True  # a pointer inside it starts from there
-        if not isinstance(reference := node.get("$ref"), str):
+        reference = node.get("$ref")
+        if not isinstance(reference, str):
             return
         if reference != "#" and not reference.startswith("#/"):
             self._has_anchors = True
@@ -197,8 +198,10 @@ def objects_in(root: Node) -> list[Node]:
     """Return every object in a schema. Raise SchemaLimitError if it has too many values."""
     values: list[Any] = [root]
     for value in values:
-        if isinstance(value, (dict, list)):
-            values += value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
         if len(values) > MAX_VALUES:
             raise SchemaLimitError(f"it has over {MAX_VALUES:,} values")
     return [value for value in values if isinstance(value, dict)]

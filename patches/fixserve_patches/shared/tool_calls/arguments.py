@@ -116,7 +116,8 @@ def types_of(parameters: Any, name: str) -> set[str]:
     kinds: set[str] = set()
     for schema in _schemas_of(parameters, name):
         named = schema.get("type") or []
-        for type_name in named if isinstance(named, list) else [named]:
+        type_names = named if isinstance(named, list) else [named]
+        for type_name in type_names:
             kind = _json_type(str(type_name))
             if kind is None:
                 return set()
