@@ -1,7 +1,7 @@
 """The stages of the server's own prompt cache, APC. It keeps blocks of rows, or whole states."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from fixserve import Namespace
 from fixserve.upstream import LazyModule, temporarily
@@ -62,13 +62,24 @@ def hit(cache: Cache, held: int, prompt: list[int], extra_hash: int) -> dict[str
     }
 
 
-def stored_state(manager: Any, token_ids: list[int], extra_hash: int) -> Cache | None:
-    """Return the prompt cache's own clone of a state, if it has one. Nothing writes to a clone."""
-    wanted = tuple(token_ids)
+class StoredState(NamedTuple):
+    """The prompt cache's own clone of a KV cache, to which nothing writes."""
+
+    token_ids: list[int]
+    cache: Cache
+
+
+def stored_state(
+    manager: Any, token_ids: list[int], extra_hash: int, short_by_at_most: int = 0
+) -> StoredState | None:
+    """Return the stored state of these tokens, or of a prefix that is not too short, or None."""
     with manager.lock:
         for entry in reversed(manager._exact_cache.values()):
-            if entry.extra_hash == extra_hash and entry.token_ids == wanted:
-                return list(entry.prompt_cache)
+            count = len(entry.token_ids)
+            if entry.extra_hash != extra_hash or count < len(token_ids) - short_by_at_most:
+                continue
+            if entry.token_ids == tuple(token_ids[:count]):
+                return StoredState(list(entry.token_ids), list(entry.prompt_cache))
     return None
 
 

@@ -39,6 +39,7 @@ FIX = ModuleFix(
     wraps=[uvicorn_exit.at_exit(DISK.write_queue.wait_for_the_loop)],
 )
 
+_MOST_TOKENS_LEFT_OUT = 64
 _NOT_WANTED = "Off, as the server's own prompt cache is off or has a disk of its own. See APC_*."
 
 
@@ -109,9 +110,11 @@ def _keep_state(
 ) -> None:
     """Queue for the disk a state that the server was to store in one piece."""
     if cache_files := _files_for(manager, token_ids, extra_hash):
-        cache = prefix_cache.stored_state(manager, token_ids, extra_hash)
+        clone = prefix_cache.stored_state(manager, token_ids, extra_hash)
         # The server may have had no room for a clone, and some releases dequantize theirs.
-        if cache is None or _classes_in(cache) != _classes_in(prompt_cache):
+        if clone and _classes_in(clone.cache) == _classes_in(prompt_cache):
+            cache = clone.cache
+        else:
             # This shares the running cache's memory, until the next pass writes to it.
             cache = copy.deepcopy(list(prompt_cache))
         _queue(manager, cache_files, pack(token_ids), cache, extra_hash)
@@ -131,11 +134,16 @@ def _keep_rows(
     """Queue for the disk the rows that the server was to store in blocks."""
     cache_files = _files_for(manager, token_ids, extra_hash)
     if cache_files and layer_keys:
-        keys, values = copy.deepcopy([layer_keys, layer_values])
-        cache = list(map(prefix_cache.layer_of, keys, values))
         tokens = token_ids[: layer_keys[0].shape[2]]
         blocks = stored_blocks(manager, tokens, extra_hash, layer_keys, layer_values)
-        _queue(manager, cache_files, pack(tokens), cache, extra_hash, blocks)
+        # The server keeps a very long prompt in one piece instead, without its last few tokens.
+        clone = prefix_cache.stored_state(manager, tokens, extra_hash, _MOST_TOKENS_LEFT_OUT)
+        if clone and not blocks:
+            _queue(manager, cache_files, pack(clone.token_ids), clone.cache, extra_hash)
+        else:
+            keys, values = copy.deepcopy([layer_keys, layer_values])
+            cache = list(map(prefix_cache.layer_of, keys, values))
+            _queue(manager, cache_files, pack(tokens), cache, extra_hash, blocks)
     _keep_within_budget(manager)
 
 
