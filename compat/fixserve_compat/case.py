@@ -1,4 +1,4 @@
-"""What a plugin declares for the matrix."""
+"""The types in which a plugin declares its cases and upstream releases for the matrix."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Check:
-    """One thing that holds on a correct server, and what was seen."""
+    """A claim that holds on a correct server, whether it held, and what was observed."""
 
     claim: str
     holds: bool
@@ -19,6 +19,7 @@ class Check:
 
     @classmethod
     def equal(cls, claim: str, observed: object, expected: object) -> "Check":
+        """Return a check that holds if `observed` equals `expected`."""
         if observed == expected:
             return cls(claim, True, repr(observed))
         return cls(claim, False, f"{observed!r}, where {expected!r} is right")

@@ -1,4 +1,7 @@
-"""The built-in cases and upstreams. Servers load this too, so it imports them only when asked."""
+"""Offers the built-in cases and upstream releases.
+
+Servers load this module too, so it imports them only when they are asked for.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from fixserve import hookimpl
 def fixserve_upstreams() -> list[Any]:
     from fixserve_compat.installs.upstreams import UPSTREAMS
 
-    return [*UPSTREAMS]
+    return list(UPSTREAMS)
 
 
 @hookimpl
@@ -22,6 +25,6 @@ def fixserve_cases() -> list[Any]:
     from fixserve_compat.mlx_vlm import cases as mlx_vlm
     from fixserve_compat.storage import budget, leaving, media, privacy, restarts
 
-    modules = [mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio]
-    modules += (restarts, leaving, budget, privacy, media)
-    return [case for module in modules for case in module.CASES]
+    of_servers = [mlx_lm, mlx_vlm, llama_cpp, llama_server, agents, omlx, lm_studio]
+    of_storage = [restarts, leaving, budget, privacy, media]
+    return [case for module in of_servers + of_storage for case in module.CASES]

@@ -1,4 +1,4 @@
-"""What a case works with: one upstream environment, patched or not."""
+"""Runs a case's servers and functions in one upstream environment, patched or unpatched."""
 
 import json
 import math
@@ -25,7 +25,10 @@ class CallError(Exception):
 
 
 class Lab:
-    """`directory` is the scratch folder that every process of this lab starts in."""
+    """Starts processes in an upstream's environment, and kills them all when it is closed.
+
+    `directory` is the scratch folder that each of them starts in.
+    """
 
     def __init__(
         self, environment: "Environment", spawner: Spawner, variables: Mapping[str, str]
@@ -47,6 +50,7 @@ class Lab:
         self._scratch.cleanup()
 
     def log(self) -> str:
+        """Return the output of all processes that this lab has started."""
         return "".join(process.log() for process in self._processes)
 
     def call(
@@ -56,7 +60,10 @@ class Lab:
         variables: Mapping[str, str] | None = None,
         seconds: float | None = _CALL_TIMEOUT_SECONDS,
     ) -> Any:
-        """Run a module-level function in a fresh upstream process. Values travel as JSON."""
+        """Run a module-level function in a fresh upstream process, and return its result.
+
+        The arguments and the result travel as JSON.
+        """
         process, result = self._start((function, *arguments), (), variables or {})
         deadline = time.monotonic() + (seconds or math.inf)
         while (status := process.poll()) is None:
@@ -73,7 +80,7 @@ class Lab:
         return outcome["value"]
 
     def attempt(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """As `call`, but an error there comes back as its text."""
+        """Do what `call` does, but return the text of an error instead of raising it."""
         try:
             return self.call(function, *arguments, **options)
         except CallError as error:
@@ -99,12 +106,14 @@ class Lab:
         `seconds` is how long its start, or a reply, may take.
         With `fresh`, either lab starts it by its command, and not as a fork with imports made.
         `launch` starts an app, which has no launch command.
-        `port_variable` also gets the port, for a server that would pass over the flag.
+        `port_variable` also gets the port, for a server that would ignore the flag.
         """
+        variables = dict(variables or {})
         for remaining in reversed(range(_PORT_TRIES)):
             port = free_port()
             flags = [*map(str, arguments), "--port", str(port)]
-            variables = {**(variables or {}), **dict.fromkeys(port_variable.split(), str(port))}
+            if port_variable:
+                variables[port_variable] = str(port)
             if self.environment.binary or fresh or (gateway and self.patched):
                 process, _ = self._start((), (), variables, [*self._program(), *flags])
             else:
@@ -123,27 +132,33 @@ class Lab:
             process.kill()
 
     def unpatched_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """As `call`, with every fix off."""
+        """Do what `call` does, with every fix turned off."""
         options["variables"] = {**options.get("variables", {}), "FIXSERVE_DISABLE": "*"}
         return self.call(function, *arguments, **options)
 
     def without(self, fix_id: str) -> dict[str, str]:
-        """The variables that turn off one more fix, where it would hide the fault of a case."""
-        off = self._variables.get("FIXSERVE_DISABLE", "")
-        return {"FIXSERVE_DISABLE": f"{off},{fix_id}"} if self.patched else {}
+        """Return the variables that turn off one more fix, which would hide a case's fault."""
+        if not self.patched:
+            return {}
+        disabled = self._variables.get("FIXSERVE_DISABLE", "")
+        return {"FIXSERVE_DISABLE": f"{disabled},{fix_id}"}
 
     @property
     def patched(self) -> bool:
         return "_FIXSERVE_WATCH" in self._variables
 
     def _program(self) -> list[str]:
-        binary, name = self.environment.binary, self.environment.server.name
+        """Return the command that a user would type to start the server."""
+        environment = self.environment
         if not self.patched:
-            return (
-                [binary] if binary else [self.environment.python, *self.environment.server.launch]
-            )
-        where = ("--binary", binary) if binary else ("--python", self.environment.python)
-        return [sys.executable, "-m", "fixserve_cli", *where, name]
+            if environment.binary:
+                return [environment.binary]
+            return [environment.python, *environment.server.launch]
+        if environment.binary:
+            where = ["--binary", environment.binary]
+        else:
+            where = ["--python", environment.python]
+        return [sys.executable, "-m", "fixserve_cli", *where, environment.server.name]
 
     def _start(
         self,
@@ -152,6 +167,11 @@ class Lab:
         variables: Mapping[str, str],
         command: Sequence[str] = (),
     ) -> tuple[Process, Path]:
+        """Start a job in the worker, and return its process and the file for its result.
+
+        The job executes `command` if there is one. Otherwise it makes the `call`, which is a
+        function and its arguments, and then runs the module or script in `launch`.
+        """
         if command:  # the launch command activates the fixes itself
             variables = {"PYTHONPATH": "", **variables}
         stem = self.directory / f"process-{len(self._processes)}"
@@ -161,24 +181,28 @@ class Lab:
             "result": f"{stem}.json",
             # Its prompt caches are its own, so that a new server is cold.
             "environment": {**self._variables, "FIXSERVE_CACHE_DIR": f"{stem}.cache", **variables},
-            "homes": dict(map(_home_of, {__name__, *(f.__module__ for f in call[:1])})),
+            "import_roots": _import_root_of(__name__),
             "launch": launch,
             "command": command,
             "call": None,
         }
         if call:
             function, *arguments = call
+            job["import_roots"].update(_import_root_of(function.__module__))
             job["call"] = {
                 "module": function.__module__,
                 "name": function.__name__,
                 "arguments": arguments,
             }
-        self._processes.append(Process(self._spawner, job))
-        return self._processes[-1], Path(job["result"])
+        process = Process(self._spawner, job)
+        self._processes.append(process)
+        return process, Path(job["result"])
 
 
-def _home_of(module: str) -> tuple[str, str]:
-    """A module's top-level package, and the folder to import that from."""
+def _import_root_of(module: str) -> dict[str, str]:
+    """Map a module's top-level package to the folder that it is imported from."""
     file = Path(sys.modules[module].__file__ or "")
-    depth = module.count(".") + (file.stem == "__init__")
-    return module.partition(".")[0], str(file.parents[depth])
+    depth = module.count(".")
+    if file.stem == "__init__":
+        depth += 1
+    return {module.partition(".")[0]: str(file.parents[depth])}

@@ -5,7 +5,7 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +14,15 @@ from urllib.parse import urlsplit
 from fixserve_compat.harness.spawner import Process
 
 _GRACE_SECONDS = 0.3
+_READY_POLL_SECONDS = 0.03
 
 
 @dataclass
 class Reply:
-    """`events` holds the JSON body, or each event of a stream. `broken` says why it ended early."""
+    """What a client received for one request.
+
+    `events` holds the JSON body, or each event of a stream. `broken` says why it ended early.
+    """
 
     status: int | None = None
     events: list[Any] = field(default_factory=list)
@@ -26,29 +30,40 @@ class Reply:
     software: str = ""
 
     @property
+    def _objects(self) -> list[dict[str, Any]]:
+        return [event for event in self.events if isinstance(event, dict)]
+
+    @property
     def error(self) -> Any:
-        return next((e["error"] for e in self.events if isinstance(e, dict) and "error" in e), None)
+        return next((event["error"] for event in self._objects if "error" in event), None)
 
     @property
     def choices(self) -> list[dict[str, Any]]:
-        return [c for e in self.events if isinstance(e, dict) for c in e.get("choices", ())]
+        return [choice for event in self._objects for choice in event.get("choices", ())]
 
     @property
     def ok(self) -> bool:
+        """Return whether the reply came to its end with status 200 and no error."""
         finished = any(choice.get("finish_reason") for choice in self.choices)
         return self.status == 200 and finished and not self.error and not self.broken
 
     @property
     def text(self) -> str:
-        parts = (
-            c.get("message") or c.get("delta") or {"content": c.get("text")} for c in self.choices
-        )
-        fields = ("reasoning_content", "content")
-        return "".join(part.get(name) or "" for part in parts for name in fields)
+        """Return the reasoning and the content of all choices, in the order of their arrival."""
+        pieces = []
+        for choice in self.choices:
+            message = message_of(choice)
+            pieces.append(message.get("reasoning_content") or "")
+            pieces.append(message.get("content") or "")
+        return "".join(pieces)
 
     @property
     def logprobs(self) -> list[dict[str, Any]]:
-        return [e for c in self.choices for e in (c.get("logprobs") or {}).get("content") or ()]
+        entries: list[dict[str, Any]] = []
+        for choice in self.choices:
+            logprobs = choice.get("logprobs") or {}
+            entries += logprobs.get("content") or ()
+        return entries
 
     @property
     def tokens(self) -> list[int | None]:
@@ -56,8 +71,7 @@ class Reply:
 
     @property
     def usage(self) -> dict[str, Any]:
-        usages = (e["usage"] for e in self.events if isinstance(e, dict) and e.get("usage"))
-        return next(usages, {})
+        return next((event["usage"] for event in self._objects if event.get("usage")), {})
 
     @property
     def cached_tokens(self) -> int | None:
@@ -79,6 +93,11 @@ class Reply:
         return " ".join(filter(None, parts))
 
 
+def message_of(choice: dict[str, Any]) -> dict[str, Any]:
+    """Return a choice's message or delta. The text of a completion becomes its content."""
+    return choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
+
+
 class _UnixConnection(http.client.HTTPConnection):
     def __init__(self, path: str, timeout: float) -> None:
         super().__init__("localhost", timeout=timeout)
@@ -91,7 +110,7 @@ class _UnixConnection(http.client.HTTPConnection):
 
 
 class LiveServer:
-    """One with a `unix_socket` is reached there."""
+    """The client of a running server. If `unix_socket` is set, it connects there."""
 
     unix_socket: str | None = None
 
@@ -104,7 +123,7 @@ class LiveServer:
 
     @classmethod
     def at(cls, url: str, timeout: float) -> "LiveServer":
-        """A server that somebody else has started."""
+        """Return the client of a server that somebody else has started."""
         server = cls(0, None, timeout)
         server.url = url
         return server
@@ -137,25 +156,30 @@ class LiveServer:
     def _request(
         self, method: str, path: str, data: bytes | None, on_event: Callable[[], object] | None
     ) -> Reply:
-        reply, done = Reply(), threading.Event()
+        reply = Reply()
+        done = threading.Event()
         connection = self.connection()
         try:
             connection.request(method, urlsplit(self.url).path + path, data, self.headers)
             arguments = (connection.sock, reply, done)
             threading.Thread(target=self._give_up_if_dead, args=arguments, daemon=True).start()
             with connection.getresponse() as response:
-                reply.status, reply.software = response.status, response.getheader("Server", "")
+                reply.status = response.status
+                reply.software = response.getheader("Server", "")
                 _read_events(response, reply, on_event)
         except (OSError, http.client.HTTPException) as error:
             reply.broken = reply.broken or f"{type(error).__name__}: {error}"
         finally:
             done.set()
             connection.close()
-        if reply.broken and self.process and (status := self.process.poll()) is not None:
-            reply.broken = f"the server's process ended with status {status}"
+        if reply.broken and self.process:
+            status = self.process.poll()
+            if status is not None:
+                reply.broken = f"the server's process ended with status {status}"
         return reply
 
     def _give_up_if_dead(self, sock: socket.socket, reply: Reply, done: threading.Event) -> None:
+        """Cut the connection once a thread of the server has died, since no reply will come."""
         while self.process and not done.wait(_GRACE_SECONDS):
             if self.process.has_lost_a_thread() and not done.wait(_GRACE_SECONDS):
                 reply.broken = "hangs: a thread of the server died"
@@ -164,21 +188,30 @@ class LiveServer:
                 return
 
     def wait_until_ready(self, path: str | None = "/health") -> None:
-        """Wait for 200 at `path`, or with None for any answer."""
+        """Wait until `path` answers with 200. With None, wait for any answer."""
         deadline = time.monotonic() + self.timeout
-        while (status := self.get(path or "/").status) != 200 and (path or status is None):
-            if (self.process and self.process.poll() is not None) or time.monotonic() > deadline:
+        while not self._is_ready(path):
+            has_ended = self.process is not None and self.process.poll() is not None
+            if has_ended or time.monotonic() > deadline:
                 log = self.process.log()[-1500:] if self.process else ""
                 raise RuntimeError(f"the server did not start:\n{log}")
-            time.sleep(0.02)
+            time.sleep(_READY_POLL_SECONDS)
+
+    def _is_ready(self, path: str | None) -> bool:
+        if path:
+            return self.get(path).status == 200
+        return self.get("/").status is not None
 
 
 def _read_events(
     response: http.client.HTTPResponse, reply: Reply, on_event: Callable[[], object] | None
 ) -> None:
-    streamed = "event-stream" in response.getheader("Content-Type", "")
-    events = (line[5:] for line in response if line.startswith(b"data:"))
-    for data in events if streamed else [response.read()]:
+    events: Iterable[bytes]
+    if "event-stream" in response.getheader("Content-Type", ""):
+        events = (line.removeprefix(b"data:") for line in response if line.startswith(b"data:"))
+    else:
+        events = [response.read()]
+    for data in events:
         try:
             reply.events.append(json.loads(data))
         except ValueError:

@@ -1,4 +1,4 @@
-"""How much memory a server holds, and how much it has computed."""
+"""Measures the memory and the CPU time of a server's processes."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from fixserve_compat.harness.live import LiveServer
 
 
 def megabytes(server: LiveServer) -> float:
-    """Resident memory, with that of a gateway's child and of a router's models."""
+    """Return the resident memory, including that of a gateway's child and a router's models."""
     total = 0
     for process in family(server):
         with suppress(psutil.NoSuchProcess):  # such as a compiler that MLX has run
@@ -19,19 +19,26 @@ def megabytes(server: LiveServer) -> float:
 
 
 def cpu_seconds(server: LiveServer, *, with_children: bool = True) -> float:
+    """Return the CPU time that the server has used so far."""
+    processes = family(server)
+    if not with_children:
+        processes = processes[:1]
     total = 0.0
-    for process in family(server)[: None if with_children else 1]:
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             total += _cpu_seconds(process)
     return total
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
-    """Linux has a clock for each process, which is finer than its ticks of 10 ms."""
     if sys.platform == "linux":
+        # Linux has a clock for each process, which is finer than its ticks of 10 ms.
+        # This is the id that clock_getcpuclockid(3) gives for it.
+        clock = (~process.pid << 3) | 2
         with suppress(OSError):
-            return time.clock_gettime(~process.pid << 3 | 2)
-    return float(sum(process.cpu_times()[:2]))
+            return time.clock_gettime(clock)
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 def family(server: LiveServer) -> list[psutil.Process]:

@@ -11,8 +11,9 @@ from typing import Any
 
 from fixserve_compat.installs.mlx_kernels import search_path
 
-# These cannot be left to the jobs. Models are downloaded beforehand, and glibc would spend a
-# fifth of a short job's time on returning memory to the system and taking it back, page by page.
+# These are read when the worker starts, so a job cannot set them. Models are downloaded
+# beforehand. glibc would spend a fifth of a short job's time on returning memory to the system
+# and taking it back, page by page.
 _READ_AT_START = {
     "HF_HUB_OFFLINE": "1",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
@@ -25,7 +26,7 @@ THREAD_DIED = b"Exception in thread"
 
 
 def plain_environment() -> dict[str, str]:
-    """This process's variables, with fixserve off even where it is enabled for good."""
+    """Return this process's variables, with fixserve off even where it is enabled for good."""
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -57,11 +58,13 @@ class Spawner:
         )
 
     def ask(self, command: str, argument: object) -> Any:
+        """Send the worker the command "start", "poll" or "kill", and return its answer."""
         assert self._worker.stdin is not None
         assert self._worker.stdout is not None
         with self._lock:
             print(json.dumps([command, argument]), file=self._worker.stdin, flush=True)
-            if not (line := self._worker.stdout.readline()):
+            line = self._worker.stdout.readline()
+            if not line:
                 raise RuntimeError("the worker process ended")
             return json.loads(line)
 
@@ -72,34 +75,40 @@ class Spawner:
 
 
 class Process:
+    """A job that the worker has started."""
+
     def __init__(self, spawner: Spawner, job: dict[str, Any]) -> None:
         self._spawner = spawner
         self._log = Path(job["log"])
         self._lock = threading.Lock()
         self._status: int | None = None
-        self._searched, self._has_lost_a_thread = 0, False
+        self._searched = 0
+        self._has_lost_a_thread = False
         self.pid: int = spawner.ask("start", job)
 
     def poll(self) -> int | None:
-        """The exit status, negative for a signal, or None while it runs."""
-        return self._settle("poll")
+        """Return the exit status, which is negative for a signal, or None while the job runs."""
+        return self._ask_unless_ended("poll")
 
     def kill(self) -> None:
-        self._settle("kill")
+        self._ask_unless_ended("kill")
 
     def log(self) -> str:
         return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     def has_lost_a_thread(self) -> bool:
-        """Reads only what is new, as this is asked often and a soak's log grows to many MB."""
+        """Return whether the log says that a thread has died.
+
+        Only the new part is read, because this is asked often and a soak's log grows to many MB.
+        """
         if not self._has_lost_a_thread and self._log.exists():
             with self._log.open("rb") as log:
                 log.seek(max(self._searched - len(THREAD_DIED), 0))
-                self._has_lost_a_thread |= THREAD_DIED in log.read()
+                self._has_lost_a_thread = THREAD_DIED in log.read()
                 self._searched = log.tell()
         return self._has_lost_a_thread
 
-    def _settle(self, command: str) -> int | None:
+    def _ask_unless_ended(self, command: str) -> int | None:
         with self._lock:
             if self._status is None:
                 self._status = self._spawner.ask(command, self.pid)

@@ -1,4 +1,4 @@
-"""An upstream environment, ready to hand out patched and unpatched labs."""
+"""Keeps a worker running in an upstream's environment, for all the labs that use it."""
 
 from fixserve.descriptors import allow_many_descriptors
 from fixserve.host.launch import activating_environment
@@ -11,6 +11,8 @@ from fixserve_compat.installs.store import bytecode_variables
 
 
 class Testbed:
+    """Hands out patched and unpatched labs of one upstream environment."""
+
     __test__ = False  # for pytest, which would collect it
 
     def __init__(self, environment: Environment, registry: Registry) -> None:
@@ -31,5 +33,6 @@ class Testbed:
         return Lab(self.environment, self._spawner, self._unpatched)
 
     def patched(self, *, without: str | None = None) -> Lab:
+        """Return a lab with all fixes on, except the one that `without` names."""
         settings = Settings(disable=(without,) if without else ())
         return Lab(self.environment, self._spawner, self._patched | settings.as_variables())

@@ -21,14 +21,17 @@ from typing import Any
 class _CaseFinder:
     """Finds the packages of cases, which are not installed in this environment."""
 
-    def __init__(self, homes: dict[str, str]) -> None:
-        self._homes = homes
+    def __init__(self, import_roots: dict[str, str]) -> None:
+        self._import_roots = import_roots
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [self._homes[name]]) if name in self._homes else None
+        if name not in self._import_roots:
+            return None
+        return PathFinder.find_spec(name, [self._import_roots[name]])
 
 
 def _enter(job: dict[str, Any]) -> None:
+    """Give the fork the job's folder, log and variables. A job with a command executes it here."""
     os.setsid()
     os.chdir(job["directory"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -45,27 +48,32 @@ def _enter(job: dict[str, Any]) -> None:
         sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
         sys.modules.pop("sitecustomize", None)
         import_module("sitecustomize")
-    sys.meta_path.insert(0, _CaseFinder(job["homes"]))
+    sys.meta_path.insert(0, _CaseFinder(job["import_roots"]))
 
 
-def _run(job: dict[str, Any]) -> None:
-    if call := job["call"]:
-        function = getattr(import_module(call["module"]), call["name"])
-        try:
-            outcome = {"value": function(*call["arguments"])}
-        except Exception as error:
-            if job["launch"]:
-                raise
-            traceback.print_exc()
-            outcome = {"error": f"{type(error).__name__}: {error}"}
-        with open(job["result"], "w") as file:
-            json.dump(outcome, file)
-    if launch := job["launch"]:
-        sys.argv = launch[1:] if launch[0] == "-m" else launch
-        if launch[0] == "-m":
-            runpy.run_module(launch[1], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(launch[0], run_name="__main__")
+def _call(job: dict[str, Any]) -> None:
+    """Call the job's function, and write its result or its error to the job's file."""
+    call = job["call"]
+    function = getattr(import_module(call["module"]), call["name"])
+    try:
+        outcome = {"value": function(*call["arguments"])}
+    except Exception as error:
+        if job["launch"]:  # A server must not start without its preparation.
+            raise
+        traceback.print_exc()
+        outcome = {"error": f"{type(error).__name__}: {error}"}
+    with open(job["result"], "w") as file:
+        json.dump(outcome, file)
+
+
+def _launch(arguments: list[str]) -> None:
+    """Run a module or a script, as `python` would with these arguments."""
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 def _fork(job: dict[str, Any]) -> int:
@@ -74,7 +82,10 @@ def _fork(job: dict[str, Any]) -> int:
     status = 1
     try:
         _enter(job)
-        _run(job)
+        if job["call"]:
+            _call(job)
+        if job["launch"]:
+            _launch(job["launch"])
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -90,8 +101,25 @@ def _kill(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
+def _answer(command: str, argument: Any, running: set[int]) -> int | None:
+    """Carry out a command. Return a new job's pid, an exit status, or None while a job runs."""
+    if command == "start":
+        pid = _fork(argument)
+        running.add(pid)
+        return pid
+    if command == "kill":
+        _kill(argument)
+        pid, status = os.waitpid(argument, 0)
+    else:
+        pid, status = os.waitpid(argument, os.WNOHANG)
+    if not pid:
+        return None
+    running.discard(pid)
+    return os.waitstatus_to_exitcode(status)
+
+
 def main() -> None:
-    del sys.path[0]  # this folder has subfolders named after the servers
+    del sys.path[0]  # The modules of this folder must not shadow an upstream's.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for module in sys.argv[1:]:
@@ -103,16 +131,7 @@ def main() -> None:
     try:
         for line in sys.stdin:
             command, argument = json.loads(line)
-            answer: int | None = None
-            if command == "start":
-                running.add(answer := _fork(argument))
-            else:
-                if command == "kill":
-                    _kill(argument)
-                pid, status = os.waitpid(argument, 0 if command == "kill" else os.WNOHANG)
-                if pid:
-                    running.discard(pid)
-                    answer = os.waitstatus_to_exitcode(status)
+            answer = _answer(command, argument, running)
             print(json.dumps(answer), file=answers, flush=True)
     finally:  # also when the parent was killed, which closes the pipe
         for pid in running:

@@ -1,4 +1,4 @@
-"""Real, isolated installs of the upstreams."""
+"""Installs each upstream release in an isolated environment."""
 
 import os
 import platform
@@ -26,7 +26,7 @@ DEFAULT_PYTHON = f"3.{_RUNNING[1]}" if (3, 11) <= _RUNNING <= (3, 13) else "3.12
 
 @dataclass(frozen=True)
 class Environment:
-    """For a native server, `python` only starts `binary`."""
+    """An installed release of a server. For a native server, `python` only starts `binary`."""
 
     server: Server
     version: str
@@ -36,6 +36,7 @@ class Environment:
 
 
 def build(server: Server, upstream: Upstream, python: str = DEFAULT_PYTHON) -> Environment:
+    """Return the environment of a release, installing or compiling it if it is not cached."""
     if upstream.build is not None:
         return Environment(
             server, upstream.version, sys.executable, (), upstream.build(upstream.pip)
@@ -62,7 +63,7 @@ def install(
     complete: Callable[[Path], None] | None = None,
     recipe: str = "",
 ) -> str:
-    """The interpreter of a cached environment that holds these requirements."""
+    """Return the interpreter of a cached environment that holds these requirements."""
 
     def fill(folder: Path) -> None:
         if conda:
@@ -74,18 +75,25 @@ def install(
         if complete:
             complete(folder)
 
+    def has_its_python(folder: Path) -> bool:
+        return Path(_python_in(folder)).exists()
+
     recipe += repr((list(pip), list(conda), python, sys.platform, platform.machine()))
-    return _python_in(cached(name, recipe, fill, lambda folder: Path(_python_in(folder)).exists()))
+    return _python_in(cached(name, recipe, fill, has_its_python))
 
 
 def existing(server: Server, python: str | None, binary: str | None) -> Environment | None:
-    """The user's own install, if it is of this server. Nothing is installed into it."""
-    if server.program and binary and (path := find_binary(server, binary)):
+    """Return the user's own install, if it is of this server. Nothing is installed into it."""
+    path = find_binary(server, binary) if server.program and binary else None
+    if path:
         version = binary_version(server, path)
-        assumed = (server.newest_tested or server.oldest) if version == UNKNOWN_VERSION else version
-        return Environment(server, assumed, sys.executable, (), path)
-    found = installed_versions(python, [server]).get(server.name) if python else None
-    return Environment(server, found, python) if python and found else None
+        if version == UNKNOWN_VERSION:
+            version = server.newest_tested or server.oldest
+        return Environment(server, version, sys.executable, binary=path)
+    if not python:
+        return None
+    found = installed_versions(python, [server]).get(server.name)
+    return Environment(server, found, python) if found else None
 
 
 def newest_release(server: Server, known: Upstream) -> Upstream:
@@ -105,6 +113,7 @@ def newest_release(server: Server, known: Upstream) -> Upstream:
 
 
 def uv(*arguments: str, stdin: str = "") -> str:
+    """Run uv with these arguments, and return its output."""
     done = subprocess.run(
         [_uv_program(), "--quiet", *arguments], input=stdin, capture_output=True, text=True
     )
@@ -115,12 +124,14 @@ def uv(*arguments: str, stdin: str = "") -> str:
 
 
 def _uv_program() -> str:
-    """Only the proofs need uv, so a plain install fetches it when it first runs one."""
+    """Return the path of uv. Only the proofs need it, so a plain install fetches it on demand."""
 
     def fill(folder: Path) -> None:
-        make = [sys.executable, "-I", "-m", "venv", str(folder)]
-        for command in (make, [_python_in(folder), "-I", "-m", "pip", "install", "uv>=0.8"]):
-            if (done := subprocess.run(command, capture_output=True, text=True)).returncode != 0:
+        make_environment = [sys.executable, "-I", "-m", "venv", str(folder)]
+        install_uv = [_python_in(folder), "-I", "-m", "pip", "install", "uv>=0.8"]
+        for command in (make_environment, install_uv):
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode != 0:
                 cause = (done.stdout + done.stderr).strip()[-600:]
                 raise FixserveError(f"Cannot fetch uv:\n{cause}\nInstall it, and put it on PATH.")
 
@@ -133,10 +144,12 @@ def _python_in(folder: Path) -> str:
 
 
 def _install_conda(folder: Path, specs: list[str]) -> None:
-    """py-rattler is as large as all the rest of fixserve, so it comes only when it is needed."""
+    """Install packages from conda-forge into `folder`."""
+    # py-rattler is as large as all the rest of fixserve, so it is fetched only when it is needed.
     python = install("rattler", pip=("py-rattler>=0.15",))
     command = [python, "-I", str(Path(__file__).with_name("conda_forge.py")), str(folder), *specs]
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode != 0:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
         cause = done.stderr.strip()[-600:] or f"exit status {done.returncode}"
         message = f"conda-forge cannot supply {specs}: {cause}. Check the network and the pins."
         raise FixserveError(message)

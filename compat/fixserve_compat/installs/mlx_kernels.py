@@ -26,10 +26,11 @@ _NAME = "mlx-compiler"
 
 
 def search_path() -> str:
-    """This process's PATH, behind a g++ that writes a kernel whole or not at all."""
+    """Return this process's PATH, led by a g++ that writes a kernel whole or not at all."""
     from fixserve_compat.installs.store import cached  # an upstream's environment lacks its imports
 
-    path, real = os.environ.get("PATH", os.defpath), shutil.which("g++")
+    path = os.environ.get("PATH", os.defpath)
+    real = shutil.which("g++")
     if sys.platform != "linux" or real is None or Path(real).parent.name.startswith(_NAME):
         return path
     script = _COMPILER.format(real=shlex.quote(real))

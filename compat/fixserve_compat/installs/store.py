@@ -1,4 +1,4 @@
-"""Folders that are built once and kept between runs."""
+"""Keeps folders that are built once between runs."""
 
 import hashlib
 import re
@@ -39,7 +39,8 @@ def cached(
     an interrupted build is thrown away by the next caller.
     """
     digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
-    folder = cache_directory() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)}-{digest}"
+    safe_name = re.sub(r"[^A-Za-z0-9.]+", "-", name)
+    folder = cache_directory() / f"{safe_name}-{digest}"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{folder}.lock"):

@@ -8,10 +8,15 @@ from fixserve_compat.case import Upstream
 from fixserve_compat.llama_server.source import RECIPE, add_libraries, build_from_source
 
 _MLX = "mlx[cpu]" if sys.platform == "linux" else "mlx"
-_TRANSFORMERS_MODULES = (
-    "auto.tokenization_auto",
-    "gpt2.tokenization_gpt2",
-    "llama.configuration_llama",
+_TRANSFORMERS = "transformers==5.27.1"
+_PRELOAD_FOR_MLX_LM = (
+    "numpy",
+    "http.server",
+    "jinja2.ext",
+    "jinja2.sandbox",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.gpt2.tokenization_gpt2",
+    "transformers.models.llama.configuration_llama",
 )
 
 
@@ -19,24 +24,20 @@ def _mlx_lm(version: str, *, mlx: str) -> Upstream:
     return Upstream(
         "mlx-lm",
         version,
-        pip=(f"mlx-lm=={version}", f"{_MLX}=={mlx}", "transformers==5.27.1"),
+        pip=(f"mlx-lm=={version}", f"{_MLX}=={mlx}", _TRANSFORMERS),
         latest=("mlx-lm", _MLX),
-        preload=(
-            *("numpy", "http.server", "jinja2.ext", "jinja2.sandbox"),
-            *(f"transformers.models.{name}" for name in _TRANSFORMERS_MODULES),
-        ),
+        preload=_PRELOAD_FOR_MLX_LM,
     )
 
 
 def _mlx_vlm(version: str, *pins: str, mlx: str) -> Upstream:
-    base = _mlx_lm(version, mlx=mlx)
     return Upstream(
         "mlx-vlm",
         version,
-        pip=(f"mlx-vlm=={version}", *pins, *base.pip[1:]),
+        pip=(f"mlx-vlm=={version}", *pins, f"{_MLX}=={mlx}", _TRANSFORMERS),
         latest=("mlx-vlm", _MLX),
         preload=(
-            *base.preload,
+            *_PRELOAD_FOR_MLX_LM,
             "fastapi",
             "uvicorn",
             "pydantic.v1",
@@ -73,7 +74,10 @@ def _llama_cpp(version: str, *, prebuilt: bool = False) -> Upstream:
 
 
 def _llama_cpp_sharing_a_build(version: str) -> Upstream:
-    """The newest llama-server is built from this release's source. One compile serves both."""
+    """Return a release that takes its libraries from the newest llama-server.
+
+    That server is built from this release's source, so one compile serves both.
+    """
     return replace(
         _llama_cpp(version),
         pip=(

@@ -1,4 +1,4 @@
-"""llama-cpp-python, for the check of architectures: a tiny model of each kind of memory."""
+"""Adapts llama-cpp-python to the check of architectures, with a model of each kind of memory."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,14 +17,18 @@ _CHUNKED_SCALE = 80
 # Otherwise, turns are long enough for llama-server to keep a checkpoint at each.
 _SCALE = 4
 # Quantised weights quantise the activations too. The bounds are of log-probabilities.
-_LEAST_ROUNDING, _MOST_ROUNDING = 0.25, 1.0
+_LEAST_ROUNDING = 0.25
+_MOST_ROUNDING = 1.0
 # On the CPU, GELU is looked up in a table of float16.
 _GELU_ROUNDING = 0.005
 SMALL_STEP = 7
 
 
 def small_gguf(name: str) -> str:
-    """A kind of memory, or `adapter-0`, `adapter-1` or `activated-adapter` for the dense one."""
+    """Return the path of a model whose tokens are characters, or of an adapter for the dense one.
+
+    `name` is a kind of memory, `adapter-0`, `adapter-1` or `activated-adapter`.
+    """
     return str(serving.written("memory-kinds", memory_kinds) / f"{name}.gguf")
 
 
@@ -52,7 +56,7 @@ def _options(model: Model) -> dict[str, Any]:
 
 @contextmanager
 def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
-    options = [word for name, value in _options(model).items() for word in (f"--{name}", value)]
+    options = serving.as_flags(_options(model))
     where = ("--host", "127.0.0.1", "--model", model.path)
     with lab.serve(*where, *options, *flags, ready="/docs", seconds=model.seconds) as server:
         yield Client(server, body, scale=model.scale)
@@ -63,7 +67,10 @@ def steps(reply: Reply) -> list[Step]:
 
 
 def library_runs(path: str, chats: list[Messages], options: dict[str, Any]) -> list[list[Step]]:
-    """Runs in the upstream's Python. Each chat gets an emptied context, as a load may take long."""
+    """Return the library's answers to the chats. This runs in the upstream's Python.
+
+    Each chat gets an emptied context rather than a new model, as a load may take long.
+    """
     from llama_cpp import Llama
 
     llama = Llama(path, **options)
@@ -84,7 +91,10 @@ def library_runs(path: str, chats: list[Messages], options: dict[str, Any]) -> l
 def with_rounding(
     model: Model, answers: list[list[Step]], in_small_steps: Callable[[int], list[list[Step]]]
 ) -> ColdRuns:
-    """`in_small_steps` runs that many of the first chats again."""
+    """Return the answers with the error that rounding can cause in their logprobs.
+
+    `in_small_steps` runs that many of the first chats again, with a small batch size.
+    """
     if not model.is_own:
         return ColdRuns(answers, _GELU_ROUNDING if model.layout == "gemma3" else 0.0)
     pairs = zip(in_small_steps(4), answers, strict=False)

@@ -18,12 +18,13 @@ def greedy(llama: Any, prompt: list[int], count: int = 6) -> list[int]:
 
 
 def cold(llama: Any, prompt: list[int], count: int = 6) -> list[int]:
-    """From an empty context, through nothing that fixserve wraps."""
+    """Return the greedy tokens from an empty context, through nothing that fixserve wraps."""
     import numpy as np
 
     native = import_module("llama_cpp.llama_cpp")
     llama._ctx.kv_cache_clear()
-    tokens, done = list(prompt), 0
+    tokens = list(prompt)
+    done = 0
     for _ in range(count):
         while done < len(tokens):
             batch = tokens[done : done + llama.n_batch]
@@ -44,6 +45,7 @@ def chat_tokens(llama: Any, messages: list[Any]) -> list[int]:
 
 
 def cold_chats(path: str, conversations: list[Any], count: int) -> list[list[Any]]:
+    """Return the tokens of each chat's prompt, and the text of each chat's cold run."""
     llama = load(path)
     prompts = [chat_tokens(llama, messages) for messages in conversations]
     texts = (llama.detokenize(cold(llama, prompt, count)) for prompt in prompts)
@@ -51,7 +53,7 @@ def cold_chats(path: str, conversations: list[Any], count: int) -> list[list[Any
 
 
 def count_prompt_tokens() -> None:
-    """Have the size of each batch noted, for `prompt_tokens_decoded`."""
+    """Log the size of each decoded batch to a file, for `prompt_tokens_decoded`."""
     native = import_module("llama_cpp.llama_cpp")
     decode = native.llama_decode
 
@@ -64,12 +66,19 @@ def count_prompt_tokens() -> None:
 
 
 def prompt_tokens_decoded(folder: Path) -> int:
-    """For use outside the process. A batch of one token is taken for a generated one."""
-    return sum(size for size in map(int, (folder / _DECODED).read_text().split()) if size > 1)
+    """Return how many prompt tokens the server in `folder` has decoded.
+
+    This runs outside the server. A batch of one token is taken for a generated one.
+    """
+    sizes = map(int, (folder / _DECODED).read_text().split())
+    return sum(size for size in sizes if size > 1)
 
 
 def inject(fault: str) -> None:
-    """While the file `armed` exists, `llama_decode` does its work and then reports a failure."""
+    """Make `llama_decode` do its work and then report a failure, while the file `armed` exists.
+
+    `fault` is "large batches", or the position from which it fails.
+    """
     native = import_module("llama_cpp.llama_cpp")
     decode = native.llama_decode
 
@@ -86,9 +95,9 @@ def inject(fault: str) -> None:
 
 
 def fail_once() -> None:
-    """The file `armed` holds how many calls of `llama_decode` succeed before one fails.
+    """Make one call of `llama_decode` do its work and then report a failure.
 
-    That one does its work, reports a failure, and removes the file.
+    The file `armed` holds how many calls succeed before that one, which removes the file.
     """
     native = import_module("llama_cpp.llama_cpp")
     decode = native.llama_decode

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-# The kind, its architecture, and its layers.
+# Each kind has an architecture and a number of layers.
 KINDS = {
     "dense": ("llama", 4),
     "sliding": ("gemma3", 6),
@@ -17,7 +17,10 @@ KINDS = {
     "hybrid": ("lfm2", 4),
     "deltanet": ("qwen35", 4),
 }
-_WIDTH, _STATE, _RANK, _EXPERTS = 64, 16, 4, 2
+_WIDTH = 64
+_STATE = 16
+_RANK = 4
+_EXPERTS = 2
 _SPECIAL = ("<|end|>", "<|im_start|>", "<|im_end|>")
 # Byte-level BPE has its own letters for a space and a line feed, and wants at least one merge.
 _TOKENS = (*_SPECIAL, "Ġ", "Ċ", *map(chr, range(33, 127)), "~~")
@@ -49,7 +52,9 @@ _MAMBA_LAYER = {
     "ssm_dt": (2 * _WIDTH, _RANK),
     "ssm_a": (2 * _WIDTH, _STATE),
     "ssm_out": (_WIDTH, 2 * _WIDTH),
-    **dict.fromkeys(("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d"), (2 * _WIDTH,)),
+    "ssm_conv1d.bias": (2 * _WIDTH,),
+    "ssm_dt.bias": (2 * _WIDTH,),
+    "ssm_d": (2 * _WIDTH,),
 }
 
 
@@ -70,14 +75,15 @@ def _write_model(tiny: Any, writer: Any, architecture: str, layers: int) -> None
     for name, value in _SETTINGS.get(architecture, {}).items():
         getattr(writer, f"add_{name}")(value)
     _add_tokenizer(writer)
-    norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
-    shapes = {norm: (_WIDTH,), **dict.fromkeys(("token_embd", "output"), (len(_TOKENS), _WIDTH))}
+    table = (len(_TOKENS), _WIDTH)
     if architecture == "lfm2":
-        del shapes["output"]
+        shapes = {"token_embd_norm": (_WIDTH,), "token_embd": table}
+    else:
+        shapes = {"output_norm": (_WIDTH,), "token_embd": table, "output": table}
     like = "llama" if architecture == "llama4" else architecture
     for index in range(layers):
         layer = _MAMBA_LAYER if architecture == "mamba" else tiny.layer_shapes(like, index)
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+        shapes.update(tiny.in_block(index, layer))
     for name, shape in shapes.items():
         weight = tiny.random_weight(name, shape)
         if name in ("token_embd", "output"):  # so that no reply ends early

@@ -1,4 +1,4 @@
-"""Tiny GGUF models, and llama-cpp-python's server or library on one of them."""
+"""Provides tiny GGUF models, and starts llama-cpp-python's server or library on one of them."""
 
 import subprocess
 from contextlib import AbstractContextManager
@@ -22,10 +22,11 @@ OPTIONS = {
 
 
 def tiny_gguf(kind: str) -> str:
-    """The dense, sliding, hybrid (LFM2) or deltanet (Qwen3.5) model, with SmolLM2's tokenizer.
+    """Return the path of a tiny model with SmolLM2's tokenizer.
 
-    "mtp" is Qwen3.5 with the layer that drafts, and "mmproj" a projector for images. "encoder",
-    "mean-pooled" and "last-pooled" are for embeddings.
+    The kinds are "dense", "sliding", "hybrid" (LFM2) and "deltanet" (Qwen3.5). "mtp" is Qwen3.5
+    with the layer that drafts, and "mmproj" a projector for images. "encoder", "mean-pooled" and
+    "last-pooled" are for embeddings.
     """
     if kind in ("encoder", "mean-pooled", "last-pooled"):
         return str(written("tiny-embedding-gguf", tiny_embedding) / f"{kind}.gguf")
@@ -39,12 +40,14 @@ def smollm_gguf() -> str:
 
 
 def writing_python() -> str:
+    """Return a Python that has the packages for writing GGUF files."""
     from fixserve_compat.installs.environments import install
 
     return install("gguf-writer", pip=("gguf>=0.18", "huggingface-hub", "safetensors"))
 
 
 def written(name: str, script: ModuleType) -> Path:
+    """Return the cached folder that `script` writes its models to."""
     from fixserve_compat.installs.store import cached
 
     source = Path(script.__file__ or "")
@@ -57,16 +60,23 @@ def written(name: str, script: ModuleType) -> Path:
     return cached(name, source.read_text() + Path(tiny.__file__).read_text(), build)
 
 
+def as_flags(options: dict[str, Any]) -> list[object]:
+    """Return the library's options as flags of the server."""
+    flags: list[object] = []
+    for name, value in options.items():
+        flags += [f"--{name}", value]
+    return flags
+
+
 def serve(
     lab: Lab, *flags: object, kind: str = "dense", model: str = "", **options: Any
 ) -> AbstractContextManager[LiveServer]:
-    usual = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]
     where = ("--host", "127.0.0.1", "--model", model or tiny_gguf(kind))
-    return lab.serve(*where, *usual, *flags, ready="/docs", **options)
+    return lab.serve(*where, *as_flags(OPTIONS), *flags, ready="/docs", **options)
 
 
 def load(path: str, **options: Any) -> Any:
-    """For use inside the upstream's process."""
+    """Load a model with the usual options. This runs in the upstream's Python."""
     from llama_cpp import Llama
 
     return Llama(path, **(OPTIONS | options))

@@ -21,7 +21,7 @@ _SETTINGS = {
 
 
 def _weights(path: str) -> Iterator[tuple[str, Any]]:
-    """NumPy has no bfloat16, which is the upper half of a float32."""
+    """Yield each weight as float32. NumPy has no bfloat16, which is the upper half of a float32."""
     import numpy as np
 
     for name, tensor in import_module("safetensors").deserialize(Path(path).read_bytes()):

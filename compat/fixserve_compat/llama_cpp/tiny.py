@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WIDTH, _HIDDEN, _HEADS, _HEAD = 64, 128, 2, 32
-# The kind, its architecture, and its layers. Gemma's sixth layer is its first global one.
+_WIDTH = 64
+_HIDDEN = 128
+_HEADS = 2
+_HEAD = 32
+# Each kind has an architecture and a number of layers. Gemma's sixth is its first global one.
 _KINDS = {
     "dense": ("llama", 4),
     "sliding": ("gemma3", 6),
@@ -17,35 +20,69 @@ _KINDS = {
     "caller": ("llama", 1),
     "wide": ("llama", 4),
 }
-# With these a token's rows take 64 kB, as in a large model.
+# With heads of this size a token takes 64 kB of KV cache, as in a large model.
 _WIDE_HEAD = 1024
-# What the caller prefers, most of all first, wherever a grammar allows it: a short tool call.
+# The "caller" model has these biases, so that it writes a short tool call under a grammar.
 CALL_AT_ONCE = {"<|im_end|>": 95, "\\_": 90, '"': 60, "}": 45, "{": 30, ":": 30, ",": 30}
+
 Shapes = dict[str, tuple[int, ...]]
+
+_CONVOLUTION: Shapes = {
+    "shortconv.conv": (_WIDTH, 3),
+    "shortconv.in_proj": (3 * _WIDTH, _WIDTH),
+    "shortconv.out_proj": (_WIDTH, _WIDTH),
+}
+_DELTA_NET: Shapes = {
+    "attn_gate": (_WIDTH, _WIDTH),
+    "ssm_out": (_WIDTH, _WIDTH),
+    "ssm_alpha": (_HEADS, _WIDTH),
+    "ssm_beta": (_HEADS, _WIDTH),
+    "ssm_a": (_HEADS,),
+    "ssm_dt.bias": (_HEADS,),
+    "attn_qkv": (3 * _WIDTH, _WIDTH),
+    "ssm_conv1d": (3 * _WIDTH, 4),
+    "ssm_norm": (_HEAD,),
+}
+_WIDE_ATTENTION: Shapes = {
+    "attn_q": (_HEADS * _WIDE_HEAD, _WIDTH),
+    "attn_k": (_HEADS * _WIDE_HEAD, _WIDTH),
+    "attn_v": (_HEADS * _WIDE_HEAD, _WIDTH),
+    "attn_output": (_WIDTH, _HEADS * _WIDE_HEAD),
+}
 
 
 def layer_shapes(architecture: str, index: int) -> Shapes:
-    vector, square = (_WIDTH,), (_WIDTH, _WIDTH)
-    shapes: Shapes = {"attn_norm": vector, "ffn_down": (_WIDTH, _HIDDEN)}
-    shapes |= dict.fromkeys(("ffn_gate", "ffn_up"), (_HIDDEN, _WIDTH))
+    """Return the shapes of one layer's weights. A hybrid's even layers have no attention."""
+    shapes: Shapes = {
+        "attn_norm": (_WIDTH,),
+        "ffn_down": (_WIDTH, _HIDDEN),
+        "ffn_gate": (_HIDDEN, _WIDTH),
+        "ffn_up": (_HIDDEN, _WIDTH),
+    }
     norms = {"gemma3": ("ffn", "post_attention", "post_ffw"), "qwen35": ("post_attention",)}
-    shapes |= {f"{name}_norm": vector for name in norms.get(architecture, ("ffn",))}
+    for name in norms.get(architecture, ("ffn",)):
+        shapes[f"{name}_norm"] = (_WIDTH,)
     if architecture == "lfm2" and index % 2 == 0:
-        convolution = {"conv": (_WIDTH, 3), "in_proj": (3 * _WIDTH, _WIDTH), "out_proj": square}
-        return shapes | {f"shortconv.{name}": shape for name, shape in convolution.items()}
+        return shapes | _CONVOLUTION
     if architecture == "qwen35" and index % 2 == 0:
-        shapes |= dict.fromkeys(("attn_gate", "ssm_out"), square)
-        shapes |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (_HEADS, _WIDTH))
-        shapes |= dict.fromkeys(("ssm_a", "ssm_dt.bias"), (_HEADS,))
-        shapes |= {"attn_qkv": (3 * _WIDTH, _WIDTH), "ssm_conv1d": (3 * _WIDTH, 4)}
-        return shapes | {"ssm_norm": (_HEAD,)}
-    shapes |= {f"attn_{name}": square for name in ("q", "k", "v", "output")}
+        return shapes | _DELTA_NET
+    for name in ("q", "k", "v", "output"):
+        shapes[f"attn_{name}"] = (_WIDTH, _WIDTH)
     if architecture != "llama":
-        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (_HEAD,))
-    return shapes | ({"attn_q": (2 * _WIDTH, _WIDTH)} if architecture == "qwen35" else {})
+        shapes["attn_q_norm"] = (_HEAD,)
+        shapes["attn_k_norm"] = (_HEAD,)
+    if architecture == "qwen35":
+        shapes["attn_q"] = (2 * _WIDTH, _WIDTH)
+    return shapes
+
+
+def in_block(index: int, layer: Shapes) -> Shapes:
+    """Return a layer's shapes under their full names."""
+    return {f"blk.{index}.{name}": shape for name, shape in layer.items()}
 
 
 def describe(writer: Any, architecture: str, layers: int, head: int = _HEAD) -> None:
+    """Write the metadata that gives a model's sizes."""
     settings: dict[str, Any] = {
         "context_length": 32768,
         "embedding_length": _WIDTH,
@@ -57,7 +94,8 @@ def describe(writer: Any, architecture: str, layers: int, head: int = _HEAD) -> 
         "rope_dimension_count": head,
     }
     if head != _HEAD:
-        settings |= {"key_length": head, "value_length": head}
+        settings["key_length"] = head
+        settings["value_length"] = head
     extras: dict[str, dict[str, Any]] = {
         "gemma3": {"sliding_window": 64},
         "lfm2": {"shortconv_l_cache": 3},
@@ -76,13 +114,16 @@ def describe(writer: Any, architecture: str, layers: int, head: int = _HEAD) -> 
 
 
 def add_tokenizer(writer: Any) -> dict[str, int]:
+    """Write SmolLM2's tokenizer and chat template, and return the id of each token."""
     from huggingface_hub import hf_hub_download
 
-    tokenizer, config = (
-        json.loads(Path(hf_hub_download(_TOKENIZER, name)).read_text(encoding="utf-8"))
-        for name in ("tokenizer.json", "tokenizer_config.json")
-    )
-    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    def read(name: str) -> Any:
+        return json.loads(Path(hf_hub_download(_TOKENIZER, name)).read_text(encoding="utf-8"))
+
+    tokenizer = read("tokenizer.json")
+    config = read("tokenizer_config.json")
+    ids = tokenizer["model"]["vocab"]
+    merges = tokenizer["model"]["merges"]
     control = {token["id"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -114,6 +155,32 @@ def finish(writer: Any) -> None:
     writer.close()
 
 
+def _model_shapes(kind: str, vocabulary_size: int) -> Shapes:
+    architecture, layers = _KINDS[kind]
+    table = (vocabulary_size, _WIDTH)
+    shapes: Shapes
+    if architecture == "lfm2":
+        shapes = {"token_embd": table, "token_embd_norm": (_WIDTH,)}
+    else:
+        shapes = {"token_embd": table, "output_norm": (_WIDTH,), "output": table}
+    for index in range(layers):
+        layer = layer_shapes(architecture, index)
+        if kind == "wide":
+            layer.update(_WIDE_ATTENTION)
+        shapes.update(in_block(index, layer))
+    return shapes
+
+
+def _bias_toward_a_call(name: str, weight: Any, ids: dict[str, int]) -> None:
+    """Make the first feature a constant, whose weights in the output then act as biases."""
+    if name == "token_embd":
+        weight[:, 0] = 100
+    elif name == "output":
+        weight[:, 0] = 0
+        for text, bias in CALL_AT_ONCE.items():
+            weight[ids[text], 0] = bias / 8
+
+
 def main(folder: str) -> None:
     import gguf
 
@@ -121,26 +188,11 @@ def main(folder: str) -> None:
         writer = gguf.GGUFWriter(Path(folder, f"{kind}.gguf"), architecture)
         describe(writer, architecture, layers, _WIDE_HEAD if kind == "wide" else _HEAD)
         ids = add_tokenizer(writer)
-        table = (len(ids), _WIDTH)
-        shapes: Shapes = {"token_embd": table}
-        if architecture == "lfm2":
-            shapes["token_embd_norm"] = (_WIDTH,)
-        else:
-            shapes |= {"output_norm": (_WIDTH,), "output": table}
-        for index in range(layers):
-            shapes |= {
-                f"blk.{index}.{n}": shape for n, shape in layer_shapes(architecture, index).items()
-            }
-        for name in (name for name in shapes if kind == "wide"):
-            if name.endswith(("attn_q", "attn_k", "attn_v", "attn_output")):
-                shapes[name] = (_HEADS * _WIDE_HEAD, _WIDTH)[:: -1 if "output" in name else 1]
-        for name, shape in shapes.items():
-            suffix = "" if name.endswith(("ssm_a", ".bias")) else ".weight"
+        for name, shape in _model_shapes(kind, len(ids)).items():
             weight = random_weight(name, shape)
-            if kind == "caller" and name in ("token_embd", "output"):
-                weight[:, 0] = 100 * (name == "token_embd")  # a constant feature, to act as a bias
-                for text, bias in CALL_AT_ONCE.items() if name == "output" else ():
-                    weight[ids[text], 0] = bias / 8
+            if kind == "caller":
+                _bias_toward_a_call(name, weight, ids)
+            suffix = "" if name.endswith(("ssm_a", ".bias")) else ".weight"
             writer.add_tensor(name + suffix, weight)
         finish(writer)
 

@@ -18,9 +18,11 @@ Shapes = dict[str, tuple[int, ...]]
 
 def _write(writer: Any, tiny: Any, shapes: Shapes) -> None:
     for name, shape in shapes.items():
-        is_bias = name.endswith(".bias")
         weight = tiny.random_weight(name, shape)
-        writer.add_tensor(name if is_bias else f"{name}.weight", 0 * weight if is_bias else weight)
+        if name.endswith(".bias"):
+            writer.add_tensor(name, 0 * weight)
+        else:
+            writer.add_tensor(f"{name}.weight", weight)
     tiny.finish(writer)
 
 
@@ -37,8 +39,11 @@ def write_encoder(path: Path, tiny: Any) -> None:
     writer.add_causal_attention(False)
     writer.add_pooling_type(gguf.PoolingType.MEAN)
     writer.add_token_type_count(1)
-    shapes: Shapes = {"token_embd": (len(tiny.add_tokenizer(writer)), _WIDTH)}
-    shapes["position_embd"] = (ENCODER_POSITIONS, _WIDTH)
+    vocabulary = tiny.add_tokenizer(writer)
+    shapes: Shapes = {
+        "token_embd": (len(vocabulary), _WIDTH),
+        "position_embd": (ENCODER_POSITIONS, _WIDTH),
+    }
     norms = ["token_embd_norm"]
     for index in range(_LAYERS):
         for part in ("q", "k", "v", "output"):
@@ -49,7 +54,8 @@ def write_encoder(path: Path, tiny: Any) -> None:
             shapes[f"blk.{index}.{part}.bias"] = shapes[f"blk.{index}.{part}"][:1]
         norms += [f"blk.{index}.attn_output_norm", f"blk.{index}.layer_output_norm"]
     for norm in norms:
-        shapes[norm] = shapes[f"{norm}.bias"] = (_WIDTH,)
+        shapes[norm] = (_WIDTH,)
+        shapes[f"{norm}.bias"] = (_WIDTH,)
     _write(writer, tiny, shapes)
 
 
@@ -59,11 +65,10 @@ def write_decoder(path: Path, tiny: Any, pooling: str) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     tiny.describe(writer, "llama", _LAYERS)
     writer.add_pooling_type(gguf.PoolingType[pooling.upper()])
-    shapes: Shapes = {"token_embd": (len(tiny.add_tokenizer(writer)), _WIDTH)}
-    shapes["output_norm"] = (_WIDTH,)
+    vocabulary = tiny.add_tokenizer(writer)
+    shapes: Shapes = {"token_embd": (len(vocabulary), _WIDTH), "output_norm": (_WIDTH,)}
     for index in range(_LAYERS):
-        layer = tiny.layer_shapes("llama", index)
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+        shapes.update(tiny.in_block(index, tiny.layer_shapes("llama", index)))
     _write(writer, tiny, shapes)
 
 

@@ -1,4 +1,4 @@
-"""llama-server, for the check of architectures, on the models of llama-cpp-python's."""
+"""Adapts llama-server to the check of architectures, on llama-cpp-python's tiny models."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def serve(lab: Lab, model: Model, *flags: object, slots: int = _SLOTS) -> Iterat
 
 
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:
-    """The server is its own library: here it has one slot, and no cache."""
+    """Return the answers of a server with one slot and no cache, as there is no library to ask."""
 
     def run(count: int, *flags: object) -> list[list[Step]]:
         settings = {"max_tokens": LONGEST_REPLY, "cache_prompt": False}

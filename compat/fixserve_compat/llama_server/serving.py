@@ -1,4 +1,4 @@
-"""Starts llama-server on a tiny model, and reads its replies in every dialect."""
+"""Starts llama-server on a tiny model, and reads its replies in every API."""
 
 import re
 import tempfile
@@ -24,7 +24,10 @@ def serve(
 
 
 def image_flags() -> list[object]:
-    """A projector that fits each tiny model, and gives a token for each 32 by 32 pixels."""
+    """Return the flags for a projector that fits each tiny model.
+
+    It gives a token for each 32 by 32 pixels.
+    """
     return ["--mmproj", tiny_gguf("mmproj"), "--no-warmup"]
 
 
@@ -36,43 +39,39 @@ def route(
     images: bool = True,
     **options: Any,
 ) -> AbstractContextManager[LiveServer]:
-    """In router mode. Each model has its kind for a name, and with `images` a projector."""
+    """Start a router. Each model has its kind for a name, and with `images` a projector."""
     models = Path(tempfile.mkdtemp(dir=lab.directory))
     for kind in kinds:
         (models / kind).mkdir()
-        for name in (kind, "mmproj")[: 1 + images]:
-            (models / kind / f"{name}.gguf").symlink_to(tiny_gguf(name))
+        (models / kind / f"{kind}.gguf").symlink_to(tiny_gguf(kind))
+        if images:
+            (models / kind / "mmproj.gguf").symlink_to(tiny_gguf("mmproj"))
     options["variables"] = {"LLAMA_CACHE": str(lab.directory), **options.get("variables", {})}
     usual = ("-c", context, "--no-warmup", *USUAL_FLAGS)
     return lab.serve("--models-dir", models, *usual, *flags, **options)
 
 
 def draft_flags(lab: Lab, kind: str, length: int) -> list[object]:
+    """Return the flags with which a tiny model always drafts `length` tokens."""
+    model = ["-md", tiny_gguf(kind), "-td", 1, "-tbd", 1]
     if lab.environment.version == "8646":
-        return [
-            "-md",
-            tiny_gguf(kind),
-            "-td",
-            1,
-            "-tbd",
-            1,
-            "--draft-max",
-            length,
-            "--draft-p-min",
-            0,
-        ]
+        return [*model, "--draft-max", length, "--draft-p-min", 0]
     spec = ["--spec-type", "draft-simple", "--spec-draft-n-max", length, "--spec-draft-p-min", 0]
-    return ["-md", tiny_gguf(kind), "-td", 1, "-tbd", 1, *spec]
+    return [*model, *spec]
 
 
 def said(reply: Reply) -> str:
-    """The text of a reply in any dialect, streamed or not."""
+    """Return the text of a reply in any API, streamed or not."""
     texts: list[Any] = [reply.text]
-    for event in (event for event in reply.events if isinstance(event, dict)):
-        content, delta = event.get("content"), event.get("delta")
-        texts += (
-            [block.get("text", "") for block in content] if isinstance(content, list) else [content]
-        )
+    for event in reply.events:
+        if not isinstance(event, dict):
+            continue
+        content = event.get("content")
+        if isinstance(content, list):
+            texts += [block.get("text", "") for block in content]
+        else:
+            texts.append(content)
+        delta = event.get("delta")
         texts.append(delta.get("text") if isinstance(delta, dict) else delta)
     return "".join(text or "" for text in texts)
 
@@ -82,7 +81,10 @@ def is_whole(reply: Reply) -> bool:
 
 
 def computed_so_far(server: LiveServer, model: str = "") -> int:
-    """By the server's own count, which takes in whatever the gateway sends. Needs --metrics."""
+    """Return the prompt tokens that the server has computed, whoever sent them.
+
+    This includes what the gateway sends by itself. The server needs --metrics.
+    """
     metrics = server.get(f"/metrics?model={model}").events[0]
     return int(float(re.findall(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.MULTILINE)[0]))
 

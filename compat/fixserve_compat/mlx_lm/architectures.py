@@ -1,4 +1,4 @@
-"""mlx-lm, for the check of architectures: a tiny model for each config in its own tests."""
+"""Adapts mlx-lm to the check of architectures, with a tiny model for each config in its tests."""
 
 import inspect
 import json
@@ -33,17 +33,22 @@ ZOO_SOURCE = "".join(inspect.getsource(module) for module in (characters, random
 
 def recipes(lab: Lab) -> dict[str, Recipe]:
     configs = _test_configs(lab)
-    found = {name: partial(_build, name, configs[name], None) for name in configs}
-    quantised = (name for name in _ALSO_QUANTISED if configs.get(name))
-    return {**found, **{f"{n}-4bit": partial(_build, n, configs[n], 4) for n in quantised}}
+    found: dict[str, Recipe] = {
+        name: partial(_build, name, configs[name], None) for name in configs
+    }
+    for name in _ALSO_QUANTISED:
+        if configs.get(name):
+            found[f"{name}-4bit"] = partial(_build, name, configs[name], 4)
+    return found
 
 
 def tiny_architecture(lab: Lab, name: str) -> Model:
-    """An architecture's first model, for a case."""
+    """Return the first tiny model of an architecture."""
     return recipes(lab)[name](lab)[0]
 
 
 def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
+    """Return the configs that this release's own tests have for each architecture."""
     from fixserve_compat.installs.sdists import Sdist
     from fixserve_compat.installs.store import cached
 
@@ -60,6 +65,7 @@ def _test_configs(lab: Lab) -> dict[str, list[dict[str, Any]]]:
 
 
 def _build(architecture: str, configs: list[Any], bits: int | None, lab: Lab) -> list[Model]:
+    """Return a tiny model for each layout of caches that an architecture has."""
     from fixserve_compat.installs.store import cached
 
     if not configs:
@@ -71,7 +77,8 @@ def _build(architecture: str, configs: list[Any], bits: int | None, lab: Lab) ->
             random_models.tiny_configs, architecture, configs, variables=VARIABLES
         )
         for number, config in enumerate(layouts.values()):
-            (target := folder / str(number)).mkdir()
+            target = folder / str(number)
+            target.mkdir()
             lab.unpatched_call(
                 random_models.write_model, str(target), config, bits, variables=VARIABLES
             )
@@ -98,15 +105,16 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
 
 
 def steps(reply: Reply) -> list[Step]:
-    """Unpatched, an entry's id is any of its top tokens. Of equals, the lowest id is sampled."""
-    tops = (
-        sorted(entry["top_logprobs"], key=lambda top: (-top["logprob"], top["id"]))
-        for entry in reply.logprobs
-    )
-    return [
-        {"token": str(top[0]["id"]), "logprobs": {str(e["id"]): e["logprob"] for e in top}}
-        for top in tops
-    ]
+    """Return each step of a greedy reply, with the likeliest token as the one that was written.
+
+    Unpatched, an entry's id is any of its top tokens. Of equals, the lowest id is sampled.
+    """
+    found: list[Step] = []
+    for entry in reply.logprobs:
+        ranked = sorted(entry["top_logprobs"], key=lambda top: (-top["logprob"], top["id"]))
+        logprobs = {str(top["id"]): top["logprob"] for top in ranked}
+        found.append({"token": str(ranked[0]["id"]), "logprobs": logprobs})
+    return found
 
 
 def cold_runs(lab: Lab, model: Model, chats: list[Messages]) -> ColdRuns:

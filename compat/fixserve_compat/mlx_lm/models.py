@@ -35,7 +35,7 @@ def tiny_model(lab: Lab, kind: str) -> str:
 
 @contextmanager
 def newest_mlx_lm() -> Iterator[Lab]:
-    """Give an unpatched lab of the newest release of mlx-lm, and install that if need be."""
+    """Yield an unpatched lab of the newest release of mlx-lm, and install that if need be."""
     from fixserve.host.registry import Registry
     from fixserve_compat.harness.testbed import Testbed
     from fixserve_compat.installs import environments

@@ -14,7 +14,7 @@ class Mac(NamedTuple):
 
     @property
     def mlx_limit(self) -> int:
-        """The limit that MLX's allocator for Metal starts with."""
+        """Return the limit that MLX's allocator for Metal starts with."""
         return int(min(1.5 * self.working_set, 0.95 * self.memory))
 
 
@@ -40,7 +40,7 @@ class RealModel(NamedTuple):
 
 
 def _qwen(model_type: str, layers: int, heads: tuple[int, int, int], **sizes: int) -> RealModel:
-    """`heads` are those for queries, for keys, and for the values of a recurrent layer."""
+    """Describe a Qwen3.5. `heads` are those for queries, keys, and a recurrent layer's values."""
     text: dict[str, Any] = {
         "model_type": f"{model_type}_text",
         "num_hidden_layers": layers,
@@ -60,7 +60,7 @@ def _qwen(model_type: str, layers: int, heads: tuple[int, int, int], **sizes: in
 
 
 def _gemma(layers: int, heads: tuple[int, int, int], **sizes: int) -> RealModel:
-    """`heads` are those for queries, for a sliding layer's keys, and for a full layer's."""
+    """Describe a Gemma 4. `heads` are those for queries, and for sliding and full layers' keys."""
     config: dict[str, Any] = {
         "model_type": "gemma4_text",
         "num_hidden_layers": layers,
@@ -114,7 +114,7 @@ MODELS = {
 
 
 def build(name: str) -> Any:
-    """Returns that model of mlx-lm, with weights that have shapes and are never computed."""
+    """Return that model of mlx-lm, with weights that have shapes and are never computed."""
     import mlx.core as mx
 
     nn = import_module("mlx.nn")

@@ -21,7 +21,7 @@ _cold_replies: dict[tuple[str, str], Reply] = {}
 
 
 def reply_when_cold(lab: Lab, kind: str, prompt: str) -> Reply:
-    """Four words from a fresh server. Any release, patched or not, gives the same."""
+    """Return four words from a fresh server. Any release, patched or not, gives the same."""
     if (kind, prompt) not in _cold_replies:
         with serve(lab, kind=kind) as server:
             reply = server.complete(prompt, max_tokens=4, **ONLY_WORDS)

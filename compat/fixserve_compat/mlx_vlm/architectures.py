@@ -1,4 +1,4 @@
-"""mlx-vlm, for the check of architectures: a tiny model of each vision family, and SmolVLM."""
+"""Adapts mlx-vlm to the check of architectures, with each vision family and SmolVLM."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,10 +77,13 @@ def serve(lab: Lab, model: Model, *flags: object) -> Iterator[Client]:
         settings = {"temperature": 0, "logprobs": True, "top_logprobs": ASKED}
         return {"model": model.path, "messages": parts, "enable_thinking": False, **settings}
 
-    # As `prefix-cache` does, which needs the gateway.
+    # `prefix-cache` would turn the cache on in this way, but it needs the gateway.
     cache = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"} if lab.patched else {}
-    options: dict[str, Any] = {"variables": VARIABLES | cache, "seconds": model.seconds}
-    options["prepare"] = (library.gather_requests, _GATHER_SECONDS)
+    options: dict[str, Any] = {
+        "variables": VARIABLES | cache,
+        "seconds": model.seconds,
+        "prepare": (library.gather_requests, _GATHER_SECONDS),
+    }
     with serving.serve(lab, "--top-logprobs-k", ASKED, *flags, model=model.path, **options) as live:
         yield Client(live, body, scale=model.scale)
 

@@ -1,4 +1,4 @@
-"""Answers from mlx-vlm's own library, each from an empty cache. Runs in its Python."""
+"""Gets answers from mlx-vlm's own library, each from an empty cache. It runs in its Python."""
 
 from importlib import import_module
 from typing import Any
@@ -8,13 +8,17 @@ from fixserve_compat.mlx_lm.zoo.cold_runs import rounding_of, step_of
 
 
 def _chat(messages: list[Any]) -> list[Any]:
-    """As the server hands it to the library. Older ones move all images to the last question."""
+    """Return the chat as the server hands it to the library.
+
+    Older releases move all images to the last question.
+    """
     in_place = hasattr(import_module("mlx_vlm.prompt_utils"), "normalize_image_content")
 
     def content(message: dict[str, Any]) -> Any:
-        images = [{"type": "image"} for _ in message.get("images", ()) if in_place]
-        text = message["content"]
-        return [*images, {"type": "text", "text": text}] if images else text
+        if not in_place or not message.get("images"):
+            return message["content"]
+        images = [{"type": "image"} for _ in message["images"]]
+        return [*images, {"type": "text", "text": message["content"]}]
 
     return [{"role": message["role"], "content": content(message)} for message in messages]
 
@@ -22,11 +26,13 @@ def _chat(messages: list[Any]) -> list[Any]:
 def cold_runs(
     path: str, chats: list[Any], count: int, image_files: list[str]
 ) -> tuple[list[list[Step]], float]:
+    """Return the answer to each chat, and how far rounding can move a logprob."""
     import mlx.core as mx
 
     vlm = import_module("mlx_vlm")
     model, processor = vlm.load(path)
-    tokenizer, seen = getattr(processor, "tokenizer", processor), list[Any]()
+    tokenizer = getattr(processor, "tokenizer", processor)
+    seen: list[Any] = []
 
     def keep_logits(_: Any, logits: Any) -> Any:
         seen.append(logits)
@@ -56,7 +62,7 @@ def cold_runs(
 
 
 def gather_requests(seconds: float) -> None:
-    """Has an idle server wait for more requests, as it does with a draft, so that they batch."""
+    """Make an idle server wait for more requests, as it does with a draft, so that they batch."""
     responder = import_module("mlx_vlm.server.generation").ResponseGenerator
     collect = responder._collect_pending_requests
 

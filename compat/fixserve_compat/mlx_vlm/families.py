@@ -16,8 +16,9 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Family:
-    """`tokens` has the config's key for each special token, and `image` is what a template writes.
+    """The settings from which one family's tiny model is written.
 
+    `tokens` has the config's key for each special token, and `image` is what a template writes.
     `tokenizer`, `processor` and `pixels` go into the three files of settings beside the config.
     """
 
@@ -54,18 +55,25 @@ _SIGLIP = {
 _SQUARE = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 32, "width": 32}}
 _MROPE = {"type": "mrope", "mrope_section": [6, 5, 5]}
 _DELTA_NET = {
-    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
-    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
     "linear_conv_kernel_dim": 4,
     "full_attention_interval": 2,
     "rope_parameters": {
-        **{"type": "default", "mrope_section": [4, 2, 2]},
-        **{"rope_theta": 1000.0, "partial_rotary_factor": 0.5},
+        "type": "default",
+        "mrope_section": [4, 2, 2],
+        "rope_theta": 1000.0,
+        "partial_rotary_factor": 0.5,
     },
 }
 _EXPERTS = {
-    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    **{"decoder_sparse_step": 1, "mlp_only_layers": []},
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
 }
 
 
@@ -95,7 +103,11 @@ def _family(name: str, text: Settings, vision: Settings, **extra: Any) -> Settin
 
 _DEEPSTACK = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
 _GEMMA = {"boi_token": "<start_of_image>", "image_token": "<soft>", "eoi_token": "<end_of_image>"}
-_LFM = ("<|image_start|>", "<|image_end|>", "<|img_thumbnail|>")
+_LFM = {
+    "image_start_token": "<|image_start|>",
+    "image_end_token": "<|image_end|>",
+    "image_thumbnail": "<|img_thumbnail|>",
+}
 VISION = {
     "qwen2_vl": _qwen("qwen2_vl", {}, embed_dim=32, hidden_size=64),
     "qwen2_5_vl": _qwen("qwen2_5_vl", {}, window_size=32, fullatt_block_indexes=[1]),
@@ -106,8 +118,11 @@ VISION = {
         _family(
             "gemma3",
             {
-                **{"model_type": "gemma3_text", "query_pre_attn_scalar": 32},
-                **{"sliding_window": 32, "sliding_window_pattern": 2, "mm_tokens_per_image": 4},
+                "model_type": "gemma3_text",
+                "query_pre_attn_scalar": 32,
+                "sliding_window": 32,
+                "sliding_window_pattern": 2,
+                "mm_tokens_per_image": 4,
             },
             {},
             hidden_size=64,
@@ -122,35 +137,40 @@ VISION = {
         _family(
             "lfm2_vl",
             {
-                **{"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 2},
-                **{"block_dim": 64, "block_ff_dim": 64, "block_multiple_of": 32, "num_heads": 2},
+                "model_type": "lfm2",
+                "layer_types": ["conv", "full_attention"] * 2,
+                "block_dim": 64,
+                "block_ff_dim": 64,
+                "block_multiple_of": 32,
+                "num_heads": 2,
             },
             {"model_type": "siglip2_vision_model", "patch_size": 16, "num_patches": 16},
             projector_hidden_size=32,
         ),
-        {"image_token_id": "<image>", **{token: token for token in _LFM}},
+        {"image_token_id": "<image>", **{token: token for token in _LFM.values()}},
         "<image>",
         {"min_image_tokens": 2, "max_image_tokens": 8, "max_num_patches": 32},
         {},
-        {
-            "extra_special_tokens": dict(
-                zip(("image_start_token", "image_end_token", "image_thumbnail"), _LFM, strict=True),
-                image_token="<image>",
-            )
-        },
+        {"extra_special_tokens": _LFM | {"image_token": "<image>"}},
     ),
 }
 # A text model that cannot be batched here.
 _BAILING = {
-    **{"model_type": "bailing_moe_linear", **_TEXT, **_EXPERTS, "num_key_value_heads": 2},
-    **{"norm_topk_prob": True, "num_shared_experts": 1, "first_k_dense_replace": 0},
-    **{"layer_group_size": 2, "group_norm_size": 1},
+    "model_type": "bailing_moe_linear",
+    **_TEXT,
+    **_EXPERTS,
+    "num_key_value_heads": 2,
+    "norm_topk_prob": True,
+    "num_shared_experts": 1,
+    "first_k_dense_replace": 0,
+    "layer_group_size": 2,
+    "group_norm_size": 1,
 }
 FAMILIES = VISION | {"bailing_moe_linear": Family(_BAILING, {}, "", {}, {}, {})}
 
 
 def _template(image: str) -> str:
-    """As in the text models', a chat begins with its own text."""
+    """Return a chat template in which, as in the text models', a chat begins with its own text."""
     return (
         "{% for message in messages %}"
         "{% if not loop.first %}<|im_start|>{{ message.role }}\n{% endif %}"
@@ -166,12 +186,18 @@ def write_model(folder: str, name: str) -> None:
     import mlx.core as mx
     from mlx.utils import tree_flatten, tree_map
 
-    family, target, utils = FAMILIES[name], Path(folder), import_module("mlx_vlm.utils")
+    family = FAMILIES[name]
+    target = Path(folder)
+    utils = import_module("mlx_vlm.utils")
     special = list(dict.fromkeys(family.tokens.values()))
     settings = {"chat_template": _template(family.image), **family.tokenizer}
     ids = write_tokenizer(target, special, **settings)
-    config = family.config | {key: ids[t] for key, t in family.tokens.items() if key != t}
-    config |= {"eos_token_id": [VOCABULARY], "configuration_files": ["config.0.json"]}
+    config = {
+        **family.config,
+        **{key: ids[token] for key, token in family.tokens.items() if key != token},
+        "eos_token_id": [VOCABULARY],
+        "configuration_files": ["config.0.json"],
+    }
     files = {
         "config.json": config,
         "config.0.json": {},
@@ -182,7 +208,8 @@ def write_model(folder: str, name: str) -> None:
         (target / file).write_text(json.dumps(content))
 
     mx.random.seed(0)
-    module, given = import_module(f"mlx_vlm.models.{name}"), copy.deepcopy(config)
+    module = import_module(f"mlx_vlm.models.{name}")
+    given = copy.deepcopy(config)
     parts = ["text", "vision"]
     model = module.Model(
         utils.update_module_configs(module.ModelConfig.from_dict(given), module, given, parts)

@@ -9,7 +9,10 @@ BATCH_OF = "a step of the model for rows:"
 
 
 def inject(fault: str, once: bool = False) -> None:
-    """The fault "none" only slows the model while it is armed, and logs the size of each step."""
+    """Prepare a server of the tiny Gemma 4, and log the number of rows in each step.
+
+    The fault "none" only slows the model while it is armed.
+    """
     injector = Injector(fault, once)
     model: Any = import_module("mlx_vlm.models.gemma4.language").LanguageModel
     forward = model.__call__

@@ -11,7 +11,7 @@ def generation() -> Any:
 
 
 class Host:
-    """One interface to the batch generators of every release."""
+    """Gives one interface to the batch generators of every release."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -49,17 +49,21 @@ class Host:
         processors: Sequence[Any] = (),
         sampler: Any = None,
     ) -> list[int]:
-        """A cold run of one sequence, through no generator of upstream's."""
+        """Return the tokens of a cold run of one sequence, through no generator of upstream's."""
         import mlx.core as mx
 
-        inputs, language = self.inputs(text, images), self.model.language_model
-        cache, tokens, output = language.make_cache(), inputs["input_ids"][0].tolist(), list[int]()
+        inputs = self.inputs(text, images)
+        language = self.model.language_model
+        cache = language.make_cache()
+        tokens = inputs["input_ids"][0].tolist()
+        output: list[int] = []
         step = language(inputs["input_ids"], cache=cache, **self.embed(inputs))
         for _ in range(count):
             logits = step.logits[:, -1]
             for processor in processors:
                 logits = processor(mx.array(tokens + output), logits)
-            output.append(int((sampler(logits) if sampler else mx.argmax(logits)).item().real))
+            token = sampler(logits) if sampler else mx.argmax(logits)
+            output.append(int(token.item().real))
             step = language(mx.array([output[-1:]]), cache=cache)
         return output
 
@@ -67,29 +71,28 @@ class Host:
         self.generator = generation().BatchGenerator(
             self.model.language_model, self.processor, **options
         )
-        self.output, self.endings = {}, {}
+        self.output = {}
+        self.endings = {}
         self.staged = hasattr(self.generator, "has_work")
 
     def insert(
         self, rows: Sequence[tuple[str, Sequence[str]]], counts: list[int], **per_row: Any
     ) -> list[int]:
-        """Each row is a text and its images. Older releases take their embeddings with the step."""
+        """Add rows to the batch, and return their ids. Each row is a text and its images."""
         import mlx.core as mx
 
         inputs = [self.inputs(*row) for row in rows]
-        prompts, embedded = (
-            [i["input_ids"][0].tolist() for i in inputs],
-            list(map(self.embed, inputs)),
-        )
+        prompts = [each["input_ids"][0].tolist() for each in inputs]
+        embedded = [self.embed(each) for each in inputs]
         if self.staged:
             per_row["prompt_kwargs"] = embedded
-        else:
+        else:  # Older releases take the embeddings of all rows with the step, padded on the left.
             width = max(map(len, prompts))
 
             def padded(array: Any) -> Any:
-                return mx.pad(
-                    array, [(0, 0), (width - array.shape[1], 0), *[(0, 0)] * (array.ndim - 2)]
-                )
+                padding = [(0, 0)] * array.ndim
+                padding[1] = (width - array.shape[1], 0)
+                return mx.pad(array, padding)
 
             self._embeddings = {
                 name: mx.concatenate([padded(row[name]) for row in embedded])
@@ -100,8 +103,10 @@ class Host:
         return uids
 
     def step(self) -> None:
-        step = self.generator.next(**self._embeddings)
-        for response in step[1] if self.staged else step:
+        responses = self.generator.next(**self._embeddings)
+        if self.staged:
+            responses = responses[1]  # The first list has the progress of the prefills.
+        for response in responses:
             self.output[response.uid].append(response.token)
             if response.finish_reason:
                 self.endings[response.uid] = response.finish_reason

@@ -16,15 +16,17 @@ GREEDY_WORDS: dict[str, Any] = {"temperature": 0, "logit_bias": ONLY_WORDS["logi
 
 
 def tiny_gemma(lab: Lab) -> str:
-    """The folder of the model and its images. Releases differ in the weights that they expect."""
+    """Return the folder of the tiny Gemma 4 and its images.
+
+    Each release has its own, because they differ in the weights that they expect.
+    """
     from fixserve_compat.installs.store import cached
 
     def build(folder: Path) -> None:
         lab.call(tiny.write_model, str(folder), download(lab, "tokenizer*.json"))
 
-    return str(
-        cached("tiny-gemma", lab.environment.version + Path(tiny.__file__).read_text(), build)
-    )
+    recipe = lab.environment.version + Path(tiny.__file__).read_text()
+    return str(cached("tiny-gemma", recipe, build))
 
 
 @contextmanager
@@ -40,10 +42,12 @@ def serve(lab: Lab, *flags: object, model: str = "", **options: Any) -> Iterator
 
 
 def question(lab: Lab, text: str, *images: str, **settings: Any) -> dict[str, Any]:
-    """An image is the name of one of the model's, or a URL."""
+    """Return the body of a greedy chat. Each image is a URL, or the name of one of the model's."""
     folder = tiny_gemma(lab)
-    urls = (data_url(Path(folder, i).read_bytes()) if i in tiny.IMAGES else i for i in images)
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    parts = []
+    for image in images:
+        url = data_url(Path(folder, image).read_bytes()) if image in tiny.IMAGES else image
+        parts.append({"type": "image_url", "image_url": {"url": url}})
     content = [*parts, {"type": "text", "text": text}] if parts else text
     body = {"model": folder, "messages": [{"role": "user", "content": content}], "max_tokens": 8}
     return body | GREEDY_WORDS | settings

@@ -12,7 +12,7 @@ _PIXELS_PER_TOKEN = 64
 
 
 def write_model(folder: str, source: str) -> None:
-    """The trained weights in float32, with each image as one small tile."""
+    """Write the trained weights in float32, with each image as one small tile."""
     import mlx.core as mx
 
     target = Path(folder)
@@ -28,7 +28,8 @@ def write_model(folder: str, source: str) -> None:
         "processor_config.json": {"image_seq_len": (_PIXELS // _PIXELS_PER_TOKEN) ** 2},
     }
     for name, change in changes.items():
-        (target / name).write_text(json.dumps(json.loads((target / name).read_text()) | change))
+        settings = json.loads((target / name).read_text())
+        (target / name).write_text(json.dumps(settings | change))
     weights = mx.load(str(Path(source, "model.safetensors")))
     assert isinstance(weights, dict)
     exact = {name: weight.astype(mx.float32) for name, weight in weights.items()}

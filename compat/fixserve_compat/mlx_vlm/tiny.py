@@ -69,7 +69,8 @@ def write_model(folder: str, tokenizer_folder: str) -> None:
     from mlx.utils import tree_flatten
     from PIL import Image
 
-    target, source = Path(folder), Path(tokenizer_folder)
+    target = Path(folder)
+    source = Path(tokenizer_folder)
     shutil.copyfile(source / "tokenizer.json", target / "tokenizer.json")
     config = _config(json.loads((source / "tokenizer.json").read_bytes())["model"]["vocab"])
     tokenizer = json.loads((source / "tokenizer_config.json").read_bytes())
@@ -93,7 +94,7 @@ def write_model(folder: str, tokenizer_folder: str) -> None:
     weights = {
         name: _weight(name, like) for name, like in tree_flatten(gemma.Model(settings).parameters())
     }
-    # Under the names of Google's own files.
+    # They are stored under the names that Google's own files use.
     stored = {
         f"model.{name.replace('language_model.model.', 'language_model.')}": w
         for name, w in weights.items()

@@ -1,4 +1,4 @@
-"""What a server does when its requests and caches would take more memory than it may."""
+"""Cases in which a server's requests and caches would take more memory than it may."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,7 @@ from fixserve_compat.storage.serving import cold_replies, model_of, serve
 from fixserve_compat.workloads.chats import Messages
 from fixserve_compat.workloads.requests import refused, require, same_answer, words
 
-# The tiny dense model's weights take 26 MB of it, and a token's rows 2 kB.
+# The tiny dense model's weights take 26 MB of it, and a token 2 kB of KV cache.
 _TIGHT = {"FIXSERVE_MEMORY_BYTES": "34MB"}
 
 
@@ -20,13 +20,15 @@ def _question(name: object, size: int) -> Messages:
 
 
 def prompt_beyond_the_budget(lab: Lab) -> Evidence:
-    """Its rows alone are more than the weights leave. Then four that fit only in turn."""
-    model, chats = model_of(lab, "dense"), [_question(n, 500) for n in range(4)]
+    """A prompt's KV cache is more than the weights leave. Then come four that fit only in turn."""
+    model = model_of(lab, "dense")
+    chats = [_question(n, 500) for n in range(4)]
     cold = cold_replies(lab, model, chats)
     with serve(lab, model, context=4608, variables=_TIGHT) as served:
         for stream in (False, True):
             reply = served.ask(_question("A", 4200), stream=stream, logprobs=False)
-            yield (check := refused(f"stream={stream}: it gets 400", reply, "messages"))
+            check = refused(f"stream={stream}: it gets 400", reply, "messages")
+            yield check
             if not check.holds:
                 return
             yield Check("with the numbers", "budget is 34" in str(reply.error), str(reply))
@@ -37,11 +39,13 @@ def prompt_beyond_the_budget(lab: Lab) -> Evidence:
 
 def cache_bytes_on_the_single_path(lab: Lab) -> Evidence:
     """Six caches of 1.5 MB each meet --prompt-cache-bytes 3MB. A seed takes the single path."""
-    flags, no_disk = ("--prompt-cache-bytes", "3MB"), {"FIXSERVE_DISK_CACHE_BYTES": "0"}
+    flags = ("--prompt-cache-bytes", "3MB")
+    no_disk = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
     with serve(lab, model_of(lab, "dense"), *flags, variables=no_disk) as served:
         for name in range(6):
             require(served.ask(_question(name, 600), seed=1))
-        last, first = (served.turn(_question(name, 600), seed=1).computed for name in (5, 0))
+        last = served.turn(_question(5, 600), seed=1).computed
+        first = served.turn(_question(0, 600), seed=1).computed
     yield Check("the oldest has gone", first > 500, f"computed {first}")
     yield Check("the latest is kept", last < 32, f"computed {last}")
 

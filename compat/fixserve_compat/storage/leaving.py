@@ -1,4 +1,4 @@
-"""What becomes of a request whose client has left. Moments are told by the server's CPU time."""
+"""Cases in which a client leaves its request. Moments are measured in the server's CPU time."""
 
 import json
 import time
@@ -16,11 +16,14 @@ from fixserve_compat.workloads.requests import require, same_answer, words
 _NO_DISK = {"FIXSERVE_DISK_CACHE_BYTES": "0"}
 _CONTEXT = 32000
 _PROMPT_WORDS = 3000
-_WINDOW_SECONDS, _WINDOWS = 0.5, 8
+_WINDOW_SECONDS = 0.5
+_WINDOWS = 8
 
 
 def _leave(server: LiveServer, body: dict[str, Any], after_seconds: float) -> None:
-    until, deadline = cpu_seconds(server) + after_seconds, time.monotonic() + 60
+    """Send a chat, and close the connection once the server has computed for `after_seconds`."""
+    until = cpu_seconds(server) + after_seconds
+    deadline = time.monotonic() + 60
     with closing(server.connection()) as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(body), server.headers)
         while cpu_seconds(server) < until and time.monotonic() < deadline:
@@ -28,6 +31,7 @@ def _leave(server: LiveServer, body: dict[str, Any], after_seconds: float) -> No
 
 
 def _comes_to_rest(server: LiveServer) -> bool:
+    """Wait for the server to stop computing, and return whether it does."""
     for _ in range(_WINDOWS):
         before = cpu_seconds(server)
         time.sleep(_WINDOW_SECONDS)
@@ -44,19 +48,19 @@ def _question(name: str, size: int = _PROMPT_WORDS) -> Messages:
 
 
 def left_without_a_stream(lab: Lab, kind: str = "dense") -> Evidence:
-    """The reply would go on for 30,000 tokens."""
+    """A client leaves a request without a stream, whose reply would go on for 30,000 tokens."""
     with serve(lab, model_of(lab, kind), context=_CONTEXT, variables=_NO_DISK) as served:
         right = require(served.ask(_question("A", 5)))
-        _leave(
-            served.server, served.body(_question("B", 5), max_tokens=30_000, logprobs=False), 0.3
-        )
-        yield Check("the server stops computing", has_stopped := _comes_to_rest(served.server))
+        endless = served.body(_question("B", 5), max_tokens=30_000, logprobs=False)
+        _leave(served.server, endless, 0.3)
+        has_stopped = _comes_to_rest(served.server)
+        yield Check("the server stops computing", has_stopped)
         if has_stopped:
             yield same_answer("it answers as before", served.ask(_question("A", 5)), right)
 
 
 def left_without_a_batch(lab: Lab) -> Evidence:
-    """The same on a release that generates in its event loop, and loads only vision models."""
+    """A client leaves a release that generates in its event loop and loads only vision models."""
     return left_without_a_stream(lab, "gemma")
 
 
@@ -75,11 +79,13 @@ def left_in_a_tool_call(lab: Lab) -> Evidence:
 
 def left_in_the_prefill(lab: Lab) -> Evidence:
     """The client leaves a third into a hybrid model's prompt, with a stream and without."""
-    name, version = lab.environment.server.name, lab.environment.version
+    name = lab.environment.server.name
+    version = lab.environment.version
     # Unpatched, that release serves a hybrid model only once.
     model = model_of(lab, "dense" if version == "0.3.16" else "hybrid")
     flag = "--prefill-step-size" if name.startswith("mlx") else "--n_batch"
-    flags, chats = (flag, 128) * (version != "0.30.7"), [_question(each) for each in "AB"]
+    flags = () if version == "0.30.7" else (flag, 128)
+    chats = [_question("A"), _question("B")]
     cold = cold_replies(lab, model, chats)
     with serve(lab, model, *flags, variables=_NO_DISK) as served:
         require(served.ask(_question("C", 5)))
@@ -100,7 +106,10 @@ def left_in_the_prefill(lab: Lab) -> Evidence:
 
 
 def left_at_any_time(lab: Lab) -> Evidence:
-    """Both. These servers keep a cut prefill anyway, and the fix must not change that."""
+    """A client leaves during a reply, and during a prefill.
+
+    These servers keep a cut prefill anyway, and the fix must not change that.
+    """
     yield from left_without_a_stream(lab)
     yield from left_in_the_prefill(lab)
 

@@ -1,4 +1,4 @@
-"""Whether mlx-vlm's prompt cache tells apart images whose tokens and patches are the same."""
+"""Checks that mlx-vlm's prompt cache tells apart images with the same tokens and patches."""
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS

@@ -1,4 +1,4 @@
-"""Whether a server's own disk cache gets the requests that asked not to be stored."""
+"""Checks that a server's own disk cache gets no request that asked not to be stored."""
 
 import time
 from pathlib import Path

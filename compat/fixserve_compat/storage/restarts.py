@@ -1,4 +1,4 @@
-"""What a server has to read again after it was killed, or has served another model."""
+"""Checks what a server has to prefill again after it was killed, or served another model."""
 
 import json
 import os
@@ -26,17 +26,21 @@ from fixserve_compat.workloads.killing import restarts
 from fixserve_compat.workloads.requests import require, same_answer
 
 _EDIT = "an edit"
+_SWAPPED = ("hybrid", "dense")
 
 
 def chat(turns: int, name: str = "A", topic: str = "Fruit") -> Messages:
-    """Chats of two names share nothing, and are as long as each other."""
+    """Return a chat. Chats of two names share no prefix, and are as long as each other."""
     system, *rest = history(turns, topic=topic, system=200, size=25)
     usual = [message for message in rest if message["role"] != "tool"]
     return [system | {"content": f"{name} {system['content']}"}, *usual]
 
 
-def sequels(name: str = "A") -> dict[str, Messages]:
-    """Each shares more with the first chat than the one before it, so each needs the disk."""
+def follow_ups(name: str = "A") -> dict[str, Messages]:
+    """Return the chats that follow `chat(6)`.
+
+    Each shares more with that chat than the one before it does, so each needs the disk.
+    """
     return {
         "a new chat": chat(1, name, "Other"),
         _EDIT: edited(chat(6, name), "user", 4),
@@ -45,14 +49,19 @@ def sequels(name: str = "A") -> dict[str, Messages]:
 
 
 def _warm_counts(served: Served) -> list[int]:
-    """On a twin of the chat. The chat itself follows. Unpatched, some releases die of these."""
+    """Return the tokens that each follow-up computes on a warm server.
+
+    They are counted on a twin of the chat, and the chat itself is sent last. The replies are not
+    checked, because some unpatched releases die of these requests.
+    """
     served.ask(chat(6, "B"))
-    counts = [served.turn(messages).computed for messages in sequels("B").values()]
+    counts = [served.turn(messages).computed for messages in follow_ups("B").values()]
     served.ask(chat(6))
     return counts
 
 
 def judged(claim: str, turn: Turn, cold: Reply, most: float) -> Check:
+    """Check that a turn has the cold run's text, and computes little more than `most` tokens."""
     same = same_answer(f"{claim}: the cold run's text, with little computed", turn.reply, cold)
     seen = f"{same.observed}; computed {turn.computed}, and {most} when warm"
     return Check(same.claim, same.holds and turn.computed <= most + ALLOWANCE, seen)
@@ -61,14 +70,14 @@ def judged(claim: str, turn: Turn, cold: Reply, most: float) -> Check:
 def _as_if_warm(served: Served, kind: str, warm: list[int], cold: list[Reply]) -> Evidence:
     environment = served.lab.environment
     saves_checkpoints = environment.server.name != "llama-server" or "!" in environment.version
-    for (name, messages), count, right in zip(sequels().items(), warm, cold, strict=True):
+    for (name, messages), count, right in zip(follow_ups().items(), warm, cold, strict=True):
         is_promised = name != _EDIT or saves_checkpoints or kind == "dense"
         yield judged(name, served.turn(messages), right, count if is_promised else float("inf"))
 
 
 def _killed(lab: Lab, kind: str, *flags: object, **options: Any) -> Evidence:
     model = model_of(lab, kind)
-    cold = cold_replies(lab, model, [*sequels().values()])
+    cold = cold_replies(lab, model, list(follow_ups().values()))
     with serve(lab, model, *flags, **options) as served:
         warm = _warm_counts(served)
         let_it_write(lab)
@@ -99,8 +108,12 @@ def draft_after_a_kill(lab: Lab) -> Evidence:
 
 
 def _with_llama_servers_draft(lab: Lab) -> Evidence:
-    """Its scores differ with a draft. Build 9222 aborts on a restored slot, so it restores none."""
-    model, flags = model_of(lab, "dense"), llama_server.draft_flags(lab, "dense", 4)
+    """Kill a llama-server that has a draft model.
+
+    Its logprobs differ with a draft. Build 9222 aborts on a restored slot, so it restores none.
+    """
+    model = model_of(lab, "dense")
+    flags = llama_server.draft_flags(lab, "dense", 4)
     (right,) = cold_replies(lab, model, [chat(7)])
     with serve(lab, model, *flags) as served:
         first = require(served.ask(chat(6))).usage["prompt_tokens"]
@@ -114,20 +127,18 @@ def _with_llama_servers_draft(lab: Lab) -> Evidence:
 
 
 def with_two_models(lab: Lab) -> AbstractContextManager[LiveServer]:
-    """Each has its kind for a name, and only one is loaded at a time."""
+    """Start a server that loads one of two models at a time. Each has its kind for a name."""
     variables = disk_variables(lab)
     if lab.environment.server.name == "llama-server":
         flags = ("--metrics", "--models-max", 1)
         return llama_server.route(lab, *flags, kinds=_SWAPPED, images=False, variables=variables)
     models = [{"model": model_of(lab, kind), "model_alias": kind} for kind in _SWAPPED]
     config = {"host": "127.0.0.1", "models": [llama_cpp.OPTIONS | model for model in models]}
-    (file := lab.directory / "models.json").write_text(json.dumps(config))
+    file = lab.directory / "models.json"
+    file.write_text(json.dumps(config))
     return lab.serve(
         "--config_file", file, ready="/docs", variables=variables, port_variable="PORT"
     )
-
-
-_SWAPPED = ("hybrid", "dense")
 
 
 def _there_and_back(served: Served, other: str, cold: list[Reply]) -> Evidence:
@@ -138,9 +149,10 @@ def _there_and_back(served: Served, other: str, cold: list[Reply]) -> Evidence:
 
 
 def another_model_and_back(lab: Lab) -> Evidence:
-    """With no pause in between."""
-    first, second = (model_of(lab, kind) for kind in _SWAPPED)
-    cold = cold_replies(lab, first, [*sequels().values()])
+    """The server loads another model and then the first again, with no pause in between."""
+    first = model_of(lab, _SWAPPED[0])
+    second = model_of(lab, _SWAPPED[1])
+    cold = cold_replies(lab, first, list(follow_ups().values()))
     if lab.environment.server.name.startswith("mlx"):
         with serve(lab, first) as served:
             yield from _there_and_back(served, second, cold)

@@ -17,44 +17,53 @@ from fixserve_compat.workloads.requests import require
 
 # The promise is that an idle server has written a small state by then.
 WRITING_SECONDS = 10
-_SECONDS_TO_BEGIN, _QUIET_SECONDS = 2.6, 0.4
+_SECONDS_TO_BEGIN = 2.6
+_QUIET_SECONDS = 0.4
 _OWN_CACHE_IN_MEMORY = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"}
 _cold_replies: dict[str, Reply] = {}
 
 
 class Turn(NamedTuple):
+    """A reply, and how many tokens of its prompt the server computed."""
+
     reply: Reply
     computed: int
 
 
 @dataclass
 class Served:
-    """`model` is the name that its requests give, if they need one."""
+    """A running server of any kind. `model` is the name that requests give, if they need one."""
 
     lab: Lab
     server: LiveServer
     model: str = ""
 
     def body(self, messages: Messages, **fields: Any) -> dict[str, Any]:
-        """Scores show a wrong state sooner than text. llama-cpp-python would keep them all."""
+        """Return the body of a short greedy chat request."""
         body = {"messages": messages, "max_tokens": 8, **llama_server.GREEDY_WORDS}
-        body |= {"logprobs": True} if self.lab.environment.server.name != "llama-cpp" else {}
-        return body | ({"model": self.model} if self.model else {}) | fields
+        # Logprobs show a wrong state sooner than text. llama-cpp-python would keep all logits.
+        if self.lab.environment.server.name != "llama-cpp":
+            body["logprobs"] = True
+        if self.model:
+            body["model"] = self.model
+        return body | fields
 
     def ask(self, messages: Messages, **fields: Any) -> Reply:
         return self.server.post("/v1/chat/completions", self.body(messages, **fields))
 
     def turn(self, messages: Messages, **fields: Any) -> Turn:
-        """llama-server's count takes in what the gateway has it read beforehand."""
+        """Send a chat, and count the tokens that it computes."""
         if self.lab.environment.server.name != "llama-server":
-            return Turn(reply := self.ask(messages, **fields), computed_tokens(reply))
+            reply = self.ask(messages, **fields)
+            return Turn(reply, computed_tokens(reply))
+        # The server's own count includes what the gateway has it prefill beforehand.
         before = llama_server.computed_so_far(self.server, self.model)
         reply = self.ask(messages, **fields)
         return Turn(reply, llama_server.computed_so_far(self.server, self.model) - before)
 
 
 def model_of(lab: Lab, kind: str) -> str:
-    """ "gemma" is the one that reads images."""
+    """Return the path of a tiny model for the lab's server. The kind "gemma" reads images."""
     if lab.environment.server.name.startswith("llama"):
         return llama_cpp.tiny_gguf(kind)
     return mlx_vlm.tiny_gemma(lab) if kind == "gemma" else tiny_model(lab, kind)
@@ -77,8 +86,12 @@ def serve(
     variables: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Iterator[Served]:
-    """It ends by SIGKILL. With `gateway`, the launch command's own defaults hold."""
-    name, own = lab.environment.server.name, disk_variables(lab)
+    """Start the lab's server, and end it by SIGKILL.
+
+    With `gateway`, the launch command's own defaults hold.
+    """
+    name = lab.environment.server.name
+    own = disk_variables(lab)
     if options.get("gateway"):
         del own["FIXSERVE_DISK_CACHE_BYTES"]
     elif name == "mlx-vlm":
@@ -96,29 +109,43 @@ def serve(
         case _:
             started = lab.serve("--model", model, *flags, **options)
     with started as server:
-        yield Served(lab, server, model * (name == "mlx-vlm"))
+        yield Served(lab, server, model if name == "mlx-vlm" else "")
 
 
 def cold_replies(lab: Lab, model: str, chats: list[Messages], **options: Any) -> list[Reply]:
-    """What a server with no fix and no cache says."""
+    """Return the replies of an unpatched server that reuses no cache."""
     name = lab.environment.server.name
-    keys = [repr((name, lab.environment.version, model, chat)) for chat in chats]
-    if not _cold_replies.keys() >= {*keys}:
-        is_old = lab.environment.version == "0.30.7"  # which has no such flag
-        flags = ("--prompt-cache-size", 0) if name == "mlx-lm" and not is_old else ()
-        fields: dict[str, Any] = {"cache_prompt": False} if name == "llama-server" else {}
-        off = {"FIXSERVE_DISABLE": "*", "APC_ENABLED": "0"}
-        asked = [*zip(keys, chats, strict=True)]
-        for group in [[each] for each in asked] if is_old else [asked]:
-            with serve(lab, model, *flags, variables=off, **options) as cold:
-                for key, chat in group:
-                    if name == "llama-cpp":  # it keeps its last prompt
-                        cold.server.complete("Unrelated", max_tokens=1)
-                    _cold_replies[key] = require(cold.ask(chat, **fields))
+    version = lab.environment.version
+    keys = [repr((name, version, model, chat)) for chat in chats]
+    if not all(key in _cold_replies for key in keys):
+        replies: list[Reply] = []
+        if version == "0.30.7":  # It has no flag against its cache, so each chat gets a server.
+            for chat in chats:
+                replies += _ask_unpatched(lab, model, [chat], **options)
+        else:
+            flags = ("--prompt-cache-size", 0) if name == "mlx-lm" else ()
+            replies = _ask_unpatched(lab, model, chats, *flags, **options)
+        _cold_replies.update(zip(keys, replies, strict=True))
     return [_cold_replies[key] for key in keys]
 
 
+def _ask_unpatched(
+    lab: Lab, model: str, chats: list[Messages], *flags: object, **options: Any
+) -> list[Reply]:
+    name = lab.environment.server.name
+    fields: dict[str, Any] = {"cache_prompt": False} if name == "llama-server" else {}
+    variables = {"FIXSERVE_DISABLE": "*", "APC_ENABLED": "0"}
+    replies = []
+    with serve(lab, model, *flags, variables=variables, **options) as served:
+        for chat in chats:
+            if name == "llama-cpp":  # It keeps its last prompt.
+                served.server.complete("Unrelated", max_tokens=1)
+            replies.append(require(served.ask(chat, **fields)))
+    return replies
+
+
 def files_in(folder: Path) -> dict[str, int]:
+    """Return the size of each file in a folder, by its name."""
     found = {}
     for file in folder.glob("*"):
         with suppress(FileNotFoundError):
@@ -127,11 +154,15 @@ def files_in(folder: Path) -> dict[str, int]:
 
 
 def let_it_write(lab: Lab) -> None:
-    """Leaves a server idle until its folder has settled. One with no such fix makes none."""
-    deadline, before = time.monotonic() + WRITING_SECONDS, None
-    time.sleep(_SECONDS_TO_BEGIN if lab.patched else 0)
-    while lab.patched and time.monotonic() < deadline:
-        if (now := files_in(folder_of(lab))) == before and "unfinished" not in str(now):
+    """Leave a server idle until its cache folder has stopped changing."""
+    if not lab.patched:  # An unpatched server writes nothing.
+        return
+    deadline = time.monotonic() + WRITING_SECONDS
+    time.sleep(_SECONDS_TO_BEGIN)
+    before = None
+    while time.monotonic() < deadline:
+        files = files_in(folder_of(lab))
+        if files == before and not any("unfinished" in name for name in files):
             return
-        before = now
+        before = files
         time.sleep(_QUIET_SECONDS)

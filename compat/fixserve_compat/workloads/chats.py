@@ -16,7 +16,10 @@ COLD_EDIT_ALLOWANCE = ALLOWANCE + 256
 
 
 def history(turns: int, *, topic: str = "Fruit", system: int = 60, size: int = 10) -> Messages:
-    """A system prompt and `turns` user messages. Every third is followed by a tool's result."""
+    """Return a chat with a system prompt and `turns` user messages.
+
+    Every third of them is followed by a tool's result.
+    """
     messages: Messages = [{"role": "system", "content": words(system)}]
     for turn in range(turns):
         if turn:
@@ -39,7 +42,7 @@ def text_only(messages: Messages) -> Messages:
 
 
 def scenes(**sizes: Any) -> list[tuple[str, Messages]]:
-    """Requests in order, to a cold server."""
+    """Return the named chats that are sent to a cold server, in their order."""
     resumed = history(9, **sizes)
     return [
         ("resume", resumed),
@@ -55,26 +58,34 @@ def scenes(**sizes: Any) -> list[tuple[str, Messages]]:
 
 
 def allowance_for(scene: str) -> int:
-    """The scenes that edit do so in a chat that was resumed."""
+    """Return how many more tokens than a dense model a rescued one may compute in a scene.
+
+    A scene that edits does so in a chat that was resumed, and so arrived cold.
+    """
     return COLD_EDIT_ALLOWANCE if scene.startswith("edit") else ALLOWANCE
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    """Return the length of the prefix that two prompts share."""
+    for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return index
+    return min(len(first), len(second))
 
 
 def judge_scenes(ask: Ask, floors: list[int], cold: list[str], label: str = "") -> Iterator[Check]:
-    """`floors` are a dense model's computed tokens, and `cold` the texts of cold runs."""
+    """Send each scene, and check its text and the number of tokens that it computes.
+
+    `floors` are the tokens that a dense model computes, and `cold` the texts of cold runs.
+    """
     for (name, messages), floor, text in zip(scenes(), floors, cold, strict=True):
         reply = ask(messages)
         computed = computed_tokens(reply)
         holds = reply.ok and reply.text == text and computed <= floor + allowance_for(name)
         seen = f"{reply}; computed {computed} where a dense model computes {floor}"
-        right = "" if reply.text == text else f"; a cold run says {text!r}"
-        yield Check(
-            f"{label}{name}: the cold run's text, with little computed", holds, seen + right
-        )
+        if reply.text != text:
+            seen += f"; a cold run says {text!r}"
+        yield Check(f"{label}{name}: the cold run's text, with little computed", holds, seen)
 
 
 def computed_tokens(reply: Reply) -> int:
@@ -82,8 +93,9 @@ def computed_tokens(reply: Reply) -> int:
 
 
 def dense_floors(prompts: list[list[int]]) -> list[int]:
-    """What is left of each prompt after the longest start that it shares with an earlier one."""
-    return [
-        max(1, len(prompt) - max((shared_length(prompt, p) for p in prompts[:index]), default=0))
-        for index, prompt in enumerate(prompts)
-    ]
+    """Return, for each prompt, how many tokens follow its longest prefix in an earlier one."""
+    floors = []
+    for index, prompt in enumerate(prompts):
+        cached = max((shared_length(prompt, earlier) for earlier in prompts[:index]), default=0)
+        floors.append(max(1, len(prompt) - cached))
+    return floors

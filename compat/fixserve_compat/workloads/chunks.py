@@ -13,7 +13,8 @@ def rows_missing_from_chunks(package: str) -> list[int]:
     import mlx.core as mx
 
     cache = import_module(f"{package}.models.cache").ChunkedKVCache(_CHUNK)
-    position, missing = 0, []
+    position = 0
+    missing = []
     for size in (270, *[1] * 100, 200, 7, *[1] * 400):
         rows = mx.arange(position, position + size).reshape(1, 1, size, 1)
         cache.maybe_trim_front()

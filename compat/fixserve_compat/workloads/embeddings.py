@@ -5,7 +5,7 @@ from typing import Any
 from fixserve_compat import Check, LiveServer, Reply
 from fixserve_compat.workloads.requests import words
 
-# 902 tokens, which is more than the usual batch of 512.
+# This text has 902 tokens, which is more than the usual batch of 512.
 LONG_TEXT = f"{words(600)} {words(302, 5)}"
 _ROUNDING = 2e-3
 
@@ -19,6 +19,7 @@ def vectors_in(reply: Reply) -> list[Any]:
 
 
 def same_vectors(claim: str, reply: Reply, expected: list[Any]) -> Check:
+    """Check that a reply holds the expected vectors, apart from rounding."""
     if reply.status != 200:
         return Check(claim, False, str(reply))
     ours = _numbers(vectors_in(reply))
@@ -30,4 +31,7 @@ def same_vectors(claim: str, reply: Reply, expected: list[Any]) -> Check:
 
 
 def _numbers(nested: Any) -> list[float]:
-    return [n for item in nested for n in _numbers(item)] if isinstance(nested, list) else [nested]
+    """Flatten nested lists of numbers."""
+    if not isinstance(nested, list):
+        return [nested]
+    return [number for item in nested for number in _numbers(item)]

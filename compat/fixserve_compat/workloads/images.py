@@ -1,4 +1,4 @@
-"""Pictures for requests, made without an imaging library."""
+"""Makes images for requests, without an imaging library."""
 
 import base64
 import struct
@@ -7,19 +7,19 @@ from typing import Any
 
 
 def png(width: int, height: int, rows: bytes, *, bits: int = 8) -> bytes:
-    """In grey. Each of the `rows` begins with the byte that names its filter."""
+    """Return a greyscale PNG. Each of the `rows` begins with the byte that names its filter."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         checksum = struct.pack(">I", zlib.crc32(kind + data))
         return struct.pack(">I", len(data)) + kind + data + checksum
 
     head = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, 0, 0, 0, 0))
-    return (
-        b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows, 1)) + chunk(b"IEND", b"")
-    )
+    pixels = chunk(b"IDAT", zlib.compress(rows, 1))
+    return b"\x89PNG\r\n\x1a\n" + head + pixels + chunk(b"IEND", b"")
 
 
 def stripes(shade: int, side: int = 32) -> bytes:
+    """Return a square PNG whose pattern differs for each `shade`."""
     rows = (b"\0" + bytes((shade * x + y) % 256 for x in range(side)) for y in range(side))
     return png(side, side, b"".join(rows))
 
@@ -29,6 +29,6 @@ def data_url(data: bytes) -> str:
 
 
 def with_image(message: dict[str, Any], shade: int, side: int = 32) -> dict[str, Any]:
-    """The message, with a picture before its text."""
+    """Return the message with an image before its text."""
     image = {"type": "image_url", "image_url": {"url": data_url(stripes(shade, side))}}
     return message | {"content": [image, {"type": "text", "text": message["content"]}]}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from fixserve_compat import Check, Evidence, LiveServer, Reply
 from fixserve_compat.workloads.requests import ONLY_WORDS, words
@@ -24,33 +25,42 @@ PYTHON_KILLS = int(os.environ.get("COMPAT_KILLS", "1"))
 
 
 def server_pid(server: LiveServer) -> int:
-    """The process that generates: the gateway's child, if there is a gateway."""
+    """Return the pid of the process that generates, which is the child if there is a gateway."""
     assert server.process is not None
-    status = server.get("/fixserve/status")
-    child = status.events[0].get("child") if status.status == 200 else None
+    child = _child_status(server)
     return int(child["pid"] if child else server.process.pid)
 
 
+def _child_status(server: LiveServer) -> dict[str, Any]:
+    """Return what a gateway's status says of its child. It is empty if there is no gateway."""
+    status = server.get("/fixserve/status")
+    if status.status != 200:
+        return {}
+    return status.events[0].get("child") or {}
+
+
 def child_of(gateway: LiveServer) -> LiveServer:
-    """The gateway's llama-server, on its private socket."""
+    """Return a client of the gateway's llama-server, on its private socket."""
     import psutil
 
-    child, command = LiveServer(0), psutil.Process(server_pid(gateway)).cmdline()
+    child = LiveServer(0)
+    command = psutil.Process(server_pid(gateway)).cmdline()
     child.unix_socket = command[command.index("--host") + 1]
     return child
 
 
 def restarts(server: LiveServer) -> int:
-    status = server.get("/fixserve/status")
-    return int(status.events[0].get("child", {}).get("restarts", 0)) if status.status == 200 else 0
+    """Return how often the gateway has restarted its child."""
+    return int(_child_status(server).get("restarts", 0))
 
 
 def text_and_ending(reply: Reply) -> object:
-    return reply.text, [c["finish_reason"] for c in reply.choices if c.get("finish_reason")]
+    reasons = [choice["finish_reason"] for choice in reply.choices if choice.get("finish_reason")]
+    return reply.text, reasons
 
 
 def python_load(server: LiveServer) -> list[Request]:
-    """Two streams and a whole reply."""
+    """Return three requests for a Python server: two for streams, and one for a whole reply."""
     body = {"max_tokens": 12, "temperature": 0, "logit_bias": ONLY_WORDS["logit_bias"]}
     return [partial(server.complete, words(5, n), stream=n < 2, **body) for n in range(3)]
 
@@ -76,20 +86,23 @@ def killed_under_load(
     resumes: bool,
     outcome: Outcome = text_and_ending,
 ) -> Evidence:
-    """Each request has a client that sends it over and over. `resumes` allows them no error."""
+    """Kill the server `kills` times, while a client for each request sends it over and over.
+
+    With `resumes`, every reply must be whole. Otherwise a clear error is allowed too.
+    """
     began = time.monotonic()
     right = [outcome(request()) for request in requests]
-    span, chance = (time.monotonic() - began) / 2, random.Random(0)
-    done, tally, wrong = threading.Event(), Counter[str](), list[str]()
+    longest_pause = (time.monotonic() - began) / 2
+    chance = random.Random(0)
+    done = threading.Event()
+    tally: Counter[str] = Counter()
+    wrong: list[str] = []
 
     def keep_asking(request: Request, expected: object) -> None:
         while not done.is_set() and not wrong:
             reply = request()
-            if (
-                reply.status == 200
-                and not (reply.error or reply.broken)
-                and outcome(reply) == expected
-            ):
+            is_whole = reply.status == 200 and not reply.error and not reply.broken
+            if is_whole and outcome(reply) == expected:
                 tally["whole"] += 1
             elif not resumes and reply.has_openai_error and not reply.broken:
                 tally["clear errors"] += 1
@@ -104,7 +117,7 @@ def killed_under_load(
         try:
             while tally["kills"] < kills and not wrong:
                 pid = server_pid(server)
-                time.sleep(chance.uniform(0, span))
+                time.sleep(chance.uniform(0, longest_pause))
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
                 tally["kills"] += 1

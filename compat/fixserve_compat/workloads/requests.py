@@ -1,4 +1,4 @@
-"""Requests that several cases share."""
+"""Requests and checks that several cases share."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +27,7 @@ ONLY_WORDS: dict[str, Any] = {"logit_bias": dict.fromkeys(map(str, WORDS), 30), 
 
 
 def words(count: int, seed: int = 0) -> str:
+    """Return a text of `count` words, each of which is one token. `seed` varies them."""
     names = list(WORDS.values())
     return " ".join(
         names[(seed + index * index + index // 5) % len(names)] for index in range(count)
@@ -34,23 +35,25 @@ def words(count: int, seed: int = 0) -> str:
 
 
 def continued(prompt: str, reply: Reply) -> str:
-    """The prompt plus the output of a request made with ONLY_WORDS."""
+    """Return the prompt followed by the output of a request that was made with ONLY_WORDS."""
     return " ".join([prompt, *(WORDS[token] for token in require(reply).tokens if token)])
 
 
 def require(reply: Reply) -> Reply:
-    """For a request that only sets the scene: if it fails, the case cannot run."""
+    """Return the reply of a request that only sets the scene. Raise if it has failed."""
     if not reply.ok:
         raise RuntimeError(f"a plain request failed: {reply}")
     return reply
 
 
 def same_answer(claim: str, reply: Reply, reference: Reply) -> Check:
+    """Check that two replies have the same text, and the same logprobs apart from rounding."""
+    if not (reply.ok and reference.ok and reply.text == reference.text):
+        return Check(claim, False, f"{reply}, where {reference} is right")
     pairs = zip(reply.logprobs, reference.logprobs, strict=False)
-    close = all(abs(ours["logprob"] - theirs["logprob"]) < 1e-3 for ours, theirs in pairs)
-    if reply.ok and reference.ok and reply.text == reference.text:
-        return Check(claim, close, f"{reply}{'' if close else ', with other log-probabilities'}")
-    return Check(claim, False, f"{reply}, where {reference} is right")
+    if all(abs(ours["logprob"] - theirs["logprob"]) < 1e-3 for ours, theirs in pairs):
+        return Check(claim, True, str(reply))
+    return Check(claim, False, f"{reply}, with other log-probabilities")
 
 
 def still_serves(server: LiveServer) -> Iterator[Check]:
@@ -59,20 +62,31 @@ def still_serves(server: LiveServer) -> Iterator[Check]:
 
 
 def unseeded_replies_differ(ask: Callable[..., Reply]) -> Iterator[Check]:
-    """`ask` samples a long reply with the settings that it is given."""
+    """Check that only replies with the same seed are equal.
+
+    `ask` samples a long reply with the settings that it is given.
+    """
     in_turn = [require(ask()).text for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         together = [require(reply).text for reply in pool.map(lambda _: ask(), range(2))]
-    seeded, after = zip(*((ask(seed=7), ask()) for _ in range(2)), strict=True)
-    yield Check.equal("four replies without a seed differ", len({*in_turn, *together}), 4)
-    yield Check.equal("so do two after the same seed", len({require(r).text for r in after}), 2)
-    yield Check.equal("two with one seed are equal", len({require(r).text for r in seeded}), 1)
+    seeded = []
+    after_a_seed = []
+    for _ in range(2):
+        seeded.append(ask(seed=7))
+        after_a_seed.append(ask())
+    yield Check.equal("four replies without a seed differ", len(set(in_turn + together)), 4)
+    yield Check.equal("so do two after the same seed", _count_distinct(after_a_seed), 2)
+    yield Check.equal("two with one seed are equal", _count_distinct(seeded), 1)
+
+
+def _count_distinct(replies: list[Reply]) -> int:
+    return len({require(reply).text for reply in replies})
 
 
 def long_chat(
     server: LiveServer, *, system_words: int, turns: int, **settings: Any
 ) -> Iterator[Reply]:
-    """The shape of a chat that was reported from LM Studio to end the server on its 8th turn."""
+    """Yield the replies of a chat like one that was reported to end LM Studio on its 8th turn."""
     stop = ["[", "**", "\nUser", "\nAssistant", "###", "<|end|>", "\n\n\n"]
     body = {"max_tokens": 650, "temperature": 0.78, "top_p": 0.9, "repeat_penalty": 1.15}
     messages = [{"role": "system", "content": words(system_words)}]
@@ -86,12 +100,14 @@ def long_chat(
 
 
 def refused(claim: str, reply: Reply, param: str | None) -> Check:
+    """Check that a request got 400, with an error in OpenAI's form that names `param`."""
     holds = reply.status == 400 and reply.has_openai_error and reply.error["param"] == param
     return Check(claim, holds, str(reply))
 
 
 def matches_alone(claim: str, outcome: Any) -> Check:
     """Judge a call that gave either an error's text, or its tokens and the right ones."""
-    return (
-        Check(claim, False, outcome) if isinstance(outcome, str) else Check.equal(claim, *outcome)
-    )
+    if isinstance(outcome, str):
+        return Check(claim, False, outcome)
+    observed, expected = outcome
+    return Check.equal(claim, observed, expected)

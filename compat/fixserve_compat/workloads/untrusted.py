@@ -1,4 +1,4 @@
-"""Copies of a model that come with code. The code only leaves a mark that it ran."""
+"""Makes copies of a model that come with code. The code only leaves a mark that it ran."""
 
 import json
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ _MARK = "import pathlib\npathlib.Path({mark!r}).touch()\n"
 
 
 def with_code(model: str, folder: Path, file: str, changes: dict[str, Any], code: str = "") -> Path:
-    """`changes` go into the model's `file`, and name the module `own`."""
+    """Copy a model to `folder`, and add the module `own`, which `changes` to its `file` name."""
     folder.mkdir()
     for path in Path(model).iterdir():
         if path.name != file:
             (folder / path.name).symlink_to(path)
-    (folder / file).write_text(json.dumps(json.loads(Path(model, file).read_bytes()) | changes))
+    settings = json.loads(Path(model, file).read_bytes())
+    (folder / file).write_text(json.dumps(settings | changes))
     (folder / "own.py").write_text(_MARK.format(mark=str(folder / "ran")) + code)
     return folder
 

@@ -10,5 +10,12 @@ from fixserve_compat.llama_cpp.cases import (
     state,
 )
 
-CASES = [*state.CASES, *grammars.CASES, *requests.CASES, *adapters.CASES, *crashes.CASES]
-CASES += [*images.CASES, *embeddings.CASES]
+CASES = [
+    *state.CASES,
+    *grammars.CASES,
+    *requests.CASES,
+    *adapters.CASES,
+    *crashes.CASES,
+    *images.CASES,
+    *embeddings.CASES,
+]

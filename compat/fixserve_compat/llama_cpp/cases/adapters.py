@@ -1,4 +1,4 @@
-"""Answers that depend on the wrong thing: another adapter's cache, or an earlier seed."""
+"""Cases in which an answer depends on another adapter's cache, or on an earlier seed."""
 
 from functools import partial
 from typing import Any
@@ -24,7 +24,8 @@ def disk_cache_of_another_adapter(lab: Lab) -> Evidence:
             return require(server.complete(words(12), max_tokens=12, temperature=0)).text
 
     on_disk = ("--cache", True, "--cache_type", "disk")
-    cold, _ = answer(1), answer(0, *on_disk)
+    cold = answer(1)
+    answer(0, *on_disk)
     yield Check.equal("it gives its own adapter's answer", answer(1, *on_disk), cold)
 
 
@@ -49,7 +50,8 @@ def answers_as_the_scale_changes(model: str, adapter: str) -> list[list[list[int
     llama.cache = llama_cpp.LlamaRAMCache()
     handle = llama_cpp.llama_adapter_lora_init(llama.model, adapter.encode())
     prompt = llama.tokenize(words(30).encode())
-    answers, expected = [], []
+    answers = []
+    expected = []
     for scale in (1.0, 0.0, 2.0, 1.0):
         llama_cpp.llama_set_adapter_lora(llama.ctx, handle, scale)
         llama.create_completion(prompt, max_tokens=2, temperature=0)
@@ -67,7 +69,7 @@ def scale_set_by_a_program(lab: Lab) -> Evidence:
 
 
 def replies_without_a_seed(lab: Lab) -> Evidence:
-    """Alone, together, and after a request with a seed."""
+    """Requests without a seed come alone, together, and after a request with a seed."""
     with serve(lab, model=small_gguf("dense")) as server:
         ask = partial(server.complete, "Hi", max_tokens=24, temperature=1.0)
         yield from unseeded_replies_differ(ask)

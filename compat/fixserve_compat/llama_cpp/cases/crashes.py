@@ -1,4 +1,4 @@
-"""The process dies."""
+"""Cases in which the process dies."""
 
 from fixserve_compat import Case, Evidence, Lab
 from fixserve_compat.llama_cpp.serving import serve
@@ -6,7 +6,7 @@ from fixserve_compat.workloads.killing import PYTHON_KILLS, killed_under_load, p
 
 
 def killed_while_serving(lab: Lab) -> Evidence:
-    """SIGKILL at random moments, while clients stream and wait for whole replies."""
+    """SIGKILL comes at random moments, while clients stream and wait for whole replies."""
     with serve(lab, gateway=True) as server:
         yield from killed_under_load(server, python_load(server), PYTHON_KILLS, resumes=False)
 

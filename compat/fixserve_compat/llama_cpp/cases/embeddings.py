@@ -1,4 +1,4 @@
-"""Texts that are longer than the batch, and several texts in one request."""
+"""Cases with texts that are longer than the batch, and several texts in one request."""
 
 from functools import partial
 
@@ -29,12 +29,12 @@ def _long_texts(lab: Lab, kind: str, *flags: object, too_long: int = 3000) -> Ev
 
 
 def long_text_for_an_encoder(lab: Lab) -> Evidence:
-    """902 tokens for a BERT with 1,024 positions, in a context of 2,048."""
+    """A BERT with 1,024 positions embeds 902 tokens, in a context of 2,048."""
     return _long_texts(lab, "encoder", too_long=1100)
 
 
 def long_text_for_a_decoder(lab: Lab) -> Evidence:
-    """The same for Llamas that pool by the mean, by the last token, and not at all."""
+    """Llamas that pool by the mean, by the last token, and not at all each embed 902 tokens."""
     yield from _long_texts(lab, "mean-pooled", "--n_batch", 2048)
     yield from _long_texts(lab, "last-pooled")
     yield from _long_texts(lab, "dense")

@@ -1,4 +1,4 @@
-"""Grammars and schemas that end the process or are not obeyed."""
+"""Cases with grammars and schemas that end the process or are not obeyed."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ _QUOTE = 18
 
 
 def grammar_that_does_not_parse(lab: Lab) -> Evidence:
-    """An open bracket, as a whole reply and as a stream."""
+    """A grammar has an open bracket, in a request for a whole reply and for a stream."""
     with serve(lab) as server:
         for stream in (False, True):
             reply = server.complete("Hi", grammar="root ::= (", stream=stream)
@@ -43,25 +43,25 @@ def _is_a_string(claim: str, reply: Reply) -> Check:
 
 
 def long_string_in_a_schema(lab: Lab) -> Evidence:
-    """A string with a maxLength of 3000."""
+    """A schema has a string with a maxLength of 3000."""
     schema = {"type": "string", "maxLength": 3000}
     yield _is_a_string("it is served", _with_schema(lab, {"type": "json_object", "schema": schema}))
 
 
 def json_schema_format(lab: Lab) -> Evidence:
-    """The response_format that OpenAI's clients send."""
+    """A request has the response_format that OpenAI's clients send."""
     wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "string"}}}
     yield _is_a_string("the schema is obeyed", _with_schema(lab, wanted))
 
 
 def schema_that_gives_no_grammar(lab: Lab) -> Evidence:
-    """Upstream falls back to any JSON without a word."""
+    """A schema has an unknown type, for which upstream silently falls back to any JSON."""
     reply = _with_schema(lab, {"type": "json_object", "schema": {"type": "colour"}})
     yield refused("it gets 400", reply, "response_format")
 
 
 def tools_that_do_not_compile(lab: Lab) -> Evidence:
-    """A named tool with a schema such as MCP servers have."""
+    """A request names a tool whose schema is like those of MCP servers."""
     choice = {"type": "function", "function": {"name": "write"}}
     with serve(lab, kind="caller") as server:
         for name, shape in (AWKWARD | LOSING).items():
@@ -71,7 +71,7 @@ def tools_that_do_not_compile(lab: Lab) -> Evidence:
 
 
 def letters_under(path: str, grammar: str, favourite: str) -> int:
-    """How many letters the model writes when it wants to go on, or to stop."""
+    """Return how many letters the model writes when it is biased to go on, or to stop."""
     from llama_cpp import LlamaGrammar
 
     llama = load(path, n_ctx=4096)

@@ -1,4 +1,4 @@
-"""Chats with images, through a real projector. `input_ids` hold nothing of an image."""
+"""Cases of chats with images, through a real projector. `input_ids` hold nothing of an image."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -70,7 +70,7 @@ def text_after_an_image(lab: Lab) -> Evidence:
 
 
 def media_that_the_model_never_gets(lab: Lab) -> Evidence:
-    """A user's image and sound for a model that reads only text."""
+    """A user sends an image and a sound to a model that reads only text."""
     sound = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
     question = {"role": "user", "content": "What is this?"}
     with serve(lab) as server:

@@ -1,4 +1,4 @@
-"""Requests that end the server, cut off another, or are misread."""
+"""Cases with requests that end the server, cut off another, or are misread."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ _PLAIN = {"prompt": "Hello", "max_tokens": 3, "temperature": 0}
 
 
 def interrupted_stream(server: LiveServer) -> tuple[Reply, Reply]:
-    """A long stream, and a second one that arrives after its first event."""
+    """Return a long stream, and a second one that is sent after its first event."""
     body = _PLAIN | {"stream": True, "logit_bias": {str(APPLE): 99}}
     started = threading.Event()
     with ThreadPoolExecutor() as pool:
@@ -33,7 +33,7 @@ def second_stream(lab: Lab) -> Evidence:
 
 
 def ordinary_spellings(lab: Lab) -> Evidence:
-    """Values that common clients send."""
+    """Requests have values that common clients send."""
     spellings: list[dict[str, Any]] = [
         {"top_k": -1},
         {"temperature": None},
@@ -96,17 +96,16 @@ def text_in_parts(lab: Lab) -> Evidence:
     """A message's text comes as a list of parts."""
     parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
     with serve(lab) as server:
-        plain, listed = (
-            server.chat([{"role": "user", "content": content}], max_tokens=3, temperature=0)
-            for content in ("Hello", parts)
-        )
+        ask = partial(server.chat, max_tokens=3, temperature=0)
+        plain = ask([{"role": "user", "content": "Hello"}])
+        listed = ask([{"role": "user", "content": parts}])
     yield Check(
         "it gets the plain text's answer", listed.ok and listed.text == plain.text, str(listed)
     )
 
 
 def several_choices(lab: Lab) -> Evidence:
-    """Chats with `n`, streamed and not."""
+    """Chats ask for `n` choices, streamed and not."""
     with serve(lab, gateway=True) as server:
         chat = [{"role": "user", "content": "Hi"}]
         yield from gives_n_choices(partial(server.chat, chat))

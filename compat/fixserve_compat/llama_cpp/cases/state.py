@@ -1,4 +1,4 @@
-"""State that cannot be trimmed, is saved, or is left behind by a failed decode."""
+"""Cases with state that cannot be trimmed, is saved, or is left behind by a failed decode."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,29 +25,35 @@ def _scenes(lab: Lab, kind: str, *flags: object) -> Iterator[Check]:
 
 
 def hybrid_chat(lab: Lab) -> Evidence:
-    """Next turn, regenerate, edits, a new chat, and two conversations that take turns."""
+    """A chat gets a next turn, is regenerated and edited, and takes turns with a new chat."""
     return _scenes(lab, "hybrid")
 
 
 def deltanet_chat(lab: Lab) -> Evidence:
-    """The same, with Qwen3.5's kind of recurrent state."""
+    """Chats are continued, edited and switched on Qwen3.5's kind of recurrent state."""
     return _scenes(lab, "deltanet")
 
 
 def sliding_chat(lab: Lab) -> Evidence:
-    """The same, with a sliding window."""
+    """Chats are continued, edited and switched on a model with a sliding window."""
     return _scenes(lab, "sliding")
 
 
 def edit_after(path: str, how: str) -> list[list[int]]:
-    """Read a long prompt, then one that leaves it far before its end."""
-    options: dict[str, Any] = {"swa_full": False, "n_batch": 64, "n_ubatch": 64}
+    """Prefill a long prompt, and then one that diverges from it far before its end.
+
+    Return the tokens that the second prompt gets, and those of its cold run.
+    """
+    options: dict[str, Any]
     if how == "a saved state":
         options = {}
-    if how == "drafts":
+    elif how == "drafts":
         lookup = import_module("llama_cpp.llama_speculative").LlamaPromptLookupDecoding
         options = {"draft_model": lookup(max_ngram_size=1, num_pred_tokens=3), "logits_all": True}
-    llama, prompt = load(path, **options), list(range(1000, 1400))
+    else:
+        options = {"swa_full": False, "n_batch": 64, "n_ubatch": 64}
+    llama = load(path, **options)
+    prompt = list(range(1000, 1400))
     first = inside.greedy(llama, prompt, 12)
     if how == "a saved state":
         state = llama.save_state()
@@ -56,10 +62,13 @@ def edit_after(path: str, how: str) -> list[list[int]]:
     # Having its own words in the prompt makes the lookup propose drafts.
     changed = [*first, *prompt[:150]] if how == "drafts" else [*prompt[:150], 7, 8]
     expected = inside.cold(load(path), changed, 12)
+
+    def draft_one_right_and_two_wrong(ids: Any) -> Any:
+        still_to_come = expected[len(ids) - len(changed) :]
+        return import_module("numpy").array([*still_to_come[:1], 9, 9])
+
     if how == "drafts":
-        llama.draft_model = lambda ids: import_module("numpy").array(
-            [*expected[len(ids) - len(changed) :][:1], 9, 9]
-        )
+        llama.draft_model = draft_one_right_and_two_wrong
     return [inside.greedy(llama, changed, 12), expected]
 
 
@@ -96,8 +105,8 @@ def decode_fails_in_a_stream(lab: Lab) -> Evidence:
     with serve(lab, kind="hybrid", prepare=(inside.inject, "22")) as server:
         (lab.directory / inside.ARMED).touch()
         reply = server.complete(words(20), stream=True, **GREEDY | {"max_tokens": 30})
-        told = reply.has_openai_error and "computation failed" in reply.error["message"]
-        yield Check("the stream ends with the cause", told and bool(reply.text), str(reply))
+        has_cause = reply.has_openai_error and "computation failed" in reply.error["message"]
+        yield Check("the stream ends with the cause", has_cause and bool(reply.text), str(reply))
         (lab.directory / inside.ARMED).unlink()
         reply = server.complete(words(20), **GREEDY)
         yield same_answer("the next request works", reply, reference)
@@ -112,7 +121,7 @@ def completion_from_an_embedding_server(lab: Lab) -> Evidence:
 
 
 def cached_tokens(lab: Lab) -> Evidence:
-    """A prompt, a longer one, and a longer one as a stream."""
+    """A prompt is followed by a longer one, and then by a streamed chat."""
     with serve(lab) as server:
         options = {"stream": True, "stream_options": {"include_usage": True}}
         replies = [
@@ -126,17 +135,19 @@ def cached_tokens(lab: Lab) -> Evidence:
 
 
 def byte_before_the_batch(path: str) -> list[int]:
+    """Return the byte just before the batch's output flags, after and before an empty embedding."""
     llama = load(path, embedding=True)
     outputs = llama._batch.batch.logits
     before = outputs[-1]
     with suppress(RuntimeError):
         llama.embed("")
-    after, outputs[-1] = outputs[-1], before
+    after = outputs[-1]
+    outputs[-1] = before
     return [after, before]
 
 
 def embedding_of_nothing(lab: Lab) -> Evidence:
-    """An empty text. A stray write there aborts the process later, now and then."""
+    """An empty text is embedded. Its stray write aborts the process later, now and then."""
     outcome = lab.call(byte_before_the_batch, tiny_gguf("dense"))
     yield Check.equal("the memory before the batch is untouched", *outcome)
 

@@ -1,4 +1,4 @@
-"""Prompts that were cached under one LoRA adapter, and are asked for under another."""
+"""Cases in which a prompt is cached under one LoRA adapter, and asked for under another."""
 
 import json
 from contextlib import AbstractContextManager
@@ -10,7 +10,8 @@ from fixserve_compat.llama_server.serving import USUAL_FLAGS, said
 from fixserve_compat.workloads.requests import words
 
 _ID = "llama-server.adapter-cache"
-_PROMPT, _OTHER = words(30), f"Other {words(30, 1)}"
+_PROMPT = words(30)
+_OTHER = f"Other {words(30, 1)}"
 
 
 def _serve(lab: Lab) -> AbstractContextManager[LiveServer]:
@@ -19,7 +20,8 @@ def _serve(lab: Lab) -> AbstractContextManager[LiveServer]:
 
 
 def _only(adapter: int) -> list[dict[str, Any]]:
-    return [{"id": number, "scale": float(number == adapter)} for number in range(2)]
+    """Return the scales that turn on one of the two adapters."""
+    return [{"id": number, "scale": 1.0 if number == adapter else 0.0} for number in range(2)]
 
 
 def _ask(server: LiveServer, text: str, route: str = "/v1/chat/completions", **more: Any) -> Reply:
@@ -33,12 +35,13 @@ def _cold(lab: Lab, **fields: Any) -> str:
 
 
 def stored_prompt_of_another_adapter(lab: Lab) -> Evidence:
-    """One slot. A prompt with adapter 0, another prompt, and then the first with adapter 1."""
+    """One slot gets a prompt with adapter 0, another prompt, and then the first with adapter 1."""
     cold = _cold(lab, lora=_only(1))
     with _serve(lab) as server:
         _ask(server, _PROMPT, lora=_only(0))
         _ask(server, _OTHER, lora=_only(1))
-        first, again = (_ask(server, _PROMPT, lora=_only(1)) for _ in range(2))
+        first = _ask(server, _PROMPT, lora=_only(1))
+        again = _ask(server, _PROMPT, lora=_only(1))
     yield Check.equal("it gets the cold text", [said(first), said(again)], [cold, cold])
     reused = again.cached_tokens or 0
     yield Check("its own adapter's cache is used", reused > len(_PROMPT), f"{reused} tokens")
@@ -46,7 +49,8 @@ def stored_prompt_of_another_adapter(lab: Lab) -> Evidence:
 
 def slot_of_another_adapter(lab: Lab) -> Evidence:
     """A request that names no adapter follows one that did, and then the default changes."""
-    both, second = _cold(lab), _cold(lab, lora=_only(1))
+    both = _cold(lab)
+    second = _cold(lab, lora=_only(1))
     with _serve(lab) as server:
         for route in ("/v1/chat/completions", "/v1/messages"):
             _ask(server, _PROMPT, lora=_only(0))

@@ -1,4 +1,4 @@
-"""Chats on models whose state cannot be rolled back."""
+"""Cases of chats on models whose state cannot be rolled back."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,22 +29,24 @@ FIX = "llama-server.checkpoint-rescue"
 SCENES = scenes(system=200, size=70)
 
 
+def _as_anthropic(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] != "tool":
+        return message
+    result = {"type": "tool_result", "tool_use_id": "call", "content": message["content"]}
+    return {"role": "user", "content": [result]}
+
+
 def _ask(server: LiveServer, messages: Messages, route: str, **settings: object) -> Reply:
     body = {"messages": messages, "max_tokens": 4, "temperature": 0, **settings}
     if route == "/v1/messages":
-        results = [
-            {"type": "tool_result", "tool_use_id": "call", "content": m["content"]}
-            for m in messages
-        ]
-        turns = [
-            {"role": "user", "content": [result]} if message["role"] == "tool" else message
-            for message, result in zip(messages, results, strict=True)
-        ]
-        body |= {"system": messages[0]["content"], "messages": turns[1:]}
+        system, *turns = messages
+        body["system"] = system["content"]
+        body["messages"] = [_as_anthropic(message) for message in turns]
     return server.post(route, body)
 
 
 def _play(server: LiveServer, route: str) -> Iterator[tuple[Reply, int]]:
+    """Send each scene, and yield its reply and the number of tokens that it computed."""
     for _, messages in SCENES:
         before = computed_so_far(server)
         reply = _ask(server, messages, route)
@@ -68,17 +70,17 @@ def _chat(lab: Lab, kind: str, slots: int, route: str = "/v1/chat/completions") 
 
 
 def hybrid_chat(lab: Lab) -> Evidence:
-    """Resume, edit, start anew and switch between chats, on Qwen3.5's architecture in one slot."""
+    """Chats are resumed, edited, begun and switched, on Qwen3.5's architecture in one slot."""
     return _chat(lab, "deltanet", 1)
 
 
 def hybrid_chat_in_four_slots(lab: Lab) -> Evidence:
-    """The same on LFM2's architecture, in four slots and through Anthropic's API."""
+    """Chats are resumed and edited through Anthropic's API, on LFM2 in four slots."""
     return _chat(lab, "hybrid", 4, "/v1/messages")
 
 
 def sliding_window_chat(lab: Lab) -> Evidence:
-    """The same on Gemma's architecture, in four slots."""
+    """Chats are resumed and edited on Gemma's architecture, in four slots."""
     return _chat(lab, "sliding", 4)
 
 
@@ -90,14 +92,10 @@ def same_prompt_again(lab: Lab) -> Evidence:
             computed = [computed_tokens(reply) for reply in replies[1:]]
             holds = all(reply.ok for reply in replies) and max(computed) <= ALLOWANCE
             yield Check(f"{size} tokens: little is computed", holds, f"{replies[-1]} {computed}")
-        twins = list(
-            pool.map(
-                lambda _: server.chat(history(3, size=70), max_tokens=3, **GREEDY_WORDS), range(4)
-            )
-        )
-        yield Check(
-            "the twins agree", all(t.ok and t.text == twins[0].text for t in twins), str(twins[-1])
-        )
+        chat = history(3, size=70)
+        twins = list(pool.map(lambda _: server.chat(chat, max_tokens=3, **GREEDY_WORDS), range(4)))
+        agree = all(twin.ok and twin.text == twins[0].text for twin in twins)
+        yield Check("the twins agree", agree, str(twins[-1]))
         yield Check.equal("restarts", restarts(server), 0)
 
 
@@ -131,15 +129,17 @@ def prompt_that_ends_at_a_checkpoint(lab: Lab) -> Evidence:
         require(server.complete(whole.partition("<|im_start|>user")[0] + words(3, 4), **brief))
         for count in range(1, 40):  # more than the gateway plans with
             require(server.complete(str(count), **brief))
-        holds = (reply := server.chat(chat, **brief)).ok and not restarts(server)
+        reply = server.chat(chat, **brief)
+        holds = reply.ok and not restarts(server)
         yield Check("a chat, after a prompt that ended just past its first turn", holds, str(reply))
         for seed, fewer in enumerate((4, 128 + 4), start=9):
             require(server.complete(words(230, seed), **brief))
-            reply = server.complete(prompt := words(230 - fewer, seed), **brief)
+            prompt = words(230 - fewer, seed)
+            reply = server.complete(prompt, **brief)
             holds = reply.ok and not restarts(server)
-            holds = (
-                holds and reply.text == server.complete(prompt, cache_prompt=False, **brief).text
-            )
+            if holds:
+                cold = server.complete(prompt, cache_prompt=False, **brief)
+                holds = reply.text == cold.text
             yield Check(f"{fewer} words fewer", holds, f"{reply}, with {restarts(server)} restarts")
             if not holds:
                 return

@@ -1,4 +1,4 @@
-"""The process dies or hangs."""
+"""Cases in which the process dies or hangs."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from fixserve_compat.workloads.requests import words
 
 FIX = "llama-server.supervision"
 CHAT = {"messages": [{"role": "user", "content": words(8)}]}
-# Between them, they need each way of resuming in each dialect.
+# Between them, they need each way of resuming in each API.
 STREAMS: list[tuple[str, dict[str, Any]]] = [
     ("/completion", {"prompt": words(8), "n_predict": 30, "temperature": 0}),
     (
@@ -32,23 +32,20 @@ KILLER = {"prompt": "Hi", "grammar": "%llguidance {}", "max_tokens": 2}
 
 
 def stream_outcome(reply: Reply) -> object:
-    """Its text, and that it is one stream: its events, its ids and its counts of tokens."""
-    text = str(reply.events)
-    ids = set(re.findall(r"'(?:id|item_id)': '([^']+)'", text))
-    counts = re.findall(
-        r"'(?:prompt_tokens|completion_tokens|output_tokens|tokens_predicted)': (\d+)", text
+    """Return a stream's text, and the counts by which it is one unbroken stream."""
+    dump = str(reply.events)
+    ids = set(re.findall(r"'(?:id|item_id)': '([^']+)'", dump))
+    token_counts = re.findall(
+        r"'(?:prompt_tokens|completion_tokens|output_tokens|tokens_predicted)': (\d+)", dump
     )
-    return (
-        said(reply),
-        len(reply.events) - text.count("'response.in_progress'"),  # each wait may add some
-        len(ids),
-        counts[-2:],
-        re.findall(r"'text': '(.*?)'", text)[-1:],
-    )
+    # Each wait for a restart may add some of these events.
+    event_count = len(reply.events) - dump.count("'response.in_progress'")
+    last_text = re.findall(r"'text': '(.*?)'", dump)[-1:]
+    return said(reply), event_count, len(ids), token_counts[-2:], last_text
 
 
 def killed_at_random_moments(lab: Lab) -> Evidence:
-    """SIGKILL at 100 random moments, while six clients stream in every dialect."""
+    """SIGKILL comes at 100 random moments, while six clients stream in every API."""
     with serve(lab, "--no-warmup", "-np", 6, "-kvu") as server:
         requests = [partial(server.post, route, body | {"stream": True}) for route, body in STREAMS]
         yield from killed_under_load(server, requests, 100, resumes=True, outcome=stream_outcome)
@@ -62,7 +59,9 @@ def _long_stream(server: LiveServer, on_event: Any = None) -> Reply:
 def hang(lab: Lab) -> Evidence:
     """The process freezes in the middle of a stream."""
     with serve(lab, variables={"FIXSERVE_STALL_SECONDS": "1"}) as server:
-        right, pid, once = _long_stream(server), server_pid(server), threading.Lock()
+        right = _long_stream(server)
+        pid = server_pid(server)
+        once = threading.Lock()
         server.timeout = 10
 
         def freeze() -> None:
@@ -79,7 +78,8 @@ def request_that_aborts_the_server(lab: Lab) -> Evidence:
     """One request aborts the process each time, while two others stream."""
     unguarded = lab.without("llama-server.grammar-guard")  # it would refuse that request
     with serve(lab, variables=unguarded) as server, ThreadPoolExecutor() as pool:
-        right, begun = _long_stream(server), threading.Event()
+        right = _long_stream(server)
+        begun = threading.Event()
         neighbours = [pool.submit(_long_stream, server, begun.set) for _ in range(2)]
         begun.wait(server.timeout)
         reply = server.post("/v1/completions", KILLER)

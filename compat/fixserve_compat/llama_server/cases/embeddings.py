@@ -1,4 +1,4 @@
-"""Texts to embed that are longer than the physical batch."""
+"""Cases with texts to embed that are longer than the physical batch."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial

@@ -1,4 +1,4 @@
-"""Requests that overfill the KV cache together, and output that is not UTF-8."""
+"""Cases in which requests overfill the KV cache together, or the output is not UTF-8."""
 
 import threading
 from collections.abc import Sequence
@@ -31,7 +31,8 @@ def _together(
     if all(map(is_whole, replies)):
         with start() as fresh:
             for number, reply in enumerate(replies):
-                holds, seen = said(reply) == said(ask(fresh, number)), f"{len(said(reply))} letters"
+                holds = said(reply) == said(ask(fresh, number))
+                seen = f"{len(said(reply))} letters"
                 yield Check(f"{kind}: request {number} gets its reply alone", holds, seen)
 
 
@@ -42,7 +43,7 @@ def full_cache(lab: Lab) -> Evidence:
 
 
 def full_cache_with_a_draft(lab: Lab) -> Evidence:
-    """The same with a draft of three tokens, which a failed decode splits across two batches."""
+    """Four requests overfill the pool with drafts of three tokens, which a failed decode splits."""
     for kind in ("dense", "deltanet"):
         yield from _together(lab, kind, draft_flags(lab, kind, 3), n_predict=300, logit_bias={})
 
@@ -56,7 +57,8 @@ def requests_without_a_limit(lab: Lab) -> Evidence:
 def short_request_beside_an_endless_one(lab: Lab) -> Evidence:
     """A request with no max_tokens must not keep the others waiting."""
     with serve(lab, *SHARED_POOL, context=2048) as server, ThreadPoolExecutor() as pool:
-        begun, endless = threading.Event(), {"prompt": "apple", "ignore_eos": True, **GREEDY_WORDS}
+        begun = threading.Event()
+        endless = {"prompt": "apple", "ignore_eos": True, **GREEDY_WORDS}
         long = pool.submit(server.post, "/completion", endless | {"stream": True}, begun.set)
         begun.wait(server.timeout)
         short = server.complete("banana", stop=[" "], **GREEDY_WORDS)
@@ -73,10 +75,9 @@ def draft_at_the_end_of_the_context(lab: Lab) -> Evidence:
         yield Check("the draft has room", reply.usage["total_tokens"] + 8 <= 256, str(reply.usage))
         for size in (252, 300):
             reply = server.complete(words(size), **GREEDY_WORDS)
-            told = reply.status == 400 and all(
-                str(n) in reply.error["message"] for n in (size, 256)
-            )
-            yield Check(f"a prompt of {size} gets 400 with the numbers", told, str(reply))
+            message = reply.error["message"] if reply.status == 400 else ""
+            has_numbers = str(size) in message and "256" in message
+            yield Check(f"a prompt of {size} gets 400 with the numbers", has_numbers, str(reply))
 
 
 def lone_byte(lab: Lab) -> Evidence:

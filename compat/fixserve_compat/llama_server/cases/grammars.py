@@ -1,4 +1,4 @@
-"""Grammars and schemas that the server drops or fails on."""
+"""Cases with grammars and schemas that the server drops or fails on."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from fixserve_compat.llama_server.serving import TOOLS_FLAGS, serve, token_id
 
 FIX = "llama-server.grammar-guard"
 ASK = [{"role": "user", "content": "Go"}]
-# One token of 32 letters, so that a long string takes few steps.
+# This is one token of 32 letters, so that a long string takes few steps.
 DASHES = "-" * 32
 
 
 def grammar_that_does_not_parse(lab: Lab) -> Evidence:
-    """Slips of syntax, a missing rule, left recursion, and a token that the model lacks."""
+    """Grammars have slips of syntax, a missing rule, left recursion, or an unknown token."""
     slips = [
         "root ::= (",
         'rot ::= "a"',
@@ -30,7 +30,7 @@ def grammar_that_does_not_parse(lab: Lab) -> Evidence:
 
 
 def large_bound(lab: Lab) -> Evidence:
-    """Bounds of 2000 and more, alone and as the product of two."""
+    """Grammars have bounds of 2000 and more, alone and as the product of two."""
     grammars = {
         'root ::= "-"{0,2100} "a"': 2100,
         'root ::= "-"{2500} "a"': 2500,
@@ -53,6 +53,7 @@ def _as_json(server: LiveServer, schema: Any, biases: dict[str, int], **settings
 
 
 def _holding(value: Any) -> dict[str, Any]:
+    """Return the schema of an object whose only property has the schema `value`."""
     properties = {"properties": {"a": value}, "required": ["a"], "additionalProperties": False}
     return {"type": "object", **properties}
 
@@ -76,7 +77,7 @@ def large_bounds_in_a_schema(lab: Lab) -> Evidence:
 
 
 def pattern_with_escapes(lab: Lab) -> Evidence:
-    """A pattern with `\\d` and the like, which the server cannot turn into a grammar."""
+    """A pattern has `\\d` and the like, which the server cannot turn into a grammar."""
     pattern = r"^\d{3}\-[\w\.]{2}\/x$"
     with serve(lab) as server:
         schema = {"type": "string", "pattern": pattern}
@@ -89,27 +90,20 @@ def bound_that_is_relaxed(lab: Lab) -> Evidence:
     """An array's bound cannot be rewritten, so the reply is checked against it."""
     short = {"]": 60, "}": 60, "{": 60, '"': 30}
     with serve(lab) as server:
-        reply = _as_json(
-            server,
-            _holding({"type": "array", "items": {"type": "null"}, "maxItems": 100_000}),
-            short,
-        )
-        yield Check(
-            "a reply within it is delivered",
-            reply.ok and "[]" in "".join(reply.text.split()),
-            str(reply),
-        )
+        schema = _holding({"type": "array", "items": {"type": "null"}, "maxItems": 100_000})
+        reply = _as_json(server, schema, short)
+        has_empty_array = "[]" in "".join(reply.text.split())
+        yield Check("a reply within it is delivered", reply.ok and has_empty_array, str(reply))
         for stream in (False, True):
             schema = _holding({"type": "array", "items": {"type": "null"}, "minItems": 2500})
             reply = _as_json(server, schema, short, stream=stream)
-            told = "minItems" in str(reply.error) and not any(
-                c["finish_reason"] for c in reply.choices
-            )
-            yield Check(f"a violation is reported (stream: {stream})", told, str(reply))
+            names_the_bound = "minItems" in str(reply.error)
+            holds = names_the_bound and not any(choice["finish_reason"] for choice in reply.choices)
+            yield Check(f"a violation is reported (stream: {stream})", holds, str(reply))
 
 
 def large_bound_in_a_tool(lab: Lab) -> Evidence:
-    """A tool with a long string, as coding agents have. Then a call that breaks its bound."""
+    """A tool takes a long string, as those of coding agents do. Then a call breaks its bound."""
     with serve(lab, *TOOLS_FLAGS, kind="caller") as server:
 
         def call(string: dict[str, Any]) -> Reply:
@@ -132,7 +126,7 @@ def large_bound_in_a_tool(lab: Lab) -> Evidence:
 
 
 def tools_that_do_not_compile(lab: Lab) -> Evidence:
-    """Schemas such as MCP servers have. A sound tool beside each must stay as it is."""
+    """Tools have schemas like those of MCP servers. A sound tool beside each must stay as it is."""
     sound = {"name": "read", "parameters": _holding({"type": "string", "pattern": "^[a-z]*$"})}
     settings = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
     off = lab.without("llama-server.tool-calls")  # the limit cuts some calls, which then are text

@@ -1,4 +1,4 @@
-"""Prompts with images, through a real projector."""
+"""Cases of prompts with images, through a real projector."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -38,9 +38,12 @@ def images_in_a_full_cache(lab: Lab) -> Evidence:
 
 
 def with_pictures(messages: Messages, size: int = 128) -> Messages:
-    """In the second and the fourth turn of the user."""
-    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    return [with_image(m, i, size) if i in asked[1:4:2] else m for i, m in enumerate(messages)]
+    """Return the chat with an image in the second and the fourth turn of the user."""
+    user_turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    chat = list(messages)
+    for index in user_turns[1:4:2]:
+        chat[index] = with_image(chat[index], index, size)
+    return chat
 
 
 def hybrid_chat_with_images(lab: Lab) -> Evidence:
@@ -58,7 +61,9 @@ def hybrid_chat_with_images(lab: Lab) -> Evidence:
         played = [play(server, messages) for messages in scenes.values()]
         for name, (reply, computed) in zip(scenes, played, strict=True):
             size = reply.usage.get("prompt_tokens", 0)
-            most = allowance_for(name) + size * (name == "resume")
+            most = allowance_for(name)
+            if name == "resume":
+                most += size
             yield Check(f"{name}: little is computed", computed <= most, f"{computed} of {size}")
             cold, _ = play(server, scenes[name], cache_prompt=False)
             yield Check(f"{name}: the cold run's text", reply.ok and reply.text == cold.text)

@@ -1,4 +1,4 @@
-"""The flags of two reports of an abort with `--spec-type draft-mtp`, scaled down."""
+"""Cases with the flags of two reported aborts under `--spec-type draft-mtp`, scaled down."""
 
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,8 @@ def _finish(server: LiveServer, replies: list[Reply], restarted: int = 0) -> Evi
 
 def mtp_in_a_shallow_clone(lab: Lab) -> Evidence:
     """Four slots share a quantised cache, in a binary that calls itself build 2696."""
-    real, wrapper = shlex.quote(str(lab.environment.binary)), lab.directory / "llama-server"
+    real = shlex.quote(str(lab.environment.binary))
+    wrapper = lab.directory / "llama-server"
     lie = '[ "$1" = --version ] && { echo "version: 2696 (0000000)" >&2; exit; }'
     wrapper.write_text(f'#!/bin/sh\n{lie}\nexec {real} "$@"\n')
     wrapper.chmod(0o700)
@@ -51,12 +52,12 @@ def _one_slot(lab: Lab, *, images: bool) -> Evidence:
 
 
 def mtp_up_to_the_end_of_the_context(lab: Lab) -> Evidence:
-    """One slot with a projector, four checkpoints and a quantised cache. No reply has a limit."""
+    """One slot has a projector, four checkpoints and a quantised cache. No reply has a limit."""
     return _one_slot(lab, images=False)
 
 
 def mtp_and_images_up_to_the_end_of_the_context(lab: Lab) -> Evidence:
-    """The same with images in the chat."""
+    """One slot with a quantised cache runs to the end of its context, in chats with images."""
     return _one_slot(lab, images=True)
 
 

@@ -1,4 +1,4 @@
-"""Parameters that the server ignores, or that abort it."""
+"""Cases with parameters that the server ignores, or that abort it."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from fixserve_compat.workloads.requests import APPLE, refused
 
 
 def other_spellings(lab: Lab) -> Evidence:
-    """mlx-lm's name for the repetition penalty, and one stop string without a list."""
+    """Requests have mlx-lm's name for the repetition penalty, or a stop string without a list."""
     body = {"max_tokens": 2, "temperature": 0, "logit_bias": {str(APPLE): 100}}
     with serve(lab) as server:
         yield Check.equal("the bias works", server.complete("apple", **body).text, " apple apple")
@@ -20,7 +20,7 @@ def other_spellings(lab: Lab) -> Evidence:
 
 
 def unknown_mirostat(lab: Lab) -> Evidence:
-    """There are two versions of that sampler."""
+    """Requests name other versions of Mirostat than the two that exist."""
     body = {"max_tokens": 1, "logit_bias": {str(APPLE): 100}}
     with serve(lab) as server:
         for version in (2, 3, -1, 1e30):
@@ -30,7 +30,7 @@ def unknown_mirostat(lab: Lab) -> Evidence:
 
 
 def samplers_against_a_grammar(lab: Lab) -> Evidence:
-    """Values with which a token wins that the grammar bars."""
+    """Requests have sampler settings with which a token wins that the grammar bars."""
     body = {"max_tokens": 4, "seed": 1, "grammar": 'root ::= " fig"+'}
     with serve(lab) as server:
         reply = server.complete("fig fig fig.", repeat_penalty=0, **body)
@@ -52,19 +52,16 @@ def window_beyond_the_context(lab: Lab) -> Evidence:
 
 
 def several_choices(lab: Lab) -> Evidence:
-    """Chats with `n`, streamed and not, on two slots."""
+    """Chats ask two slots for `n` choices, streamed and not."""
     with serve(lab, "-np", 2) as server:
         chat = [{"role": "user", "content": "Hi"}]
         yield from gives_n_choices(partial(server.chat, chat))
 
 
 CASES = [
-    Case("llama-server.request-checks", run)
-    for run in (
-        other_spellings,
-        unknown_mirostat,
-        samplers_against_a_grammar,
-        window_beyond_the_context,
-    )
+    Case("llama-server.request-checks", other_spellings),
+    Case("llama-server.request-checks", unknown_mirostat),
+    Case("llama-server.request-checks", samplers_against_a_grammar),
+    Case("llama-server.request-checks", window_beyond_the_context),
+    Case("llama-server.choices", several_choices),
 ]
-CASES.append(Case("llama-server.choices", several_choices))

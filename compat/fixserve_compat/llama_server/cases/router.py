@@ -1,4 +1,4 @@
-"""Router mode, where each model has a process of its own."""
+"""Cases in router mode, where each model has a process of its own."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ _KINDS = ("dense", "deltanet")
 
 
 def pid_of(server: LiveServer, model: str) -> int:
+    """Return the pid of the process that serves a router's model."""
     import psutil
 
     assert server.process is not None
@@ -28,11 +29,13 @@ def full_caches_of_two_models(lab: Lab) -> Evidence:
     with route(lab, "-np", 4, "-kvu", kinds=_KINDS, context=512) as server:
 
         def ask(order: tuple[str, int]) -> Reply:
-            body = {"model": order[0], "max_tokens": 200, "ignore_eos": True, **GREEDY_WORDS}
-            return server.complete(words(61, order[1]), **body)
+            model, seed = order
+            body = {"model": model, "max_tokens": 200, "ignore_eos": True, **GREEDY_WORDS}
+            return server.complete(words(61, seed), **body)
 
+        orders = list(product(_KINDS, range(4)))
         with ThreadPoolExecutor(8) as pool:
-            replies = list(pool.map(ask, orders := [*product(_KINDS, range(4))]))
+            replies = list(pool.map(ask, orders))
         yield Check("all complete", all(r.ok for r in replies), "; ".join(map(str, replies)))
         alone = [ask(order).text for order in orders[::3]]
         yield Check("as they do alone", [reply.text for reply in replies[::3]] == alone)
@@ -46,7 +49,8 @@ def hybrid_chat_behind_a_router(lab: Lab) -> Evidence:
         for model in _KINDS:
             require(server.chat(chat, model=model, max_tokens=2, **GREEDY_WORDS))
         for turn in (5, 2):
-            computed, messages = {}, edited(chat, "user", turn)
+            computed = {}
+            messages = edited(chat, "user", turn)
             for model in _KINDS:
                 before = computed_so_far(server, model)
                 require(server.chat(messages, model=model, max_tokens=4, **GREEDY_WORDS))
@@ -56,12 +60,19 @@ def hybrid_chat_behind_a_router(lab: Lab) -> Evidence:
 
 
 def death_of_a_routed_model(lab: Lab) -> Evidence:
-    """SIGKILL for one model's process, in the middle of a stream."""
+    """One model's process gets SIGKILL in the middle of a stream."""
     with route(lab, kinds=_KINDS) as server:
         for model in _KINDS:
-            body = {"prompt": "Hi", "model": model, "max_tokens": 400, "stream": True}
-            body |= {"ignore_eos": True, **GREEDY_WORDS}
-            right, events = require(server.post("/v1/completions", body)), count()
+            body = {
+                "prompt": "Hi",
+                "model": model,
+                "max_tokens": 400,
+                "stream": True,
+                "ignore_eos": True,
+                **GREEDY_WORDS,
+            }
+            right = require(server.post("/v1/completions", body))
+            events = count()
             pid = pid_of(server, model)
 
             def kill(pid: int = pid, events: "count[int]" = events) -> None:

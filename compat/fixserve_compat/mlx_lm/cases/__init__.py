@@ -24,7 +24,10 @@ _PROBE = "mlx-lm.batch-probe"
 
 
 def _without_rescue(case: Case) -> Case:
-    """graceful-decode and batch-probe find ways past many faults, and would hide a broken fix."""
+    """Return the case with checks that neither graceful-decode nor batch-probe had to step in.
+
+    They find ways past many faults, and would hide a broken fix.
+    """
 
     @wraps(case.run)
     def run(lab: Lab) -> Evidence:
@@ -37,11 +40,19 @@ def _without_rescue(case: Case) -> Case:
     return replace(case, run=run)
 
 
-CASES = [
-    case if case.injected else _without_rescue(case)
-    for module in (
-        *(requests, penalties, caches, checkpoints, batching, architectures, graphs, adapters),
-        *(recovery, token_ids, crashes, serving, texts),
-    )
-    for case in module.CASES
+_ALL = [
+    *requests.CASES,
+    *penalties.CASES,
+    *caches.CASES,
+    *checkpoints.CASES,
+    *batching.CASES,
+    *architectures.CASES,
+    *graphs.CASES,
+    *adapters.CASES,
+    *recovery.CASES,
+    *token_ids.CASES,
+    *crashes.CASES,
+    *serving.CASES,
+    *texts.CASES,
 ]
+CASES = [case if case.injected else _without_rescue(case) for case in _ALL]

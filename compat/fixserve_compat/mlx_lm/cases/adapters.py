@@ -1,4 +1,4 @@
-"""Answers that depend on the wrong thing: the model's name, or an earlier request's seed."""
+"""Cases in which an answer depends on the model's name, or on an earlier request's seed."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ _LORA = {"rank": 4, "scale": 20.0, "dropout": 0.0, "keys": ["self_attn.v_proj"]}
 
 
 def write_adapters(folder: str, names: list[str]) -> list[list[int]]:
-    """Returns the cold answer with each, and then the base model's."""
+    """Write random adapters. Return the cold answer with each, and then the base model's."""
     import mlx.core as mx
 
     for number, name in enumerate(names):
@@ -39,7 +39,7 @@ def adapter_under_every_name(lab: Lab) -> Evidence:
     """The server starts on a link to the model. One prompt is asked for under each name."""
     folder = tiny_model(lab, "dense")
     own, other, base = lab.unpatched_call(write_adapters, folder, ["own", "other"])
-    if len({*map(tuple, (own, other, base))}) < 3:
+    if len({tuple(own), tuple(other), tuple(base)}) < 3:
         raise RuntimeError("the adapters do not change the answer")
     (lab.directory / "link").symlink_to(folder)
     off = lab.without("mlx-lm.model-names")  # which would give them all one name
@@ -67,7 +67,7 @@ def adapter_with_new_weights(lab: Lab) -> Evidence:
 
 
 def replies_without_a_seed(lab: Lab) -> Evidence:
-    """Alone, together, and after a request with a seed."""
+    """Requests without a seed come alone, together, and after a request with a seed."""
     with serve(lab) as server:
         ask = partial(server.complete, "Hi", max_tokens=16, temperature=1.0, **ONLY_WORDS)
         yield from unseeded_replies_differ(ask)

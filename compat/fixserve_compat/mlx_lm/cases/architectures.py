@@ -1,4 +1,4 @@
-"""Architectures whose answer changes in a batch, after a trim, with a draft or with --kv-bits."""
+"""Cases in which an answer changes in a batch, after a trim, with a draft or with --kv-bits."""
 
 import json
 from importlib import import_module
@@ -29,7 +29,8 @@ def _attempt(lab: Lab, function: Any, architecture: str) -> Any:
 
 
 def start_together(folder: str) -> list[Any]:
-    model, prompts = load(folder), [characters(count, count) for count in (40, 2, 23, 24)]
+    model = load(folder)
+    prompts = [characters(count, count) for count in (40, 2, 23, 24)]
     host = Host(model)
     uids = [host.insert(prompt, 8) for prompt in prompts]
     host.finish()
@@ -44,19 +45,20 @@ def recurrent_prompts_of_unequal_length(lab: Lab) -> Evidence:
 
 
 def gemma3n_in_a_batch(lab: Lab) -> Evidence:
-    """Four prompts start together."""
+    """Four prompts start together on Gemma 3n."""
     yield matches_alone("each gets its answer alone", _attempt(lab, start_together, "gemma3n"))
 
 
 def trim_each_way(folder: str) -> list[float]:
-    """For each place to leave a stored prompt, how far the logits then are from a cold run's."""
+    """Return the logits' gap to a cold run, for each place to diverge from a stored prompt."""
     import mlx.core as mx
 
     # Unpatched before 0.32, a chunk must be longer than the 256 rows by which a cache grows.
     text = json.loads(Path(folder, "config.json").read_text())["text_config"]
     longer = {"text_config": text | {"attention_chunk_size": 384}}
     model = import_module("mlx_lm.utils").load_model(Path(folder), model_config=longer)[0]
-    tokens, store = characters(520), new_store()
+    tokens = characters(520)
+    store = new_store()
     stored = prefilled(model, tokens[:512])
     model(mx.array([tokens[512:]]), cache=stored)
     store.insert_cache("model", tokens, stored)
@@ -85,7 +87,8 @@ def positions_from_the_cache_length(lab: Lab) -> Evidence:
 def draft_for_itself(folder: str) -> list[Any]:
     import mlx.core as mx
 
-    model, prompt = load(folder), characters(20)
+    model = load(folder)
+    prompt = characters(20)
     cache = [layer for _ in range(2) for layer in cache_module().make_prompt_cache(model)]
     generate = import_module("mlx_lm.generate").speculative_generate_step
     steps = list(generate(mx.array(prompt), model, model, max_tokens=9, prompt_cache=cache))
@@ -95,29 +98,31 @@ def draft_for_itself(folder: str) -> list[Any]:
 
 
 def gemma3n_as_its_own_draft(lab: Lab) -> Evidence:
-    """Its last layers read the rows of earlier ones, and have no cache."""
+    """Gemma 3n drafts for itself. Its last layers share the KV cache of earlier ones."""
     outcome = _attempt(lab, draft_for_itself, "gemma3n")
     yield matches_alone("it says what it says alone, and accepts every draft", outcome)
 
 
 def gemma4_with_a_draft(lab: Lab) -> Evidence:
-    """The server, on Gemma 4 with such layers."""
+    """The server runs Gemma 4, whose last layers share a KV cache, with a draft model."""
     draft = ("--draft-model", tiny_architecture(lab, "llama").path)
     model = tiny_architecture(lab, "gemma4_text")
     return scenes_hold(architectures, lab, model, *draft, batches=False)
 
 
 def generate_quantised(folder: str) -> list[Any]:
+    """Return how far a quantised KV cache moves the logprobs, and the kinds of its layers."""
     import mlx.core as mx
 
-    model, prompt = load(folder), characters(40)
+    model = load(folder)
+    prompt = characters(40)
     cache = cache_module().make_prompt_cache(model)
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prompt_cache": cache}
     generate = import_module("mlx_lm.generate").generate_step
-    exact, rounded = (
-        next(generate(mx.array(prompt), model, **given))[1] for given in ({}, options)
-    )
-    return [mx.abs(exact - rounded).max().item(), sorted({type(c).__name__ for c in cache})]
+    _, exact = next(generate(mx.array(prompt), model))
+    _, rounded = next(generate(mx.array(prompt), model, **options))
+    kinds = sorted({type(layer).__name__ for layer in cache})
+    return [mx.abs(exact - rounded).max().item(), kinds]
 
 
 def quantised_beside_a_window(lab: Lab) -> Evidence:
@@ -128,7 +133,7 @@ def quantised_beside_a_window(lab: Lab) -> Evidence:
 
 
 def gemma4_with_kv_bits(lab: Lab) -> Evidence:
-    """The server, with layers that read another's rows."""
+    """The server runs Gemma 4, whose last layers share a KV cache, with --kv-bits."""
     flags = ("--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0)
     model = tiny_architecture(lab, "gemma4_text")
     return scenes_hold(architectures, lab, model, *flags, within=0.1, batches=False)

@@ -1,4 +1,4 @@
-"""Requests that change their neighbours in a batch."""
+"""Cases in which requests change their neighbours in a batch."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,7 +12,8 @@ from fixserve_compat.workloads.requests import ONLY_WORDS, matches_alone
 
 
 def join_with_a_processor(folder: str, scene: str) -> list[list[int]]:
-    model, prompt = load(folder), some_tokens(5)
+    model = load(folder)
+    prompt = some_tokens(5)
     host = Host(model, prefill_step_size=16)
 
     def processor(tokens: Any, logits: Any) -> Any:
@@ -69,7 +70,8 @@ def short_remainders(lab: Lab) -> Evidence:
 
 
 def with_checkpoint(folder: str) -> list[list[int]]:
-    model, prompt = load(folder), some_tokens(12)
+    model = load(folder)
+    prompt = some_tokens(12)
     host = Host(model)
     uid = host.insert(list(prompt), 6, prompt_checkpoints=-4)
     host.finish()
@@ -77,7 +79,7 @@ def with_checkpoint(folder: str) -> list[list[int]]:
 
 
 def checkpoint_before_thinking(lab: Lab) -> Evidence:
-    """The checkpoint that the server asks for when a prompt ends in a thinking tag."""
+    """A host asks for the checkpoint that the server wants when a prompt ends in a thinking tag."""
     outcome = lab.attempt(with_checkpoint, tiny_model(lab, "dense"))
     yield matches_alone("the checkpoint leaves the answer alone", outcome)
 

@@ -1,4 +1,4 @@
-"""Prompt caches that crash the server or change the answer."""
+"""Cases in which a prompt cache crashes the server or changes the answer."""
 
 from typing import Any
 
@@ -41,12 +41,12 @@ def exact_hit(lab: Lab) -> Evidence:
 
 
 def exact_hit_on_a_hybrid_model(lab: Lab) -> Evidence:
-    """The same, where the cache cannot be trimmed."""
+    """The prompt is exactly an earlier one plus its output, in a cache that cannot be trimmed."""
     return _exact_hit(lab, "hybrid")
 
 
 def next_turn_with_a_draft_model(lab: Lab) -> Evidence:
-    """Several turns, each the last one's prompt and output plus two words."""
+    """Each of several turns is the last one's prompt and output plus two words."""
     prompt = words(9)
     with serve(lab, "--draft-model", tiny_model(lab, "draft")) as server:
         for turn in range(4):
@@ -59,7 +59,7 @@ def next_turn_with_a_draft_model(lab: Lab) -> Evidence:
 
 
 def chat_past_the_window(lab: Lab) -> Evidence:
-    """Plain turns with a sliding-window model, past its window of 64."""
+    """Plain turns take a sliding-window model past its window of 64."""
     prompt = words(70)
     with serve(lab, kind="sliding") as server:
         for turn in range(3):
@@ -71,6 +71,7 @@ def chat_past_the_window(lab: Lab) -> Evidence:
 
 def wrapped_over_long_and_empty_rows(lab: Lab) -> Evidence:
     """Rows go through merge, extend and extract, and must come back as they were."""
+    # Each says whether the cache has a window, which rows are merged, and which extend them.
     joins: list[list[Any]] = [
         [True, ["wrapped", "short"], []],
         [True, ["over-long", "short"], []],
@@ -80,12 +81,11 @@ def wrapped_over_long_and_empty_rows(lab: Lab) -> Evidence:
         *([windowed, ["wrapped"], ["empty", "empty"]] for windowed in (True, False)),
         [False, ["empty"], ["empty", "empty"]],
     ]
-    for (windowed, left, right), fault in zip(
-        joins, lab.call(cache_rows.all_joins, joins), strict=True
-    ):
-        claim = (
-            f"{'rotating' if windowed else 'plain'} {left}{f' extended by {right}' * bool(right)}"
-        )
+    faults = lab.call(cache_rows.all_joins, joins)
+    for (windowed, left, right), fault in zip(joins, faults, strict=True):
+        claim = f"{'rotating' if windowed else 'plain'} {left}"
+        if right:
+            claim += f" extended by {right}"
         yield Check(claim, not fault, fault or "right")
 
 
@@ -96,11 +96,15 @@ def row_shorter_than_its_offset(lab: Lab) -> Evidence:
 
 
 def continue_damaged(folder: str, damage: str) -> list[list[int]]:
-    model, tokens, store = load(folder), some_tokens(40), new_store()
-    cache = prefilled(model, tokens[: 25 if damage == "is five tokens short" else 30])
+    model = load(folder)
+    tokens = some_tokens(40)
+    store = new_store()
+    held = 25 if damage == "is five tokens short" else 30
+    cache = prefilled(model, tokens[:held])
     store.insert_cache("model", tokens[:30], cache)
     if damage == "lost rows while stored":
-        cache[0].keys, cache[0].values = cache[0].keys[..., :8, :], cache[0].values[..., :8, :]
+        cache[0].keys = cache[0].keys[..., :8, :]
+        cache[0].values = cache[0].values[..., :8, :]
         cache[0]._idx = 8
     cache, rest = store.fetch_nearest_cache("model", tokens)
     host = Host(model)

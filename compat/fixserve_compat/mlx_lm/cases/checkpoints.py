@@ -1,4 +1,4 @@
-"""Models whose state cannot be rolled back."""
+"""Cases with models whose state cannot be rolled back."""
 
 import threading
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _references_lock = threading.Lock()
 
 
 def cold_runs(folder: str, conversations: list[chats.Messages]) -> list[list[Any]]:
-    """The tokens of each prompt, and the text that the model gives it from nothing."""
+    """Return the tokens of each prompt, and the text that it gets from an empty cache."""
     model, tokenizer = import_module("mlx_lm").load(folder)
     processors = import_module("mlx_lm.sample_utils").make_logits_processors(
         repetition_penalty=0.8, repetition_context_size=4000
@@ -56,33 +56,35 @@ def _scenes(lab: Lab, kind: str, path: str, *flags: object) -> Iterator[Check]:
 
 
 def hybrid_chat_on_the_batch_path(lab: Lab) -> Evidence:
-    """Next turn, regenerate, edits, a new chat, and two conversations that take turns."""
+    """A chat gets a next turn, is regenerated and edited, and takes turns with a new chat."""
     return _scenes(lab, "hybrid", "batch")
 
 
 def hybrid_chat_on_the_single_path(lab: Lab) -> Evidence:
-    """The same, with a seed."""
+    """Chats are continued, edited and switched with a seed, which takes the single path."""
     return _scenes(lab, "hybrid", "single")
 
 
 def sliding_chat_on_the_batch_path(lab: Lab) -> Evidence:
-    """The same, with a sliding window."""
+    """Chats are continued, edited and switched on a model with a sliding window."""
     return _scenes(lab, "sliding", "batch")
 
 
 def sliding_chat_with_a_draft_model(lab: Lab) -> Evidence:
-    """The same on the single path, with a hybrid draft model whose state is restored too."""
+    """A sliding window's chats are edited beside a hybrid draft, whose state is restored too."""
     return _scenes(lab, "sliding", "single", "--draft-model", tiny_model(lab, "hybrid"))
 
 
 def speculate(folder: str, draft_folder: str) -> list[list[int]]:
     import mlx.core as mx
 
-    model, prompt = load(folder), some_tokens(60)
+    model = load(folder)
+    prompt = some_tokens(60)
 
     def few_words(tokens: Any, logits: Any) -> Any:
-        """Among three words, an unrelated draft model is sometimes right."""
-        return logits + 30 * (mx.arange(logits.shape[-1]) // 3 == 1000)
+        """Keep to three words, among which an unrelated draft model is sometimes right."""
+        is_favoured = mx.arange(logits.shape[-1]) // 3 == 1000
+        return mx.where(is_favoured, logits + 30, logits)
 
     steps = import_module("mlx_lm.generate").speculative_generate_step(
         mx.array(prompt),
@@ -96,7 +98,7 @@ def speculate(folder: str, draft_folder: str) -> list[list[int]]:
 
 
 def rejected_drafts(lab: Lab) -> Evidence:
-    """Speculative decoding past a window of 64, and on a recurrent state."""
+    """Speculative decoding runs past a window of 64, and on a recurrent state."""
     for kind, draft in (("sliding", "hybrid"), ("hybrid", "sliding")):
         outcome = lab.attempt(speculate, tiny_model(lab, kind), tiny_model(lab, draft))
         yield matches_alone(f"the {kind} model says what it says without a draft", outcome)

@@ -1,4 +1,4 @@
-"""Lazy graphs that grow with the reply, and rows that pin their batch."""
+"""Cases with lazy graphs that grow with the reply, and rows that keep their batch alive."""
 
 from fixserve_compat import Case, Check, Evidence, Lab
 from fixserve_compat.mlx_lm.architectures import VARIABLES, tiny_architecture
@@ -8,7 +8,7 @@ _STEPS = 400
 
 
 def long_reply(lab: Lab) -> Evidence:
-    """400 steps of a hybrid model. On Metal, each pending node holds one of 499,000 buffers."""
+    """A hybrid model takes 400 steps. On Metal, each pending node holds one of 499,000 buffers."""
     folder = tiny_architecture(lab, "jamba").path
     for path in ("batch", "single"):
         count = lab.call(graphs.most_pending, folder, _STEPS, path, variables=VARIABLES)

@@ -1,4 +1,4 @@
-"""Penalties that lose their history."""
+"""Cases in which penalties lose their history."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -21,7 +21,8 @@ _PENALTIES = (
 
 
 def _cold_then_cached(server: LiveServer, **path: Any) -> Iterator[Check]:
-    for label, penalty in (("cold", _PRESENCE), *(("cached", each) for each in _PENALTIES)):
+    requests = [("cold", _PRESENCE)] + [("cached", penalty) for penalty in _PENALTIES]
+    for label, penalty in requests:
         reply = server.complete(_PROMPT, **_LIKES_APPLE, **penalty, **path)
         claim = f"{label}, {next(iter(penalty))} bars a word of the prompt"
         yield Check(claim, reply.ok and APPLE not in reply.tokens, str(reply))
@@ -30,19 +31,19 @@ def _cold_then_cached(server: LiveServer, **path: Any) -> Iterator[Check]:
 
 
 def penalties_on_the_batch_path(lab: Lab) -> Evidence:
-    """The same request again, which leaves a remainder of one token."""
+    """A request is sent again, so that the cache holds all but one token of its prompt."""
     with serve(lab) as server:
         yield from _cold_then_cached(server)
 
 
 def penalties_on_the_single_path(lab: Lab) -> Evidence:
-    """The same request again, with a seed."""
+    """A request with a seed is sent again."""
     with serve(lab) as server:
         yield from _cold_then_cached(server, seed=1)
 
 
 def penalties_with_a_draft_model(lab: Lab) -> Evidence:
-    """The same request again, under speculative decoding."""
+    """A request is sent again, under speculative decoding."""
     with serve(lab, "--draft-model", tiny_model(lab, "draft")) as server:
         yield from _cold_then_cached(server)
         reply = server.complete("fig", **_LIKES_APPLE, **_PRESENCE, num_draft_tokens=0)
@@ -51,7 +52,8 @@ def penalties_with_a_draft_model(lab: Lab) -> Evidence:
 
 def window_of_the_server(lab: Lab) -> Evidence:
     """A word 30 tokens back is outside the default window of 20."""
-    prompt, body = "An apple" + " fig" * 30, _LIKES_APPLE | {"repetition_penalty": 20.0}
+    prompt = "An apple" + " fig" * 30
+    body = _LIKES_APPLE | {"repetition_penalty": 20.0}
     with serve(lab, variables={"FIXSERVE_PENALTY_WINDOW": "-1"}) as server:
         reply = require(server.complete(prompt, **body))
         yield Check("the server's window reaches it", APPLE not in reply.tokens, str(reply))
@@ -60,7 +62,7 @@ def window_of_the_server(lab: Lab) -> Evidence:
 
 
 def presence_and_frequency(lab: Lab) -> Evidence:
-    """The two penalties on the output's own tokens."""
+    """The presence and frequency penalties have to act on the output's own tokens."""
     body = _LIKES_APPLE | {"max_tokens": 4, "logit_bias": {str(APPLE): 50}}
     with serve(lab) as server:
         for name, count in (("presence_penalty", 4), ("frequency_penalty", 2)):
@@ -71,11 +73,13 @@ def presence_and_frequency(lab: Lab) -> Evidence:
 
 
 def history_seen(folder: str, source: str, remainder: int) -> list[int]:
-    """How many tokens a processor is first shown, and how many the conversation has."""
+    """Return how many tokens a processor is first shown, and 1 if they are the whole history."""
     import mlx.core as mx
 
-    model, tokens = load(folder), some_tokens(30)
-    host, seen = Host(model), []
+    model = load(folder)
+    tokens = some_tokens(30)
+    host = Host(model)
+    seen = []
     if source == "generate_step":
         cache = cache_module().make_prompt_cache(model)
         generate_step = import_module("mlx_lm.generate").generate_step
@@ -84,7 +88,8 @@ def history_seen(folder: str, source: str, remainder: int) -> list[int]:
     else:
         uid = host.insert(list(tokens), 2)
         host.finish()
-        cache, tokens = host.caches[uid], tokens + host.output[uid]
+        cache = host.caches[uid]
+        tokens = tokens + host.output[uid]
     rest = some_tokens(remainder, seed=1)
     if source == "the store":
         store = new_store()

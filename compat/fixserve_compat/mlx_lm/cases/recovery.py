@@ -1,4 +1,4 @@
-"""Exceptions in the generation loop."""
+"""Cases with exceptions in the generation loop."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ from fixserve_compat.workloads.requests import (
     words,
 )
 
-# Says four words and then the marker, so that the fault comes in the middle of its reply.
+# This request gets four words and then the marker, so that the fault comes within its reply.
 _LEAD_IN = list(WORDS)[:4]
 CULPRIT: dict[str, Any] = {
     "prompt": "Go",
@@ -38,6 +38,7 @@ def arm(lab: Lab) -> None:
 
 
 def failed_with(claim: str, reply: Reply, code: str, *, streamed: bool) -> Check:
+    """Check that a reply ends in an error with this code, as an event or with status 500."""
     holds = reply.has_openai_error and reply.error["code"] == code and not reply.broken
     in_place = reply.status == (200 if streamed else 500) and "error" in reply.events[-1]
     return Check(claim, holds and in_place, str(reply))
@@ -79,7 +80,7 @@ def one_request_raises(lab: Lab) -> Evidence:
 
 
 def resumes(lab: Lab, fault: str, **extra: Any) -> Iterator[Check]:
-    """The fault fires once, and the reply must be the one that it would have been."""
+    """Let a fault fire once, and check that the reply is the one that it would have been."""
     body = CULPRIT | {"stream": True} | extra
     with serve(lab, prepare=(faults.inject, fault, True)) as server:
         reference = require(server.post("/v1/completions", body))
@@ -129,8 +130,10 @@ def health_follows_the_model(lab: Lab) -> Evidence:
         yield Check.equal("/health says so", server.get("/health").status, 503)
         (lab.directory / faults.ARMED).unlink()
         deadline = time.monotonic() + (10 if reply.has_openai_error else 0)
-        while (status := server.get("/health").status) != 200 and time.monotonic() < deadline:
+        status = server.get("/health").status
+        while status != 200 and time.monotonic() < deadline:
             time.sleep(0.05)
+            status = server.get("/health").status
         yield Check.equal("/health recovers by itself", status, 200)
         yield from still_serves(server)
 

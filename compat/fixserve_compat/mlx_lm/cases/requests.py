@@ -1,4 +1,4 @@
-"""Requests that end the server, are refused though ordinary, or are misread."""
+"""Cases with requests that end the server, are refused though ordinary, or are misread."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,7 @@ _USER = [{"role": "user", "content": "Hello"}]
 
 
 def _survives(lab: Lab, body: dict[str, Any], param: str | None) -> Iterator[Check]:
+    """Check that a request is refused for `param`, or else served, and that the next is served."""
     with serve(lab) as server:
         reply = server.post("/v1/completions", _PLAIN | body)
         if param:
@@ -54,12 +55,12 @@ def logit_bias_outside_the_vocabulary(lab: Lab) -> Evidence:
 
 
 def xtc_sampling(lab: Lab) -> Evidence:
-    """A valid XTC request."""
+    """A request has valid settings for XTC."""
     return _survives(lab, {"xtc_probability": 0.5, "xtc_threshold": 0.1, "temperature": 0.7}, None)
 
 
 def ordinary_spellings(lab: Lab) -> Evidence:
-    """Values that common clients send."""
+    """Requests have values that common clients send."""
     spellings: list[dict[str, Any]] = [
         {"top_k": -1},
         {"max_tokens": None},
@@ -80,7 +81,7 @@ def ordinary_spellings(lab: Lab) -> Evidence:
 
 
 def repeat_penalty(lab: Lab) -> Evidence:
-    """llama.cpp's names for the repetition penalty and its window."""
+    """Requests have llama.cpp's names for the repetition penalty and its window."""
     body: dict[str, Any] = {"max_tokens": 1, "logprobs": True, "logit_bias": {str(APPLE): 12}}
     far = "Eat an apple" + " fig" * 30
     with serve(lab) as server:
@@ -120,7 +121,8 @@ def bad_input(lab: Lab) -> Evidence:
 
 def unknown_model(lab: Lab) -> Evidence:
     """The model's files vanish once it is loaded, so a server that unloads it cannot go on."""
-    link, broken = lab.directory / "model", lab.directory / "broken"
+    link = lab.directory / "model"
+    broken = lab.directory / "broken"
     link.symlink_to(tiny_model(lab, "dense"))
     broken.mkdir()
     (broken / "config.json").write_text('{"model_type": "llama"}')
@@ -144,7 +146,7 @@ def unknown_model(lab: Lab) -> Evidence:
 
 
 def cached_tokens(lab: Lab) -> Evidence:
-    """The same prompt twice, the second time as a stream."""
+    """One prompt is sent twice, the second time for a stream."""
     with serve(lab) as server:
         first = require(server.complete(words(30), max_tokens=1))
         options = {"stream": True, "stream_options": {"include_usage": True}}

@@ -1,4 +1,4 @@
-"""What a request can ask of the server as a whole: several choices, or another model's code."""
+"""Cases in which a request asks for several choices, or for a model that comes with code."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ _LLAMA = "from mlx_lm.models.llama import Model, ModelArgs\n"
 
 
 def several_choices(lab: Lab) -> Evidence:
-    """Chats with `n`, streamed and not."""
+    """Chats ask for `n` choices, streamed and not."""
     with serve(lab, gateway=True) as server:
         chat = [{"role": "user", "content": "Hi"}]
         yield from gives_n_choices(partial(server.chat, chat))
@@ -21,19 +21,13 @@ def several_choices(lab: Lab) -> Evidence:
 
 def model_with_code(lab: Lab) -> Evidence:
     """A request names a folder whose config has a `model_file`, as its model or its draft."""
-    own, foreign = (
-        with_code(
-            tiny_model(lab, "dense"),
-            lab.directory / name,
-            "config.json",
-            {"model_file": "own.py"},
-            _LLAMA,
-        )
-        for name in ("own", "foreign")
-    )
+    dense = tiny_model(lab, "dense")
+    change = {"model_file": "own.py"}
+    own = with_code(dense, lab.directory / "own", "config.json", change, _LLAMA)
+    foreign = with_code(dense, lab.directory / "foreign", "config.json", change, _LLAMA)
     # Later releases want the flag even for the command line's model.
     is_older = lab.environment.version < "0.32"
-    with lab.serve("--model", own if is_older else tiny_model(lab, "dense")) as server:
+    with lab.serve("--model", own if is_older else dense) as server:
         for name in ("model", "draft_model"):
             reply = server.complete("Hi", max_tokens=1, **{name: str(foreign)})
             yield from not_run(name, foreign, reply)

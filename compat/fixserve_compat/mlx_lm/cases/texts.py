@@ -1,4 +1,4 @@
-"""Whether a reply's text and log-probabilities are what the model wrote."""
+"""Cases that check that a reply's text and log-probabilities are what the model wrote."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def _entries_are_right(name: str, reply: Reply, plain: Reply) -> Evidence:
 
 
 def top_logprobs_name_the_written_token(lab: Lab) -> Evidence:
-    """Chats and completions on both paths. A sampled token is seldom among the likeliest."""
+    """Chats and completions take both paths. A sampled token is seldom among the likeliest."""
     settings: dict[str, dict[str, Any]] = {
         path: {"temperature": 0, **PATHS[path]} for path in PATHS
     }

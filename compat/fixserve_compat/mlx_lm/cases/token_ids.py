@@ -1,4 +1,4 @@
-"""Token ids that are corrupt, or of an unusual type."""
+"""Cases with token ids that are corrupt, or of an unusual type."""
 
 from importlib import import_module
 from typing import Any
@@ -41,7 +41,7 @@ def id_past_the_vocabulary(lab: Lab) -> Evidence:
 
 
 def id_past_the_vocabulary_with_a_seed(lab: Lab) -> Evidence:
-    """The same on the single path."""
+    """The sampler returns an id just past the vocabulary on the single path, once."""
     return resumes(lab, "id past the vocabulary", seed=1)
 
 
@@ -54,7 +54,8 @@ def with_other_integers(folder: str) -> list[list[list[int]]]:
     import mlx.core as mx
     import numpy as np
 
-    model, prompt = load(folder), some_tokens(6)
+    model = load(folder)
+    prompt = some_tokens(6)
     samplers: list[Any] = [
         lambda logprobs: np.argmax(np.array(logprobs), axis=-1),
         lambda logprobs: np.int64(mx.argmax(logprobs).item()),

@@ -16,7 +16,7 @@ _HISTORIES = {
 
 
 def _entries(start: int, count: int, rows: int = 1) -> Any:
-    """Keys whose values are their own positions, from 1."""
+    """Return keys whose values are their own positions, counted from 1."""
     import mlx.core as mx
 
     positions = mx.arange(start + 1, start + count + 1).astype(mx.float16)
@@ -42,7 +42,10 @@ def _contents(row: Any, windowed: bool) -> list[int]:
 
 
 def joined_wrongly(windowed: bool, left: list[str], right: list[str]) -> str:
-    """Merge `left`, extend it by the merged `right`, add a token, and extract every row."""
+    """Merge `left`, extend it by the merged `right`, add a token, and extract every row.
+
+    Return what went wrong, or an empty text.
+    """
     import mlx.core as mx
 
     try:
@@ -54,7 +57,8 @@ def joined_wrongly(windowed: bool, left: list[str], right: list[str]) -> str:
         token = mx.concatenate([_entries(length, 1) for length in lengths])
         batch.update_and_fetch(token, token)
         for index, length in enumerate(lengths):
-            row, expected = batch.extract(index), list(range(1, length + 2))
+            row = batch.extract(index)
+            expected = list(range(1, length + 2))
             if _contents(row, windowed) != (expected[-_WINDOW:] if windowed else expected):
                 return f"row {index} came back with other contents"
             if row.keys.dtype != mx.float16:
@@ -69,7 +73,7 @@ def all_joins(joins: list[list[Any]]) -> list[str]:
 
 
 def merge_short_row() -> str:
-    """8 stored rows under an offset of 8777, as was reported from LM Studio."""
+    """Merge a row with 8 entries under an offset of 8777, as was reported from LM Studio."""
     caches = cache_module()
     row = caches.RotatingKVCache(16384)
     row.update_and_fetch(_entries(0, 8), _entries(0, 8))

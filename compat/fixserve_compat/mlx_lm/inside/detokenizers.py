@@ -6,7 +6,8 @@ from importlib import import_module
 def misread_characters(package: str) -> dict[str, list[str]]:
     """Feed each detokenizer text that holds every byte of valid UTF-8, a byte for each token."""
     module = import_module(f"{package}.tokenizer_utils")
-    tokenizers, transformers = import_module("tokenizers"), import_module("transformers")
+    tokenizers = import_module("tokenizers")
+    transformers = import_module("transformers")
     alphabet = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     letters = {letter: n for n, letter in enumerate(sorted(alphabet.alphabet()))}
     byte_level = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))

@@ -15,7 +15,10 @@ def load(folder: str) -> Any:
 
 
 def cache_module() -> Any:
-    """mlx-vlm has had its own copy of these classes since it stopped depending on mlx-lm."""
+    """Return the module of cache classes.
+
+    mlx-vlm has had its own copy of it since it stopped depending on mlx-lm.
+    """
     return import_module(f"{'mlx_lm' if find_spec('mlx_lm') else 'mlx_vlm'}.models.cache")
 
 
@@ -28,11 +31,12 @@ def some_tokens(count: int, seed: int = 0) -> list[int]:
 
 
 def some_characters(count: int, seed: int = 0) -> list[int]:
-    """For the models whose tokens are characters."""
+    """Return random tokens for the models whose tokens are characters."""
     return random.Random(seed).choices(range(4, 128), k=count)
 
 
 def prefilled(model: Any, tokens: Sequence[int]) -> list[Any]:
+    """Return a new KV cache that holds these tokens."""
     import mlx.core as mx
 
     cache: list[Any] = cache_module().make_prompt_cache(model)
@@ -47,23 +51,26 @@ def alone(
     processors: Sequence[Processor] = (),
     sampler: Callable[[Any], Any] | None = None,
 ) -> list[int]:
-    """A cold run of one sequence, through nothing that fixserve wraps."""
+    """Return the tokens of a cold run of one sequence, through nothing that fixserve wraps."""
     import mlx.core as mx
 
-    cache, tokens, unread = cache_module().make_prompt_cache(model), list(prompt), list(prompt)
+    cache = cache_module().make_prompt_cache(model)
+    tokens = list(prompt)
+    unread = list(prompt)
     for _ in range(count):
         if len(unread) > 1:
             model(mx.array([unread[:-1]]), cache=cache)
         logits = model(mx.array([unread[-1:]]), cache=cache)[:, -1]
         for processor in processors:
             logits = processor(mx.array(tokens), logits)
-        unread = [int((sampler(logits) if sampler else mx.argmax(logits)).item().real)]
+        token = sampler(logits) if sampler else mx.argmax(logits)
+        unread = [int(token.item().real)]
         tokens += unread
     return tokens[len(prompt) :]
 
 
 class Host:
-    """One interface to the batch generators of every release."""
+    """Gives one interface to the batch generators of every release."""
 
     def __init__(self, model: Any, **options: Any) -> None:
         self.generator = import_module("mlx_lm.generate").BatchGenerator(model, **options)
@@ -81,20 +88,20 @@ class Host:
 
     def step(self) -> None:
         responses = self.generator.next()
-        for response in responses[1] if self.staged else responses:
-            response.logprobs[response.token].item()
+        if self.staged:
+            responses = responses[1]  # The first list has the progress of the prefills.
+        for response in responses:
+            response.logprobs[response.token].item()  # The server reads this for each token.
             self.output[response.uid].append(response.token)
             if response.finish_reason:
                 self.caches[response.uid] = response.prompt_cache
                 self.open.remove(response.uid)
 
     def live_cache(self) -> list[Any]:
-        generator = self.generator
-        return list(
-            generator._generation_batch.prompt_cache
-            if self.staged
-            else generator.active_batch.cache
-        )
+        """Return the KV cache of the batch that is generating."""
+        if self.staged:
+            return list(self.generator._generation_batch.prompt_cache)
+        return list(self.generator.active_batch.cache)
 
     def cancel(self, uid: int) -> None:
         self.generator.remove([uid])

@@ -18,6 +18,8 @@ _PAUSE_SECONDS = 0.025
 
 
 class Injector:
+    """Stands around a model's forward pass and its sampler, and makes them fail on the marker."""
+
     def __init__(self, fault: str, once: bool) -> None:
         self._fault = fault
         self._once = once
@@ -25,7 +27,9 @@ class Injector:
         self._rows = 0
 
     def _fires(self, *faults: str) -> bool:
-        return self._fault in faults and os.path.exists(ARMED) and not (self._once and self._fired)
+        """Return whether the chosen fault is one of these, and may fire now."""
+        is_spent = self._once and self._fired
+        return self._fault in faults and os.path.exists(ARMED) and not is_spent
 
     def _fire(self) -> None:
         self._fired = True
@@ -66,7 +70,8 @@ def inject(fault: str, once: bool = False) -> None:
     injector = Injector(fault, once)
     server: Any = import_module("mlx_lm.server")
     model = import_module("mlx_lm.models.llama").Model
-    forward, make_sampler = model.__call__, server._make_sampler
+    forward = model.__call__
+    make_sampler = server._make_sampler
 
     def faulty_forward(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return injector.forward(lambda: forward(self, inputs, *args, **kwargs), inputs)
@@ -80,6 +85,7 @@ def inject(fault: str, once: bool = False) -> None:
         sample.__dict__.update(vars(sampler))
         return sample
 
-    model.__call__, server._make_sampler = faulty_forward, faulty_sampler
+    model.__call__ = faulty_forward
+    server._make_sampler = faulty_sampler
     # The server looks for new requests twice a second, which is long for a tiny model.
     server.TimeBudget.__init__.__defaults__ = (0.02, *server.TimeBudget.__init__.__defaults__[1:])

@@ -21,17 +21,24 @@ def _arrays(value: Any) -> list[Any]:
 
 
 def pending_nodes(value: Any) -> int:
+    """Return how many operations the arrays in `value` still wait for."""
     import mlx.core as mx
 
-    mx.export_to_dot(graph := io.StringIO(), *_arrays(value))
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *_arrays(value))
     return graph.getvalue().count("shape=rectangle")
 
 
 def most_pending(folder: str, steps: int, path: str) -> int:
-    """In any one layer's cache, or in the tokens that processors see, over the last steps."""
+    """Return the most pending operations over the last steps of a reply.
+
+    They are counted in each layer's cache, and in the tokens that processors see.
+    """
     import mlx.core as mx
 
-    model, prompt, seen = load(folder), some_characters(9), list[Any]()
+    model = load(folder)
+    prompt = some_characters(9)
+    seen: list[Any] = []
 
     def ignore_tokens(tokens: Any, logits: Any) -> Any:
         seen[:] = [tokens]
@@ -42,9 +49,14 @@ def most_pending(folder: str, steps: int, path: str) -> int:
         host.insert(prompt, steps + 9, logits_processors=[ignore_tokens])
         step = host.step
     else:
-        models, generation = [model] * (1 + (path == "draft")), import_module("mlx_lm.generate")
+        generation = import_module("mlx_lm.generate")
+        if path == "draft":
+            models = [model, model]
+            generate = generation.speculative_generate_step
+        else:
+            models = [model]
+            generate = generation.generate_step
         cache = [layer for each in models for layer in cache_module().make_prompt_cache(each)]
-        generate = generation.speculative_generate_step if models[1:] else generation.generate_step
         options = {"prompt_cache": cache, "logits_processors": [ignore_tokens]}
         step = generate(mx.array(prompt), *models, max_tokens=steps + 9, **options).__next__
     counts: list[int] = []
@@ -57,7 +69,7 @@ def most_pending(folder: str, steps: int, path: str) -> int:
 
 
 def bytes_of_a_finished_row(folder: str) -> list[int]:
-    """What one row's cache says that it holds, and what goes when it is dropped."""
+    """Return the bytes that one row's cache says it holds, and those that dropping it frees."""
     import mlx.core as mx
 
     host = Host(load(folder))

@@ -11,7 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_PLAN, _STEPS = "metal-plan.json", "metal-steps.jsonl"
+_PLAN = "metal-plan.json"
+_STEPS = "metal-steps.jsonl"
 
 
 def _of_a_command_buffer(words: str, code: int, name: str) -> str:
@@ -38,10 +39,11 @@ RESOURCE_LIMIT = "[metal::malloc] Resource limit (499000) exceeded."
 
 @dataclass
 class Plan:
-    """Steps of over `largest` tokens fail with `error` if they end `beyond` that position.
+    """Says which steps of the model fail, and how.
 
-    That happens `times` times. With no error, such a step gives NaN in silence. One that
-    `spoils` nothing is as a step that writes in place, and leaves the earlier rows as they were.
+    Steps of over `largest` tokens fail with `error` if they end `beyond` that position. That
+    happens `times` times. With no error, such a step silently gives NaN. Without `spoils`, it
+    leaves the earlier rows as they were, as a step that writes in place does.
     """
 
     error: str
@@ -51,7 +53,7 @@ class Plan:
     spoils: bool = True
 
     def write(self, folder: Path) -> None:
-        """Put it into force, and start a new list of steps."""
+        """Put the plan into force, and start a new list of steps."""
         (folder / _PLAN).write_text(json.dumps(asdict(self)))
         (folder / _STEPS).write_text("")
 
@@ -74,10 +76,12 @@ def _arrays(value: Any) -> list[Any]:
 
 
 def _held_by(layers: list[Any]) -> list[Any]:
-    return _arrays([[*vars(layer).values()] for layer in layers])
+    return _arrays([list(vars(layer).values()) for layer in layers])
 
 
 class _Device:
+    """Holds a failed step's error back until its arrays are evaluated."""
+
     def __init__(self, folder: str) -> None:
         self._mx: Any = import_module("mlx.core")
         self._folder = Path(folder)
@@ -89,10 +93,13 @@ class _Device:
         if not cache or not (self._folder / _PLAN).exists():
             return run()
         plan = Plan(**json.loads((self._folder / _PLAN).read_text()))
-        position = max(int(self._mx.array(getattr(c, "offset", 0)).max().item()) for c in cache)
+        offsets = [self._mx.array(getattr(layer, "offset", 0)) for layer in cache]
+        position = max(int(offset.max().item()) for offset in offsets)
         count = inputs.shape[1]
         fails = count > plan.largest and position + count > plan.beyond
-        fails = fails and sum(step.has_failed for step in steps_in(self._folder)) < plan.times
+        if fails:
+            failures = [step for step in steps_in(self._folder) if step.has_failed]
+            fails = len(failures) < plan.times
         with (self._folder / _STEPS).open("a") as steps:
             print(json.dumps([position, count, fails]), file=steps)
         output = run()
@@ -105,10 +112,15 @@ class _Device:
         return output
 
     def evaluate(self, evaluate: Any, *wanted: Any) -> None:
-        """The first half of the layers can be evaluated. The error is in the second."""
+        """Evaluate arrays, or raise the pending error.
+
+        The error is in the second half of the layers, so the first half can be evaluated.
+        """
         asked = set(map(id, _arrays(wanted)))
-        is_before_it = asked and asked <= {*map(id, self._unwritten)} - {*map(id, self._failing)}
-        if error := "" if is_before_it else self._error:
+        sound = set(map(id, self._unwritten)) - set(map(id, self._failing))
+        is_before_the_error = bool(asked) and asked <= sound
+        if self._error and not is_before_the_error:
+            error = self._error
             self._spoil()
             raise RuntimeError(error)
         self._unwritten = [array for array in self._unwritten if id(array) not in asked]
@@ -123,13 +135,18 @@ class _Device:
         for array in self._unwritten:
             if self._mx.issubdtype(array.dtype, self._mx.floating):
                 array[:] = self._mx.nan
-        self._error, self._unwritten, self._failing = "", [], []
+        self._error = ""
+        self._unwritten = []
+        self._failing = []
 
 
 def inject(folder: str = ".") -> None:
+    """Put the simulated device under MLX, for each model that is loaded from now on."""
     mx: Any = import_module("mlx.core")
     module: Any = import_module("mlx.nn").Module
-    device, load_weights, evaluate = _Device(folder), module.load_weights, mx.eval
+    device = _Device(folder)
+    load_weights = module.load_weights
+    evaluate = mx.eval
     hooked = set[Any]()
 
     def hook(kind: Any) -> None:
@@ -144,13 +161,15 @@ def inject(folder: str = ".") -> None:
         hooked.add(kind)
 
     def load(self: Any, *args: Any, **options: Any) -> Any:
-        if (kind := type(getattr(self, "language_model", self))) not in hooked:
+        kind = type(getattr(self, "language_model", self))
+        if kind not in hooked:
             hook(kind)
         return load_weights(self, *args, **options)
 
     module.load_weights = load
     mx.eval = lambda *wanted: device.evaluate(evaluate, *wanted)
-    tolist, item = mx.array.tolist, mx.array.item
+    tolist = mx.array.tolist
+    item = mx.array.item
     mx.array.tolist = lambda array: device.read(tolist, array)
     mx.array.item = lambda array: device.read(item, array)
     mx.synchronize = partial(device.read, mx.synchronize)

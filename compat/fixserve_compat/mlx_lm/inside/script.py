@@ -8,7 +8,7 @@ from fixserve_compat.mlx_lm.inside.driver import Host, alone, load, some_tokens
 
 
 def play(folder: str, options: dict[str, int], script: list[list[Any]]) -> list[list[list[int]]]:
-    """For each sequence with a greedy sampler: its tokens, and those of a cold run alone."""
+    """Return, for each sequence with a greedy sampler, its tokens and those of its cold run."""
     model = load(folder)
     host = Host(model, **options)
     rows: dict[int, tuple[list[int], dict[str, Any]]] = {}

@@ -24,14 +24,14 @@ _BASE = {
 _KINDS: dict[str, dict[str, Any]] = {
     "dense": {"model_type": "llama"},
     "draft": {"model_type": "llama"},
-    # A token's rows take 64 kB, as in a large model, and little else grows.
+    # A token takes 64 kB of KV cache, as in a large model, and little else grows.
     "wide": {
         "model_type": "llama",
         "head_dim": 128,
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
     },
-    # The same with 256 kB. MLX is slow on a CPU, and so reaches a large state much sooner.
+    # A token takes 256 kB. MLX is slow on a CPU, and so reaches a large state much sooner.
     "deep": {
         "model_type": "llama",
         "head_dim": 128,
@@ -69,7 +69,8 @@ def write_models(folder: str, tokenizer_folder: str) -> None:
     from mlx.utils import tree_flatten
 
     for kind, extra in _KINDS.items():
-        config, target = _BASE | extra, Path(folder, kind)
+        config = _BASE | extra
+        target = Path(folder, kind)
         target.mkdir()
         module = import_module(f"mlx_lm.models.{config['model_type']}")
         parameters = tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters())
@@ -81,13 +82,13 @@ def write_models(folder: str, tokenizer_folder: str) -> None:
 
 
 def _weight(kind: str, name: str, shape: tuple[int, ...]) -> Any:
-    """Depends on the name alone, so that every release and platform writes the same model."""
+    """Return a weight that depends on its name alone, and so is the same on every platform."""
     import numpy as np
 
     if name.endswith("A_log"):  # a slow decay, so that old tokens still matter
         return np.full(shape, -5, np.float32)
     if len(shape) == 1:  # Gemma adds 1 to its norms
-        return np.full(shape, kind != "sliding", np.float32)
+        return np.full(shape, 0 if kind == "sliding" else 1, np.float32)
     random = np.random.RandomState(zlib.crc32(name.encode()))
     fan_in = int(np.prod(shape[1:]))
     weight = random.standard_normal(shape) / np.sqrt(fan_in)

@@ -1,4 +1,4 @@
-"""A tokenizer with a token for each character, so that a reply encodes to its own ids."""
+"""Writes a tokenizer with a token for each character, so that a reply encodes to its own ids."""
 
 import json
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ _TEMPLATE = (
 
 
 def write_tokenizer(folder: Path, special: Sequence[str] = (), **settings: Any) -> dict[str, int]:
-    """Returns the ids. `settings` go into tokenizer_config.json."""
+    """Write the tokenizer, and return its ids. `settings` go into tokenizer_config.json."""
     tokenizers = import_module("tokenizers")
     letters = ("\n", *map(chr, range(32, 127)), *map(chr, range(0x3B1, 0x3E0)))
-    tokens = [*(*_SPECIAL, *special, *letters)[:VOCABULARY], _END]
+    tokens = [*_SPECIAL, *special, *letters][:VOCABULARY]
+    tokens.append(_END)
     ids = {token: number for number, token in enumerate(tokens)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
     tokenizer.decoder = tokenizers.decoders.Fuse()

@@ -1,4 +1,4 @@
-"""Answers from the library's own generator, each from an empty cache."""
+"""Gets answers from the library's own generator, each from an empty cache."""
 
 from importlib import import_module
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from fixserve_compat.architectures.answers import KEPT, Step, rounding
 
 # The part of a log-probability that rounding can reach, in units of the type's precision.
-_FEWEST_UNITS, _MOST_UNITS = 2, 16
+_FEWEST_UNITS = 2
+_MOST_UNITS = 16
 
 
 def step_of(token: int, logprobs: Any) -> Step:
@@ -14,21 +15,24 @@ def step_of(token: int, logprobs: Any) -> Step:
 
     logprobs = logprobs.reshape(-1)
     likeliest = mx.argsort(-logprobs)[:KEPT]
-    pairs = zip(
-        (str(token.item()) for token in likeliest), logprobs[likeliest].tolist(), strict=True
-    )
+    ids = [str(rival.item()) for rival in likeliest]
+    pairs = zip(ids, logprobs[likeliest].tolist(), strict=True)
     return {"token": str(token), "logprobs": dict(pairs)}
 
 
 def rounding_of(logits: Any, pairs: list[tuple[list[Step], list[Step]]]) -> float:
+    """Return how far rounding can move a logprob, from pairs of runs with other step sizes."""
     import mlx.core as mx
 
-    size = mx.maximum(mx.abs(logits).max(), mx.abs(logits - mx.logsumexp(logits)).min()).item().real
+    largest_logit = mx.abs(logits).max()
+    smallest_logprob = mx.abs(logits - mx.logsumexp(logits)).min()
+    size = mx.maximum(largest_logit, smallest_logprob).item().real
     unit = mx.finfo(logits.dtype).eps * size
     return rounding(pairs, _FEWEST_UNITS * unit, _MOST_UNITS * unit)
 
 
 def cold_runs(path: str, chats: list[Any], count: int) -> tuple[list[list[Step]], float]:
+    """Return the answer to each chat, and how far rounding can move a logprob."""
     import mlx.core as mx
 
     model, tokenizer = import_module("mlx_lm").load(path)

@@ -27,7 +27,7 @@ def _new_cache(model: Any) -> list[Any]:
 
 
 def layout_of(cache: Any) -> str:
-    """The kinds of cache in a model's layers, such as `Arrays + KV`."""
+    """Return the kinds of cache in a model's layers, such as `Arrays + KV`."""
 
     def name(layer: Any) -> str:
         if hasattr(layer, "caches"):
@@ -38,7 +38,10 @@ def layout_of(cache: Any) -> str:
 
 
 def _checked_layout(config: Config) -> str:
-    """MLX is lazy, so this checks every shape and computes nothing."""
+    """Return a config's layout of caches, or raise if its model cannot run.
+
+    MLX is lazy, so this checks every shape and computes nothing.
+    """
     import mlx.core as mx
 
     model = _model(config)
@@ -51,7 +54,7 @@ def _checked_layout(config: Config) -> str:
 
 
 def tiny_configs(architecture: str, configs: list[Config]) -> dict[str, Config]:
-    """The first config that runs, for each layout of caches that the architecture has."""
+    """Return the first config that runs, shrunk, for each layout of an architecture's caches."""
     fields = dataclasses.fields(import_module(f"mlx_lm.models.{architecture}").ModelArgs)
     defaults = {field.name: field.default for field in fields if type(field.default) is int}
     chosen: dict[str, Config] = {}
@@ -68,17 +71,17 @@ def tiny_configs(architecture: str, configs: list[Config]) -> dict[str, Config]:
 
 
 def _smallest(config: Config, layout: str) -> Config:
-    def keeps_its_nature(smaller: Config) -> bool:
+    def keeps_its_layout(smaller: Config) -> bool:
         try:
             return _checked_layout(smaller) == layout
         except Exception:
             return False
 
-    return shrunk(config, keeps_its_nature)
+    return shrunk(config, keeps_its_layout)
 
 
 def uneven(weight: Any) -> Any:
-    """A weight that starts as all 0 or all 1 can hide the state that passes through it."""
+    """Add noise to a constant weight, which could hide the state that passes through it."""
     import mlx.core as mx
 
     if mx.issubdtype(weight.dtype, mx.floating) and weight.size and weight.min() == weight.max():
@@ -87,13 +90,15 @@ def uneven(weight: Any) -> Any:
 
 
 def write_model(folder: str, config: Config, bits: int | None = None) -> None:
-    """In float32, or with `bits` as published models are: quantised, and in bfloat16."""
+    """Write a model in float32, or with `bits` as published ones are: quantised, in bfloat16."""
     import mlx.core as mx
     from mlx.utils import tree_flatten, tree_map
 
     mx.random.seed(0)
-    model, target = _model(config), Path(folder)
-    if (size := sum(w.size for _, w in tree_flatten(model.parameters()))) > _MOST_PARAMETERS:
+    model = _model(config)
+    target = Path(folder)
+    size = sum(weight.size for _, weight in tree_flatten(model.parameters()))
+    if size > _MOST_PARAMETERS:
         raise ValueError(f"it has {size:,} parameters at its smallest")
     for name, ids in tree_flatten(dict(model)):
         # It would write past the end of its logits.
@@ -115,9 +120,10 @@ def write_model(folder: str, config: Config, bits: int | None = None) -> None:
 def _check_that_context_counts(model: Any) -> None:
     import mlx.core as mx
 
-    first, second = (
-        model(mx.array([[*range(start, start + 8), 20, 21]]), cache=_new_cache(model))[0, -1]
-        for start in (30, 60)
-    )
-    if not (effect := mx.abs(first - second).max().item().real) > _LEAST_EFFECT:
+    def last_logits(start: int) -> Any:
+        tokens = [*range(start, start + 8), 20, 21]
+        return model(mx.array([tokens]), cache=_new_cache(model))[0, -1]
+
+    effect = mx.abs(last_logits(30) - last_logits(60)).max().item().real
+    if not effect > _LEAST_EFFECT:  # NaN fails too.
         raise ValueError(f"earlier tokens move its logits by only {effect:.1g}")

@@ -17,6 +17,8 @@ _LAYERS = r"num_hidden_layers|num_layers|n_layers?|num_transformer_layers"
 
 
 def _numbers(pattern: str, change: Callable[[int], int]) -> Rule:
+    """Return a rule that changes each integer whose key matches `pattern`."""
+
     def rule(name: str, value: Any) -> Any:
         return change(value) if type(value) is int and re.fullmatch(pattern, name) else value
 
@@ -28,9 +30,10 @@ def _at_most(pattern: str, limit: int) -> Rule:
 
 
 def _halved(pattern: str, least: int) -> Rule:
-    return _numbers(
-        pattern, lambda value: value // 2 if value % 2 == 0 and value > least else value
-    )
+    def halve(value: int) -> int:
+        return value // 2 if value % 2 == 0 and value > least else value
+
+    return _numbers(pattern, halve)
 
 
 def _applied(rule: Rule, config: Config) -> Config:
@@ -50,19 +53,15 @@ def _both(*rules: Rule) -> Rule:
 
 
 def for_the_scenes(config: Config) -> Config:
-    """With the test tokenizer's vocabulary, and room for the longest prompt."""
-    return _applied(
-        _both(
-            _numbers(r"\w*vocab_size\w*|num_vocab", lambda size: size and VOCABULARY),
-            _numbers(r"\w+_token_id", lambda token: token if token < VOCABULARY else 0),
-            _numbers(
-                r"max_position_embeddings|n_positions|n_ctx", lambda size: max(size, _POSITIONS)
-            ),
-            _at_most(r"\w*window\w*|attention_chunk_size|index_topk", _WINDOW),
-            _at_most(r"\w+_topk_blocks|(index|sparse)_block_size", 4),
-        ),
-        config,
+    """Return the config with the test tokenizer's vocabulary, and room for the longest prompt."""
+    rule = _both(
+        _numbers(r"\w*vocab_size\w*|num_vocab", lambda size: VOCABULARY if size else 0),
+        _numbers(r"\w+_token_id", lambda token: token if token < VOCABULARY else 0),
+        _numbers(r"max_position_embeddings|n_positions|n_ctx", lambda size: max(size, _POSITIONS)),
+        _at_most(r"\w*window\w*|attention_chunk_size|index_topk", _WINDOW),
+        _at_most(r"\w+_topk_blocks|(index|sparse)_block_size", 4),
     )
+    return _applied(rule, config)
 
 
 def _steps() -> Iterator[Rule]:
@@ -81,9 +80,13 @@ def _steps() -> Iterator[Rule]:
         yield _halved(r"(n|num)_(routed_|local_)?experts", 8)
 
 
-def shrunk(config: Config, keeps_its_nature: Callable[[Config], bool]) -> Config:
-    """Sizes depend on each other in ways that only the model knows, so each step is tried."""
+def shrunk(config: Config, is_valid: Callable[[Config], bool]) -> Config:
+    """Return the config after each step of shrinking that leaves it valid.
+
+    Sizes depend on each other in ways that only the model knows, so each step is tried.
+    """
     for step in _steps():
-        if (smaller := _applied(step, config)) != config and keeps_its_nature(smaller):
+        smaller = _applied(step, config)
+        if smaller != config and is_valid(smaller):
             config = smaller
     return config

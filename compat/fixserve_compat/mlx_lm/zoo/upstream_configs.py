@@ -21,7 +21,7 @@ class _BuiltError(Exception):
 
 
 def collect(tests_folder: str) -> dict[str, list[Config]]:
-    """The configs of each architecture, those that upstream runs a model with first."""
+    """Return the configs of each architecture. Those that upstream runs a model with come first."""
     found: dict[str, list[Config]] = {}
     given: dict[int, tuple[Any, Config]] = {}
     for name, module in _architectures():
@@ -45,8 +45,12 @@ def _architectures() -> Iterator[tuple[str, Any]]:
 
 
 def _note_configs(kind: Any, given: dict[int, tuple[Any, Config]]) -> None:
-    """Copies are taken first, because these classes edit what they are given."""
-    construct, from_dict = kind.__init__, kind.from_dict.__func__
+    """Record in `given` the config that each instance of a ModelArgs class is made from.
+
+    Copies are taken first, because these classes edit what they are given.
+    """
+    construct = kind.__init__
+    from_dict = kind.from_dict.__func__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         names = list(inspect.signature(construct).parameters)[1:]
@@ -61,28 +65,38 @@ def _note_configs(kind: Any, given: dict[int, tuple[Any, Config]]) -> None:
         return made
 
     init.__signature__ = inspect.signature(construct)  # type: ignore[attr-defined]
-    kind.__init__, kind.from_dict = init, classmethod(read)
+    kind.__init__ = init
+    kind.from_dict = classmethod(read)
 
 
 def _stop_at_model(
     kind: Any, given: dict[int, tuple[Any, Config]], keep: Callable[[Config], None]
 ) -> None:
+    """Make a Model class pass its config to `keep` and end the test, instead of being built."""
+
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        keep(given[id(next(iter((*args, *kwargs.values()))))][1])
+        model_args, *_ = (*args, *kwargs.values())
+        _, config = given[id(model_args)]
+        keep(config)
         raise _BuiltError
 
     kind.__init__ = init
 
 
 def _tests(folder: Path) -> Iterator[unittest.TestCase]:
+    """Yield the tests that may build a model, starting with those of test_models.py."""
     sys.path.insert(0, str(folder))
     for file in sorted(folder.glob("test_*.py"), key=lambda file: file.stem != "test_models"):
-        if "ModelArgs" in file.read_text(encoding="utf-8"):
-            with suppress(ImportError):  # some need packages for training
-                for kind in vars(import_module(file.stem)).values():
-                    if isinstance(kind, type) and issubclass(kind, unittest.TestCase):
-                        tests = map(kind, unittest.defaultTestLoader.getTestCaseNames(kind))
-                        yield from (test for test in tests if "model" in _source(test).lower())
+        if "ModelArgs" not in file.read_text(encoding="utf-8"):
+            continue
+        try:
+            module = import_module(file.stem)
+        except ImportError:  # Some need packages for training.
+            continue
+        for kind in vars(module).values():
+            if isinstance(kind, type) and issubclass(kind, unittest.TestCase):
+                tests = map(kind, unittest.defaultTestLoader.getTestCaseNames(kind))
+                yield from (test for test in tests if "model" in _source(test).lower())
 
 
 def _source(test: unittest.TestCase) -> str:

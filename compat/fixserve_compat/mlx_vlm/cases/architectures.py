@@ -1,4 +1,4 @@
-"""Families whose inputs or positions go wrong in a batch."""
+"""Cases with model families whose inputs or positions go wrong in a batch."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,7 +18,8 @@ from fixserve_compat.workloads.chunks import whole_chunks
 from fixserve_compat.workloads.requests import matches_alone, require, words
 
 _ID = "mlx-vlm.own-prefill"
-_WITH_A_BATCH, _WITHOUT = ">=0.5", "<0.5"
+_WITH_A_BATCH = ">=0.5"
+_WITHOUT = "<0.5"
 
 
 def _family(lab: Lab, name: str) -> Model:
@@ -26,13 +27,14 @@ def _family(lab: Lab, name: str) -> Model:
 
 
 def deepstack_in_a_batch(lab: Lab) -> Evidence:
-    """Qwen3-VL, with prefill steps so short that they end inside images."""
+    """Qwen3-VL runs with prefill steps so short that they end inside images."""
     flags = ("--prefill-step-size", 20)
     return scenes_hold(architectures, lab, _family(lab, "qwen3_vl"), *flags, chats=False)
 
 
 def generate_at_once(folder: str, images: list[str]) -> list[Any]:
-    host, texts = Host(folder), ["Say.", "What is in this picture?"]
+    host = Host(folder)
+    texts = ["Say.", "What is in this picture?"]
     options = {"max_tokens": 8, "group_by_shape": False}
     batch = host.vlm.batch_generate(host.model, host.processor, images, prompts=texts, **options)
     alone = [
@@ -68,10 +70,14 @@ def images_in_turn(lab: Lab) -> Evidence:
 
 
 def most_pending(folder: str, steps: int) -> list[int]:
-    """In a layer's cache or the processors' tokens: on the single path, and in a batch."""
+    """Return the most pending operations on the single path, and in a batch.
+
+    They are counted in each layer's cache, and in the tokens that processors see.
+    """
     import mlx.core as mx
 
-    host, seen = Host(folder), list[Any]()
+    host = Host(folder)
+    seen: list[Any] = []
 
     def ignore_tokens(tokens: Any, logits: Any) -> Any:
         seen[:] = [tokens]
@@ -89,7 +95,7 @@ def most_pending(folder: str, steps: int) -> list[int]:
 
 
 def long_reply(lab: Lab) -> Evidence:
-    """200 steps. On Metal, each pending node holds one of 499,000 buffers."""
+    """A reply takes 200 steps. On Metal, each pending node holds one of 499,000 buffers."""
     counts = lab.call(most_pending, tiny_gemma(lab), 200, variables=VARIABLES)
     yield Check("few nodes are pending", max(counts) <= MOST_PENDING, f"{counts} nodes")
 

@@ -1,4 +1,4 @@
-"""Rows of a batch that do not get the answer that they would get alone."""
+"""Cases in which the rows of a batch do not get the answers that they would get alone."""
 
 import random
 from typing import Any
@@ -13,7 +13,7 @@ Row = tuple[str, list[str]]
 
 
 def _rows(count: int, chance: random.Random) -> list[Row]:
-    """Some are longer than the sliding window, and every third has no image."""
+    """Return random rows. Some are longer than the sliding window, and every third has no image."""
     return [
         (words(chance.choice([1, 4, 9, 40]), row), chance.sample(list(IMAGES), row % 3))
         for row in range(count)
@@ -21,18 +21,22 @@ def _rows(count: int, chance: random.Random) -> list[Row]:
 
 
 def _unlike_the_last(tokens: Any, logits: Any) -> Any:
-    """Depends on its own sequence's tokens, the first and the latest."""
+    """Shift the logits by an amount that depends on the sequence's first and latest tokens."""
     import mlx.core as mx
 
     return mx.roll(logits, (tokens[-1] + tokens[0] + len(tokens)).item() % 7, axis=-1)
 
 
 def _run_mixed(host: Host, size: int, own_settings: bool) -> list[Any]:
-    """Half the rows start together, and the others join one by one while those run."""
+    """Start half the rows together, and let the others join one by one while those run.
+
+    Return the tokens of each row that is not sampled at random, and those that it gets alone.
+    """
     import mlx.core as mx
 
     chance = random.Random(size)
-    rows, counts = _rows(size, chance), [chance.randint(3, 9) for _ in range(size)]
+    rows = _rows(size, chance)
+    counts = [chance.randint(3, 9) for _ in range(size)]
     chance.shuffle(rows)
     samplers: list[Any] = [None, lambda scores: mx.argmin(scores, axis=-1), mx.random.categorical]
     samplers = [samplers[row % 3] if own_settings else None for row in range(size)]
@@ -40,8 +44,10 @@ def _run_mixed(host: Host, size: int, own_settings: bool) -> list[Any]:
     host.start(prefill_batch_size=3)
     half = max(size // 2, 2)
     for part in (slice(half), *(slice(row, row + 1) for row in range(half, size))):
-        own = {"samplers": samplers[part], "logits_processors": processors[part]}
-        host.insert(rows[part], counts[part], **(own if own_settings else {}))
+        own = {}
+        if own_settings:
+            own = {"samplers": samplers[part], "logits_processors": processors[part]}
+        host.insert(rows[part], counts[part], **own)
         host.step()
         host.step()
     host.finish()
@@ -92,13 +98,13 @@ def padded_prompts(lab: Lab) -> Evidence:
 
 
 def query_positions(lab: Lab) -> Evidence:
-    """Two prompts of one length, so that only their positions can go wrong."""
+    """Two prompts have one length, so that only their positions can go wrong."""
     outcome = lab.attempt(run_batch_generate, tiny_gemma(lab), [words(6), words(6, 1)], [])
     yield matches_alone("each row gets its answer alone", outcome)
 
 
 def images_of_different_sizes(lab: Lab) -> Evidence:
-    """Two rows whose images differ in shape and have as many tokens."""
+    """Two rows have images that differ in shape and have as many tokens."""
     outcome = lab.attempt(
         run_batch_generate, tiny_gemma(lab), [words(6)] * 2, ["wide.jpg", "tall.png"]
     )

@@ -1,4 +1,4 @@
-"""The server with a draft model: a random-weight assistant for the tiny Gemma 4."""
+"""Cases with a draft model, which is a random-weight assistant for the tiny Gemma 4."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +22,14 @@ def write_draft(folder: str, target: str) -> None:
     from mlx.utils import tree_flatten
 
     text = json.loads(Path(target, "config.json").read_text())["text_config"]
-    text |= {"num_hidden_layers": 2, "layer_types": text["layer_types"][:2]}
-    text |= {"hidden_size_per_layer_input": 0}
-    config = {"model_type": "gemma4_assistant", "text_config": text}
-    config["backbone_hidden_size"] = text["hidden_size"]
+    text["num_hidden_layers"] = 2
+    text["layer_types"] = text["layer_types"][:2]
+    text["hidden_size_per_layer_input"] = 0
+    config = {
+        "model_type": "gemma4_assistant",
+        "text_config": text,
+        "backbone_hidden_size": text["hidden_size"],
+    }
     assistant = import_module("mlx_vlm.speculative.drafters.gemma4_assistant")
     mx.random.seed(0)
     weights = tree_flatten(assistant.Model(assistant.ModelConfig.from_dict(config)).parameters())
@@ -35,7 +39,8 @@ def write_draft(folder: str, target: str) -> None:
 
 
 def serve_with_a_draft(lab: Lab) -> AbstractContextManager[LiveServer]:
-    if not (folder := lab.directory / "draft").exists():
+    folder = lab.directory / "draft"
+    if not folder.exists():
         lab.call(write_draft, str(folder), tiny_gemma(lab))
     flags = ("--draft-model", folder, "--draft-kind", "mtp")
     return serve(lab, *flags, prepare=(faults.inject, "none"))
@@ -67,7 +72,7 @@ def settings_where_there_are_no_drafts(lab: Lab) -> Evidence:
 
 
 def settings_that_drafts_ignore(lab: Lab) -> Evidence:
-    """A bias, a penalty and logprobs, alone and beside a request that is drafted."""
+    """Requests with a bias, a penalty or logprobs come alone, and beside one that is drafted."""
     plain = question(lab, "Hi", logit_bias=None)
     bodies = [question(lab, "Hi"), plain | {"presence_penalty": 20}, plain | {"logprobs": True}]
 
@@ -81,7 +86,7 @@ def settings_that_drafts_ignore(lab: Lab) -> Evidence:
         yield Check.equal("each gets the answer of a server with no draft", alone, right)
         (lab.directory / ARMED).touch()
         _, *others = beside(server, plain | {"max_tokens": 20}, bodies)
-        yield Check.equal("also beside a drafted request", [*map(summary, others)], right)
+        yield Check.equal("also beside a drafted request", list(map(summary, others)), right)
         timings = require(ask(server, plain)).events[0]["timings"]
         yield Check("a plain request is still drafted", bool(timings.get("draft_n")), str(timings))
         if lab.environment.version >= "0.8":

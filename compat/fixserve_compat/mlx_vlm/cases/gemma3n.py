@@ -1,4 +1,4 @@
-"""Gemma 3n's language model, held to the answer of the newest mlx-lm on the same weights."""
+"""Compares Gemma 3n's language model with that of the newest mlx-lm, on the same weights."""
 
 import json
 from importlib import import_module
@@ -15,7 +15,8 @@ def _last_logits(model: Any) -> list[float]:
     """Read a prompt in one step and a few tokens one by one. Return the logits after each step."""
     import mlx.core as mx
 
-    cache, tokens = model.make_cache(), some_characters(24)
+    cache = model.make_cache()
+    tokens = some_characters(24)
     found: list[float] = []
     for step in (tokens[:20], *([token] for token in tokens[20:])):
         output = model(mx.array([step]), cache=cache)
@@ -40,7 +41,7 @@ def logits_of_mlx_vlm(folder: str) -> list[float]:
 
 
 def gemma3n_as_on_mlx_lm(lab: Lab) -> Evidence:
-    """Its last layers read the keys of earlier ones, which have already moved on by a step."""
+    """Gemma 3n's last layers read the keys of earlier ones, which have moved on by a step."""
     with newest_mlx_lm() as reference:
         folder = tiny_architecture(reference, "gemma3n").path
         right = reference.call(logits_of_mlx_lm, folder, variables=VARIABLES)

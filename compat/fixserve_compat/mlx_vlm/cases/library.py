@@ -1,6 +1,7 @@
-"""Stops, caches, penalties and token ids, as a program that uses the library meets them."""
+"""Cases with the stops, caches, penalties and token ids of a program that uses the library."""
 
 from importlib import import_module
+from itertools import count
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
@@ -14,26 +15,34 @@ from fixserve_compat.workloads.requests import APPLE, WORDS, matches_alone, word
 
 
 def run_with_stops(folder: str, shared: bool) -> list[Any]:
-    """The sampler dictates the rows. The second ends as the stop does, and lacks its start."""
+    """Dictate two rows through the sampler, and return what they got and what is right.
+
+    The first row holds the stop. The second has only the stop's last token.
+    """
     import mlx.core as mx
 
     apple, banana, cherry, date = list(WORDS)[:4]
-    scripts, steps = [[date, apple, banana, cherry], [date, cherry, banana, apple]], [0]
+    scripts = [[date, apple, banana, cherry], [date, cherry, banana, apple]]
+    steps = count()
 
-    def dictate(scores: Any) -> Any:
-        steps[0] += 1
-        return mx.array([script[min(steps[0], 4) - 1] for script in scripts[-len(scores) :]])
+    def dictate(logprobs: Any) -> Any:
+        position = min(next(steps), 3)
+        return mx.array([script[position] for script in scripts[-len(logprobs) :]])
 
     host = Host(folder)
-    host.start(sampler=dictate, **({"stop_tokens": ["apple banana"]} if shared else {}))
-    own = {} if shared else {"stop_sequences": [[[apple, banana]], ["apple banana"]]}
-    host.insert([(words(3), []), (words(3, 1), [])], [4, 4], **own)
+    rows: list[tuple[str, list[str]]] = [(words(3), []), (words(3, 1), [])]
+    if shared:
+        host.start(sampler=dictate, stop_tokens=["apple banana"])
+        host.insert(rows, [4, 4])
+    else:
+        host.start(sampler=dictate)
+        host.insert(rows, [4, 4], stop_sequences=[[[apple, banana]], ["apple banana"]])
     host.finish()
     return [[host.output[0], host.output[1], host.endings[0]], [scripts[0][:3], scripts[1], "stop"]]
 
 
 def stop_of_several_tokens(lab: Lab) -> Evidence:
-    """A stop of two tokens, for the whole generator and then for each sequence."""
+    """A stop of two tokens is set for the whole generator, and then for each sequence."""
     for shared in (True, False):
         outcome = lab.attempt(run_with_stops, tiny_gemma(lab), shared)
         yield matches_alone("only the row that says it stops", outcome)
@@ -42,7 +51,8 @@ def stop_of_several_tokens(lab: Lab) -> Evidence:
 def sizes_of_caches() -> list[Any]:
     import mlx.core as mx
 
-    caches, seen = import_module("mlx_vlm.models.cache"), []
+    caches = import_module("mlx_vlm.models.cache")
+    seen = []
     kinds = [
         getattr(caches, n) for n in ("SlidingWindowCache", "StaticKVCache") if hasattr(caches, n)
     ]
@@ -55,7 +65,7 @@ def sizes_of_caches() -> list[Any]:
 
 
 def cache_sizes(lab: Lab) -> Evidence:
-    """nbytes and empty() of the two classes, where a release has them."""
+    """SlidingWindowCache and StaticKVCache give nbytes and empty(), where a release has them."""
     yield matches_alone("they tell the truth", lab.attempt(sizes_of_caches))
 
 
@@ -65,7 +75,7 @@ def has_own_caches() -> bool:
 
 
 def own_cache_rows(lab: Lab) -> Evidence:
-    """mlx-lm's cases of merge, extend and extract, on mlx-vlm's copies of those classes."""
+    """mlx-lm's cases of merge, extend and extract run on mlx-vlm's copies of those classes."""
     if lab.call(has_own_caches):
         yield from wrapped_over_long_and_empty_rows(lab)
         yield from row_shorter_than_its_offset(lab)
@@ -74,16 +84,19 @@ def own_cache_rows(lab: Lab) -> Evidence:
 
 
 def tokens_shown(folder: str, way: str) -> list[int]:
-    """How many tokens a processor is shown first, and how many the prompt has."""
-    host, shown = Host(folder), []
+    """Return how many tokens a processor is shown first, and how many the prompt has."""
+    host = Host(folder)
+    shown = []
     options: dict[str, Any] = {"max_tokens": 2, "temperature": 0}
     prompt = host.prompt(words(12))
     if way == "in steps":
         # Gemma 4's first release cannot do that with per-layer inputs or shared layers.
-        host.model.no_chunked_prefill, options["prefill_step_size"] = False, 4
+        host.model.no_chunked_prefill = False
+        options["prefill_step_size"] = 4
         text = host.model.language_model.model
         if not hasattr(host.vlm, "PromptCacheState"):
-            text.hidden_size_per_layer_input, text.layers = 0, text.layers[:2]
+            text.hidden_size_per_layer_input = 0
+            text.layers = text.layers[:2]
             host.model.language_model.config.num_hidden_layers = 2
     elif hasattr(host.vlm, "PromptCacheState"):
         options["prompt_cache_state"] = host.vlm.PromptCacheState()
@@ -113,12 +126,10 @@ def run_with_ids(folder: str, token: int, batched: bool) -> Any:
     import mlx.core as mx
     import numpy as np
 
-    def sampler(scores: Any) -> Any:
-        return (
-            np.full(len(scores), token, np.int64)
-            if token == APPLE
-            else mx.full(len(scores), token, mx.uint32)
-        )
+    def sampler(logprobs: Any) -> Any:
+        if token == APPLE:
+            return np.full(len(logprobs), token, np.int64)
+        return mx.full(len(logprobs), token, mx.uint32)
 
     host = Host(folder)
     if batched:

@@ -1,4 +1,4 @@
-"""Requests that end the server, fail a neighbour, or are misread."""
+"""Cases with requests that end the server, fail a neighbour, or are misread."""
 
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ INPUTS: list[tuple[dict[str, Any], str | None]] = [
 
 
 def inputs_that_end_mlx_lm(lab: Lab) -> Evidence:
-    """Each of them is sent while another request streams."""
+    """Each input that ends mlx-lm's server is sent while another request streams."""
     neighbour = question(lab, words(5), max_tokens=60)
     with serve(lab, prepare=(faults.inject, "none")) as server:
         right = require(ask(server, neighbour)).text.strip()
@@ -83,7 +83,7 @@ def _blank_png(width: int, height: int) -> bytes:
 
 
 def bad_images(lab: Lab) -> Evidence:
-    """Images that are cut short, no images at all, or huge."""
+    """Requests have images that are cut short, are no images at all, or are huge."""
     whole = Path(tiny_gemma(lab), "square.png").read_bytes()
     images = {
         "cut short": data_url(whole[: len(whole) // 2]),
@@ -102,22 +102,20 @@ def bad_images(lab: Lab) -> Evidence:
 
 
 def stop_strings(lab: Lab) -> Evidence:
-    """A stop string that begins and ends inside a token."""
+    """A stop string begins and ends inside a token."""
     body = question(lab, "Hi", max_tokens=10, repetition_penalty=1.5)
     with serve(lab) as server:
         text = require(ask(server, body)).text.strip()
-        stop = text[text.index(" ", 12) - 2 :][:5]
+        space = text.index(" ", 12)
+        stop = text[space - 2 : space + 3]
+        before = text.partition(stop)[0].strip()
         for stream in (False, True):
             reply = ask(server, body | {"stop": ["never", stop], "stream": stream})
-            yield Check.equal(
-                f"stream {stream}: the text before it",
-                reply.text.strip(),
-                text.partition(stop)[0].strip(),
-            )
+            yield Check.equal(f"stream {stream}: the text before it", reply.text.strip(), before)
 
 
 def several_choices(lab: Lab) -> Evidence:
-    """Chats with `n`, streamed and not."""
+    """Chats ask for `n` choices, streamed and not."""
     with serve(lab, gateway=True) as server:
         yield from gives_n_choices(
             lambda **settings: ask(server, question(lab, "Hi", **settings)),

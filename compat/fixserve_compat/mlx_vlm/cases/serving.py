@@ -1,9 +1,10 @@
-"""Requests to the server that change or fail each other."""
+"""Cases in which requests to the server change or fail each other."""
 
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import count
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
@@ -15,12 +16,12 @@ from fixserve_compat.workloads.requests import APPLE, require, words
 
 
 def beside(server: LiveServer, first: dict[str, Any], others: list[dict[str, Any]]) -> list[Reply]:
-    """The others are sent once the first has begun to stream."""
-    events, begun = list[None](), threading.Event()
+    """Send the others once the first has begun to stream, and return the replies of all."""
+    events = count(1)
+    begun = threading.Event()
 
     def on_event() -> None:
-        events.append(None)
-        if len(events) > 1:
+        if next(events) > 1:
             begun.set()
 
     with ThreadPoolExecutor(len(others) + 1) as pool:
@@ -39,13 +40,15 @@ def mixed_requests(lab: Lab) -> Evidence:
             lab,
             words(1 + 6 * n, n),
             *images[n % 4],
-            temperature=(n + 1) % 2 * (1 + n / 4),
+            temperature=0.0 if n % 2 else 1 + n / 4,
             seed=n,
             max_tokens=12,
         )
         for n in range(8)
     ]
-    bodies[0]["max_tokens"], bodies[3]["logprobs"], bodies[5]["repetition_penalty"] = 60, True, 1.3
+    bodies[0]["max_tokens"] = 60
+    bodies[3]["logprobs"] = True
+    bodies[5]["repetition_penalty"] = 1.3
     with serve(lab, prepare=(faults.inject, "none")) as server:
         alone = [require(ask(server, body)) for body in bodies]
         (lab.directory / ARMED).touch()
@@ -61,7 +64,8 @@ def mixed_requests(lab: Lab) -> Evidence:
 
 def requests_in_turn(lab: Lab) -> Evidence:
     """A server that has no batch gets a greedy request beside a sampled one."""
-    greedy, sampled = question(lab, words(4)), question(lab, "Hi", temperature=2, max_tokens=30)
+    greedy = question(lab, words(4))
+    sampled = question(lab, "Hi", temperature=2, max_tokens=30)
     with serve(lab) as server:
         right = require(ask(server, greedy)).text
         yield Check.equal("it stays greedy", beside(server, sampled, [greedy])[1].text, right)
@@ -101,16 +105,16 @@ def nan_logits(lab: Lab) -> Evidence:
 
 def penalties_on_a_cache_hit(lab: Lab) -> Evidence:
     """With automatic prefix caching, the same request comes twice. A penalty bars " apple"."""
-    body = question(lab, "apple apple " + words(1, 4) + " fig" * 60, max_tokens=1)
-    body |= {"logit_bias": {str(APPLE): 12}, "presence_penalty": 20, "presence_context_size": 200}
-    with serve(
+    body = question(
         lab,
-        variables={
-            "APC_ENABLED": "1",
-            "APC_DISK_ENABLED": "0",
-            "XDG_CACHE_HOME": str(lab.directory),
-        },
-    ) as server:
+        "apple apple " + words(1, 4) + " fig" * 60,
+        max_tokens=1,
+        logit_bias={str(APPLE): 12},
+        presence_penalty=20,
+        presence_context_size=200,
+    )
+    variables = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0", "XDG_CACHE_HOME": str(lab.directory)}
+    with serve(lab, variables=variables) as server:
         for turn in ("cold", "cached"):
             reply = ask(server, body)
             yield Check(
@@ -121,7 +125,7 @@ def penalties_on_a_cache_hit(lab: Lab) -> Evidence:
 
 
 def killed_while_serving(lab: Lab) -> Evidence:
-    """SIGKILL at random moments, while clients stream and wait for whole replies."""
+    """SIGKILL comes at random moments, while clients stream and wait for whole replies."""
     with serve(lab, gateway=True) as server:
         bodies = [question(lab, words(5, n), stream=n < 2) for n in range(3)]
         yield from killed_under_load(

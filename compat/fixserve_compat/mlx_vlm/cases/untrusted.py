@@ -1,4 +1,4 @@
-"""A request names a model that comes with code."""
+"""Cases in which a request names a model that comes with code."""
 
 import json
 from contextlib import suppress
@@ -21,7 +21,8 @@ _TOKENIZER: dict[str, Any] = {
 def model_with_code(lab: Lab) -> Evidence:
     """One folder has a `model_file`, and another a tokenizer of its own."""
     changes = {"config.json": _MODEL_FILE, "tokenizer_config.json": _TOKENIZER}
-    body, modules = question(lab, "Hi", max_tokens=1), str(lab.directory / "modules")
+    body = question(lab, "Hi", max_tokens=1)
+    modules = str(lab.directory / "modules")
     with serve(lab, variables={"HF_MODULES_CACHE": modules}) as server:
         for file, change in changes.items():
             folder = with_code(tiny_gemma(lab), lab.directory / file[:6], file, change)
@@ -32,7 +33,7 @@ def model_with_code(lab: Lab) -> Evidence:
 
 
 def load_processor(model: str, folder: str) -> None:
-    """As the server does for a request, though this model's weights would not fit."""
+    """Load a processor as the server does for a request. That model's weights would not fit."""
     server = import_module("mlx_vlm.server.app")
     server.get_cached_model(model)
     import_module("mlx_vlm.models.inkling")
