@@ -19,9 +19,8 @@ def checkpoint_bytes(folder):
     import mlx.core as mx
 
     model = load(folder)
-    cache_parts = import_module(
-        "fixserve_patches.mlx_lm.adapter.cache_parts"
-    )  # once mlx-lm is patched
+    # This can be imported only once mlx-lm is patched.
+    cache_parts = import_module("fixserve_patches.mlx_lm.adapter.cache_parts")
     cache = prefilled(model, some_characters(1500))
     mx.eval([layer.state for layer in cache])
     saved = cache_parts.save_checkpoint(cache)
@@ -45,7 +44,7 @@ def spoil_llama(flaw):
 
 
 def left_after_own_trim():
-    """The tokens left to read, with a class of a model's own and with one of a host's."""
+    """Return the tokens left to prefill, with a model's own cache class and with a host's."""
     import mlx.core as mx
 
     left = []

@@ -3,8 +3,8 @@
 Its arguments are a group of replies, their size, and the share of them to read. It prints each
 reply's name first, so the last line tells which one ended it.
 
-The cap on time is many times what any reply needs, and a small
-part of what a megabyte would need if it were read in quadratic time.
+The cap on time is many times what any reply needs, and a small part of what a megabyte would
+need if it were read in quadratic time.
 """
 
 import json
@@ -38,7 +38,7 @@ TEMPLATES = [
     "MiniMax-M2",
     "LFM2.5-VL",
 ]
-WISHES = ToolOptions({**TOOLS, "probe_tool": {"properties": {"third_key": {"type": "array"}}}})
+OPTIONS = ToolOptions({**TOOLS, "probe_tool": {"properties": {"third_key": {"type": "array"}}}})
 
 
 def awkward_values(dialect, size):
@@ -122,7 +122,7 @@ def parser_like_a_servers(dialect):
 
 
 def read(dialect, own, text, step, is_cut):
-    reader = dialect.markup.reader("fuzz.tool-calls", dialect.prompt_end, WISHES, own)
+    reader = dialect.markup.reader("fuzz.tool-calls", dialect.prompt_end, OPTIONS, own)
     pieces = []
     for start in range(0, len(text), step):
         pieces += reader.feed(text[start : start + step])

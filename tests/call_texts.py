@@ -2,12 +2,45 @@
 
 import json
 
-MARKUP = ["<tool_call>", "</tool_call>", "<function=run>", "</function>", "<parameter=text>"]
-MARKUP += ["<arg_key>", "</arg_key>", "<arg_value>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"]
-MARKUP += ["<tool_call|>", "<|python_tag|>", "<|end|>", "<|channel|>", "<think>", "</think>"]
-MARKUP += ["</parameter>x", "</arg_value>x"]  # before another tag, these would end the value
-WORDS = ['"', "'", "\\", "\n", "\n\n", " ", "\t", "{", "}", "[", "]", ",", ":", "```", "`", "<"]
-WORDS += [
+MARKUP = [
+    "<tool_call>",
+    "</tool_call>",
+    "<function=run>",
+    "</function>",
+    "<parameter=text>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|python_tag|>",
+    "<|end|>",
+    "<|channel|>",
+    "<think>",
+    "</think>",
+    # Before another tag, these two would end the value.
+    "</parameter>x",
+    "</arg_value>x",
+]
+WORDS = [
+    '"',
+    "'",
+    "\\",
+    "\n",
+    "\n\n",
+    " ",
+    "\t",
+    "{",
+    "}",
+    "[",
+    "]",
+    ",",
+    ":",
+    "```",
+    "`",
+    "<",
     "null",
     "true",
     "007",
@@ -33,10 +66,15 @@ def random_call(chance):
     def text():
         return "".join(chance.choices([*MARKUP, *WORDS * 2], k=chance.randrange(6)))
 
-    values = {"text": text(), "other": text(), "count": chance.choice([None, -3, 10**12])}
-    values |= {"flag": chance.random() < 0.5, "more": {"list": [text(), 1.5, {"k": None}]}}
-    keys = chance.sample([*values], chance.randrange(4))
-    return chance.choice([*TOOLS]), {key: values[key] for key in keys}
+    values = {
+        "text": text(),
+        "other": text(),
+        "count": chance.choice([None, -3, 10**12]),
+        "flag": chance.random() < 0.5,
+        "more": {"list": [text(), 1.5, {"k": None}]},
+    }
+    keys = chance.sample(list(values), chance.randrange(4))
+    return chance.choice(list(TOOLS)), {key: values[key] for key in keys}
 
 
 def _json(value):

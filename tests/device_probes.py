@@ -4,7 +4,8 @@ import ctypes
 import os
 from importlib import import_module
 
-_GPU, _INTEGRATED_GPU = 1, 2
+_GPU = 1
+_INTEGRATED_GPU = 2
 
 
 def small_host(host_bytes):

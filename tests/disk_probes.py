@@ -1,4 +1,4 @@
-"""Runs inside a server under test."""
+"""Functions that run inside a server, for the tests of the disk cache."""
 
 import errno
 import io
@@ -10,11 +10,11 @@ from pathlib import Path
 
 
 def write_after_every_turn():
-    """The fixes are imported later than this runs."""
+    """Take away the idle time before a write, once the fixes have been imported."""
 
     def shorten_the_pause():
         while True:
-            for name, module in [*sys.modules.items()]:
+            for name, module in list(sys.modules.items()):
                 if name.startswith("fixserve_patches.") and "IDLE_SECONDS" in vars(module):
                     module.IDLE_SECONDS = 0
             time.sleep(0.1)
@@ -23,7 +23,7 @@ def write_after_every_turn():
 
 
 def fill_the_disk():
-    """Injected: each write to a cache file stops half-way."""
+    """Inject a full disk, so that each write to a cache file stops half-way."""
     open_file = Path.open
 
     class Full(io.FileIO):
@@ -39,7 +39,10 @@ def fill_the_disk():
 
 
 def decode_beside_clear_cache():
-    """mlx-vlm clears MLX's cache on its main thread after each reply. Returns what came back."""
+    """Return whether each array decodes rightly while another thread clears MLX's cache.
+
+    mlx-vlm clears it on its main thread after each reply.
+    """
     import mlx.core as mx
     import mlx_vlm  # noqa: F401  fixserve is lent on its import
 
@@ -47,7 +50,8 @@ def decode_beside_clear_cache():
 
     kinds = (mx.bool_, mx.uint8, mx.uint32, mx.int32, mx.int64, mx.float16, mx.bfloat16, mx.float32)
     arrays = [mx.arange(105).reshape(3, 5, 7).astype(kind) for kind in kinds] + [mx.array(7)]
-    encoded, done = b"".join(disk_codec._encode(arrays)), threading.Event()
+    encoded = b"".join(disk_codec._encode(arrays))
+    done = threading.Event()
 
     def clear():
         while not done.wait(0.0001):
@@ -64,7 +68,7 @@ def decode_beside_clear_cache():
 
 
 def hold_up_saves():
-    """Injected: the checksum of a state takes for as long as the file `hold` exists."""
+    """Inject a checksum of a state that takes for as long as the file `hold` exists."""
     crc32 = zlib.crc32
 
     def slow_crc32(data, value=0):
@@ -78,7 +82,7 @@ def hold_up_saves():
 
 
 def leave_no_room():
-    """Injected: the memory budget has no room for a copy. Making one leaves the file `copied`."""
+    """Inject a memory budget with no room for a copy. Making one leaves the file `copied`."""
     import llama_cpp  # noqa: F401  fixserve is lent on its import
 
     from fixserve_patches.llama_cpp.adapter.memory import Memory

@@ -1,4 +1,4 @@
-"""For the property test of checkpoints. These run inside the upstream's own Python."""
+"""Functions that run in the upstream's own Python, for the tests of checkpoints."""
 
 import importlib
 
@@ -19,18 +19,26 @@ def sabotage(package, how):
 
 
 def llama_replies(path, conversations, options, how=None):
-    """For each chat: its tokens after whatever came before, and those of a cold run."""
+    """Return, for each chat, its tokens after the chats before it, and those of a cold run."""
     sabotage("llama_cpp", how)
-    llama, reference = load(path, **options), load(path)
+    llama = load(path, **options)
+    reference = load(path)
     prompts = [inside.chat_tokens(llama, messages) for messages in conversations]
     return [[inside.greedy(llama, prompt), inside.cold(reference, prompt)] for prompt in prompts]
 
 
 def llama_tokens_read(path, conversations):
-    """What `cached_tokens` leaves, and what `llama_decode` was really given."""
+    """Return, for each chat, what `cached_tokens` leaves and what `llama_decode` was given."""
     native = importlib.import_module("llama_cpp.llama_cpp")
-    decode, read, counts = native.llama_decode, [], []
-    native.llama_decode = lambda ctx, batch: (read.append(batch.n_tokens), decode(ctx, batch))[1]
+    decode = native.llama_decode
+    read = []
+    counts = []
+
+    def counted(context, batch):
+        read.append(batch.n_tokens)
+        return decode(context, batch)
+
+    native.llama_decode = counted
     llama = load(path)
     for messages in conversations:
         read.clear()
@@ -53,9 +61,10 @@ def log_tokens_read():
 
 
 def llama_passes(path, conversations):
-    """For each chat, the width of each batch that `llama_decode` was given."""
+    """Return, for each chat, the width of each batch that `llama_decode` was given."""
     native = importlib.import_module("llama_cpp.llama_cpp")
-    decode, passes = native.llama_decode, [[]]
+    decode = native.llama_decode
+    passes = [[]]
 
     def counted(context, batch):
         passes[-1].append(batch.n_tokens)
@@ -70,11 +79,12 @@ def llama_passes(path, conversations):
 
 
 def llama_checkpoint_sizes(path, options, messages):
-    """What fixserve expected of the last checkpoint, what that took, and how many were taken."""
+    """Return the expected and the real size of the last checkpoint, and how many were taken."""
     importlib.import_module("llama_cpp")
     store = importlib.import_module("fixserve_patches.shared.checkpoints.store")
     sizes = importlib.import_module("fixserve_patches.llama_cpp.adapter.checkpoint_size")
-    add, taken = store.CheckpointStore.add, []
+    add = store.CheckpointStore.add
+    taken = []
 
     def noted(self, conversation, position, saved):
         taken.append((position, saved.nbytes))

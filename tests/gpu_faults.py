@@ -50,16 +50,17 @@ _failed = False
 
 
 def variables_for(lab):
-    """The variables with which `lab.serve` starts a server that obeys the files."""
+    """Return the variables with which `lab.serve` starts a server that obeys the files."""
     from preloading import preloaded  # a server runs this file too, with no tests on its path
 
-    if (server := lab.environment.server.name) == "llama-server":
+    server = lab.environment.server.name
+    if server == "llama-server":
         return preloaded(_SHIM, lab.directory / "shim.so")
     return injecting(lab, __file__, server)
 
 
 def injecting(lab, path, *arguments):
-    """The variables with which a Python server first calls the function `inject` of that file."""
+    """Return the variables that make a Python server first call `inject` of the file at `path`."""
     folder = lab.directory / "injected"
     folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(path=path, arguments=arguments))
@@ -72,13 +73,15 @@ def set_fault(lab, fault):
 
 def _step_fails():
     global _failed
-    fault, *seconds = Path("fault").read_text().split() or [""] if os.path.exists("fault") else [""]
-    time.sleep(float(*seconds))
+    text = Path("fault").read_text() if os.path.exists("fault") else ""
+    fault, _, seconds = text.strip().partition(" ")
+    time.sleep(float(seconds or 0))
     if fault in ("hang", "error"):
         os.unlink("fault")
     if fault == "hang":
         time.sleep(10_000)
-    _failed |= fault == "error"
+    if fault == "error":
+        _failed = True
     return _failed or fault == "always"
 
 
@@ -89,6 +92,10 @@ def _before(owner, name, action):
         return action() or original(*args, **kwargs)
 
     setattr(owner, name, changed)
+
+
+def _code_if_failed():
+    return -3 if _step_fails() else 0
 
 
 def _raise_if_failed():
@@ -104,7 +111,7 @@ def _download():
 
 def inject(server):
     if server == "llama-cpp":
-        _before(import_module("llama_cpp.llama_cpp"), "llama_decode", lambda: -3 * _step_fails())
+        _before(import_module("llama_cpp.llama_cpp"), "llama_decode", _code_if_failed)
     elif server == "mlx-lm":
         _before(import_module("mlx_lm.models.llama").Model, "__call__", _raise_if_failed)
         _before(import_module("mlx_lm.utils"), "load_model", _download)

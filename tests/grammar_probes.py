@@ -1,4 +1,4 @@
-"""Runs inside llama-cpp-python's own Python."""
+"""Functions that run in llama-cpp-python's own Python, for the tests of grammars."""
 
 import ctypes
 import importlib
@@ -7,7 +7,7 @@ from fixserve_compat.llama_cpp.serving import load
 
 
 def accepted(path, grammar, limit):
-    """The numbers of letters between "<" and ">" that the grammar accepts, below `limit`."""
+    """Return the numbers of letters between "<" and ">" that the grammar accepts, below `limit`."""
     native = importlib.import_module("llama_cpp.llama_cpp")
     expand = importlib.import_module("fixserve_patches.shared.grammar.bounds").expand_large_bounds
     llama = load(path)
@@ -27,7 +27,8 @@ def accepted(path, grammar, limit):
     lengths = []
     native.llama_sampler_accept(sampler, opening)
     for count in range(limit):
-        lengths += [count] * allows(closing)
+        if allows(closing):
+            lengths.append(count)
         if not allows(letter):
             break
         native.llama_sampler_accept(sampler, letter)

@@ -3,18 +3,16 @@
 import resource
 import sys
 
-import pytest
+from tiers import tiered
 
 WITH_GBNF = ["llama-cpp", "llama-cpp@0.3.16", "llama-server", "llama-server@9222"]
 HEADROOM_BYTES = 2 * 2**30
 GO = [{"role": "user", "content": "Go"}]
 
 
-def in_ci_only_on(quick, names):
-    """Returns the servers as parameters. CI has time for the `quick` ones."""
-    return [
-        pytest.param(n, marks=pytest.mark.full if n in quick else pytest.mark.slow) for n in names
-    ]
+def in_ci_only_on(chosen, names):
+    """Return the servers as parameters: the `chosen` ones in the full tier, and the rest slow."""
+    return tiered(names, full=chosen, slow=set(names) - set(chosen))
 
 
 def cap_memory(process):

@@ -3,9 +3,16 @@
 import json
 
 FAMILIES = [
-    *("Qwen3.5-4B", "meta-llama-Llama-3.1-8B-Instruct", "google-gemma-4-31B-it", "GLM-4.7-Flash"),
-    *("mistralai-Ministral-3-14B-Reasoning-2512", "openai-gpt-oss-120b", "MiniMax-M2"),
-    *("deepseek-ai-DeepSeek-V3.1", "ibm-granite-granite-4.0", "microsoft-Phi-3.5-mini-instruct"),
+    "Qwen3.5-4B",
+    "meta-llama-Llama-3.1-8B-Instruct",
+    "google-gemma-4-31B-it",
+    "GLM-4.7-Flash",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
+    "openai-gpt-oss-120b",
+    "MiniMax-M2",
+    "deepseek-ai-DeepSeek-V3.1",
+    "ibm-granite-granite-4.0",
+    "microsoft-Phi-3.5-mini-instruct",
 ]
 FUNCTION = {"name": "look", "description": "Lists a folder."}
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string", "description": "Any."}}}
@@ -13,10 +20,13 @@ TOOLS = [{"type": "function", "function": {**FUNCTION, "parameters": PARAMETERS}
 
 
 class History:
-    """`messages` are those of a chat completion, and `texts` all that must reach the model."""
+    """A random chat. `messages` are in OpenAI's form, and all `texts` must reach the model."""
 
     def __init__(self, chance, *, cuts=True):
-        self.chance, self.cuts, self.texts, self.messages = chance, cuts, [], []
+        self.chance = chance
+        self.cuts = cuts
+        self.texts = []
+        self.messages = []
         kinds = ["system", "developer", "user", "user", "assistant", "calls", "calls"]
         for kind in chance.choices(kinds, k=chance.randint(1, 7)):
             self.add(kind)
@@ -46,7 +56,9 @@ class History:
 
     def call(self):
         is_cut = self.cuts and self.chance.random() < 0.25
-        arguments = json.dumps({"path": self.text()})[: -2 if is_cut else None]
+        arguments = json.dumps({"path": self.text()})
+        if is_cut:
+            arguments = arguments[:-2]
         function = {"name": "look", "arguments": arguments}
         return {"id": f"call_{len(self.texts)}", "type": "function", "function": function}
 
@@ -57,7 +69,7 @@ class History:
         return {"tools": [tool]} if self.has_tools else {}
 
     def as_messages(self):
-        body = {"messages": [*map(_message, self.messages)], "max_tokens": 1}
+        body = {"messages": list(map(_message, self.messages)), "max_tokens": 1}
         if len(self.messages) > 1 and self.messages[0]["role"] == "system":
             body["system"] = body["messages"].pop(0)["content"]
         return body | self.tools({**FUNCTION, "input_schema": PARAMETERS})
@@ -85,7 +97,8 @@ def _message(turn):
 
 
 def _items(turn):
-    content, kind = turn["content"], "output_text" if turn["role"] == "assistant" else "input_text"
+    content = turn["content"]
+    kind = "output_text" if turn["role"] == "assistant" else "input_text"
     content = [part | {"type": kind} for part in content] if type(content) is list else content
     if turn["role"] == "tool":
         yield {"type": "function_call_output", "call_id": turn["tool_call_id"], "output": content}

@@ -15,7 +15,11 @@ from fixserve_compat.mlx_lm.inside.driver import (
 
 def first_context(host, cache, rest):
     seen = []
-    spy = lambda tokens, logits: (seen.append(tokens.tolist()), logits)[1]  # noqa: E731
+
+    def spy(tokens, logits):
+        seen.append(tokens.tolist())
+        return logits
+
     host.insert(list(rest), 1, caches=cache, logits_processors=[spy])
     host.finish()
     return seen[0]
@@ -24,7 +28,8 @@ def first_context(host, cache, rest):
 def contexts_by_origin(folder):
     import mlx.core as mx
 
-    model, tokens = load(folder), list(range(100, 110))
+    model = load(folder)
+    tokens = list(range(100, 110))
     host = Host(model)
     from fixserve_patches.mlx_lm import remember_tokens
 
@@ -33,7 +38,10 @@ def contexts_by_origin(folder):
         remember_tokens(cache, tokens)
         return cache
 
-    sparse, trimmed, grown, refilled = prefilled(model, tokens[::2]), *(declared() for _ in "abc")
+    sparse = prefilled(model, tokens[::2])
+    trimmed = declared()
+    grown = declared()
+    refilled = declared()
     remember_tokens(sparse, tokens)
     cache_module().trim_prompt_cache(trimmed, 4)
     cache_module().trim_prompt_cache(refilled, 2)
@@ -51,8 +59,10 @@ def contexts_by_origin(folder):
 
 
 def insert_damaged(folder, with_tokens):
-    model, tokens = load(folder), some_tokens(20)
-    host, cache = Host(model), prefilled(model, tokens[:15])
+    model = load(folder)
+    tokens = some_tokens(20)
+    host = Host(model)
+    cache = prefilled(model, tokens[:15])
     cache[0].offset = 9000
     neighbour = host.insert(list(tokens), 4)
     extra = {"all_tokens": tokens[:15]} if with_tokens else {}
@@ -66,14 +76,22 @@ def insert_damaged(folder, with_tokens):
 
 
 def count_reads(folder):
-    """How often 40 batched and 40 single tokens make Python wait for an array."""
+    """Return how often 40 batched and 40 single tokens make Python wait for an array."""
     import mlx.core as mx
 
-    model, reads = load(folder), []
+    model = load(folder)
+    reads = []
     generate = importlib.import_module("mlx_lm.generate")
 
     def counted(real):
-        return lambda *args: (reads.append(1), real(*args))[1]
+        def read(*args):
+            reads.append(1)
+            return real(*args)
+
+        return read
+
+    def sampler(logprobs):
+        return mx.argmax(logprobs, axis=-1)
 
     for owner, name in (
         (mx, "eval"),
@@ -88,7 +106,6 @@ def count_reads(folder):
         host = Host(model)
         host.insert([5, 6, 7], count)
         host.finish()
-        sampler = lambda logprobs: mx.argmax(logprobs, axis=-1)  # noqa: E731
         list(generate.generate_step(mx.array([5, 6]), model, max_tokens=count, sampler=sampler))
         return len(reads)
 
@@ -96,7 +113,7 @@ def count_reads(folder):
 
 
 def hosts_objects(folder):
-    """What a host finds when it looks for its own sampler and processor in the batch."""
+    """Return what a host finds when it looks for its own sampler and processor in the batch."""
     import mlx.core as mx
 
     class Grammar:
@@ -135,7 +152,7 @@ def undo_everything():
 
 
 def put_first(folder):
-    """So that a changed copy of the upstream is imported."""
+    """Put a folder first on the path, so that its changed copy of the upstream is imported."""
     import sys
 
     sys.path.insert(0, folder)

@@ -15,7 +15,7 @@ def holding(value, **more):
 
 
 def chain(length, link):
-    """Returns a schema in which each definition leads to the next one, as `link` wraps it."""
+    """Return a schema in which each definition leads to the next one, as `link` wraps it."""
     definitions = {f"d{i}": link(reference(i + 1)) for i in range(length)}
     return holding(reference(0)) | {"$defs": definitions | {f"d{length}": TEXT}}
 
@@ -116,7 +116,7 @@ GRAMMARS = {
 
 
 def random_schema(chance: random.Random):
-    """Returns definitions that refer to each other at random, with keywords at their extremes."""
+    """Return definitions that refer to each other at random, with keywords at their extremes."""
     count = chance.choice([1, 3, 10, 40, 150, 900])
 
     def number():
@@ -174,5 +174,5 @@ def random_grammar(chance: random.Random):
 
 
 def hide_llguidance():
-    """Runs in a server's process."""
+    """Make llguidance fail to import. This runs in a server's process."""
     sys.modules["llguidance"] = None

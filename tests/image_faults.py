@@ -50,7 +50,7 @@ def variables_for_llama_server(lab):
 
 
 def fail_once_in(module, class_name):
-    """The step does its work, and so changes the cache, before it raises."""
+    """Make one step of a model raise after it has done its work, and so changed the cache."""
     model = getattr(import_module(module), class_name)
     forward = model.__call__
     armed = Path(ARMED)
@@ -59,7 +59,8 @@ def fail_once_in(module, class_name):
     def faulty(*arguments, **options):
         output = forward(*arguments, **options)
         if armed.exists():
-            if not (remaining := int(armed.read_text())):
+            remaining = int(armed.read_text())
+            if not remaining:
                 armed.unlink()
                 raise RuntimeError("injected failure")
             armed.write_text(str(remaining - 1))
@@ -69,7 +70,7 @@ def fail_once_in(module, class_name):
 
 
 def give_mlx_lm_eyes(architecture):
-    """Only Muse Spark sees in mlx-lm, and it runs only on Metal. This lends any model a stand-in.
+    """Give a model a stand-in vision tower, as only Muse Spark has one, and it needs Metal.
 
     The server's own handling of images, with its cache keys, stays as it is.
     """
@@ -98,7 +99,7 @@ def give_mlx_lm_eyes(architecture):
 
 
 def give_mlx_vlm_ears(family):
-    """Its processor hands on audio as `sound_clips`, as Nemotron's does, for its model."""
+    """Make the processor hand audio to the model as `sound_clips`, as Nemotron's does."""
     import mlx.core as mx
 
     utils = import_module("mlx_vlm.utils")

@@ -24,8 +24,9 @@ _queued_connections = []
 
 
 def variables_for(folder):
-    """Returns the variables that start the simulation. Temporary files go to `folder`/T."""
-    (site := folder / "mac").mkdir(exist_ok=True)
+    """Return the variables that start the simulation. Temporary files go to `folder`/T."""
+    site = folder / "mac"
+    site.mkdir(exist_ok=True)
     (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(tests=str(Path(__file__).parent)))
     (folder / "T").mkdir(exist_ok=True)
     return {"PYTHONPATH": str(site), "TMPDIR": str(folder / "T")}
@@ -64,7 +65,7 @@ def _refuse_address_space_limits():
 
 
 def _silence_held_ports():
-    """Linux gives no answer once a port's queue is full, so a held port gets a full queue."""
+    """Give a held port a full queue, since Linux then gives no answer either."""
     bind = socket.socket.bind
 
     def bind_and_fill_queue(holder, address):

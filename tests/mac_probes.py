@@ -33,18 +33,19 @@ class _OnMac:
 
 
 def simulate_mac(memory: int, working_set: int) -> None:
-    """Shows that Mac to the memory budget. Models would pick Metal's kernels, so not to them."""
+    """Show that Mac to the memory budget, but not to models, which would pick Metal's kernels."""
     import mlx.core as mx
 
     from fixserve_patches.mlx import memory_bounds, memory_costs
 
     mac = Mac(memory, working_set)
     mx.set_memory_limit(mac.mlx_limit)
-    memory_bounds.mx = memory_costs.mx = _OnMac(mx, mac)
+    memory_bounds.mx = _OnMac(mx, mac)
+    memory_costs.mx = memory_bounds.mx
 
 
 def serve_on_mac(server, memory, working_set):
-    """Prepares a server's process. mlx-vlm's own prompt cache goes by the working set too."""
+    """Prepare a server's process. mlx-vlm's own prompt cache goes by the working set too."""
     import_module(f"{server}.server")
     if server == "mlx_vlm":
         import_module("mlx_vlm.apc")._metal_working_set_bytes = lambda: working_set
@@ -53,7 +54,7 @@ def serve_on_mac(server, memory, working_set):
 
 
 def admissions():
-    """Yields the budget that a server would make for each model on each Mac, or None."""
+    """Yield the budget that a server would make for each model on each Mac, or None."""
     from mlx_lm.models.cache import make_prompt_cache
 
     from fixserve_patches.mlx.memory_costs import admission_for
@@ -66,12 +67,13 @@ def admissions():
 
 
 def survey():
-    """Returns, for each pair that has a budget, its longest contexts and a turn at each length."""
+    """Return, for each pair that has a budget, its longest contexts and a turn at each length."""
     rows = []
     for name, mac, admission in admissions():
         if admission is None:
             continue
-        footprint, context = admission.footprint, MODELS[name].context
+        footprint = admission.footprint
+        context = MODELS[name].context
         lengths = [tokens for tokens in (*LENGTHS, context - 100) if tokens < context]
         rows.append(
             {
@@ -88,7 +90,7 @@ def survey():
 
 
 def turn(admission, tokens):
-    """Plays a turn that has a long tool result, with all of the prompt before that in the cache."""
+    """Play a turn that has a long tool result, with all of the prompt before that in the cache."""
     from fixserve import RequestError
 
     costs = admission.footprint.costs

@@ -23,7 +23,8 @@ def table(rows):
     found = {(row["model"], tuple(row["mac"])): row for row in rows}
 
     def cell(name, mac):
-        if (row := found.get((name, mac))) is None:
+        row = found.get((name, mac))
+        if row is None:
             return "-"
         sizes = [
             thousands(row[key], MODELS[name].context) for key in ("cached", "listed", "served")

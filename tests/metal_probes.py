@@ -40,7 +40,7 @@ def count_blocking_reads():
 
 
 def _evaluate_each_layer_by_itself():
-    """As at real sizes, where a layer's rows are more than is ever held twice."""
+    """Make the rollback work as at real sizes, where one layer is more than is ever held twice."""
     if rollback := sys.modules.get("fixserve_patches.mlx.adapter.rollback"):
         rollback.GROUP_BYTES = 1
 
@@ -54,7 +54,7 @@ def _generated(model, prompt):
 
 
 def replies_of_a_host(folders, error):
-    """For each model: one prompt by itself, and a batch of two that join a running reply."""
+    """Run, on each model, one prompt by itself and a batch of two that join a running reply."""
     metal.inject()
     _evaluate_each_layer_by_itself()
     prompts = [some_tokens(150), some_tokens(131, 1)]

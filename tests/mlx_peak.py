@@ -8,7 +8,7 @@ _SECONDS_BETWEEN_REPORTS = 0.02
 
 
 def report_peak(path: str) -> None:
-    """Keeps writing the peak, in bytes, to the file at `path`."""
+    """Keep writing the peak, in bytes, to the file at `path`."""
     import mlx.core as mx
 
     def report() -> None:
@@ -22,7 +22,7 @@ def report_peak(path: str) -> None:
 
 
 def read_peak(path: Path) -> int:
-    """Returns the peak from a report that is written after this call."""
+    """Return the peak from a report that is written after this call."""
     for _ in range(2):
         path.unlink()
         while not path.exists():

@@ -21,14 +21,14 @@ TYPES = {
 
 
 def _adapter_for(kinds, event):
-    """Of a union, the member with the event's type, so that a failure names the field."""
+    """Return the validator of the union's member with the event's type, which names a bad field."""
     members = getattr(getattr(kinds, "__origin__", kinds), "__args__", ())
     named = (m for m in members if event["type"] in m.model_fields["type"].annotation.__args__)
     return TypeAdapter(next(named, kinds))
 
 
 def validate(requests):
-    """Returns how many replies and events were valid. Anthropic's types leave out its ping."""
+    """Return how many replies and events were valid. Anthropic's types leave out its ping."""
     count = 0
     for seen in (each for each in requests if each.status == 200 and each.path in TYPES):
         whole, of_events = TYPES[seen.path]
@@ -36,7 +36,8 @@ def validate(requests):
             whole.model_validate_json(seen.reply, strict=True)
             count += 1
         for data in re.findall(rb"^data: ?(\{.*)$", seen.reply, re.M):
-            if (event := json.loads(data)).get("type") != "ping":
+            event = json.loads(data)
+            if event.get("type") != "ping":
                 _adapter_for(of_events, event).validate_json(data, strict=True)
                 count += 1
     return count

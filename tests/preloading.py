@@ -29,10 +29,12 @@ _FOR_LINUX = r"""
 def preloaded(source, path):
     """Compile the source to `path`, and return the variables that make a program load it."""
     if sys.platform == "darwin":
-        macros, variable = _FOR_MACOS, "DYLD_INSERT_LIBRARIES"
+        macros = _FOR_MACOS
+        variable = "DYLD_INSERT_LIBRARIES"
         flags = ["-dynamiclib", "-undefined", "dynamic_lookup"]
     else:
-        macros, variable = _FOR_LINUX, "LD_PRELOAD"
+        macros = _FOR_LINUX
+        variable = "LD_PRELOAD"
         flags = ["-shared", "-fPIC", "-ldl"]
     compiler = ["cc", "-x", "c", "-", *flags, "-o", path]
     subprocess.run(compiler, input=macros + source, text=True, check=True, capture_output=True)

@@ -18,11 +18,12 @@ CONTEXT = 16384
 SPELLING = bytes_to_unicode()
 # llama.cpp wants at least one merge. No prompt has these two bytes.
 MERGE = (SPELLING[1], SPELLING[2])
-START, END = "<puppet_start>", "<puppet_end>"
+START = "<puppet_start>"
+END = "<puppet_end>"
 
 
 def vocabulary_of(model):
-    """The end token comes first and then the pieces, so that a test can work out their ids."""
+    """Return the tokens, led by the end token and the pieces, so that a test knows their ids."""
     pieces = ["".join(SPELLING[byte] for byte in piece.encode()) for piece in model["pieces"]]
     tokens = [END, *pieces, START, "".join(MERGE), *SPELLING.values()]
     return list(dict.fromkeys([*tokens, *model["marks"]]))
@@ -88,7 +89,8 @@ def write_gguf(path, template, vocabulary):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(vocabulary)
-    normal, control = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
+    normal = gguf.TokenType.NORMAL
+    control = gguf.TokenType.CONTROL
     writer.add_token_types([control if token in (START, END) else normal for token in vocabulary])
     writer.add_token_merges([" ".join(MERGE)])
     writer.add_bos_token_id(vocabulary.index(START))

@@ -1,12 +1,10 @@
 """Seeded schemas, small enough for a random model to finish most replies."""
 
 LEAVES = [
-    *(
-        {"type": "boolean"},
-        {"type": "null"},
-        {"const": "caf\u00e9"},
-        {"enum": ["a", 'b"', 3, None]},
-    ),
+    {"type": "boolean"},
+    {"type": "null"},
+    {"const": "caf\u00e9"},
+    {"enum": ["a", 'b"', 3, None]},
     {"type": "integer", "minimum": -5, "maximum": 40},
     {"type": "integer", "exclusiveMinimum": 0, "maximum": 90, "multipleOf": 3},
     {"type": "number", "enum": [0.5, 2]},

@@ -17,7 +17,7 @@ def _refuse(message):
 
 
 def renderer(name, **variables):
-    """It gives None for a history that the template refuses."""
+    """Return a function that renders a history, or gives None if the template refuses it."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -27,9 +27,14 @@ def renderer(name, **variables):
     template = environment.from_string(
         re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source_of(name))
     )
-    usual = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
-    usual |= {"raise_exception": _refuse, "strftime_now": lambda _: "today"}
-    usual |= variables
+    usual = {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "add_generation_prompt": True,
+        "raise_exception": _refuse,
+        "strftime_now": lambda _: "today",
+        **variables,
+    }
 
     def render(messages, tools=None):
         try:

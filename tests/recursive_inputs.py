@@ -26,12 +26,12 @@ ORDINARY_GRAMMARS = {
 
 
 def record(required=None, **properties):
-    required = [*properties] if required is None else required
+    required = list(properties) if required is None else required
     return {"type": "object", "properties": properties, "required": required}
 
 
 def union_of(*branches):
-    """Returns a schema whose one member is a branch or null. `NODE` leads back to that union."""
+    """Return a schema whose one member is a branch or null. `NODE` leads back to that union."""
     definitions = {f"d{number}": branch for number, branch in enumerate(branches, 1)}
     union = {"anyOf": [*map(reference, range(1, len(branches) + 1)), {"type": "null"}]}
     return record(a=NODE) | {"$defs": {"d0": union, **definitions}}
@@ -42,7 +42,8 @@ def list_of(items, **more):
 
 
 NODE = reference(0)
-ADD, MUL = {"const": "add"}, {"const": "mul"}
+ADD = {"const": "add"}
+MUL = {"const": "mul"}
 _EITHER = {"oneOf": [reference(1), reference(2), {"type": "integer"}]}
 DOUBLING_SCHEMAS = {
     "arrays": union_of(list_of(NODE), list_of(NODE, minItems=1)),

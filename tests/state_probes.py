@@ -22,12 +22,13 @@ def set_control_vector(llama, seed):
 
 
 def answers_under_control_vectors(path):
-    """Two conversations take turns, and the program resets the model at each change."""
+    """Let two conversations take turns, and reset the model at each change of control vector."""
     import llama_cpp
 
     llama = load(path)
     llama.set_cache(llama_cpp.LlamaRAMCache())
-    answers, expected = [], []
+    answers = []
+    expected = []
     for seed in (1, 2):
         set_control_vector(llama, seed)
         llama.reset()
@@ -51,7 +52,7 @@ def state_under_another_adapter(model, adapter):
 
 
 def with_own_decode(path):
-    """The cache holds 40 tokens that `input_ids` do not, as it does after an image."""
+    """Return a model whose cache holds 40 tokens that `input_ids` do not, as after an image."""
     import llama_cpp
 
     llama = load(path)
@@ -100,7 +101,7 @@ def long_embeddings(model, adapter):
 
 
 def chat_with_two_images(model, projector, options):
-    """With `drafts`, each round proposes two tokens that are then rejected."""
+    """Return the replies to two chats. With `drafts`, each round has two rejected draft tokens."""
     import numpy as np
     from llama_cpp.llama_chat_format import Qwen25VLChatHandler
 

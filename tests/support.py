@@ -52,7 +52,7 @@ def site_packages(python):
 
 
 def new_environment(folder, like=None):
-    """An environment that a test may change. It sees the packages of the Python `like`."""
+    """Make an environment that a test may change. It sees the packages of the Python `like`."""
     uv("venv", "--no-project", "--python", str(like or sys.executable), str(folder))
     python = folder / "bin" / "python"
     if like:
@@ -80,7 +80,8 @@ def install_plugin(folder, name, source):
 @contextmanager
 def started(folder, *command, env=None, ready="/health"):
     """Run a server's real command line, with a free port added."""
-    port, log = free_port(), folder / "server.log"
+    port = free_port()
+    log = folder / "server.log"
     own = {"HF_HUB_OFFLINE": "1", "FIXSERVE_CACHE_DIR": str(folder / "cache")}
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -104,6 +105,7 @@ def started(folder, *command, env=None, ready="/health"):
 
 
 def eventually(condition, seconds=30, pause=0.02):
+    """Wait until `condition` gives a true value, and return that."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never came about"
@@ -112,7 +114,7 @@ def eventually(condition, seconds=30, pause=0.02):
 
 
 def two_free_ports():
-    """The first of them. They lie below the ports that the system hands to connections."""
+    """Return the first of two free ports, below those that the system hands to connections."""
     while True:
         first = random.SystemRandom().randrange(20_000, 32_000, 2)
         with suppress(OSError), ExitStack() as stack:

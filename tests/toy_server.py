@@ -23,7 +23,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt, marker = body.get("prompt", ""), Path("crashed")
+        prompt = body.get("prompt", "")
+        marker = Path("crashed")
         if prompt == "crash" or (prompt == "crash once" and not marker.exists()):
             marker.touch()
             os._exit(1)

@@ -9,13 +9,14 @@ from fixserve_compat.agents.scripted import serve
 
 @pytest.fixture(scope="module")
 def running(testbed):
-    """Gives a server's newest release under fixserve. The tests of a file share it."""
+    """Return a function that gives a patched server, which the tests of a file share."""
     servers = {}
     with ExitStack() as stack:
 
         def get(name, model, *flags):
             server, _, version = name.partition("@")
-            if (key := (name, model, flags)) not in servers:
+            key = (name, model, flags)
+            if key not in servers:
                 lab = stack.enter_context(testbed(version, server).patched())
                 servers[key] = stack.enter_context(serve(lab, model, *flags))
             return servers[key]
@@ -25,6 +26,6 @@ def running(testbed):
 
 @pytest.fixture
 def folder():
-    """Its path is short enough for a Unix socket."""
+    """Yield a folder whose path is short enough for a Unix socket."""
     with tempfile.TemporaryDirectory(prefix="fixserve-") as name:
         yield Path(name).resolve()

@@ -28,7 +28,7 @@ TOY = """
 
 @pytest.fixture
 def toy_source(tmp_path, monkeypatch):
-    """A small library for the host's own tests. It is not imported yet."""
+    """Write a small library for the host's own tests, without importing it."""
     write(tmp_path / "toy.py", TOY)
     write(tmp_path / "toy_user.py", "from toy import greet as hello")
     monkeypatch.syspath_prepend(tmp_path)
