@@ -12,7 +12,7 @@ from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, print_table, progress_bar
 from fixserve_compat.bench.chart import CHARTED, as_svg
 from fixserve_compat.bench.comparison import Comparison
-from fixserve_compat.bench.suite import benchmarks
+from fixserve_compat.bench.suite import ON_REQUEST, benchmarks
 
 
 @click.command()
@@ -27,7 +27,7 @@ def bench(
     """Measure what the fixes cost, patched beside unpatched."""
     known = benchmarks(invocation.registry)
     names: list[str] = []
-    for pattern in patterns or ["*"]:
+    for pattern in patterns or [name for name in known if name not in ON_REQUEST]:
         matching = fnmatch.filter(known, pattern)
         if not matching:
             raise FixserveError(f"No benchmark matches {pattern!r}. Try {', '.join(known)}.")

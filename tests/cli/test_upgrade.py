@@ -81,7 +81,7 @@ def add_parrot(installation):
     shutil.copytree(OLD_PLUGIN / "parrot_plugin", tool / "parrot_plugin")
     about = tool / "parrot_plugin-1.dist-info"
     write(about / "METADATA", "Metadata-Version: 2.1\nName: parrot_plugin\nVersion: 1\n")
-    write(about / "entry_points.txt", "[fixserve]\nparrot_plugin = parrot_plugin\n")
+    write(about / "entry_points.txt", "[fixserve]\nparrot_plugin = parrot_plugin.plugin\n")
     server = site_packages(installation.server_python)
     shutil.copy(OLD_PLUGIN / "parrot.py", server)
     write(server / "parrot-1.0.dist-info/METADATA", "Name: parrot\nVersion: 1.0\n")
@@ -113,8 +113,8 @@ def check_the_status(server):
     assert fixes["parrot.steps"]["state"] == "on"
     assert fixes["parrot.unwanted"]["state"] == "disabled"
     assert fixes["parrot.wraps"]["note"] == "Tells limits."
-    assert "told the limit" in json.dumps(status)
-    assert "a window of 512" in server.process.log()
+    assert fixes["parrot.wraps"]["events"]["repaired"] == 1
+    assert fixes["parrot.hooks"]["events"]["refused"] >= 1
 
 
 def check_the_gateway(server, folder):
@@ -138,6 +138,7 @@ def check_the_launch_command(installation):
     with started(folder, *launch) as server:
         check_inside_the_server(server)
         check_the_status(server)
+        assert "a window of 512" in server.process.log()
         check_the_gateway(server, folder)
     # A process that does not listen is started again too, though it was never ready.
     assert run(*launch, "--worker", cwd=folder).returncode == 7

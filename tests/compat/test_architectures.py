@@ -49,7 +49,7 @@ def test_each_layout_gives_its_cold_answer(testbed, name, layout, wrong_bare, no
     finding = check(testbed(), name, layout)
     assert finding.patched.verdict == "right", finding.patched.faults
     assert bool(finding.bare.faults) == wrong_bare
-    assert [said[: len(note)] for said in finding.patched.notes] == [note] * bool(note)
+    assert [said[: len(note)] for said in finding.patched.notes] == ([note] if note else [])
     computed = {scene.name: scene.computed_tokens for scene in finding.patched.scenes}
     if "no prompt cache" not in note:
         assert computed["batch: new chat"] < 40 < 170 < computed["batch: cold"]
@@ -104,7 +104,8 @@ def test_the_command_lists_what_it_could_not_build(tmp_path):
 @pytest.mark.slow
 def test_an_own_model_with_a_fault_is_told_from_rounding(testbed, tmp_path):
     with testbed().unpatched() as lab:
-        (own := tmp_path / "my <model>").symlink_to(tiny_architecture(lab, "olmo_hybrid-4bit").path)
+        own = tmp_path / "my <model>"
+        own.symlink_to(tiny_architecture(lab, "olmo_hybrid-4bit").path)
     done = run(FIXSERVE, "compat", "--model", own, "--json")
     (finding,) = findings.from_json(json.loads(done.stdout))[0].findings
     assert (finding.bare.verdict, finding.patched.faults, done.returncode) == ("wrong", [], 0)

@@ -1,10 +1,15 @@
 import json
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
+from click.testing import CliRunner
 from support import FIXSERVE, run
 
+from fixserve_cli.bench import bench as bench_command
+from fixserve_cli.context import Invocation
 from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.suite import ON_REQUEST, benchmarks
 
 
 def test_the_sides_take_turns_and_a_miss_is_a_miss():
@@ -21,7 +26,41 @@ def test_benchmarks_run_and_report_paired_samples():
     results = json.loads(done.stdout)
     assert [len(result["patched"]) for result in results] == [150, 150, 2]
     assert all(len(result["patched"]) == len(result["unpatched"]) for result in results)
-    assert done.returncode == (not all(result["met"] for result in results))
+    assert min(sample for result in results for sample in result["patched"]) > 0
+
+
+@pytest.fixture
+def bench_of_known_results(monkeypatch):
+    """Return a function that runs the command on benchmarks whose samples are given."""
+
+    def keeping(share, name):
+        return lambda pairs: [Comparison(name, "tokens/s", "ratio at least", 0.95, [1], [share])]
+
+    shares = {"fast": 1.0, "slow": 0.9, ON_REQUEST[0]: 1.0}
+    suite = {name: keeping(share, name) for name, share in shares.items()}
+    monkeypatch.setattr("fixserve_cli.bench.benchmarks", lambda registry: suite)
+
+    def bench(*patterns):
+        done = CliRunner().invoke(
+            bench_command,
+            [*patterns, "--json"],
+            obj=Mock(spec=Invocation, registry=None),
+            catch_exceptions=False,
+        )
+        return done.exit_code, {each["name"]: each["met"] for each in json.loads(done.stdout)}
+
+    return bench
+
+
+def test_the_exit_status_is_1_only_if_a_target_is_missed(bench_of_known_results):
+    assert bench_of_known_results("fast") == (0, {"fast": True})
+    assert bench_of_known_results("fast", "slow") == (1, {"fast": True, "slow": False})
+
+
+def test_a_large_download_has_to_be_asked_for(bench_of_known_results, registry):
+    assert list(bench_of_known_results()[1]) == ["fast", "slow"]
+    assert list(bench_of_known_results("*smollm3")[1]) == [ON_REQUEST[0]]
+    assert {name for name in benchmarks(registry) if "smollm3" in name} == set(ON_REQUEST)
 
 
 @pytest.mark.slow
@@ -32,12 +71,15 @@ def test_computed_tokens_are_counted_on_both_sides():
     for server in ("llama-cpp", "llama-server"):
         assert 7500 < min(counts[f"computed-tokens-{server}-hybrid cold"]) < 8500
     unpatched, patched = counts["computed-tokens-llama-cpp-hybrid edit"]
-    assert (unpatched > 7000, patched < 100, done.returncode) == (True, True, 0)
+    assert unpatched > 7000
+    assert patched < 100
+    assert done.returncode == 0
 
 
 @pytest.mark.slow
 def test_the_chart_shows_what_was_measured(tmp_path):
-    chart, names = tmp_path / "chart.svg", ("first-token-llama-cpp-hybrid", "launch-llama-server")
+    chart = tmp_path / "chart.svg"
+    names = ("first-token-llama-cpp-hybrid", "launch-llama-server")
     done = run(FIXSERVE, "bench", *names, "--pairs", 2, "--json", "--svg", chart)
     results = {result["name"]: result for result in json.loads(done.stdout)}
     texts = [node.text for node in ElementTree.parse(chart).iter()]

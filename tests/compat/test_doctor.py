@@ -75,7 +75,8 @@ def test_it_finds_the_known_faults_and_no_others(testbed, registry, name, versio
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize(("name", "version"), KNOWN)
 def test_it_answers_the_questions_of_an_agent(testbed, registry, name, version, patched):
-    bed, call = testbed(version, name), scripted.qwen_call("look", deep="true")
+    bed = testbed(version, name)
+    call = scripted.qwen_call("look", deep="true")
     model = scripted.scripted_model({"": call}, context=1024)
     with bed.patched() if patched else bed.unpatched() as lab, scripted.serve(lab, model) as server:
         chosen = [agents.apis, agents.roles, agents.tool_calls, agents.full_context]

@@ -35,7 +35,8 @@ def with_context(gguf, tokens):
 @pytest.mark.server
 def test_the_command_counts_a_hybrids_tokens_on_both_sides(tmp_path):
     """With a short context, which the session has to keep to."""
-    model, scratch = tmp_path / "model.gguf", tmp_path / "scratch"
+    model = tmp_path / "model.gguf"
+    scratch = tmp_path / "scratch"
     scratch.mkdir()
     model.write_bytes(with_context(Path(tiny_gguf("hybrid")), 1024))
     users_cache = cache_directory() / "prompts"
@@ -48,7 +49,8 @@ def test_the_command_counts_a_hybrids_tokens_on_both_sides(tmp_path):
     assert "fixserve: after a restart" in done.stderr
     report = json.loads(done.stdout)
     (survey,) = findings.from_json(report)
-    bare, patched = survey.session.bare, survey.session.patched
+    bare = survey.session.bare
+    patched = survey.session.patched
     for side in (bare, patched):
         assert ([turn.name for turn in side.turns], side.error) == (TURNS, "")
         assert side.peak_memory_bytes > 10**7

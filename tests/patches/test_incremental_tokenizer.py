@@ -9,7 +9,9 @@ from fixserve_compat.llama_server.serving import serve
 from fixserve_compat.workloads.requests import words
 from fixserve_patches.llama_server.adapter.incremental_tokenizer import IncrementalTokenizer
 
-NAMES = ["Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "mistralai-Mistral-Nemo-Instruct-2407"]
+SHORTCUT_WORKS = ["Qwen-Qwen3-0.6B", "openai-gpt-oss-120b"]
+# It moves the system prompt to the latest turn, so every turn has to be left to the server.
+SHORTCUT_FAILS = "mistralai-Mistral-Nemo-Instruct-2407"
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "", "parameters": {}}}]
 
 
@@ -50,9 +52,12 @@ async def count_found(reader):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*SHORTCUT_WORKS, SHORTCUT_FAILS])
 def test_on_real_templates_they_are_right_or_left_to_the_server(testbed, name):
     flags = ("--jinja", "--chat-template-file", templates() / f"{name}.jinja")
     with testbed("9222", "llama-server").unpatched() as lab, serve(lab, *flags) as server:
         found = asyncio.run(count_found(Reader(server)))
-    assert found >= (6 if name.startswith("Qwen") else 0)
+    if name in SHORTCUT_WORKS:
+        assert found >= 9
+    else:
+        assert found == 0
