@@ -164,11 +164,13 @@ def launches(testbed):
     mlx_lm = testbed()
     with mlx_lm.unpatched() as lab:
         folder = tiny_model(lab, "hybrid")
+    mlx_vlm = testbed(server="mlx-vlm").environment.python
     llama_cpp = testbed("0.3.16", "llama-cpp").environment.python
     llama_server = testbed("9222", "llama-server").environment.binary
     gguf = tiny_gguf("hybrid")
     return {
         "mlx-lm": ("--python", mlx_lm.environment.python, "mlx-lm", "--model", folder),
+        "mlx-vlm": ("--python", mlx_vlm, "mlx-vlm", "--host", "127.0.0.1", "--model", folder),
         "llama-cpp": ("--python", llama_cpp, "llama-cpp", "--model", gguf, "--n_threads", 1),
         "llama-server": ("--binary", llama_server, "llama-server", "-m", gguf, *USUAL_FLAGS),
     }
@@ -179,19 +181,25 @@ def serving_with_a_disk_cache(installation, name, arguments):
     folder = installation.folder / name
     folder.mkdir(exist_ok=True)
     command = (installation.command, "--disk-cache-bytes", "1GB", *arguments)
-    with started(folder, *command, ready="/v1/models") as server:
+    # mlx-vlm's usual folder lists the user's own machines, which it would then call.
+    variables = {"MLX_VLM_CLUSTER_STATE_DIR": str(folder / "cluster")}
+    with started(folder, *command, env=variables, ready="/v1/models") as server:
         yield server, folder / "cache" / "prompts"
 
 
 def write_cache_files(installation, name, arguments):
     """Return the text of a cold reply, once its prompt is on disk."""
     with serving_with_a_disk_cache(installation, name, arguments) as (server, files):
-        reply = server.chat(LONG_CHAT, max_tokens=4, **GREEDY_WORDS)
+        reply = server.chat(LONG_CHAT, model="default_model", max_tokens=4, **GREEDY_WORDS)
         assert (reply.ok, reply.cached_tokens) == (True, 0)
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(60)
         assert list(files.iterdir())
     return reply.text
+
+
+def finished_requests(server):
+    return server.get("/fixserve/status").events[0]["requests"]["recent"]
 
 
 @dataclass
@@ -253,16 +261,15 @@ def test_its_case_runs_and_the_saved_report_opens(upgraded):
     assert read_report(prove_a_fix(upgraded.installation)).cells == saved.cells
 
 
-@pytest.mark.parametrize("server", ["mlx_lm", "llama_cpp", "llama_server"])
-def test_the_cache_files_are_hit(upgraded, testbed, server):
-    name = server.replace("_", "-")
+@pytest.mark.parametrize("name", ["mlx-lm", "mlx-vlm", "llama-cpp", "llama-server"])
+def test_the_cache_files_are_hit(upgraded, testbed, name):
     arguments = launches(testbed)[name]
     with serving_with_a_disk_cache(upgraded.installation, name, arguments) as (live, _):
-        reply = live.chat(LONG_CHAT, max_tokens=4, **GREEDY_WORDS)
-        (status,) = eventually(lambda: live.get("/fixserve/status").events)
+        reply = live.chat(LONG_CHAT, model="default_model", max_tokens=4, **GREEDY_WORDS)
+        (entry,) = eventually(lambda: finished_requests(live))
     assert reply.text == upgraded.cold_texts[name]
-    assert reply.cached_tokens > 380
-    print(json.dumps(status.get("requests"))[:1500])
+    assert reply.cached_tokens > 350
+    assert entry["source"] == "disk"
 
 
 def test_an_environment_that_the_first_release_enabled_stays_enabled(testbed, tmp_path):

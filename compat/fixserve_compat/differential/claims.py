@@ -53,7 +53,7 @@ _HISTORIES = ("earlier call", "cut call", "null content")
 _LOSING_TOOL = "tool that loses its grammar"
 _HARD_TOOLS = ("awkward tool", _LOSING_TOOL)
 _TOOLS = (*_HARD_TOOLS, "tool")
-_ODD_HTTP = ("absolute target", "gzipped", "in chunks")
+_ODD_HTTP = ("absolute target", "gzipped", "in chunks", "offers HTTP/2")
 
 _obeys = rules.obeys_its_constraints
 _newly_served = rules.only_patched_served

@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 
 from fixserve_compat.differential.bodies import Body
 from fixserve_compat.differential.meaning import Choice
-from fixserve_compat.differential.tool_schemas import enforced_part
+from fixserve_compat.differential.tool_schemas import enforced_part, has_hard_argument
 
 # What may be left of a JSON text that was cut inside a literal, a number or an escape.
 _CUT_TOKEN = re.compile(r"t(ru?)?|f(a(ls?)?)?|n(ul?)?|-|\.|[eE][+-]?|\\?u[0-9a-fA-F]{0,4}|")
@@ -19,7 +19,7 @@ def forces_a_call(chat: Body) -> bool:
     return bool(chat.get("tools")) and chat.get("tool_choice", "auto") != "auto"
 
 
-def calls_fit(chat: Body, choice: Choice) -> bool:
+def calls_fit(chat: Body, choice: Choice, release: str) -> bool:
     """Return whether each call names an offered tool and fits that tool's schema."""
     functions = [tool["function"] for tool in chat.get("tools") or ()]
     schemas = {function["name"]: function["parameters"] for function in functions}
@@ -28,9 +28,18 @@ def calls_fit(chat: Body, choice: Choice) -> bool:
     if choice.calls and choice.stop_reason not in ("tool_calls", "length"):
         return False
     return all(
-        call.name in schemas and _fits(call.parsed(), enforced_part(schemas[call.name]))
+        call.name in schemas and _fits(call.parsed(), _enforced(chat, schemas[call.name], release))
         for call in choice.calls
     )
+
+
+def _enforced(chat: Body, schema: Body, release: str) -> Body:
+    """Return the part of a tool's schema that this server has to enforce."""
+    # llama-cpp-python makes its own grammar for a named tool, and allows any object if that fails.
+    is_named = isinstance(chat.get("tool_choice"), dict)
+    if release.startswith("llama-cpp") and is_named and has_hard_argument(schema):
+        return {"type": "object"}
+    return enforced_part(schema)
 
 
 def is_cut_call(chat: Body, choice: Choice) -> bool:
@@ -61,9 +70,12 @@ def text_fits(chat: Body, choice: Choice) -> bool:
     return _fits(value, enforced_part(schema))
 
 
-def may_break_its_schema(chat: Body) -> bool:
-    """Return whether the `response_format` has a keyword that a grammar may leave out."""
+def may_break_its_schema(chat: Body, release: str) -> bool:
+    """Return whether the `response_format` has a keyword that this server's grammar leaves out."""
     schema = chat["response_format"]["json_schema"]["schema"]
+    bounds_an_integer = any("maximum" in shape for shape in schema["properties"].values())
+    if bounds_an_integer and release.startswith("llama-cpp"):
+        return True
     return bool(enforced_part(schema) != schema)
 
 

@@ -262,7 +262,7 @@ def obeys_its_constraints(case: Difference) -> bool:
 
 def _obeys(case: Difference, choice: Choice) -> bool:
     chat = case.chat
-    if not choice.stop_reason or not constraints.calls_fit(chat, choice):
+    if not choice.stop_reason or not constraints.calls_fit(chat, choice, case.servers.release):
         return False
     if (
         chat.get("response_format", {}).get("type") == "json_schema"
@@ -290,13 +290,14 @@ def refuses_a_reply_that_breaks_its_schema(case: Difference) -> bool:
         return False
     texts = [_only_choice(answer).text for answer in (case.bare, case.patched)]
     fitting = [text for text in texts if constraints.fits_whole_schema(case.chat, text)]
-    return constraints.may_break_its_schema(case.chat) and not fitting
+    return constraints.may_break_its_schema(case.chat, case.servers.release) and not fitting
 
 
 def keeps_a_right_call(case: Difference) -> bool:
     """If the bare server made a call that fits, the patched one makes the same."""
     bare = _only_choice(case.bare)
-    if not (case.bare.ok and bare.calls and constraints.calls_fit(case.chat, bare)):
+    fits = constraints.calls_fit(case.chat, bare, case.servers.release)
+    if not (case.bare.ok and bare.calls and fits):
         return True
     return _only_choice(case.patched).calls == bare.calls
 

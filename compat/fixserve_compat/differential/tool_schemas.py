@@ -78,6 +78,12 @@ def parameters(*arguments: Any) -> dict[str, Any]:
     return schema
 
 
+def has_hard_argument(schema: dict[str, Any]) -> bool:
+    """Return whether an argument has a shape that some bare server makes no grammar of."""
+    hard = [*LOSING.values(), *AWKWARD.values()]
+    return any(shape in hard for shape in schema["properties"].values())
+
+
 def enforced_part(schema: dict[str, Any]) -> dict[str, Any]:
     """Return what every server's grammar has to enforce of a schema that `parameters` made.
 
