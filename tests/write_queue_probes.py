@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def measure_write_queue(path):
-    """Empty the queue before a step of a reply. Add its size, and what that freed, to the file."""
+    """Empty the queue at the end of each reply. Add its size, and what that freed, to the file."""
     import mlx.core as mx
     from mlx_vlm.generate.ar import GenerationBatch
 
@@ -19,12 +19,14 @@ def measure_write_queue(path):
         gc.collect()
         return mx.get_active_memory()
 
-    def measure_and_step(batch):
-        if queued := DISK.write_queue.nbytes:
+    def step_and_measure(batch):
+        responses = take_step(batch)
+        if any(response.finish_reason for response in responses):
+            queued = DISK.write_queue.nbytes
             before = active_bytes()
             DISK.write_queue.clear()
             with Path(path).open("a") as file:
                 print(json.dumps({"queued": queued, "freed": before - active_bytes()}), file=file)
-        return take_step(batch)
+        return responses
 
-    GenerationBatch.next = measure_and_step
+    GenerationBatch.next = step_and_measure

@@ -27,7 +27,7 @@ def test_a_turn_copies_no_whole_state_for_the_disk(labs, kind, version):
     prepare = (measure_write_queue, str(measurements))
     with serve(lab, model_of(lab, kind), variables=WHOLE_STATES, prepare=prepare) as served:
         for turns in (1, 2):
-            require(served.ask(chat(turns), max_tokens=2))
+            require(served.ask(chat(turns), max_tokens=4))
     cold, warm = map(json.loads, measurements.read_text().splitlines())
     assert cold["freed"] < cold["queued"] / 100
     assert warm["freed"] < warm["queued"] / 100
