@@ -88,12 +88,106 @@ def leave_no_room():
     from fixserve_patches.llama_cpp.adapter.memory import Memory
     from fixserve_patches.shared.disk.process import DISK
 
-    view_whole = Memory.view_whole
+    copy_of = Memory.copy_of
 
-    def noted(memory):
+    def noted(memory, sequence, flags):
         Path("copied").touch()
-        return view_whole(memory)
+        return copy_of(memory, sequence, flags)
 
-    Memory.view_whole = noted
+    Memory.copy_of = noted
     DISK.write_queue.room = 1000
     write_after_every_turn()
+
+
+def copy_only_whole_contexts():
+    """Injected: the release of llama-cpp-python is newer than any that fixserve knows."""
+    import llama_cpp  # noqa: F401  fixserve is lent on its import
+    from packaging.version import Version
+
+    from fixserve_patches.llama_cpp.adapter import rows
+
+    rows._NEWEST_KNOWN_RELEASE = Version("0")
+
+
+def hold_the_first_piece_until_a_request():
+    """Injected: pieces are small, and the first lasts until a request has arrived.
+
+    The file `events` gets a line for each piece, with its range, and for each decode.
+    """
+    from llama_cpp._internals import LlamaContext
+
+    from fixserve_patches.llama_cpp.fixes.disk_cache import codec, unsaved
+    from fixserve_patches.llama_cpp.state import PROCESS
+
+    copy_rows = codec.copy_rows
+    decode = LlamaContext.decode
+
+    def note(*words):
+        with open("events", "a") as file:
+            print(*words, file=file)
+
+    def held_copy_rows(memory, start, stop):
+        is_first = "piece" not in Path("events").read_text()
+        note("piece", start, stop)
+        while is_first and not PROCESS.pauses.is_busy:
+            time.sleep(0.01)
+        return copy_rows(memory, start, stop)
+
+    def noted_decode(context, batch):
+        note("decode")
+        return decode(context, batch)
+
+    unsaved.PIECE_BYTES = 2**15
+    codec.copy_rows = held_copy_rows
+    LlamaContext.decode = noted_decode
+    write_after_every_turn()
+
+
+def rows_in_pieces_and_whole(path, options):
+    """Return whether pieces give the bytes of a whole copy, and leave the context as it was.
+
+    It is None for a context that cannot be copied in pieces.
+    """
+    from fixserve_compat.llama_cpp.serving import load
+
+    llama = load(path, **options)
+
+    from fixserve_patches.llama_cpp.adapter.context_state import memory_of
+    from fixserve_patches.llama_cpp.adapter.rows import can_copy_rows
+    from fixserve_patches.llama_cpp.adapter.upstream import packed_tokens
+    from fixserve_patches.llama_cpp.fixes.disk_cache.codec import ContextCopy
+
+    llama.eval(list(range(1000, 1100)))
+    memory = memory_of(llama)
+    if not can_copy_rows(llama, memory):
+        return None
+
+    def files_of(copy):
+        snapshot = copy.as_snapshot(None)
+        checkpoints = [b"".join(each.encode()) for each in snapshot.checkpoints.values()]
+        return [b"".join(snapshot.rows(10, 100)), b"".join(snapshot.rows(45, 50)), checkpoints]
+
+    whole = ContextCopy(memory, packed_tokens(llama), {})
+    whole.copy_whole()
+    before = bytes(memory.save_whole())
+    in_pieces = ContextCopy(memory, packed_tokens(llama), {})
+    in_pieces.copy_in_pieces(10, 32, must_stop=lambda: False)
+    # No cell still belongs to the spare sequence, which would keep it from being used again.
+    is_clean = memory.size_of(1, 0) == memory.size_of(2, 0)
+    is_unchanged = is_clean and bytes(memory.save_whole()) == before
+    return [files_of(in_pieces) == files_of(whole), is_unchanged]
+
+
+def note_kept_system_prompts():
+    """Leave the file `kept` once a system prompt has got a copy of its own."""
+    import llama_cpp  # noqa: F401  fixserve is lent on its import
+
+    from fixserve_patches.shared.checkpoints.store import CheckpointStore
+
+    keep = CheckpointStore.keep_system_prompt
+
+    def noted(*arguments):
+        Path("kept").touch()
+        keep(*arguments)
+
+    CheckpointStore.keep_system_prompt = noted

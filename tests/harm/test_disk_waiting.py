@@ -113,6 +113,42 @@ def test_a_change_of_model_writes_although_the_allowance_is_spent(lab, name, mon
 
 
 @pytest.mark.parametrize("name", ["llama-cpp"])
+def test_a_request_waits_for_one_piece_of_a_copy_with_an_injected_slow_piece(lab):
+    """The copy is made again after that turn, and the next copy has only the new rows."""
+    events = lab.directory / "events"
+    events.touch()
+
+    def latest_copy():
+        """Return the ranges of the pieces since the last decode."""
+        lines = events.read_text().rpartition("decode\n")[2].splitlines()
+        return [[int(word) for word in line.split()[1:]] for line in lines]
+
+    def saved_rows():
+        return max((int(name.split("-")[3]) for name in finished_files(lab)), default=0)
+
+    def ask_and_wait_for_the_save(served, messages):
+        usage = require(served.ask(messages, max_tokens=1)).usage
+        wait_until(lambda: saved_rows() == usage["prompt_tokens"])
+        return latest_copy()
+
+    options = injected(lab, disk_probes.hold_the_first_piece_until_a_request)
+    with serve(lab, model_of(lab, "dense"), **options) as served:
+        require(served.ask(chat(1), max_tokens=1))
+        wait_until(latest_copy)
+        second = ask_and_wait_for_the_save(served, chat(2))
+        third = ask_and_wait_for_the_save(served, chat(3))
+        expected = require(served.ask(chat(4))).text
+    interrupted = events.read_text().partition("piece")[2].partition("decode")[0]
+    assert "piece" not in interrupted
+    assert len(second) > 5
+    assert (second[0][0], third[0][0]) == (0, second[-1][1])
+    with serve(lab, model_of(lab, "dense")) as served:
+        turn = served.turn(chat(4))
+    assert turn.computed < 150
+    assert turn.reply.text == expected
+
+
+@pytest.mark.parametrize("name", ["llama-cpp"])
 def test_a_context_is_not_copied_with_an_injected_lack_of_room(lab):
     options = injected(lab, disk_probes.leave_no_room)
     options["variables"] |= lab.without("llama-cpp.memory-budget")
@@ -125,11 +161,28 @@ def test_a_context_is_not_copied_with_an_injected_lack_of_room(lab):
     assert not copied.exists()
 
 
+@pytest.mark.parametrize("name", ["llama-cpp"])
+def test_a_state_is_restored_only_as_far_as_the_memory_budget_has_room(lab):
+    """The state takes 13 MB. The first budget holds little more than the weights and context."""
+    messages = [{"role": "user", "content": words(170)}]
+
+    def cached_tokens(variables):
+        with serve(lab, model_of(lab, "wide"), context=768, variables=variables) as served:
+            reply = require(served.ask(messages, max_tokens=1))
+            end(served)
+        return reply.cached_tokens
+
+    cached_tokens({})
+    assert cached_tokens({"FIXSERVE_MEMORY_BYTES": "100MB"}) < 100
+    assert cached_tokens({"FIXSERVE_MEMORY_BYTES": "200MB"}) > 170
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama-cpp", "llama-server"])
-def test_a_save_that_cannot_be_interrupted_waits_for_a_pause_that_fits_its_size(lab):
+def test_a_save_that_cannot_be_interrupted_waits_for_a_pause_that_fits_its_size(lab, name):
     """The state takes 160 MB, which asks for 8 s."""
-    with serve(lab, model_of(lab, "wide")) as served:
+    options = injected(lab, disk_probes.copy_only_whole_contexts) if name == "llama-cpp" else {}
+    with serve(lab, model_of(lab, "wide"), **options) as served:
         require(served.ask([{"role": "user", "content": words(2400)}], max_tokens=1))
         time.sleep(4)
         assert not files_in(folder_of(lab))

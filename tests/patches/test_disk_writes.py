@@ -10,11 +10,12 @@ import pytest
 
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.disk import cache_files as cache_files
-from fixserve_patches.shared.disk import saving, states
+from fixserve_patches.shared.disk import restoring, saving, states
 from fixserve_patches.shared.disk import write_queue as write_queue
 from fixserve_patches.shared.disk.allowance import HOUR, WriteAllowance
 from fixserve_patches.shared.disk.folder import Folder
 from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.disk.process import DiskState
 from fixserve_patches.shared.disk.states import Checkpoint, Snapshot
 
 MB, GB = 10**6, 10**9
@@ -211,3 +212,48 @@ def test_a_large_checkpoint_just_behind_another_gets_no_file(disk):
     disk.add(20_420, checkpoints=places, checkpoint_bytes=150 * MB)
     disk.idle(3)
     assert sorted(states.checkpoint_files(disk.cache_files, pack([0] * 20_420))) == places[:3]
+
+
+def rows_from(disk, first_row, count):
+    """Queue a state that has only its rows from `first_row` on. Each row is its position."""
+
+    def rows(start, stop):
+        assert start >= first_row
+        return [bytes(range(start, stop))]
+
+    tokens = pack([0] * count)
+    snapshot = Snapshot(disk.cache_files, tokens, count, rows, count - first_row)
+    snapshot.first_row = first_row
+    disk.write_queue.add(snapshot)
+
+
+def restored_rows(disk, monkeypatch, **options):
+    def load(state):
+        return b"".join(rows.encoded[rows.first : rows.last] for rows in state.rows)
+
+    monkeypatch.setattr(restoring, "DISK", DiskState(write_queue=disk.write_queue))
+    prompt = pack([0] * 250)
+    found = restoring.restore_furthest(
+        disk.cache_files, prompt, 0, load, with_checkpoint=False, **options
+    )
+    return found[0] if found else b""
+
+
+def test_a_queued_state_goes_on_from_the_rows_on_disk_for_as_long_as_they_last(disk, monkeypatch):
+    rows_from(disk, 0, 100)
+    disk.write_queue.flush()
+    rows_from(disk, 100, 200)
+    assert restored_rows(disk, monkeypatch) == bytes(range(200))
+    disk.cache_files.folder.clear()
+    assert restored_rows(disk, monkeypatch) == b""
+    disk.write_queue.flush()
+    assert not disk.cache_files.names()
+
+
+@pytest.mark.parametrize(("free", "restored"), [(299, 0), (300, 100), (400, 200)])
+def test_a_restore_goes_only_as_far_as_memory_has_room(disk, monkeypatch, free, restored):
+    """A state takes its own size, and twice that of a file."""
+    for first_row in (0, 100):
+        rows_from(disk, first_row, first_row + 100)
+        disk.write_queue.flush()
+    assert restored_rows(disk, monkeypatch, free_bytes=lambda: free) == bytes(range(restored))

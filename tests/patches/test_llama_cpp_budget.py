@@ -1,6 +1,7 @@
 """llama-cpp-python's real server under a memory budget."""
 
 import device_probes
+import disk_probes
 import pytest
 from support import ROOT, run
 
@@ -49,15 +50,17 @@ def test_the_model_list_gives_the_context_that_fits_and_steps_stay_at_128(
 
 @every_release
 def test_a_hybrids_newest_chat_keeps_its_checkpoint_when_nothing_else_fits(testbed, version):
-    """The budget has no room for copies of the whole context."""
+    """The budget has no room for copies of the whole context, not even the system prompt's."""
     chat = history(2, system=1500)
+    prepare = (disk_probes.note_kept_system_prompts,)
     with (
         testbed(version, "llama-cpp").patched() as lab,
-        serve(lab, kind="hybrid", variables=within(19)) as server,
+        serve(lab, kind="hybrid", variables=within(19), prepare=prepare) as server,
     ):
         require(server.chat(chat, max_tokens=2))
         chat += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
         assert computed_tokens(require(server.chat(chat, max_tokens=2))) < 50
+        assert not (lab.directory / "kept").exists()
 
 
 @pytest.mark.slow

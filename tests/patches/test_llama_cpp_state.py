@@ -1,5 +1,6 @@
 """What llama-cpp-python's context holds, beyond the tokens in `input_ids`."""
 
+import disk_probes
 import pytest
 import state_probes
 from support import LLAMA_CPP_RELEASES
@@ -84,3 +85,16 @@ def test_a_model_still_loads_with_only_its_vocabulary(testbed, version):
     probe = state_probes.tokens_of_a_bare_vocabulary, tiny_gguf("dense")
     with testbed(version, "llama-cpp").patched() as lab:
         assert lab.call(*probe) == lab.unpatched_call(*probe)
+
+
+@every_release
+@pytest.mark.parametrize("kind", ["dense", "sliding", "hybrid", "deltanet"])
+def test_rows_that_are_copied_in_pieces_are_those_of_a_whole_copy(testbed, version, kind):
+    """Values are transposed unless flash attention is on."""
+    if (version, kind) == ("0.3.16", "deltanet"):
+        pytest.skip("That release cannot load Qwen3.5.")
+    options = {"flash_attn": True, "type_k": 1, "type_v": 1} if kind == "deltanet" else {}
+    with testbed(version, "llama-cpp").patched() as lab:
+        outcome = lab.call(disk_probes.rows_in_pieces_and_whole, tiny_gguf(kind), options)
+    # That release cannot save a hybrid's rows without its recurrent state.
+    assert outcome == (None if (version, kind) == ("0.3.16", "hybrid") else [True, True])

@@ -25,7 +25,7 @@ _ROUNDING = 0.005
 
 @dataclass(frozen=True)
 class Buffer:
-    """`name` is that of its type, such as CUDA0. `purpose` is "model", "KV", "RS" or the like."""
+    """A buffer of a type such as CUDA0. Its `purpose` is "model", "KV", "RS" or the like."""
 
     name: str
     purpose: str
@@ -34,13 +34,13 @@ class Buffer:
 
 @dataclass
 class Allocations:
-    """`row_bytes` is what one token takes in all KV caches together, wherever they lie."""
+    """The buffers so far. `row_bytes` is what a token takes in all KV caches, wherever they lie."""
 
     buffers: list[Buffer] = field(default_factory=list)
     row_bytes: float = 0
 
     def read(self, line: str) -> None:
-        """Take note of a line of the log, if it tells of a buffer or a KV cache."""
+        """Take note of a line of the log, if it is about a buffer or a KV cache."""
         if found := _BUFFER.match(line):
             buffer = Buffer(found[1], found[2], _bytes(found[3]))
             if buffer.purpose == "compute":  # it may be reserved again, in place of the first
@@ -61,7 +61,8 @@ def _current_logger() -> tuple[Any, ctypes.c_void_p]:
     if not hasattr(native._lib, "llama_log_get"):
         return import_module(_LOGGER.path).llama_log_callback, data
     address = ctypes.c_void_p()
-    get = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("llama_log_get", native._lib))
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+    get = prototype(("llama_log_get", native._lib))
     get(ctypes.byref(address), ctypes.byref(data))
     return ctypes.cast(address, native.llama_log_callback), data
 
@@ -84,9 +85,9 @@ class LogReader:
 
     @contextmanager
     def trial(self) -> Iterator[Allocations]:
-        """Give what is allocated so far plus what the block allocates, which is then forgotten."""
+        """Yield what is allocated so far plus what the block allocates, and then forget that."""
         kept = self.allocations
-        self.allocations = Allocations([*kept.buffers], kept.row_bytes)
+        self.allocations = Allocations(list(kept.buffers), kept.row_bytes)
         self._is_quiet = True
         try:
             yield self.allocations

@@ -30,9 +30,9 @@ class Place(Enum):
 
     # A page takes memory once it is used.
     HOST = auto()
-    # The host's memory, which a GPU holds whole from the start: Apple silicon or an integrated GPU.
+    # An integrated GPU, as on Apple silicon, holds this part of the host's memory from the start.
     WIRED = auto()
-    # A discrete GPU's own memory, or another machine's.
+    # This is a discrete GPU's own memory, or another machine's.
     ELSEWHERE = auto()
 
 
@@ -50,7 +50,8 @@ class Device:
 
 def ask(function: str, *arguments: object) -> Any:
     """Call a function of ggml's, which the bindings do not declare."""
-    return ctypes.CFUNCTYPE(*_SIGNATURES[function])((function, native._lib))(*arguments)
+    prototype = ctypes.CFUNCTYPE(*_SIGNATURES[function])
+    return prototype((function, native._lib))(*arguments)
 
 
 def gpus() -> list[Device]:
@@ -73,7 +74,8 @@ def holder_of(buffer_name: str, devices: list[Device]) -> Device | None:
 
 
 def _device(handle: int, buffer_name: str) -> Device:
-    back_end = ask("ggml_backend_reg_name", ask("ggml_backend_dev_backend_reg", handle)).decode()
+    registration = ask("ggml_backend_dev_backend_reg", handle)
+    back_end = ask("ggml_backend_reg_name", registration).decode()
     # Metal's buffers are private on an Intel Mac's discrete GPU.
     if back_end in _METAL and not buffer_name.endswith("_Private"):
         free = c_size_t()

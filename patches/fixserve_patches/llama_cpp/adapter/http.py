@@ -20,8 +20,11 @@ from fixserve_patches.gateway.apis import stop_hook
 from fixserve_patches.llama_cpp.adapter.upstream import APP, LLAMA, NAME
 
 _PROXY = Namespace("llama_cpp.server.model:LlamaProxy")
-FACTS = (APP.seam("_llama_proxy"), *_PROXY.seams("_model_settings_dict _current_model"))
-FACTS += LLAMA.seams("_n_vocab _n_ctx")
+FACTS = (
+    APP.seam("_llama_proxy"),
+    *_PROXY.seams("_model_settings_dict _current_model"),
+    *LLAMA.seams("_n_vocab _n_ctx"),
+)
 MODELS = (*FACTS, _PROXY.seam("_current_model_alias"))
 
 _server: Any = LazyModule(APP.path)
@@ -30,14 +33,16 @@ handing_over: Stage[Callable[[Request], Body | None]] = Stage()
 listing_models: Stage[ReadEdit] = Stage()
 TOO_LONG = re.compile(r"Requested tokens \((\d+)\) exceed context window of (\d+)")
 _TOO_LONG_WITH_IMAGES = re.compile(r"Prompt exceeds n_ctx: (\d+) > (\d+)")
-_WHERE_IN_BODY = 2
 
 
 class _Adapter(AsgiAdapter):
+    """Gives the pipeline this server's routes, key, model and errors."""
+
     routes = ("/v1/completions", "/v1/engines/copilot-codex/completions", "/v1/chat/completions")
 
     def admits(self, authorization: bytes) -> bool:
-        if (key := next(_server.get_server_settings()).api_key) is None:
+        key = next(_server.get_server_settings()).api_key
+        if key is None:
             return True
         scheme, _, given = authorization.partition(b" ")
         return scheme.lower() == b"bearer" and secrets.compare_digest(given.strip(), key.encode())
@@ -54,14 +59,19 @@ class _Adapter(AsgiAdapter):
         return handed_over(exchange.request, handing_over.steps)
 
     def edit_of_read(self, path: str) -> ReadEdit | None:
-        return next(iter(listing_models.steps), None) if path == "/v1/models" else None
+        if path == "/v1/models" and listing_models.steps:
+            return listing_models.steps[0]
+        return None
 
     def error_for(self, exception: Exception) -> ApiError:
         return as_api_error(exception)
 
 
 def context_sizes() -> dict[str, int | None]:
-    """Of each model by its alias, the default one first. It does not wait for the model's lock."""
+    """Return each model's context size by its alias, the default one first.
+
+    This does not wait for the model's lock.
+    """
     proxy = _server._llama_proxy
     sizes = {
         alias: settings.n_ctx or None for alias, settings in proxy._model_settings_dict.items()
@@ -86,13 +96,15 @@ def _word_error(proceed: Proceed[object], /, error: Exception, body: object = No
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    while inner := getattr(error, "exceptions", None):  # a task group's
+    """Return the error that a client gets for an exception in the server."""
+    while inner := getattr(error, "exceptions", None):  # a task group wraps its errors
         error = inner[0]
     if isinstance(error, ApiError):
         return error
     if type(error).__name__ == "RequestValidationError":
         first = error.errors()[0]  # type: ignore[attr-defined]
-        param = str(first["loc"][1]) if len(first["loc"]) >= _WHERE_IN_BODY else None
+        path = first["loc"][1:]  # its location begins with "body"
+        param = str(path[0]) if path else None
         return RequestError(param, f"{param or 'The body'} is not valid: {first['msg']}.")
     if found := TOO_LONG.search(str(error)):
         message = f"The prompt has {found[1]} tokens and the context holds {found[2]}. Shorten it."
@@ -112,5 +124,8 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 _WORDING = Namespace("llama_cpp.server.errors:RouteErrorHandler")
-WRAPS = [APP.seam("get_server_settings"), APP.wrap("create_app", _create_app)]
-WRAPS.append(_WORDING.wrap("error_message_wrapper", _word_error))
+WRAPS = (
+    APP.seam("get_server_settings"),
+    APP.wrap("create_app", _create_app),
+    _WORDING.wrap("error_message_wrapper", _word_error),
+)

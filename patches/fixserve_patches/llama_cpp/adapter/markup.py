@@ -1,20 +1,21 @@
-"""What a model's own template shows of its markup."""
+"""What a model's own template shows of its markup for reasoning and tool calls."""
 
 from functools import partial
 
-from fixserve import attached
 from fixserve_patches.llama_cpp.adapter.template import render
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
 
-_PROMPT_END = 16
+_PROMPT_END_TOKENS = 16
 
 
-def markup_of(llama: Llama) -> Markup:
+def learn_markup_of(llama: Llama) -> Markup:
+    """Find a model's markup by rendering short chats."""
     name = str(llama.chat_format).removeprefix("chat_template.").removeprefix("default")
-    source = llama.metadata.get(f"tokenizer.chat_template.{name}".rstrip("."), "")
-    return attached(llama, "markup", lambda: learn_markup(partial(render, llama), source))
+    key = f"tokenizer.chat_template.{name}".rstrip(".")
+    return learn_markup(partial(render, llama), llama.metadata.get(key, ""))
 
 
 def end_of(llama: Llama, prompt: list[int]) -> str:
-    return llama.detokenize(prompt[-_PROMPT_END:], special=True).decode(errors="replace")
+    """Return the text of a prompt's last tokens, which shows how the template opens the reply."""
+    return llama.detokenize(prompt[-_PROMPT_END_TOKENS:], special=True).decode(errors="replace")

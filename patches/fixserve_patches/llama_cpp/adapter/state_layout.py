@@ -1,12 +1,14 @@
-"""Takes llama.cpp's saved rows of attention apart by token, and puts them together again.
+"""Takes llama.cpp's saved attention rows apart by token, and puts them together again.
 
-They are a head with the number of cells, each cell's position, and then each layer's keys and
-values. Builds differ in three sizes, so the layout is the one that accounts for every byte.
+A saved KV cache is a header with the number of cells, each cell's position, and then each layer's
+keys and values. Builds differ in three sizes, so the layout is the one that accounts for every
+byte.
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,114 +16,193 @@ from fixserve.upstream import LazyModule
 
 np: Any = LazyModule("numpy")
 
-# Later builds open each state with a mark and the id of its sequence.
-_OPENINGS = (8, 0)
+# Later builds open each state with a magic number and the id of its sequence.
+_OPENING_BYTES = 8
+# Older builds begin with their number of streams, which is far smaller than the magic number.
+_MOST_STREAMS = 2**16
 _ONE_STREAM = struct.pack("=I", 1)
+# A cell has its position, a count of sequence ids, what a build adds to those, and then the ids.
 _CELL_BYTES = (12, 16, 20, 24, 28, 32)
+_ID_COUNT = slice(4, 8)
+_ID_BYTES = 4
+# The layers begin with a flag for transposed values, their number, and what a build adds to those.
 _LAYOUT_BYTES = (8, 16)
+_LAYER_HEADER_BYTES = 12
 
 
-class Cells(NamedTuple):
-    """Each of `parts` is a head of bytes, and an array with the cells on its second axis.
+class UnknownLayoutError(ValueError):
+    """llama.cpp has saved a state that cannot be taken apart."""
 
-    `order` lists the cells by their position.
-    """
+    def __init__(self) -> None:
+        super().__init__("llama.cpp saves this model's state in a layout that is not known")
+
+
+class Part(NamedTuple):
+    """A header, and an array of bytes that has the cells on its second axis."""
+
+    header: bytes
+    array: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The cells of a saved KV cache. `order` lists their indices by their position."""
 
     opening: bytes
-    parts: list[tuple[bytes, Any]]
+    parts: list[Part]
     order: Any
 
-    def cut(self, start: int, stop: int) -> "Cells":
-        chosen = self.order[start:stop]
-        is_run = bool((np.diff(chosen) == 1).all())
-        index = slice(chosen[0], chosen[-1] + 1) if is_run else chosen
-        parts = [(head, array[:, index]) for head, array in self.parts]
-        return Cells(self.opening, parts, np.arange(len(chosen)))
-
-    def encoded(self) -> Iterator[bytes | memoryview]:
-        """Yield the parts of a state that holds just these cells."""
-        yield self.opening + _ONE_STREAM + struct.pack("=I", len(self.order))
-        for head, array in self.parts:
-            yield head
-            yield memoryview(np.ascontiguousarray(array).reshape(-1))
+    @property
+    def count(self) -> int:
+        """The number of cells."""
+        return len(self.order)
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for _, array in self.parts)
+        """The size of the cells' arrays."""
+        return sum(part.array.nbytes for part in self.parts)
+
+    def cut(self, start: int, stop: int) -> "Cells":
+        """Return the cells from the `start`th position up to the `stop`th, in that order."""
+        chosen = self.order[start:stop]
+        is_contiguous = bool((np.diff(chosen) == 1).all())
+        index = slice(chosen[0], chosen[-1] + 1) if is_contiguous else chosen
+        parts = [Part(header, array[:, index]) for header, array in self.parts]
+        return Cells(self.opening, parts, np.arange(len(chosen)))
 
 
 def opening_of(state: Any) -> bytes:
-    """What a whole state and a checkpoint both begin with."""
-    has_mark = len(state) >= _OPENINGS[0] and struct.unpack_from("=I", state)[0] > 2**16
-    return bytes(state[: _OPENINGS[0] * has_mark])
+    """Return what a whole state and a checkpoint both begin with. Older builds have nothing."""
+    if len(state) >= _OPENING_BYTES and struct.unpack_from("=I", state)[0] > _MOST_STREAMS:
+        return bytes(state[:_OPENING_BYTES])
+    return b""
 
 
 def parse(state: Any) -> Cells | None:
-    """None unless it is one KV cache, with no gap in its positions."""
-    data, opening = np.frombuffer(state, np.uint8), opening_of(state)
-    for cell_bytes, layout_bytes in product(_CELL_BYTES, _LAYOUT_BYTES):
-        with suppress(ValueError, struct.error):
-            return _parse(data, opening, cell_bytes, layout_bytes)
-    return None
+    """Return the cells of a state, or None unless it is one KV cache with no gap in it."""
+    return _parse_any(state, _CELL_BYTES)
 
 
-def joined(stretches: Iterable[Cells], count: int, tail: bytes = b"") -> bytearray:
-    """A state of `count` cells that llama.cpp can load. Only one stretch is needed at a time."""
-    whole, places, done = bytearray(), list[tuple[bytes, Any]](), 0
+def parse_spare_sequence(state: Any) -> Cells | None:
+    """Parse a sequence that is beyond the context's `n_seq_max`, and make it sequence 0.
+
+    llama.cpp lists no sequence id in such cells, and would not load them without one.
+    """
+    cells = _parse_any(state, [size - _ID_BYTES for size in _CELL_BYTES])
+    if cells is None:
+        return None
+    header, without_ids = cells.parts[0]
+    if without_ids[:, :, _ID_COUNT].any():
+        return None
+    with_ids = np.pad(without_ids, ((0, 0), (0, 0), (0, _ID_BYTES)))
+    with_ids[:, :, _ID_COUNT] = np.frombuffer(struct.pack("=I", 1), np.uint8)
+    opening = cells.opening
+    if opening:
+        opening = opening[:-_ID_BYTES] + bytes(_ID_BYTES)
+    return Cells(opening, [Part(header, with_ids), *cells.parts[1:]], cells.order)
+
+
+def encode(stretches: Sequence[Cells]) -> Iterator[bytes | memoryview]:
+    """Yield the parts of a state that holds just these cells. Each stretch comes from `cut`."""
+    yield _header(stretches[0], sum(stretch.count for stretch in stretches))
+    for parts in zip(*(stretch.parts for stretch in stretches), strict=True):
+        yield parts[0].header
+        if len(parts) == 1:
+            array = np.ascontiguousarray(parts[0].array)
+        else:
+            array = np.concatenate([part.array for part in parts], axis=1)
+        yield memoryview(array.reshape(-1))
+
+
+def join(stretches: Iterable[Cells], count: int, tail: bytes = b"") -> memoryview:
+    """Return a state of `count` cells that llama.cpp can load, with `tail` after them.
+
+    Only one stretch has to be in memory at a time.
+    """
+    whole = memoryview(b"")
+    places: list[Part] = []
+    done = 0
     for stretch in stretches:
         if not places:
-            whole, places = _blank(stretch, count, tail)
-        for (head, place), (own, array) in zip(places, stretch.parts, strict=True):
-            if own != head:
+            whole, places = _blank_state(stretch, count, tail)
+        for place, part in zip(places, stretch.parts, strict=True):
+            if part.header != place.header:
                 raise ValueError("the stretches differ in their layout")
-            place[:, done : done + len(stretch.order)] = array
-        done += len(stretch.order)
+            place.array[:, done : done + stretch.count] = part.array
+        done += stretch.count
     if done != count:
         raise ValueError("the rows do not reach the position")
     return whole
 
 
-def _blank(like: Cells, count: int, tail: bytes) -> tuple[bytearray, list[tuple[bytes, Any]]]:
-    """A state with all but its cells, and the places for those."""
-    opening = like.opening + _ONE_STREAM + struct.pack("=I", count)
-    sizes = [len(array) * count * array.shape[2] for _, array in like.parts]
-    heads = sum(len(head) for head, _ in like.parts)
-    whole = bytearray(len(opening) + heads + sum(sizes) + len(tail))
-    view, at, places = memoryview(whole), len(opening), []
-    view[:at], view[len(whole) - len(tail) :] = opening, tail
-    for (head, array), size in zip(like.parts, sizes, strict=True):
-        view[at : at + len(head)] = head
-        place = np.frombuffer(whole, np.uint8)[at + len(head) : at + len(head) + size]
-        places.append((head, place.reshape(len(array), count, array.shape[2])))
-        at += len(head) + size
+def _header(like: Cells, count: int) -> bytes:
+    return like.opening + _ONE_STREAM + struct.pack("=I", count)
+
+
+def _blank_state(like: Cells, count: int, tail: bytes) -> tuple[memoryview, list[Part]]:
+    """Return a state that has all but its cells, and the places in it where those belong."""
+    opening = _header(like, count)
+    shapes = [(part.array.shape[0], count, part.array.shape[2]) for part in like.parts]
+    sizes = [repeats * cells * width for repeats, cells, width in shapes]
+    header_bytes = sum(len(part.header) for part in like.parts)
+    array = np.empty(len(opening) + header_bytes + sum(sizes) + len(tail), np.uint8)
+    whole = memoryview(array)
+    whole[: len(opening)] = opening
+    whole[len(whole) - len(tail) :] = tail
+
+    places = []
+    offset = len(opening)
+    for part, shape, size in zip(like.parts, shapes, sizes, strict=True):
+        whole[offset : offset + len(part.header)] = part.header
+        offset += len(part.header)
+        places.append(Part(part.header, array[offset : offset + size].reshape(shape)))
+        offset += size
     return whole, places
+
+
+def _parse_any(state: Any, cell_sizes: Sequence[int]) -> Cells | None:
+    data = np.frombuffer(state, np.uint8)
+    opening = opening_of(state)
+    for cell_bytes, layout_bytes in product(cell_sizes, _LAYOUT_BYTES):
+        with suppress(ValueError, struct.error):
+            return _parse(data, opening, cell_bytes, layout_bytes)
+    return None
 
 
 def _parse(data: Any, opening: bytes, cell_bytes: int, layout_bytes: int) -> Cells:
     streams, count = struct.unpack_from("=II", data, len(opening))
-    at, parts = len(opening) + 8, []
+    offset = len(opening) + struct.calcsize("=II")
+    parts: list[Part] = []
 
-    def take(head_bytes: int, repeats: int, width: int) -> None:
-        nonlocal at
-        start, end = at + head_bytes, at + head_bytes + repeats * count * width
-        parts.append((bytes(data[at:start]), data[start:end].reshape(repeats, count, width)))
-        at = end
+    def take(header_bytes: int, repeats: int, width: int) -> None:
+        nonlocal offset
+        start = offset + header_bytes
+        end = start + repeats * count * width
+        array = data[start:end].reshape(repeats, count, width)
+        parts.append(Part(bytes(data[offset:start]), array))
+        offset = end
 
     take(0, 1, cell_bytes)
-    positions = np.ascontiguousarray(parts[0][1][0, :, :4]).view(np.int32).ravel()
+    positions = np.ascontiguousarray(parts[0].array[0, :, :4]).view(np.int32).ravel()
     order = np.argsort(positions)
-    is_transposed, layers = struct.unpack_from("=II", data, at)
-    if streams != 1 or not count or is_transposed > 1 or (np.diff(positions[order]) != 1).any():
-        raise ValueError("another layout")
+    has_gap = (np.diff(positions[order]) != 1).any()
+    is_transposed, layers = struct.unpack_from("=II", data, offset)
+    if streams != 1 or not count or is_transposed > 1 or has_gap:
+        raise UnknownLayoutError
     take(layout_bytes, 1, 0)
-    while at < len(data) and len(parts) < 2 + 2 * layers:
-        if is_transposed and len(parts) >= 2 + layers:
-            _, width, repeats = struct.unpack_from("=iII", data, at)
+
+    # The keys of all layers come first, and then their values, which some models do not have.
+    for index in range(2 * layers):
+        if offset >= len(data):
+            break
+        if is_transposed and index >= layers:
+            _, width, repeats = struct.unpack_from("=iII", data, offset)
         else:
-            (_, width), repeats = struct.unpack_from("=iQ", data, at), 1
+            _, width = struct.unpack_from("=iQ", data, offset)
+            repeats = 1
         if not 0 < repeats * width < len(data):
-            raise ValueError("another layout")
-        take(12, repeats, width)
-    if at != len(data):
-        raise ValueError("another layout")
+            raise UnknownLayoutError
+        take(_LAYER_HEADER_BYTES, repeats, width)
+    if offset != len(data):
+        raise UnknownLayoutError
     return Cells(opening, parts, order)

@@ -14,34 +14,39 @@ TEMPLATE = (_handlers_of, _FORMATS.seam("get_chat_completion_handler"), *LLAMA.s
 
 
 class _RenderedError(Exception):
-    pass
+    """Carries the rendered prompt out of a chat handler."""
 
 
 class _StopsAtThePrompt:
     """Stands in for the model. A handler's first use of it is to tokenize the prompt."""
 
     def tokenize(self, text: bytes, **options: object) -> None:
+        """Stop the handler, and hand out the prompt."""
         raise _RenderedError(text.decode())
 
 
 def has_own_template(llama: Llama) -> bool:
-    """Whether its chats go through a template of the GGUF's, and not through a built-in format."""
+    """Return whether chats go through a template of the GGUF's, and not a built-in format."""
     return llama.chat_handler is None and llama.chat_format in _handlers_of(llama)
 
 
 def reads_only_text(llama: Llama) -> bool:
-    """A handler that a program has written itself may take anything."""
+    """Return whether the model is known to take no media. A program's own handler may take any."""
     if llama.chat_handler is None:
         return True
     return is_upstreams_handler(llama) and not sees_images(llama)
 
 
 def is_upstreams_handler(llama: Llama) -> bool:
+    """Return whether the model has a chat handler that comes with llama-cpp-python."""
     return getattr(llama.chat_handler, "__module__", None) == _FORMATS.path
 
 
 def render(llama: Llama, messages: list[Body], tools: list[Body] | None) -> str | None:
-    """None also for a handler that does more than render, as those for images do."""
+    """Return a chat's prompt, or None if the template fails on it.
+
+    It is also None for a handler that does more than render, as those for images do.
+    """
     if llama.chat_handler is not None:
         return None
     try:

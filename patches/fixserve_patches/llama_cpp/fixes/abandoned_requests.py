@@ -12,6 +12,7 @@ FIX = ModuleFix(__name__, serving=True)
 
 @FIX.before(upstream.decoding)
 def _decode() -> None:
-    if (exchange := current_exchange()) and exchange.has_left():
+    exchange = current_exchange()
+    if exchange and exchange.has_left():
         FIX.record("repaired", "stopped a request whose client has left")
         raise ClientLeftError

@@ -9,31 +9,51 @@ from typing import Any
 
 import wrapt
 
-from fixserve import ModuleFix, Proceed, attached
+from fixserve import ModuleFix, Proceed
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.contents import CONTENTS, Contents
-from fixserve_patches.llama_cpp.adapter.memory import start_over
+from fixserve_patches.llama_cpp.adapter.contents import only_tokens
+from fixserve_patches.llama_cpp.adapter.context_state import (
+    CONTEXT_STATE,
+    contents_of,
+    start_over,
+    weights_of,
+)
+from fixserve_patches.llama_cpp.adapter.saved_states import (
+    mark_model,
+    marked_contents,
+    marked_model,
+)
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
 from fixserve_patches.llama_cpp.adapter.weights import Weights
+from fixserve_patches.llama_cpp.state import loaded_model_of
 from fixserve_patches.shared.disk.identity import digest, fingerprint, model_files
 
 FIX = ModuleFix(
     __name__,
     requires=("llama-cpp.graceful-decode",),
-    seams=(*CONTENTS, upstream.keeps_all_logits),
+    seams=(*CONTEXT_STATE, upstream.keeps_all_logits),
 )
 
 
 def _identity_of(llama: Llama) -> str:
-    """Name the model's files, the engine, and each setting that shapes a state."""
-    settings = upstream.context_settings(llama)
-    files = fingerprint(model_files(llama.model_path))
-    keeps_scores = upstream.keeps_all_logits(llama)
-    return digest(upstream.engine(), files, settings, llama.kv_overrides, keeps_scores)
+    """Return a name for the model's files, the engine, and each setting that shapes a state."""
+    model = loaded_model_of(llama)
+    if model.identity is None:
+        model.identity = digest(
+            upstream.engine(),
+            fingerprint(model_files(llama.model_path)),
+            upstream.context_settings(llama),
+            llama.kv_overrides,
+            upstream.keeps_all_logits(llama),
+        )
+    return model.identity
 
 
 class _OwnStates(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Upstream's caches go by tokens alone, and all on disk share one folder."""
+    """Stands for upstream's cache, and lets only the states of one model in and out.
+
+    Upstream's caches go by tokens alone, and all on disk share one folder.
+    """
 
     def __init__(self, cache: Any, model: str, weights: Weights) -> None:
         super().__init__(cache)
@@ -42,7 +62,7 @@ class _OwnStates(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __getitem__(self, tokens: object) -> Any:
         state = self.__wrapped__[tokens]
-        is_of_this_model = getattr(state, "fixserve_model", None) == self._self_model
+        is_of_this_model = marked_model(state) == self._self_model
         if not (is_of_this_model and self._fits(state)):
             FIX.record("repaired", "passed over a state of another model or adapter")
             raise KeyError("The state is not known to be this model's.")
@@ -54,31 +74,26 @@ class _OwnStates(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def _fits(self, state: object) -> bool:
         """Return whether its tokens alone, under today's adapters, would give that state."""
-        contents = getattr(state, "fixserve_contents", None)
-        return contents == {"weights": self._self_weights.key, "spans": []}
-
-
-def _model_of(llama: Llama) -> str:
-    return attached(llama, "identity", lambda: _identity_of(llama))
+        return marked_contents(state) == only_tokens(self._self_weights)
 
 
 @FIX.after(upstream.loading)
 def _name_the_model(result: None, llama: Llama, /) -> None:
-    """The files may be replaced while the model stays loaded."""
-    _model_of(llama)
+    """Name the model at once, as its files may be replaced while it stays loaded."""
+    _identity_of(llama)
 
 
 @FIX.after(upstream.saving_state)
 def _mark(result: Any, llama: Llama, /) -> None:
-    result.fixserve_model = _model_of(llama)
+    mark_model(result, _identity_of(llama))
 
 
 @FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
-    """A program may assign its cache without `set_cache`, and share it between models."""
+    """Wrap the cache anew, as a program may assign one without `set_cache`, or share it."""
     if llama.cache is not None:
         bare = llama.cache.__wrapped__ if isinstance(llama.cache, _OwnStates) else llama.cache
-        llama.cache = _OwnStates(bare, _model_of(llama), Weights.of(llama))
+        llama.cache = _OwnStates(bare, _identity_of(llama), weights_of(llama))
     yield from proceed()
 
 
@@ -86,7 +101,7 @@ def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:
-    contents = Contents.of(llama)
+    contents = contents_of(llama)
     if reset and contents.has("other weights", llama.n_tokens):
         shared = llama.longest_token_prefix(upstream.held_tokens(llama), tokens)
         if not contents.has("media", shared):  # only the program can read an image again

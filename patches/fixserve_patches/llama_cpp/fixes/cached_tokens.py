@@ -5,9 +5,9 @@ usage when stream_options asks for that.
 """
 
 import time
-from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, current_exchange, progress, records
@@ -21,57 +21,84 @@ from fixserve_patches.shared.recent_prompts import report_prompt
 FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of, model_of))
 
 
-def _counts_of(context: Context) -> Counter[str]:
-    """The "decoded" and "cached" tokens of the latest prompt that it has read, or "is_reading"."""
-    return attached(context, "counts", Counter[str])
+@dataclass
+class _Prefill:
+    """The counts of the latest prompt that a context has read."""
+
+    computed: int = 0
+    cached: int = 0
+    is_running: bool = False
+    # A handler for images reads all of its prompt itself, before it generates.
+    is_done_by_the_handler: bool = False
+
+
+def _prefill_of(context: Context) -> _Prefill:
+    """Return a context's counts. They are kept there, as a decode does not know its `Llama`."""
+    return attached(context, "prefill", _Prefill)
 
 
 @FIX.after(upstream.decoding)
 def _decode(result: None, context: Context, /, batch: Any) -> None:
     progress.count_step()
-    (counts := _counts_of(context))["decoded"] += (size := batch.batch.n_tokens)
-    if counts["is_reading"]:
+    prefill = _prefill_of(context)
+    if prefill.is_running:
+        size = batch.batch.n_tokens
+        prefill.computed += size
         report(computed=size, read=batch.batch.pos[size - 1] + 1)
 
 
 @FIX.before(upstream.chatting)
 def _chat(llama: Llama, /) -> None:
-    """A handler for images reads all of its prompt itself, before it generates."""
-    _counts_of(context_of(llama))["is_read_anew"] = upstream.sees_images(llama)
+    _prefill_of(context_of(llama)).is_done_by_the_handler = upstream.sees_images(llama)
 
 
 @FIX.around(upstream.generating)
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int]
 ) -> Generator[int, object, None]:
-    """Count what the model really read before its first token."""
-    counts, vocabulary = _counts_of(context_of(llama)), model_of(llama).vocab
-    counts["decoded"], usage = 0, exchange.usage if (exchange := current_exchange()) else Usage()
-    counts["is_reading"], number = True, working_on.get()
-    is_read_anew = counts.pop("is_read_anew", False)
+    """Count what the model really read before its first token, and what it generates."""
+    exchange = current_exchange()
+    usage = exchange.usage if exchange else Usage()
+    request_number = working_on.get()
+    ends_a_reply = native.llama_vocab_is_eog
+    vocabulary = model_of(llama).vocab
+
+    prefill = _prefill_of(context_of(llama))
+    is_done_by_the_handler = prefill.is_done_by_the_handler
+    prefill.is_done_by_the_handler = False
+    prefill.computed = 0
+    prefill.is_running = True
     report_prompt(tokens)
     report(began=time.time())
-    with closing(proceed()) as steps, ExitStack() as ending, suppress(StopIteration):
+
+    with closing(proceed()) as steps, suppress(StopIteration):
         token = next(steps)
-        counts["is_reading"] = False
+        prefill.is_running = False
         report(first_token=time.time(), computed=0)
-        ending.callback(lambda: report(number, generated=usage.generated or 0))
-        if is_read_anew:
-            counts["decoded"] = len(tokens)
-        counts["cached"] = cached = max(len(tokens) - counts["decoded"], 0)
-        records.count_prompt_tokens(reused=cached, computed=counts["decoded"])
-        usage.prompt, usage.cached, usage.generated = len(tokens), cached, 0
-        while True:
-            usage.generated += not native.llama_vocab_is_eog(vocabulary, token)
-            token = steps.send((yield token))
+        if is_done_by_the_handler:
+            prefill.computed = len(tokens)
+        prefill.cached = max(len(tokens) - prefill.computed, 0)
+        records.count_prompt_tokens(reused=prefill.cached, computed=prefill.computed)
+        usage.prompt = len(tokens)
+        usage.cached = prefill.cached
+        usage.generated = 0
+        try:
+            while True:
+                if not ends_a_reply(vocabulary, token):
+                    usage.generated += 1
+                inserted = yield token
+                token = steps.send(inserted)
+        finally:
+            report(request_number, generated=usage.generated)
 
 
 @FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
-    """For a program that calls the library. The server's response model drops this field."""
-    (counts := _counts_of(context_of(llama)))["cached"] = 0
+    """Add the count for a program that calls the library. The server's response model drops it."""
+    prefill = _prefill_of(context_of(llama))
+    prefill.cached = 0
     with closing(proceed()) as replies:
         for reply in replies:
             if "usage" in reply:
-                reply["usage"]["prompt_tokens_details"] = {"cached_tokens": counts["cached"]}
+                reply["usage"]["prompt_tokens_details"] = {"cached_tokens": prefill.cached}
             yield reply

@@ -5,8 +5,9 @@ sound that the model would never get is refused, but a note stands for an image 
 """
 
 from functools import partial
+from typing import Any
 
-from fixserve import Changes, ModuleFix, Request, attached, current_exchange
+from fixserve import Changes, ModuleFix, Request, current_exchange
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.template import (
@@ -15,10 +16,11 @@ from fixserve_patches.llama_cpp.adapter.template import (
     reads_only_text,
     render,
 )
+from fixserve_patches.llama_cpp.state import loaded_model_of
 from fixserve_patches.shared.history import content, media
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
-from fixserve_patches.shared.history.template import Findings, Template
+from fixserve_patches.shared.history.template import Template
 
 FIX = ModuleFix(__name__, serving=True, seams=TEMPLATE)
 
@@ -27,28 +29,36 @@ _FIELDS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "re
 
 
 def _history_of(request: Request) -> list[Message] | None:
-    messages = request.body.get("messages")
-    is_plain = request.is_chat and messages and content.is_well_formed(messages)
-    return messages if is_plain and all(m["role"] in _ROLES for m in messages or ()) else None
+    """Return a chat's messages, or None if they are for the server's own validation to judge."""
+    messages: Any = request.body.get("messages")
+    if not (request.is_chat and messages and content.is_well_formed(messages)):
+        return None
+    has_known_roles = all(message["role"] in _ROLES for message in messages)
+    return messages if has_known_roles else None
 
 
 @FIX.at(http.handing_over)
 def _past_validation(request: Request) -> Body | None:
-    """The server's types know neither `developer` nor reasoning."""
+    """Hide the history from the server's types, which know neither `developer` nor reasoning."""
     return {**request.body, "messages": []} if _history_of(request) else None
 
 
 def _as_validated(message: Message) -> Message:
-    names = (*_FIELDS, "name") if message["role"] == "function" else _FIELDS
-    return {n: v for n, v in message.items() if n in names and (v is not None or n == "content")}
+    """Return a message with only the fields that the server's types would have kept."""
+    known = (*_FIELDS, "name") if message["role"] == "function" else _FIELDS
+    return {
+        name: value
+        for name, value in message.items()
+        if name in known and (value is not None or name == "content")
+    }
 
 
 def _check_media(llama: upstream.Llama, messages: list[Message]) -> None:
-    """Upstream's handlers read a user's `image_url`, and pass over all other media."""
+    """Refuse what the model would never get. Upstream's handlers read only a user's `image_url`."""
+    if llama.chat_handler is not None and not is_upstreams_handler(llama):
+        return
     for role, part in media.media_in(messages):
         kind = media.kind_of(part)
-        if llama.chat_handler is not None and not is_upstreams_handler(llama):
-            return
         if kind != media.IMAGE:
             why = "llama-cpp-python cannot read that. Remove it, or use llama-server"
         elif reads_only_text(llama):
@@ -63,20 +73,25 @@ def _check_media(llama: upstream.Llama, messages: list[Message]) -> None:
 @FIX.before(upstream.chatting)
 def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
     exchange = current_exchange()
-    if not (history := exchange and _history_of(exchange.request)):
+    history = _history_of(exchange.request) if exchange else None
+    if not history:
         return None
-    messages = given = [*map(_as_validated, history)]
+    given = [_as_validated(message) for message in history]
     if reads_only_text(llama):
-        messages = content.without_images(messages, ("tool", "function"))
+        messages = content.without_images(given, ("tool", "function"))
     else:
-        messages = [*content.with_images_from_the_user(messages)]
+        messages = list(content.with_images_from_the_user(given))
     _check_media(llama, messages)
-    findings = attached(llama, f"findings_{bool(tools)}", Findings)
+    findings = loaded_model_of(llama).template_findings[bool(tools)]
     template = Template(partial(render, llama), findings, bool(tools))
     if template.takes("user"):
         messages = fitted(messages, template)
-    else:  # a format that cannot be asked is older than that role
-        messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+    else:  # a format that cannot be rendered on trial is older than the role `developer`
+        messages = [_developer_as_system(message) for message in messages]
     if messages != given:
         FIX.record("repaired", "fitted a history to the template")
     return {"messages": messages}
+
+
+def _developer_as_system(message: Message) -> Message:
+    return {**message, "role": "system"} if message["role"] == "developer" else message

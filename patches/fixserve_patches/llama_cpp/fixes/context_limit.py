@@ -15,8 +15,10 @@ FIX = ModuleFix(__name__, serving=True)
 
 
 def _without_a_limit(request: Request, facts: ServerFacts) -> Body | None:
-    is_cut = not request.is_chat and "max_tokens" not in request.body
-    return {**request.body, "max_tokens": None} if is_cut else None
+    """Lift upstream's default of 16 tokens for a completion."""
+    if request.is_chat or "max_tokens" in request.body:
+        return None
+    return {**request.body, "max_tokens": None}
 
 
 @FIX.around(upstream.completing)
@@ -24,11 +26,15 @@ def _complete(proceed: Proceed[Any], /) -> Iterator[object]:
     try:
         yield from proceed()
     except ValueError as error:
-        if not (exchange := current_exchange()) or not (sizes := http.TOO_LONG.search(str(error))):
+        exchange = current_exchange()
+        sizes = http.TOO_LONG.search(str(error))
+        if exchange is None or sizes is None:
             raise
-        FIX.record("refused", f"a prompt of {sizes[1]} tokens for a context of {sizes[2]}")
+        prompt_tokens = int(sizes[1])
+        context = int(sizes[2])
+        FIX.record("refused", f"a prompt of {prompt_tokens} tokens for a context of {context}")
         param = "messages" if exchange.request.is_chat else "prompt"
-        raise ContextFullError(int(sizes[1]), int(sizes[2]), param) from None
+        raise ContextFullError(prompt_tokens, context, param) from None
 
 
 FIX.request_hooks.append(_without_a_limit)

@@ -15,11 +15,12 @@ FIX = ModuleFix(__name__, seams=(seed_of,))
 
 @FIX.around(completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /, seed: int | None = None) -> Iterator[object]:
-    """Upstream derives each seed from the one before, also from the value that means "random"."""
-    if (own := seed_of(llama)) not in (native.LLAMA_DEFAULT_SEED, -1):
+    """Draw a seed. Upstream derives each from the last, even from the value that means "random"."""
+    model_seed = seed_of(llama)
+    if model_seed not in (native.LLAMA_DEFAULT_SEED, -1):
         yield from proceed()
         return
     try:
         yield from proceed(seed=secrets.randbits(31) if seed is None else seed)
     finally:
-        llama.set_seed(own)
+        llama.set_seed(model_seed)

@@ -9,38 +9,46 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fixserve import ApiError, ModuleFix, Proceed, RequestError, temporarily
+from fixserve import ApiError, ModuleFix, Proceed, RequestError
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.contents import CACHE_WATCHERS, CONTENTS, Contents
-from fixserve_patches.llama_cpp.adapter.memory import (
-    Memory,
-    has_fresh_logits,
-    set_token_count,
+from fixserve_patches.llama_cpp.adapter.contents import Contents
+from fixserve_patches.llama_cpp.adapter.context_state import (
+    CONTEXT_STATE,
+    contents_of,
+    memory_of,
     start_over,
 )
+from fixserve_patches.llama_cpp.adapter.memory import has_fresh_logits, set_token_count
+from fixserve_patches.llama_cpp.adapter.saved_states import mark_contents, marked_contents
 from fixserve_patches.llama_cpp.adapter.upstream import Llama
-from fixserve_patches.llama_cpp.adapter.weights import WEIGHT_WATCHERS
+from fixserve_patches.llama_cpp.adapter.watchers import WATCHERS
+from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 
-FIX = ModuleFix(__name__, seams=CONTENTS, wraps=[*CACHE_WATCHERS, *WEIGHT_WATCHERS])
+FIX = ModuleFix(__name__, seams=CONTEXT_STATE, wraps=list(WATCHERS))
 
 _SMALLEST_BATCH = 32
 _INVALID_INPUT = -1
+_OUT_OF_MEMORY = -2
 _CAUSES = {
     1: "the context is full; shorten the prompt or raise n_ctx",
     2: "it was aborted; send the request again",
     _INVALID_INPUT: "the input is invalid; check that every token id is in the vocabulary",
-    -2: "it ran out of memory; lower n_batch or n_ctx",
+    _OUT_OF_MEMORY: "it ran out of memory; lower n_batch or n_ctx",
 }
 
 
 class DecodeError(ApiError, RuntimeError):
+    """llama_decode has failed, and smaller batches have not helped."""
+
     def __init__(self, code: int) -> None:
         cause = _CAUSES.get(code, "the computation failed; see the server's log")
-        name = "out_of_memory" if code == -2 else "generation_failed"
+        name = "out_of_memory" if code == _OUT_OF_MEMORY else "generation_failed"
         super().__init__(f"llama_decode returned {code}: {cause}.", code=name)
 
 
 class LostStateError(ApiError, RuntimeError):
+    """The context would have to compute again what its tokens do not give."""
+
     def __init__(self) -> None:
         message = (
             "The context cannot go back that far, and holds an image, a sound or other state that "
@@ -51,24 +59,24 @@ class LostStateError(ApiError, RuntimeError):
 
 @FIX.after(upstream.loading)
 def _start_watching(result: None, llama: Llama, /) -> None:
-    Contents.of(llama)
+    contents_of(llama)
 
 
 @FIX.after(upstream.saving_state)
 def _save_state(result: Any, llama: Llama, /) -> None:
-    result.fixserve_contents = Contents.of(llama).as_saved()
+    mark_contents(result, contents_of(llama).as_saved())
 
 
 @FIX.after(upstream.loading_state)
 def _load_state(result: None, llama: Llama, /, state: object) -> None:
-    Contents.of(llama).after_load(llama, getattr(state, "fixserve_contents", None))
+    contents_of(llama).after_load(llama, marked_contents(state))
 
 
 @FIX.around(upstream.evaluating)
 def _eval(proceed: Proceed[None], llama: Llama, /, tokens: Sequence[int]) -> None:
     if upstream.context_of(llama).memory is None:  # an encoder has no cache
         return proceed()
-    contents = Contents.of(llama)
+    contents = contents_of(llama)
     contents.before_eval(llama)
     start = llama.n_tokens
     end = start + len(tokens)
@@ -76,30 +84,48 @@ def _eval(proceed: Proceed[None], llama: Llama, /, tokens: Sequence[int]) -> Non
         FIX.record("retried", f"reading up to {start} tokens again: no way to trim")
         if not _fall_back(llama, contents):
             raise LostStateError
+    usual_batch = llama.n_batch
     has_retried = False
-    with temporarily(llama, "n_batch", llama.n_batch):
+    try:
         while True:
-            try:
-                if llama.n_tokens < start:
-                    proceed(tokens=llama.input_ids[llama.n_tokens : start].tolist())
-                return proceed(tokens=tokens[llama.n_tokens - start :])
-            except RuntimeError as error:
-                code = _code_of(error)
-            finally:
-                contents.after_eval(llama)
-            failed = min(llama.n_batch, end - llama.n_tokens)
-            can_go_on = _settle(llama, contents) and code != _INVALID_INPUT and end <= llama.n_ctx()
-            if not can_go_on or (has_retried and failed <= _SMALLEST_BATCH):
+            code = _try_to_read(proceed, llama, contents, start, tokens)
+            if code is None:
+                return None
+            failed_batch = min(llama.n_batch, end - llama.n_tokens)
+            is_sound = _settle(llama, contents)
+            is_hopeless = code == _INVALID_INPUT or end > llama.n_ctx()
+            is_smallest = has_retried and failed_batch <= _SMALLEST_BATCH
+            if not is_sound or is_hopeless or is_smallest:
                 FIX.record("refused", f"one request, after llama_decode returned {code}")
                 raise DecodeError(code) from None
             FIX.record("retried", f"in smaller batches, after llama_decode returned {code}")
             has_retried = True
-            llama.n_batch = min(llama.n_batch, max(failed // 4, _SMALLEST_BATCH))
+            llama.n_batch = min(llama.n_batch, max(failed_batch // 4, _SMALLEST_BATCH))
+    finally:
+        llama.n_batch = usual_batch
+
+
+def _try_to_read(
+    proceed: Proceed[None], llama: Llama, contents: Contents, start: int, tokens: Sequence[int]
+) -> int | None:
+    """Read what is missing before `start`, then the rest of `tokens`. Return a failure's code."""
+    try:
+        if llama.n_tokens < start:
+            proceed(tokens=llama.input_ids[llama.n_tokens : start].tolist())
+        proceed(tokens=tokens[llama.n_tokens - start :])
+    except RuntimeError as error:
+        return _code_of(error)
+    finally:
+        contents.after_eval(llama)
+    return None
 
 
 def _settle(llama: Llama, contents: Contents) -> bool:
-    """A failed call may have read part of its batch, or half updated a recurrent state."""
-    if not Memory.of(llama).recurrent and contents.trim_to(llama.n_tokens):
+    """Undo a failed call, and return whether the request can go on.
+
+    The call may have read part of its batch, or half updated a recurrent state.
+    """
+    if not memory_of(llama).recurrent and contents.trim_to(llama.n_tokens):
         set_token_count(llama, llama.n_tokens)
         return True
     return _fall_back(llama, contents)
@@ -115,7 +141,9 @@ def _fall_back(llama: Llama, contents: Contents) -> bool:
 
 
 def _code_of(error: RuntimeError) -> int:
-    if not (found := re.fullmatch(r"llama_decode returned (-?\d+)", str(error))):
+    """Return llama_decode's code in this error, or raise the error if it is another."""
+    found = re.fullmatch(r"llama_decode returned (-?\d+)", str(error))
+    if not found:
         raise error
     return int(found[1])
 
@@ -124,19 +152,20 @@ def _code_of(error: RuntimeError) -> int:
 def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> object:
-    """Where newer releases cannot trim, they read an image's stand-in tokens as text.
+    """Trim the context to the shared prefix, where upstream would get that wrong.
 
-    They also trim before `eval` does, and miss a window whose rows are gone.
+    Where newer releases cannot trim, they read an image's stand-in tokens as text. They also trim
+    before `eval` does, and miss a window whose rows are gone.
     """
-    contents = Contents.of(llama)
-    if reset and llama.n_tokens and (Memory.of(llama).window or not contents.is_reproducible):
+    contents = contents_of(llama)
+    if reset and llama.n_tokens and (memory_of(llama).window or not contents.is_reproducible):
         contents.before_generate(llama)
         _keep_shared_prefix(llama, contents, tokens)
     yield from proceed()
 
 
 def _keep_shared_prefix(llama: Llama, contents: Contents, tokens: Sequence[int]) -> None:
-    shared = llama.longest_token_prefix(upstream.held_tokens(llama), tokens)
+    shared = common_length(upstream.packed_tokens(llama), pack(tokens))
     if shared == len(tokens) == llama.n_tokens and has_fresh_logits(llama):
         return
     # The last token is read again, for its logits.
@@ -154,7 +183,7 @@ def _keep_shared_prefix(llama: Llama, contents: Contents, tokens: Sequence[int])
 
 @FIX.before(upstream.sampling)
 def _sample(ctx: upstream.Context, idx: int = -1) -> None:
-    """Sampling from a decode that gave no logits aborts the process."""
+    """Refuse to sample from a decode that gave no logits, which would abort the process."""
     if not upstream.native.llama_get_logits_ith(ctx.ctx, idx):
         FIX.record("refused", "one request, because the model gave no logits")
         message = "This model gives no logits to sample from. Load it without `embedding`."
@@ -163,6 +192,6 @@ def _sample(ctx: upstream.Context, idx: int = -1) -> None:
 
 @FIX.around(upstream.adding_sequence)
 def _add_sequence(proceed: Proceed[object], /, batch: Sequence[int]) -> None:
-    """For an empty text, upstream marks token -1 as an output, which corrupts the heap."""
+    """Skip an empty text, for which upstream marks token -1 as an output and corrupts the heap."""
     if len(batch):
         proceed()

@@ -32,15 +32,17 @@ def _embed(
     truncate: bool = False,
     return_count: bool = False,
 ) -> object:
-    """A text is cut only for a caller that passes `truncate=True` itself."""
+    """Embed each text whole. It is cut only for a caller that passes `truncate=True` itself."""
     texts = [input] if isinstance(input, str) else list(input)
     if not (llama.context_params.embeddings and texts):
         return proceed()
     tokenized = [llama.tokenize(text.encode()) for text in texts]
     if truncate:
         tokenized = [tokens[: llama.n_batch] for tokens in tokenized]
-    longest = max(map(len, tokenized))
-    if longest > (limit := embedding.longest_text(llama)):
+    lengths = [len(tokens) for tokens in tokenized]
+    longest = max(lengths)
+    limit = embedding.longest_text(llama)
+    if longest > limit:
         FIX.record("refused", f"a text of {longest} tokens for a context of {limit}")
         raise ContextFullError(longest, limit, "input")
 
@@ -56,20 +58,20 @@ def _embed(
         if len(tokens) <= batch_size:
             return proceed(input=text, return_count=False)
         FIX.record("repaired", f"embedded all of a text of {len(tokens)} tokens")
-        if embedding.can_read_in_pieces(llama) and len(tokens) <= embedding.room_for_one_text(
-            llama
-        ):
+        fits_the_kv_cache = len(tokens) <= embedding.room_for_one_text(llama)
+        if fits_the_kv_cache and embedding.can_read_in_pieces(llama):
             return embedding.embed_in_pieces(llama, tokens, normalize=normalize)
         _check_memory(llama, len(tokens))
         with embedding.larger_context(llama, len(tokens)):
             return proceed(input=text, return_count=False)
 
-    vectors = [*map(embed_one, texts, tokenized)]
+    vectors = [embed_one(text, tokens) for text, tokens in zip(texts, tokenized, strict=True)]
     output = vectors[0] if isinstance(input, str) else vectors
-    return (output, sum(map(len, tokenized))) if return_count else output
+    return (output, sum(lengths)) if return_count else output
 
 
 def _check_memory(llama: Llama, tokens: int) -> None:
+    """Refuse a text for which one pass would take too much memory."""
     heads = native.llama_model_n_head(llama.model)
     needed = one_pass_bytes(tokens, width=llama.n_embd(), heads=heads, vocabulary=llama.n_vocab())
     budget = current_settings().memory_bytes or machine_memory() // 2

@@ -18,6 +18,7 @@ FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))
 
 @FIX.before(upstream.completing)
 def _count(prompt: Sequence[object]) -> None:
+    """End a request that only wants the length of its prompt."""
     exchange = current_exchange()
     if exchange and exchange.request.body.get(COUNT_ONLY) and isinstance(prompt, list):
         exchange.error = CountedError(len(prompt))
@@ -26,15 +27,19 @@ def _count(prompt: Sequence[object]) -> None:
 
 @FIX.around(upstream.generating)
 def _generate(proceed: Proceed[Any], llama: upstream.Llama, /) -> object:
-    def noting() -> Generator[int, object, None]:
+    """Keep the reply's last tokens, which show the stop string that has ended it."""
+    teller = stop_teller(current_exchange())
+    if teller is None:
+        return proceed()
+    last_tokens: deque[bytes] = deque(maxlen=LAST_TOKENS)
+    teller.last_text = lambda: b"".join(last_tokens).decode(errors="replace")
+
+    def keeping_the_last() -> Generator[int, object, None]:
         with closing(proceed()) as steps, suppress(StopIteration):
             token = next(steps)
             while True:
-                last.append(llama.detokenize([token], special=False))
-                token = steps.send((yield token))
+                last_tokens.append(llama.detokenize([token], special=False))
+                inserted = yield token
+                token = steps.send(inserted)
 
-    if (teller := stop_teller(current_exchange())) is None:
-        return proceed()
-    last = deque[bytes](maxlen=LAST_TOKENS)
-    teller.last_text = lambda: b"".join(last).decode(errors="replace")
-    return noting()
+    return keeping_the_last()

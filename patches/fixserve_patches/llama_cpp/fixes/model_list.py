@@ -15,4 +15,5 @@ FIX = ModuleFix(__name__, serving=True, seams=http.MODELS)
 async def _list(own_reply: object) -> Body:
     sizes = http.context_sizes()
     entries = [{"id": alias, "owned_by": "me", "permissions": []} for alias in sizes]
-    return completed({"data": entries}, next(iter(sizes)), sizes.get)
+    default_model = next(iter(sizes))
+    return completed({"data": entries}, default_model, sizes.get)

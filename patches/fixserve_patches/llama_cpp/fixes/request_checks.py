@@ -19,24 +19,40 @@ from fixserve_patches.shared.checks.tolerance import as_pydantic_reads, tolerant
 FIX = ModuleFix(__name__, serving=True, seams=(upstream.keeps_all_logits, *http.FACTS))
 _WINDOWS = ("repetition_context_size", "presence_context_size", "frequency_context_size")
 _LOWEST_BIAS = -1e9
-_UNREAD = {*_WINDOWS, "repeat_last_n", "repetition_penalty", "max_completion_tokens"}
-_UNREAD |= {"xtc_probability", "xtc_threshold", "chat_template_kwargs", "stream_options"}
-# It has a meaning for these beyond the usual range, or refuses them itself.
+# The server itself ignores these.
+_UNREAD = {
+    *_WINDOWS,
+    "chat_template_kwargs",
+    "max_completion_tokens",
+    "repeat_last_n",
+    "repetition_penalty",
+    "stream_options",
+    "xtc_probability",
+    "xtc_threshold",
+}
+# The server has a meaning for these beyond the usual range, or refuses them itself.
 _ITS_OWN = ("temperature", "seed", "repeat_penalty", "logprobs", "top_logprobs", "tools")
 
 
 def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
     """Run the shared checks, between translations from this server's dialect and back to it."""
-    body, is_chat = dict(request.body), request.is_chat
-    if (limit := body.get("max_tokens", 1)) is None or (is_number(limit) and limit <= 0):
+    body = dict(request.body)
+    limit = body.get("max_tokens", 1)
+    if limit is None or (is_number(limit) and limit <= 0):
         body["max_tokens"] = -1  # here all mean "no limit"
-    body.setdefault(*(("messages", []) if is_chat else ("prompt", "")))
-    by_text = body.pop("logit_bias", None) if body.get("logit_bias_type") == "tokens" else None
+    if request.is_chat:
+        body.setdefault("messages", [])
+    else:
+        body.setdefault("prompt", "")
+    # This server can key its biases by text, which the shared checks would refuse.
+    biases_by_text = None
+    if body.get("logit_bias_type") == "tokens":
+        biases_by_text = body.pop("logit_bias", None)
     for check in REQUEST_CHECKS:
         body = check(request.with_body(body), facts)
     fields = Fields(body)
-    if by_text is not None:
-        fields.body["logit_bias"] = by_text
+    if biases_by_text is not None:
+        fields.body["logit_bias"] = biases_by_text
     elif biases := fields.get("logit_bias"):
         fields.body["logit_bias"] = {key: max(bias, _LOWEST_BIAS) for key, bias in biases.items()}
     check_one_choice(body)
@@ -44,7 +60,7 @@ def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
         fields.drop("grammar")
     fields.integer("min_tokens", 0)
     _check_tool_choice(fields)
-    _use_own_names(fields, is_chat)
+    _use_own_names(fields, request.is_chat)
     _use_one_window(fields, request, facts)
     return fields.body
 
@@ -54,19 +70,23 @@ def _check_tool_choice(fields: Fields) -> None:
         function = tool.get("function") if isinstance(tool, dict) else None
         return function.get("name") if isinstance(function, dict) else None
 
-    tools, chosen = fields.get("tools"), name_in(fields.get("tool_choice"))
+    tools = fields.get("tools")
+    chosen = name_in(fields.get("tool_choice"))
     if chosen and isinstance(tools, list) and chosen not in map(name_in, tools):
         fields.refuse("tool_choice", "one of the request's tools")
 
 
 def _use_own_names(fields: Fields, is_chat: bool) -> None:
+    """Spell the checked parameters as this server does."""
     body = fields.body
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
     if "repetition_penalty" in body:
         body["repeat_penalty"] = body.pop("repetition_penalty") or 1.0
     if is_chat:
-        body["messages"] = [m | {"content": _as_text(m.get("content"))} for m in body["messages"]]
+        body["messages"] = [
+            message | {"content": _as_text(message.get("content"))} for message in body["messages"]
+        ]
     elif "logprobs" in body:
         count = body.pop("top_logprobs", 0)
         if body.pop("logprobs"):
@@ -74,14 +94,19 @@ def _use_own_names(fields: Fields, is_chat: bool) -> None:
 
 
 def _as_text(content: Any) -> Any:
-    """Most templates cannot read a list of parts, which clients also send for plain text."""
+    """Join a list of parts that are all text, as most templates cannot read such a list."""
     if isinstance(content, list) and all(part["type"] == "text" for part in content):
         return "".join(part["text"] for part in content)
     return "" if content is None else content
 
 
 def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> None:
-    windows = {fields.body.pop(name) for name in _WINDOWS if name in fields.body}
+    """Give all penalties the widest of their windows, since llama.cpp has only one."""
+    windows = set()
+    for name in _WINDOWS:
+        if name in fields.body:
+            windows.add(fields.body.pop(name))
+    # In those fields 0 stands for the whole context, and in `repeat_last_n` it is -1 that does.
     widest = -1 if 0 in windows else max(windows, default=facts.penalty_window)
     if request.body.get("repeat_last_n") == 0:
         fields.body["repeat_last_n"] = 0
@@ -92,7 +117,8 @@ def _use_one_window(fields: Fields, request: Request, facts: ServerFacts) -> Non
 @FIX.around(upstream.making_sampler)
 def _init_sampler(proceed: Proceed[object], llama: Llama, /) -> object:
     exchange = current_exchange()
-    if not exchange or (window := exchange.request.body.get("repeat_last_n")) is None:
+    window = exchange.request.body.get("repeat_last_n") if exchange else None
+    if window is None:
         return proceed()
     tokens = llama.n_ctx() if window < 0 else min(window, llama.n_ctx())
     with temporarily(llama, "last_n_tokens_size", tokens):
@@ -100,9 +126,10 @@ def _init_sampler(proceed: Proceed[object], llama: Llama, /) -> object:
 
 
 class _Processors(list[Any]):
-    """Upstream keeps what `extend` returns, and so loses every processor when it adds a bias."""
+    """A list of logits processors that survives upstream's adding of a bias."""
 
     def extend(self, more: Any) -> Any:
+        """Return the longer list, as upstream keeps what this returns in place of the list."""
         return [*self, *more]
 
 
@@ -120,5 +147,5 @@ def _generate(tokens: Sequence[int]) -> None:
         raise refusal(FIX.id, "prompt", "prompt must hold at least one token, and is empty.")
 
 
-_checks = tolerant(check_request, unread=_UNREAD, its_own=_ITS_OWN)
-FIX.request_hooks.extend((as_pydantic_reads, _checks))
+FIX.request_hooks.append(as_pydantic_reads)
+FIX.request_hooks.append(tolerant(check_request, unread=_UNREAD, its_own=_ITS_OWN))

@@ -11,9 +11,8 @@ from fixserve_patches.llama_cpp.adapter import upstream
 FIX = ModuleFix(__name__)
 
 
-def _check(param: str, ids: Iterable[int], vocabulary_size: int) -> None:
-    ids = list(ids)
-    if ids and (min(ids) < 0 or max(ids) >= vocabulary_size):
+def _check(param: str, ids: Sequence[int], vocabulary_size: int) -> None:
+    if len(ids) and (min(ids) < 0 or max(ids) >= vocabulary_size):
         FIX.record("refused", f"a token id outside the vocabulary, in {param}")
         raise RequestError(param, f"{param} must hold token ids from 0 to {vocabulary_size - 1}.")
 
@@ -32,4 +31,5 @@ def _eval(llama: upstream.Llama, /, tokens: Sequence[int]) -> None:
 @FIX.before(upstream.completing)
 def _complete(llama: upstream.Llama, /, logit_bias: Iterable[int] | None = None) -> None:
     # An error inside the sampler's callback is swallowed, and all the biases with it.
-    _check("logit_bias", map(int, logit_bias or ()), llama.n_vocab())
+    if logit_bias:
+        _check("logit_bias", [int(token) for token in logit_bias], llama.n_vocab())

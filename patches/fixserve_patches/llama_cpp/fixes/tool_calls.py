@@ -5,45 +5,41 @@ meaning is certain, and all else as text.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from typing import Any
 
-from fixserve import Exchange, ModuleFix, Proceed, ReplyEditor, attached, current_exchange, set_note
+from fixserve import Exchange, ModuleFix, Proceed, ReplyEditor, current_exchange, set_note
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.markup import end_of, markup_of
+from fixserve_patches.llama_cpp.adapter.markup import end_of
 from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, has_own_template
-from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
+from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of, native
+from fixserve_patches.llama_cpp.state import (
+    current_request,
+    loaded_model_of,
+    markup_of,
+    request_state_of,
+)
 from fixserve_patches.shared.tool_calls.chat_editor import ChatEditor
 from fixserve_patches.shared.tool_calls.frames import FRAMES
-from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
 
 _UNKNOWN = "This model's template shows no known way to write a call, so some may arrive as text."
 
 
-@dataclass
-class _Reply:
-    """`markers` are tokens of the markup, which the server would leave out of the text."""
-
-    editor: ChatEditor
-    markup: Markup | None = None
-    markers: frozenset[int] = frozenset()
-
-
-def _reply_of(exchange: Exchange) -> _Reply:
-    editor = partial(ChatEditor, is_stream=exchange.request.streams)
-    return attached(exchange, "reply", lambda: _Reply(editor()))
+def _editor_of(exchange: Exchange) -> ChatEditor:
+    request = request_state_of(exchange)
+    if request.editor is None:
+        request.editor = ChatEditor(is_stream=exchange.request.streams)
+    return request.editor
 
 
 def _edit(exchange: Exchange) -> ReplyEditor | None:
-    return _reply_of(exchange).editor if exchange.request.is_chat else None
+    return _editor_of(exchange) if exchange.request.is_chat else None
 
 
 def _check(exchange: Exchange) -> ReplyEditor | None:
-    """The server itself makes a call to a named tool of whatever the model has written."""
+    """Check a call to a named tool, which the server makes of whatever the model has written."""
     tool_options = tool_options_of(exchange.request.body)
     return Recovery(FIX.id, exchange.request, tool_options) if tool_options.named else None
 
@@ -51,41 +47,62 @@ def _check(exchange: Exchange) -> ReplyEditor | None:
 FIX = ModuleFix(__name__, serving=True, seams=(*TEMPLATE, model_of), reply_hooks=(_edit, _check))
 
 
-def _markers(llama: Llama) -> frozenset[int]:
-    tags = (*markup_of(llama).tags, *FRAMES, *filter(None, FRAMES.values()))
-    is_end = partial(upstream.native.llama_vocab_is_eog, model_of(llama).vocab)
-    spelt = (model_of(llama).tokenize(tag.encode(), False, True) for tag in tags)
-    return frozenset(token for tokens in spelt for token in tokens if not is_end(token))
+def _markup_tokens_of(llama: Llama) -> frozenset[int]:
+    """Return the tokens that spell the model's markup, but for those that end a reply."""
+    loaded = loaded_model_of(llama)
+    if loaded.markup_tokens is None:
+        model = model_of(llama)
+        closings = [closing for closing in FRAMES.values() if closing]
+        tokens: set[int] = set()
+        for tag in (*markup_of(llama).tags, *FRAMES, *closings):
+            tokens.update(model.tokenize(tag.encode(), False, True))
+        ends = {token for token in tokens if native.llama_vocab_is_eog(model.vocab, token)}
+        loaded.markup_tokens = frozenset(tokens - ends)
+    return loaded.markup_tokens
 
 
 @FIX.before(upstream.chatting)
 def _chat(llama: Llama, /) -> None:
-    if (exchange := current_exchange()) and has_own_template(llama):
-        _reply_of(exchange).markup = markup = markup_of(llama)
-        if exchange.request.body.get("tools"):
-            set_note(FIX.id, "" if markup.calls else _UNKNOWN)
+    exchange = current_exchange()
+    if exchange is None or not has_own_template(llama):
+        return
+    markup = markup_of(llama)
+    request_state_of(exchange).markup = markup
+    if exchange.request.body.get("tools"):
+        set_note(FIX.id, "" if markup.calls else _UNKNOWN)
 
 
 @FIX.around(upstream.completing)
 def _complete(
     proceed: Proceed[Any], llama: Llama, /, prompt: list[int], grammar: object = None
 ) -> Iterator[object]:
+    exchange = current_exchange()
     # A grammar of the server's leaves no room for markup.
-    if (exchange := current_exchange()) and grammar is None:
-        reply, tool_options = _reply_of(exchange), tool_options_of(exchange.request.body)
-        if reply.markup and (reply.markup.reasons or tool_options.tools):
-            reply.markers = attached(llama, "markers", lambda: _markers(llama))
-            reply.editor.reader = reply.markup.reader(
-                FIX.id, end := end_of(llama, prompt), tool_options
-            )
-            reply.editor.follows_markup = reply.markup.is_reasoning_after(end)
+    if exchange and grammar is None:
+        _read_markup_in_the_reply(exchange, llama, prompt)
     yield from proceed()
+
+
+def _read_markup_in_the_reply(exchange: Exchange, llama: Llama, prompt: list[int]) -> None:
+    request = request_state_of(exchange)
+    markup = request.markup
+    tool_options = tool_options_of(exchange.request.body)
+    if not markup or not (markup.reasons or tool_options.tools):
+        return
+    request.markup_tokens = _markup_tokens_of(llama)
+    prompt_end = end_of(llama, prompt)
+    editor = _editor_of(exchange)
+    editor.reader = markup.reader(FIX.id, prompt_end, tool_options)
+    editor.follows_markup = markup.is_reasoning_after(prompt_end)
 
 
 @FIX.around(upstream.detokenizing)
 def _detokenize(proceed: Proceed[bytes], /, tokens: Sequence[int], special: bool = False) -> bytes:
-    markers = _reply_of(exchange).markers if (exchange := current_exchange()) else frozenset()
-    if markers.isdisjoint(tokens):
+    """Spell out the special tokens of the markup, which upstream would leave out."""
+    request = current_request()
+    if request is None or request.markup_tokens.isdisjoint(tokens):
         return proceed()
-    runs = groupby(tokens, markers.__contains__)
-    return b"".join(proceed(tokens=[*run], special=special or is_marker) for is_marker, run in runs)
+    texts = []
+    for is_markup, run in groupby(tokens, lambda token: token in request.markup_tokens):
+        texts.append(proceed(tokens=list(run), special=special or is_markup))
+    return b"".join(texts)

@@ -1,1 +1,1 @@
-"""Where checkpoints go and which are kept. Free of any server: states are opaque here."""
+"""Where checkpoints go and which are kept. It knows no server, so states are opaque here."""

@@ -11,14 +11,15 @@ from fixserve_patches.shared.checkpoints.tokens import length, stretch
 
 
 def new_store(at_most: int | None = None) -> CheckpointStore:
-    """A store with the configured budget. `at_most` caps only the default."""
-    if (budget := current_settings().checkpoint_bytes) is None:
+    """Return a store with the configured budget. `at_most` caps only the default."""
+    budget = current_settings().checkpoint_bytes
+    if budget is None:
         budget = default_budget() if at_most is None else min(default_budget(), at_most)
     return CheckpointStore(budget)
 
 
 class Recording:
-    """The server reads up to each of `stops` in turn, and calls `take` there.
+    """One prompt's checkpoints. The server reads up to each of `stops`, and calls `take` there.
 
     `checkpoint_bytes` is the size of one at the prompt's end, where it is largest, or 0 if that
     cannot be told. A server that `pauses_before_last_token` anyway has a stop there for free.
@@ -58,21 +59,27 @@ class Recording:
         self.stops = deque(stops)
         self._system_stop = system_stop(boundaries, system_end)
 
-    def take(self, checkpoint: Saved, body: Callable[[], Saved]) -> None:
+    def take(self, checkpoint: Saved, body: Callable[[], Saved | None]) -> None:
+        """Keep the checkpoint of the next stop.
+
+        At the system prompt's end, `body` is asked for the rows. Without room it gives None.
+        """
         position = self.stops.popleft()
         self._store.add(self.conversation, position, checkpoint)
         if self._system_stop and 0 <= position - self._system_stop <= NEAR:
             self._system_stop = 0
-            self._store.keep_system_prompt(self.conversation, position, body())
+            if rows := body():
+                self._store.keep_system_prompt(self.conversation, position, rows)
         report_size(self._store)
 
     def finish(self, covered: int, body: Saved) -> None:
+        """Keep the conversation, whose `body` holds its first `covered` tokens."""
         self._store.finish(self.conversation, covered, body)
         report_size(self._store)
 
 
 def _history_keeps_its_end(prompt: bytes, boundaries: Sequence[int]) -> bool:
-    """Whether an earlier reply opens as the coming one does, so that the next turn will too.
+    """Return whether an earlier reply opens as the coming one does, so the next turn will too.
 
     A template that opens the reply's reasoning leaves that out of the history.
     """
@@ -83,4 +90,5 @@ def _history_keeps_its_end(prompt: bytes, boundaries: Sequence[int]) -> bool:
 
 
 def report_size(store: CheckpointStore) -> None:
+    """Show in the status how much the store holds."""
     records.set_checkpoint_bytes(held=store.nbytes, budget=store.budget)

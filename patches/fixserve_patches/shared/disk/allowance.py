@@ -47,9 +47,9 @@ class WriteAllowance:
         if not writes or not size:
             return 0
         earned_at = writes[-1][0] + HOUR * size / (budget / 2)
-        paced_at = min(earned_at, _when_at_most(writes, budget / 2))
+        allowed_at = min(earned_at, _when_at_most(writes, budget / 2))
         fits_at = _when_at_most(writes, budget - size)
-        return max(paced_at - self._clock(), fits_at - self._clock(), 0)
+        return max(max(allowed_at, fits_at) - self._clock(), 0)
 
     def _last_hour(self) -> list[tuple[float, int]]:
         with self._lock:

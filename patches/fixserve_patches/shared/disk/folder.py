@@ -28,17 +28,22 @@ _LEAST_FREE_BYTES = 2 * 10**9
 
 
 def notice(settings: Settings) -> str:
+    """Return the line with which start-up says where the files are."""
     size = readable_size(settings.disk_cache_bytes or 0)
     return f"fixserve: prompt caches are kept on disk in {Folder().path}, up to {size}"
 
 
 class File(NamedTuple):
+    """A file in the folder. `used` is the time when it was last written or needed."""
+
     used: float
     name: str
     size: int
 
 
 class Folder:
+    """The folder of cache files, which may hold `budget` bytes."""
+
     def __init__(self, budget: int = 0) -> None:
         self.path = cache_directory() / "prompts"
         self.budget = budget
@@ -46,13 +51,14 @@ class Folder:
             set_bytes("disk", held=sum(file.size for file in self.files()), budget=budget)
 
     def names(self, prefix: str) -> list[str]:
+        """Return the names in the folder that begin with `prefix`."""
         try:
             return [name for name in os.listdir(self.path) if name.startswith(prefix)]
         except OSError:
             return []
 
     def files(self) -> list[File]:
-        """Those of fixserve's, the least recently used first."""
+        """Return fixserve's own files, the least recently used first."""
         found = []
         for name in filter(_OWN.fullmatch, self.names("")):
             with suppress(FileNotFoundError):
@@ -61,6 +67,7 @@ class Folder:
         return sorted(found)
 
     def open(self, name: str) -> BinaryIO:
+        """Open a file for reading, unless it is a link, a pipe or another user's."""
         descriptor = os.open(self.path / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         facts = os.fstat(descriptor)
         if not stat.S_ISREG(facts.st_mode) or facts.st_uid != os.getuid():
@@ -70,7 +77,7 @@ class Folder:
 
     @contextmanager
     def new_file(self, size: int) -> Iterator[Path]:
-        """An empty one, with room for `size` bytes. It goes again unless it is published."""
+        """Yield an empty file, with room for `size` bytes. It is removed unless it is published."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.chmod(0o700)
         self._make_room(size)
@@ -82,39 +89,49 @@ class Folder:
             Path(path).unlink(missing_ok=True)
 
     def publish(self, path: Path, name: str) -> None:
+        """Give a file from `new_file` its name, under which every server can find it."""
         if path.stat().st_size > self.budget:
             raise OSError(errno.EFBIG, "it is larger than disk_cache_bytes")
         path.replace(self.path / name)
         self._make_room(0)  # another server may have written meanwhile
 
     def mark_used(self, names: Iterable[str]) -> None:
-        """The first will be the last to go."""
+        """Mark these files as used just now, in such a way that the first will be evicted last."""
         now = time.time_ns()
         for index, name in enumerate(names):
+            used = now - 1000 * index
             with suppress(OSError):
-                os.utime(self.path / name, ns=(now - 1000 * index,) * 2, follow_symlinks=False)
+                os.utime(self.path / name, ns=(used, used), follow_symlinks=False)
 
     def remove(self, name: str) -> None:
+        """Remove a file, if it is still there."""
         with suppress(OSError):
             (self.path / name).unlink()
 
     def clear(self) -> None:
+        """Remove all of fixserve's files."""
         for file in self.files():
             (self.path / file.name).unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> None:
-        files, disk = self.files(), shutil.disk_usage(self.path)
-        held, count = sum(file.size for file in files), len(files)
+        """Evict files until `size` more bytes fit both the budget and the disk."""
+        files = self.files()
+        held = sum(file.size for file in files)
+        count = len(files)
+        disk = shutil.disk_usage(self.path)
         spare = disk.free - min(_LEAST_FREE_BYTES, disk.total // 20)
         most = min(self.budget, held + spare) - size
+        # What cannot fit in any case pushes nothing out.
+        may_evict = most >= 0 or not size
         for file in files:
-            is_unfinished = file.name.startswith(UNFINISHED)
-            is_abandoned = time.time() - file.used > _ABANDONED_SECONDS
-            # What cannot fit in any case pushes nothing out.
-            is_surplus = (most >= 0 or not size) and (held > most or count >= _MOST_FILES)
-            if is_abandoned if is_unfinished else is_surplus:
+            if file.name.startswith(UNFINISHED):
+                must_go = time.time() - file.used > _ABANDONED_SECONDS
+            else:
+                must_go = may_evict and (held > most or count >= _MOST_FILES)
+            if must_go:
                 self.remove(file.name)
-                held, count = held - file.size, count - 1
+                held -= file.size
+                count -= 1
         set_bytes("disk", held=held, budget=self.budget)
         if size and held > most:
             raise OSError(errno.ENOSPC, "the disk is nearly full, or disk_cache_bytes too small")

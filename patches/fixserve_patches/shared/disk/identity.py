@@ -6,26 +6,32 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-_OF_A_MODEL = (".safetensors", ".json", ".py", ".npz", ".gguf")
+_MODEL_SUFFIXES = (".safetensors", ".json", ".py", ".npz", ".gguf")
 
 
 def digest(*parts: object) -> str:
+    """Return a name for these values, which is the same in every process."""
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def model_files(path: str | os.PathLike[str] | None) -> list[Path]:
-    """Those of a folder, or all parts of a GGUF."""
+    """Return the files of the model in a folder, or all parts of a GGUF."""
     if not path:
         return []
-    if (own := Path(path)).is_dir():
-        return sorted(file for file in own.iterdir() if file.suffix in _OF_A_MODEL)
-    stem, is_split, _ = own.name.rpartition("-00001-of-")
-    siblings = own.parent.iterdir() if is_split else [own]
-    return sorted(file for file in siblings if file.name.startswith(stem))
+    model = Path(path)
+    if model.is_dir():
+        return sorted(file for file in model.iterdir() if file.suffix in _MODEL_SUFFIXES)
+    stem, is_split, _ = model.name.rpartition("-00001-of-")
+    if not is_split:
+        return [model]
+    return sorted(file for file in model.parent.iterdir() if file.name.startswith(stem))
 
 
 def fingerprint(files: Iterable[Path]) -> list[tuple[object, ...]]:
-    """Reading weights would take too long. No way of replacing a file keeps its ctime."""
+    """Return the name, size and times of each of these files that exists.
+
+    Reading weights would take too long. No way of replacing a file keeps its ctime.
+    """
     found: list[tuple[object, ...]] = []
     for file in files:
         with suppress(OSError):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fixserve_patches.shared.disk.file_format import Label
 
 _MOST_BYTES = 4 * 2**20
-# What a label takes beside its tokens.
+# A label takes this much beside its tokens.
 _OVERHEAD_BYTES = 1500
 
 
@@ -36,7 +36,8 @@ class LabelCache:
     def discard(self, name: str) -> None:
         """Forget the label of a file that was removed or replaced."""
         with self._lock:
-            if (label := self._labels.pop(name, None)) is not None:
+            label = self._labels.pop(name, None)
+            if label is not None:
                 self._bytes -= _size_of(label)
 
     def keep_only(self, names: Iterable[str]) -> None:

@@ -48,7 +48,8 @@ class Pauses:
     def request(self) -> Iterator[None]:
         """Count a request as running. Enter this before it waits for any lock."""
         with self._lock:
-            if (pause := self.idle_seconds) > IDLE_SECONDS:
+            pause = self.idle_seconds
+            if pause > IDLE_SECONDS:
                 self._seen.append(pause)
             self._running += 1
         try:
@@ -68,6 +69,7 @@ class Pauses:
             seen = list(self._seen)
         latest = _MOST_POSTPONED * least
         after_pauses = [_SPREAD * pause for pause in seen if least < _SPREAD * pause < latest]
+        # Of the moments just after such pauses, take the first with a low risk, or else the safest.
         starts = sorted([least, *after_pauses])
         return min(starts, key=lambda start: max(_risk(seen, start, seconds), _TOLERATED_RISK))
 

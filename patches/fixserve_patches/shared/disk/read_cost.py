@@ -1,4 +1,4 @@
-"""Whether reading or saving a state is quicker than computing it, by the times so far."""
+"""Judges whether reading or saving a state is quicker than computing it, by the times so far."""
 
 from dataclasses import dataclass, field
 
@@ -43,12 +43,15 @@ class ReadCost:
     writing: Speed = field(default_factory=Speed)
 
     def note_computed(self, tokens: int, seconds: float) -> None:
-        """The best time counts, since others take in waiting or generating."""
+        """Count a prefill. The best time is kept, since others take in waiting or generating."""
         if tokens >= _FEWEST_TOKENS:
             self.seconds_per_token = min(seconds / tokens, self.seconds_per_token or seconds)
 
     def favours_reading(self, size: int, tokens: int, as_recorded: float | None) -> bool:
-        """`as_recorded` is the time for a token, by the server that wrote the state."""
+        """Return whether reading these bytes is quicker than computing these tokens.
+
+        `as_recorded` is the time for a token, as the server that wrote the state measured it.
+        """
         per_token = self.seconds_per_token or as_recorded or _QUICK_SECONDS_PER_TOKEN
         return self.reading.seconds_for(size) < max(tokens * per_token, _UNNOTICED_SECONDS)
 

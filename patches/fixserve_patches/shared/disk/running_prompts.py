@@ -1,4 +1,4 @@
-"""Tells which states in a batching server come from requests that may be saved.
+"""Finds out which states in a batching server come from requests that may be saved.
 
 The MLX servers store a state under its tokens, and do not say which request it belongs to. So the
 tokens are compared with the prompts that the server has taken up since it was last idle.

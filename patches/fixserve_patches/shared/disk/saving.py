@@ -1,6 +1,7 @@
 """Chooses the files that a state still needs on disk, and writes them in small pieces."""
 
 import math
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -10,15 +11,26 @@ from typing import NamedTuple
 
 from fixserve.host.activation import current_settings
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
-from fixserve_patches.shared.disk.cache_files import CacheFiles, Kind
-from fixserve_patches.shared.disk.states import Encoded, Snapshot, checkpoint_files, row_files
+from fixserve_patches.shared.disk.cache_files import CacheFiles, Kind, Match
+from fixserve_patches.shared.disk.states import (
+    Encoded,
+    Snapshot,
+    checkpoint_files,
+    reach_of,
+    row_files,
+)
 
 # A request that arrives during a save shares the machine with at most one piece.
 PIECE_BYTES = 2**21
-_SMALLEST_FILE, _LARGEST_FILE = 2**20, 2**25
+_SMALLEST_FILE = 2**20
+_LARGEST_FILE = 2**25
+_FILES_IN_THE_MEMORY_BUDGET = 128
 _MOST_ROWS = 4096
-# More than a file takes for the description of a model's layers, and for each token's id.
-_HEADER_BYTES, _LABEL_BYTES_PER_TOKEN = 2**15, 8
+# These are no less than a file takes to describe a model's layers, and for each token's id.
+_HEADER_BYTES = 2**15
+_LABEL_BYTES_PER_TOKEN = 8
+# One state may take this share of the folder's budget.
+_LARGEST_SHARE = 0.9
 
 
 class MissingFile(NamedTuple):
@@ -48,38 +60,47 @@ class Plan(NamedTuple):
 
 def plan_for(snapshot: Snapshot, *, is_final: bool = False) -> Plan:
     """Return what the disk lacks of a state, as far as the budget has room for it."""
-    cache_files, tokens = snapshot.cache_files, snapshot.tokens
-    chain = row_files(cache_files, tokens)
-    on_disk = checkpoint_files(cache_files, tokens)
-    cache_files.folder.mark_used([*(match.name for match in chain), *on_disk.values()])
-    reach = chain[-1].shared if chain else 0
-    per_row = snapshot.row_bytes / length(tokens) + _LABEL_BYTES_PER_TOKEN
-    room = 0.9 * cache_files.folder.budget
+    cache_files = snapshot.cache_files
+    chain = row_files(cache_files, snapshot.tokens)
+    on_disk = checkpoint_files(cache_files, snapshot.tokens)
+    _mark_used(cache_files, chain, on_disk.values())
+    reach = reach_of(chain)
+    if reach < snapshot.first_row:  # the rows that it goes on from have been evicted
+        return Plan([], 0, [])
+    per_row = snapshot.bytes_per_row + _LABEL_BYTES_PER_TOKEN
+    room = _LARGEST_SHARE * cache_files.folder.budget
     if not snapshot.checkpoints:
-        end = min(length(tokens), int(room / per_row))
+        end = min(length(snapshot.tokens), int(room / per_row))
         return Plan(_rows_between(reach, end, per_row), max(end - reach, 0), [])
+
     essential = _essential_checkpoints(snapshot, set(on_disk), per_row, room, is_final=is_final)
     end = max(essential, default=0)
     files = _rows_between(reach, end, per_row)
     files += [_checkpoint_at(snapshot, at) for at in essential if at not in on_disk]
     # A save that is cut short then leaves the system prompt in a state that can be used.
     files.sort(key=lambda file: file.start)
-    spare = cache_files.allowance.spare(cache_files.folder.budget) - sum(
-        file.size for file in files
-    )
+    spare = cache_files.allowance.spare(cache_files.folder.budget)
+    spare -= sum(file.size for file in files)
     files += _checkpoints_for_edits(snapshot, {*on_disk, *essential}, end, spare)
     restorable = max((at for at in on_disk if at <= reach), default=0)
     return Plan(files, max(end - restorable, 0), essential)
 
 
+def _mark_used(cache_files: CacheFiles, chain: list[Match], checkpoints: Iterable[str]) -> None:
+    """Keep a state's files from eviction, and its first rows the longest."""
+    rows = [match.name for match in chain]
+    cache_files.folder.mark_used([*rows, *checkpoints])
+
+
 def _essential_checkpoints(
     snapshot: Snapshot, on_disk: set[int], per_row: float, room: float, *, is_final: bool
 ) -> list[int]:
-    """Return those that a new chat or the next turn starts from: the first and the last two."""
+    """Return the positions that a new chat or the next turn starts from: the first and last two."""
     places = sorted(snapshot.checkpoints)
     chosen: list[int] = []
     for at in sorted({places[0], *places[-2:]}):
-        needed = at * per_row + sum(snapshot.checkpoints[each].nbytes for each in (*chosen, at))
+        checkpoint_bytes = sum(snapshot.checkpoints[each].nbytes for each in (*chosen, at))
+        needed = at * per_row + checkpoint_bytes
         is_wanted = is_final or at in on_disk or _is_worth_a_file(snapshot, at, {*on_disk, *chosen})
         if is_wanted and needed <= room:
             chosen.append(at)
@@ -89,6 +110,7 @@ def _essential_checkpoints(
 def _checkpoints_for_edits(
     snapshot: Snapshot, kept: set[int], end: int, spare: int
 ) -> list[MissingFile]:
+    """Return files for the other checkpoints, the latest first, within `spare` bytes."""
     files = []
     for at in sorted(snapshot.checkpoints.keys() - kept, reverse=True):
         file = _checkpoint_at(snapshot, at)
@@ -101,9 +123,8 @@ def _checkpoints_for_edits(
 def _is_worth_a_file(snapshot: Snapshot, at: int, kept: set[int]) -> bool:
     """Return whether a checkpoint is too far from the one before it to be computed from there."""
     previous = max((other for other in kept if other < at), default=0)
-    return snapshot.cache_files.read_cost.favours_saving(
-        snapshot.checkpoints[at].nbytes, at - previous
-    )
+    size = snapshot.checkpoints[at].nbytes
+    return snapshot.cache_files.read_cost.favours_saving(size, at - previous)
 
 
 def _checkpoint_at(snapshot: Snapshot, at: int) -> MissingFile:
@@ -112,18 +133,21 @@ def _checkpoint_at(snapshot: Snapshot, at: int) -> MissingFile:
 
 def _rows_between(first: int, end: int, per_row: float) -> list[MissingFile]:
     step = rows_per_file(per_row)
-    stretches = ((start, min(start + step, end)) for start in range(first, end, step))
-    return [
-        MissingFile("rows", start, stop, math.ceil((stop - start) * per_row) + _HEADER_BYTES)
-        for start, stop in stretches
-    ]
+    files = []
+    for start in range(first, end, step):
+        stop = min(start + step, end)
+        size = math.ceil((stop - start) * per_row) + _HEADER_BYTES
+        files.append(MissingFile("rows", start, stop, size))
+    return files
 
 
 def rows_per_file(per_row: float) -> int:
     """Return how many rows a file holds. It is in memory a few times over while it is read."""
-    share = (current_settings().memory_bytes or 2**62) // 128
-    size = min(max(share, _SMALLEST_FILE), _LARGEST_FILE)
-    return max(min(int(size / max(per_row, 1)), _MOST_ROWS), 1)
+    size = _LARGEST_FILE
+    if memory_budget := current_settings().memory_bytes:
+        size = min(max(memory_budget // _FILES_IN_THE_MEMORY_BUDGET, _SMALLEST_FILE), _LARGEST_FILE)
+    rows = int(size / max(per_row, 1))
+    return max(min(rows, _MOST_ROWS), 1)
 
 
 class UnfinishedFile:
@@ -139,7 +163,7 @@ class UnfinishedFile:
     def append(self, piece: bytes) -> None:
         """Add a piece of the state."""
         with self._created().open("r+b") as file:
-            file.seek(0, 2)
+            file.seek(0, os.SEEK_END)
             self._cache_files.allowance.spend(len(piece))
             file.write(piece)
         self._checksum = zlib.crc32(piece, self._checksum)
@@ -168,21 +192,21 @@ class Step(NamedTuple):
 
 def steps_for(snapshot: Snapshot, plan: Plan) -> Iterator[Step]:
     """Yield the steps of a plan. Making a step encodes a piece, and running it writes that."""
-    cache_files, tokens = snapshot.cache_files, snapshot.tokens
+    cache_files = snapshot.cache_files
+    tokens = snapshot.tokens
     for kind, start, end, size in plan.files:
         file = UnfinishedFile(cache_files, size)
-        encoded = (
-            snapshot.rows(start, end) if kind == "rows" else snapshot.checkpoints[end].encode()
-        )
+        if kind == "rows":
+            encoded = snapshot.rows(start, end)
+        else:
+            encoded = snapshot.checkpoints[end].encode()
         for piece in _in_pieces(encoded):
             yield Step(file, partial(file.append, piece))
         yield Step(file, partial(file.finish, kind, prefix(tokens, end), start))
     if plan.files:
         on_disk = checkpoint_files(cache_files, tokens)
-        kept = [on_disk[at] for at in plan.checkpoints if at in on_disk]
-        cache_files.folder.mark_used(
-            [*(match.name for match in row_files(cache_files, tokens)), *kept]
-        )
+        essential = [on_disk[at] for at in plan.checkpoints if at in on_disk]
+        _mark_used(cache_files, row_files(cache_files, tokens), essential)
 
 
 def _in_pieces(encoded: Encoded) -> Iterable[bytes]:

@@ -18,13 +18,18 @@ from fixserve_patches.shared.disk.saving import Plan, Step, UnfinishedFile, plan
 from fixserve_patches.shared.disk.states import Snapshot
 
 # A server that is never idle for long then writes in its short pauses, once a reply has gone out.
-_LONGEST_WAIT_SECONDS, _SHORT_PAUSE_SECONDS = 60.0, 0.05
-_MANY, _MOST = 6, 24
+_LONGEST_WAIT_SECONDS = 60.0
+_SHORT_PAUSE_SECONDS = 0.05
+# With this many states waiting, short pauses are used too, and only so many bytes are held.
+_MANY = 6
 _MOST_BYTES_OF_MANY = 2**30
+_MOST = 24
 # The folder takes a file that has not changed for twice as long for an abandoned one.
 _STALE_SECONDS = 60.0
 _LAST_WORK_SECONDS = 20.0
-_GLANCE_SECONDS = 0.002
+# A generation loop that has not ticked for this long is stuck in a request.
+_STUCK_SECONDS = 1.0
+_POLL_SECONDS = 0.002
 
 
 @dataclass
@@ -62,34 +67,39 @@ class WriteQueue:
         # `_lock` guards `_waiting`, and `_working` the save.
         self._lock = threading.Lock()
         self._working = threading.RLock()
+        # This many threads are waiting to take over from one that writes in a pause.
         self._other_threads = 0
-        self._busy_at = self._ticked_at = 0.0
+        self._busy_at = 0.0
+        self._ticked_at = 0.0
         self._is_ending = False
-        # The bytes that a memory budget leaves for it.
+        # A memory budget leaves this many bytes for the queue.
         self.room = sys.maxsize
 
     @property
     def snapshots(self) -> list[Snapshot]:
-        """All whose memory it holds, the oldest first."""
+        """The states whose memory it holds, the oldest first."""
         with self._lock:
             return list(self._waiting)
 
     @property
     def nbytes(self) -> int:
+        """The memory that those states hold."""
         return sum(snapshot.nbytes for snapshot in self.snapshots)
+
+    def has_room_for(self, size: int) -> bool:
+        """Return whether the memory budget leaves room for another state of this size."""
+        return self.nbytes + size <= self.room
 
     def add(self, new: Snapshot) -> None:
         """Have a state written later, in the place of those that it continues."""
         if length(new.tokens) < SHORTEST:
             return
-        since = self._busy_at = time.monotonic()
+        since = time.monotonic()
+        self._busy_at = since
         with self._taking_over():
             for old in self.continued_by(new.cache_files.identity, new.tokens, new.source):
                 since = min(since, self._waiting[old].since)
-                shared = common_length(old.tokens, new.tokens)
-                places = sorted(at for at in old.checkpoints if at <= shared)
-                for at in (*places[:1], *places[-1:]):
-                    new.checkpoints.setdefault(at, old.checkpoints[at])
+                _inherit_checkpoints(new, old)
                 self._drop(old)
             with self._lock:
                 self._waiting[new] = _Waiting(since)
@@ -101,7 +111,8 @@ class WriteQueue:
         return [
             old
             for old in self.snapshots
-            if (old.cache_files.identity, old.source) == (identity, source)
+            if old.cache_files.identity == identity
+            and old.source == source
             and common_length(old.tokens, tokens) >= old.anchor
         ]
 
@@ -110,7 +121,8 @@ class WriteQueue:
 
         It writes nothing while the server `is_busy`, and returns as soon as it `is_wanted`.
         """
-        now = self._ticked_at = time.monotonic()
+        now = time.monotonic()
+        self._ticked_at = now
         if is_busy:
             self._busy_at = now
         if not self._waiting:
@@ -159,10 +171,16 @@ class WriteQueue:
         self.release(self.snapshots, write=False)
 
     def wait_for_the_loop(self) -> None:
-        """At the end of the process. A loop that is stuck in a request is not waited for."""
-        self._is_ending, began = True, time.monotonic()
-        while self.snapshots and (now := time.monotonic()) < began + _LAST_WORK_SECONDS:
-            if self._writing is None and now > max(self._ticked_at, began) + 1:
+        """Wait at the end of the process while the generation loop saves all states.
+
+        A loop that is stuck in a request is not waited for.
+        """
+        self._is_ending = True
+        began = time.monotonic()
+        while self.snapshots:
+            now = time.monotonic()
+            is_stuck = self._writing is None and now > max(self._ticked_at, began) + _STUCK_SECONDS
+            if is_stuck or now >= began + _LAST_WORK_SECONDS:
                 return
             time.sleep(0.01)
 
@@ -181,6 +199,7 @@ class WriteQueue:
         return count > _MOST or (count > _MANY and self.nbytes > _MOST_BYTES_OF_MANY)
 
     def _pause_needed(self, now: float) -> float:
+        """Return how long the server must have been idle before anything is written."""
         with self._lock:
             oldest = min((waiting.since for waiting in self._waiting.values()), default=now)
         is_overdue = len(self._waiting) >= _MANY or now - oldest > _LONGEST_WAIT_SECONDS
@@ -193,9 +212,9 @@ class WriteQueue:
             if self._waiting[snapshot].due > now:
                 continue
             plan = plan_for(snapshot)
-            if delay := snapshot.cache_files.allowance.seconds_until(
-                plan.nbytes, snapshot.cache_files.folder.budget
-            ):
+            cache_files = snapshot.cache_files
+            delay = cache_files.allowance.seconds_until(plan.nbytes, cache_files.folder.budget)
+            if delay:
                 self._waiting[snapshot].due = now + delay
                 continue
             self._begin(snapshot, plan)
@@ -206,6 +225,7 @@ class WriteQueue:
         self._save = _Save(snapshot, plan.nbytes, steps_for(snapshot, plan), time.monotonic())
 
     def _write_now(self, snapshot: Snapshot, *, is_final: bool) -> None:
+        """Save a state while the caller waits. Unless it `is_final`, only if that is worth it."""
         cache_files = snapshot.cache_files
         plan = plan_for(snapshot, is_final=is_final)
         fits = plan.nbytes <= cache_files.allowance.left(cache_files.folder.budget)
@@ -221,12 +241,14 @@ class WriteQueue:
     def _wait_for_the_writer(self, is_wanted: Callable[[], bool] = lambda: False) -> bool:
         """Return True once the last step has been written, or False once the server is wanted."""
         while not is_wanted():
-            if self._writing and not wait([self._writing], _GLANCE_SECONDS).done:
+            if self._writing and not wait([self._writing], _POLL_SECONDS).done:
                 continue
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             self._ticked_at = time.monotonic()
             if writing and self._save:
-                if (seconds := writing.result()) is None:
+                seconds = writing.result()
+                if seconds is None:
                     self._drop(self._save.snapshot)
                 else:
                     self._save.seconds += seconds
@@ -237,7 +259,8 @@ class WriteQueue:
         """Encode the next piece of the save, and hand it to the other thread."""
         save = self._save
         assert save is not None
-        cache_files, began = save.snapshot.cache_files, time.monotonic()
+        cache_files = save.snapshot.cache_files
+        began = time.monotonic()
         if began - save.stepped_at > _STALE_SECONDS:
             self._abandon_save()
             return
@@ -266,7 +289,8 @@ class WriteQueue:
 
     def _abandon_save(self) -> None:
         """Give up the file that is being written. The finished ones serve a later save."""
-        save, self._save = self._save, None
+        save = self._save
+        self._save = None
         if save and save.file:
             self._submit(save.file.discard, save.snapshot.cache_files.fix_id)
 
@@ -274,9 +298,19 @@ class WriteQueue:
         try:
             self._writing = self._writer.submit(_timed, job, fix_id)
         except RuntimeError:  # Python is shutting down, and takes no more jobs
-            wait([self._writing] if self._writing else [])
+            if self._writing:
+                wait([self._writing])
             self._writing = Future()
             self._writing.set_result(_timed(job, fix_id))
+
+
+def _inherit_checkpoints(new: Snapshot, old: Snapshot) -> None:
+    """Give a state the first and the last checkpoint that it shares with the one it replaces."""
+    shared = common_length(old.tokens, new.tokens)
+    positions = [at for at in old.checkpoints if at <= shared]
+    if positions:
+        for at in (min(positions), max(positions)):
+            new.checkpoints.setdefault(at, old.checkpoints[at])
 
 
 def _timed(job: Callable[[], None], fix_id: str) -> float | None:
@@ -294,6 +328,8 @@ def _timed(job: Callable[[], None], fix_id: str) -> float | None:
 
 
 def before_signals_end_the_process(last_work: Callable[[], None]) -> None:
+    """Run `last_work` before SIGTERM or SIGHUP ends the process, unless they have handlers."""
+
     def end(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         try:
@@ -301,7 +337,8 @@ def before_signals_end_the_process(last_work: Callable[[], None]) -> None:
         finally:
             signal.raise_signal(number)
 
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        return
     for number in (signal.SIGTERM, signal.SIGHUP):
-        is_own = threading.current_thread() is threading.main_thread()
-        if is_own and signal.getsignal(number) == signal.SIG_DFL:
+        if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, end)

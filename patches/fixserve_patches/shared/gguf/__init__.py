@@ -1,1 +1,1 @@
-"""What a GGUF file tells about its model, for the servers that are built on llama.cpp."""
+"""What a GGUF file says about its model, for the servers that are built on llama.cpp."""

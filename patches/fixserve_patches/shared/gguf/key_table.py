@@ -9,16 +9,29 @@ from typing import Any
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 # The other types of value, as `struct` spells them.
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
 # An array with a number for each layer is shorter than this.
 _LONGEST_ARRAY = 4096
 _LENGTH = struct.Struct("<Q")
 
 
 def read_keys(path: str) -> dict[str, Any]:
-    """Returns its keys and values, or none if it is no whole GGUF. The server reports such a file.
+    """Return a file's keys and values. One that is no whole GGUF has none; the server reports it.
 
     An array of strings, or one as long as a vocabulary, is passed over and reads as None.
     """
@@ -30,6 +43,8 @@ def read_keys(path: str) -> dict[str, Any]:
 
 
 class _Table:
+    """Reads the table from the start of a mapped file."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self._at = 0
@@ -41,7 +56,8 @@ class _Table:
         keys = {}
         for _ in range(count):
             name = self._string()
-            keys[name] = self._value(*self._unpack("I"))
+            (kind,) = self._unpack("I")
+            keys[name] = self._value(kind)
         return keys
 
     def _value(self, kind: int) -> Any:
@@ -65,7 +81,8 @@ class _Table:
 
     def _skip_strings(self, count: int) -> None:
         for _ in range(count):
-            self._at += _LENGTH.size + _LENGTH.unpack_from(self._data, self._at)[0]
+            (size,) = _LENGTH.unpack_from(self._data, self._at)
+            self._at += _LENGTH.size + size
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self._at)

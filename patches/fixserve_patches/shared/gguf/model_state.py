@@ -7,25 +7,47 @@ exact for the architectures that are named here, and errs upward for others.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 # The bytes of one value in a KV cache, by the name of its type.
-VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
-VALUE_BYTES |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
+VALUE_BYTES = {
+    "f32": 4,
+    "f16": 2,
+    "bf16": 2,
+    "q8_0": 34 / 32,
+    "q5_1": 24 / 32,
+    "q5_0": 22 / 32,
+    "q4_1": 20 / 32,
+    "q4_0": 18 / 32,
+    "iq4_nl": 18 / 32,
+}
 
 _RECURRENT_KEYS = ("ssm.", "shortconv.", "wkv.", "kda.")
-# What llama.cpp knows of an architecture, and its files need not say.
+# llama.cpp knows these facts of an architecture, so its files need not state them.
 _ALWAYS_RECURRENT = ("minimax-01", "deepseek4")
 _WINDOWS = {"llama4": 8192, "gemma2": 4096, "exaone-moe": 128}
 _IGNORES_ITS_WINDOW = ("phi3",)
 # One layer in so many has full attention.
-_WINDOW_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3n": 5, "gemma3": 6, "plamo3": 8}
-_WINDOW_PERIODS |= dict.fromkeys(("llama4", "cohere2", "olmo2", "exaone4", "exaone-moe"), 4)
+_WINDOW_PERIODS = {
+    "gemma2": 2,
+    "gpt-oss": 2,
+    "cohere2": 4,
+    "exaone-moe": 4,
+    "exaone4": 4,
+    "llama4": 4,
+    "olmo2": 4,
+    "gemma3n": 5,
+    "gemma3": 6,
+    "plamo3": 8,
+}
 _RECURRENT_PERIODS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4, "minimax-01": 8}
 # A recurrent state is float32, whatever the type of the KV cache.
 _FLOAT_BYTES = 4
-# A saved state has a head, one for each layer's arrays, and a position for each row.
-_HEAD_BYTES, _LAYER_HEAD_BYTES, _ROW_HEAD_BYTES = 64, 24, 24
+# A saved state has a header, one for each layer's arrays, and a position for each row.
+_HEADER_BYTES = 64
+_LAYER_HEADER_BYTES = 24
+_ROW_HEADER_BYTES = 24
 _ROW_PADDING = 256
 _MOST_LAYERS = 4096
 
@@ -58,14 +80,16 @@ class ModelState:
 
     @property
     def trained_context(self) -> int:
+        """The length of context that the model was trained for."""
         return self._number("context_length")
 
-    @property
+    @cached_property
     def is_recurrent(self) -> bool:
+        """Whether any of its layers has a recurrent state."""
         has_a_key = any(key.startswith(_RECURRENT_KEYS) for key in self._keys)
         return has_a_key or self._architecture.startswith(_ALWAYS_RECURRENT)
 
-    @property
+    @cached_property
     def window(self) -> int:
         """The tokens in its sliding window, or 0."""
         if self._architecture in _IGNORES_ITS_WINDOW:
@@ -73,45 +97,53 @@ class ModelState:
         return self._number("attention.sliding_window", _WINDOWS.get(self._architecture, 0))
 
     def checkpoint_bytes(self, cache: Cache, tokens: int) -> int:
-        """The size of the state that cannot be trimmed, after that many tokens."""
-        recurrent = sum(map(self._is_recurrent, self._layers))
-        sliding = [layer for layer in self._layers if self._slides(layer)]
-        if not (recurrent or sliding):
+        """Return the size of the state that cannot be trimmed, after that many tokens."""
+        if not (self._recurrent_layers or self._sliding_layers):
             return 0
-        states = recurrent * (_FLOAT_BYTES * self._recurrent_values() + _LAYER_HEAD_BYTES)
+        one_layer = _FLOAT_BYTES * self._recurrent_values + _LAYER_HEADER_BYTES
+        states = len(self._recurrent_layers) * one_layer
         rows = min(tokens, self._saved_rows(cache))
-        return _HEAD_BYTES + states + self._bytes_of_rows(sliding, cache, rows)
+        return _HEADER_BYTES + states + self._bytes_of_rows(self._sliding_layers, cache, rows)
 
     def sequence_bytes(self, cache: Cache, tokens: int) -> int:
-        """The size of a saved sequence: its rows of full attention, and a checkpoint."""
+        """Return the size of a saved sequence: its rows of full attention, and a checkpoint."""
         # A model that leaves open which layers are recurrent may have attention in all of them.
-        is_all_recurrent = all(map(self._is_recurrent, self._layers))
-        full = [
-            layer
-            for layer in self._layers
-            if not self._slides(layer) and (is_all_recurrent or not self._is_recurrent(layer))
-        ]
+        others = set(self._sliding_layers)
+        if len(self._recurrent_layers) < len(self._layers):
+            others.update(self._recurrent_layers)
+        full = [layer for layer in self._layers if layer not in others]
         return self._bytes_of_rows(full, cache, tokens) + self.checkpoint_bytes(cache, tokens)
 
     def whole_bytes(self, cache: Cache, tokens: int) -> int:
-        """The size of a KV cache with a row for each token in each layer."""
+        """Return the size of a KV cache with a row for each token in each layer."""
         return self._bytes_of_rows(list(self._layers), cache, tokens)
 
     def mtp_bytes(self, cache: Cache, tokens: int) -> int:
-        """The same for the layers that draft."""
+        """Return the size of such a KV cache for the layers that draft."""
         return self._bytes_of_rows(list(self._mtp_layers), cache, tokens)
 
+    @cached_property
+    def _recurrent_layers(self) -> list[int]:
+        return [layer for layer in self._layers if self._is_recurrent(layer)]
+
+    @cached_property
+    def _sliding_layers(self) -> list[int]:
+        return [layer for layer in self._layers if self._slides(layer)]
+
     def _saved_rows(self, cache: Cache) -> float:
+        """Return the most rows of a sliding window that a checkpoint holds."""
         if not cache.spare_rows:
             return self.window
+        if cache.full:
+            return math.inf
         rows = self.window * cache.sequences + cache.micro_batch
-        return math.inf if cache.full else math.ceil(rows / _ROW_PADDING) * _ROW_PADDING
+        return math.ceil(rows / _ROW_PADDING) * _ROW_PADDING
 
     def _bytes_of_rows(self, layers: list[int], cache: Cache, rows: float) -> int:
         if not layers:
             return 0
-        row = _ROW_HEAD_BYTES + sum(self._row_bytes(layer, cache) for layer in layers)
-        return _HEAD_BYTES + len(layers) * _LAYER_HEAD_BYTES + math.ceil(rows * row)
+        row = _ROW_HEADER_BYTES + sum(self._row_bytes(layer, cache) for layer in layers)
+        return _HEADER_BYTES + len(layers) * _LAYER_HEADER_BYTES + math.ceil(rows * row)
 
     def _row_bytes(self, layer: int, cache: Cache) -> float:
         heads = self._of_layer("attention.head_count", layer)
@@ -152,8 +184,9 @@ class ModelState:
             return False
         return not self._of_layer("attention.head_count_kv", layer)
 
+    @cached_property
     def _recurrent_values(self) -> int:
-        """Of one layer: the inputs that its convolution looks back on, and its state."""
+        """The values of one layer: the inputs that its convolution looks back on, and its state."""
         width = self._number("embedding_length")
         heads = max(self._of_layer("attention.head_count", layer) for layer in self._layers)
         history = max(self._number("ssm.conv_kernel", 4) - 1, 0)
@@ -171,13 +204,14 @@ class ModelState:
         return heads * head * head
 
     def _number(self, key: str, default: int = 0) -> int:
+        """Return a key's number, or the largest if it has one for each layer."""
         value = self._keys.get(key)
         if isinstance(value, list):
             value = max(value, default=None)
         return value if isinstance(value, int) and value >= 0 else default
 
     def _of_layer(self, key: str, layer: int, default: int = 0) -> int:
-        """Such a key has one number for all layers, or one for each."""
+        """Return a layer's value of a key that has one number for all layers, or one for each."""
         values = self._keys.get(key)
         if not isinstance(values, list):
             return self._number(key, default)

@@ -76,16 +76,17 @@ class Admission:
     @property
     def running(self) -> list[Ticket]:
         """The tickets of the requests that have got in and have not finished."""
-        return [*self._running]
+        return list(self._running)
 
     def ticket_of(self, exchange: Exchange) -> Ticket:
-        """Returns the ticket that a request keeps over all attempts at it."""
+        """Return the ticket that a request keeps over all attempts at it."""
         return attached(exchange, "ticket", Ticket)
 
     def enter(self, exchange: Exchange, prompt: int, reply: int) -> int:
-        """Returns the longest reply that fits. It raises for a request that has to wait."""
+        """Return the longest reply that fits. It raises for a request that has to wait."""
         footprint = self.footprint
-        if (least := footprint.least(prompt + 1)) > self._room.limit:
+        least = footprint.least(prompt + 1)
+        if least > self._room.limit:
             weights = self._costs.weights
             raise never_fits(self._fix_id, prompt, least, weights, footprint.bounds.limit)
         if reply > 1:
@@ -103,30 +104,32 @@ class Admission:
         return reply
 
     def leave(self, ticket: Ticket) -> None:
-        """Ends a request's claim, if it still has one."""
+        """End a request's claim, if it still has one."""
         with self._lock:
             for tickets in (self._running, self._waiting):
                 if ticket in tickets:
                     tickets.remove(ticket)
 
     def step_size(self, usual: int, newest: int = 0) -> int:
-        """Returns the largest prefill step that has room beside `newest` bytes of cache.
+        """Return the largest prefill step that has room beside `newest` bytes of cache.
 
         That cache gives way before a step slows down, and the budget before a step gets slow.
         """
         tickets = self.running
         step = usual
-        for smallest, room in (
+        # Each pair is how small the step may get in order to stay within so many bytes.
+        bounds = (
             (FULL_SPEED_STEP, self._room.budget - newest),
             (SLOW_STEP, self._room.budget),
             (SMALLEST_STEP, self._room.limit),
-        ):
+        )
+        for smallest, room in bounds:
             while step > smallest and self._is_too_large(tickets, step, room):
                 step = max(step // 2, smallest)
         return step
 
     def room_for_caches(self, step: int, *, with_copies: bool = True) -> Bounds:
-        """Returns what the running requests leave, if they read their prompts in such steps.
+        """Return what the running requests leave, if they read their prompts in such steps.
 
         A caller that is storing one of their copies leaves those out of their claim.
         """
@@ -135,11 +138,11 @@ class Admission:
         return self._room.less(self._needed(tickets, step) - stored_now)
 
     def coming_copies(self) -> int:
-        """Returns the part of the running requests' claim that will turn into caches."""
+        """Return the part of the running requests' claim that will turn into caches."""
         return self._copies(self.running)
 
     def has_changed(self, rows: int) -> bool:
-        """Notes a step of `rows` replies. Returns whether the requests may need other room now.
+        """Note a step of `rows` replies. Return whether the requests may need other room now.
 
         It raises once they no longer fit together.
         """
@@ -160,19 +163,21 @@ class Admission:
         return True
 
     def report(self, caches: int) -> None:
-        """Shows in the status how much is held, with `caches` bytes of stored states."""
+        """Show in the status how much is held, with `caches` bytes of stored states."""
         running = sum(self._costs.state(ticket.rows) for ticket in self.running)
         held = self._costs.weights + running + caches
         set_bytes("memory", held=held, budget=self.footprint.bounds.budget)
 
     def _admit(self, ticket: Ticket) -> bool:
+        """Let a request in if it is the next and fits, and return whether it is running."""
         with self._lock:
-            if self._waiting[:1] == [ticket] and self._fits_beside_others(ticket):
+            is_next = bool(self._waiting) and self._waiting[0] is ticket
+            if is_next and self._fits_beside_others(ticket):
                 self._running.append(self._waiting.pop(0))
             return ticket in self._running
 
     def _fits_beside_others(self, ticket: Ticket) -> bool:
-        """Counts each request's expected reply, so that the batch seldom has to be split."""
+        """Return whether all fit with their expected replies, so that a batch is seldom split."""
         if not self._running:
             return True
         grown = [
@@ -182,12 +187,16 @@ class Admission:
         return self._needed(grown, SLOW_STEP) <= self._room.budget
 
     def _is_too_large(self, tickets: list[Ticket], step: int, room: int) -> bool:
+        """Return whether this step exceeds `room`, and a smaller one would help noticeably."""
         needed = self._needed(tickets, step)
         could_be_freed = needed - self._needed(tickets, SMALLEST_STEP)
         return needed > room and could_be_freed > _SMALL_SHARE * self.footprint.bounds.budget
 
     def _needed(self, tickets: list[Ticket], step: int) -> int:
-        """Each row of a batch is as long as the longest, in its cache and in a prefill."""
+        """Return the bytes that these requests take together.
+
+        Each row of a batch is as long as the longest, in its cache and in a prefill.
+        """
         if not tickets:
             return 0
         batch = len(tickets) * self._costs.state(max(ticket.rows for ticket in tickets))

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-# Reported on Metal: steps of 2048, 1024 and 512 tokens read a prompt at the same speed.
+# Metal is reported to read a prompt at the same speed in steps of 2048, 1024 and 512 tokens.
 FULL_SPEED_STEP = 512
 # Below this, Metal runs a mixture of experts with the kernels that it has for decoding.
 SLOW_STEP = 128
@@ -22,10 +22,10 @@ class Costs(Protocol):
     checkpoint: int
 
     def state(self, tokens: int) -> int:
-        """Returns the bytes of a cache with rows for `tokens`."""
+        """Return the bytes of a cache with rows for `tokens`."""
 
     def workspace(self, step: int, tokens: int) -> int:
-        """Returns what a pass over `step` tokens takes beside a cache of `tokens`."""
+        """Return what a pass over `step` tokens takes beside a cache of `tokens`."""
 
 
 class Bounds(NamedTuple):
@@ -35,13 +35,13 @@ class Bounds(NamedTuple):
     limit: int
 
     def less(self, nbytes: int) -> "Bounds":
-        """Returns what is left of each bound once `nbytes` are taken."""
+        """Return what is left of each bound once `nbytes` are taken."""
         return Bounds(max(self.budget - nbytes, 0), max(self.limit - nbytes, 0))
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Answers for one request that has the server to itself."""
+    """Works out what fits for one request that has the server to itself."""
 
     costs: Costs
     bounds: Bounds
@@ -52,15 +52,15 @@ class Footprint:
         return self.bounds.less(self.costs.weights)
 
     def least(self, tokens: int) -> int:
-        """Returns the bytes without which a request of this length cannot run."""
+        """Return the bytes without which a request of this length cannot run."""
         return self.costs.state(tokens + GROWTH) + self.costs.workspace(SMALLEST_STEP, tokens)
 
     def longest_served(self, context: int) -> int:
-        """Returns the most tokens, up to `context`, that are not refused."""
+        """Return the most tokens, up to `context`, that are not refused."""
         return bisect_right(range(1, context + 1), self.room.limit, key=self.least)
 
     def longest_cached(self, context: int, room: int, step: int) -> int:
-        """Returns the most tokens whose cache fits `room` twice, stored and in use, with a step."""
+        """Return the most tokens whose cache fits `room` twice, stored and in use, with a step."""
 
         def needed(tokens: int) -> int:
             return 2 * self.costs.state(tokens + GROWTH) + self.costs.workspace(step, tokens)
@@ -68,7 +68,7 @@ class Footprint:
         return bisect_right(range(1, context + 1), room, key=needed)
 
     def context_to_advertise(self, context: int) -> int:
-        """Returns the context that clients should fill, for a model whose own is `context`."""
+        """Return the context that clients should fill, for a model whose own is `context`."""
         within_budget = self.longest_cached(context, self.room.budget, SLOW_STEP)
         within_limit = self.longest_cached(context, self.room.limit, SLOW_STEP)
         advertised = max(within_budget, min(within_limit, _USEFUL_CONTEXT))

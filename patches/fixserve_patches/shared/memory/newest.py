@@ -1,4 +1,4 @@
-"""Tells which stored states a server should give up last."""
+"""Chooses which stored states a server should give up last."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
@@ -19,16 +19,20 @@ S = TypeVar("S", bound=Stored)
 
 
 def newest_of(states: Iterable[S]) -> list[S]:
-    """Returns the state that was used last, and a much longer one that was used just before it.
+    """Return the state that was used last, and a much longer one that was used just before it.
 
     An agent sends short requests on the side, as for a title. Those must not push its chat out.
     """
     recent = sorted(states, key=lambda state: state.used, reverse=True)[:RECENT]
     main_chat = main_chat_among([len(state.tokens) for state in recent])
-    return [recent[0], recent[main_chat]] if main_chat else recent[:1]
+    if main_chat:
+        return [recent[0], recent[main_chat]]
+    return recent[:1]
 
 
 def main_chat_among(lengths: Sequence[int]) -> int:
-    """Returns the index of the first that is much longer than the latest, which is at 0, or 0."""
-    longer = (index for index, length in enumerate(lengths) if length > _MUCH_LONGER * lengths[0])
-    return next(longer, 0)
+    """Return the index of the first length that is far above the latest, `lengths[0]`, or 0."""
+    for index, length in enumerate(lengths):
+        if length > _MUCH_LONGER * lengths[0]:
+            return index
+    return 0

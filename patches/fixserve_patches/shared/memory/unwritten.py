@@ -1,4 +1,4 @@
-"""Counts the memory that only the disk cache's backlog still holds, and frees it."""
+"""Counts the memory that only the disk cache's write queue still holds, and frees it."""
 
 from collections.abc import Collection
 
@@ -7,9 +7,9 @@ from fixserve_patches.shared.disk.process import DISK
 
 
 def free_unwritten(room: int, stored: Collection[bytes], running: Collection[bytes]) -> None:
-    """Lets go of the unwritten states that the caches have dropped, unless they fit `room`.
+    """Let go of the unwritten states that the caches have dropped, unless they fit `room`.
 
-    `stored` are the tokens of what the caches hold, whose memory the backlog only shares. A state
+    `stored` are the tokens of what the caches hold, whose memory the queue only shares. A state
     that one of the `running` prompts goes on from is not written, since its successor will be.
     """
     dropped = [snapshot for snapshot in DISK.write_queue.snapshots if snapshot.tokens not in stored]

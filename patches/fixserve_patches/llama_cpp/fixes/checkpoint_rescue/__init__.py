@@ -8,36 +8,53 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from fixserve import ModuleFix, Proceed, attached
+from fixserve import ModuleFix, Proceed
 from fixserve_patches.llama_cpp.adapter import upstream
-from fixserve_patches.llama_cpp.adapter.contents import CONTENTS, Contents
-from fixserve_patches.llama_cpp.adapter.memory import Memory, start_over
+from fixserve_patches.llama_cpp.adapter.context_state import (
+    CONTEXT_STATE,
+    contents_of,
+    memory_of,
+    start_over,
+    weights_of,
+)
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, model_of
-from fixserve_patches.llama_cpp.adapter.weights import Weights
-from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ContextSwitcher
+from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import (
+    ContextSwitcher,
+    Hints,
+)
+from fixserve_patches.llama_cpp.state import loaded_model_of
 from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.checkpoints.turns import Message, Turns
 
-FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*CONTENTS, model_of))
+FIX = ModuleFix(__name__, requires=("llama-cpp.graceful-decode",), seams=(*CONTEXT_STATE, model_of))
+
+_NO_TOKEN = -1
 
 
 def _switcher_of(llama: Llama) -> ContextSwitcher | None:
-    def make() -> ContextSwitcher | None:
-        memory = Memory.of(llama)
-        needed = memory.needs_checkpoints and not upstream.sees_images(llama)
-        return ContextSwitcher(memory, Weights.of(llama).key) if needed else None
+    """Return the model's switcher, or None if the model takes no checkpoints."""
+    model = loaded_model_of(llama)
+    if model.switcher is None:
+        memory = memory_of(llama)
+        if not memory.needs_checkpoints or upstream.sees_images(llama):
+            return None
+        model.switcher = ContextSwitcher(memory, weights_of(llama).key)
+    model.switcher.use_weights(weights_of(llama).key)
+    return model.switcher
 
-    if switcher := attached(llama, "switcher", make):
-        switcher.use_weights(Weights.of(llama).key)
-    return switcher
 
+def _learn_turns(llama: Llama) -> Turns:
+    """Find out how the model's own template ends a turn."""
+    model = model_of(llama)
 
-def _turns_of(llama: Llama) -> Turns:
-    model, template = model_of(llama), llama.metadata.get("tokenizer.chat_template", "")
-    special = (llama.token_bos(), llama.token_eos())
-    bos, eos = (model.token_get_text(token) if token != -1 else "" for token in special)
-    formats = import_module("llama_cpp.llama_chat_format")
-    formatter = formats.Jinja2ChatFormatter(template=template, eos_token=eos, bos_token=bos)
+    def text_of(token: int) -> str:
+        return "" if token == _NO_TOKEN else model.token_get_text(token)
+
+    formatter = import_module("llama_cpp.llama_chat_format").Jinja2ChatFormatter(
+        template=llama.metadata.get("tokenizer.chat_template", ""),
+        eos_token=text_of(llama.token_eos()),
+        bos_token=text_of(llama.token_bos()),
+    )
     return Turns(
         lambda messages, **options: formatter(messages=messages, **options).prompt,
         lambda text: model.tokenize(text.encode(), False, True),
@@ -47,13 +64,15 @@ def _turns_of(llama: Llama) -> Turns:
 @FIX.before(upstream.chatting)
 def _chat(llama: Llama, /, messages: list[Message], tools: object = None) -> None:
     if switcher := _switcher_of(llama):
-        switcher.chat = (messages, {"tools": tools})
+        switcher.hints = Hints(messages, {"tools": tools})
 
 
 @FIX.around(upstream.completing)
-def _complete(proceed: Proceed[Any], llama: Llama, /, **options: object) -> Iterator[object]:
+def _complete(
+    proceed: Proceed[Any], llama: Llama, /, echo: bool = False, logprobs: int | None = None
+) -> Iterator[object]:
     if switcher := _switcher_of(llama):
-        switcher.wants_scores = bool(options.get("echo")) and options.get("logprobs") is not None
+        switcher.hints.wants_scores = bool(echo) and logprobs is not None
     yield from proceed()
 
 
@@ -62,22 +81,28 @@ def _generate(
     proceed: Proceed[Any], llama: Llama, /, tokens: Sequence[int], reset: bool = True
 ) -> Iterator[object]:
     if switcher := _switcher_of(llama):
-        chat, wants_scores = switcher.chat, switcher.wants_scores
-        switcher.chat, switcher.wants_scores = ((), {}), False
-        if len(tokens) and reset and Contents.of(llama).is_reproducible:
-            tokens = [*map(int, tokens)]
-            turns, prompt = attached(llama, "turns", lambda: _turns_of(llama)), pack(tokens)
-            places = (turns.boundaries(prompt), turns.system_end(prompt, *chat))
-            switcher.read_prompt(llama, tokens, *places)
-            if wants_scores and switcher.scores_are_stale:
-                start_over(llama)
-                switcher.scores_are_stale = False
-    yield from proceed(tokens=tokens)
+        hints = switcher.hints
+        switcher.hints = Hints()
+        if len(tokens) and reset and contents_of(llama).is_reproducible:
+            _read_prompt(llama, switcher, pack(tokens), hints)
+    yield from proceed()
+
+
+def _read_prompt(llama: Llama, switcher: ContextSwitcher, prompt: bytes, hints: Hints) -> None:
+    model = loaded_model_of(llama)
+    if model.turns is None:
+        model.turns = _learn_turns(llama)
+    boundaries = model.turns.boundaries(prompt)
+    system_end = model.turns.system_end(prompt, hints.messages, hints.template_options)
+    switcher.read_prompt(llama, prompt, boundaries, system_end, model.free_bytes)
+    if hints.wants_scores and switcher.scores_are_stale:
+        start_over(llama)
+        switcher.scores_are_stale = False
 
 
 @FIX.before(upstream.evaluating)
 def _eval(llama: Llama, /, tokens: Sequence[int]) -> None:
-    switcher = getattr(llama, "fixserve_switcher", None)
-    if switcher and Contents.of(llama).is_reproducible:
-        switcher.use_weights(Weights.of(llama).key)
+    switcher = loaded_model_of(llama).switcher
+    if switcher and contents_of(llama).is_reproducible:
+        switcher.use_weights(weights_of(llama).key)
         switcher.before_eval(llama, len(tokens))

@@ -6,7 +6,7 @@ enforces itself, or applied to the reply, or refused.
 
 from collections.abc import Iterable
 
-from fixserve import Changes, Chunk, Exchange, ReplyEditor, attached, record, refusal
+from fixserve import Changes, Chunk, ReplyEditor, Request, record, refusal
 from fixserve.protocol.paths import Body, objects_in
 from fixserve_patches.shared.tool_calls.options import reply_schema_of, tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
@@ -15,20 +15,16 @@ ID = "llama-cpp.constraints"
 
 
 class OtherFormat(ReplyEditor):
-    """It changes nothing until `begin` says that the request's model has such a format."""
+    """Applies a request's constraints. It does nothing until `begin` says that they are its job."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._request = exchange.request
-        self._tool_options = tool_options_of(exchange.request.body)
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._tool_options = tool_options_of(request.body)
         self._has_begun = False
         self._editor = ReplyEditor()
 
-    @staticmethod
-    def of(exchange: Exchange) -> "OtherFormat":
-        return attached(exchange, "other_format", lambda: OtherFormat(exchange))
-
     def begin(self, chat_format: str | None) -> Changes:
-        """Return the arguments of the chat that have to change."""
+        """Note that the model has such a format, and return the arguments that have to change."""
         self._has_begun = True
         tool_options = self._tool_options
         may_choose = tool_options.tools and self._request.body.get("tool_choice") == "auto"
@@ -61,17 +57,19 @@ class OtherFormat(ReplyEditor):
             raise refusal(ID, "response_format", message)
 
     def edit(self, chunk: Chunk) -> Iterable[bytes]:
+        """Leave out each call after the first if only one is allowed, and check a forced one."""
         if self._has_begun and self._tool_options.single:
             chunk = chunk.edited(_with_one_call)
         return self._editor.edit(chunk)
 
     def finish(self) -> Iterable[bytes]:
+        """Return what was held back of a forced call."""
         return self._editor.finish()
 
 
 def _with_one_call(reply: Body) -> Body:
     choices = objects_in(reply.get("choices"))
-    edited = [*map(_choice_with_one_call, choices)]
+    edited = [_choice_with_one_call(choice) for choice in choices]
     if edited == choices:
         return reply
     record(ID, "repaired", "left out a call after the first")
@@ -80,6 +78,9 @@ def _with_one_call(reply: Body) -> Body:
 
 def _choice_with_one_call(choice: Body) -> Body:
     field = "delta" if "delta" in choice else "message"
-    calls = objects_in((choice.get(field) or {}).get("tool_calls"))
+    message = choice.get(field) or {}
+    calls = objects_in(message.get("tool_calls"))
     first = [call for place, call in enumerate(calls) if call.get("index", place) == 0]
-    return choice if first == calls else {**choice, field: {**choice[field], "tool_calls": first}}
+    if first == calls:
+        return choice
+    return {**choice, field: {**message, "tool_calls": first}}

@@ -16,11 +16,12 @@ from fixserve.host.activation import current_settings
 from fixserve.upstream import Scoped
 from fixserve_patches.llama_cpp.adapter import devices, upstream
 from fixserve_patches.llama_cpp.adapter.allocations import ALLOCATIONS, Allocations, LogReader
-from fixserve_patches.llama_cpp.adapter.memory import MEMORY
+from fixserve_patches.llama_cpp.adapter.context_state import CONTEXT_STATE
 from fixserve_patches.llama_cpp.adapter.upstream import Llama, native
 from fixserve_patches.llama_cpp.fixes.memory_budget.costs import Costs, Shape
 from fixserve_patches.llama_cpp.fixes.memory_budget.fitting import Fit, best_fit
-from fixserve_patches.llama_cpp.fixes.memory_budget.sharing import Shares
+from fixserve_patches.llama_cpp.fixes.memory_budget.sharing import MemoryBudget
+from fixserve_patches.llama_cpp.state import loaded_model_of
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 from fixserve_patches.shared.disk.identity import model_files
 from fixserve_patches.shared.disk.process import DISK
@@ -30,7 +31,13 @@ FIX = ModuleFix(
     __name__,
     serving=True,
     requires=("llama-cpp.graceful-decode",),
-    seams=(*MEMORY, *ALLOCATIONS, upstream.keeps_all_logits, upstream.model_of, upstream.limit_of),
+    seams=(
+        *CONTEXT_STATE,
+        *ALLOCATIONS,
+        upstream.keeps_all_logits,
+        upstream.model_of,
+        upstream.limit_of,
+    ),
 )
 
 _USUAL_REPLY = 512
@@ -51,6 +58,7 @@ class _Load:
     is_context_cut: bool = False
 
     def costs(self, allocations: Allocations) -> Costs:
+        """Return what the model takes with these buffers."""
         model = self.llama.model
         projector = [file for file in model_files(self.projector) if file.exists()]
         shape = Shape(
@@ -67,15 +75,11 @@ class _Load:
 
     @property
     def has_weights(self) -> bool:
-        """It has none if only its vocabulary was loaded."""
+        """Whether weights were loaded, and not just the vocabulary."""
         return any(each.purpose == "model" for each in self.log.allocations.buffers)
 
 
 _load = Scoped[_Load]()
-
-
-def _shares_of(llama: Llama) -> Shares | None:
-    return getattr(llama, "fixserve_shares", None)
 
 
 @FIX.around(upstream.loading)
@@ -87,7 +91,8 @@ def _watch_the_load(
     flash_attn: bool = False,
 ) -> None:
     projector = getattr(chat_handler, "clip_model_path", None)
-    with LogReader() as log, _load.set(load := _Load(llama, log, projector, flash_attn)):
+    load = _Load(llama, LogReader(), projector, flash_attn)
+    with load.log, _load.set(load):
         proceed()
     DISK.write_queue.room = sys.maxsize
     if not load.has_weights:
@@ -110,7 +115,8 @@ def _fit_the_context(model: object, params: Any) -> None:
 
     def try_context(fit: Fit) -> Costs:
         trial = type(params).from_buffer_copy(params)
-        trial.n_ctx, trial.n_ubatch = fit.tokens, min(params.n_ubatch, fit.step)
+        trial.n_ctx = fit.tokens
+        trial.n_ubatch = min(params.n_ubatch, fit.step)
         with load.log.trial() as allocations:
             upstream.make_and_free_context(model, trial)
         return load.costs(allocations)
@@ -124,12 +130,14 @@ def _fit_the_context(model: object, params: Any) -> None:
 
 
 def _start_budget(load: _Load) -> None:
+    """Give a model that has just been loaded its budget, if it is to have one."""
     llama = load.llama
     costs = load.costs(load.log.allocations)
-    usual = machine_memory()
+    default = machine_memory()
     if costs.working_set and costs.weights + costs.context < costs.working_set:
-        usual = min(usual, costs.working_set)
-    if (budget := budget_for(FIX.id, costs.weights, usual)) is None:
+        default = min(default, costs.working_set)
+    budget = budget_for(FIX.id, costs.weights, default)
+    if budget is None:
         return
     if load.fit:
         llama.n_batch = min(load.fit.step, llama.n_ctx())
@@ -139,46 +147,52 @@ def _start_budget(load: _Load) -> None:
         set_note(FIX.id, note)
     elif costs.weights + costs.context > budget:
         set_note(FIX.id, "The weights and the context alone exceed the budget. Lower n_ctx.")
-    most = current_settings().memory_bytes or machine_memory()
-    shares = Shares(costs, budget, most, load.is_context_cut)
-    vars(llama)["fixserve_shares"] = shares
-    shares.share_out(llama, 0)
+    limit = current_settings().memory_bytes or machine_memory()
+    model = loaded_model_of(llama)
+    model.budget = MemoryBudget(costs, budget, limit, load.is_context_cut)
+    model.budget.share_out(llama, model.checkpoint_store, 0)
 
 
 @FIX.before(upstream.generating)
 def _make_room(llama: Llama, /, tokens: Sequence[int]) -> None:
-    if (shares := _shares_of(llama)) is None:
+    model = loaded_model_of(llama)
+    budget = model.budget
+    if budget is None:
         return
     left_behind = llama.n_tokens - common_length(upstream.packed_tokens(llama), pack(tokens))
     incoming = len(tokens) if left_behind > _ANOTHER_CONVERSATION else 0
-    may_cache = shares.share_out(llama, len(tokens) + _USUAL_REPLY, incoming=incoming)
-    if not may_cache and (undoing := getattr(llama, "fixserve_undoing", None)):
-        undoing.enter_context(temporarily(llama, "cache", None))
+    expected = len(tokens) + _USUAL_REPLY
+    may_cache = budget.share_out(llama, model.checkpoint_store, expected, incoming=incoming)
+    if not may_cache and budget.after_the_reply is not None:
+        budget.after_the_reply.enter_context(temporarily(llama, "cache", None))
 
 
 @FIX.around(upstream.completing)
 def _complete(proceed: Proceed[Any], llama: Llama, /) -> Iterator[object]:
-    if (shares := _shares_of(llama)) is None:
+    model = loaded_model_of(llama)
+    budget = model.budget
+    if budget is None:
         yield from proceed()
         return
-    vars(llama).setdefault("fixserve_undoing", None)
     try:
-        with ExitStack() as undoing, temporarily(llama, "fixserve_undoing", undoing):
+        with ExitStack() as cleanup, temporarily(budget, "after_the_reply", cleanup):
             yield from proceed()
     except ContextFullError as error:
-        if shares.is_context_cut:
-            raise _beyond_the_budget(error, upstream.limit_of(llama), shares) from None
+        if budget.is_context_cut:
+            raise _beyond_the_budget(error, upstream.limit_of(llama), budget) from None
         raise
-    shares.share_out(llama, llama.n_tokens)
+    budget.share_out(llama, model.checkpoint_store, llama.n_tokens)
 
 
-def _beyond_the_budget(full: ContextFullError, limit: int, shares: Shares) -> ContextFullError:
+def _beyond_the_budget(
+    full: ContextFullError, context: int, budget: MemoryBudget
+) -> ContextFullError:
     """Return the error that agents know, with the budget as its cause."""
-    error = ContextFullError(full.prompt_tokens, limit, full.param or "messages")
+    error = ContextFullError(full.prompt_tokens, context, full.param or "messages")
     cause = (
-        f"The memory budget is {readable_size(shares.budget)}, which holds no more beside "
-        f"{readable_size(shares.costs.weights)} of weights. To make room, raise --memory-bytes."
+        f"The memory budget is {readable_size(budget.budget)}, which holds no more beside "
+        f"{readable_size(budget.costs.weights)} of weights. To make room, raise --memory-bytes."
     )
     error.args = (f"{error} {cause}",)
-    FIX.record("refused", f"a prompt of {full.prompt_tokens} tokens, where {limit} fit")
+    FIX.record("refused", f"a prompt of {full.prompt_tokens} tokens, where {context} fit")
     return error

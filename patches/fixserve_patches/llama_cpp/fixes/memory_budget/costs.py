@@ -6,9 +6,9 @@ from fixserve_patches.llama_cpp.adapter.allocations import Allocations, Buffer
 from fixserve_patches.llama_cpp.adapter.devices import Device, Place, holder_of
 
 _FLOAT_BYTES = 4
-# Activations of one layer that are alive together, in units of the model's width.
+# This many activations of one layer are alive together, in units of the model's width.
 _ACTIVATIONS = 16
-# And in units of the width of all attention heads together, which may be larger.
+# This is the same in units of the width of all attention heads, which may be larger.
 _ATTENTION_ACTIVATIONS = 6
 _WEIGHTS = ("model", "LoRA")
 _WORKSPACE = ("compute", "output")
@@ -48,8 +48,9 @@ class Costs:
     @property
     def working_set(self) -> int | None:
         """Metal's recommended working set, if it holds any of the weights."""
-        holders = (self._holders[each] for each in self._buffers if each.purpose == "model")
-        return max((gpu.working_set for gpu in holders if gpu and gpu.working_set), default=None)
+        holders = [self._holders[each] for each in self._buffers if each.purpose == "model"]
+        working_sets = [gpu.working_set for gpu in holders if gpu and gpu.working_set]
+        return max(working_sets, default=None)
 
     def state(self, tokens: int) -> int:
         """Return the size of a copy of the context, which is in host memory even from a GPU."""
@@ -65,11 +66,13 @@ class Costs:
         return holder.place if holder else Place.HOST
 
     def _weights(self) -> int:
+        """Return what the weights take of the host's memory, whether mapped or copied."""
         weights = [each for each in self._buffers if each.purpose in _WEIGHTS]
         mapped = [each for each in weights if each.name.endswith("_Mapped")]
         copied = [each for each in weights if each not in mapped]
         # A mapped buffer spans its first tensor to its last, so it may cover those of others.
-        uncopied = self._shape.tensor_bytes - _total([b for b in copied if b.purpose == "model"])
+        copied_tensors = _total([each for each in copied if each.purpose == "model"])
+        uncopied = self._shape.tensor_bytes - copied_tensors
         in_use = min(_total(self._in_host_memory(mapped)), max(uncopied, 0))
         wired = _total([each for each in mapped if self._place(each) is Place.WIRED])
         is_offloaded = self._in_host_memory(weights) != weights
@@ -78,14 +81,12 @@ class Costs:
 
     def _context(self) -> int:
         """Return what is all there from the start: the KV cache, and a GPU's wired workspace."""
-        return _total(
-            [
-                each
-                for each in self._in_host_memory(self._buffers)
-                if each.purpose not in _WEIGHTS
-                and (each.purpose not in _WORKSPACE or self._place(each) is Place.WIRED)
-            ]
-        )
+        total = 0
+        for buffer in self._in_host_memory(self._buffers):
+            grows_with_use = buffer.purpose in _WORKSPACE and self._place(buffer) is not Place.WIRED
+            if buffer.purpose not in _WEIGHTS and not grows_with_use:
+                total += buffer.nbytes
+        return total
 
     def _workspace(self, tokens: int, step: int) -> int:
         """Return the part of the CPU's buffers that a step uses. They are reserved for the most."""

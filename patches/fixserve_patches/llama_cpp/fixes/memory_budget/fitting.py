@@ -18,7 +18,7 @@ _SMALLEST_STEP = 32
 # Each trial is at most this many times the last one that fitted, so that none goes far over.
 _GROWTH = 4
 _MOST_TRIALS = 12
-# The checkpoint that the next turn resumes from, the one after it, and its copy on the way out.
+# These are the checkpoint that the next turn resumes from, the one after it, and a copy of that.
 NEWEST_CHECKPOINTS = 3
 
 
@@ -32,9 +32,10 @@ class Fit(NamedTuple):
 def best_fit(
     wanted: Fit, budget: int, try_context: Callable[[Fit], Costs], *, may_cut_step: bool
 ) -> Fit:
-    """Give up the large step first, then the context's length, then a hybrid's checkpoints.
+    """Return the context and the step that come nearest to those that are `wanted`.
 
-    The step goes below 128 only where not even the smallest context fits otherwise.
+    The large step is given up first, then the context's length, then a hybrid's checkpoints. The
+    step goes below 128 only where not even the smallest context fits otherwise.
     """
     costs_of = cache(try_context)
 
@@ -54,12 +55,15 @@ def best_fit(
     for step in _halving(quick, smallest):
         if tokens := _longest(wanted.tokens, budget, partial(needed, step, 0)):
             return Fit(tokens, step)
+    # Not even the smallest context fits when it is full, so only a part of it is used.
     cells = min(wanted.tokens, _CELLS)
     taken = partial(costs_of(Fit(cells, smallest)).taken, step=smallest)
-    return Fit(max(bisect_right(range(1, cells + 1), budget, key=taken), 1), smallest)
+    tokens = bisect_right(range(1, cells + 1), budget, key=taken)
+    return Fit(max(tokens, 1), smallest)
 
 
 def _halving(first: int, last: int) -> list[int]:
+    """Return the steps from `first` down to `last`, each half of the one before."""
     steps = [first]
     while steps[-1] > last:
         steps.append(max(steps[-1] // 2, last))
@@ -74,7 +78,8 @@ def _longest(wanted: int, budget: int, needed: Callable[[int], int]) -> int:
     """
     best = 0
     size = min(wanted, _CELLS)
-    earlier: tuple[int, int] | None = None
+    earlier_size = 0
+    earlier_cost = 0
     for _ in range(_MOST_TRIALS):
         cost = needed(size)
         if cost <= budget:
@@ -82,11 +87,12 @@ def _longest(wanted: int, budget: int, needed: Callable[[int], int]) -> int:
         if best in (0, wanted):
             break
         reach = float(2 * size)
-        if earlier is not None:
-            slope = max((cost - earlier[1]) / (size - earlier[0]), 1)
+        if earlier_size:
+            slope = max((cost - earlier_cost) / (size - earlier_size), 1)
             reach = min(size + (budget - cost) / slope, _GROWTH * best)
-        earlier = (size, cost)
+        earlier_size = size
+        earlier_cost = cost
         size = wanted if reach >= wanted else int(reach) // _CELLS * _CELLS
-        if size <= best or size == earlier[0]:
+        if size <= best or size == earlier_size:
             break
     return best
