@@ -39,17 +39,28 @@ def budget_for(fix_id: str, weights: int, default: int | None) -> int | None:
 
     It is None where nobody has set one, and the default would refuse a model that runs without it.
     """
-    budget = current_settings().memory_bytes
-    if budget is not None:
-        give_freed_memory_back()
-    elif default and weights < default:
+    budget = configured_budget()
+    if budget is None and default and weights < default:
         budget = default
-    why = "Off, as the model is not within this machine's usual memory. Set memory_bytes."
-    set_note(fix_id, "" if budget else why)
+    note_budget(fix_id, is_on=bool(budget))
     return budget
 
 
-def give_freed_memory_back() -> None:
+def configured_budget() -> int | None:
+    """Return the budget that the user has set, if any, and have the allocator keep to it."""
+    budget = current_settings().memory_bytes
+    if budget is not None:
+        _give_freed_memory_back()
+    return budget
+
+
+def note_budget(fix_id: str, *, is_on: bool) -> None:
+    """Show in the status that a model has no budget, or clear that note."""
+    why = "Off, as the model is not within this machine's usual memory. Set memory_bytes."
+    set_note(fix_id, "" if is_on else why)
+
+
+def _give_freed_memory_back() -> None:
     """Have freed blocks go back to the system.
 
     glibc would keep blocks of up to 32 MB, which is quicker but counts against the budget.
