@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.inside.driver import Host, load, some_tokens
+from fixserve_compat.mlx_vlm.faults import let_ranks_take_llama
 
 READS = "blocking-reads"
 _OF_AN_ARRAY = ("item", "tolist", "__bool__", "__int__", "__float__", "__array__")
@@ -43,6 +44,16 @@ def _evaluate_each_layer_by_itself():
     """Make the rollback work as at real sizes, where one layer is more than is ever held twice."""
     if rollback := sys.modules.get("fixserve_patches.mlx.adapter.rollback"):
         rollback.GROUP_BYTES = 1
+
+
+def fail_on_a_rank(is_sharded):
+    """Have each rank of mlx-vlm's cluster follow the plan in a folder of its own."""
+    let_ranks_take_llama()
+    if is_sharded:
+        model = import_module("mlx_vlm.models.llama").Model
+        model.shard = lambda whole, group=None: whole.language_model.shard(group)
+    if "MLX_RANK" in os.environ:
+        metal.inject(f"rank-{os.environ['MLX_RANK']}")
 
 
 def _generated(model, prompt):

@@ -13,9 +13,10 @@ from tiers import full, slow
 
 from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.inside.metal import Plan
+from fixserve_compat.mlx_vlm.architectures import tiny_family
 from fixserve_compat.storage import serving
 from fixserve_compat.workloads.killing import restarts
-from fixserve_compat.workloads.requests import same_answer, words
+from fixserve_compat.workloads.requests import require, same_answer, words
 
 NO_FAILURE = Plan("", times=0)
 # A turn also reads the template's own tokens, and some caches end a little before the last.
@@ -170,6 +171,43 @@ def test_a_failure_in_a_reply_keeps_the_prompt_if_it_is_unharmed(testbed, versio
         assert_right(lab, kind, [*zip(chats, (unharmed, spoilt), strict=True)])
     assert unharmed.failures == spoilt.failures == [1]
     assert unharmed.computed < third_token + SLACK
+
+
+@pytest.mark.slow
+def test_mlx_vlm_without_a_batch_goes_on_in_a_prefill_and_in_a_reply(testbed):
+    # The model has a token for each character.
+    long = [{"role": "user", "content": words(300)[:700]}]
+    short = [{"role": "user", "content": words(300)[:300]}]
+    watchdog = Plan(metal.WATCHDOG, largest=256, beyond=500)
+
+    @contextmanager
+    def qwen(lab):
+        model = tiny_family(lab, "qwen2_5_vl")
+        options = {"prepare": (metal.inject,)}
+        with serving.serve(lab, model, "--prefill-step-size", 400, **options) as served:
+            yield Mac(served, {"logit_bias": None})  # its vocabulary lacks the usual words
+
+    with testbed("0.4.3", "mlx-vlm").unpatched() as lab, qwen(lab) as bare:
+        right = [require(bare.ask(NO_FAILURE, messages).reply) for messages in (long, short)]
+        assert not bare.ask(watchdog, long).reply.ok
+    with testbed("0.4.3", "mlx-vlm").patched() as lab, qwen(lab) as fixed:
+        in_steps = fixed.ask(watchdog, long)
+        in_one_pass = fixed.ask(Plan(metal.NO_MEMORY, largest=256), short)
+        fourth_token = right[1].usage["total_tokens"] - 4
+        in_reply = fixed.ask(Plan(metal.WATCHDOG, beyond=fourth_token, times=1), short)
+        refused = fixed.ask(Plan(metal.NO_MEMORY, largest=1), short)
+    for outcome, reference in [(in_steps, right[0]), (in_one_pass, right[1]), (in_reply, right[1])]:
+        assert (check := same_answer("", outcome.reply, reference)).holds, check.observed
+    assert [len(each.failures) for each in (in_steps, in_one_pass, in_reply)] == [1, 1, 1]
+    assert in_steps.computed <= right[0].usage["total_tokens"] + 1
+    assert refused.reply.status == 500
+
+
+@pytest.mark.slow
+def test_mlx_vlm_without_a_batch_tries_twice_what_it_cannot_cut(testbed):
+    with testbed("0.4.3", "mlx-vlm").patched() as lab, mac(lab, "gemma") as fixed:
+        outcome = fixed.ask(Plan(metal.WATCHDOG, largest=32), chat(50))
+    assert (outcome.reply.status, len(outcome.failures), outcome.computed) == (500, 2, 0)
 
 
 def finished_files(lab):

@@ -3,8 +3,11 @@
 import pytest
 
 from fixserve_compat.mlx_lm.inside import metal
-from fixserve_patches.mlx.recovery import Kind, Recovery, StepLimits, kind_of, own_caches
+from fixserve_patches.mlx.failure import kind_of
+from fixserve_patches.mlx.step_limits import StepLimits
 from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.own_caches import own_caches
+from fixserve_patches.shared.retry import Fault, Kind, Recovery, Retryable, RetryQueue
 
 TEXTS = {
     Kind.WATCHDOG: [
@@ -27,7 +30,8 @@ def test_an_error_is_known_by_its_text(kind):
 
 def attempts(kind, step, delivered=0):
     """Each later attempt at work that always fails: its step, and whether its cache stays."""
-    recovery, made = Recovery(), []
+    recovery = Recovery()
+    made = []
     while recovery.goes_on_after(kind, step, delivered):
         step = recovery.step or step
         made.append((step, recovery.keeps_own_cache))
@@ -68,6 +72,103 @@ def test_only_corrupt_output_discards(kind):
     recovery = Recovery()
     assert [recovery.goes_on_after(kind, 2048) for _ in range(2)] == [True, False]
     assert (recovery.cold, recovery.was_corrupt) == (True, kind is Kind.CORRUPT)
+
+
+def batch_of(count):
+    """A queue, and the requests that it runs, oldest first. Their uids count from 0."""
+    queue = RetryQueue()
+    for uid in range(count):
+        request = Retryable()
+        request.uid = uid
+        queue.start(request)
+    return queue, list(queue.running)
+
+
+def fail(queue, kind, **known):
+    return queue.after_failure(queue.running, Fault(kind, **known), usual_step=2048)
+
+
+def started(queue):
+    return list(iter(queue.start_next, None))
+
+
+def test_suspects_run_alone_and_newest_first_while_new_requests_wait():
+    queue, requests = batch_of(3)
+    assert fail(queue, Kind.OTHER).retried == requests
+    newcomer = Retryable()
+    queue.add(newcomer)
+    for request in [*reversed(requests), newcomer]:
+        assert not queue.accepts_new
+        assert started(queue) == [request]
+        assert not request.recovery.cold  # nobody is blamed for a failure in company
+        queue.remove(request)
+    assert queue.accepts_new
+
+
+def test_a_refusal_lets_the_others_share_a_batch_again_in_their_order():
+    queue, (first, second, bad) = batch_of(3)
+    fail(queue, Kind.OTHER)
+    for refused in (None, bad):
+        assert started(queue) == [bad]
+        assert fail(queue, Kind.OTHER).refused is refused
+    assert started(queue) == [first, second]
+    assert queue.accepts_new
+
+
+def test_corrupt_output_blames_only_its_own_sequence():
+    queue, (first, bad, last) = batch_of(3)
+    verdict = fail(queue, Kind.CORRUPT, uid=1)
+    assert (verdict.discards_caches, bad.recovery.was_corrupt) == (True, True)
+    assert started(queue) == [bad]
+    queue.remove(bad)
+    assert started(queue) == [first, last]
+
+
+def test_a_failure_with_no_uid_does_not_name_a_request_that_has_none():
+    queue, (_, not_yet_inserted) = batch_of(2)
+    not_yet_inserted.uid = None
+    fail(queue, Kind.CORRUPT)
+    assert not not_yet_inserted.recovery.was_corrupt
+
+
+def test_a_request_that_fails_beside_another_batch_gets_a_try_alone():
+    queue, (other, failed) = batch_of(2)
+    verdict = queue.after_failure([failed], Fault(Kind.OUT_OF_MEMORY, is_final=True), 2048)
+    assert (verdict.refused, verdict.evicts_all_but) == (None, [other, failed])
+    assert started(queue) == []
+    queue.remove(other)
+    assert queue.start_next(is_busy=True) is None
+    assert started(queue) == [failed]
+    assert fail(queue, Kind.OUT_OF_MEMORY, is_final=True).refused is failed
+
+
+def test_a_client_that_resends_a_bad_request_cannot_starve_another():
+    queue, (good,) = batch_of(1)
+    for accepts_new in (True, False):
+        queue.start(Retryable())
+        fail(queue, Kind.OTHER)
+        started(queue)
+        fail(queue, Kind.OTHER, is_final=True)
+        assert (started(queue), queue.accepts_new) == ([good], accepts_new)
+    queue.add(Retryable())
+    assert started(queue) == []
+
+
+def test_a_suspect_that_leaves_the_queue_and_comes_back_still_runs_alone():
+    queue, (first, second) = batch_of(2)
+    fail(queue, Kind.WATCHDOG)
+    for request in (first, second):
+        queue.remove(request)
+        queue.add(request)
+    assert started(queue) == [second]
+
+
+def test_the_watchdog_shrinks_the_step_and_leaves_the_caches():
+    queue, _ = batch_of(1)
+    verdict = fail(queue, Kind.WATCHDOG)
+    assert (verdict.discards_caches, verdict.evicts_all_but) == (False, None)
+    started(queue)
+    assert queue.largest_step == 512
 
 
 def test_a_limit_holds_only_from_where_a_step_failed():

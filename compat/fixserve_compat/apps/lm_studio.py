@@ -11,20 +11,23 @@ from fixserve_compat.mlx_lm.inside import metal
 from fixserve_compat.mlx_lm.models import TINY_KINDS, tiny_model
 from fixserve_compat.mlx_vlm.serving import tiny_gemma
 
-_BATCHED, _ONE_AT_A_TIME = 4, 1
+_BATCHED = 4
+_ONE_AT_A_TIME = 1
 
 
 def _recovers(seen: Any, label: str) -> Iterator[Check]:
+    """Check what a scene has seen. A text in its place says why its process ended."""
     if isinstance(seen, str):
         yield Check(f"{label}: the engine lives", False, seen)
         return
     if "bad" in seen:
         is_error = isinstance(seen["bad"], str) and seen["bad"] != "no answer"
         yield Check(f"{label}: the request gets an error", is_error, str(seen["bad"]))
+    right = seen["right"]
     if "neighbours" in seen:
-        *neighbours, seen["right"] = seen["right"]
+        *neighbours, right = right
         yield Check.equal(f"{label}: its neighbours finish", seen["neighbours"], neighbours)
-    yield Check.equal(f"{label}: the next request is right", seen["next"], seen["right"])
+    yield Check.equal(f"{label}: the next request is right", seen["next"], right)
 
 
 def _in_a_batch(lab: Lab, fault: str) -> Evidence:
@@ -67,7 +70,8 @@ def failed_turn(lab: Lab) -> Evidence:
 
 def _when_metal_fails(lab: Lab, slots: int, models: list[str]) -> Evidence:
     for model, error in zip(models, cycle((metal.WATCHDOG, metal.NO_MEMORY)), strict=False):
-        seen, label = lab.attempt(inside.when_metal_fails, model, slots, error), Path(model).name
+        seen = lab.attempt(inside.when_metal_fails, model, slots, error)
+        label = Path(model).name
         yield from _recovers(seen, label)
         # The engine's own generator goes on from a multiple of 256 tokens.
         is_kept = isinstance(seen, dict) and seen["failures"] == 1 and seen["computed"] < 760
@@ -81,8 +85,18 @@ def metal_fails_in_a_batch(lab: Lab) -> Evidence:
 
 
 def metal_fails_in_a_turn(lab: Lab) -> Evidence:
-    """The same, with one request at a time."""
+    """Simulated: a long turn meets the watchdog or finds no memory, on the sequential kit."""
     return _when_metal_fails(lab, _ONE_AT_A_TIME, [tiny_model(lab, kind) for kind in TINY_KINDS])
+
+
+def metal_fails_in_a_reply(lab: Lab) -> Evidence:
+    """Simulated: a sampled reply meets the watchdog or finds no memory, on the sequential kit."""
+    for kind, error in (("dense", metal.WATCHDOG), ("hybrid", metal.NO_MEMORY)):
+        seen = lab.attempt(inside.when_metal_fails_in_a_reply, tiny_model(lab, kind), error)
+        yield from _recovers(seen, kind)
+        # The engine stores a checkpoint 11 tokens before the end of the prompt's 300.
+        is_kept = isinstance(seen, dict) and seen["failures"] == 2 and seen["computed"] < 400
+        yield Check(f"{kind}: two steps fail, and the prompt is read once", is_kept, str(seen))
 
 
 def eight_turns(lab: Lab) -> Evidence:
@@ -90,13 +104,14 @@ def eight_turns(lab: Lab) -> Evidence:
     for slots in (_ONE_AT_A_TIME, _BATCHED):
         for kind in TINY_KINDS:
             scene = (inside.conversations, tiny_model(lab, kind), slots, 2, kind != "hybrid")
-            seen, label = lab.call(*scene), f"{kind}, {slots} at a time"
+            seen = lab.call(*scene)
+            label = f"{kind}, {slots} at a time"
             copies = seen["copies"]
             yield Check(f"{label}: at most two copies of each", copies <= 2, str(copies))
             if lab.patched:
                 bare = lab.unpatched_call(*scene)
                 yield Check.equal(f"{label}: the same replies", seen["replies"], bare["replies"])
-                pairs = [*zip(seen["computed"], bare["computed"], strict=True)]
+                pairs = list(zip(seen["computed"], bare["computed"], strict=True))
                 is_as_good = all(ours <= theirs for ours, theirs in pairs)
                 yield Check(f"{label}: no more is computed", is_as_good, str(pairs))
 
@@ -109,14 +124,14 @@ def byte_limit(lab: Lab) -> Evidence:
 
 
 CASES = [
-    *(
-        Case("lm-studio.graceful-decode", run, injected=True)
-        for run in (exception_in_a_batch, out_of_memory_in_a_batch, corrupt_token_in_a_batch)
-    ),
+    Case("lm-studio.graceful-decode", exception_in_a_batch, injected=True),
+    Case("lm-studio.graceful-decode", out_of_memory_in_a_batch, injected=True),
+    Case("lm-studio.graceful-decode", corrupt_token_in_a_batch, injected=True),
     Case("lm-studio.graceful-decode", nan_in_a_batch, injected=True),
     Case("lm-studio.graceful-decode", damaged_cache, injected=True),
     Case("lm-studio.graceful-decode", metal_fails_in_a_batch, injected=True),
     Case("lm-studio.live-cache", metal_fails_in_a_turn, injected=True),
+    Case("lm-studio.live-cache", metal_fails_in_a_reply, injected=True),
     Case("lm-studio.live-cache", failed_turn, injected=True),
     Case("lm-studio.prompt-cache", eight_turns),
     Case("lm-studio.prompt-cache", byte_limit),

@@ -11,6 +11,7 @@ _ENGINES = "extensions/backends/vendor/_amphibian/app-mlx-generate*/bin/python"
 
 
 def _pythons() -> list[Path]:
+    """Return the Python of each version of the engine that is installed."""
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(OSError):
         pointer = (Path.home() / ".lmstudio-home-pointer").read_bytes()

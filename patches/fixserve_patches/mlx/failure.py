@@ -1,11 +1,20 @@
-"""What is kept of an exception in the generation thread."""
+"""Tells what kind of failure an exception in the generation thread is, and words its error."""
 
-from typing import NamedTuple
+import re
+from dataclasses import dataclass
 
 from fixserve import ApiError
 from fixserve.records import log_failure
-from fixserve_patches.mlx.recovery import Kind, Recovery, kind_of
+from fixserve_patches.shared.retry import Fault, Kind
 
+# Metal's texts are localised, so its codes are matched too.
+_PATTERNS = {
+    Kind.OUT_OF_MEMORY: r"malloc\]|bad_alloc|out ?of ?memory|insufficient memory"
+    r"|unable to allocate|failed to create metal shared event",
+    Kind.INTERRUPTED: r"innocent ?victim|victim of gpu error",
+    Kind.WATCHDOG: r"impacting ?interactivity|\(0000000e:|gpu (timeout|hang)"
+    r"|CallbackError(Timeout|Hang)|the launch timed out",
+}
 _CODES = {Kind.OUT_OF_MEMORY: "out_of_memory", Kind.CORRUPT: "invalid_model_output"}
 _MESSAGES = {
     Kind.WATCHDOG: "The system stopped this request's work on the GPU, even alone and in small "
@@ -34,43 +43,64 @@ class StepsExhaustedError(RuntimeError):
     """A step of a prefill has failed at every size. The message is that of its last error."""
 
 
-class Failure(NamedTuple):
-    """Holds no traceback, whose frames would keep the broken batch in memory.
+def kind_of(error: BaseException) -> Kind:
+    """Return the kind of failure that an exception of MLX's stands for."""
+    if isinstance(error, MemoryError):
+        return Kind.OUT_OF_MEMORY
+    for kind, pattern in _PATTERNS.items():
+        if re.search(pattern, str(error), re.IGNORECASE):
+            return kind
+    return Kind.OTHER
 
-    `name` is that of the exception's class. One that `is_final` has had every cure already.
-    """
 
+def message_of(error: BaseException) -> str:
+    """Return a text from which `kind_of` can tell the kind again. A `MemoryError` has none."""
+    return "out of memory" if isinstance(error, MemoryError) else str(error)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure(Fault):
+    """What is kept of an exception. Its traceback would keep the broken batch in memory."""
+
+    # The name of the exception's class, and its message.
     name: str
     message: str
-    kind: Kind
+    # The fix that records the repair.
     fix_id: str
-    uid: int | None = None
+    # This is set if the exception refused the request as the client's own mistake.
     refusal: ApiError | None = None
-    is_final: bool = False
 
     @classmethod
     def of(cls, error: BaseException, fix_id: str) -> "Failure":
-        name = type(error).__name__
+        """Log an exception, and return its failure."""
         log_failure("generating", error)
+        kind = kind_of(error)
+        uid = None
+        refusal = None
         if isinstance(error, BadTokenError):
-            return cls(name, str(error), Kind.CORRUPT, error.fix_id, error.uid)
-        if isinstance(error, ApiError) and error.status < 500:
-            copy = ApiError(str(error), status=error.status, param=error.param, code=error.code)
-            return cls(name, str(error), Kind.OTHER, fix_id, refusal=copy)
-        is_final = isinstance(error, StepsExhaustedError)
-        return cls(name, str(error), kind_of(error), fix_id, is_final=is_final)
+            kind = Kind.CORRUPT
+            uid = error.uid
+            fix_id = error.fix_id
+        elif isinstance(error, ApiError) and error.status < 500:
+            kind = Kind.OTHER
+            refusal = ApiError(str(error), status=error.status, param=error.param, code=error.code)
+        return cls(
+            kind,
+            uid,
+            is_final=isinstance(error, StepsExhaustedError),
+            name=type(error).__name__,
+            message=str(error),
+            fix_id=fix_id,
+            refusal=refusal,
+        )
 
     @property
     def cause(self) -> str:
         """A few words for the log and the status, which never quote a prompt."""
         return self.kind.value if self.kind.is_of_the_device else self.name
 
-    def allows_retry(self, recovery: Recovery, usual_step: int, delivered: int) -> bool:
-        """Plan the next attempt of a request that has failed alone, if it is to have one."""
-        step = recovery.step or usual_step
-        return not self.is_final and recovery.goes_on_after(self.kind, step, delivered)
-
     def as_api_error(self) -> ApiError:
+        """Return the error for the client of a request that is given up."""
         if self.refusal is not None:
             return self.refusal
         message = _MESSAGES[self.kind].format(name=self.name, message=self.message)

@@ -13,6 +13,7 @@ _IN_BUNDLE = ("Resources/Python", "Python", "Frameworks")
 
 
 def _pythons() -> Iterator[Path]:
+    """Yield the places where the app's bundle or Homebrew may keep its Python."""
     for applications in (Path("/Applications"), Path.home() / "Applications"):
         for folder in _IN_BUNDLE:
             yield from applications.glob(f"oMLX.app/Contents/{folder}/cpython-3*/bin/python3")
@@ -25,6 +26,8 @@ SERVER = Server(
     distribution="omlx",
     package=MODULE.path,  # the package itself loads lazily, so that its commands start at once
     newest_tested="0.4.5",
+    # The seed shows the whole conversation to every processor, also to the one that steers a retry.
+    step_order=("token-buffer-seed", "penalty-window", "graceful-decode"),
     app_pythons=_pythons,
 )
 

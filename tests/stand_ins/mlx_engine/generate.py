@@ -22,5 +22,13 @@ def _batched_generation(model_kit, prompt, *, prompt_progress_reporter=None, **o
         yield SimpleNamespace(tokens=[SimpleNamespace(id=each.token, logprob=each.token_logprob)])
 
 
-def _sequential_generation(model_kit):
+def _sequential_generation(model_kit, *, prompt_progress_reporter=None):
+    raise NotImplementedError("this stand-in always batches")
+
+
+def _sequential_gen_abort_handler():
+    raise NotImplementedError("this stand-in always batches")
+
+
+def setup_repetition_logits_processors():
     raise NotImplementedError("this stand-in always batches")

@@ -81,7 +81,7 @@ def _one_fails(lab: Lab, fault: str, once: bool) -> Evidence:
         replies = beside(server, neighbour, [culprit])
         holds = replies[0].ok and replies[0].text.strip() == right[0]
         yield Check("the neighbour gets its answer alone", holds, str(replies[0]))
-        if once and lab.environment.version != "0.4.3":
+        if once:
             yield Check("it is recomputed", replies[1].text.strip() == right[1], str(replies[1]))
         else:
             yield Check("it gets an error", (replies[1].status or 0) >= 500, str(replies[1]))
@@ -136,7 +136,7 @@ def killed_while_serving(lab: Lab) -> Evidence:
 CASES = [
     Case("mlx-vlm.shared-batch", mixed_requests, versions=">=0.5"),
     Case("mlx-vlm.shared-batch", requests_in_turn, versions="<0.5"),
-    Case("mlx-vlm.graceful-decode", one_request_raises, injected=True),
+    Case("mlx-vlm.graceful-decode", one_request_raises, versions=">=0.5", injected=True),
     Case("mlx-vlm.graceful-decode", out_of_memory_once, injected=True),
     Case("mlx-vlm.token-int32", nan_logits, injected=True),
     Case("mlx-vlm.token-buffer-seed", penalties_on_a_cache_hit, versions=">=0.5"),

@@ -13,6 +13,7 @@ from fixserve import Namespace
 from fixserve.seam import WrapStage
 from fixserve.upstream import LazyModule
 from fixserve_patches.mlx.adapter.core import Array
+from fixserve_patches.mlx.recovery import DEFAULT_PREFILL_STEP
 from fixserve_patches.mlx_lm.adapter.eviction import entries_of_others
 from fixserve_patches.mlx_lm.adapter.store import REMOVAL, empty_store, remove_entry
 
@@ -28,6 +29,8 @@ _OWN_GENERATOR = Namespace(f"{_VISION}.batch_generator", if_module_exists=True)
 
 
 class Token(Protocol):
+    """A generated token."""
+
     id: int
     logprob: float
 
@@ -39,13 +42,15 @@ class Result(Protocol):
 
 
 class QueuedRequest(Protocol):
+    """A request in a batched kit's queue. Its reply goes to `rqueue`."""
+
     rqueue: Queue[object]
     request_id: object
     prompt_tokens: list[int]
 
 
 class BatchedKit(Protocol):
-    """Only the kit with mlx-lm's generator has the last two."""
+    """A kit that batches. Only the one with mlx-lm's generator has the last two attributes."""
 
     model: object
     _requests: Queue[object]
@@ -55,26 +60,35 @@ class BatchedKit(Protocol):
 
 
 class CacheWrapper(Protocol):
+    """The KV cache of the running request, and the store of earlier ones."""
+
     _live_tokens: list[int] | None
     _history: object
 
 
 class SequentialKit(Protocol):
+    """A kit that serves one request at a time."""
+
     cache_wrapper: CacheWrapper | None
 
 
 class OwnBatch(Protocol):
+    """A batch of replies in the engine's own generator."""
+
     _next_tokens: Array
 
 
 Results = Iterator[Result]
 
-# In the app's thread. Each is a generator of results.
+# These run in the app's thread. The first two are generators of results.
 batching = _GENERATE.stage("_batched_generation", "model_kit * prompt_progress_reporter")
-one_at_a_time = _GENERATE.stage("_sequential_generation", "model_kit")
+one_at_a_time = _GENERATE.stage("_sequential_generation", "model_kit * prompt_progress_reporter")
+# This gives a context that holds the sequential kit's lock, with the event that cancels a request.
+locking = _GENERATE.stage("_sequential_gen_abort_handler")
+making_processors = _GENERATE.stage("setup_repetition_logits_processors")
 submitting = WrapStage(*(kit.seam("generate", "* sampler") for kit in (_TEXT_KIT, _VISION_KIT)))
 prefilling_alone = (_SEQUENTIAL / "CacheWrapper").stage("_prefill_cache", "model")
-# In a batched kit's generation thread, but for `restoring`.
+# These run in a batched kit's generation thread, except for `restoring`.
 generation_loop = WrapStage(_TEXT_KIT.seam("_generate"), _VISION_KIT.seam("_generate"))
 making_generator = _VISION_KIT.stage("_make_batch_generator")
 fetching = _TEXT.stage("_prepare_prompt_cache_for_generation", "* prompt_tokens")
@@ -101,15 +115,23 @@ types: Any = LazyModule(_TYPES.path)
 
 
 def queue_of(kit: BatchedKit) -> Queue[object]:
+    """Return the queue from which the kit's generation thread takes its work."""
     return kit._requests
 
 
 def has_started(kit: BatchedKit) -> bool:
+    """Return whether the kit has loaded its model."""
     return kit._startup_complete.is_set()
 
 
+def prefill_step_of(kit: object) -> int:
+    """Return how many tokens of a prompt a kit of any kind reads at a time."""
+    step = getattr(kit, "prefill_step_size", None) or getattr(kit, "_prefill_step_size", None)
+    return step or DEFAULT_PREFILL_STEP
+
+
 def forget_batch(kit: BatchedKit, *, and_caches: bool) -> None:
-    """The engine's own generator has done both as it failed."""
+    """Forget a failed batch. The engine's own generator has done all this as it failed."""
     if hasattr(kit, "_batch_results"):
         kit._batch_results.clear()
         if and_caches:
@@ -123,6 +145,7 @@ def make_room_in_batched(kit: BatchedKit, prompts: list[list[int]]) -> None:
 
 
 def make_room_in_sequential(wrapper: CacheWrapper, *, keep_own: bool) -> None:
+    """Take the stored caches out of memory: those of other conversations, or all."""
     own = wrapper._live_tokens
     _evict_all_but(wrapper._history, [own] if own and keep_own else [])
 
@@ -136,11 +159,12 @@ def _evict_all_but(store: Any, prompts: list[list[int]]) -> None:
 
 
 def forget_live_cache(wrapper: CacheWrapper, *, and_others: bool) -> None:
-    """With no tokens, it is neither stored nor used again."""
+    """Forget the running request's cache. With no tokens, it is neither stored nor used again."""
     wrapper._live_tokens = None
     if and_others:
         empty_store(wrapper._history)
 
 
 def replace_input(batch: OwnBatch, replace: Callable[[Array], Array]) -> None:
+    """Replace the token ids that the batch's next step will read."""
     batch._next_tokens = replace(batch._next_tokens)

@@ -1,1 +1,1 @@
-"""The fixes of mlx-lm, each in the module that is named as its id."""
+"""The fixes of LM Studio's engine, each in the module that is named as its id."""

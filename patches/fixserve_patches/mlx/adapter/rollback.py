@@ -26,12 +26,13 @@ def position_of(cache: Cache) -> int:
 
 
 def _only_appends(layer: Any) -> bool:
+    """Return whether a step will leave all of the layer's rows in front of its own."""
     names = ("KVCache", "QuantizedKVCache", "BatchKVCache", "BatchQuantizedKVCache")
     return type(layer) in kinds(*names) and layer.keys is not None
 
 
 def _slides_in_order(layer: Any) -> bool:
-    """Whether a step will leave the end of the layer's window in front of its own rows."""
+    """Return whether a step will leave the end of the layer's window in front of its own rows."""
     if type(layer) not in kinds("RotatingKVCache", "BatchRotatingKVCache") or layer.keys is None:
         return False
     known = vars(layer)
@@ -56,11 +57,14 @@ class _Layer:
             unpin(self.before)
 
     def release(self, count: int) -> None:
+        """Let go of the earlier rows, if the layer's new arrays hold them as well."""
         has_read_the_step = position_of([self.live]) == position_of([self.before]) + count
         if self.keeps_its_rows and has_read_the_step:
-            self.before.keys = self.before.values = None
+            self.before.keys = None
+            self.before.values = None
 
     def undo(self, count: int) -> None:
+        """Put the layer back as it was before a step of `count` tokens."""
         if self.keeps_its_rows and self.before.keys is None:
             self.before.keys = self._without_step(self.live.keys, count)
             self.before.values = self._without_step(self.live.values, count)
@@ -76,7 +80,7 @@ class _Layer:
 
 
 class Rollback:
-    """The way back for a cache that is about to read `count` tokens, two or more.
+    """Can undo the step of a KV cache that is about to read `count` tokens, two or more.
 
     Making one waits for the device, and raises any error of earlier work.
     """
@@ -107,6 +111,7 @@ class Rollback:
 
 
 def _copies_of(cache: Cache) -> list[_Layer]:
+    """Return each layer with its copy, or no layers if they cannot be copied or are too large."""
     try:
         layers = [_Layer(layer) for layer in layers_of(cache)]
     except TypeError:  # a host's own class

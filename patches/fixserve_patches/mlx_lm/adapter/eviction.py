@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fixserve_patches.mlx.recovery import own_caches
 from fixserve_patches.mlx_lm.adapter.state import store_state
 from fixserve_patches.mlx_lm.adapter.store import evict, keys_in
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
 from fixserve_patches.shared.checkpoints.tokens import length, pack
 from fixserve_patches.shared.disk.process import DISK
+from fixserve_patches.shared.own_caches import own_caches
 
 
 def evict_all_but(store: Any, model: object, prompts: Sequence[Sequence[int]]) -> None:

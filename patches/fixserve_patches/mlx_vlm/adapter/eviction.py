@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fixserve import Namespace
-from fixserve_patches.mlx.recovery import own_caches
 from fixserve_patches.mlx_vlm.adapter.upstream import STAGED
 from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.own_caches import own_caches
 
 _APC = Namespace("mlx_vlm.apc", STAGED)
 SEAMS = (_APC / "APCManager").seams("_exact_cache pool hash_table block_size lock")

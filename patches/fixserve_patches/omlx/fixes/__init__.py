@@ -1,1 +1,1 @@
-"""The fixes of mlx-lm, each in the module that is named as its id."""
+"""The fixes of oMLX, each in the module that is named as its id."""

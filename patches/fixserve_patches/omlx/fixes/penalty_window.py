@@ -15,7 +15,11 @@ FIX = ModuleFix(__name__)
 
 @FIX.before(scheduler.making_penalties)
 def _widen(**given: Any) -> Changes:
-    if (window := current_settings().penalty_window) is None:
+    window = current_settings().penalty_window
+    if window is None:
         return None
-    unset = (name for kind, name in WINDOW_OF.items() if given.get(kind) and name not in given)
-    return dict.fromkeys(unset, tokens_in(window))
+    return {
+        window_name: tokens_in(window)
+        for penalty_name, window_name in WINDOW_OF.items()
+        if given.get(penalty_name) and window_name not in given
+    }

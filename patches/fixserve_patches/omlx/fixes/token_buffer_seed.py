@@ -9,7 +9,7 @@ from fixserve_patches.mlx.processors import Seed
 from fixserve_patches.omlx.adapter import scheduler
 
 _REPORT = "https://github.com/jundot/omlx/issues/960"
-FIX = ModuleFix(__name__, affects="<0.4.2", links=[_REPORT], seams=scheduler.REQUEST)
+FIX = ModuleFix(__name__, affects="<0.4.2", links=[_REPORT], seams=scheduler.PROMPT)
 
 
 @FIX.after(scheduler.preparing_to_sample)

@@ -16,11 +16,12 @@ from fixserve_patches.lm_studio.fixes.graceful_decode.retryable_request import (
     RetryableRequest,
 )
 from fixserve_patches.lm_studio.fixes.graceful_decode.scheduler import Scheduler, submitted
+from fixserve_patches.lm_studio.replay import attempt
 from fixserve_patches.mlx.adapter.cache_shape import find_flaw
 from fixserve_patches.mlx.adapter.core import Array, Sampler
 from fixserve_patches.mlx.failure import BadTokenError, Failure
-from fixserve_patches.mlx.prefill import prefill_owner, settle_device, with_safe_step
-from fixserve_patches.mlx.recovery import Kind
+from fixserve_patches.mlx.prefill import prefill_owner, with_safe_step
+from fixserve_patches.mlx.recovery import settle_device
 from fixserve_patches.mlx.token_ids import TokenIdGuard
 from fixserve_patches.mlx_lm.adapter.cache_rows import WRITE_POSITION
 
@@ -39,7 +40,9 @@ def _scheduler_of(kit: engine.BatchedKit) -> Scheduler:
 
 @FIX.around(engine.generation_loop)
 def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
-    scheduler, idle_failures = _scheduler_of(kit), 0
+    """Start the kit's generation loop again after each failure."""
+    scheduler = _scheduler_of(kit)
+    idle_failures = 0
     while True:
         try:
             with _of_this_thread.set(scheduler), prefill_owner.set(scheduler):
@@ -52,12 +55,12 @@ def _keep_running(proceed: Proceed[None], kit: engine.BatchedKit, /) -> None:
         else:
             return scheduler.close(engine.types.RequestCancelled())
         kit.model = kit.model or scheduler.model
-        interrupted = scheduler.interrupt(failure)
-        idle_failures = 0 if interrupted else idle_failures + 1
-        engine.forget_batch(kit, and_caches=failure.kind is Kind.CORRUPT)
-        if failure.kind is Kind.OUT_OF_MEMORY:
-            kept = [request.prompt for request in interrupted if request.recovery.keeps_own_cache]
-            engine.make_room_in_batched(kit, kept)
+        verdict = scheduler.interrupt(failure)
+        was_idle = not verdict.retried and verdict.refused is None
+        idle_failures = idle_failures + 1 if was_idle else 0
+        engine.forget_batch(kit, and_caches=verdict.discards_caches)
+        if verdict.evicts_all_but is not None:
+            engine.make_room_in_batched(kit, [request.prompt for request in verdict.evicts_all_but])
         settle_device()
         scheduler.resume()
 
@@ -71,16 +74,9 @@ def _keep_model(kit: engine.BatchedKit, /) -> None:
 def _generate(proceed: Proceed[Any], /) -> engine.Results:
     request = RetryableRequest()
     while True:
-        # Once it has tokens, the app is told of no prefill again.
-        quiet = {"prompt_progress_reporter": None} if request.delivered else {}
         try:
-            with closing(proceed(**quiet)) as results:
-                with submitted.set(request):
-                    result = next(results, None)
-                while result is not None:
-                    if request.is_new(result):
-                        yield result
-                    result = next(results, None)
+            with closing(attempt(proceed, request, submitted)) as results:
+                yield from filter(request.take_result, results)
             return
         except InterruptedAttemptError:
             continue
@@ -88,12 +84,15 @@ def _generate(proceed: Proceed[Any], /) -> engine.Results:
 
 @FIX.before(engine.submitting)
 def _submit(sampler: Sampler) -> Changes:
-    return {"sampler": request.start_attempt(sampler)} if (request := submitted.get()) else None
+    request = submitted.get()
+    return {"sampler": request.steered(sampler)} if request else None
 
 
 @FIX.after(engine.restoring)
 def _restore(result: Any, kit: engine.BatchedKit, /) -> None:
-    if flaw := result.restored and find_flaw(result.restored.prompt_cache):
+    """Drop a restored cache that is damaged, or that the request must do without."""
+    flaw = find_flaw(result.restored.prompt_cache) if result.restored else None
+    if flaw:
         FIX.record("retried", f"recomputing a prompt, because its cache is damaged: {flaw}")
     if flaw or _scheduler_of(kit).runs_cold:
         result.restored = None
@@ -101,8 +100,10 @@ def _restore(result: Any, kit: engine.BatchedKit, /) -> None:
 
 @FIX.around(engine.fetching)
 def _fetch(proceed: Proceed[object], /, prompt_tokens: list[int]) -> object:
-    is_cold = (scheduler := _of_this_thread.get()) and scheduler.runs_cold
-    return (None, [], prompt_tokens) if is_cold else proceed()
+    scheduler = _of_this_thread.get()
+    if scheduler is not None and scheduler.runs_cold:
+        return None, [], prompt_tokens  # no cache, no cached tokens, and all left to read
+    return proceed()
 
 
 @FIX.around(engine.prefilling)

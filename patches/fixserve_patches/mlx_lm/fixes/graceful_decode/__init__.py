@@ -40,6 +40,7 @@ _REPORTS = (upstream.issue(1505), upstream.issue(1909), upstream.issue(1672), up
 FIX = ModuleFix(__name__, links=_REPORTS, seams=(*server.LIFECYCLE, *peers.RANKS, *store.EVICTION))
 
 _RESTART_PAUSE_SECONDS = 0.05
+# This is where the tokens are in each of the tuples that a release without stages prefills.
 _PROMPT = 1
 
 _scheduler = Scoped[Scheduler]()
@@ -48,13 +49,22 @@ _contexts = Scoped[list[types.GenerationContext]]()
 
 
 def _admitted() -> RetryableRequest | None:
-    return scheduler.admitted if (scheduler := _scheduler.get()) else None
+    """Return the request that the generation thread is setting up, or None in other threads."""
+    scheduler = _scheduler.get()
+    return scheduler.admitted if scheduler else None
+
+
+def _new_scheduler(owner: types.ResponseGenerator) -> Scheduler:
+    rank = peers.rank_of(owner)
+    if rank is None:
+        return Scheduler(owner)
+    return Leader(owner) if rank == 0 else Follower(owner)
 
 
 @FIX.around(server.generation_loop)
 def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None:
-    rank = peers.rank_of(owner)
-    scheduler = Scheduler(owner) if rank is None else Follower(owner) if rank else Leader(owner)
+    """Start the server's generation loop again after each failure."""
+    scheduler = _new_scheduler(owner)
     server_state(owner).health_problem = lambda: scheduler.health.problem
     with _scheduler.set(scheduler), prefill_owner.set(scheduler):
         while True:
@@ -72,7 +82,8 @@ def _run_loop(proceed: Proceed[None], owner: types.ResponseGenerator, /) -> None
 
 @FIX.around(server.loading_default)
 def _load_default(proceed: Proceed[None], provider: types.ModelProvider, /) -> None:
-    if (scheduler := _scheduler.get()) is None:
+    scheduler = _scheduler.get()
+    if scheduler is None:
         proceed()
     elif not scheduler.started:  # a restart must keep the model that is in use
         try:
@@ -87,14 +98,15 @@ def _load_default(proceed: Proceed[None], provider: types.ModelProvider, /) -> N
 
 @FIX.around(server.receiving)
 def _receive(proceed: Proceed[types.QueuedRequest | None], /) -> object:
-    return scheduler.next_request(proceed) if (scheduler := _scheduler.get()) else proceed()
+    scheduler = _scheduler.get()
+    return scheduler.next_request(proceed) if scheduler else proceed()
 
 
 @FIX.at(server.taken_up)
 def _take_up(job: server.Job) -> None:
     if request := _admitted():
         request.job = job
-        job.cold |= request.recovery.cold
+        job.cold = job.cold or request.recovery.cold
         job.was_corrupt = request.recovery.was_corrupt
         job.report_progress = lambda done, total: request.put((done, total))
 
@@ -119,7 +131,8 @@ def _enter(row: rows.Row) -> None:
 
 @FIX.around(generation.streaming)
 def _stream_generate(proceed: Proceed[Any], /) -> object:
-    step = request.recovery.step if (request := _admitted()) else None
+    request = _admitted()
+    step = request.recovery.step if request else None
     steps = proceed(prefill_step_size=step) if step else proceed()
     if request and request.in_lockstep and request.job:
         return until_all_stop(steps, request.job.server, request)
@@ -151,14 +164,14 @@ def _prefill_alone(prompt: Array, **given: Any) -> Changes:
 
 @FIX.before(generation.extracting_row)
 def _check_row(batch: types.Batch, /) -> None:
-    """The device's errors surface late, and a row that one has struck must not be stored."""
+    """Raise any pending error of the device, since a row that it has struck must not be stored."""
     # The batch's own arrays show that too, without the memory of a copy beside them.
     mx.eval(arrays_in(generation.cache_in(batch)))
 
 
 @FIX.at(store.stored)
 def _check_entry(entry: store.Entry) -> None:
-    """An error can also strike the copy, which is made once the store has room for it."""
+    """Forget an entry if an error strikes its copy, which is made once the store has room."""
     if entry.job is None:
         return
     try:
@@ -170,14 +183,17 @@ def _check_entry(entry: store.Entry) -> None:
 
 @FIX.after(server.making_processors)
 def _add_replay(result: list[Processor], /) -> Processors:
-    """It leaves no choice but the delivered tokens, while they last."""
-    delivered = request.delivered if (request := _admitted()) else None
-    return [*result, steering(delivered)] if delivered else None
+    """Add a processor that leaves no choice but the delivered tokens, while they last."""
+    request = _admitted()
+    if request is None or not request.delivered:
+        return None
+    return [*result, steering(request.delivered)]
 
 
 @FIX.around(server.submitting)
 def _submit(proceed: Proceed[tuple[types.GenerationContext, object]], /) -> object:
-    if (contexts := _contexts.get()) is None:
+    contexts = _contexts.get()
+    if contexts is None:
         return proceed()
     with _failing_alone():
         submitted = proceed()
@@ -199,6 +215,7 @@ def _handle(proceed: Proceed[None], /) -> None:
 
 @contextmanager
 def _failing_alone() -> Iterator[None]:
+    """Turn an exception in a handler's thread into an error for its client."""
     try:
         yield
     except ApiError:

@@ -20,6 +20,7 @@ class Health:
         self.problem: str | None = LOADING
 
     def refresh(self) -> None:
+        """Note that the model has loaded, and test it now and then while it has a problem."""
         if self.problem is LOADING:
             self.problem = None
         elif self.problem and time.monotonic() - self._probed_at > _PROBE_INTERVAL_SECONDS:
@@ -27,7 +28,8 @@ class Health:
 
     def probe(self) -> None:
         """Run the model on one token, to tell a bad request from a broken server."""
-        if (model := self._provider.model) is None:
+        model = self._provider.model
+        if model is None:
             return
         try:
             logits = model(mx.array([[0]]), cache=upstream.new_cache(model))

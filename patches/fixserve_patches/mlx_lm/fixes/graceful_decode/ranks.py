@@ -4,19 +4,22 @@ After any error they first make sure that it has struck them all, at the same po
 """
 
 import copy
-import itertools
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 
 from fixserve_patches.mlx.adapter.core import mx
 from fixserve_patches.mlx.failure import Failure
-from fixserve_patches.mlx.prefill import settle_device
+from fixserve_patches.mlx.recovery import settle_device
 from fixserve_patches.mlx_lm.adapter import peers, types
 from fixserve_patches.mlx_lm.adapter.server import current_job
 from fixserve_patches.mlx_lm.adapter.state import submission_of
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import Health
-from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import RetryableRequest
+from fixserve_patches.mlx_lm.fixes.graceful_decode.retryable_request import (
+    Attempt,
+    RetryableRequest,
+)
 from fixserve_patches.mlx_lm.fixes.graceful_decode.scheduler import Eviction, Receive, Scheduler
 
 _TOKENS_BETWEEN_VOTES = 8
@@ -26,7 +29,18 @@ _PROBE = "probe"
 _PASSWORD = "in step"
 
 
+@dataclass
+class _Orders:
+    """What the first rank sends to the others with a request."""
+
+    attempt: Attempt
+    # The evictions that it has made since the last request.
+    evictions: list[Eviction]
+
+
 class _Rank(Scheduler):
+    """The scheduler of one of several ranks."""
+
     def __init__(self, server: types.ResponseGenerator) -> None:
         super().__init__(server)
         self._peers = peers.peers_of(server)
@@ -38,12 +52,12 @@ class _Rank(Scheduler):
         return all(self._peers.gather("a step that was undone", is_undone))
 
     def make_room(self, *, keep_own: bool) -> None:
-        """The others do not know which requests are running, but have seen the latest."""
+        """Keep only the latest request's cache, as the other ranks know of no earlier one."""
         job = current_job()
         self._evict([job.prompt] if job and keep_own else [])
 
     def _meet(self, occasion: str, patience: float = peers.PATIENCE_SECONDS) -> None:
-        """Returns only if every rank is here, and no all-reduce of MLX waits for another."""
+        """Return only if every rank is here, and no all-reduce of MLX waits for another."""
         if self._peers is None:
             return
         loaded = self.server.model_provider.model is not None
@@ -78,12 +92,14 @@ class _SharedHealth(Health):
 
 
 class Leader(_Rank):
+    """The scheduler of the first rank, which alone hears the clients."""
+
     health: _SharedHealth
 
     def __init__(self, server: types.ResponseGenerator) -> None:
         super().__init__(server)
         self.health = _SharedHealth(server.model_provider)
-        self._untold: list[Eviction] = []
+        self._unsent_evictions: list[Eviction] = []
 
     def next_request(self, receive: Receive) -> types.QueuedRequest | None:
         self._meet_if_refused()
@@ -92,11 +108,14 @@ class Leader(_Rank):
             self.health.due = False
             peers.broadcast_request(self.server, (None, _PROBE, None))
             self._probe()
-        if queued is not None and (request := self.admitted) is not None:
-            request.in_lockstep, arguments = True, copy.copy(queued[2])
-            submission_of(arguments).rank_orders = (request.orders(), self._untold)
-            self._untold = []
-            queued = (request, queued[1], arguments)
+        request = self.admitted
+        if queued is not None and request is not None:
+            request.in_lockstep = True
+            _, completion, arguments = queued
+            attempt = Attempt(request.recovery, request.delivered)
+            submission_of(arguments).rank_orders = _Orders(attempt, self._unsent_evictions)
+            self._unsent_evictions = []
+            queued = (request, completion, copy.copy(arguments))
         return peers.broadcast_request(self.server, queued)
 
     def recover(self, failure: Failure) -> None:
@@ -104,25 +123,32 @@ class Leader(_Rank):
         super().recover(failure)
 
     def _evict_after_a_failure(self, kept: Eviction) -> None:
-        self._untold.append(kept)
+        self._unsent_evictions.append(kept)
         self._evict(kept)
 
 
 class Follower(_Rank):
+    """The scheduler of any other rank, which does as the first one says."""
+
     def next_request(self, receive: Receive) -> types.QueuedRequest | None:
         self._meet_if_refused()
         if self.admitted is not None and self.admitted.failure:
             self.recover(self.admitted.failure)
-        self.started, self.admitted, self._running = True, None, []
-        while (queued := receive()) is not None and isinstance(queued[1], str):  # _PROBE
+        self.started = True
+        self.admitted = None
+        self._queue.running.clear()
+        queued = receive()
+        while queued is not None and isinstance(queued[1], str):  # _PROBE
             self._probe()
+            queued = receive()
         if queued is None:
             return None
         request = RetryableRequest(queued)
-        orders, evictions = submission_of(queued[2]).rank_orders
-        request.obey(orders)
-        for kept in evictions:
+        orders: _Orders = submission_of(queued[2]).rank_orders
+        request.follow(orders.attempt)
+        for kept in orders.evictions:
             self._evict(kept)
+        self._queue.start(request)
         return self._admit(request)
 
     def recover(self, failure: Failure) -> None:
@@ -134,9 +160,9 @@ class Follower(_Rank):
 def until_all_stop(
     steps: Generator[object, None, None], server: types.ResponseGenerator, request: RetryableRequest
 ) -> Iterator[object]:
-    """Only the first rank hears that a client has left, and has to tell the others."""
+    """Yield the steps until the first rank, which alone hears the client, says that it left."""
     with closing(steps):
-        for count, step in zip(itertools.count(1), steps, strict=False):
+        for count, step in enumerate(steps, start=1):
             yield step
             if count % _TOKENS_BETWEEN_VOTES == 0:
                 mx.synchronize()

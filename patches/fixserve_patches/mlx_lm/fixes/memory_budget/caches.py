@@ -6,9 +6,10 @@ from fixserve.host.activation import current_settings
 from fixserve_patches.mlx_lm.adapter import store
 from fixserve_patches.mlx_lm.adapter.server import Job
 from fixserve_patches.mlx_lm.adapter.state import StoredEntry, store_state
-from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
+from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 from fixserve_patches.shared.memory.footprint import Bounds
 from fixserve_patches.shared.memory.newest import newest_of
+from fixserve_patches.shared.own_caches import is_same_conversation
 
 
 class Caches:
@@ -50,8 +51,7 @@ class Caches:
         shared_lengths = [common_length(entry.tokens, prompt) for entry in entries]
         longest = max(shared_lengths, default=0)
         for entry, shared in zip(entries, shared_lengths, strict=True):
-            # An entry of which only the system prompt is shared belongs to another chat.
-            if shared == longest and _is_most_of(shared, entry.tokens):
+            if shared == longest and is_same_conversation(entry.tokens, prompt):
                 entry.used = next(self._state.clock)
 
     def is_continued_by(self, prompt: bytes) -> bool:
@@ -59,7 +59,7 @@ class Caches:
         newest = [entry.tokens for entry in newest_of(self._entries())]
         newest += [conversation.tokens for conversation in self._checkpoints.newest]
         longest = max(newest, key=len, default=b"")
-        return _is_most_of(common_length(longest, prompt), longest)
+        return is_same_conversation(longest, prompt)
 
     def shrink_to(self, room: Bounds, coming: int = 0) -> None:
         """Evict down to the budget, but the newest conversation only down to the limit.
@@ -103,7 +103,3 @@ class Caches:
 
 def _bytes_of(entries: list[StoredEntry]) -> int:
     return sum(entry.nbytes for entry in entries)
-
-
-def _is_most_of(shared: int, tokens: bytes) -> bool:
-    return 2 * shared > length(tokens)

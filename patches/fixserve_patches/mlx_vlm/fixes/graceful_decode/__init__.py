@@ -2,56 +2,47 @@
 
 Runs the interrupted requests again one at a time, each from where it stopped. The one that fails
 alone gets an error. After Metal's watchdog or a lack of memory a prefill goes on from its last good
-step, in smaller ones.
+step, in smaller ones, also on 0.4 and in a cluster.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fixserve import ModuleFix, Proceed, attached
-from fixserve_patches.mlx.adapter.core import Processor
+from fixserve import Changes, ModuleFix, Proceed, attached
+from fixserve_patches.mlx.adapter.core import Array, Processor
 from fixserve_patches.mlx.prefill import prefill_owner, with_safe_step
 from fixserve_patches.mlx.processors import steering
-from fixserve_patches.mlx_vlm.adapter import eviction, generation, server, upstream
+from fixserve_patches.mlx_vlm.adapter import cluster, eviction, generation, server, upstream
 from fixserve_patches.mlx_vlm.adapter.types import ResponseGenerator
-from fixserve_patches.mlx_vlm.fixes.graceful_decode.retryable_request import RetryableRequest
+from fixserve_patches.mlx_vlm.fixes.graceful_decode import one_at_a_time
+from fixserve_patches.mlx_vlm.fixes.graceful_decode.ranks import RankScheduler
 from fixserve_patches.mlx_vlm.fixes.graceful_decode.scheduler import Scheduler
 from fixserve_patches.mlx_vlm.state import generation_state
 
-FIX = ModuleFix(
-    __name__, affects=upstream.STAGED, serving=True, seams=(*generation.STEPS, *eviction.SEAMS)
-)
+FIX = ModuleFix(__name__, serving=True, seams=(*generation.STEPS, *eviction.SEAMS, *cluster.SEAMS))
 
 
 def _scheduler_of(owner: ResponseGenerator) -> Scheduler:
-    return attached(owner, "scheduler", lambda: Scheduler(owner))
+    make = RankScheduler if upstream.has_ranks() else Scheduler
+    return attached(owner, "scheduler", lambda: make(owner))
 
 
 @FIX.around(server.receiving)
 def _collect(proceed: Proceed[Any], owner: ResponseGenerator, /, active: bool) -> object:
     scheduler = _scheduler_of(owner)
-    scheduler.settle()
-    pausable, should_stop = [], False
-    if not (due := scheduler.retries(idle=not active)) and scheduler.admits_new:
-        arrived, should_stop = proceed()
-        # A reply that can be paused has a queue of the server's own making.
-        pausable = [r for r in arrived if getattr(r, "session", None)]
-        due = [RetryableRequest(r) for r in arrived if not getattr(r, "session", None)]
-    scheduler.running += due
-    return [*pausable, *(request.attempt() for request in due)], should_stop
+    retries = scheduler.retries(is_busy=active)
+    if retries or not scheduler.accepts_new:
+        return retries, False
+    arrived, should_stop = proceed()
+    # A reply that can be paused has a queue of the server's own making.
+    pausable = [request for request in arrived if getattr(request, "session", None)]
+    others = [request for request in arrived if not getattr(request, "session", None)]
+    return pausable + [scheduler.start(request) for request in others], should_stop
 
 
 @FIX.after(server.cancelling)
 def _cancellations(result: Iterable[int], owner: ResponseGenerator, /) -> set[int]:
-    scheduler, cancelled = _scheduler_of(owner), set(result)
-    for request in [*scheduler.running, *scheduler.waiting]:
-        if request.number in cancelled:
-            request.fail(None)
-        if request.is_closed and request in scheduler.waiting:
-            scheduler.waiting.remove(request)
-        elif request.number in cancelled and request.uid is not None and not request.failure:
-            cancelled.add(request.uid)
-    return cancelled
+    return _scheduler_of(owner).cancel(result)
 
 
 @FIX.after(server.making_processors)
@@ -76,7 +67,27 @@ def _run(proceed: Proceed[object], owner: ResponseGenerator, /) -> None:
         with prefill_owner.set(_scheduler_of(owner)):
             proceed()
     finally:  # the model is being unloaded, or a failure was the thread's last act
-        scheduler = _scheduler_of(owner)
-        for request in (r for r in (*scheduler.running, *scheduler.waiting) if not r.is_closed):
-            stopped = RuntimeError("The model was unloaded. Send the request again.")
-            request.fail(request.failure.as_api_error() if request.failure else stopped)
+        _scheduler_of(owner).close()
+
+
+@FIX.around(cluster.exchanging)
+def _exchange(proceed: Proceed[list[cluster.Message]], /, value: Any) -> list[cluster.Message]:
+    scheduler = prefill_owner.get()
+    if isinstance(scheduler, RankScheduler) and cluster.is_schedule(value):
+        return scheduler.agree_on_schedule(value, lambda message: proceed(value=message))
+    return proceed()
+
+
+@FIX.around(generation.streaming)
+def _resume_alone(proceed: Proceed[Iterator[object]], /, **given: Any) -> Iterator[object]:
+    if given.get("prompt_cache") is not None:  # a caller's own cache would have the prompt twice
+        return proceed()
+    return one_at_a_time.resuming(proceed, given, FIX.id)
+
+
+@FIX.before(generation.generating, versions=upstream.ONE_STAGE)
+def _prefill_alone(input_ids: Array, model: object) -> Changes:
+    request = one_at_a_time.starting.get()
+    if request is None:
+        return None
+    return {"model": one_at_a_time.GuardedModel(model, request, input_ids.shape[1], FIX.id)}

@@ -8,7 +8,7 @@ from typing import Any
 from fixserve.progress import count_step
 from fixserve_patches.mlx.adapter.core import as_list
 from fixserve_patches.mlx.failure import Failure
-from fixserve_patches.mlx.replay import Replay
+from fixserve_patches.mlx.replay import QueuedReplay
 from fixserve_patches.mlx_vlm.state import generation_state
 
 ID = "mlx-vlm.graceful-decode"
@@ -17,7 +17,7 @@ ID = "mlx-vlm.graceful-decode"
 _numbers = itertools.count(-1, -1)
 
 
-class RetryableRequest(Replay):
+class RetryableRequest(QueuedReplay):
     """A request that can be run again. It stands in for the request's response queue."""
 
     def __init__(self, request: Any) -> None:
@@ -25,16 +25,15 @@ class RetryableRequest(Replay):
         self._request = request
         self._announced = False
         self.number = next(_numbers)
-        self.attempts = 0
 
     @property
     def prompt(self) -> list[int]:
+        """The tokens of its prompt."""
         return as_list(self._request.raw_inputs["input_ids"].reshape(-1))
 
     def attempt(self) -> Any:
-        """A copy, since processors and the thinking budget keep state."""
+        """Start an attempt on a copy, since processors and the thinking budget keep state."""
         self.start_attempt()
-        self.attempts += 1
         args = copy.copy(self._request.args)
         generation_state(args).delivered = self.delivered
         if processors := args.logits_processors:
@@ -42,20 +41,24 @@ class RetryableRequest(Replay):
         budget = copy.copy(self._request.thinking_budget_criteria)
         return replace(self._request, rqueue=self, args=args, thinking_budget_criteria=budget)
 
-    def fail(self, error: Exception | None) -> None:
-        """With None, it only ends the reply."""
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        self.close()
+
+    def close(self) -> None:
+        """End the reply."""
         self.is_closed = True
-        for item in (error, None) if error else (None,):
-            self.send(item)
+        self.send(None)
 
     def put(self, item: Any) -> None:
+        """Take the next item of the attempt's reply from the server's loop."""
         count_step()
         if self.is_closed or self.failure:
             return
         if isinstance(item, Exception):
             self.failure = Failure.of(item, ID)
         elif item is None:
-            self.fail(None)
+            self.close()
         elif hasattr(item, "uid"):
             self.uid = item.uid
             if not self._announced:
