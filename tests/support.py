@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from fixserve.host.interpreter import ask
@@ -58,6 +59,24 @@ def new_environment(folder, like=None):
     if like:
         (site_packages(python) / "base.pth").write_text(f"{site_packages(like)}\n")
     return python
+
+
+def link_with_bytecode(link, source):
+    """Link a module or a package to another place, where it then need not be compiled again."""
+    link.symlink_to(source)
+    if source.is_dir():
+        _bytecode_of(source).mkdir(parents=True, exist_ok=True)
+    elif source.suffix != ".py":
+        return
+    _bytecode_of(link).parent.mkdir(parents=True, exist_ok=True)
+    _bytecode_of(link).symlink_to(_bytecode_of(source))
+
+
+def _bytecode_of(path):
+    """Return where the tests' processes keep the bytecode of a module, or of a folder."""
+    if path.is_dir():
+        return Path(cache_from_source(path / "__init__.py")).parent
+    return Path(cache_from_source(path))
 
 
 def snapshot(folder):

@@ -38,8 +38,6 @@ jobs:
 
   test:
     needs: upstreams
-    # One system's shards run even if the other's upstreams could not be installed.
-    if: ${{ !cancelled() && github.event_name != 'schedule' }}
     strategy:
       fail-fast: false
       matrix:

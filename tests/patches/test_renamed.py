@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from host_probes import put_first
-from support import site_packages
+from support import link_with_bytecode, site_packages
 
 from fixserve.host.registry import Registry
 from fixserve.host.selection import covers
@@ -49,7 +49,7 @@ def copy_with(source, target, name):
         copy = target / word.sub(rb"\g<0>_renamed", path.name.encode()).decode()
         files = path.rglob("*.py") if path.is_dir() else [path] * (path.suffix == ".py")
         if not any(word.search(file.read_bytes()) for file in files):
-            copy.symlink_to(path)
+            link_with_bytecode(copy, path)
         elif path.is_dir():
             copy_with(path, copy, name)
         else:

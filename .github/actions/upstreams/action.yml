@@ -27,6 +27,7 @@ runs:
           steps.python.outputs.python-version }}-${{ hashFiles('compat/fixserve_compat/installs/*.py',
           'compat/fixserve_compat/llama_server/source.py', '.github/actions/upstreams/*') }}
     - if: steps.cache.outputs.cache-hit != 'true'
+      continue-on-error: true # A release that cannot be installed fails only its own tests.
       shell: bash
       run: |
         make .venv/ready
