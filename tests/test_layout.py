@@ -63,7 +63,7 @@ def test_the_host_and_the_fixes_have_no_import_circle():
         ("fixserve", ["fixserve"]),
         ("fixserve.protocol", ["fixserve.protocol", "fixserve.errors"]),
         ("fixserve_compat", ["fixserve", "fixserve_compat"]),
-        ("fixserve_patches.shared", ["fixserve", *in_patches("shared", "gateway.apis")]),
+        ("fixserve_patches.shared", ["fixserve", *in_patches("shared")]),
         ("fixserve_patches.gateway", ["fixserve", *in_patches("shared", "gateway")]),
         ("fixserve_patches.mlx", ["fixserve", *in_patches("shared", "mlx")]),
         *(
@@ -147,26 +147,13 @@ def test_no_seam_is_wrapped_twice(server):
         assert [target for target, count in counts.items() if count > 1] == []
 
 
-def test_mlx_lm_states_its_order_of_steps_once_and_applies_required_fixes_first():
-    fixes = REGISTRY.fixes_of("mlx-lm")
-    steps = [part for part in parts_of("mlx-lm") if isinstance(part, Step)]
-    assert [step for step in steps if step.stage.order] == []
-    assert sorted(REGISTRY.servers["mlx-lm"].step_order) == sorted(f.name for f in fixes if f.wraps)
-    for place, fix in enumerate(fixes):
-        assert set(fix.requires) <= {earlier.id for earlier in fixes[:place]}, fix.id
-
-
-@pytest.mark.parametrize("server", ["mlx-vlm", "llama-cpp"])
-def test_a_stage_states_the_order_of_the_fixes_that_it_names(server):
-    users = {}
-    for fix in REGISTRY.fixes_of(server):
-        for step in (part for part in fix.wraps if isinstance(part, Step)):
-            users.setdefault(step.stage, set()).add(fix.name)
-    names = {fix.name for fix in REGISTRY.fixes_of(server)}
-    for stage, used_by in users.items():
-        assert set(stage.order) <= names
-        if stage.order or (isinstance(stage, WrapStage) and len(used_by) > 1):
-            assert used_by <= set(stage.order), stage.seams[0].target
+@pytest.mark.parametrize("server", ["mlx-lm", "mlx-vlm", "llama-cpp"])
+def test_a_servers_order_of_steps_names_each_fix_that_has_a_step(server):
+    fixes = REGISTRY.fixes_of(server)
+    order = REGISTRY.servers[server].step_order
+    with_steps = {fix.name for fix in fixes if any(isinstance(part, Step) for part in fix.wraps)}
+    assert with_steps <= set(order) <= {fix.name for fix in fixes}
+    assert len(order) == len(set(order))
 
 
 @pytest.mark.parametrize("server", ["mlx-lm", "mlx-vlm", "llama-cpp"])

@@ -56,10 +56,13 @@ def shout(exchange):
 
 
 class Mark(Layer):
-    async def relay(self, call, sink, onward):
+    async def relay(self, request, call_next):
         record(self.fix_id, "repaired", "marked a prompt")
         name = self.fix_id.partition(".")[2]
-        await onward(call.with_field("prompt", f"{call.body['prompt']} {name}"), sink)
+        async for chunk in call_next(
+            request.with_fields(prompt=f"{request.body['prompt']} {name}")
+        ):
+            yield chunk
 
 
 def add_word(wrapped, _, prompt):

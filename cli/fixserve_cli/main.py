@@ -61,6 +61,7 @@ class _Commands(click.Group):
 @click.option("--only", multiple=True, metavar="GLOB", help="Apply only these fixes.")
 @click.option("--disable", multiple=True, metavar="GLOB", help="Leave these fixes off.")
 @click.option("--strict/--no-strict", default=None, help="Stop if a fix or plugin is skipped.")
+@click.option("--debug/--no-debug", default=None, help="Log the gateway's steps for each request.")
 @click.option(
     "--penalty-window", metavar="TOKENS", help="The penalties' default window; -1 is everything."
 )

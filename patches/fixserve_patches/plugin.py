@@ -40,4 +40,4 @@ def fixserve_servers() -> list[Server]:
 @hookimpl
 def fixserve_fixes() -> list[Fix]:
     fixes = (fix for catalog in _CATALOGS for fix in catalog.FIXES)
-    return [replace(fix, is_guard=fix.name not in _CONVENIENCES) for fix in fixes]
+    return [replace(fix, is_guard=fix.is_guard or fix.name not in _CONVENIENCES) for fix in fixes]

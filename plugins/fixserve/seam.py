@@ -67,9 +67,8 @@ class Stage(Generic[F]):
     The steps run in their server's `step_order`.
     """
 
-    def __init__(self, *seams: Seam, order: str = "") -> None:
+    def __init__(self, *seams: Seam) -> None:
         self.seams = seams
-        self.order = order.split()
         self.steps: list[F] = []
         self._ranks: list[int] = []
 
@@ -95,8 +94,8 @@ class WrapStage(Stage[Callable[..., Any]]):
     takes as keyword-only is not passed on.
     """
 
-    def __init__(self, *targets: Seam, order: str = "", needs: Sequence[Seam] = ()) -> None:
-        super().__init__(order=order)
+    def __init__(self, *targets: Seam, needs: Sequence[Seam] = ()) -> None:
+        super().__init__()
         own = [Wrap(wrapper=_wrapper(target, self.steps), **vars(target)) for target in targets]
         self.seams = (*own, *needs)
 

@@ -78,9 +78,9 @@ class Namespace:
         """Return the seam of a private attribute, which also reads it when it is called."""
         return Attribute(**vars(self.seam(name)))
 
-    def stage(self, name: str, parameters: str = "", order: str = "") -> WrapStage:
+    def stage(self, name: str, parameters: str = "") -> WrapStage:
         """Return a stage at the calls of a function, to which several fixes can add steps."""
-        return WrapStage(self.seam(name, parameters), order=order)
+        return WrapStage(self.seam(name, parameters))
 
     def function(self, name: str, parameters: str = "") -> "Function":
         """Return the place for a step at a function that only one fix wraps."""

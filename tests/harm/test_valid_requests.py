@@ -9,6 +9,9 @@ import pytest
 from support import FIXSERVE, started, write
 from tiers import full
 
+from fixserve.protocol.anthropic import Anthropic
+from fixserve.protocol.anthropic.request import as_chat
+from fixserve.protocol.responses.request import PlainRequest
 from fixserve_compat.differential.tool_schemas import LOSING, PLAIN, parameters
 from fixserve_compat.differential.wire import Question, ask
 from fixserve_compat.llama_server.serving import (
@@ -23,7 +26,6 @@ from fixserve_compat.soak.subjects import SUBJECTS
 from fixserve_compat.workloads.choices import texts_of
 from fixserve_compat.workloads.requests import words
 from fixserve_patches.llama_server.adapter.continuation import is_constrained
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.shared.grammar.schemas import Rewriter
 from fixserve_patches.shared.grammar.validation import Verdict, check_relaxed
 
@@ -122,18 +124,20 @@ def test_claude_codes_billing_line_costs_no_second_reading(labs, version):
 def test_the_reasoning_effort_and_a_text_format_are_seen():
     effort = {"effort": "low"}
     chats = [
-        DIALECTS["/v1/messages"].as_chat({"messages": ASK, "output_config": effort}),
-        DIALECTS["/v1/responses"].as_chat({"input": "Go", "reasoning": effort}),
+        as_chat({"messages": ASK, "output_config": effort}, print),
+        PlainRequest({"input": "Go", "reasoning": effort}, print).as_chat(),
     ]
     assert [chat["reasoning_effort"] for chat in chats] == ["low", "low"]
-    formats = ({"text": {"format": {"type": kind}}} for kind in ("json_schema", "text"))
-    assert list(map(is_constrained, formats)) == [True, False]
+    asked = (
+        {"input": "Go", "text": {"format": {"type": kind}}} for kind in ("json_schema", "text")
+    )
+    assert [is_constrained(PlainRequest(body, print).as_chat()) for body in asked] == [True, False]
 
 
 def test_a_tools_input_is_no_count_of_tokens():
     call = {"type": "tool_use", "input": {"input_tokens": 1000, "usage": {"cache_n": 500}}}
     reply = {"content": [call], "usage": {"cache_read_input_tokens": 300, "input_tokens": 5}}
-    changed = DIALECTS["/v1/messages"].shifted(reply, cached=-300)
+    changed = Anthropic().shifted(reply, cached=-300)
     counts = {"cache_read_input_tokens": 0, "input_tokens": 305}
     assert changed == reply | {"usage": counts}
 

@@ -1,24 +1,26 @@
 import json
-from functools import partial
 
 import pytest
 
 from fixserve import ApiError
-from fixserve_patches.gateway.apis import messages_request
-from fixserve_patches.gateway.apis.responses_request import PlainRequest
-from fixserve_patches.gateway.apis.responses_store import ResponseStore
+from fixserve.protocol.anthropic.request import as_chat
+from fixserve.protocol.responses.request import PlainRequest
+from fixserve_patches.gateway.response_store import ResponseStore
 from fixserve_patches.mlx.context_size import context_size
 
 
 @pytest.mark.parametrize("may_use_disk", [False, True])
 def test_the_store_forgets_the_least_used_and_says_what_to_do(may_use_disk):
-    store = ResponseStore(max_bytes=4000)
-    keep = partial(store.keep, may_use_disk=may_use_disk)
+    store = ResponseStore(max_bytes=4200)
+
+    def keep(request, response):
+        return store.keep(request, request, response, may_use_disk=may_use_disk)
+
     for name in "abc":
         assert keep({"input": name * 1000}, {"id": name})
     assert store.expanded({"previous_response_id": "a"})["input"][0]["content"] == "a" * 1000
     assert keep({"input": "d" * 1000}, {"id": "d"})
-    assert not keep({"input": "e" * 4000}, {"id": "e"})
+    assert not keep({"input": "e" * 4200}, {"id": "e"})
     assert [len(store.expanded({"previous_response_id": n})["input"]) for n in "acd"] == [1, 1, 1]
     with pytest.raises(ApiError, match="Send the whole history") as refusal:
         store.expanded({"previous_response_id": "b"})
@@ -27,14 +29,14 @@ def test_the_store_forgets_the_least_used_and_says_what_to_do(may_use_disk):
 
 def test_a_reference_to_a_stored_item_becomes_that_item():
     store, item = ResponseStore(), {"type": "message", "id": "msg", "role": "assistant"}
-    store.keep({"input": "Hi"}, {"id": "resp", "output": [item]})
+    store.keep({"input": "Hi"}, {"input": "Hi"}, {"id": "resp", "output": [item]})
     assert store.expanded({"input": [{"type": "item_reference", "id": "msg"}]})["input"] == [item]
 
 
 def test_tools_of_a_cloud_are_left_out_with_an_event():
     events, own = [], {"name": "look", "input_schema": {}}
     body = {"messages": [], "tools": [{"type": "web_search_20250305", "name": "search"}, own]}
-    assert messages_request.plain(body, events.append)["tools"] == [own]
+    assert [tool["function"]["name"] for tool in as_chat(body, events.append)["tools"]] == ["look"]
     assert (
         PlainRequest({"input": "", "tools": [{"type": "mcp"}]}, events.append).body["tools"] == []
     )
@@ -54,7 +56,7 @@ def test_tools_of_a_cloud_are_left_out_with_an_event():
     ],
 )
 def test_a_refusal_names_the_place(body, param):
-    read = PlainRequest if "input" in body else messages_request.plain
+    read = PlainRequest if "input" in body else as_chat
     with pytest.raises(ApiError) as refusal:
         read(body, print)
     assert (refusal.value.status, refusal.value.param) == (400, param)

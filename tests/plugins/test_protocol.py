@@ -12,8 +12,12 @@ from pydantic import TypeAdapter
 
 from fixserve import ApiError, Chunk, Request
 from fixserve.protocol import sse
+from fixserve.protocol.anthropic.writer import MessageWriter
+from fixserve.protocol.chat_writer import written_ending
 from fixserve.protocol.events import Error, Finish, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.request import dialect_of
+from fixserve.protocol.responses.tools import Tools
+from fixserve.protocol.responses.writer import ResponseWriter
 
 CHAT, MESSAGES, RESPONSES = ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 ARGUMENTS = '{"input_tokens": 1000}'
@@ -115,27 +119,44 @@ def test_errors_have_the_official_types(status):
     assert openai.types.responses.ResponseErrorEvent(**event).message == "No."
 
 
+def written_chat(stream):
+    body = {"model": "m", "stream": stream, "stream_options": {"include_usage": True}}
+    ending = {"finish_reason": "length"}
+    return [
+        chunk(CHAT, data) for data in written_ending(body, {}, [Text("Hi")], Usage(5, 1, 2), ending)
+    ]
+
+
+def translated(writer, stream):
+    chunks = written_chat(stream)
+    if not stream:
+        return [writer.translate_whole(chunks[0])]
+    events = [event for each in chunks for event in writer.translate_event(each)]
+    return events + writer.translate_end()
+
+
 @pytest.mark.parametrize(
     ("route", "whole", "event"),
     [
         (CHAT, openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
         (MESSAGES, anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
+        (RESPONSES, openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_fixserve_writes_has_the_official_types(route, whole, event, stream):
-    body = {"model": "m", "stream": stream, "stream_options": {"include_usage": True}}
-    written = [
-        chunk(route, c) for c in dialect_of(route).written(body, [], "Hi", Usage(5, None, 2), True)
-    ]
+    writers = {
+        MESSAGES: MessageWriter("m"),
+        RESPONSES: ResponseWriter("m", {}, Tools(print), keep=print),
+    }
+    pieces = written_chat(stream) if route == CHAT else translated(writers[route], stream)
+    written = [chunk(route, bytes(piece)) for piece in pieces]
     for piece in (piece for piece in written if not piece.is_done):
         TypeAdapter(event if stream else whole).validate_python(piece.json)
     said = [part for piece in written for part in piece.events]
-    assert (Text("Hi") in said, Finish("length") in said, said[-1]) == (
-        True,
-        True,
-        Usage(5, None, 2),
-    )
+    assert Text("Hi") in said
+    assert Finish("length") in said
+    assert said[-1] == Usage(5, 1, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import sys
+from dataclasses import replace
 
 import pytest
-from toy_host import start, states
+from toy_host import SERVER, start, states
 
 import fixserve
 from fixserve import Fix, ModuleFix, Namespace, Seam
@@ -14,9 +15,10 @@ def tagging(stage, name, **options):
     return Fix(id=f"toy.{name}", symptom="", wraps=[step])
 
 
-def test_steps_run_in_the_order_of_their_stage_under_one_wrap(toy):
-    original, stage = vars(toy.Engine)["step"], WrapStage(Seam("toy:Engine.step"), order="a b c")
-    start(*(tagging(stage, name) for name in ("c", "a", "other", "b")))
+def test_steps_run_in_the_order_of_their_server_under_one_wrap(toy):
+    original, stage = vars(toy.Engine)["step"], WrapStage(Seam("toy:Engine.step"))
+    ordered = replace(SERVER, step_order=("a", "b", "c"))
+    start(*(tagging(stage, name) for name in ("c", "a", "other", "b")), server=ordered)
     assert toy.Engine().step(1) == "other(a(b(c(1))))"
     assert vars(toy.Engine)["step"].__wrapped__ is original
     fixserve.deactivate()

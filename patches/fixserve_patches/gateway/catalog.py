@@ -7,27 +7,25 @@ from fixserve import Fix
 from fixserve_patches.gateway.choices import choices
 
 _HERE = __name__.rpartition(".")[0]
-MESSAGES_LAYER = f"{_HERE}.apis.messages_layer:MessagesApi"
+MESSAGES_LAYER = f"{_HERE}.messages_api:MessagesApi"
 
 
-def own_fixes(server: str, names: str) -> list[Fix]:
-    """Those of a Python server's own modules."""
+def own_fixes(server: str, *names: str) -> list[Fix]:
+    """Return the fixes that a Python server's own modules of these names declare."""
     package = f"fixserve_patches.{server}.fixes".replace("-", "_")
-    modules = (import_module(f"{package}.{name.replace('-', '_')}") for name in names.split())
+    modules = (import_module(f"{package}.{name.replace('-', '_')}") for name in names)
     return [module.FIX.frozen() for module in modules]
 
 
-def fixes_of(
-    server: str, names: str, *in_gateway: Fix, with_tools: str = "", api_state: str = ""
-) -> tuple[Fix, ...]:
-    """A Python server's own, then those that it gets from the gateway.
+def gateway_fixes(server: str, *own: Fix, with_tools: str = "", api_state: str = "") -> list[Fix]:
+    """Return the fixes that a Python server gets from the gateway, its `own` among them.
 
     Without supervision there is no gateway, and so none of those. `with_tools` are the releases
     that read tools. `api_state` names a layer that sets again what a restart has undone.
     """
     outside = (
         billing_line(server),
-        *in_gateway,
+        *own,
         keep_alive(server),
         choices(server),
         schema_check(server, with_tools),
@@ -36,10 +34,11 @@ def fixes_of(
     supervised = supervision(server)
     if api_state:
         supervised = replace(supervised, layers=(*supervised.layers, api_state))
-    return (*own_fixes(server, names), supervised, *needing)
+    return [supervised, *needing]
 
 
 def billing_line(server: str) -> Fix:
+    """Return the fix that keeps Claude Code's conversations from differing in their first line."""
     return Fix(
         id=f"{server}.billing-line",
         symptom="Claude Code's first line changes with each conversation, so no cache is reused.",
@@ -48,16 +47,18 @@ def billing_line(server: str) -> Fix:
     )
 
 
-def responses_api(
-    server: str,
-    symptom: str = "There is no /v1/responses, which Codex needs.",
-    remedy: str = "The gateway serves it from chat completions.",
-    layer: str = f"{_HERE}.apis.responses_layer:ResponsesApi",
-) -> Fix:
-    return Fix(id=f"{server}.responses-api", symptom=symptom, remedy=remedy, layers=(layer,))
+def responses_api(server: str) -> Fix:
+    """Return the fix that serves OpenAI's Responses, for a server that has none."""
+    return Fix(
+        id=f"{server}.responses-api",
+        symptom="There is no /v1/responses, which Codex needs.",
+        remedy="The gateway serves it from chat completions.",
+        layers=(f"{_HERE}.responses_api:ResponsesApi",),
+    )
 
 
 def schema_check(server: str, affects: str = "") -> Fix:
+    """Return the fix that checks replies against their schemas."""
     return Fix(
         id=f"{server}.schema-check",
         symptom="A reply or a strict tool's call breaks a keyword that the grammar leaves out.",
@@ -68,17 +69,19 @@ def schema_check(server: str, affects: str = "") -> Fix:
 
 
 def keep_alive(server: str) -> Fix:
+    """Return the fix that gives silent streams signs of life."""
     return Fix(
         id=f"{server}.keep-alive",
         symptom="A stream is silent while it waits, reads a prompt or holds back a tool call.",
         remedy="The gateway sends a sign of life after each 10 s of silence.",
-        layers=(f"{_HERE}.keep_alive:KeepAlive", f"{_HERE}.keep_alive:KeepAliveDuringRestart"),
+        layers=(f"{_HERE}.keep_alive:KeepAlive",),
     )
 
 
 def supervision(
     server: str, *, streams: str = "A stream that has begun ends with an error."
 ) -> Fix:
+    """Return the fix that restarts the server. `streams` says what becomes of those."""
     return Fix(
         id=f"{server}.supervision",
         symptom="A crash, a hang or a GPU's error ends the server for everybody.",

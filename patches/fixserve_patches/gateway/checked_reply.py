@@ -3,70 +3,50 @@
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
-from fixserve import ApiError, record
-from fixserve.gateway.backend import Call, Head, Sink, off_loop
+from fixserve import ApiError, Chunk, record
+from fixserve.protocol.collecting import joined_calls, joined_text
 from fixserve.protocol.events import Event, Finish, Text, ToolCall
+from fixserve_patches.gateway.endings import Ending
 from fixserve_patches.shared.grammar.validation import Verdict
 
 # Each says what is wrong with a text: the reply's own under None, and a tool's under its name.
 Checks = dict[str | None, Callable[[str], Awaitable[Verdict]]]
 
 
-def _is_final(part: Event) -> bool:
-    return isinstance(part, ToolCall) or (isinstance(part, Finish) and bool(part.reason))
+class CheckedEnding(Ending):
+    """Fails a request with 422 if one of its choices breaks its schema."""
 
-
-class CheckedReply(Sink):
-    def __init__(self, onward: Sink, call: Call, checks: Checks, fix_id: str) -> None:
-        super().__init__(onward)
-        self._call = call
+    def __init__(self, checks: Checks, fix_id: str) -> None:
+        super().__init__()
         self._checks = checks
         self._fix_id = fix_id
-        self._parts: list[Event] = []
-        self._ending: list[bytes] = []
+        self._events_by_choice: dict[int, list[Event]] = defaultdict(list)
+        self._has_called = False
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        if head.status == 200:
-            chunk = self._call.chunk(data)
-            self._parts = await off_loop(chunk.is_large, lambda: chunk.content)
-            await self._check()
-        await self.onward.whole(head, data)
+    @property
+    def is_holding(self) -> bool:
+        return self._has_called or bool(self.finish_reason)
 
-    async def event(self, data: bytes) -> None:
-        parts = self._call.chunk(data).content
-        self._parts += parts
-        if data.startswith(b":"):  # a sign of life
-            await self.onward.event(data)
-        elif self._ending or any(map(_is_final, parts)):
-            self._ending.append(data)
-        else:
-            await self.onward.event(data)
+    def note(self, event: Event) -> None:
+        if isinstance(event, ToolCall):
+            self._has_called = True
+        if isinstance(event, (Text, ToolCall, Finish)):
+            self._events_by_choice[event.choice].append(event)
 
-    async def finish(self) -> None:
-        if self._ending:
-            await self._check()
-        for event in self._ending:
-            await self.onward.event(event)
+    async def settle(self) -> list[Chunk]:
+        for choice, events in sorted(self._events_by_choice.items()):
+            # With a limit assumed, a last call that has no arguments yet is not judged.
+            calls = joined_calls(events, is_limited=True)
+            for call in calls:
+                await self._check(call.name, call.arguments)
+            text = joined_text(events)
+            # Half a number is JSON too.
+            is_cut_number = Finish("length", choice) in events and text[-1:].isdigit()
+            if not (calls or is_cut_number):
+                await self._check(None, text)
+        return self.held
 
-    async def _check(self) -> None:
-        texts: dict[int, str] = defaultdict(str)
-        calls: dict[tuple[int, int], tuple[str, str]] = {}
-        for part in self._parts:
-            if isinstance(part, Text):
-                texts[part.choice] += part.text
-            elif isinstance(part, ToolCall) and part.index is not None:
-                name, arguments = calls.get((part.choice, part.index), ("", ""))
-                calls[part.choice, part.index] = (name + part.name, arguments + part.arguments)
-        cut = {p.choice for p in self._parts if isinstance(p, Finish) and p.reason == "length"}
-        for choice in sorted(texts.keys() | {choice for choice, _ in calls}):
-            made = [call for (of, _), call in calls.items() if of == choice]
-            if made:
-                for tool, arguments in made:
-                    await self._check_one(tool, arguments)
-            elif not (choice in cut and texts[choice][-1:].isdigit()):  # half a number is JSON too
-                await self._check_one(None, texts[choice])
-
-    async def _check_one(self, tool: str | None, text: str) -> None:
+    async def _check(self, tool: str | None, text: str) -> None:
         if tool not in self._checks or not text:
             return
         verdict = await self._checks[tool](text)

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from fixserve.gateway.backend import LOOPBACK, Address, Backend, Call, port_number
+from fixserve.gateway.backend import Backend
+from fixserve.gateway.launcher import LOOPBACK, Address, port_number
+from fixserve.gateway.request import GatewayRequest
 from fixserve.host.interpreter import ask
 
 _NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile", "api_key")
@@ -40,9 +42,11 @@ class LlamaCpp(Backend):
     def computes(self, route: str) -> bool:
         return super().computes(route) or route.startswith("/extras/")
 
-    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
-        if call.route.endswith("/embeddings"):
-            return [(call.route, {"input": "a"})]
+    def smallest_requests(
+        self, request: GatewayRequest
+    ) -> Sequence[tuple[str, Mapping[str, object]]]:
+        if request.route.endswith("/embeddings"):
+            return [(request.route, {"input": "a"})]
         return [("/v1/completions", {"prompt": "a", "max_tokens": 1})]
 
     def address(self) -> Address:

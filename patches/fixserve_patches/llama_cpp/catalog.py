@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, private_socket, progress
-from fixserve_patches.gateway.catalog import fixes_of, own_fixes, responses_api
+from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes, responses_api
 from fixserve_patches.llama_cpp.adapter import http, upstream
 
 # At a call that several fixes share, their steps run in this order, the first outermost. So an
@@ -63,9 +63,9 @@ SERVER = Server(
 # The fixes go on from the inside out, so each comes after those that it requires. Their hooks run
 # in that order too: a request is checked before context-limit lifts its limit, and the calls in a
 # reply are read before they are made joinable or cut down to one.
-FIXES = fixes_of(
-    upstream.NAME,
-    " ".join(reversed(_OUTERMOST_FIRST)),
-    *own_fixes(upstream.NAME, "messages-api"),
-    responses_api(upstream.NAME),
+FIXES = (
+    *own_fixes(upstream.NAME, *reversed(_OUTERMOST_FIRST)),
+    *gateway_fixes(
+        upstream.NAME, *own_fixes(upstream.NAME, "messages-api"), responses_api(upstream.NAME)
+    ),
 )

@@ -6,23 +6,19 @@ from functools import cached_property
 from pathlib import Path
 
 from fixserve import Chunk, ServerFacts, private_socket
-from fixserve.gateway.backend import (
-    Backend,
-    Call,
-    ChildClient,
-    Headers,
-    Layer,
-    RetryingResponse,
-    Sink,
-)
+from fixserve.gateway.backend import Backend, Layer
 from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.launcher import LOOPBACK, Address, port_number
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.retrying import RetryPlan
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.dialect import Dialect
 from fixserve_patches.llama_server.adapter import exposure, journal, router, version
 from fixserve_patches.llama_server.adapter.conversations import Conversations, conversation_of
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
-from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.prefills import Prefills
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, check_count, prompt_of
@@ -32,7 +28,7 @@ from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 _PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
 _ALSO_COMPUTE = re.compile(
     r"(/v1)?/(embeddings?|rerank(ing)?|audio/(transcriptions|speech)|tts|(de)?tokenize"
-    r"|apply-template|.*/(count|input)_tokens)"
+    r"|apply-template|.*/(count|input)_tokens|responses)|/v1/messages"
 )
 _TLS_FLAGS = ("--ssl-key-file", "--ssl-cert-file")
 _FLAG_OF_VARIABLE = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "-cms --checkpoint-min-step"}
@@ -95,8 +91,8 @@ class LlamaServer(Backend):
         hosts = self.address().hosts
         return exposure.refusal_to_start(self.program, self.flags, self.variables, hosts)
 
-    async def check_host(self, link: ChildClient, host: str, *, wait: bool) -> None:
-        await self._host_rule.check(link, host, wait=wait)
+    async def check_host(self, child: ChildClient, host: str, *, wait: bool) -> None:
+        await self._host_rule.check(child, host, wait=wait)
 
     def add_defaults(self, variables: Mapping[str, str]) -> None:
         # A variable would beat config.ini.
@@ -164,55 +160,59 @@ class LlamaServer(Backend):
     def computes(self, route: str) -> bool:
         return route in DIALECTS or bool(_ALSO_COMPUTE.fullmatch(route))
 
-    async def has_route(self, link: ChildClient, route: str) -> bool:
-        return self.computes(route)
+    async def model_for(self, child: ChildClient, request: GatewayRequest) -> Instance:
+        return await instance_of(child, request)
 
-    def own_layers(self, link: ChildClient) -> Sequence[Layer]:
-        self._conversations = Conversations(link)
+    def facts(self, model: Instance) -> ServerFacts:
+        return ServerFacts(context_size=model.setup.context or None)
+
+    def own_layers(self, child: ChildClient) -> Sequence[Layer]:
+        self._conversations = Conversations(child)
         return [self._conversations]
 
-    def outlives_client(self, call: Call) -> bool:
+    def outlives_client(self, request: GatewayRequest) -> bool:
         """The web UI names its conversation, and takes the stream up again after a reload."""
-        return bool(conversation_of(call)) and self._conversations.are_kept is not False
+        return bool(conversation_of(request)) and self._conversations.are_kept is not False
 
-    async def prepare(self, link: ChildClient, call: Call) -> None:
-        if conversation_of(call):
-            await self._conversations.find_out_if_kept(call)
+    async def prepare(self, child: ChildClient, request: GatewayRequest) -> None:
+        if conversation_of(request):
+            await self._conversations.find_out_if_kept(request)
 
-    async def progress(self, link: ChildClient, headers: Headers) -> object:
-        return await self._slots.progress(link, headers)
+    async def progress(self, child: ChildClient, headers: Headers) -> object:
+        return await self._slots.progress(child, headers)
 
-    def note_sent(self, call: Call) -> None:
-        self._prefills.sent[call.state.number] = call
-        journal.note_sent(call)
+    def note_sent(self, request: GatewayRequest) -> None:
+        self._prefills.sent[request.state.number] = request
+        journal.note_sent(request)
 
-    def note_first_event(self, call: Call, event: Chunk) -> bool:
-        return journal.note_first_event(call, event)
+    def note_first_event(self, request: GatewayRequest, event: Chunk) -> bool:
+        return journal.note_first_event(request, event)
 
-    async def note_reply(self, call: Call, chunks: Sequence[Chunk]) -> None:
-        if call.route in DIALECTS:
+    async def note_reply(self, request: GatewayRequest, chunks: Sequence[Chunk]) -> None:
+        if request.route in DIALECTS:
             is_large = any(chunk.is_large for chunk in chunks)
-            check_count(call, await off_loop(is_large, journal.note_reply, call, chunks))
+            if counts := await off_loop(is_large, journal.note_reply, request, chunks):
+                check_count(request, *counts)
 
-    async def shared_tokens(self, link: ChildClient, earlier: Call, call: Call) -> int | None:
-        ended = [router.without_loading(each) for each in (earlier, call)]
-        old, new = [(await prompt_of(link, each, blame=False)).tokens for each in ended]
+    async def shared_tokens(
+        self, child: ChildClient, earlier: GatewayRequest, request: GatewayRequest
+    ) -> int | None:
+        ended = [router.without_loading(each) for each in (earlier, request)]
+        old, new = [(await prompt_of(child, each, blame=False)).tokens for each in ended]
         return common_length(pack(old), pack(new)) if old and new else None
 
-    async def watch_prefills(self, link: ChildClient, headers: Headers) -> None:
-        await self._prefills.look(link)
+    async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:
+        await self._prefills.look(child)
 
-    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
+    def smallest_requests(
+        self, request: GatewayRequest
+    ) -> Sequence[tuple[str, Mapping[str, object]]]:
         completion = {**ONLY_READ, "prompt": "a", "n_predict": 2, "cache_prompt": False}
         return [
-            (router.route_as_for(call, "/completion"), completion),
-            (router.route_as_for(call, "/embedding"), {"content": "a"}),
+            (router.route_as_for(request, "/completion"), completion),
+            (router.route_as_for(request, "/embedding"), {"content": "a"}),
         ]
 
-    async def facts(self, link: ChildClient, call: Call) -> ServerFacts:
-        context = (await setup_of(link, call)).context or None
-        return ServerFacts(context_size=context)
-
-    def delivery(self, link: ChildClient, call: Call, sink: Sink) -> RetryingResponse:
-        resumes = call.route in DIALECTS
-        return Resumption(link, call, sink) if resumes else RetryingResponse(call, sink)
+    def retry_plan(self, child: ChildClient, request: GatewayRequest) -> RetryPlan:
+        resumes = request.route in DIALECTS and request.streams
+        return Resumption(child, request) if resumes else RetryPlan(request)

@@ -4,10 +4,8 @@ from dataclasses import replace
 
 from fixserve import Fix, Server
 from fixserve_patches.gateway.catalog import (
-    MESSAGES_LAYER,
     billing_line,
     keep_alive,
-    responses_api,
     schema_check,
     supervision,
 )
@@ -22,7 +20,8 @@ from fixserve_patches.shared.disk.folder import notice
 
 NAME = "llama-server"
 _HERE = __name__.rpartition(".")[0]
-_FIXES, _DECODE = f"{_HERE}.fixes", f"{_HERE}.fixes.graceful_decode"
+_FIXES = f"{_HERE}.fixes"
+_DECODE = f"{_FIXES}.graceful_decode"
 
 SERVER = Server(
     name=NAME,
@@ -38,8 +37,8 @@ def _issue(number: int) -> str:
     return f"https://github.com/ggml-org/llama.cpp/issues/{number}"
 
 
-# Earlier layers are outermost: a suspect gets the server to itself before it claims any of the
-# KV pool, and checkpoints are made within that claim.
+# Within one place, earlier layers are outermost. So checkpoints are made within a request's claim
+# on the KV pool.
 FIXES = (
     Fix(
         id=f"{NAME}.request-checks",
@@ -54,14 +53,21 @@ FIXES = (
     Fix(
         id=f"{NAME}.messages-api",
         symptom="/v1/messages drops documents, and puts a user's text before the tool's result.",
-        remedy="Hands the server blocks that it reads, and completes its events.",
-        layers=(MESSAGES_LAYER,),
+        remedy="The gateway serves it from chat completions.",
+        layers=(
+            f"{_FIXES}.messages_api:LlamaServerMessages",
+            f"{_FIXES}.messages_api.stop_sequences:StopSequences",
+        ),
+        is_guard=True,  # the guards see its requests only as chats
     ),
-    responses_api(
-        NAME,
-        "/v1/responses drops namespaces and custom tools, and refuses previous_response_id.",
-        "Hands the server plain functions and whole histories, and completes its events.",
-        layer=f"{_FIXES}.responses_api:LlamaServerResponses",
+    Fix(
+        id=f"{NAME}.responses-api",
+        symptom=(
+            "/v1/responses drops namespaces and custom tools, and refuses previous_response_id."
+        ),
+        remedy="The gateway serves it from chat completions.",
+        layers=(f"{_FIXES}.responses_api:LlamaServerResponses",),
+        is_guard=True,
     ),
     keep_alive(NAME),
     Fix(
@@ -117,7 +123,6 @@ FIXES = (
         layers=(
             f"{_FIXES}.tool_calls:ToolCalls",
             f"{_FIXES}.tool_calls.joined_text:JoinedText",
-            f"{_FIXES}.tool_calls.whole_messages:WholeMessages",
             f"{_FIXES}.tool_calls.code_blocks:CodeBlocks",
         ),
     ),
@@ -157,6 +162,7 @@ FIXES = (
         ),
         layers=(
             f"{_DECODE}.lone_bytes:LoneBytes",
+            f"{_DECODE}.kv_guard:DraftRoom",
             f"{_DECODE}.kv_guard:KvGuard",
             f"{_DECODE}.mtp_images:MtpImages",
         ),

@@ -21,4 +21,4 @@ def _pythons() -> list[Path]:
 
 SERVER = Server(name="lm-studio", package="mlx_engine", app_pythons=_pythons)
 
-FIXES = own_fixes(SERVER.name, "graceful-decode live-cache prompt-cache")
+FIXES = own_fixes(SERVER.name, "graceful-decode", "live-cache", "prompt-cache")

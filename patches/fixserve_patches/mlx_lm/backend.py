@@ -4,7 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fixserve.gateway.backend import Address, Backend, Call, ChildClient
+from fixserve.gateway.backend import Backend
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.launcher import Address
+from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol.sse import json_object
 from fixserve_patches.mlx.adapter.core import is_an_mpi_rank
 from fixserve_patches.mlx_lm.adapter.peers import OUT_OF_STEP
@@ -36,8 +39,8 @@ class MlxLm(Backend):
     def is_ready(self, status: int, body: bytes) -> bool:
         return json_object(body).get("reason") != LOADING
 
-    async def cannot_compute(self, link: ChildClient, call: Call) -> bool:
+    async def cannot_compute(self, child: ChildClient, request: GatewayRequest) -> bool:
         """The server tries its model on one token before it fails a request."""
-        status, answer = await link.probe("/health", call.headers)
+        status, answer = await child.probe("/health", request.headers)
         reason = str(json_object(answer).get("reason"))
         return status == 503 and not reason.startswith((LOADING, NOT_LOADED))

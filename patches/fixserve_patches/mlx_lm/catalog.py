@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.gateway.catalog import fixes_of, own_fixes, responses_api
+from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes, responses_api
 from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_lm.adapter import generation, http
 from fixserve_patches.mlx_lm.adapter.upstream import NAME
@@ -91,11 +91,11 @@ SERVER = Server(
 )
 
 # messages-api has a layer too, so it takes its place among the gateway's fixes.
-_OWN_FIXES = own_fixes(NAME, " ".join(name for name in _STEP_ORDER if name != "messages-api"))
+_OWN_FIXES = own_fixes(NAME, *(name for name in _STEP_ORDER if name != "messages-api"))
 
 FIXES = (
     # A fix is applied after those that it requires, and those require none themselves.
     *(fix for fix in _OWN_FIXES if not fix.requires),
     *(fix for fix in _OWN_FIXES if fix.requires),
-    *fixes_of(NAME, "", *own_fixes(NAME, "messages-api"), responses_api(NAME)),
+    *gateway_fixes(NAME, *own_fixes(NAME, "messages-api"), responses_api(NAME)),
 )

@@ -1,9 +1,14 @@
 """Sets again, after a restart, the server's settings that clients had changed through its API."""
 
+from collections.abc import AsyncIterator
 from typing import Any
 
-from fixserve import record
-from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
+from fixserve import Chunk, record
+from fixserve.gateway.api_state import ApiChange
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
 from fixserve.protocol.sse import json_object
 
 _ROUTES = ("/settings", "/v1/settings")
@@ -12,10 +17,10 @@ _ROUTES = ("/settings", "/v1/settings")
 class RuntimeSettings(Layer):
     """Keeps what `PATCH /v1/settings` has set, such as the KV cache's quantisation."""
 
-    per_attempt = True
+    place = Place.ATTEMPT
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        super().__init__(child, fix_id)
         self._latest: ApiChange | None = None
         self._values: dict[str, Any] = {}
         self._is_lost = False
@@ -36,12 +41,15 @@ class RuntimeSettings(Layer):
     async def after_restart(self) -> None:
         if self._latest is None or not self._values:
             return
-        self._is_lost = await self._latest.send_again(self.link, self._values) != 200
+        self._is_lost = await self._latest.send_again(self.child, self._values) != 200
         if not self._is_lost:
             record(self.fix_id, "repaired", "set the server's settings again")
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        await self.link.supervisor.ready()
-        if self._latest and self._is_lost:
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return self._is_lost
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        if self._latest:
             raise self._latest.lost()
-        await onward(call, sink)
+        async for chunk in call_next(request):
+            yield chunk

@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from fixserve.gateway.backend import Backend, Call, Headers
+from fixserve.gateway.backend import Backend
+from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol import sse
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.openai import Chat
 from fixserve.protocol.paths import Path
@@ -53,10 +55,12 @@ class MlxVlm(Backend):
         chat_route = re.sub("/(count_tokens|input_tokens|compact)$", "", route)
         return super().computes(route) or self.dialect(chat_route).is_chat
 
-    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
-        if call.route.endswith("/embeddings"):
-            return [(call.route, {"input": "a"})]
+    def smallest_requests(
+        self, request: GatewayRequest
+    ) -> Sequence[tuple[str, Mapping[str, object]]]:
+        if request.route.endswith("/embeddings"):
+            return [(request.route, {"input": "a"})]
         # Under another adapter the server would load the model anew.
-        adapter = {name: call.body[name] for name in call.body.keys() & {"adapter_path"}}
+        adapter = {name: request.body[name] for name in request.body.keys() & {"adapter_path"}}
         chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, **adapter}
         return [("/v1/chat/completions", chat)]

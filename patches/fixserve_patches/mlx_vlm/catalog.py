@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.gateway.catalog import fixes_of, own_fixes
+from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes
 from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_vlm.adapter import generation, http, journal, upstream
 
@@ -85,10 +85,12 @@ SERVER = Server(
 
 # The fixes go on from the inside out, so each comes after those that it requires. Their request
 # hooks run in that order too, so a request is checked before its schema is relaxed.
-FIXES = fixes_of(
-    upstream.NAME,
-    " ".join(reversed(_OUTERMOST_FIRST)),
-    *own_fixes(upstream.NAME, "messages-api responses-api prefix-cache"),
-    with_tools=upstream.STAGED,
-    api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",
+FIXES = (
+    *own_fixes(upstream.NAME, *reversed(_OUTERMOST_FIRST)),
+    *gateway_fixes(
+        upstream.NAME,
+        *own_fixes(upstream.NAME, "messages-api", "responses-api", "prefix-cache"),
+        with_tools=upstream.STAGED,
+        api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",
+    ),
 )

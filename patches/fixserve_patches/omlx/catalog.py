@@ -31,4 +31,4 @@ SERVER = Server(
     app_pythons=_pythons,
 )
 
-FIXES = own_fixes(SERVER.name, "token-buffer-seed penalty-window graceful-decode")
+FIXES = own_fixes(SERVER.name, "token-buffer-seed", "penalty-window", "graceful-decode")

@@ -13,23 +13,29 @@ def possible_start(text: str, *marks: str) -> int:
 
 
 class StopStringBuffer:
-    """Holds back text that may be the start of a stop string."""
+    """Holds back text that may be the start of a stop string, until it has `found` one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        """Return whether the reply has reached a stop string."""
+        return self.found is not None
 
     def take(self, text: str, *, last: bool = False) -> str:
         """Add the next piece of the reply, and return the text that is now safe to send."""
         if self.stopped:
             return ""
         text = self.held + text
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        if starts:
-            self.stopped = True
+        self.found = min(
+            (stop for stop in self._stops if stop in text), key=text.index, default=None
+        )
+        if self.found is not None:
             self.held = ""
-            return text[: min(starts)]
+            return text[: text.index(self.found)]
         end = len(text) if last else possible_start(text, *self._stops)
         self.held = text[end:]
         return text[:end]

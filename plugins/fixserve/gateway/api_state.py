@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from fixserve.errors import ApiError
-from fixserve.gateway.call import CREDENTIALS, Headers, InterruptedCallError
-from fixserve.gateway.child import QUESTION
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
+from fixserve.gateway.child_process import QUESTION
+from fixserve.gateway.request import CREDENTIALS
+from fixserve.gateway.steps import AttemptInterruptedError
+from fixserve.protocol.chunk import Headers
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,15 @@ class ApiChange:
     data: bytes
     reply: bytes
 
-    async def send_again(self, link: ChildClient, body: object) -> int:
+    async def send_again(self, child: ChildClient, body: object) -> int:
         """Send `body` as this request was sent. Return the status, or 0 if the server has died."""
         headers = [*self.headers, ("Content-Type", "application/json")]
-        target = link.backend.prefix + self.route
+        target = child.backend.prefix + self.route
         data = json.dumps(body).encode()
         try:
-            async with link.open(self.method, target, headers, data, QUESTION) as answer:
+            async with child.open(self.method, target, headers, data, QUESTION) as answer:
                 return answer.status
-        except (ApiError, InterruptedCallError):
+        except (ApiError, AttemptInterruptedError):
             return 0
 
     def lost(self) -> ApiError:
@@ -49,8 +51,8 @@ Listener = Callable[[ApiChange], Awaitable[None]]
 class ApiChanges:
     """Passes on the requests that change the server's state, and tells of those that succeed."""
 
-    def __init__(self, link: ChildClient) -> None:
-        self._link = link
+    def __init__(self, child: ChildClient) -> None:
+        self._child = child
         # One at a time, so that the listeners hear of changes in the order that the server did.
         self._lock = asyncio.Lock()
         self._running: set[asyncio.Future[web.Response]] = set()
@@ -71,11 +73,11 @@ class ApiChanges:
         headers = end_to_end(request.headers, *not_passed_on)
         async with self._lock:
             try:
-                async with self._link.open(
+                async with self._child.open(
                     request.method, target_of(request), headers, data
                 ) as answer:
                     reply = await answer.read()
-            except InterruptedCallError as why:
+            except AttemptInterruptedError as why:
                 message = f"No reply came, because {why}. Send the request again."
                 raise ApiError(message, status=503, code="server_unavailable") from None
             if answer.status == 200:

@@ -1,29 +1,18 @@
-"""What a plugin tells the gateway: how its server is run, and what its fixes do on the way.
-
-The types that a backend or a layer works with can be imported from here too.
-"""
+"""What a plugin tells the gateway: how its server is run, and what its fixes do on the way."""
 
 import re
-from collections.abc import Awaitable, Collection, Mapping, Sequence
-from typing import ClassVar, cast
+from collections.abc import AsyncIterator, Awaitable, Collection, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, ClassVar, cast
 
-from fixserve.errors import ApiError
 from fixserve.gateway.api_state import ApiChange
-from fixserve.gateway.bodies import off_loop, whole_body, with_whole_body
-from fixserve.gateway.call import (
-    Call,
-    Head,
-    Headers,
-    InterruptedCallError,
-    PassingRequest,
-    Relay,
-    Sink,
-)
-from fixserve.gateway.child import Child
 from fixserve.gateway.child_client import ChildClient
-from fixserve.gateway.launcher import LOOPBACK, Address, Launcher, port_number
-from fixserve.gateway.retrying_response import RetryingResponse
-from fixserve.journal.snapshot import STATUS_PATH
+from fixserve.gateway.launcher import Launcher
+from fixserve.gateway.model import LoadedModel
+from fixserve.gateway.request import GatewayRequest, PassingRequest
+from fixserve.gateway.retrying import RetryPlan
+from fixserve.gateway.steps import Step
+from fixserve.protocol.chunk import Chunk, Headers
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Body
 from fixserve.protocol.request import dialect_of
@@ -33,122 +22,139 @@ from fixserve.serving.pipeline import ServerFacts
 class Backend(Launcher):
     """A server behind the gateway. The defaults suit one with OpenAI's routes, in Python."""
 
-    # Matches the errors after which the server may be unable to compute at all.
+    # This matches the errors after which the server may be unable to compute at all.
     compute_error: ClassVar[re.Pattern[bytes] | None] = None
-    # Whether SIGINT ends it even in a script's background job, which starts with that ignored.
+    # A script's background job starts with SIGINT ignored. Some servers catch it all the same.
     catches_interrupt: ClassVar[bool] = True
 
     def dialect(self, route: str) -> Dialect:
+        """Return the dialect that the server speaks on a route."""
         return dialect_of(route)
 
-    async def check_host(self, link: ChildClient, host: str, *, wait: bool) -> None:
-        """Raises ApiError for a `Host` that the server would refuse on a loopback address."""
-
     def computes(self, route: str) -> bool:
-        """Whether a POST to this route only computes, so that it may be sent again."""
+        """Return whether a POST to this route only computes, so that it may be sent again."""
         return route.endswith(("/completions", "/embeddings"))
 
-    async def has_route(self, link: ChildClient, route: str) -> bool:
-        """Whether the server itself takes a POST there. It is asked once, with an empty body."""
-        while route not in (child := await link.supervisor.ready()).routes:
-            status, _ = await link.probe(route, [], {})
-            if status in (429, 503):  # it is busy, so this tells nothing for later
-                return True
-            if status or not child.ended.done():
-                child.routes[route] = status not in (404, 405)
-        return child.routes[route]
+    async def check_host(self, child: ChildClient, host: str, *, wait: bool) -> None:
+        """Raise ApiError for a `Host` that the server would refuse on a loopback address."""
 
-    async def progress(self, link: ChildClient, headers: Headers) -> object:
-        """A value that changes with each step of the model.
+    async def model_for(self, child: ChildClient, request: GatewayRequest) -> LoadedModel:
+        """Wait for the server, and return the run of a model that would serve this request."""
+        process = await child.supervisor.ready()
+        return process.state.get(LoadedModel, lambda: LoadedModel(process))
 
-        None if the model is not at work, or if that cannot be told. The server is then left alone.
-        """
-        child = await link.supervisor.ready()
-        return child.progress and child.progress.read()
+    def facts(self, model: Any) -> ServerFacts:
+        """Return what the request hooks may know of a model that `model_for` has given."""
+        return ServerFacts()
 
-    async def shared_tokens(self, link: ChildClient, earlier: Call, call: Call) -> int | None:
-        """The length of the start that their prompts share, unless the server tells it itself."""
-        return None
-
-    async def watch_prefills(self, link: ChildClient, headers: Headers) -> None:
-        """Somebody looks at the status. A server that cannot tell the journal itself is asked."""
-
-    def smallest_requests(self, call: Call) -> Sequence[tuple[str, Mapping[str, object]]]:
-        """Routes and bodies. Any model that `call` can name serves one of them."""
+    def own_layers(self, child: ChildClient) -> Sequence["Layer"]:
+        """Return the layers that run whichever fixes are on, inside those of the fixes."""
         return ()
 
-    async def cannot_compute(self, link: ChildClient, call: Call) -> bool:
-        """Whether the server fails whatever it is asked, after `call` got a `compute_error`."""
-        model = {"model": call.body["model"]} if "model" in call.body else {}
-        for route, body in self.smallest_requests(call):
-            status, answer = await link.probe(route, call.headers, {**model, **body})
+    async def prepare(self, child: ChildClient, request: GatewayRequest) -> None:
+        """Find out what `outlives_client` needs to know about the server, for this request."""
+
+    def outlives_client(self, request: GatewayRequest) -> bool:
+        """Return whether the server goes on with a request whose client has left."""
+        return False
+
+    def retry_plan(self, child: ChildClient, request: GatewayRequest) -> RetryPlan:
+        """Return the way in which a request goes on after an interrupted attempt."""
+        return RetryPlan(request)
+
+    async def progress(self, child: ChildClient, headers: Headers) -> object:
+        """Return a value that changes with each step of the model.
+
+        It is None if the model is not at work, or if that cannot be told. The server is then left
+        alone.
+        """
+        process = await child.supervisor.ready()
+        return process.progress and process.progress.read()
+
+    def smallest_requests(self, request: GatewayRequest) -> Sequence[tuple[str, Body]]:
+        """Return routes and bodies, of which any model that `request` can name serves one."""
+        return ()
+
+    async def cannot_compute(self, child: ChildClient, request: GatewayRequest) -> bool:
+        """Return whether the server fails whatever it is asked, after a `compute_error`."""
+        model = {"model": request.body["model"]} if "model" in request.body else {}
+        for route, body in self.smallest_requests(request):
+            status, answer = await child.probe(route, request.headers, {**model, **body})
             if status in (0, 200):
                 return False
             if self.compute_error and self.compute_error.search(answer):
                 return True
         return False
 
-    def own_layers(self, link: ChildClient) -> Sequence["Layer"]:
-        """Returns the layers that run whichever fixes are on, inside those of the fixes."""
-        return ()
+    async def shared_tokens(
+        self, child: ChildClient, earlier: GatewayRequest, request: GatewayRequest
+    ) -> int | None:
+        """Return the length of two prompts' common prefix, unless the server reports it itself."""
+        return None
 
-    async def prepare(self, link: ChildClient, call: Call) -> None:
-        """Finds out what the other methods need to know about the server, for this call."""
-
-    def outlives_client(self, call: Call) -> bool:
-        """Whether the server goes on with a request whose client has left."""
-        return False
-
-    async def facts(self, link: ChildClient, call: Call) -> ServerFacts:
-        """For the request hooks of a native server."""
-        return ServerFacts()
-
-    def delivery(self, link: ChildClient, call: Call, sink: Sink) -> RetryingResponse:
-        return RetryingResponse(call, sink)
-
-    def error_event(self, call: Call, error: ApiError) -> bytes:
-        return call.dialect.error_event(error)
+    async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:
+        """Tell the journal how far the prefills are, if the server cannot do so itself."""
 
 
-class Layer:
-    """A part of a fix that runs in the gateway, around each request that computes.
+class Place(Enum):
+    """Where a layer stands in the chain, from the client inward."""
 
-    Layers of earlier fixes are outermost. One that is `per_attempt` runs again when a request
-    is tried again. `variables` are defaults for the child's environment. A dead child is started
-    again only while a layer is on that `restarts_child`. `relay` also gets each POST to
-    `added_routes`, which the server may lack, and `edit_read` the JSON of a GET to `read_routes`.
+    # The server has not yet judged the request's key, and must not be asked anything.
+    BEFORE_ADMISSION = auto()
+    # The request is still in the client's API, and its model is not yet known.
+    EDGE = auto()
+    # From here on every chat is a chat completion. The layer runs once for each request.
+    REQUEST = auto()
+    # The layer runs for each attempt, and may let it wait for another process.
+    BEFORE_ATTEMPT = auto()
+    # The layer runs for each attempt, whose model is settled.
+    ATTEMPT = auto()
 
-    A layer that runs `before_admission` also surrounds the time in which a request waits for a
-    restart, when the server has not yet judged its key. It must not ask the server anything.
+
+class Layer(Step):
+    """A fix's step in the gateway, and its part in requests that compute nothing.
+
+    Within one `place`, the layers of earlier fixes are outermost. `child` asks the server.
     """
 
-    per_attempt: ClassVar[bool] = False
-    before_admission: ClassVar[bool] = False
-    restarts_child: ClassVar[bool] = False
-    variables: ClassVar[Mapping[str, str]] = {}
+    place: ClassVar[Place] = Place.REQUEST
+    # A POST to these routes is relayed, whether or not the server has them.
     added_routes: ClassVar[Collection[str]] = ()
+    # The JSON that a GET of these routes gives goes through `edit_read`.
     read_routes: ClassVar[Collection[str]] = ()
+    # A request to such a route that computes nothing is shown to `before_passing`.
     watched_routes: ClassVar[re.Pattern[str] | None] = None
+    # These are defaults for the child's environment.
+    variables: ClassVar[Mapping[str, str]] = {}
+    # A dead child is started again only while a layer is on that says so.
+    restarts_child: ClassVar[bool] = False
+    # A stream that has been silent for this long gets a sign of life.
+    keep_alive_seconds: ClassVar[float | None] = None
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        self.link = link
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        self.child = child
         self.fix_id = fix_id
 
     @property
     def backend(self) -> Backend:
-        return cast(Backend, self.link.backend)
+        return cast(Backend, self.child.backend)
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        await onward(call, sink)
+    def applies_to_model(self, model: Any) -> bool:
+        """Return whether the step belongs into the chain of a model that `model_for` has given."""
+        return True
+
+    async def edit_read(self, headers: Headers, reply: Body) -> Body:
+        """Return what the client gets for a GET of one of `read_routes`."""
+        return reply
 
     def check_passing(self, method: str, route: str) -> None:
-        """Raises ApiError for a request that computes nothing, and must not reach the server."""
+        """Raise ApiError for a request that computes nothing, and must not reach the server."""
 
-    async def before_passing(self, request: PassingRequest) -> None:
-        """Sees a request to `watched_routes` whose key the server accepts. ApiError refuses it."""
+    async def before_passing(self, request: PassingRequest) -> AsyncIterator[Chunk] | None:
+        """See a request to `watched_routes` whose key the server accepts.
 
-    def last_work(self) -> Awaitable[None] | None:
-        """What has to be done with the child before it gets the signal to stop."""
+        Return a reply to answer it, or None to pass it on. ApiError refuses it.
+        """
         return None
 
     def keeps_changes_to(self, method: str, route: str) -> bool:
@@ -161,5 +167,6 @@ class Layer:
     async def after_restart(self) -> None:
         """Prepare a new child. No request reaches it before this has returned."""
 
-    async def edit_read(self, headers: Headers, reply: Body) -> Body:
-        return reply
+    def last_work(self) -> Awaitable[None] | None:
+        """Return what has to be done with the child before it gets the signal to stop."""
+        return None

@@ -17,38 +17,41 @@ from typing import Any, TypeVar
 
 from fixserve.errors import ApiError, RequestError
 from fixserve.gateway import outline
-from fixserve.gateway.call import Call
-from fixserve.gateway.outline import LARGE_BYTES, MANY_VALUES
-from fixserve.protocol.body import parse_body
+from fixserve.gateway.json_bodies import JsonBody
+from fixserve.gateway.outline import GUARDED_FIELDS, LARGE_BYTES, MANY_VALUES
+from fixserve.gateway.request import GatewayRequest
+from fixserve.protocol.paths import without
 
 _PIECE_BYTES = 2**18
 _LONGEST_MATCH = 64
 _NICENESS = 10
-_HISTORY = ("messages", "input")
-# The `data`, `body` and `bulk` of a `Call`.
-Parsed = tuple[bytes, dict[str, Any], Sequence[bytes]]
+_HISTORY = {"messages", "input"}
+# These are the small fields of a body, and the text of the others.
+Parsed = tuple[JsonBody, Sequence[bytes]]
 T = TypeVar("T")
 
-# Its own threads, so that large jobs cannot use up those that small ones need.
+# These threads are its own, so that large jobs cannot use up those that small ones need.
 _threads = ThreadPoolExecutor(4, thread_name_prefix="fixserve-large")
 
 
 class BodyParser:
+    """Parses the bodies of requests, at most two large ones at a time."""
+
     def __init__(self) -> None:
         self._processes = asyncio.Semaphore(2)
 
-    async def parse(self, chunks: list[bytes]) -> Parsed:
-        """Empties `chunks`, so that a large body is held only once."""
-        if sum(map(len, chunks)) <= LARGE_BYTES:
-            data = b"".join(chunks)
+    async def parse(self, pieces: list[bytes]) -> Parsed:
+        """Parse a body. This empties `pieces`, so that a large body is held only once."""
+        if sum(map(len, pieces)) <= LARGE_BYTES:
+            data = b"".join(pieces)
             if len(data) <= MANY_VALUES or data.count(b",") <= MANY_VALUES:
-                chunks.clear()
-                return data, parse_body(data), ()
+                pieces.clear()
+                return JsonBody(data), ()
         async with self._processes:
-            return await _outline(chunks)
+            return await _outline(pieces)
 
 
-async def _outline(chunks: list[bytes]) -> Parsed:
+async def _outline(pieces: list[bytes]) -> Parsed:
     pipe = asyncio.subprocess.PIPE
     command = (sys.executable, "-I", "-S", outline.__file__)
     process = await asyncio.create_subprocess_exec(
@@ -59,13 +62,14 @@ async def _outline(chunks: list[bytes]) -> Parsed:
     try:
         with suppress(OSError):  # if it has ended, its status says so below
             os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
-        chunks.reverse()
+        pieces.reverse()
         with suppress(OSError, RuntimeError):
-            while chunks:
-                process.stdin.write(chunks.pop())
+            while pieces:
+                process.stdin.write(pieces.pop())
                 await process.stdin.drain()
             process.stdin.close()
-        line, bulk = (await process.stdout.readline()).strip(), []
+        line = (await process.stdout.readline()).strip()
+        bulk = []
         while piece := await process.stdout.read(_PIECE_BYTES):
             bulk.append(piece)
         if await process.wait():
@@ -74,39 +78,45 @@ async def _outline(chunks: list[bytes]) -> Parsed:
     finally:
         with suppress(ProcessLookupError):
             process.kill()
-    if isinstance(small := json.loads(line), list):
-        raise RequestError(None, small[0], code=small[1])
-    return line, small, bulk
+    if line.startswith(b"["):
+        message, code = json.loads(line)
+        raise RequestError(None, message, code=code)
+    return JsonBody(line), bulk
 
 
-def mentions(call: Call, pattern: re.Pattern[bytes]) -> bool:
-    """Whether a short pattern occurs in the JSON of a request, its large fields included."""
-    if not call.data:  # an upload
+def mentions(request: GatewayRequest, pattern: re.Pattern[bytes]) -> bool:
+    """Return whether a short pattern occurs in a request's JSON, its large fields included."""
+    if request.is_upload:
         return False
     before = b""
-    for piece in (call.data, *call.bulk):
+    for piece in (request.data, *request.bulk):
         if pattern.search(piece) or pattern.search(before + piece[:_LONGEST_MATCH]):
             return True
         before = (before + piece[-_LONGEST_MATCH:])[-_LONGEST_MATCH:]
     return False
 
 
-async def whole_body(call: Call) -> Mapping[str, Any]:
-    """With the large fields, for a layer that cannot do without them."""
-    if not (call.bulk and call.data):
-        return call.body
-    return {**(call.large_fields or await off_loop(True, _parse_bulk, call.bulk)), **call.body}
+async def whole_body(request: GatewayRequest) -> Mapping[str, Any]:
+    """Return a request's body with its large fields, for a step that cannot do without them."""
+    if request.is_upload or not request.bulk:
+        return request.body
+    large = request.large_fields or await off_loop(True, _parse_bulk, request.bulk)
+    return {**large, **request.body}
 
 
-async def with_whole_body(call: Call, body: Mapping[str, Any]) -> Call:
-    """As `Call.with_body`, for a body that `whole_body` gave. The history stays out of `body`."""
-    if not call.bulk:
-        return call.with_body(body)
-    large = {name: body[name] for name in body if name in _HISTORY or name not in call.body}
-    large = {name: value for name, value in large.items() if isinstance(value, (list, str))}
-    call = call.with_body({name: body[name] for name in body if name not in large})
+async def with_whole_body(request: GatewayRequest, body: Mapping[str, Any]) -> GatewayRequest:
+    """Return the request with a changed form of what `whole_body` gave. Large fields stay so."""
+    if not request.bulk:
+        return request.with_body(body)
+    # The guards must go on seeing their fields, also those that a step has added.
+    small = (request.body.keys() - _HISTORY) | GUARDED_FIELDS
+    large = {
+        name: value
+        for name, value in body.items()
+        if name not in small and isinstance(value, (list, str))
+    }
     bulk = await off_loop(True, _encode_bulk, large) if large else ()
-    return replace(call, bulk=bulk, large_fields=large)
+    return replace(request, body=without(body, *large), bulk=bulk, large_fields=large)
 
 
 def _parse_bulk(bulk: Sequence[bytes]) -> dict[str, Any]:
@@ -121,7 +131,7 @@ def _encode_bulk(fields: Mapping[str, Any]) -> list[bytes]:
 
 
 async def off_loop(is_large: bool, function: Callable[..., T], *arguments: Any) -> T:
-    """`function` must let go of the interpreter often, as Python code does."""
+    """Call a function, in a thread if its job is large. It must let go of the interpreter often."""
     if not is_large:
         return function(*arguments)
     return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)

@@ -1,125 +1,162 @@
-"""The way of a request that computes: hooks, layers, attempts, and the child."""
+"""The order of the steps that a request takes, from the client to the child:
 
+    layers before admission > admission > layers of the edge
+    > hooks > layers for the request > retries > layers before an attempt
+    > layers for the attempt > sending
+
+All after the edge are chosen for each loaded model.
+"""
+
+import inspect
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from fixserve.fix import Fix, Server
-from fixserve.gateway.backend import Backend, Layer
-from fixserve.gateway.bodies import off_loop
-from fixserve.gateway.call import Call, Head, Relay, Sink
+from fixserve.gateway.backend import Backend, Layer, Place
 from fixserve.gateway.child_client import ChildClient
-from fixserve.serving.pipeline import Exchange, Pipeline
+from fixserve.gateway.child_process import ChildProcess
+from fixserve.gateway.hooks import Hooks
+from fixserve.gateway.model import LoadedModel
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.retrying import Retries, RetryPlan
+from fixserve.gateway.sending import Sending
+from fixserve.gateway.steps import CallNext, Reply, Step
+from fixserve.host.selection import Decision
+from fixserve.protocol.chunk import Chunk
+from fixserve.serving.pipeline import Pipeline
 
 
 def layers_of(fix: Fix) -> list[type[Layer]]:
+    """Return the classes that a fix names as its layers."""
     return [pkgutil.resolve_name(name) for name in fix.layers]
 
 
+def with_layers_checked(decision: Decision) -> Decision:
+    """Return the decision for a fix, which is skipped if one of its layers cannot run."""
+    if not decision.active:
+        return decision
+    try:
+        kinds = layers_of(decision.fix)
+    except Exception as error:
+        why = f"its layer cannot be imported: {type(error).__name__}: {error}"
+        return Decision(decision.fix, "skipped", why)
+    for kind in kinds:
+        if not inspect.isasyncgenfunction(getattr(kind, "relay", None)):
+            why = f"{kind.__name__}.relay(request, call_next) must yield the chunks of the reply"
+            return Decision(decision.fix, "skipped", why)
+    return decision
+
+
 def restarting_fix(fixes: Sequence[Fix]) -> str | None:
-    return next((f.id for f in fixes if any(k.restarts_child for k in layers_of(f))), None)
+    """Return the id of the fix that has a dead child started again, if one is on."""
+    restarting = (fix for fix in fixes if any(kind.restarts_child for kind in layers_of(fix)))
+    return next((fix.id for fix in restarting), None)
+
+
+@dataclass(frozen=True)
+class _ModelSteps:
+    """The steps that can apply to one loaded model."""
+
+    of_request: Sequence[Step]
+    of_attempt: Sequence[Step]
 
 
 class Chain:
     """The parts of these fixes that run in the gateway, each around the next."""
 
     def __init__(
-        self, server: Server, fixes: Sequence[Fix], link: ChildClient, backend: Backend
+        self, server: Server, fixes: Sequence[Fix], child: ChildClient, backend: Backend
     ) -> None:
-        self._link = link
+        self._child = child
         self._backend = backend
-        self._fixes, self._pipeline = fixes, Pipeline(fixes, link.settings.penalty_window)
+        self._fixes = fixes
         self._also_inside = {fix.id for fix in fixes if server.runs_inside(fix)}
-        layers = [kind(link, fix.id) for fix in fixes for kind in layers_of(fix)]
-        layers += backend.own_layers(link)
-        self.layers = layers
-        for layer in layers:
+        self._sending = Sending(child)
+        self.layers = [kind(child, fix.id) for fix in fixes for kind in layers_of(fix)]
+        self.layers += backend.own_layers(child)
+        for layer in self.layers:
             backend.add_defaults(layer.variables)
-            link.supervisor.before_stop.append(layer.last_work)
-            link.supervisor.after_restart.append(layer.after_restart)
-        self._adders = {route: layer for layer in layers for route in layer.added_routes}
-        self.readers = {route: layer for layer in layers for route in layer.read_routes}
-        self._attempt = self._around(link.send, [layer for layer in layers if layer.per_attempt])
-        self._before_admission = [layer for layer in layers if layer.before_admission]
-        per_request = [one for one in layers if not (one.per_attempt or one.before_admission)]
-        self._onward = self._around(self._retry, per_request)
+            child.supervisor.before_stop.append(layer.last_work)
+            child.supervisor.after_restart.append(layer.after_restart)
+        self._adders = {route: layer for layer in self.layers for route in layer.added_routes}
+        self.readers = {route: layer for layer in self.layers for route in layer.read_routes}
+        self.before_admission = self._at(Place.BEFORE_ADMISSION)
+        self._edge = self._at(Place.EDGE)
+        # These send a request on as it is, but for trying again.
+        self.without_fixes = (Retries(RetryPlan), self._sending)
+        intervals = [layer.keep_alive_seconds for layer in self.layers if layer.keep_alive_seconds]
+        self.keep_alive_seconds = min(intervals, default=None)
 
     def may_add(self, route: str) -> bool:
-        """Whether a layer would serve this route. Unlike `adds`, it does not ask the server."""
+        """Return whether a layer would serve this route. Unlike `adds`, it does not wait."""
         return route in self._adders
 
-    def around_admission(self, onward: Relay) -> Relay:
-        """Returns `onward` inside the layers that run before the server has admitted a request."""
-        for layer in reversed(self._before_admission):
-            onward = partial(layer.relay, onward=onward)
-        return onward
-
     async def adds(self, route: str) -> bool:
-        """Whether a layer serves this route because the server does not."""
-        if (layer := self._adders.get(route)) is None:
-            return False
-        is_off = layer.fix_id in self._also_inside and await self._is_off(layer.fix_id)
-        return not (is_off or await self._backend.has_route(self._link, route))
+        """Return whether a layer serves this route."""
+        return route in self._adders and await self._is_on(self._adders[route])
 
-    async def relay(self, call: Call, sink: Sink) -> None:
-        pipeline = self._pipeline
-        if off := [fix_id for fix_id in self._also_inside if await self._is_off(fix_id)]:
-            fixes = [fix for fix in self._fixes if fix.id not in off]
-            pipeline = Pipeline(fixes, pipeline.penalty_window)
-        exchange = Exchange(pipeline, call.request)
-        if pipeline.request_hooks and call.data:
-            exchange.check(await self._backend.facts(self._link, call))
-            if (checked := exchange.request.body) != call.body:
-                call = call.with_body(checked)
-        if not exchange.wants_reply():
-            await self._onward(call, sink)
-            return
-        await self._onward(call, edited := _Edited(sink, call, exchange))
-        await edited.finish()
+    async def after_admission(self) -> list[Step]:
+        """Return the steps for a request that the server has admitted."""
+        edge = [layer for layer in self._edge if await self._is_on(layer)]
+        return [*edge, ModelChoice(self, is_attempt=False)]
 
-    async def _retry(self, call: Call, sink: Sink) -> None:
-        await self._backend.delivery(self._link, call, sink).run(self._attempt)
+    async def steps_for(self, request: GatewayRequest, *, is_attempt: bool) -> Sequence[Step]:
+        """Find the model that serves a request now, and return the steps that it needs."""
+        model = await self._backend.model_for(self._child, request)
+        request.state.model = model
+        steps = model.state.get(_ModelSteps, partial(self._build, model))
+        return steps.of_attempt if is_attempt else steps.of_request
 
-    def _around(self, onward: Relay, layers: Sequence[Layer]) -> Relay:
-        for layer in reversed(layers):
-            may_be_off = layer.fix_id in self._also_inside
-            relay = partial(self._if_on, layer) if may_be_off else layer.relay
-            onward = partial(relay, onward=onward)
-        return onward
+    def _build(self, model: LoadedModel) -> _ModelSteps:
+        def at(place: Place) -> list[Layer]:
+            on = (layer for layer in self._at(place) if self._is_on_in(model.process, layer.fix_id))
+            return [layer for layer in on if layer.applies_to_model(model)]
 
-    async def _if_on(self, layer: Layer, call: Call, sink: Sink, onward: Relay) -> None:
-        is_off = await self._is_off(layer.fix_id)
-        await (onward(call, sink) if is_off else layer.relay(call, sink, onward))
+        fixes = [fix for fix in self._fixes if self._is_on_in(model.process, fix.id)]
+        pipeline = Pipeline(fixes, self._child.settings.penalty_window)
+        of_request = [
+            Hooks(pipeline, self._backend.facts(model)),
+            *at(Place.REQUEST),
+            Retries(partial(self._backend.retry_plan, self._child)),
+            *at(Place.BEFORE_ATTEMPT),
+            ModelChoice(self, is_attempt=True),
+        ]
+        return _ModelSteps(of_request, [*at(Place.ATTEMPT), self._sending])
 
-    async def _is_off(self, fix_id: str) -> bool:
+    def _at(self, place: Place) -> list[Layer]:
+        """Return the layers at a place that have a step of their own."""
+        own = (layer for layer in self.layers if type(layer).relay is not Step.relay)
+        return [layer for layer in own if layer.place is place]
+
+    async def _is_on(self, layer: Layer) -> bool:
+        if layer.fix_id not in self._also_inside:
+            return True
+        return self._is_on_in(await self._child.supervisor.ready(), layer.fix_id)
+
+    def _is_on_in(self, process: ChildProcess, fix_id: str) -> bool:
         """A fix applies whole or not at all, and the child may have skipped its wraps."""
-        child = await self._link.supervisor.ready()
-        return child.folder is not None and fix_id not in child.fixes_on
+        is_told = fix_id in self._also_inside and process.folder is not None
+        return not is_told or fix_id in process.fixes_on
 
 
-class _Edited(Sink):
-    """Passes a successful reply through the reply hooks."""
+class ModelChoice(Step):
+    """Goes on with the steps of the model that serves the request now.
 
-    def __init__(self, onward: Sink, call: Call, exchange: Exchange) -> None:
-        super().__init__(onward)
-        self._call = call
-        self._exchange = exchange
-        self._has_events = False
+    That is asked again for each attempt, since the server may have been restarted.
+    """
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        if head.status == 200:
-            chunk = self._call.chunk(data)
-            data = b"".join(await off_loop(chunk.is_large, self._exchange.edit, [chunk]))
-        await self.onward.whole(head, data)
+    def __init__(self, chain: Chain, *, is_attempt: bool) -> None:
+        self._chain = chain
+        self._is_attempt = is_attempt
 
-    async def begin(self, head: Head) -> None:
-        self._has_events = head.has_events
-        await self.onward.begin(head)
-
-    async def event(self, data: bytes) -> None:
-        for edited in self._exchange.edit([data]) if self._has_events else [data]:
-            await self.onward.event(edited)
-
-    async def finish(self) -> None:
-        for held in self._exchange.edit([], last=True) if self._has_events else ():
-            await self.onward.event(held)
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        steps = await self._chain.steps_for(request, is_attempt=self._is_attempt)
+        request.state.is_in_attempt = self._is_attempt
+        try:
+            async with Reply(steps, request) as reply:
+                async for chunk in reply:
+                    yield chunk
+        finally:
+            request.state.is_in_attempt = False

@@ -13,10 +13,10 @@ _ANY_HOST = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
 _MODELS_NAMED = 3
 
 
-async def greet(handler: Handler, link: ChildClient, places: Sequence[str]) -> None:
+async def greet(handler: Handler, child: ChildClient, places: Sequence[str]) -> None:
     with suppress(ApiError):  # it did not start
-        await link.supervisor.ready()
-        rows = _rows(await handler.overview(), _base(places, link.backend.prefix))
+        await child.supervisor.ready()
+        rows = _rows(await handler.overview(), _base(places, child.backend.prefix))
         lines = (f"  {name:<12} {printable(value)}" for name, value in rows.items() if value)
         print("fixserve is ready", *lines, sep="\n", file=sys.stderr, flush=True)
 

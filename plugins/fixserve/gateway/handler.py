@@ -1,66 +1,56 @@
 """Decides what becomes of each request that reaches the gateway."""
 
 import asyncio
-import ipaddress
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack
 
 from aiohttp import web
 
 from fixserve.errors import ApiError
 from fixserve.fix import Server
+from fixserve.gateway.admission import OF_THE_BODY_AS_SENT, Admission, Checks, Verdict
 from fixserve.gateway.api_state import ApiChanges
 from fixserve.gateway.backend import Backend
-from fixserve.gateway.bodies import BodyParser, Parsed
-from fixserve.gateway.call import Call, Head, Headers, PassingRequest, Relay, RequestState, Sink
+from fixserve.gateway.bodies import BodyParser
 from fixserve.gateway.chain import Chain
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
-from fixserve.gateway.client import CORS, Client, error_response
+from fixserve.gateway.client import Client, error_response
 from fixserve.gateway.idle_memory import IdleMemory
 from fixserve.gateway.journaling import Journaling
 from fixserve.gateway.passthrough import pass_edited, pass_through, pass_websocket
 from fixserve.gateway.reports import Overview, Reports
+from fixserve.gateway.request import GatewayRequest, RequestState
 from fixserve.gateway.request_gate import DIGEST, RequestGate
-from fixserve.gateway.retrying_response import RetryingResponse
+from fixserve.gateway.steps import Reply, Step, trace
 from fixserve.host.selection import Decision
-from fixserve.journal.reporting import HEADER
 from fixserve.journal.snapshot import PAGES, ROUTES, shown_at
+from fixserve.protocol.chunk import Chunk, Headers
 from fixserve.protocol.privacy import is_private
 from fixserve.records import log_failure
 
-_OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect", HEADER)
 # An admission that takes longer than this is waiting for the server to start.
 _ADMISSION_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class _Admission:
-    """What the server says of a request with a body. `headers` are those that the child gets."""
-
-    headers: Headers
-    computes: bool
-    refusal: web.Response | None
 
 
 class Handler:
     """The gateway's request handler. `decisions` are those for the fixes that run in it."""
 
     def __init__(
-        self, server: Server, decisions: Sequence[Decision], link: ChildClient, backend: Backend
+        self, server: Server, decisions: Sequence[Decision], child: ChildClient, backend: Backend
     ) -> None:
         self._backend = backend
-        self._link = link
-        self._is_native = bool(server.program)
-        self._gate = RequestGate(link)
-        self._changes = ApiChanges(link)
+        self._child = child
+        self._gate = RequestGate(child)
+        self._changes = ApiChanges(child)
         self._parser = BodyParser()
-        self._reports = Reports(server, decisions, link, backend)
-        self._journaling = Journaling(link, backend)
+        self._reports = Reports(server, decisions, child, backend)
+        self._journaling = Journaling(child, backend)
         self._numbers = itertools.count(1)
         self._without_client: set[asyncio.Future[None]] = set()
-        self._chain = Chain(server, [d.fix for d in decisions if d.active], link, backend)
+        fixes = [decision.fix for decision in decisions if decision.active]
+        self._chain = Chain(server, fixes, child, backend)
+        self._checks = Checks(child, backend, self._chain, self._gate, bool(server.program))
         self._memory = IdleMemory(lambda: self.is_idle)
 
     @property
@@ -68,220 +58,175 @@ class Handler:
         return not self._gate.requests
 
     async def overview(self) -> Overview:
-        """For start-up, once the server is ready."""
+        """Return what start-up says of the server, once that is ready."""
         return await self._reports.overview(self._chain.readers)
 
-    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        route = request.path.removeprefix(self._backend.prefix)
+    async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
+        route = http.path.removeprefix(self._backend.prefix)
         try:
-            return await self._handle(request, route)
+            return await self._handle(http, route)
         except ApiError as error:
             dialect = self._backend.dialect(route.removesuffix("/count_tokens"))
-            return error_response(request, error, dialect)
+            return error_response(http, error, dialect)
         finally:
-            if request.body_exists:  # an open status page must not put this off
+            if http.body_exists:  # an open status page must not put this off
                 self._memory.note_request_ended()
 
-    async def _handle(self, request: web.BaseRequest, route: str) -> web.StreamResponse:
-        link = self._link
-        if not target_of(request).startswith("/"):
+    async def _handle(self, http: web.BaseRequest, route: str) -> web.StreamResponse:
+        if not target_of(http).startswith("/"):
             raise ApiError("The request's target must be a path.", status=400)
-        if route in self._backend.health_routes and not link.supervisor.is_ready:
+        if route in self._backend.health_routes and not self._child.supervisor.is_ready:
             raise ApiError("The server is starting.", status=503, code="server_unavailable")
-        headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT)
-        if request.method == "GET" and route in ROUTES:
-            await self._check_host(request, wait=False)
-            if route in PAGES:
-                return await self._page(request, route)
-            refusal = await self._gate.refusal_at_once(request)
-            return refusal if refusal is not None else await self._reports.answer(route, headers)
-        is_websocket = request.headers.get("Upgrade", "").lower() == "websocket"
-        reader = self._chain.readers.get(route) if request.method == "GET" else None
-        if (request.method == "POST" or request.body_exists) and not (is_websocket or reader):
-            return await self._handle_body(request, route)
-        await self._check_host(request, wait=True)
-        await self._check_passing(request, route)
+        if http.method == "GET" and route in ROUTES:
+            return await self._report(http, route)
+        if (reply := await self._checks.reply_of_a_layer(http, route)) is not None:
+            return await _send(http, reply)
+        is_websocket = http.headers.get("Upgrade", "").lower() == "websocket"
+        reader = self._chain.readers.get(route) if http.method == "GET" else None
+        if (http.method == "POST" or http.body_exists) and not (is_websocket or reader):
+            return await self._handle_body(http, route)
+        await self._checks.check_host(http, wait=True)
+        await self._checks.check_passing(http, route)
         if is_websocket:
-            return await pass_websocket(link, request)
+            return await pass_websocket(self._child, http)
+        headers = end_to_end(http.headers, *OF_THE_BODY_AS_SENT)
         if reader:
-            return await pass_edited(link, request, headers, reader.edit_read)
-        return await pass_through(link, request, headers, b"")
+            return await pass_edited(self._child, http, headers, reader.edit_read)
+        return await pass_through(self._child, http, headers, b"")
 
-    async def _handle_body(self, request: web.BaseRequest, route: str) -> web.StreamResponse:
-        admitting = asyncio.ensure_future(self._admit(request, route))
-        # Nobody awaits it if the client leaves first.
-        admitting.add_done_callback(lambda done: done.cancelled() or done.exception())
-        starts_early = await self._starts_early(request, route, admitting)
-        if not starts_early and (refusal := (await admitting).refusal) is not None:
+    async def _report(self, http: web.BaseRequest, route: str) -> web.Response:
+        """Answer with the status, the metrics or a file of the status page."""
+        await self._checks.check_host(http, wait=False)
+        if route in PAGES:
+            return await self._page(http, route)
+        if (refusal := await self._gate.refusal_at_once(http)) is not None:
             return refusal
-        with self._gate.memory(request):
-            chunks = await self._gate.read_chunks(request)
-            with self._gate.place(request):
-                if starts_early or admitting.result().computes:
-                    return await self._compute(request, route, chunks, admitting)
-                return await self._pass_on(request, route, admitting.result().headers, chunks)
+        return await self._reports.answer(route, end_to_end(http.headers, *OF_THE_BODY_AS_SENT))
 
-    async def _starts_early(
-        self, request: web.BaseRequest, route: str, admitting: "asyncio.Future[_Admission]"
-    ) -> bool:
-        """Whether to read a request while the server starts, so that a stream is not silent."""
-        is_served = self._backend.computes(route) or self._chain.may_add(route)
-        generates = bool(self._backend.dialect(route).limit_names)
-        if not (request.method == "POST" and is_served and generates):
-            return False
-        await asyncio.wait([admitting], timeout=_ADMISSION_SECONDS)
-        return not admitting.done() and self._gate.expects_to_admit(request)
-
-    async def _admit(self, given: web.BaseRequest, route: str) -> _Admission:
-        """Asks the server about the route, the host, the key and the origin. That may take long."""
-        is_post = given.method == "POST"
-        is_added = is_post and await self._chain.adds(route)
-        request = _with_bearer_key(given) if is_added else given
-        await self._check_host(request, wait=True)
-        await self._check_passing(request, route)
-        computes = is_added or (is_post and self._backend.computes(route))
-        if is_added and (refusal := await self._gate.refusal(request)) is not None:
-            raise _bad_key(refusal)
-        refusal = await self._refusal(request, computes)
-        if CORS in request:
-            given[CORS] = request[CORS]
-        dropped = ("accept-encoding",) if computes else ()
-        headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT, *dropped)
-        return _Admission(headers, computes, refusal)
-
-    async def _check_host(self, request: web.BaseRequest, *, wait: bool) -> None:
-        if request.method != "OPTIONS" and _came_over_loopback(request):
-            await self._backend.check_host(self._link, request.headers.get("Host", ""), wait=wait)
-
-    async def _pass_on(
-        self, request: web.BaseRequest, route: str, headers: Headers, chunks: list[bytes]
-    ) -> web.StreamResponse:
-        """Pipe a request through that computes nothing. Layers hear of what it has set."""
-        layers = [one for one in self._chain.layers if one.keeps_changes_to(request.method, route)]
-        if not layers:
-            return await pass_through(self._link, request, headers, chunks)
-        listeners = [layer.note_change for layer in layers]
-        return await self._changes.pass_on(request, route, b"".join(chunks), listeners)
-
-    async def _page(self, request: web.BaseRequest, route: str) -> web.Response:
-        """It holds no data. A browser that is refused gets it too, and is asked for the key."""
+    async def _page(self, http: web.BaseRequest, route: str) -> web.Response:
+        """The page holds no data. A browser that is refused gets it too, and asks for the key."""
         try:
-            refusal = await self._gate.refusal_at_once(request)
+            refusal = await self._gate.refusal_at_once(http)
             status = 200 if refusal is None else refusal.status
         except ApiError as error:
             status = error.status
         body, kind = shown_at(route, {})
         return web.Response(status=status, body=body, headers={"Content-Type": kind})
 
-    async def _check_passing(self, request: web.BaseRequest, route: str) -> None:
-        try:
-            for layer in self._chain.layers:
-                layer.check_passing(request.method, route)
-        except ApiError:
-            if (refusal := await self._gate.refusal(request)) is not None:
-                raise _bad_key(refusal) from None
-            raise
-        for layer in self._chain.layers:
-            is_watched = layer.watched_routes and layer.watched_routes.fullmatch(route)
-            if is_watched and await self._gate.refusal(request) is None:
-                headers = list(request.headers.items())
-                passing = PassingRequest(request.method, route, request.query, headers)
-                await layer.before_passing(passing)
+    async def _handle_body(self, http: web.BaseRequest, route: str) -> web.StreamResponse:
+        verdict = asyncio.ensure_future(self._checks.verdict_on(http, route))
+        # Nobody awaits it if the client leaves first.
+        verdict.add_done_callback(lambda done: done.cancelled() or done.exception())
+        starts_early = await self._starts_early(http, route, verdict)
+        if not starts_early and (refusal := (await verdict).refusal) is not None:
+            return refusal
+        with self._gate.memory(http):
+            pieces = await self._gate.read_pieces(http)
+            with self._gate.place(http):
+                if starts_early or verdict.result().computes:
+                    return await self._compute(http, await self._read(http, route, pieces), verdict)
+                return await self._pass_on(http, route, verdict.result().headers, pieces)
 
-    async def _refusal(self, request: web.BaseRequest, computes: bool) -> web.Response | None:
-        if computes:
-            return await self._gate.refusal_on_its_route(request)
-        # A Python server checks the key on each route that needs one, once it has read the body.
-        return await self._gate.refusal(request) if self._is_native else None
+    async def _starts_early(
+        self, http: web.BaseRequest, route: str, verdict: "asyncio.Future[Verdict]"
+    ) -> bool:
+        """Return whether to read a request while the server starts, so that no stream is silent."""
+        is_served = self._backend.computes(route) or self._chain.may_add(route)
+        generates = bool(self._backend.dialect(route).limit_names)
+        if not (http.method == "POST" and is_served and generates):
+            return False
+        await asyncio.wait([verdict], timeout=_ADMISSION_SECONDS)
+        return not verdict.done() and self._gate.expects_to_admit(http)
+
+    async def _pass_on(
+        self, http: web.BaseRequest, route: str, headers: Headers, pieces: list[bytes]
+    ) -> web.StreamResponse:
+        """Pipe a request through that computes nothing. Layers hear of what it has set."""
+        layers = [one for one in self._chain.layers if one.keeps_changes_to(http.method, route)]
+        if not layers:
+            return await pass_through(self._child, http, headers, pieces)
+        listeners = [layer.note_change for layer in layers]
+        return await self._changes.pass_on(http, route, b"".join(pieces), listeners)
+
+    async def _read(self, http: web.BaseRequest, route: str, pieces: list[bytes]) -> GatewayRequest:
+        """Return the request that the steps see. Its body is parsed here, and nowhere else."""
+        state = RequestState(
+            number=next(self._numbers),
+            fingerprint=route.encode(errors="replace") + http[DIGEST],
+            dialect_of=self._backend.dialect,
+        )
+        is_json = not pieces or pieces[0].lstrip().startswith(b"{")
+        is_upload = http.content_type == "multipart/form-data" and not is_json
+        bulk: Sequence[bytes] = pieces
+        if not is_upload:
+            state.json, bulk = await self._parser.parse(pieces)
+        body = state.json.fields
+        state.is_private = is_private(body, http.headers)
+        headers = end_to_end(http.headers, *OF_THE_BODY_AS_SENT, "accept-encoding")
+        return GatewayRequest(state, target_of(http), route, headers, body, bulk, None, is_upload)
 
     async def _compute(
-        self,
-        request: web.BaseRequest,
-        route: str,
-        chunks: list[bytes],
-        admitting: "asyncio.Future[_Admission]",
+        self, http: web.BaseRequest, request: GatewayRequest, verdict: "asyncio.Future[Verdict]"
     ) -> web.StreamResponse:
-        headers = end_to_end(request.headers, *_OF_THE_BODY_AS_SENT, "accept-encoding")
-        is_json = not chunks or chunks[0].lstrip().startswith(b"{")
-        is_upload = request.content_type == "multipart/form-data" and not is_json
-        parsed: Parsed = (b"", {}, chunks) if is_upload else await self._parser.parse(chunks)
-        fingerprint = route.encode(errors="replace") + request[DIGEST]
-        state = RequestState(next(self._numbers), fingerprint, dialect_of=self._backend.dialect)
-        state.cors = request.get(CORS, [])
-        call = Call(state, target_of(request), route, headers, *parsed)
-        state.is_private = is_private(call.body, request.headers)
-        relay = self._chain.around_admission(partial(self._once_admitted, admitting))
-        goes_on = self._backend.outlives_client(call)
-        client = Client(request, goes_on=goes_on)
+        admission = Admission(verdict, self._child, self._backend, self._chain)
+        steps = [*self._chain.before_admission, admission]
+        goes_on = self._backend.outlives_client(request)
+        client = Client(http, request.state, goes_on=goes_on)
         if goes_on:
-            await self._answer_to_the_end(call, client, relay)
+            await self._answer_to_the_end(request, client, steps)
         else:
-            await self._answer(call, client, relay)
+            await self._answer(request, client, steps)
         await client.wait_until_read()
         assert client.response is not None
         return client.response
 
-    async def _once_admitted(
-        self, admitting: "asyncio.Future[_Admission]", call: Call, sink: Sink
+    async def _answer_to_the_end(
+        self, request: GatewayRequest, client: Client, steps: Sequence[Step]
     ) -> None:
-        admission = await admitting
-        if (refusal := admission.refusal) is not None:
-            assert isinstance(refusal.body, bytes)
-            await sink.whole(Head(refusal.status, list(refusal.headers.items())), refusal.body)
-            return
-        call = replace(call, headers=admission.headers)
-        if not admission.computes:  # the fix that would have added this route is off
-            await RetryingResponse(call, sink).run(self._link.send)
-            return
-        await self._backend.prepare(self._link, call)
-        await self._chain.relay(call, sink)
-
-    async def _answer_to_the_end(self, call: Call, client: Client, relay: Relay) -> None:
-        """As `_answer`, but the work goes on if the client leaves."""
-        work = asyncio.ensure_future(self._answer(call, client, relay))
+        """Answer a request whose work goes on if the client leaves."""
+        work = asyncio.ensure_future(self._answer(request, client, steps))
         self._without_client.add(work)
         work.add_done_callback(self._without_client.discard)
         try:
             await asyncio.shield(work)
         finally:
-            if not self._backend.outlives_client(call):  # as `prepare` may have found out since
+            if not self._backend.outlives_client(request):  # `prepare` may have found that out
                 work.cancel()
 
-    async def _answer(self, call: Call, client: Client, relay: Relay) -> None:
-        with self._journaling.entry_for(call, client):
-            await self._relay(call, client, relay)
+    async def _answer(self, request: GatewayRequest, client: Client, steps: Sequence[Step]) -> None:
+        with self._journaling.entry_for(request, client):
+            try:
+                await self._relay(request, client, steps)
+            except Exception as error:
+                failure = error if isinstance(error, ApiError) else _unexpected(error)
+                if not client.has_begun:
+                    raise failure from None
+                writer = request.state.writer
+                events = (
+                    writer.failure(failure) if writer else [request.dialect.error_event(failure)]
+                )
+                await client.end_with_error(failure.status, events)
+            else:
+                await client.end()
+            finally:
+                taken = " > ".join(request.state.steps_taken)
+                trace.debug("fixserve: request %d took %s", request.state.number, taken)
 
-    async def _relay(self, call: Call, client: Client, relay: Relay) -> None:
-        try:
-            await relay(call, client)
-        except Exception as error:
-            failure = error if isinstance(error, ApiError) else _unexpected(error)
-            if client.response is None or not client.response.prepared:
-                raise failure from None
-            client.status = failure.status
-            if not client.gets_events:
-                client.cut_off()
-                return
-            await client.event(self._backend.error_event(call, failure))
-        await client.end()
-
-
-def _bad_key(refusal: web.Response) -> ApiError:
-    return ApiError("Send the server's API key.", status=refusal.status, code="invalid_api_key")
-
-
-def _with_bearer_key(request: web.BaseRequest) -> web.BaseRequest:
-    """Anthropic's clients send their key in a header that such a server does not read."""
-    if "Authorization" in request.headers or not (key := request.headers.get("X-Api-Key")):
-        return request
-    return request.clone(headers=[*request.headers.items(), ("Authorization", f"Bearer {key}")])
+    async def _relay(self, request: GatewayRequest, client: Client, steps: Sequence[Step]) -> None:
+        seconds = self._chain.keep_alive_seconds
+        with ExitStack() as stack:
+            if seconds and request.body.get("stream") is True and request.dialect.limit_names:
+                stack.enter_context(client.kept_alive(seconds))
+            async with Reply(steps, request) as reply:
+                await client.send(reply)
 
 
-def _came_over_loopback(request: web.BaseRequest) -> bool:
-    own = request.transport and request.transport.get_extra_info("sockname")
-    if not isinstance(own, tuple):  # a Unix socket
-        return False
-    return own[0] == "127.0.0.1" or ipaddress.ip_address(own[0].removeprefix("::ffff:")).is_loopback
+async def _send(http: web.BaseRequest, reply: AsyncIterator[Chunk]) -> web.StreamResponse:
+    client = Client(http, RequestState(0))
+    await client.send(reply)
+    await client.end()
+    assert client.response is not None
+    return client.response
 
 
 def _unexpected(error: Exception) -> ApiError:

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import http_parser, web_protocol
 
-# Above the 64 KB that Python's servers allow a line, or all headers together.
+# These are above the 64 KB that Python's servers allow a line, or all headers together.
 LIMITS: dict[str, Any] = {"max_line_size": 2**17, "max_field_size": 2**17, "max_headers": 1024}
 # aiohttp refuses a second one of these, and the servers read the first.
 _READ_ONCE = (b"content-type", b"user-agent", b"max-forwards", b"etag", b"server")
@@ -25,5 +25,5 @@ class _Parser(http_parser.HttpRequestParserPy):
 
 
 def take_what_servers_take() -> None:
-    """aiohttp has no option for this, and its compiled parser cannot be subclassed for it."""
+    """Give aiohttp a lenient parser. It has no such option, and its compiled one is final."""
     vars(web_protocol)["HttpRequestParser"] = _Parser

@@ -49,7 +49,7 @@ class IdleMemory:
 
 
 def _trim_the_heap() -> None:
-    """glibc and macOS each have a function for this. Other allocators do it by themselves."""
+    """Have glibc or macOS give free pages back. Other allocators do that by themselves."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(ctypes.c_size_t(0))

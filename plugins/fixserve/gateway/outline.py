@@ -13,15 +13,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# The bounds of a body that the gateway parses whole. Its values are counted by their commas.
+# The gateway parses a body whole within these bounds. Its values are counted by their commas.
 LARGE_BYTES = 8 * 2**20
 MANY_VALUES = 200_000
 # The gateway reads these only where it must, and then in a thread.
 PROMPT_FIELDS = ("messages", "input", "prompt", "system", "instructions", "content", "documents")
 _SMALL_PROMPT_BYTES = 2**20
-_GUARDED_FIELDS = {"tools", "tool_choice", "functions", "response_format", "json_schema", "grammar"}
-_GUARDED_FIELDS |= {"text", "output_config", "output_format", "extra_params", "lora", "stop"}
-_GUARDED_FIELDS |= {"grammar_triggers", "chat_parser"}
+GUARDED_FIELDS = {
+    *("tools", "tool_choice", "functions", "response_format", "json_schema", "grammar", "text"),
+    *("output_config", "output_format", "extra_params", "lora", "stop", "grammar_triggers"),
+    "chat_parser",
+}
 # With this few, a number or a flag always fits among the small fields.
 _MAX_FIELDS = 1000
 # Each takes up to 200 bytes once it is parsed.
@@ -34,7 +36,7 @@ def _compact(value: object) -> bytes:
 
 
 def _count_objects(body: dict[str, Any]) -> int:
-    """Returns the number of objects, lists and strings. Long lists of token ids are cheap."""
+    """Return the number of objects, lists and strings. Long lists of token ids are cheap."""
     count = 0
     level: list[Any] = [body]
     while level and count <= _MAX_OBJECTS:
@@ -46,10 +48,11 @@ def _count_objects(body: dict[str, Any]) -> int:
 
 
 def _split(body: dict[str, Any]) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    """Empties `body`, and returns its small members and its large ones, as JSON."""
+    """Empty `body`, and return its small members and its large ones, as JSON."""
     members = {name: _compact({name: body.pop(name)})[1:-1] for name in list(body)}
     small: dict[str, bytes] = {}
-    size = values = 0
+    size = 0
+    values = 0
     for name in sorted(members, key=lambda name: (name in PROMPT_FIELDS, len(members[name]))):
         member = members[name]
         most_bytes = _SMALL_PROMPT_BYTES if name in PROMPT_FIELDS else LARGE_BYTES
@@ -72,7 +75,7 @@ def main() -> None:
             bounds = f"{_MAX_FIELDS:,} fields or {_MAX_OBJECTS:,} objects, lists and strings"
             raise RequestError(None, f"The body has over {bounds}. Send less.")
         small, large = _split(body)
-        if hidden := sorted(_GUARDED_FIELDS & large.keys()):
+        if hidden := sorted(GUARDED_FIELDS & large.keys()):
             bounds = f"{LARGE_BYTES // 2**20} MiB and {MANY_VALUES:,} values"
             message = (
                 f"{hidden[0]} is too large. Keep the fields beside the prompt within {bounds}."

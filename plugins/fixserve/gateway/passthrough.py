@@ -9,9 +9,10 @@ import aiohttp
 from aiohttp import web
 
 from fixserve.errors import ApiError
-from fixserve.gateway.call import Headers, InterruptedCallError
 from fixserve.gateway.child_client import BROKEN, ChildClient, Payload, end_to_end, target_of
 from fixserve.gateway.request_gate import MAX_BODY_BYTES
+from fixserve.gateway.steps import AttemptInterruptedError
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body
 from fixserve.protocol.sse import json_object
 
@@ -21,21 +22,21 @@ _TRIES = 3
 
 
 async def pass_through(
-    link: ChildClient, request: web.BaseRequest, headers: Headers, data: Payload
+    child: ChildClient, request: web.BaseRequest, headers: Headers, data: Payload
 ) -> web.StreamResponse:
     # A health check must not wait for a restart. It gets 503.
-    is_health_check = request.path.removeprefix(link.backend.prefix) in link.backend.health_routes
+    is_health_check = request.path.removeprefix(child.backend.prefix) in child.backend.health_routes
     tries = _TRIES if request.method in _SAFE_TO_REPEAT and not is_health_check else 1
     while True:
         response = web.StreamResponse()
         try:
-            async with link.open(request.method, target_of(request), headers, data) as answer:
+            async with child.open(request.method, target_of(request), headers, data) as answer:
                 response.set_status(answer.status, answer.reason)
                 response.headers.extend(end_to_end(answer.headers))
                 if not await _copy(answer, request, response):
                     _cut_off(request)
             return response
-        except (InterruptedCallError, ApiError) as why:
+        except (AttemptInterruptedError, ApiError) as why:
             tries -= 1
             if response.prepared:
                 _cut_off(request)
@@ -48,18 +49,18 @@ async def pass_through(
 
 
 async def pass_edited(
-    link: ChildClient,
+    child: ChildClient,
     request: web.BaseRequest,
     headers: Headers,
     edit: Callable[[Headers, Body], Awaitable[Body]],
 ) -> web.StreamResponse:
-    """A GET whose reply goes through `edit`, if it is a JSON object."""
+    """Pass a GET on, and its reply through `edit` if that is a JSON object."""
     plain = [pair for pair in headers if pair[0].lower() != "accept-encoding"]
     try:
-        async with link.open("GET", target_of(request), plain) as answer:
+        async with child.open("GET", target_of(request), plain) as answer:
             data = await answer.read()
-    except InterruptedCallError:
-        return await pass_through(link, request, headers, b"")
+    except AttemptInterruptedError:
+        return await pass_through(child, request, headers, b"")
     if answer.status == 200 and (reply := json_object(data)):
         data = json.dumps(await edit(headers, reply)).encode()
     own = end_to_end(answer.headers, "content-length")
@@ -69,28 +70,33 @@ async def pass_edited(
 async def _copy(
     answer: aiohttp.ClientResponse, request: web.BaseRequest, response: web.StreamResponse
 ) -> bool:
-    """False if the client left."""
-    while (chunk := await answer.content.readany() if response.prepared else None) != b"":
+    """Copy a reply to the client, and return False if the client has left."""
+    try:
+        await response.prepare(request)
+    except ConnectionError:
+        return False
+    while piece := await answer.content.readany():
         try:
-            await (response.write(chunk) if chunk else response.prepare(request))
+            await response.write(piece)
         except ConnectionError:
             return False
     return True
 
 
 def _cut_off(request: web.BaseRequest) -> None:
-    """So that half a reply does not look like a whole one."""
+    """Drop the connection, so that half a reply does not look like a whole one."""
     if request.transport is not None:
         request.transport.close()
 
 
-async def pass_websocket(link: ChildClient, request: web.BaseRequest) -> web.StreamResponse:
+async def pass_websocket(child: ChildClient, request: web.BaseRequest) -> web.StreamResponse:
     handshake = (f"sec-websocket-{name}" for name in ("key", "version", "extensions", "protocol"))
     offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
-    (child := await link.supervisor.ready()).note_work(0)
+    process = await child.supervisor.ready()
+    process.note_work(0)
     try:
-        far = await link.session_for(child).ws_connect(
-            link.url(child, target_of(request)),
+        far = await child.session_for(process).ws_connect(
+            child.url(process, target_of(request)),
             headers=end_to_end(request.headers, *handshake),
             protocols=offered,
             max_msg_size=MAX_BODY_BYTES,
@@ -107,11 +113,17 @@ async def pass_websocket(link: ChildClient, request: web.BaseRequest) -> web.Str
 
 
 async def _pump(source: Any, target: Any) -> None:
-    code, reason = aiohttp.WSCloseCode.INTERNAL_ERROR, ""  # unless the source closes properly
+    """Copy one side's messages to the other, and then close that in the same way."""
+    code = aiohttp.WSCloseCode.INTERNAL_ERROR  # unless the source closes properly
+    reason = ""
     try:
-        while isinstance(data := (message := await source.receive()).data, str | bytes):
-            await (target.send_str if isinstance(data, str) else target.send_bytes)(data)
+        message = await source.receive()
+        while isinstance(message.data, str | bytes):
+            send = target.send_str if isinstance(message.data, str) else target.send_bytes
+            await send(message.data)
+            message = await source.receive()
         if message.type is aiohttp.WSMsgType.CLOSE:
-            code, reason = data or aiohttp.WSCloseCode.OK, message.extra
+            code = message.data or aiohttp.WSCloseCode.OK
+            reason = message.extra
     finally:
         await target.close(code=code, message=reason.encode())

@@ -22,7 +22,7 @@ _TOUCH_SECONDS = 3600
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """Makes a folder that only this user can enter, with a path short enough for a socket."""
+    """Make a folder that only this user can enter, with a path short enough for a socket."""
     usual = tempfile.gettempdir()
     fits = len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_PATH and "," not in usual
     parent = usual if fits else "/tmp"
@@ -31,7 +31,7 @@ def private_folder() -> Iterator[Path]:
 
 
 def is_own(path: Path) -> bool:
-    """Whether it exists and is this user's. In /tmp, anybody can take a name that was swept."""
+    """Return whether it exists and is this user's. In /tmp, anybody can take a swept name."""
     try:
         return path.lstat().st_uid == os.geteuid()
     except OSError:
@@ -48,7 +48,7 @@ class FolderUpkeep:
         self._touched_at = time.time()
 
     def restore(self) -> None:
-        """Makes the folders again that were removed."""
+        """Make the folders again that were removed."""
         try:
             self._folder.mkdir(_ONLY_THE_OWNER, parents=True, exist_ok=True)
             if not is_own(self._folder):
@@ -64,7 +64,7 @@ class FolderUpkeep:
             self._touch()
 
     def _touch(self) -> None:
-        """Makes it all look new to a sweep, since a lost socket costs a restart."""
+        """Make it all look new to a sweep, since a lost socket costs a restart."""
         self._touched_at = time.time()
         with suppress(OSError):
             for path in (self._folder, *self._folder.iterdir()):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fixserve.errors import ApiError, FixserveError
-from fixserve.gateway.child import Child, private_port
+from fixserve.gateway.child_process import ChildProcess, private_port
 from fixserve.gateway.launcher import Launcher
 from fixserve.gateway.private_folder import FolderUpkeep
 from fixserve.records import log_failure, logger, record
@@ -20,27 +20,28 @@ _MAX_FAILED_STARTS = 12
 _STABLE_SECONDS = 10.0
 _LAST_WORK_SECONDS = 20.0
 _UPKEEP_SECONDS = 1.0
-# How long a child that has lost its socket may take to finish the replies that it has begun.
+# A child that has lost its socket may take this long to finish the replies that it has begun.
 _DRAIN_SECONDS = 30.0
-_Probe = Callable[[Child], Awaitable[bool]]
-# The child that this task prepares. It is ready for that task alone.
-_preparing = Scoped[Child]()
+_Probe = Callable[[ChildProcess], Awaitable[bool]]
+# This is the child that a task prepares. It is ready for that task alone.
+_preparing = Scoped[ChildProcess]()
 
 
 def shutting_down() -> ApiError:
+    """Return the error for a request that no child will serve any more."""
     message = "The server is shutting down. Send the request again once it is back."
     return ApiError(message, status=503, code="server_unavailable")
 
 
-async def _retire(child: Child) -> None:
-    """Lets a child that takes no more connections finish its replies, and then ends it."""
+async def _retire(process: ChildProcess) -> None:
+    """Let a child that takes no more connections finish its replies, and then end it."""
     deadline = time.monotonic() + _DRAIN_SECONDS
-    while child.working_on and not child.ended.done() and time.monotonic() < deadline:
-        await asyncio.wait([child.ended], timeout=0.1)
-    child.is_replaced = not child.ended.done()
-    child.send_signal(signal.SIGTERM)
-    await asyncio.wait([child.ended], timeout=_LAST_WORK_SECONDS)
-    child.send_signal(signal.SIGKILL)
+    while process.working_on and not process.ended.done() and time.monotonic() < deadline:
+        await asyncio.wait([process.ended], timeout=0.1)
+    process.is_replaced = not process.ended.done()
+    process.send_signal(signal.SIGTERM)
+    await asyncio.wait([process.ended], timeout=_LAST_WORK_SECONDS)
+    process.send_signal(signal.SIGKILL)
 
 
 class ProcessSupervisor:
@@ -55,9 +56,10 @@ class ProcessSupervisor:
         self._answers = answers
         self.folder = folder
         self._changed = asyncio.Event()
-        self._is_up = self.has_ended = False
+        self._is_up = False
+        self.has_ended = False
         self.stopping = asyncio.Event()
-        self.child: Child | None = None
+        self.process: ChildProcess | None = None
         self.fix_id: str | None = None
         self.restarts = 0
         self.before_start: list[Callable[[], None]] = []
@@ -70,24 +72,25 @@ class ProcessSupervisor:
 
     @property
     def takes_reads(self) -> bool:
-        """A first child answers while it loads, as the bare server does. A later one is awaited."""
-        listens = self.child is not None and self.child.listens
+        """Return whether a GET may go on. A first child answers while it loads, as when bare."""
+        listens = self.process is not None and self.process.listens
         return self.is_ready or (not self.restarts and listens and self._is_reachable)
 
     @property
     def _is_reachable(self) -> bool:
-        child = self.child
-        return child is not None and not (child.ended.done() or child.has_lost_socket)
+        process = self.process
+        return process is not None and not (process.ended.done() or process.has_lost_socket)
 
-    async def ready(self, *, for_reads: bool = False) -> Child:
-        if (child := _preparing.get()) is not None:
-            return child
+    async def ready(self, *, for_reads: bool = False) -> ChildProcess:
+        """Wait for a child that takes requests, and return it."""
+        if (process := _preparing.get()) is not None:
+            return process
         while not (self.takes_reads if for_reads else self.is_ready):
             if self.has_ended:
                 raise shutting_down()
             await self._changed.wait()
-        assert self.child is not None
-        return self.child
+        assert self.process is not None
+        return self.process
 
     def stop(self, number: int) -> None:
         """Hand a signal to the child, which takes the time that it would alone.
@@ -96,20 +99,19 @@ class ProcessSupervisor:
         """
         is_first = not self.stopping.is_set()
         self.stopping.set()
-        if (child := self.child) is None:
+        if (process := self.process) is None:
             return
         asked = self.before_stop if is_first and self.is_ready else ()
-        if jobs := [job for ask in asked if (job := ask())]:
-            self._finishing = asyncio.ensure_future(
-                asyncio.wait([*map(asyncio.ensure_future, jobs)], timeout=_LAST_WORK_SECONDS)
-            )
-            self._finishing.add_done_callback(lambda _: child.send_signal(number))
+        jobs = [asyncio.ensure_future(job) for ask in asked if (job := ask())]
+        if jobs:
+            self._finishing = asyncio.ensure_future(asyncio.wait(jobs, timeout=_LAST_WORK_SECONDS))
+            self._finishing.add_done_callback(lambda _: process.send_signal(number))
         else:
             insists = not is_first and number == signal.SIGINT
-            child.send_signal(signal.SIGKILL if insists else number)
+            process.send_signal(signal.SIGKILL if insists else number)
 
     async def run(self) -> int:
-        """Returns the exit status of the last child."""
+        """Keep a child running, and return the exit status of the last child."""
         try:
             return await self._keep_running()
         finally:
@@ -117,7 +119,8 @@ class ProcessSupervisor:
             self._announce()
 
     async def _keep_running(self) -> int:
-        failed_starts, pause = 0, 0.0
+        failed_starts = 0
+        pause = 0.0
         upkeep = FolderUpkeep(self.folder) if self.folder else None
         while True:
             if upkeep:
@@ -126,15 +129,16 @@ class ProcessSupervisor:
                 prepare()
             with private_port() as port:
                 command = self._backend.private_command(port, self.folder)
-                self.child = child = Child(*command, port, self.folder)
-                started = await self._start(child)
-            child.ready_at = time.monotonic()
+                process = ChildProcess(*command, port, self.folder)
+                self.process = process
+                started = await self._start(process)
+            process.ready_at = time.monotonic()
             if upkeep:
-                await self._watch_folder(child, upkeep)
-            status = await child.ended
+                await self._watch_folder(process, upkeep)
+            status = await process.ended
             self._is_up = False
-            if child.is_replaced and not self.stopping.is_set():
-                logger.warning("fixserve: restart: %s", child.cause_of_death())
+            if process.is_replaced and not self.stopping.is_set():
+                logger.warning("fixserve: restart: %s", process.cause_of_death())
                 self.restarts += 1
                 continue
             failed_starts = 0 if started else failed_starts + 1
@@ -142,9 +146,9 @@ class ProcessSupervisor:
             hopeless = cannot_start or not self._backend.restarts_after(status)
             if self.stopping.is_set() or hopeless or self.fix_id is None:
                 return status
-            if child.served or time.monotonic() - child.ready_at > _STABLE_SECONDS:
+            if process.served or time.monotonic() - process.ready_at > _STABLE_SECONDS:
                 pause = 0.0
-            record(self.fix_id, "retried", f"restart in {pause:g} s: {child.cause_of_death()}")
+            record(self.fix_id, "retried", f"restart in {pause:g} s: {process.cause_of_death()}")
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), pause)
             if self.stopping.is_set():
@@ -152,33 +156,33 @@ class ProcessSupervisor:
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             self.restarts += 1
 
-    async def _watch_folder(self, child: Child, upkeep: FolderUpkeep) -> None:
-        """Returns once the child has ended, which it is made to if its socket is removed."""
-        while not child.ended.done():
+    async def _watch_folder(self, process: ChildProcess, upkeep: FolderUpkeep) -> None:
+        """Return once the child has ended, which it is made to if its socket is removed."""
+        while not process.ended.done():
             # A server that is shutting down may remove its socket itself.
-            if child.has_lost_socket and not self.stopping.is_set():
-                await _retire(child)
+            if process.has_lost_socket and not self.stopping.is_set():
+                await _retire(process)
                 return
             with suppress(FixserveError):  # the next start needs it, and says what is wrong
                 upkeep.restore()
-            await asyncio.wait([child.ended], timeout=_UPKEEP_SECONDS)
+            await asyncio.wait([process.ended], timeout=_UPKEEP_SECONDS)
 
-    async def _start(self, child: Child) -> bool:
+    async def _start(self, process: ChildProcess) -> bool:
         began = time.monotonic()
-        while not (child.ended.done() or child.has_lost_socket):
-            answers = await self._answers(child)
+        while not (process.ended.done() or process.has_lost_socket):
+            answers = await self._answers(process)
             if answers and self.restarts:
-                await self._prepare(child)
+                await self._prepare(process)
             self._is_up = answers
-            if child.listens or self._is_up:
+            if process.listens or self._is_up:
                 self._announce()
             if self._is_up:
                 return True
             await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 50, 0.5))
         return False
 
-    async def _prepare(self, child: Child) -> None:
-        with _preparing.set(child):
+    async def _prepare(self, process: ChildProcess) -> None:
+        with _preparing.set(process):
             for prepare in self.after_restart:
                 try:
                     await prepare()

@@ -11,11 +11,11 @@ from aiohttp import web
 
 from fixserve.fix import Server
 from fixserve.gateway.backend import Backend, Layer
-from fixserve.gateway.call import Headers
 from fixserve.gateway.child_client import ChildClient
 from fixserve.host.selection import Decision
 from fixserve.journal.entries import JOURNAL
 from fixserve.journal.snapshot import STATUS_PATH, shown_at, snapshot
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body, at, objects_in
 
 _PROMPT_SECONDS = 0.7
@@ -32,13 +32,15 @@ class Overview(NamedTuple):
 
 
 class Reports:
+    """Joins what the gateway knows with what its child says."""
+
     def __init__(
-        self, server: Server, decisions: Sequence[Decision], link: ChildClient, backend: Backend
+        self, server: Server, decisions: Sequence[Decision], child: ChildClient, backend: Backend
     ) -> None:
         self._backend = backend
         self._server = server
         self._decisions = decisions
-        self._link = link
+        self._child = child
         self._last_of_the_child: dict[str, Any] = {}
 
     async def answer(self, route: str, headers: Headers) -> web.Response:
@@ -47,7 +49,7 @@ class Reports:
 
     async def overview(self, readers: Mapping[str, Layer]) -> Overview:
         headers = [("Authorization", f"Bearer {key}") for key in self._backend.keys() or ()][:1]
-        listed = await self._link.look(_MODELS, headers) or {}
+        listed = await self._child.look(_MODELS, headers) or {}
         if reader := readers.get(_MODELS):
             listed = await reader.edit_read(headers, listed)
         servers = (await self._status(headers))["servers"]
@@ -58,9 +60,11 @@ class Reports:
     async def _status(self, headers: Headers) -> dict[str, Any]:
         state = await self._ask_the_child(headers)
         status = copy.deepcopy(self._last_of_the_child) or snapshot([])
-        name, supervisor = self._server.name, self._link.supervisor
-        if not (own := next((s for s in status["servers"] if s["name"] == name), None)):
-            own = {"name": name, "version": self._link.backend.version, "fixes": []}
+        name = self._server.name
+        supervisor = self._child.supervisor
+        own = next((server for server in status["servers"] if server["name"] == name), None)
+        if own is None:
+            own = {"name": name, "version": self._child.backend.version, "fixes": []}
             status["servers"].append(own)
         inside = {fix["id"]: fix for fix in own["fixes"]}
         for outside in (decision.status() for decision in self._decisions):
@@ -70,26 +74,30 @@ class Reports:
             fix["events"] = Counter(fix["events"]) + Counter(outside["events"])
             if fix["state"] in _ACTIVE and self._is_off_in_gateway(fix["id"]):
                 fix |= {"state": "skipped", "reason": _NOT_TOLD}
-        pid = supervisor.child and supervisor.child.pid
+        pid = supervisor.process and supervisor.process.pid
         status["child"] = {"pid": pid, "restarts": supervisor.restarts, "state": state}
         return status | {"requests": JOURNAL.shown()}
 
     def _is_off_in_gateway(self, fix_id: str) -> bool:
-        child = self._link.supervisor.child
-        return child is not None and self._link.supervisor.is_ready and fix_id not in child.fixes_on
+        process = self._child.supervisor.process
+        return (
+            process is not None
+            and self._child.supervisor.is_ready
+            and fix_id not in process.fixes_on
+        )
 
     async def _ask_the_child(self, headers: Headers) -> str:
-        """Returns its state. Unless that is "ready", its last answer has to do."""
-        if not self._link.supervisor.is_ready:
+        """Return its state. Unless that is "ready", its last answer has to do."""
+        if not self._child.supervisor.is_ready:
             return "starting"
         if self._server.program:
             with suppress(asyncio.TimeoutError):
-                watching = self._backend.watch_prefills(self._link, headers)
+                watching = self._backend.watch_prefills(self._child, headers)
                 await asyncio.wait_for(watching, _PROMPT_SECONDS)
             return "ready"
         with suppress(asyncio.TimeoutError):
-            asked = self._link.look(STATUS_PATH, headers)
+            asked = self._child.look(STATUS_PATH, headers)
             answer = await asyncio.wait_for(asked, _PROMPT_SECONDS)
             self._last_of_the_child = answer or self._last_of_the_child
-            return "ready" if self._link.supervisor.is_ready else "starting"
+            return "ready" if self._child.supervisor.is_ready else "starting"
         return "busy"

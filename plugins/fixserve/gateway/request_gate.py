@@ -10,21 +10,24 @@ from contextlib import contextmanager, suppress
 from aiohttp import ClientResponse, web
 
 from fixserve.errors import ApiError
-from fixserve.gateway.call import CREDENTIALS, Headers, InterruptedCallError
-from fixserve.gateway.child import QUESTION
 from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
+from fixserve.gateway.child_process import QUESTION
 from fixserve.gateway.client import CORS
+from fixserve.gateway.request import CREDENTIALS
+from fixserve.gateway.steps import AttemptInterruptedError
 from fixserve.journal.snapshot import STATUS_PATH
+from fixserve.protocol.chunk import Headers
 
 MAX_BODY_BYTES = 100 * 2**20
 MAX_REQUESTS = 4096
 MAX_HELD_BYTES = 2**30
 # A body may pause for this long, and gets this long more for each MiB that has come.
 BODY_SECONDS = 60.0
-# The key under which a request holds the hash of its body.
+# Under these keys, an aiohttp request holds the hash of its body, and the bytes that have come.
 DIGEST = "digest"
+_HELD = "held"
 
-# What a server judges a request by before it looks at the route.
+# A server judges a request by these before it looks at the route.
 _JUDGED = (*CREDENTIALS, "origin", "host", "sec-fetch-site", "sec-fetch-mode")
 _OF_CORS = ("access-control-", "vary")
 _MAX_KNOWN_CALLERS = 1024
@@ -36,28 +39,28 @@ _PROMPT_SECONDS = 0.5
 class RequestGate:
     """Admits requests and reads their bodies. `requests` counts those that have a place."""
 
-    def __init__(self, link: ChildClient) -> None:
-        self._link = link
+    def __init__(self, child: ChildClient) -> None:
+        self._child = child
         self._accepted: dict[tuple[str | None, ...], Headers] = {}
         self.requests = 0
         self._bytes = 0
 
     async def refusal_on_its_route(self, request: web.BaseRequest) -> web.Response | None:
-        """As `refusal`, for a route that only computes. That may be open to all, or missing."""
+        """Return `refusal` for a route that only computes. That may be open to all, or missing."""
         if await self.refusal(request) is None:
             return None
         answer, data = await self._ask("POST", target_of(request), request)
         return _as_response(answer, data) if answer.status in (401, 403, 404, 405) else None
 
     async def refusal(self, request: web.BaseRequest) -> web.Response | None:
-        """The server's own answer to a wrong key or origin.
+        """Return the server's own answer to a wrong key or origin, or None if it takes them.
 
         The server is asked once for each, so its ways of setting them need not be known here.
         """
         if (caller := _caller(request)) in self._accepted:
             request[CORS] = self._accepted[caller]
             return None
-        answer, data = await self._ask("GET", self._link.backend.prefix + STATUS_PATH, request)
+        answer, data = await self._ask("GET", self._child.backend.prefix + STATUS_PATH, request)
         if answer.status in (401, 403):
             return _as_response(answer, data)
         if len(self._accepted) >= _MAX_KNOWN_CALLERS:
@@ -73,20 +76,20 @@ class RequestGate:
     ) -> tuple[ClientResponse, bytes]:
         headers = [pair for pair in request.headers.items() if pair[0].lower() in _JUDGED]
         while True:
-            with suppress(InterruptedCallError):
-                async with self._link.open(method, target, headers, number=QUESTION) as answer:
+            with suppress(AttemptInterruptedError):
+                async with self._child.open(method, target, headers, number=QUESTION) as answer:
                     return answer, await answer.read()
 
     async def refusal_at_once(self, request: web.BaseRequest) -> web.Response | None:
-        """As `refusal`. While the server cannot be asked, the keys in its settings decide."""
-        if self._link.supervisor.is_ready:
+        """Return `refusal` without waiting. If need be, the keys in the settings decide."""
+        if self._child.supervisor.is_ready:
             with suppress(asyncio.TimeoutError):
                 return await asyncio.wait_for(self.refusal(request), _PROMPT_SECONDS)
         self._check_key_in_settings(request)
         return None
 
     def expects_to_admit(self, request: web.BaseRequest) -> bool:
-        """Whether a reply may begin before the server has judged the request's key and origin."""
+        """Return whether a reply may begin before the server has judged the key and the origin."""
         if (cors := self._accepted.get(_caller(request))) is not None:
             request[CORS] = cors
             return True
@@ -102,7 +105,7 @@ class RequestGate:
         given = _caller(request)[: len(CREDENTIALS)]
         if any(known[: len(given)] == given for known in self._accepted):
             return
-        if (keys := self._link.backend.keys()) is None:
+        if (keys := self._child.backend.keys()) is None:
             message = "The server cannot check your key now. Try again shortly."
             raise ApiError(message, status=503, code="server_unavailable")
         offered = [_bytes(value.removeprefix("Bearer ")) for value in given if value]
@@ -111,7 +114,7 @@ class RequestGate:
 
     @contextmanager
     def place(self, request: web.BaseRequest) -> Iterator[None]:
-        """A place among the requests that run or wait. Only a whole request takes one."""
+        """Hold a place among the requests that run or wait. Only a whole request takes one."""
         if self.requests >= MAX_REQUESTS:
             raise _too_many(f"{MAX_REQUESTS} requests")
         self.requests += 1
@@ -122,33 +125,33 @@ class RequestGate:
 
     @contextmanager
     def memory(self, request: web.BaseRequest) -> Iterator[None]:
-        """For as long as the body that `read_chunks` gives is held."""
+        """Count the body that `read_pieces` gives against the limit, while it is held."""
         try:
             yield
         finally:
-            self._bytes -= request.pop("held", 0)
+            self._bytes -= request.pop(_HELD, 0)
 
-    async def read(self, request: web.BaseRequest) -> bytes:
-        return b"".join(await self.read_chunks(request))
-
-    async def read_chunks(self, request: web.BaseRequest) -> list[bytes]:
+    async def read_pieces(self, request: web.BaseRequest) -> list[bytes]:
+        """Read a request's body within the limits on its size and its time."""
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise _too_large()
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0
-        chunks, digest, request["held"] = [], hashlib.sha256(), 0
+        pieces = []
+        digest = hashlib.sha256()
+        request[_HELD] = 0
         deadline = time.monotonic() + BODY_SECONDS
         try:
-            while chunk := await _next_chunk(request, deadline):
-                chunks.append(chunk)
-                digest.update(chunk)
-                request["held"] += len(chunk)
-                self._bytes += len(chunk)
-                deadline += BODY_SECONDS * len(chunk) / 2**20
-                if request["held"] > MAX_BODY_BYTES:
+            while piece := await _next_piece(request, deadline):
+                pieces.append(piece)
+                digest.update(piece)
+                request[_HELD] += len(piece)
+                self._bytes += len(piece)
+                deadline += BODY_SECONDS * len(piece) / 2**20
+                if request[_HELD] > MAX_BODY_BYTES:
                     raise _too_large()
-                if self._bytes > MAX_HELD_BYTES and request["held"] > _SMALL_BYTES:
+                if self._bytes > MAX_HELD_BYTES and request[_HELD] > _SMALL_BYTES:
                     raise _too_many(f"{MAX_HELD_BYTES // 2**20} MiB of requests")
         except web.RequestPayloadError:
             message = "The body does not match its Content-Encoding or its length."
@@ -157,10 +160,10 @@ class RequestGate:
             message = "The body came too slowly. Check its Content-Length, and send it again."
             raise ApiError(message, status=408, code="body_too_slow") from None
         request[DIGEST] = digest.digest()
-        return chunks
+        return pieces
 
 
-async def _next_chunk(request: web.BaseRequest, deadline: float) -> bytes:
+async def _next_piece(request: web.BaseRequest, deadline: float) -> bytes:
     if request.content.is_eof():  # as for most requests, which then need no timer
         return request.content.read_nowait()
     seconds = min(deadline - time.monotonic(), BODY_SECONDS)

@@ -1,6 +1,7 @@
 """Listens where the server would have, for as long as the child is kept running."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -18,27 +19,33 @@ from fixserve.descriptors import allow_many_descriptors
 from fixserve.errors import FixserveError
 from fixserve.fix import Server
 from fixserve.gateway import http_parsing
-from fixserve.gateway.backend import Address, Backend
-from fixserve.gateway.chain import restarting_fix
-from fixserve.gateway.child import Child
+from fixserve.gateway.backend import Backend
+from fixserve.gateway.chain import restarting_fix, with_layers_checked
 from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.child_process import ChildProcess
 from fixserve.gateway.greeting import greet
 from fixserve.gateway.handler import Handler
+from fixserve.gateway.launcher import Address
 from fixserve.gateway.private_folder import private_folder
 from fixserve.gateway.process_supervisor import ProcessSupervisor
 from fixserve.gateway.request_gate import MAX_REQUESTS
+from fixserve.gateway.steps import trace
 from fixserve.host.selection import Decision, remarks
 from fixserve.host.settings import Settings
 
-# How long a thread with a large job may keep the loop waiting, each time that it wakes.
+# A thread with a large job may keep the loop waiting for this long, each time that it wakes.
 _SWITCH_SECONDS = 0.0002
-# How long clients may take to read what the child had written when it ended.
+# Clients may take this long to read what the child had written when it ended.
 _LAST_READ_SECONDS = 30
 Decisions = Sequence[Decision]
 
 
 def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings: Settings) -> int:
-    """Returns the exit status of the last child, negative for a signal."""
+    """Run the gateway, and return the exit status of the last child, negative for a signal."""
+    decisions = [with_layers_checked(decision) for decision in decisions]
+    if settings.debug:
+        trace.addHandler(logging.StreamHandler())
+        trace.setLevel(logging.DEBUG)
     allow_many_descriptors()  # each request takes two
     if backend.catches_interrupt:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -53,7 +60,7 @@ def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings
 
 
 async def _keep_running(backend: Backend, decisions: Decisions) -> int:
-    async def has_started(_: Child) -> bool:
+    async def has_started(_: ChildProcess) -> bool:
         return True
 
     supervisor = ProcessSupervisor(backend, has_started)
@@ -72,22 +79,22 @@ async def _serve(
     server: Server, backend: Backend, decisions: Decisions, settings: Settings, folder: Path
 ) -> int:
     address = backend.address()
-    link = ChildClient(backend, settings, tls=address.tls is not None, folder=folder)
-    link.supervisor.fix_id = restarting_fix([d.fix for d in decisions if d.active])
-    handler = Handler(server, decisions, link, backend)
+    child = ChildClient(backend, settings, tls=address.tls is not None, folder=folder)
+    child.supervisor.fix_id = restarting_fix([d.fix for d in decisions if d.active])
+    handler = Handler(server, decisions, child, backend)
     http = web.Server(handler, handler_cancellation=True, access_log=None, **http_parsing.LIMITS)
     runner = web.ServerRunner(http, shutdown_timeout=0.2)
     await runner.setup()
-    closing = asyncio.ensure_future(_stop_listening(runner, link.supervisor))
+    closing = asyncio.ensure_future(_stop_listening(runner, child.supervisor))
     try:
         await _listen(runner, address)
-        _pass_signals_to(link.supervisor)
+        _pass_signals_to(child.supervisor)
         places = [_describe(bound, address) for bound in runner.addresses]
         heading = f"fixserve gateway for {server.name} {backend.version}"
         lines = [f"{heading}: listening on {', '.join(places)}", *remarks(decisions)]
         print(*lines, sep="\n", file=sys.stderr, flush=True)
-        greeting = asyncio.ensure_future(greet(handler, link, places))
-        status = await link.supervisor.run()
+        greeting = asyncio.ensure_future(greet(handler, child, places))
+        status = await child.supervisor.run()
         greeting.cancel()
         deadline = time.monotonic() + _LAST_READ_SECONDS
         while not handler.is_idle and status != -signal.SIGKILL and time.monotonic() < deadline:
@@ -95,14 +102,14 @@ async def _serve(
         return status
     finally:
         closing.cancel()
-        if link.supervisor.child is not None:
-            link.supervisor.child.send_signal(signal.SIGKILL)
+        if child.supervisor.process is not None:
+            child.supervisor.process.send_signal(signal.SIGKILL)
         await runner.cleanup()
-        await link.close()
+        await child.close()
 
 
 async def _stop_listening(runner: web.ServerRunner, supervisor: ProcessSupervisor) -> None:
-    """As the servers do on a signal, so that the next one can start while replies finish."""
+    """Free the address on a signal, as the servers do, so that the next one can start at once."""
     await supervisor.stopping.wait()
     for site in runner.sites:
         await site.stop()

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from fixserve.gateway.backend import Backend
-from fixserve.gateway.call import Headers
 from fixserve.gateway.child_client import ChildClient
+from fixserve.protocol.chunk import Headers
 
 # An idle server that answers these probes stays far below this share of one core.
 _BUSY = 0.05
@@ -45,9 +45,11 @@ class StallDetector:
         self.patience = 1
 
     async def watch(self, process: Process) -> None:
-        """Returns when the process has ended or stalled."""
+        """Return when the process has ended or stalled."""
         interval = self._seconds / _ROUNDS
-        stuck = idle = 0  # counted in rounds, so that a laptop's sleep does not count
+        # These count rounds, so that a laptop's sleep does not count.
+        stuck = 0
+        idle = 0
         mark: object = None
         while max(idle, stuck / _PATIENCE_WHILE_BUSY) < _ROUNDS * self.patience:
             heard = self._heard()
@@ -61,7 +63,8 @@ class StallDetector:
             if process.ended.done():
                 return
             if mark is None or mark != before or heard != self._heard():
-                stuck = idle = 0
+                stuck = 0
+                idle = 0
             else:
                 stuck += 1
                 idle = 0 if process.cpu_seconds() - cpu > _BUSY * interval else idle + 1
@@ -78,20 +81,20 @@ class StallDetector:
 class StallWatch(StallDetector):
     """The watchdog of each child in turn. It asks with a recent request's `headers`."""
 
-    def __init__(self, link: ChildClient, backend: Backend) -> None:
+    def __init__(self, child: ChildClient, backend: Backend) -> None:
         super().__init__(
-            link.settings.stall_seconds,
-            heard=lambda: link.heard,
-            progress=lambda: backend.progress(link, self.headers),
+            child.settings.stall_seconds,
+            heard=lambda: child.heard,
+            progress=lambda: backend.progress(child, self.headers),
         )
-        self._link = link
+        self._child = child
         self.headers: Headers = []
 
     async def run(self) -> None:
         while True:
-            child = await self._link.supervisor.ready()
-            await self.watch(child)
-            if not child.ended.done():
-                child.stalled = True
-                child.send_signal(signal.SIGKILL)
-                await asyncio.wait([child.ended])
+            process = await self._child.supervisor.ready()
+            await self.watch(process)
+            if not process.ended.done():
+                process.stalled = True
+                process.send_signal(signal.SIGKILL)
+                await asyncio.wait([process.ended])

@@ -8,18 +8,19 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from fixserve.errors import ApiError
-from fixserve.gateway.backend import Layer
+from fixserve.gateway.backend import Layer, Place
 from fixserve.gateway.blame import Blame
-from fixserve.gateway.call import Call, Head, Relay, Sink
-from fixserve.gateway.child import Child, Ended
 from fixserve.gateway.child_client import ChildClient, ChildDiedError
+from fixserve.gateway.child_process import ChildProcess, Ended
 from fixserve.gateway.compute_check import ComputeCheck
+from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.stall import StallWatch
+from fixserve.gateway.steps import CallNext
+from fixserve.protocol.chunk import Chunk
 from fixserve.records import record
 
 _REPEATS = 20
 _MAX_STALLS = 4
-_NOTE = "supervision"
 # After so many SIGKILLs at one point of a request, the server is watched without that request.
 _KILLS_BY_CHANCE = 2
 _SHORTEST_TRIAL_SECONDS = 1.5
@@ -28,7 +29,7 @@ _LONGEST_TRIAL_SECONDS = 30.0
 
 @dataclass
 class _History:
-    """Of one request. It had got to `died_at` at the last `repeats` deaths.
+    """The deaths that one request has seen. It had got to `died_at` at the last `repeats`.
 
     `kills` counts those that may have been for memory, and `lifetime` is how long the last such
     child had been ready. `outlived` is the child that has since stayed up without this request.
@@ -39,7 +40,7 @@ class _History:
     stalls: int = 0
     kills: int = 0
     lifetime: float = 0
-    outlived: Child | None = None
+    outlived: ChildProcess | None = None
 
     @property
     def is_doubtful(self) -> bool:
@@ -47,36 +48,18 @@ class _History:
         return self.stalls > 0 or self.kills >= _KILLS_BY_CHANCE or self.repeats > _REPEATS // 2
 
 
-def patience_for(call: Call) -> int:
-    """Returns how many times the usual limit a step may take, since a stall may have been none.
+def patience_for(request: GatewayRequest) -> int:
+    """Return how many times the usual limit a step may take, since a stall may have been none.
 
     A request that has stalled runs alone, so this holds for the whole process.
     """
-    history: _History = call.state.notes.get(_NOTE) or _History()
-    return 1 << history.stalls
-
-
-class _ErrorWatch(Sink):
-    def __init__(self, onward: Sink, call: Call, compute_check: ComputeCheck) -> None:
-        super().__init__(onward)
-        self._call = call
-        self._compute_check = compute_check
-
-    async def whole(self, head: Head, data: bytes) -> None:
-        if head.status >= 400:
-            await self._compute_check.after_error(self._call, data)
-        await self.onward.whole(head, data)
-
-    async def event(self, data: bytes) -> None:
-        if self._call.chunk(data).error:
-            await self._compute_check.after_error(self._call, data)
-        await self.onward.event(data)
+    return int(2 ** request.state.of_steps.get(_History).stalls)
 
 
 class _Isolation:
     """Lets requests in, oldest first. One that must run alone has the child to itself.
 
-    Others pass it for as long as it has to wait for older ones anyway.
+    A new request may go ahead of such a one, but only while older requests still block that one.
     """
 
     def __init__(self) -> None:
@@ -114,71 +97,81 @@ class _Isolation:
 
 
 class Supervision(Layer):
-    per_attempt = restarts_child = True
+    """Runs each attempt, alone if its request is under suspicion of a crash or a hang."""
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
+    place = Place.BEFORE_ATTEMPT
+    restarts_child = True
+
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        super().__init__(child, fix_id)
         self._blame = Blame()
         self._isolation = _Isolation()
-        self._compute_check = ComputeCheck(link, self.backend, fix_id)
-        self._watch = StallWatch(link, self.backend)
+        self._compute_check = ComputeCheck(child, self.backend, fix_id)
+        self._watch = StallWatch(child, self.backend)
         self._watching = asyncio.ensure_future(self._watch_for_stalls())
 
     async def _watch_for_stalls(self) -> None:
         with suppress(ApiError):  # the gateway is shutting down
             await self._watch.run()
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        state = call.state
-        history: _History = state.notes.setdefault(_NOTE, _History())
-        self._watch.headers = call.headers
-        self._refuse_if_guilty(call)
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        state = request.state
+        history = state.of_steps.get(_History)
+        self._watch.headers = request.headers
+        self._refuse_if_guilty(request)
         alone = history.is_doubtful or self._blame.is_suspect(state.fingerprint)
         async with self._isolation.entered(state.number, alone=alone):
-            self._refuse_if_guilty(call)  # a twin may have been found guilty in the meantime
+            self._refuse_if_guilty(request)  # a twin may have been found guilty in the meantime
             if history.kills >= _KILLS_BY_CHANCE:
-                await self._watch_idle_server(call, history)
-            await self._compute_check.before_attempt(call)
-            self._watch.patience = patience_for(call)
+                await self._watch_idle_server(request, history)
+            await self._compute_check.before_attempt(request)
+            self._watch.patience = patience_for(request)
             try:
-                await onward(call, _ErrorWatch(sink, call, self._compute_check))
+                async for chunk in call_next(request):
+                    has_failed = chunk.status >= 400 if chunk.head else chunk.error
+                    if has_failed:
+                        await self._compute_check.after_error(request, chunk)
+                    yield chunk
             except ChildDiedError as death:
-                if state.number in death.child.last_worked_on:
-                    self._note_death(call, death.child, history)
-                self._refuse_if_guilty(call)
+                if state.number in death.process.last_worked_on:
+                    self._note_death(request, death.process, history)
+                self._refuse_if_guilty(request)
                 raise
         self._blame.clear(state.fingerprint)
 
-    async def _watch_idle_server(self, call: Call, history: _History) -> None:
-        """Tells a kill for this request's memory from kills that come anyway.
+    async def _watch_idle_server(self, request: GatewayRequest, history: _History) -> None:
+        """Tell a kill for this request's memory from kills that come anyway.
 
         The server gets no work for twice as long as the last one lived. If it is killed even so,
         the request is cleared. If not, a kill during the next attempt counts as a crash.
         """
-        child = await self.link.supervisor.ready()
+        process = await self.child.supervisor.ready()
         seconds = min(max(2 * history.lifetime, _SHORTEST_TRIAL_SECONDS), _LONGEST_TRIAL_SECONDS)
-        await asyncio.wait([child.ended], timeout=child.ready_at + seconds - time.monotonic())
-        if child.ended.done():
+        await asyncio.wait([process.ended], timeout=process.ready_at + seconds - time.monotonic())
+        if process.ended.done():
             history.kills = 0
-            self._blame.clear(call.state.fingerprint)
+            self._blame.clear(request.state.fingerprint)
         else:
-            history.outlived = child
+            history.outlived = process
 
-    def _note_death(self, call: Call, child: Ended, history: _History) -> None:
-        state, alone = call.state, len(child.last_worked_on) == 1
+    def _note_death(self, request: GatewayRequest, process: Ended, history: _History) -> None:
+        state = request.state
+        alone = len(process.last_worked_on) == 1
         advanced = history.died_at not in (None, state.delivered)
         history.repeats = 1 if advanced else history.repeats + 1
         history.died_at = state.delivered
-        is_its_doing = not child.killed_from_outside
-        if isinstance(child, Child) and child.may_be_killed_for_memory:
+        is_its_doing = not process.killed_from_outside
+        if isinstance(process, ChildProcess) and process.may_be_killed_for_memory:
             history.kills = 1 if advanced else history.kills + 1
-            history.lifetime = time.monotonic() - child.ready_at
-            is_its_doing = child is history.outlived and not advanced
-        if child.stalled:
+            history.lifetime = time.monotonic() - process.ready_at
+            is_its_doing = process is history.outlived and not advanced
+        if process.stalled:
             history.stalls = 1 if advanced else history.stalls + 1
         elif is_its_doing:
-            request, untouched = state.fingerprint, child.ever_worked_on == {state.number}
-            self._blame.note_crash(request, alone=alone, untouched=untouched, advanced=advanced)
+            untouched = process.ever_worked_on == {state.number}
+            self._blame.note_crash(
+                state.fingerprint, alone=alone, untouched=untouched, advanced=advanced
+            )
         if history.stalls >= _MAX_STALLS:
             why = f"seemed to hang {_MAX_STALLS} times on this request"
             raise self._give_up(why, "If its steps are only slow, raise --stall-seconds.")
@@ -190,8 +183,8 @@ class Supervision(Layer):
         record(self.fix_id, "warned", f"gave up, as the server {why}")
         return ApiError(f"The server {why}. {remedy}", status=503, code="server_unavailable")
 
-    def _refuse_if_guilty(self, call: Call) -> None:
-        if seconds := self._blame.seconds_refused(call.state.fingerprint):
+    def _refuse_if_guilty(self, request: GatewayRequest) -> None:
+        if seconds := self._blame.seconds_refused(request.state.fingerprint):
             record(self.fix_id, "refused", "a request that brought the server down twice")
             message = (
                 "This request brought the server down twice while it ran alone, so it is refused "

@@ -47,6 +47,7 @@ class Settings:
     only: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
     strict: bool = False
+    debug: bool = False
     penalty_window: int | None = None
     checkpoint_bytes: int | None = None
     in_process: bool = False
@@ -173,6 +174,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "only": _patterns,
     "disable": _patterns,
     "strict": _switch,
+    "debug": _switch,
     "penalty_window": _window,
     "checkpoint_bytes": _size,
     "in_process": _switch,

@@ -129,7 +129,7 @@ class Target:
         except Exception as error:
             return f"could not be applied: {type(error).__name__}: {error}"
         for step in steps:
-            order = step.stage.order or self.server.step_order
+            order = self.server.step_order
             step.stage.add(step.function, order.index(fix_name) if fix_name in order else -1)
         self._steps += steps
         self.modules.update(seam.target.partition(":")[0] for seam in seams)

@@ -1,17 +1,19 @@
 """Parses the body of a request."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from fixserve.errors import RequestError
 
-# Far above any tool schema, and far below the depth at which Python gives up on copying it.
+# This is far above any tool schema, and far below the depth at which Python gives up on a copy.
 _MAX_DEPTH = 128
 
 
-def parse_body(data: bytes) -> dict[str, Any]:
+def parse_body(data: bytes, loads: Callable[[bytes], Any] = json.loads) -> dict[str, Any]:
+    """Return the JSON object that a body is. RequestError says why it is none."""
     try:
-        body = json.loads(data)
+        body = loads(data)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -19,8 +21,7 @@ def parse_body(data: bytes) -> dict[str, Any]:
         raise RequestError(None, message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError(None, "The body must be a JSON object.", code="invalid_json")
-    if data.count(b"{") + data.count(b"[") > _MAX_DEPTH:
-        _check_depth(body)
+    _check_depth(body)
     return body
 
 

@@ -5,19 +5,23 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Text:
+    """A piece of the answer."""
+
     text: str
     choice: int = 0
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """A piece of what the model thinks before it answers."""
+
     text: str
     choice: int = 0
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call, or a piece of one. The pieces of a call share their `index` and `choice`.
+    """A tool call, or a piece of one. The pieces of a call share their `index` and `choice`.
 
     A piece with no `index` belongs to a call that a later event repeats whole.
     """
@@ -31,7 +35,7 @@ class ToolCall:
 
 @dataclass
 class Usage:
-    """Token counts, None where they are not told. `prompt` takes in those that are `cached`."""
+    """Token counts, each None where it is not told. `prompt` includes those that are `cached`."""
 
     prompt: int | None = None
     cached: int | None = None
@@ -40,7 +44,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Finish:
-    """The end of a choice, with "length" if a limit cut it. With no reason, the end of a block."""
+    """The end of a choice, with "length" if a limit cut it. With no reason, it ends a block."""
 
     reason: str = ""
     choice: int = 0
@@ -48,8 +52,12 @@ class Finish:
 
 @dataclass(frozen=True)
 class Error:
+    """A failure that the server tells of, in place of a reply or of its rest."""
+
     message: str
     code: str | None = None
 
 
+# What the model itself wrote.
+Output = Text | Reasoning | ToolCall
 Event = Text | Reasoning | ToolCall | Usage | Finish | Error

@@ -1,32 +1,37 @@
-"""OpenAI's completions and chat completions."""
+"""OpenAI's completions and chat completions, which every server speaks."""
 
-import json
-import secrets
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fixserve.protocol.dialect import Dialect, Schemas
 from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.paths import Body, Path, at, objects_in
-from fixserve.protocol.sse import DONE
+
+CHAT_ROUTE = "/v1/chat/completions"
 
 
 def usage_object(usage: Usage) -> dict[str, Any]:
-    prompt, generated = usage.prompt or 0, usage.generated or 0
-    told: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": generated}
-    told["total_tokens"] = prompt + generated
+    """Return token counts as the `usage` of a completion."""
+    prompt = usage.prompt or 0
+    generated = usage.generated or 0
+    told: dict[str, Any] = {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+    }
     if usage.cached is not None:
         told["prompt_tokens_details"] = {"cached_tokens": usage.cached}
     return told
 
 
 def wants_usage(body: Body) -> bool:
-    """Whether a stream is to end with its counts."""
+    """Return whether a stream is to end with its token counts."""
     return bool(at(body, ("stream_options", "include_usage")))
 
 
 class Completions(Dialect):
+    """The completion of a prompt."""
+
     limit_names: ClassVar[Sequence[str]] = ("max_completion_tokens", "max_tokens")
     counts: ClassVar[Mapping[Path, str]] = {
         ("usage", "prompt_tokens"): "prompt",
@@ -44,14 +49,20 @@ class Completions(Dialect):
             if text := message.get("content") or choice.get("text"):
                 yield Text(text, index)
             for number, call in enumerate(objects_in(message.get("tool_calls"))):
-                name, arguments = (at(call, ("function", key)) for key in ("name", "arguments"))
-                place, identifier = call.get("index", number), call.get("id") or ""
-                yield ToolCall(place, name or "", arguments or "", index, identifier)
+                yield ToolCall(
+                    index=call.get("index", number),
+                    name=at(call, ("function", "name")) or "",
+                    arguments=at(call, ("function", "arguments")) or "",
+                    choice=index,
+                    id=call.get("id") or "",
+                )
             if reason := choice.get("finish_reason"):
                 yield Finish(reason, index)
 
 
 class Chat(Completions):
+    """The completion of a chat. The gateway's steps see every chat in this dialect."""
+
     is_chat = True
 
     def schemas(self, body: Body) -> Schemas:
@@ -61,54 +72,68 @@ class Chat(Completions):
             if isinstance(tool.get("function"), dict):
                 yield str(tool["function"].get("name")), ("tools", index, "function", "parameters")
 
-    def prefilled(self, body: Body, reasoning: str, content: str) -> Body | None:
-        message = {"role": "assistant", "content": content}
-        message |= {"reasoning_content": reasoning} if reasoning else {}
-        return {**body, "messages": [*body["messages"], message]}
 
-    def written(
-        self, body: Body, seen: Sequence[Body], text: str, usage: Usage, cut: bool
-    ) -> list[bytes]:
-        own = {"id": f"chatcmpl-{secrets.token_hex(16)}", "created": int(time.time())}
-        common = own | {"model": body.get("model", "")}
-        common |= {name: seen[0][name] for name in common} if seen else {}
-        ending = {"index": 0, "finish_reason": "length" if cut else "stop"}
-        message, used = {"role": "assistant", "content": text}, {"usage": usage_object(usage)}
-        if not body.get("stream"):
-            whole = {"object": "chat.completion", "choices": [ending | {"message": message}]}
-            return [json.dumps(whole | used | common).encode()]
-        delta = {"content": text} if seen else message
-        chunks: list[dict[str, Any]] = [
-            {"choices": [{"index": 0, "finish_reason": None, "delta": delta}]},
-            {"choices": [ending | {"delta": {}}]},
-            *[{"choices": [], **used}] * wants_usage(body),
-        ]
-        common["object"] = "chat.completion.chunk"
-        return [*(self.encode(chunk | common) for chunk in chunks), DONE]
+def prefilled(chat: Body, reasoning: str, content: str) -> Body:
+    """Return a chat that ends with the start of the assistant's reply."""
+    message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    return {**chat, "messages": [*chat["messages"], message]}
+
+
+def prefill_of(chat: Body) -> str | None:
+    """Return the text of the assistant's message that a chat ends with, or None if it has none."""
+    last = objects_in(chat.get("messages"))[-1:]
+    if not last or last[0].get("role") != "assistant":
+        return None
+    parts = objects_in(parts_of(last[0].get("content")))
+    return "".join(part["text"] for part in parts if isinstance(part.get("text"), str))
 
 
 def tool_call(identifier: str, name: str, arguments: str) -> Body:
+    """Return a tool call, as a message lists it."""
     function = {"name": name, "arguments": arguments}
     return {"id": identifier, "type": "function", "function": function}
 
 
+def named_tool(name: str) -> Body:
+    """Return the `tool_choice` that asks for this tool."""
+    return {"type": "function", "function": {"name": name}}
+
+
+def schema_format(described: Body) -> Body:
+    """Return the `response_format` for an object that has a `schema`, and perhaps a name."""
+    fields = {name: value for name, value in described.items() if name != "type"}
+    return {"type": "json_schema", "json_schema": {"name": "reply", **fields}}
+
+
 def text_part(text: str) -> Body:
+    """Return a text, as a part of a message's content."""
     return {"type": "text", "text": text}
 
 
 def image_part(url: str) -> Body:
+    """Return an image, as a part of a message's content."""
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 def parts_of(content: Any) -> list[Body]:
-    """A message's content as a list of parts."""
-    return content if isinstance(content, list) else [text_part(content)] if content else []
+    """Return a message's content as a list of parts."""
+    if isinstance(content, list):
+        return content
+    return [text_part(content)] if content else []
 
 
 def chat_request(body: Body, messages: list[Any], functions: list[Body], reasoning: Any) -> Body:
-    """`body` is the request in another dialect, and `reasoning` its object with an effort."""
-    chat = {"messages": messages, "chat_template_kwargs": body.get("chat_template_kwargs") or {}}
+    """Return all that decides the prompt of `body`, which is a request in another dialect.
+
+    `reasoning` is that request's object with an effort, if it has one.
+    """
+    chat: dict[str, Any] = {"messages": messages}
+    if options := body.get("chat_template_kwargs"):
+        chat["chat_template_kwargs"] = options
     if effort := (reasoning or {}).get("effort") or body.get("reasoning_effort"):
         chat["reasoning_effort"] = effort
-    tools = [{"type": "function", "function": function} for function in functions]
-    return chat | ({"tools": tools} if tools else {})
+    if functions:
+        chat["tools"] = [{"type": "function", "function": function} for function in functions]
+    return chat

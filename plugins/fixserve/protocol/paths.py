@@ -1,6 +1,7 @@
 """Reads and changes parsed JSON, whose shape a client or a server has chosen."""
 
 import copy
+import json
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
@@ -11,6 +12,7 @@ Path = tuple[str | int, ...]
 
 
 def at(node: Any, path: Path) -> Any:
+    """Return the value at a path, or None if there is none."""
     try:
         return reduce(getitem, path, node)
     except (LookupError, TypeError):
@@ -18,7 +20,7 @@ def at(node: Any, path: Path) -> Any:
 
 
 def replaced(node: Any, path: Path, value: object) -> Any:
-    """A copy with this value, which shares all else with `node`."""
+    """Return a copy with this value at the path, which shares all else with `node`."""
     if not path:
         return value
     changed = copy.copy(node)
@@ -26,14 +28,24 @@ def replaced(node: Any, path: Path, value: object) -> Any:
     return changed
 
 
+def without(node: Body, *names: str) -> dict[str, Any]:
+    """Return a copy of an object that lacks these fields."""
+    return {name: value for name, value in node.items() if name not in names}
+
+
 def objects_in(value: object) -> list[dict[str, Any]]:
-    """The items of a list, with an empty object for each that is none."""
+    """Return the items of a list, with an empty object for each that is none."""
     items = value if isinstance(value, list) else ()
     return [item if isinstance(item, dict) else {} for item in items]
 
 
 def text_of(content: Any) -> str:
-    """Of a string, or of a list of blocks."""
+    """Return the text of a string, or of a list of blocks."""
     if isinstance(content, list):
         return "".join(block.get("text", "") for block in content)
     return content or ""
+
+
+def as_text(value: object) -> str:
+    """Return a string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -8,14 +8,19 @@ from fixserve.protocol.openai import Chat, Completions
 from fixserve.protocol.paths import Body
 from fixserve.protocol.responses import Responses
 
-_BY_ROUTE: dict[str, Dialect] = {"/chat/completions": Chat(), "/completions": Completions()}
-_BY_ROUTE |= {"/messages": Anthropic(), "/responses": Responses()}
 PLAIN = Dialect()
+_BY_END_OF_ROUTE: dict[str, Dialect] = {
+    "/chat/completions": Chat(),
+    "/completions": Completions(),
+    "/messages": Anthropic(),
+    "/responses": Responses(),
+}
 
 
 def dialect_of(route: str) -> Dialect:
-    """By the routes of the APIs themselves. A server may have others."""
-    return next((dialect for end, dialect in _BY_ROUTE.items() if route.endswith(end)), PLAIN)
+    """Return the dialect of one of the APIs' own routes. A server may have others."""
+    found = (dialect for end, dialect in _BY_END_OF_ROUTE.items() if route.endswith(end))
+    return next(found, PLAIN)
 
 
 @dataclass(frozen=True)
@@ -31,17 +36,20 @@ class Request:
             object.__setattr__(self, "dialect", dialect_of(self.path))
 
     def with_body(self, body: Body) -> "Request":
+        """Return the same request with another body."""
         return Request(self.path, body, self.dialect)
 
     @property
     def is_chat(self) -> bool:
+        """Return whether it has a history of messages, and not a plain prompt."""
         return self.dialect.is_chat
 
     @property
     def streams(self) -> bool:
+        """Return whether it asks for a stream."""
         return bool(self.body.get("stream"))
 
     @property
     def limit(self) -> int | None:
-        """The most tokens that its reply may have."""
+        """Return the most tokens that its reply may have, if it says."""
         return self.dialect.limit(self.body)

@@ -46,6 +46,18 @@ def messages_on_gemma(lab: Lab) -> Evidence:
         yield Check.equal("the count", count, said.usage.prompt)
 
 
+def responses_on_gemma(lab: Lab) -> Evidence:
+    """A response must agree with the same chat completion, and the next turn must have it."""
+    short = {"max_output_tokens": 3, **GREEDY_WORDS}
+    with _asking(lab, gateway=True) as ask:
+        chat = ask(CHAT, "Hi", **_SHORT)
+        first = ask(RESPONSES, "Hi", **short)
+        second = ask(RESPONSES, "Hi", previous_response_id=first.last.get("id"), **short)
+    yield Check.equal("the text", (first.reply.status, first.text), (200, chat.text))
+    has_history = (second.usage.prompt or 0) > (first.usage.prompt or 0)
+    yield Check("the next turn has the last", has_history, str(second))
+
+
 def billing_lines_on_gemma(lab: Lab) -> Evidence:
     """Two conversations have billing lines of different lengths."""
     line = "x-anthropic-billing-header: cc_version=2.1.358.{};"
@@ -112,7 +124,7 @@ _BY_FIX = {
     "model-list": list_on_gemma,
     "keep-alive": waiting_stream_on_gemma,
     "chat-history": plain_turns_on_gemma,
-    "responses-api": plain_turns_on_gemma,
+    "responses-api": responses_on_gemma,
     "prefix-cache": plain_turns_on_gemma,
     "tool-calls": plain_turns_on_gemma,
     "constraints": plain_turns_on_gemma,

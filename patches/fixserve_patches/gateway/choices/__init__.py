@@ -14,6 +14,7 @@ def choices(
     symptom: str = "`n` is ignored, and one choice comes back.",
     layer: str = f"{__name__}.layer:Choices",
 ) -> Fix:
+    """Return a server's fix."""
     return Fix(
         id=f"{server}.choices",
         symptom=symptom,
@@ -23,6 +24,7 @@ def choices(
 
 
 def choices_wanted(body: Mapping[str, Any]) -> int:
+    """Return how many choices a request asks for."""
     count = body.get("n")
     is_whole = type(count) is int or (isinstance(count, float) and count.is_integer())
     return max(int(body["n"]), 1) if is_whole else 1

@@ -1,113 +1,119 @@
 """Asks for each choice in turn, so that all but the first find the prompt in the cache."""
 
-import json
-from dataclasses import replace
+from collections.abc import AsyncIterator
 from typing import Any
 
-from fixserve import ApiError, record, refusal
-from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
+from fixserve import ApiError, Chunk, record, refusal
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
 from fixserve.protocol import sse
+from fixserve.protocol.chunk import Head
+from fixserve.protocol.paths import Body
 from fixserve_patches.gateway.choices import MAX_CHOICES, choices_wanted
 
+_IDENTITY = ("id", "created")
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
 
 class Choices(Layer):
-    async def is_needed(self, call: Call, count: int) -> bool:
+    """Joins the replies to `n` requests into one."""
+
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return request.route.endswith("/completions") and choices_wanted(request.body) > 1
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        count = choices_wanted(request.body)
         if count > MAX_CHOICES:
             raise refusal(self.fix_id, "n", f"n must be from 1 to {MAX_CHOICES}, not {count}.")
-        return True
-
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        count = choices_wanted(call.body) if call.route.endswith("/completions") else 1
-        if count == 1 or not await self.is_needed(call, count):
-            await onward(call, sink)
-            return
-        joined = _Joined(sink, call)
-        for joined.index in range(count):
-            await onward(_one_of(call, joined.index), joined)
+        joined = _JoinedReply(request)
+        for index in range(count):
+            async for chunk in call_next(_for_one_choice(request, index)):
+                for passing in await off_loop(chunk.is_large, joined.add, chunk, index):
+                    yield passing
             if joined.has_failed:
                 return
         record(self.fix_id, "repaired", f"joined {count} choices")
-        await joined.finish()
+        for chunk in joined.ending():
+            yield chunk
 
 
-def _one_of(call: Call, index: int) -> Call:
-    body = {**call.body, "n": 1}
-    if body.get("best_of") == call.body["n"]:  # the best n of n are all of them
+def _for_one_choice(request: GatewayRequest, index: int) -> GatewayRequest:
+    body = {**request.body, "n": 1}
+    if body.get("best_of") == request.body["n"]:  # the best n of n are all of them
         del body["best_of"]
-    if type(seed := body.get("seed")) is int and seed not in _RANDOM_SEEDS:
+    seed = body.get("seed")
+    if type(seed) is int and seed not in _RANDOM_SEEDS:
         body["seed"] = seed + index  # as llama-server does
-    return replace(call.with_body(body), errand=replace(call.state, notes={}))
+    return request.as_another().with_body(body)
 
 
-class _Joined(Sink):
+class _JoinedReply:
     """The replies so far, as one. The prompt counts once."""
 
-    def __init__(self, onward: Sink, call: Call) -> None:
-        super().__init__(onward)
-        self._call = call
-        self.index = 0
+    def __init__(self, request: GatewayRequest) -> None:
+        self._request = request
         self.has_failed = False
         self._head: Head | None = None
-        self._is_stream = False
         self._first: dict[str, Any] = {}
         self._choices: list[Any] = []
         self._usages: dict[int, dict[str, Any]] = {}
         self._last_usage_event: dict[str, Any] = {}
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        chunk = self._call.chunk(data)
-        reply = await off_loop(chunk.is_large, lambda: chunk.json)
-        if head.status == 200 and not self._is_stream and "choices" in reply:
-            self._head = self._head or head
-            self._choices += self._adopt(reply)["choices"]
-        elif self._is_stream:
+    def add(self, chunk: Chunk, index: int) -> list[Chunk]:
+        """Take a chunk of the reply for one choice, and return what the client gets now."""
+        if chunk.head is None:
+            return self._add_event(chunk, index)
+        is_first = self._head is None
+        self._head = self._head or chunk.head
+        if chunk.head.is_stream:
+            return [chunk] if is_first else []
+        if self._head.is_stream:
             cause = chunk.error.message if chunk.error else "see the server's log"
-            raise ApiError(f"Choice {self.index} failed: {cause}", status=head.status)
-        else:
+            raise ApiError(f"Choice {index} failed: {cause}", status=chunk.status)
+        if chunk.status != 200 or "choices" not in chunk.json:
             self.has_failed = True
-            await self.onward.whole(head, data)
+            return [chunk]
+        self._choices += self._as_choice(chunk.json, index)["choices"]
+        return []
 
-    async def begin(self, head: Head) -> None:
-        if not self._is_stream:
-            self._is_stream = True
-            await self.onward.begin(head)
-
-    async def event(self, data: bytes) -> None:
-        if (chunk := self._call.chunk(data)).is_done:
-            return
-        if "choices" not in chunk.json:
-            self.has_failed |= chunk.error is not None
-            await self.onward.event(chunk)
-            return
-        if (event := self._adopt(chunk.json)).pop("usage", None):
-            self._last_usage_event = event
-        if event["choices"]:
-            await self.onward.event(sse.encode(event))
-
-    async def finish(self) -> None:
-        if self._head is not None:
-            reply = self._first | {"choices": self._choices} | self._usage()
-            await self.onward.whole(self._head, json.dumps(reply).encode())
-            return
+    def ending(self) -> list[Chunk]:
+        """Return the whole reply, or the last events of the stream."""
+        if self._head and not self._head.is_stream:
+            reply = {**self._first, "choices": self._choices, **self._usage()}
+            return [self._request.chunk(sse.encode_json(reply), self._head)]
+        events = [sse.DONE]
         if self._usages:
-            last = {**self._last_usage_event, "choices": [], **self._usage()}
-            await self.onward.event(sse.encode(last))
-        await self.onward.event(sse.DONE)
+            events.insert(0, sse.encode({**self._last_usage_event, "choices": [], **self._usage()}))
+        return [self._request.chunk(event) for event in events]
 
-    def _adopt(self, reply: dict[str, Any]) -> dict[str, Any]:
+    def _add_event(self, chunk: Chunk, index: int) -> list[Chunk]:
+        if chunk.is_done:
+            return []
+        if "choices" not in chunk.json:
+            if chunk.error:
+                self.has_failed = True
+            return [chunk]
+        event = self._as_choice(chunk.json, index)
+        if event.pop("usage", None):
+            self._last_usage_event = event
+        return [self._request.chunk(sse.encode(event))] if event["choices"] else []
+
+    def _as_choice(self, reply: Body, index: int) -> dict[str, Any]:
+        """Return a reply or an event with the first one's id, and with this choice's index."""
         self._first = self._first or dict(reply)
-        reply = reply | {key: self._first[key] for key in ("id", "created") if key in self._first}
-        reply["choices"] = [choice | {"index": self.index} for choice in reply["choices"]]
         if reply.get("usage"):
-            self._usages[self.index] = reply["usage"]
-        return reply
+            self._usages[index] = reply["usage"]
+        identity: Body = {name: self._first[name] for name in _IDENTITY if name in self._first}
+        choices = [{**choice, "index": index} for choice in reply["choices"]]
+        return {**reply, **identity, "choices": choices}
 
-    def _usage(self) -> dict[str, Any]:
-        if not (usages := list(self._usages.values())):
+    def _usage(self) -> Body:
+        if not self._usages:
             return {}
-        name = "completion_tokens" if "completion_tokens" in usages[0] else "output_tokens"
-        more = sum(usage.get(name, 0) for usage in usages[1:])
-        totals = {key: usages[0].get(key, 0) + more for key in (name, "total_tokens")}
-        return {"usage": usages[0] | totals}
+        first, *others = self._usages.values()
+        name = "completion_tokens" if "completion_tokens" in first else "output_tokens"
+        more = sum(usage.get(name, 0) for usage in others)
+        totals = {key: first.get(key, 0) + more for key in (name, "total_tokens")}
+        return {"usage": first | totals}

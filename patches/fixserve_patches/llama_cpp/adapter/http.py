@@ -16,8 +16,8 @@ from fixserve.records import log_failure
 from fixserve.seam import Stage
 from fixserve.serving.asgi import AsgiAdapter, ReadEdit, handed_over
 from fixserve.upstream import LazyModule
-from fixserve_patches.gateway.apis import stop_hook
 from fixserve_patches.llama_cpp.adapter.upstream import APP, LLAMA, NAME
+from fixserve_patches.shared.messages_extras import messages_hooks
 
 _PROXY = Namespace("llama_cpp.server.model:LlamaProxy")
 FACTS = (
@@ -82,7 +82,7 @@ def context_sizes() -> dict[str, int | None]:
 
 
 def _create_app(result: Any, /) -> None:
-    adapter = _Adapter(partial(pipeline_of, NAME, stop_hook(NAME)), status)
+    adapter = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME)), status)
     middleware = import_module("starlette.middleware").Middleware
     # Innermost, so that these replies get the CORS headers too.
     result.user_middleware.append(middleware(lambda app: partial(adapter.serve, app)))

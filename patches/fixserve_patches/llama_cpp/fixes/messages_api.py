@@ -9,9 +9,14 @@ from contextlib import closing, suppress
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
-from fixserve_patches.gateway.apis import COUNT_ONLY, LAST_TOKENS, CountedError, stop_teller
 from fixserve_patches.gateway.catalog import MESSAGES_LAYER
 from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.shared.messages_extras import (
+    COUNT_ONLY,
+    LAST_TOKENS,
+    CountedError,
+    stop_teller,
+)
 
 FIX = ModuleFix(__name__, serving=True, layers=(MESSAGES_LAYER,))
 

@@ -41,7 +41,7 @@ def _edit(exchange: Exchange) -> ReplyEditor | None:
 def _check(exchange: Exchange) -> ReplyEditor | None:
     """Check a call to a named tool, which the server makes of whatever the model has written."""
     tool_options = tool_options_of(exchange.request.body)
-    return Recovery(FIX.id, exchange.request, tool_options) if tool_options.named else None
+    return Recovery(FIX.id, tool_options) if tool_options.named else None
 
 
 FIX = ModuleFix(__name__, serving=True, seams=(*TEMPLATE, model_of), reply_hooks=(_edit, _check))

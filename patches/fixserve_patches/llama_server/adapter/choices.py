@@ -1,18 +1,18 @@
 """The server makes the `n` choices of a request side by side, and sends them in one reply."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
-from fixserve.gateway.backend import Call, Relay, Sink
-from fixserve_patches.gateway.choices.splitting import EachChoice, HoldingSink
-from fixserve_patches.llama_server.adapter.dialects import Chat
+from fixserve import Chunk
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve_patches.gateway.endings import Ending, with_an_ending_for_each_choice, with_ending
 from fixserve_patches.llama_server.adapter.prompts import choices_of
 
 
-async def relay_each_choice(
-    call: Call, sink: Sink, onward: Relay, new_sink: Callable[[Sink], HoldingSink]
-) -> None:
-    """Send the request on, and pass each choice of its reply through a new sink."""
-    has_choices = isinstance(call.dialect, Chat) and choices_of(call.body) > 1
-    holding = EachChoice(sink, call, new_sink) if has_choices else new_sink(sink)
-    await onward(call, holding)
-    await holding.finish()
+def reply_with_endings(
+    request: GatewayRequest, call_next: CallNext, new_ending: Callable[[], Ending]
+) -> AsyncIterator[Chunk]:
+    """Send a chat on, and return its reply with each choice passed through a new ending."""
+    if choices_of(request.body) > 1:
+        return with_an_ending_for_each_choice(call_next(request), new_ending)
+    return with_ending(call_next(request), new_ending())

@@ -6,35 +6,33 @@ it: while a model loads, the server restarts, the KV cache is full or a prompt i
 
 import asyncio
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from fixserve import ApiError
-from fixserve.gateway.backend import Call, ChildClient, Head, Layer, PassingRequest, Relay, Sink
+from fixserve import ApiError, Chunk
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest, PassingRequest
+from fixserve.gateway.steps import CallNext, StoppableReader
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter import router
+from fixserve_patches.llama_server.adapter.recordings import Recordings
 
+HEADER = "x-conversation-id"
 _POLL_SECONDS = 0.2
 _READY = (None, "loaded", "sleeping")
 
 
-def conversation_of(call: Call) -> str:
-    """Returns the id of the conversation that a stream names, or an empty string."""
-    named = (value for name, value in call.headers if name.lower() == "x-conversation-id")
-    return next(named, "") if call.request.streams else ""
+def conversation_of(request: GatewayRequest) -> str:
+    """Return the id of the conversation that a stream names, or an empty string."""
+    named = (value for name, value in request.headers if name.lower() == HEADER)
+    return next(named, "") if request.streams else ""
 
 
 @dataclass
 class _Stream:
-    call: Call
-    work: "asyncio.Future[None]"
-
-
-class _NoteBeginning(Sink):
-    has_begun = False
-
-    async def begin(self, head: Head) -> None:
-        self.has_begun = True
-        await self.onward.begin(head)
+    request: GatewayRequest
+    reader: StoppableReader
 
 
 class Conversations(Layer):
@@ -43,60 +41,73 @@ class Conversations(Layer):
     `are_kept` says whether this build has such streams, and is None until that is known.
     """
 
-    before_admission = True
+    place = Place.BEFORE_ADMISSION
     watched_routes = re.compile("/v1/stream")
 
-    def __init__(self, link: ChildClient) -> None:
-        super().__init__(link, "")
+    def __init__(self, child: ChildClient) -> None:
+        super().__init__(child, "")
         self.are_kept: bool | None = None
         self._streams: dict[str, _Stream] = {}
+        self._recordings = Recordings()
 
-    async def find_out_if_kept(self, call: Call) -> None:
+    async def find_out_if_kept(self, request: GatewayRequest) -> None:
+        """Ask the server, unless that is known."""
         if self.are_kept is None:
-            status, _ = await self.link.probe("/v1/streams/lookup", call.headers, {})
+            status, _ = await self.child.probe("/v1/streams/lookup", request.headers, {})
             if 0 < status < 500:
                 self.are_kept = status not in (404, 405)
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        name = conversation_of(call)
-        if not name or self.are_kept is False:
-            await onward(call, sink)
-            return
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return self.are_kept is not False and bool(conversation_of(request))
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        name = conversation_of(request)
         if self.are_kept and name in self._streams:  # the server keeps only the latest too
-            self._streams[name].work.cancel()
-        reply = _NoteBeginning(sink)
-        stream = _Stream(call, asyncio.ensure_future(onward(call, reply)))
+            self._streams[name].reader.stop()
+        self._recordings.forget(name)
+        # The server keeps the chat's stream, and not the one that the edge makes of it.
+        recording = None if request.is_chat else self._recordings.begin(name, request)
+        stream = _Stream(request, StoppableReader(call_next(request)))
         self._streams[name] = stream
+        has_sent_an_event = False
         try:
-            await asyncio.wait([stream.work])
+            async for chunk in stream.reader:
+                has_sent_an_event = has_sent_an_event or chunk.has_data
+                yield chunk
         finally:
-            stream.work.cancel()
             if self._streams.get(name) is stream:
                 del self._streams[name]
-        if not stream.work.cancelled():
-            stream.work.result()
-        elif not (reply.has_begun and call.state.delivered):
+            if recording is not None:
+                self._recordings.end(name, recording, is_kept=request.state.writer is not None)
+        if stream.reader.is_stopped and not has_sent_an_event:
             message = "The request was cancelled by a stop before its reply had begun."
             raise ApiError(message, status=400, code="request_cancelled")
 
-    async def before_passing(self, request: PassingRequest) -> None:
-        stream = self._streams.get(request.query.get("conv_id", ""))
-        if stream is None or self.are_kept is False:
-            return
+    async def before_passing(self, request: PassingRequest) -> AsyncIterator[Chunk] | None:
+        if self.are_kept is False:
+            return None
+        name = request.query.get("conv_id", "")
+        stream = self._streams.get(name)
         if request.method == "DELETE":
-            stream.work.cancel()
+            self._recordings.forget(name)
+            if stream is not None:
+                stream.reader.stop()
         elif request.method == "GET":
-            await self._wait_until_sent(stream)
+            if stream is not None:
+                await self._wait_until_sent(name, stream)
+            if stream is None or stream.request.state.writer is not None:
+                return self._recordings.replay(name, request)
+        return None
 
-    async def _wait_until_sent(self, stream: _Stream) -> None:
-        while not (stream.call.state.sent or stream.work.done()):
-            if await self._is_loading(stream.call):
+    async def _wait_until_sent(self, name: str, stream: _Stream) -> None:
+        while not stream.request.state.sent and self._streams.get(name) is stream:
+            if await self._is_loading(stream.request):
                 message = "The model of this stream is loading. Try again shortly."
                 raise ApiError(message, status=503, code="server_unavailable")
-            await asyncio.wait([stream.work], timeout=_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _is_loading(self, call: Call) -> bool:
-        if not self.link.supervisor.is_ready:
+    async def _is_loading(self, request: GatewayRequest) -> bool:
+        if not self.child.supervisor.is_ready:
             return True
-        entry = await router.entry_of(self.link, call.headers, str(call.body.get("model")))
+        entry = await router.entry_of(self.child, request.headers, str(request.body.get("model")))
         return at(entry, ("status", "value")) not in _READY

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from fixserve import ApiError, FixserveError
-from fixserve.gateway.backend import LOOPBACK, ChildClient, InterruptedCallError
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.launcher import LOOPBACK
+from fixserve.gateway.steps import AttemptInterruptedError
 from fixserve_patches.llama_server.adapter.flags import Flags
 
 _RUNS_COMMANDS = r"-ag|--(agent|tools|.*mcp).*"
@@ -54,22 +56,22 @@ class HostRule:
         self._is_known = False
         self._origins: list[str] | None = None
 
-    async def check(self, link: ChildClient, host: str, *, wait: bool) -> None:
+    async def check(self, child: ChildClient, host: str, *, wait: bool) -> None:
         if _is_local(host):
             return
-        if not self._is_known and (wait or link.supervisor.takes_reads):
-            await self._learn(link)
+        if not self._is_known and (wait or child.supervisor.takes_reads):
+            await self._learn(child)
         listed = (origin.strip().partition("://")[2].lower() for origin in self._origins or ())
         if self._origins is not None and not (host and host.lower() in listed):
             message = "Cross-origin request not allowed (see --cors-origins)"
             raise ApiError(message, status=403, code="host_not_allowed")
 
-    async def _learn(self, link: ChildClient) -> None:
+    async def _learn(self, child: ChildClient) -> None:
         """The server refuses another site only if it has the rule, and then lists its origins."""
-        target, foreign = f"{link.backend.prefix}/health", [("Sec-Fetch-Site", "cross-site")]
+        target, foreign = f"{child.backend.prefix}/health", [("Sec-Fetch-Site", "cross-site")]
         while not self._is_known:
-            with suppress(InterruptedCallError):
-                async with link.open("GET", target, foreign) as answer:
+            with suppress(AttemptInterruptedError):
+                async with child.open("GET", target, foreign) as answer:
                     allowed = answer.headers.get("Access-Control-Allow-Origin", "")
                     self._origins = allowed.split(",") if answer.status == 403 else None
                     self._is_known = True

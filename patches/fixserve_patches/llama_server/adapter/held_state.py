@@ -1,11 +1,9 @@
-"""What the fixes tell each other about the state that a request starts from."""
+"""What the fixes tell each other about the KV cache that an attempt starts from."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from fixserve.gateway.backend import Call
-
-_NOTE = "held state"
+from fixserve.gateway.request import GatewayRequest
 
 
 @dataclass
@@ -21,9 +19,14 @@ class HeldState:
     checkpoints: Sequence[int] = ()
     at_system_prompt: Callable[[int], Awaitable[None]] | None = None
 
+    def forget(self) -> None:
+        """Start a new attempt, which finds nothing of an earlier one."""
+        self.restored = b""
+        self.position = 0
+        self.checkpoints = ()
+        self.at_system_prompt = None
 
-def held_state(call: Call, new: HeldState | None = None) -> HeldState:
-    if new or _NOTE not in call.state.notes:
-        call.state.notes[_NOTE] = new or HeldState()
-    found: HeldState = call.state.notes[_NOTE]
-    return found
+
+def held_state(request: GatewayRequest) -> HeldState:
+    """Return what is known of the state that a request starts from."""
+    return request.state.of_steps.get(HeldState)

@@ -2,134 +2,168 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
-from fixserve import attached
-from fixserve.gateway.backend import Call, Child, ChildClient, Headers
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.child_process import ChildProcess
+from fixserve.gateway.model import LoadedModel
+from fixserve.gateway.request import GatewayRequest
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.adapter.setup import USUAL_DRAFT, Setup, read_setup
 
-_NOTE = "instance"
-
 
 @dataclass(eq=False)
-class Instance:
-    """Fixes keep what they know of a model's caches under this key.
+class Instance(LoadedModel):
+    """One run of a model, with the facts that are found once for it.
 
     In router mode it has the `name` of its model, and the `arguments` that it was started with.
     """
 
-    child: Child
     flags: Flags
     setup: Setup
     name: str | None = None
     arguments: list[str] | None = None
 
-    async def look(self, link: ChildClient, route: str, headers: Headers) -> Any:
-        """A GET that loads no model."""
-        return await link.look(router.route_for(self.name, route), headers)
+    async def look(self, child: ChildClient, route: str, headers: Headers) -> Any:
+        """Return the answer to a GET about this model, which does not load it."""
+        return await child.look(router.route_for(self.name, route), headers)
 
     @property
     def has_no_model(self) -> bool:
-        """Whether it stands for a router's model that is unknown or could not be loaded."""
+        """Return whether it stands for a router's model that is unknown or could not be loaded."""
         return self.setup.is_router and not self.setup.context
 
-    async def still_runs(self, link: ChildClient, headers: Headers) -> bool:
-        """Whether this very run has served all along, so that an error came from its model."""
+    async def still_runs(self, child: ChildClient, headers: Headers) -> bool:
+        """Return whether this very run has served all along, so that an error was its model's."""
         if not self.setup.is_router:
-            return not self.child.ended.done()
+            return not self.process.ended.done()
         if self.has_no_model or self.name is None:
             return False
-        answers = bool(await self.look(link, "/props", headers))
-        return answers and await router.is_listed(link, headers, self.name, self.arguments)
+        answers = bool(await self.look(child, "/props", headers))
+        return answers and await router.is_listed(child, headers, self.name, self.arguments)
 
 
-_known: WeakKeyDictionary[Child, dict[str | None, Instance]] = WeakKeyDictionary()
+@dataclass
+class _Instances:
+    """The instances of one child: its `own`, and those of a router's models by their names."""
+
+    own: Instance | None = None
+    by_name: dict[str, Instance] = field(default_factory=dict)
 
 
-async def setup_of(link: ChildClient, call: Call) -> Setup:
-    return (await instance_of(link, call)).setup
+@dataclass
+class _RoutedTo:
+    """The instance that a router was found to have for the model that a request names."""
+
+    name: str = ""
+    instance: Instance | None = None
 
 
-async def instance_of(link: ChildClient, call: Call) -> Instance:
-    """Asked again after a restart, which may fit the context to the memory anew."""
-    own, name = await _of_child(link, call), call.body.get("model")
+@dataclass
+class BeforeLoading:
+    """The jobs that are done before a router loads a model, for which it may unload another."""
+
+    jobs: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
+
+
+def chosen_instance(request: GatewayRequest) -> Instance:
+    """Return the instance for which the steps of a request, or of its attempt, were chosen."""
+    return cast(Instance, request.state.model)
+
+
+async def setup_of(child: ChildClient, request: GatewayRequest) -> Setup:
+    """Return the set-up of the instance that would serve a request now."""
+    return (await instance_of(child, request)).setup
+
+
+async def instance_of(child: ChildClient, request: GatewayRequest) -> Instance:
+    """Return the instance that would serve a request now. A restart may give it another context."""
+    own = await _of_child(child, request)
+    name = request.body.get("model")
     if not (own.setup.is_router and isinstance(name, str)):
         return own
-    noted: tuple[str, Instance] | None = call.state.notes.get(_NOTE)
-    if noted is None or noted[0] != name or noted[1].child is not own.child:
-        noted = call.state.notes[_NOTE] = name, await _of_model(link, call, own, name)
-    return noted[1]
+    routed = request.state.of_steps.get(_RoutedTo)
+    if routed.instance is None or routed.name != name or routed.instance.process is not own.process:
+        routed.instance = await _of_model(child, request, own, name)
+        routed.name = name
+    return routed.instance
 
 
-def slots_of(child: Child) -> int:
-    return _known[child][None].setup.slots if child in _known else 1
+def forget_instance(request: GatewayRequest) -> None:
+    """Have the router asked anew which instance serves this request."""
+    request.state.of_steps.get(_RoutedTo).instance = None
 
 
-def on_loading(link: ChildClient) -> list[Callable[[], Awaitable[None]]]:
-    """What is done before a router loads a model, for which it may unload another."""
-    return attached(link, "on_loading", list)
+def slots_of(process: ChildProcess) -> int:
+    """Return the number of slots that the child itself has, as far as that is known."""
+    own = process.state.get(_Instances).own
+    return own.setup.slots if own else 1
 
 
-def forget_instance(call: Call) -> None:
-    """Its next attempt goes to another."""
-    call.state.notes.pop(_NOTE, None)
-
-
-async def _of_child(link: ChildClient, call: Call) -> Instance:
-    child = await link.supervisor.ready()
-    while child not in _known:
-        props = await link.look("/props", call.headers)
-        if child.ended.done():
-            child = await link.supervisor.ready()
+async def _of_child(child: ChildClient, request: GatewayRequest) -> Instance:
+    while True:
+        process = await child.supervisor.ready()
+        known = process.state.get(_Instances)
+        if known.own is not None:
+            return known.own
+        props = await child.look("/props", request.headers)
+        if process.ended.done():
             continue
-        flags = getattr(link.backend, "flags", None)
-        flags = flags or Flags(link.backend.arguments, link.backend.variables)
-        instance = Instance(child, flags, await asyncio.to_thread(read_setup, flags, props or {}))
-        if props is None:  # declined for this caller only, perhaps
+        flags = getattr(child.backend, "flags", None)
+        flags = flags or Flags(child.backend.arguments, child.backend.variables)
+        instance = Instance(process, flags, await asyncio.to_thread(read_setup, flags, props or {}))
+        if props is None:  # perhaps the server has declined for this caller only
             return instance
-        await _find_draft(link, call, instance)
-        _known.setdefault(child, {None: instance})
-    return _known[child][None]
+        await _find_draft(child, request, instance)
+        known.own = known.own or instance
+        return known.own
 
 
-async def _of_model(link: ChildClient, call: Call, own: Instance, name: str) -> Instance:
-    """It loads the model, if the request would."""
-    if (entry := await router.entry_of(link, call.headers, name)) is None:
+async def _of_model(
+    child: ChildClient, request: GatewayRequest, own: Instance, given_name: str
+) -> Instance:
+    """Return the instance of a router's model. This loads the model, if the request would."""
+    entry = await router.entry_of(child, request.headers, given_name)
+    if entry is None:
         return own
-    known, name = _known[own.child], str(entry["id"])
-    if router.is_loaded(entry) and name in known and known[name].arguments == _arguments(entry):
+    name = str(entry["id"])
+    known = own.process.state.get(_Instances).by_name
+    if not router.is_loaded(entry):
+        for job in child.state.get(BeforeLoading).jobs:
+            await job()
+    elif name in known and known[name].arguments == _arguments(entry):
         return known[name]
-    for prepare in () if router.is_loaded(entry) else on_loading(link):
-        await prepare()
     if at(entry, ("status", "value")) == "loading":
         # Without autoload the router would not wait, and the request might slip in unchecked.
-        await router.wait_while_loading(link, call.headers, name)
-    props = await link.look(router.route_as_for(call, "/props", model=name), call.headers)
-    arguments = _arguments(await router.entry_of(link, call.headers, name))
-    flags = Flags(arguments[1:], link.backend.variables)
+        await router.wait_while_loading(child, request.headers, name)
+    props = await child.look(router.route_as_for(request, "/props", model=name), request.headers)
+    arguments = _arguments(await router.entry_of(child, request.headers, name))
+    flags = Flags(arguments[1:], child.backend.variables)
     if not props:
-        return Instance(own.child, flags, own.setup, name, arguments)
+        return Instance(own.process, flags, own.setup, name, arguments)
     setup = replace(await asyncio.to_thread(read_setup, flags, props), is_router=True)
-    instance = Instance(own.child, flags, setup, name, arguments)
-    await _find_draft(link, call, instance)
+    instance = Instance(own.process, flags, setup, name, arguments)
+    await _find_draft(child, request, instance)
     if name not in known or known[name].arguments != arguments:
         known[name] = instance
     return known[name]
 
 
 def _arguments(entry: object) -> list[str]:
-    """They name a port, and so tell one run of a model from the next."""
-    return [*map(str, at(entry, ("status", "args")) or ())]
+    """Return a model's arguments. They name a port, and so tell one run of it from the next."""
+    return [str(word) for word in at(entry, ("status", "args")) or ()]
 
 
-async def _find_draft(link: ChildClient, call: Call, instance: Instance) -> None:
-    """As one that came with a download. Nothing has run yet, so the answer is prompt."""
+async def _find_draft(child: ChildClient, request: GatewayRequest, instance: Instance) -> None:
+    """Look for a draft that no flag names, such as one that came with a download.
+
+    Nothing has run yet, so the server answers at once.
+    """
     if not instance.setup.draft and instance.setup.context:
-        slots = await instance.look(link, "/slots", call.headers)
+        slots = await instance.look(child, "/slots", request.headers)
         if isinstance(slots, list) and any(slot.get("speculative") for slot in slots):
             instance.setup = replace(instance.setup, draft=USUAL_DRAFT)

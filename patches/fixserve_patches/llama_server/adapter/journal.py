@@ -2,66 +2,82 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fixserve import Chunk
-from fixserve.gateway.backend import Call
+from fixserve.gateway.request import GatewayRequest
 from fixserve.journal.entries import JOURNAL
 from fixserve.journal.reporting import report, working_on
 from fixserve.protocol import sse
 from fixserve.protocol.paths import Body
 from fixserve.records import count_prompt_tokens
+from fixserve_patches.llama_server.adapter.dialects import is_progress
 from fixserve_patches.llama_server.adapter.instance import slots_of
 
-_SENT = "sent at"
-# Of the requests whose prompts are being read in parts: how many tokens that has computed.
-_primed: dict[int, int] = {}
+
+@dataclass
+class _Attempt:
+    """The times of a request's latest attempt, and the tokens that were computed ahead of it."""
+
+    sent_at: float = 0
+    first_token_at: float | None = None
+    computed_in_parts: int = 0
 
 
-def note_part(answer: Body) -> None:
-    """The answer to a `/completion` of the gateway's own."""
-    if not (timings := answer.get("timings")):
+def note_part(answer: Body, request: GatewayRequest | None = None) -> None:
+    """Count a `/completion` of the gateway's own, which may have read a part of `request`."""
+    timings = answer.get("timings")
+    if not timings:
         return
-    count_prompt_tokens(reused=0, computed=(computed := timings["prompt_n"]))
-    running = {entry.number for entry in JOURNAL.running()}
-    for ended in _primed.keys() - running:
-        del _primed[ended]
-    if (number := working_on.get()) in running:
-        _primed[number] = _primed.get(number, 0) + computed
+    computed = timings["prompt_n"]
+    count_prompt_tokens(reused=0, computed=computed)
+    if request is not None:
+        request.state.of_steps.get(_Attempt).computed_in_parts += computed
+    if any(entry.number == working_on.get() for entry in JOURNAL.running()):
         began = time.time() - timings["prompt_ms"] / 1000
         report(began=began, computed=computed, read=timings["cache_n"] + computed)
 
 
-def note_sent(call: Call) -> None:
-    call.state.notes[_SENT] = time.time()
-    if (child := call.state.child) and len(child.working_on) < slots_of(child):
-        report(call.state.number, has_begun=True)
+def note_sent(request: GatewayRequest) -> None:
+    """Note that an attempt goes to the server. With a free slot, it begins at once."""
+    attempt = request.state.of_steps.get(_Attempt)
+    attempt.sent_at = time.time()
+    attempt.first_token_at = None
+    model = request.state.model
+    if model and len(model.process.working_on) < slots_of(model.process):
+        report(request.state.number, has_begun=True)
 
 
-def note_first_event(call: Call, event: Chunk) -> bool:
-    """The server sends nothing before it has a token, but for pings and progress."""
-    if is_token := sse.has_data(event) and event.find(b'"prompt_progress"') < 0:
-        report(call.state.number, first_token=time.time())
-        call.state.notes[_SENT] = call.state.notes[_SENT], time.time()
-    return is_token
+def note_first_event(request: GatewayRequest, event: Chunk) -> bool:
+    """Return whether an event has a token. Before that come only pings and progress."""
+    if not sse.has_data(event) or is_progress(event):
+        return False
+    now = time.time()
+    report(request.state.number, first_token=now)
+    request.state.of_steps.get(_Attempt).first_token_at = now
+    return True
 
 
-def note_reply(call: Call, chunks: Sequence[Chunk]) -> tuple[int, int] | None:
-    """Returns the size of its prompt, and how much of that was cached."""
-    usages = [usage for chunk in chunks if (usage := chunk.usage)]
-    number, sent = call.state.number, call.state.notes[_SENT]
+def note_reply(request: GatewayRequest, chunks: Sequence[Chunk]) -> tuple[int, int] | None:
+    """Count a reply, and return the size of its prompt and how much of that was cached."""
+    number = request.state.number
+    attempt = request.state.of_steps.get(_Attempt)
+    usages = [usage for chunk in chunks if not is_progress(chunk) and (usage := chunk.usage)]
     counted = ((u.prompt, u.cached) for u in usages if u.prompt and u.cached is not None)
     if prompt_counts := next(counted, None):
         prompt, cached = prompt_counts
         computed = max(prompt - cached, 0)
-        count_prompt_tokens(reused=max(cached - _primed.pop(number, 0), 0), computed=computed)
+        count_prompt_tokens(reused=max(cached - attempt.computed_in_parts, 0), computed=computed)
+        attempt.computed_in_parts = 0
         report(number, prompt=prompt, computed=computed)
     if generated := [usage.generated for usage in usages if usage.generated is not None]:
         report(number, generated=generated[-1])
-    sent, first = sent if isinstance(sent, tuple) else (sent, None)
-    small = [c.json.get("timings") for c in chunks if not c.is_large and c.find(b'"timings"') > 0]
-    if small and "prompt_ms" in (timings := small[-1] or {}):
-        first = first or time.time() - (timings.get("predicted_ms") or 0) / 1000
-        sent = max(sent, first - (timings["prompt_ms"] or 0) / 1000)
+    began = attempt.sent_at
+    timed = [chunk for chunk in chunks if not chunk.is_large and chunk.mentions(b'"timings"')]
+    timings = timed[-1].json.get("timings") if timed else None
+    if timings and "prompt_ms" in timings:
+        first = attempt.first_token_at or time.time() - (timings.get("predicted_ms") or 0) / 1000
+        began = max(began, first - (timings["prompt_ms"] or 0) / 1000)
         report(number, first_token=first)
-    report(number, began=sent)
+    report(number, began=began)
     return prompt_counts

@@ -1,12 +1,10 @@
 """The LoRA adapters of a running llama-server, and the scales that a request gets."""
 
 import struct
-from functools import partial
 from typing import Any
 
-from fixserve import attached
-from fixserve.gateway.backend import ChildClient, Headers
-from fixserve.gateway.child_client import ChildDiedError
+from fixserve.gateway.child_client import ChildClient, ChildDiedError
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.adapter.instance import Instance
 
@@ -17,11 +15,11 @@ Scales = frozenset[tuple[int, float]]
 
 def has_adapters(instance: Instance) -> bool:
     """Return whether the server was started with any, by a flag, a variable or a preset."""
-    return attached(instance, "has_adapters", partial(instance.flags.matches, "--lora(-scaled)?"))
+    return instance.setup.has_adapters
 
 
 async def listed_adapters(
-    link: ChildClient, instance: Instance, headers: Headers
+    child: ChildClient, instance: Instance, headers: Headers
 ) -> list[Body] | None:
     """Return the adapters with their default scales, or None if the server declines.
 
@@ -29,16 +27,10 @@ async def listed_adapters(
     """
     if not has_adapters(instance):
         return []
-    listed = await instance.look(link, ROUTE, headers)
-    if instance.child.ended.done():
-        raise ChildDiedError(instance.child)
+    listed = await instance.look(child, ROUTE, headers)
+    if instance.process.ended.done():
+        raise ChildDiedError(instance.process)
     return listed if isinstance(listed, list) else None
-
-
-def own_fields(body: Body) -> Body:
-    """Return a request's fields with its `extra_params` laid over them, as later builds do."""
-    extra = body.get("extra_params")
-    return {**body, **extra} if isinstance(extra, dict) else body
 
 
 def scales_in(adapters: Any) -> Scales | None:

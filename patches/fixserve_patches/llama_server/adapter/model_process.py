@@ -6,9 +6,11 @@ from contextlib import suppress
 import psutil
 
 from fixserve import ApiError
-from fixserve.gateway.backend import Call, ChildClient, Headers
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.stall import StallDetector
 from fixserve.gateway.supervision import patience_for
+from fixserve.protocol.chunk import Headers
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 
@@ -19,12 +21,12 @@ class ModelProcess:
     `heard` counts the events of its streams. `ending` finds out why the router has lost it.
     """
 
-    def __init__(self, link: ChildClient, instance: Instance) -> None:
+    def __init__(self, child: ChildClient, instance: Instance) -> None:
         self.working_on: set[int] = set()
         self.ever_worked_on: set[int] = set()
         self.last_worked_on: frozenset[int] = frozenset()
         self.ending: asyncio.Future[str] | None = None
-        self.ended = instance.child.ended
+        self.ended = instance.process.ended
         self.stalled = False
         self.killed_from_outside = False
         self.heard = 0
@@ -33,23 +35,23 @@ class ModelProcess:
         self._watching: asyncio.Future[None] | None = None
         slots = SlotWatch(instance.name)
         self._detector = StallDetector(
-            link.settings.stall_seconds,
+            child.settings.stall_seconds,
             heard=lambda: self.heard,
-            progress=lambda: slots.progress(link, self._headers),
+            progress=lambda: slots.progress(child, self._headers),
         )
 
-    def begin(self, call: Call) -> None:
+    def begin(self, request: GatewayRequest) -> None:
         """Notes an attempt at a request. The process is watched for as long as it has any."""
-        self.working_on.add(call.state.number)
+        self.working_on.add(request.state.number)
         if len(self.ever_worked_on) < 2:
-            self.ever_worked_on.add(call.state.number)
-        self._headers = call.headers
-        self._detector.patience = patience_for(call)
+            self.ever_worked_on.add(request.state.number)
+        self._headers = request.headers
+        self._detector.patience = patience_for(request)
         if self._watching is None and self._process is not None:
             self._watching = asyncio.ensure_future(self._kill_if_stalled(self._process))
 
-    def end(self, call: Call) -> None:
-        self.working_on.discard(call.state.number)
+    def end(self, request: GatewayRequest) -> None:
+        self.working_on.discard(request.state.number)
         if self._watching is not None and not self.working_on:
             self._watching.cancel()
             self._watching = None
@@ -80,7 +82,7 @@ class ModelProcess:
 def _find(instance: Instance) -> psutil.Process | None:
     """Returns the router's own child with the arguments of this run, which name its port."""
     try:
-        candidates = psutil.Process(instance.child.pid).children(recursive=True)
+        candidates = psutil.Process(instance.process.pid).children(recursive=True)
     except psutil.Error:
         return None
     for process in candidates:

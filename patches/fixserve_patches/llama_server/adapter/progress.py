@@ -3,7 +3,8 @@
 import asyncio
 from typing import Any
 
-from fixserve.gateway.backend import ChildClient, Headers
+from fixserve.gateway.child_client import ChildClient
+from fixserve.protocol.chunk import Headers
 from fixserve_patches.llama_server.adapter.router import route_for
 
 _PREFILL_COUNTER = "n_prompt_tokens_processed"
@@ -22,15 +23,15 @@ class SlotWatch:
         self._asking: asyncio.Future[Any] | None = None
         self._answers = 0
 
-    async def progress(self, link: ChildClient, headers: Headers) -> object:
+    async def progress(self, child: ChildClient, headers: Headers) -> object:
         # The question stays open from one look to the next, since a batch may outlast them.
         if self._asking is None:
             slots_route = route_for(self._model, "/slots")
-            self._asking = asyncio.ensure_future(link.look(slots_route, headers))
+            self._asking = asyncio.ensure_future(child.look(slots_route, headers))
         asking = self._asking
-        await asyncio.wait([asking], timeout=link.settings.stall_seconds / 16)
+        await asyncio.wait([asking], timeout=child.settings.stall_seconds / 16)
         if not asking.done():
-            props = await link.look(route_for(self._model, "/props"), headers) or {}
+            props = await child.look(route_for(self._model, "/props"), headers) or {}
             is_awake = props.get("endpoint_slots") and not props.get("is_sleeping")
             return (self._answers, _IN_ONE_BATCH) if is_awake else None
         self._asking, self._answers = None, self._answers + 1

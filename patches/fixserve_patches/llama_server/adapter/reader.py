@@ -1,17 +1,17 @@
 """Asks the server about a prompt: its text, its tokens, and the sizes of its media."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from fixserve.gateway.backend import Call, ChildClient
+from cachetools import LRUCache
+
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol.openai import text_part
 from fixserve.protocol.paths import Body, at, objects_in
 from fixserve.protocol.sse import json_object
 from fixserve_patches.llama_server.adapter import router
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.media import Medium, without_media
 
@@ -23,74 +23,66 @@ _TOO_MANY = ("error", "n_prompt_tokens")
 
 @dataclass
 class _Sizes:
-    """Of one instance. `around` counts the text of a question, by its kind and its padding."""
+    """The sizes of one model's media. `around` counts a question's text, by kind and padding."""
 
     can_count: bool = True
-    media: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    media: LRUCache[int, int] = field(default_factory=lambda: LRUCache(_REMEMBERED_MEDIA))
     around: dict[tuple[str, int], int] = field(default_factory=dict)
 
 
-_sizes: WeakKeyDictionary[Instance, _Sizes] = WeakKeyDictionary()
-
-
 class Reader:
-    """Asks on behalf of `call`. With `blame`, a crash over a question counts against that.
+    """Asks on behalf of `request`. With `blame`, a crash over a question counts against that.
 
     `is_reliable` turns False once a question has failed for a reason that may pass, as when a
     router's model is not loaded. What was learnt with this reader must then not be remembered.
     """
 
-    def __init__(self, link: ChildClient, call: Call, *, blame: bool = True) -> None:
-        self._link = link
-        self._call = call
+    def __init__(self, child: ChildClient, request: GatewayRequest, *, blame: bool = True) -> None:
+        self._child = child
+        self._request = request
         self._blame = blame
         self.is_reliable = True
 
     async def ask(self, route: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the server's answer, or an empty one if it declines."""
+        """Return the server's answer, or an empty one if it declines."""
         status, answer = await self._post(route, body, blame=self._blame)
         return answer if status == 200 else {}
 
     async def render(self, chat: Mapping[str, Any]) -> str | None:
+        """Return the prompt that the template makes of a chat, or None if it refuses."""
         text: str | None = (await self.ask("/apply-template", chat)).get("prompt")
         return text
 
     async def tokenize(self, content: object, *, whole: bool, **options: bool) -> list[Any]:
-        """A `whole` prompt gets the tokens that the model wants before it."""
+        """Return tokens. A `whole` prompt gets those that the model wants before it."""
         answer = await self.ask("/tokenize", {"content": content, "add_special": whole, **options})
         return list(answer.get("tokens", ()))
 
     async def source(self, body: Mapping[str, Any]) -> str | list[Any] | None:
-        """The one prompt of a request, as text or as ids."""
-        dialect = DIALECTS[self._call.route]
-        if self._call.bulk:
+        """Return the one prompt of a request, as text or as ids."""
+        if self._request.bulk:
             return None
-        try:
-            prompt = await self.render(dialect.as_chat(body)) if dialect.is_chat else body["prompt"]
-        except MALFORMED:  # the server will say how
-            return None
+        prompt = await self.render(body) if self._request.is_chat else body.get("prompt")
         is_ids = isinstance(prompt, list) and any(type(item) is int for item in prompt)
         is_one = isinstance(prompt, str) or is_ids
-        return prompt if is_one and self._call.route != "/infill" else None
+        return prompt if is_one and self._request.route != "/infill" else None
 
     async def tokenize_between(self, texts: list[str]) -> list[list[int]]:
-        """The texts between the media of a prompt, each alone, as the server reads them."""
+        """Tokenize the texts between the media of a prompt, each alone, as the server does."""
         return [await self.tokenize(text, whole=not index) for index, text in enumerate(texts)]
 
     async def size_of(self, medium: Medium) -> int | None:
-        """With the tokens that the server puts around it. The model does not run for this."""
-        instance = await instance_of(self._link, self._call)
-        sizes = _sizes.setdefault(instance, _Sizes())
+        """Return a medium's tokens with those around it. The model does not run for this."""
+        instance = await instance_of(self._child, self._request)
+        sizes = instance.state.get(_Sizes)
         if medium.id not in sizes.media:
             if not (size := await self._measure(medium, instance, sizes)):
                 return None
             sizes.media[medium.id] = size
-            if len(sizes.media) > _REMEMBERED_MEDIA:
-                sizes.media.popitem(last=False)
         return sizes.media[medium.id]
 
     async def _measure(self, medium: Medium, instance: Instance, sizes: _Sizes) -> int | None:
-        """A build that cannot count is asked a question that is too long, and says by how much."""
+        """Ask for a count. A build that has none gets too long a chat, and says by how much."""
         can_count = sizes.can_count  # another request may find out meanwhile
         padding = 1 if can_count else instance.setup.context
         parts = [medium.part, text_part(" a" * padding)]
@@ -119,30 +111,35 @@ class Reader:
         return total - sizes.around[key] if isinstance(total, int) else None
 
     async def _idle_slot(self, instance: Instance) -> Body:
-        """A slot that is named keeps its cache."""
+        """Return the field that names an idle slot, since a slot that is named keeps its cache."""
         if instance.setup.slots == 1:
             return {"id_slot": 0}
-        slots = objects_in(await instance.look(self._link, "/slots", self._call.headers))
+        slots = objects_in(await instance.look(self._child, "/slots", self._request.headers))
         return next(({"id_slot": s.get("id")} for s in slots if not s.get("is_processing")), {})
 
     async def _post(self, route: str, body: Body, *, blame: bool) -> tuple[int, dict[str, Any]]:
-        link, call = self._link, self._call
-        target = router.route_as_for(call, route)
+        child = self._child
+        request = self._request
+        target = router.route_as_for(request, route)
         if blame:
-            status, answer = await link.probe_for(call, target, self._named(body))
+            status, answer = await child.probe_for(request, target, self._named(body))
         else:
-            status, answer = await link.probe(target, call.headers, self._named(body))
+            status, answer = await child.probe(target, request.headers, self._named(body))
         if status != 200 and not await self._is_lasting(status):
             self.is_reliable = False
         return status, json_object(answer)
 
     async def _is_lasting(self, status: int) -> bool:
-        """A router refuses with the same statuses as a model does, so the model must be there."""
+        """Return whether a refusal is the model's own. A router gives the same statuses."""
         if status not in _REFUSALS:
             return False
-        instance = await instance_of(self._link, self._call)
-        return await instance.still_runs(self._link, self._call.headers)
+        instance = await instance_of(self._child, self._request)
+        return await instance.still_runs(self._child, self._request.headers)
 
     def _named(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
-        """For a server that routes between models."""
-        return {**body, "model": self._call.body["model"]} if "model" in self._call.body else body
+        """Return a question with the request's model, for a server that routes between them."""
+        return (
+            {**body, "model": self._request.body["model"]}
+            if "model" in self._request.body
+            else body
+        )

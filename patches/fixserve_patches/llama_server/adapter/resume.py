@@ -7,127 +7,148 @@ replay keeps the state of a grammar or of a seed, but rounding can make it take 
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from fixserve import Chunk
-from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Sink
-from fixserve.gateway.retrying_response import RetryingResponse, cannot_resume
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.retrying import RetryPlan, cannot_resume
+from fixserve.gateway.steps import AttemptInterruptedError, Reply
 from fixserve.protocol import sse
-from fixserve.protocol.events import Finish, Text
-from fixserve.protocol.paths import Body
+from fixserve.protocol.collecting import events_in
+from fixserve.protocol.events import Finish
 from fixserve_patches.llama_server.adapter.continuation import Continuation, continuation
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.dialects import is_progress
+from fixserve_patches.llama_server.adapter.instance import chosen_instance
 from fixserve_patches.llama_server.adapter.prompts import choices_of, prompts_of
 
 _MAX_DIVERGENCES = 3
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)
-_IDENTITY = ("id", "item_id", "call_id", "created")
+_IDENTITY = ("id", "created")
 # An `id` in these is a token's.
 _OF_TOKENS = ("logprobs", "completion_probabilities")
 _KEEPALIVE_EVENTS = 64
-# How most events of a chat begin. They need none of the closer looks, and so are never parsed.
+# Most events of a chat begin like this. They need none of the closer looks, and are never parsed.
 _PLAIN_TOKEN = b'data: {"choices":[{"finish_reason":null,'
 
 
-class _DivergedError(InterruptedCallError):
-    pass
+class Resumption(RetryPlan):
+    """Goes on with a stream in a later attempt."""
 
-
-class Resumption(RetryingResponse):
-    """A reply whose stream goes on in a later attempt."""
-
-    def __init__(self, link: ChildClient, call: Call, onward: Sink) -> None:
-        super().__init__(call, onward)
-        self._link = link
-        self._dialect = DIALECTS[call.route]
-        self._seeded = self._dialect.passes_on_fields and call.body.get("seed") not in _RANDOM_SEEDS
-        self._single = choices_of(call.body) == 1
-        self._resumed = False
+    def __init__(self, child: ChildClient, request: GatewayRequest) -> None:
+        super().__init__(request)
+        self._child = child
+        self._is_seeded = request.body.get("seed") not in _RANDOM_SEEDS
+        self._has_one_choice = choices_of(request.body) == 1
         self._sent: list[Chunk] = []
-        self._ending: list[Chunk] = []
-        self._expected: deque[Chunk] = deque()
-        self._aliases: dict[object, object] = {}
-        self._continuing: Continuation | None = None
         self._divergences = 0
+        # The rest is about the present attempt.
+        self._is_resumed = False
+        self._has_diverged = False
+        self._expected: deque[Chunk] = deque()
+        self._first_ids: dict[object, object] = {}
+        self._continuation: Continuation | None = None
 
-    async def first_attempt(self) -> Call:
+    async def first_attempt(self) -> GatewayRequest:
         # Several prompts would share the seed, and equal ones would get equal replies.
-        can_seed = self._dialect.passes_on_fields and prompts_of(self.call.body) == 1
-        if self.call.request.streams and can_seed and not self._seeded:
-            if (await setup_of(self._link, self.call)).random_seed:
-                self.call = self.call.with_field("seed", secrets.randbits(31))
+        if not self._is_seeded and prompts_of(self.request.body) == 1:
+            if chosen_instance(self.request).setup.random_seed:
+                self.request = self.request.with_fields(seed=secrets.randbits(31))
             else:
-                self._seeded = True
-        return self.call
+                self._is_seeded = True
+        return self.request
 
-    async def next_attempt(self, why: InterruptedCallError) -> Call:
-        diverged = isinstance(why, _DivergedError)
-        self._divergences += diverged
+    async def next_attempt(self, why: AttemptInterruptedError) -> GatewayRequest:
         if self._divergences > _MAX_DIVERGENCES:
             raise cannot_resume(why)
-        parts = [chunk.content for chunk in self._sent]
-        child = await self._link.supervisor.ready()
-        found = await continuation(self._link, self.call, [p for some in parts for p in some])
-        if child.ended.done():
-            return await self.next_attempt(InterruptedCallError(why))
-        # A replay comes first where only it can give the reply that there would have been.
-        greedy = self.call.body.get("temperature") == 0 or self.call.body.get("top_k") == 1
-        faithful = found is not None and (found.same_tokens if greedy else not self._seeded)
-        failed_last = diverged and self._continuing is not None
-        self._continuing = found if (faithful or self._divergences) and not failed_last else None
-        opening = next((index for index, some in enumerate(parts) if some), 0)
-        self._expected = deque(self._sent[:opening] if self._continuing else self._sent)
-        self._ending, self._aliases, self._resumed = [], {}, bool(self._sent)
-        return self._continuing.call if self._continuing else self.call
+        has_continuation_diverged = self._has_diverged and self._continuation is not None
+        found = await self._possible_continuation()
+        is_wanted = found is not None and (self._divergences > 0 or self._is_faithful(found))
+        self._continuation = found if is_wanted and not has_continuation_diverged else None
+        self._is_resumed = bool(self._sent)
+        self._has_diverged = False
+        self._first_ids = {}
+        if self._continuation is None:
+            self._expected = deque(self._sent)
+            return self.request
+        # A continuation repeats only the events that open a stream.
+        opening = next(index for index, chunk in enumerate(self._sent) if chunk.content)
+        self._expected = deque(self._sent[:opening])
+        return self._continuation.request
 
-    async def event(self, data: bytes) -> None:
-        chunk = self.call.chunk(data)
-        if not (self._resumed or self._ending) and chunk.startswith(_PLAIN_TOKEN):
-            self._sent.append(chunk)
-            await super().event(chunk)
-        elif not sse.has_data(chunk) or "prompt_progress" in chunk.json:
-            if not (self._resumed and sse.has_data(chunk)):
-                await self.onward.event(chunk)
-        elif self._expected and not chunk.error:
-            await self._hold_back(chunk)
-        elif self._ending or (self._single and Finish in map(type, chunk.content)):
-            # Sent at once or not at all, since there is no going on from half an ending.
-            self._ending.append(self._as_first_attempt(chunk))
-        else:
-            self._sent.append(self._as_first_attempt(chunk))
-            await super().event(self._sent[-1])
+    async def new_chunks(self, reply: Reply) -> AsyncIterator[Chunk]:
+        state = self.request.state
+        # It is sent at once or not at all, since there is no going on from half an ending.
+        ending: list[Chunk] = []
+        async for chunk in reply:
+            if is_progress(chunk) and chunk.head is None and "prompt_progress" in chunk.json:
+                if not self._is_resumed:
+                    yield chunk
+            elif chunk.startswith(_PLAIN_TOKEN) and not (self._is_resumed or ending):
+                self._sent.append(chunk)
+                state.delivered += 1
+                yield chunk
+            elif chunk.head or not sse.has_data(chunk):
+                yield chunk
+            elif self._expected and not chunk.error:
+                self._compare_with_sent(chunk)
+                if len(self._expected) % _KEEPALIVE_EVENTS == _KEEPALIVE_EVENTS - 1:
+                    yield self.request.chunk(sse.KEEPALIVE)
+            elif ending or (self._has_one_choice and Finish in map(type, chunk.content)):
+                ending.append(self._as_first_attempt(chunk))
+            else:
+                self._sent.append(self._as_first_attempt(chunk))
+                state.delivered += 1
+                yield self._sent[-1]
+        for chunk in ending:
+            state.delivered += 1
+            yield chunk
 
-    async def finish(self) -> None:
-        for chunk in self._ending:
-            await super().event(chunk)
+    async def _possible_continuation(self) -> Continuation | None:
+        """Return the continuation, as a server that has stayed up for the questions sees it."""
+        while True:
+            process = await self._child.supervisor.ready()
+            found = await continuation(self._child, self.request, events_in(self._sent))
+            if not process.ended.done():
+                return found
 
-    async def _hold_back(self, chunk: Chunk) -> None:
+    def _is_faithful(self, found: Continuation) -> bool:
+        """Return False if only a replay can give the reply that there would have been."""
+        body = self.request.body
+        is_greedy = body.get("temperature") == 0 or body.get("top_k") == 1
+        return found.same_tokens if is_greedy else not self._is_seeded
+
+    def _compare_with_sent(self, chunk: Chunk) -> None:
         earlier = self._expected.popleft()
-        if chunk.content != earlier.content or chunk.json.get("type") != earlier.json.get("type"):
-            raise _DivergedError("the server took another turn when it started over")
-        self._aliases.update(zip(_ids_in(chunk.json), _ids_in(earlier.json), strict=False))
-        if len(self._expected) % _KEEPALIVE_EVENTS == _KEEPALIVE_EVENTS - 1:
-            await self.onward.event(sse.KEEPALIVE)
+        if chunk.content != earlier.content:
+            self._has_diverged = True
+            self._divergences += 1
+            raise AttemptInterruptedError("the server took another turn when it started over")
+        self._first_ids.update(zip(_ids_in(chunk.json), _ids_in(earlier.json), strict=False))
 
     def _as_first_attempt(self, chunk: Chunk) -> Chunk:
-        if self._aliases:
-            chunk = chunk.edited(_replacing(_IDENTITY, lambda id_: self._aliases.get(id_, id_)))
-        if (continuing := self._continuing) is None:
-            return chunk
-        if (kind := str(chunk.json.get("type"))).startswith("response.") and ".delta" not in kind:
-            # These repeat the text, of which this attempt may know only the end.
-            said = (part for sent in self._sent for part in sent.content)
-            text = "".join(part.text for part in said if isinstance(part, Text))
-            chunk = chunk.edited(_replacing(("text",), lambda _: text))
-        if (usage := chunk.usage) is None:
+        """Return a chunk with the ids and the counts that the first attempt would have given it."""
+        if self._first_ids:
+            chunk = chunk.edited(self._with_first_ids)
+        if self._continuation is None or (usage := chunk.usage) is None:
             return chunk
         # What was generated before was sent as more of the prompt.
-        added = continuing.added_to_prompt
+        added = self._continuation.added_to_prompt
+        generated = self._continuation.generated
         too_many = max((usage.cached or 0) - (usage.prompt - added), 0) if usage.prompt else 0
-        changes = (-added, -too_many, continuing.generated)
-        return chunk.edited(lambda reply: self._dialect.shifted(reply, *changes))
+        return chunk.edited(
+            lambda reply: chunk.dialect.shifted(reply, -added, -too_many, generated)
+        )
+
+    def _with_first_ids(self, node: Any, name: str = "") -> Any:
+        if name in _OF_TOKENS:
+            return node
+        if isinstance(node, dict):
+            return {key: self._with_first_ids(value, key) for key, value in node.items()}
+        if isinstance(node, list):
+            return [self._with_first_ids(item) for item in node]
+        return self._first_ids.get(node, node) if name in _IDENTITY else node
 
 
 def _ids_in(node: object) -> Iterator[object]:
@@ -137,18 +158,3 @@ def _ids_in(node: object) -> Iterator[object]:
     elif isinstance(node, dict):
         yield from (node[name] for name in _IDENTITY if isinstance(node.get(name), (str, int)))
         yield from _ids_in([value for name, value in node.items() if name not in _OF_TOKENS])
-
-
-def _replacing(names: tuple[str, ...], new: Callable[[object], object]) -> Callable[[Body], Body]:
-    """An edit of the plain values under these names, at any depth."""
-
-    def edit(node: Any, name: str = "") -> Any:
-        if name in _OF_TOKENS:
-            return node
-        if isinstance(node, dict):
-            return {key: edit(value, key) for key, value in node.items()}
-        if isinstance(node, list):
-            return [*map(edit, node)]
-        return new(node) if name in names else node
-
-    return edit

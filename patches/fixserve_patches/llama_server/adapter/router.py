@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-from fixserve.gateway.backend import Call, ChildClient, Headers
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body, at, objects_in
 
 _PAUSE_SECONDS = 0.02
@@ -29,54 +31,54 @@ def route_for(model: object, route: str) -> str:
     return route if model is None else f"{route}?{urlencode({'model': model, 'autoload': 'false'})}"
 
 
-def route_as_for(call: Call, route: str, **query: str) -> str:
-    """Returns the target of a question that loads a model only if `call` itself would."""
-    for value in parse_qs(urlsplit(call.target).query).get("autoload", ())[:1]:
+def route_as_for(request: GatewayRequest, route: str, **query: str) -> str:
+    """Returns the target of a question that loads a model only if `request` itself would."""
+    for value in parse_qs(urlsplit(request.target).query).get("autoload", ())[:1]:
         query["autoload"] = value
     return f"{route}?{urlencode(query)}" if query else route
 
 
-def without_loading(call: Call) -> Call:
+def without_loading(request: GatewayRequest) -> GatewayRequest:
     """Returns the request as a basis for questions after its end, which must load no model."""
-    return replace(call, target=f"{call.route}?autoload=false")
+    return replace(request, target=f"{request.route}?autoload=false")
 
 
-async def entries_of(link: ChildClient, headers: Headers) -> Sequence[Body]:
-    return objects_in(at(await link.look("/v1/models", headers), ("data",)))
+async def entries_of(child: ChildClient, headers: Headers) -> Sequence[Body]:
+    return objects_in(at(await child.look("/v1/models", headers), ("data",)))
 
 
-async def entry_of(link: ChildClient, headers: Headers, name: str) -> Body | None:
-    entries = await entries_of(link, headers)
+async def entry_of(child: ChildClient, headers: Headers, name: str) -> Body | None:
+    entries = await entries_of(child, headers)
     return next((e for e in entries if name in (e.get("id"), *(e.get("aliases") or ()))), None)
 
 
-async def is_full(link: ChildClient, headers: Headers) -> bool:
+async def is_full(child: ChildClient, headers: Headers) -> bool:
     """Whether one more model would push another out."""
-    most = at(await link.look("/props", headers), ("max_instances",))
-    return bool(most) and sum(map(is_loaded, await entries_of(link, headers))) >= most
+    most = at(await child.look("/props", headers), ("max_instances",))
+    return bool(most) and sum(map(is_loaded, await entries_of(child, headers))) >= most
 
 
-async def is_listed(link: ChildClient, headers: Headers, name: str, arguments: object) -> bool:
+async def is_listed(child: ChildClient, headers: Headers, name: str, arguments: object) -> bool:
     """Whether the router takes the run with these arguments for loaded."""
-    entry = await entry_of(link, headers, name) or {}
+    entry = await entry_of(child, headers, name) or {}
     return is_loaded(entry) and at(entry, ("status", "args")) == arguments
 
 
-async def unload(link: ChildClient, headers: Headers, name: str) -> None:
+async def unload(child: ChildClient, headers: Headers, name: str) -> None:
     """It returns when the present run has ended."""
-    arguments = at(await entry_of(link, headers, name), ("status", "args"))
-    await link.look("/models/unload", headers, {"model": name})
+    arguments = at(await entry_of(child, headers, name), ("status", "args"))
+    await child.look("/models/unload", headers, {"model": name})
     deadline = time.monotonic() + _UNLOAD_SECONDS
-    while time.monotonic() < deadline and await is_listed(link, headers, name, arguments):
+    while time.monotonic() < deadline and await is_listed(child, headers, name, arguments):
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
-async def load(link: ChildClient, headers: Headers, name: str) -> None:
+async def load(child: ChildClient, headers: Headers, name: str) -> None:
     """Also where requests do not load models. It returns when that has ended, well or not."""
-    await link.look("/models/load", headers, {"model": name})
-    await wait_while_loading(link, headers, name)
+    await child.look("/models/load", headers, {"model": name})
+    await wait_while_loading(child, headers, name)
 
 
-async def wait_while_loading(link: ChildClient, headers: Headers, name: str) -> None:
-    while at(await entry_of(link, headers, name), ("status", "value")) == "loading":
+async def wait_while_loading(child: ChildClient, headers: Headers, name: str) -> None:
+    while at(await entry_of(child, headers, name), ("status", "value")) == "loading":
         await asyncio.sleep(_PAUSE_SECONDS)

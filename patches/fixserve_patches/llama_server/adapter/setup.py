@@ -39,11 +39,13 @@ class Setup:
     is_router: bool = False
     sees_images: bool = False
     takes_media: bool = False
+    has_adapters: bool = False
     model_path: str = ""
     build: str = ""
     # Whether it can go back only to a checkpoint, even if it is told to keep none.
     cannot_trim: bool = False
     joins_text_around_calls: bool = False
+    chat_template: str = field(default="", compare=False, repr=False)
     model: ModelState = field(default_factory=lambda: ModelState({}), compare=False)
 
 
@@ -55,6 +57,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
     pool = max(context, flags.number("-c --ctx-size CTX_SIZE", 0) or slots * per_slot)
     limit = flags.number("-n --predict --n-predict N_PREDICT", -1)
     model = model_state(str(props.get("model_path", "")), flags)
+    template = str(props.get("chat_template") or "")
     needs_them = needs_checkpoints(model, flags)
     return Setup(
         context=context,
@@ -73,7 +76,9 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
         model_path=str(props.get("model_path", "")),
         build=str(props.get("build_info", "")),
         cannot_trim=needs_them,
-        joins_text_around_calls=all(mark in str(props.get("chat_template")) for mark in _LING_3),
+        has_adapters=flags.matches("--lora(-scaled)?"),
+        chat_template=template,
+        joins_text_around_calls=all(mark in template for mark in _LING_3),
         is_router=props.get("role") == "router",
         sees_images=bool(at(props, ("modalities", "vision"))),
         takes_media=any((at(props, ("modalities",)) or {}).values()),

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from fixserve.gateway.backend import ChildClient, Headers
+from fixserve.gateway.child_client import ChildClient
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body, objects_in
 from fixserve.protocol.sse import json_object
 from fixserve_patches.llama_server.adapter.instance import Instance
@@ -52,17 +53,17 @@ class Slot(NamedTuple):
 class Slots:
     """Those of one instance, asked with a client's `headers`. Nothing here loads a model."""
 
-    def __init__(self, link: ChildClient, instance: Instance, headers: Headers) -> None:
-        self._link = link
+    def __init__(self, child: ChildClient, instance: Instance, headers: Headers) -> None:
+        self._child = child
         self._headers = headers
         self.instance = instance
 
     async def listed(self) -> list[Slot] | None:
         """Return all slots, or None if the server has ended or runs with --no-slots."""
-        if self.instance.child.ended.done():
+        if self.instance.process.ended.done():
             return None
-        listed = await self.instance.look(self._link, "/slots", self._headers)
-        if listed is None or self.instance.child.ended.done():
+        listed = await self.instance.look(self._child, "/slots", self._headers)
+        if listed is None or self.instance.process.ended.done():
             return None
         return [
             Slot(slot["id"], slot.get("id_task", -1), bool(slot.get("is_processing")))
@@ -84,27 +85,27 @@ class Slots:
             return (await self._post(f"/slots/{slot}?action={action}&", {"filename": name}))[0]
 
     async def _post(self, route: str, body: Body) -> tuple[int, Body]:
-        if self.instance.child.ended.done():
+        if self.instance.process.ended.done():
             return 0, {}
         named = {**body, "model": self.instance.name} if self.instance.name else body
-        status, answer = await self._link.probe(f"{route}autoload=false", self._headers, named)
+        status, answer = await self._child.probe(f"{route}autoload=false", self._headers, named)
         return status, json_object(answer)
 
     @contextmanager
     def _link_to(self, file: Path) -> Iterator[str]:
         """The server takes only a name in its one folder, which may be the user's own."""
-        link = Path(self.instance.flags.value(FLAG) or "", f"fixserve-{secrets.token_hex(16)}")
-        with self._opened(link.parent):
-            link.symlink_to(file)
+        symlink = Path(self.instance.flags.value(FLAG) or "", f"fixserve-{secrets.token_hex(16)}")
+        with self._opened(symlink.parent):
+            symlink.symlink_to(file)
         try:
-            yield link.name
+            yield symlink.name
         finally:
-            with self._opened(link.parent):
-                link.unlink()
+            with self._opened(symlink.parent):
+                symlink.unlink()
 
     @contextmanager
     def _opened(self, folder: Path) -> Iterator[None]:
-        if is_own := folder.parent == self.instance.child.folder:
+        if is_own := folder.parent == self.instance.process.folder:
             folder.mkdir(_CLOSED, exist_ok=True)  # macOS sweeps an empty folder
             os.chmod(folder, _OPEN)
         try:

@@ -9,9 +9,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
-from fixserve import attached
-from fixserve.gateway.backend import ChildClient
+from fixserve.gateway.child_client import ChildClient
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.slot_files import Slots
 
@@ -98,6 +98,13 @@ class SlotTrust:
         self._trusted_above = None
 
 
-def trust_by_model(link: ChildClient) -> defaultdict[str | None, SlotTrust]:
+@dataclass
+class _Trusts:
+    by_model: defaultdict[str | None, SlotTrust] = field(
+        default_factory=lambda: defaultdict(SlotTrust)
+    )
+
+
+def trust_by_model(child: ChildClient) -> defaultdict[str | None, SlotTrust]:
     """Return the gateway's record for each of a router's models, or for None without a router."""
-    return attached(link, "slot_trust", lambda: defaultdict(SlotTrust))
+    return child.state.get(_Trusts).by_model

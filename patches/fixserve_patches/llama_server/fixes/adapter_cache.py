@@ -7,17 +7,19 @@ record of them in the cache that they hold in memory beside the slots.
 import json
 import math
 from collections import deque
+from collections.abc import AsyncIterator
 from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from fixserve import record
-from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
+from fixserve import Chunk, record
+from fixserve.gateway.api_state import ApiChange
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
 from fixserve_patches.llama_server.adapter import dialects, lora, prompts
-from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
-from fixserve_patches.llama_server.adapter.reader import Reader
-from fixserve_patches.llama_server.adapter.slot_files import Slots
-from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
+from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
@@ -110,10 +112,12 @@ class _History:
 
 
 class AdapterCache(Layer):
-    per_attempt = True
+    """Names each request's adapters, and turns the cache off where it holds another's prompt."""
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
+    place = Place.ATTEMPT
+
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        super().__init__(child, fix_id)
         self._histories: WeakKeyDictionary[Instance, _History] = WeakKeyDictionary()
 
     def keeps_changes_to(self, method: str, route: str) -> bool:
@@ -128,19 +132,14 @@ class AdapterCache(Layer):
                 history.add(sent._replace(scales=scales))
                 history.in_slot = None
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        instance = await instance_of(self.link, call) if call.route in dialects.DIALECTS else None
-        if instance is None or not lora.has_adapters(instance):
-            await onward(call, sink)
-            return
-        # The history of the next child would not know of a request that was meant for this one.
-        call.state.only_child = instance.child
-        try:
-            await self._relay_to(instance, call, sink, onward)
-        finally:
-            call.state.only_child = None
+    def applies_to_model(self, model: Instance) -> bool:
+        return lora.has_adapters(model)
 
-    async def _relay_to(self, instance: Instance, call: Call, sink: Sink, onward: Relay) -> None:
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return request.route in dialects.DIALECTS
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        instance = chosen_instance(request)
         cache_mib = instance.flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)
         if instance not in self._histories:
             most_tokens = max(cache_mib * _TOKENS_PER_MIB, _FEWEST_TOKENS)
@@ -148,42 +147,28 @@ class AdapterCache(Layer):
                 _TOKENS_WITHOUT_A_LIMIT if cache_mib < 0 else most_tokens
             )
         history = self._histories[instance]
-        prompt = await prompts.prompt_of(self.link, call)
-        is_direct = dialects.DIALECTS[call.route].passes_on_fields
-        named = call.body.get("lora") if is_direct else None
-        adapters = named or await lora.listed_adapters(self.link, instance, call.headers)
+        prompt = await prompts.prompt_of(self.child, request)
+        named = request.body.get("lora")
+        adapters = named or await lora.listed_adapters(self.child, instance, request.headers)
         if adapters is None or (scales := lora.scales_in(adapters)) is None:
-            await onward(call, sink)  # the server will say what is wrong
+            async for chunk in call_next(request):  # the server will say what is wrong
+                yield chunk
             return
         sent = _Sent(scales, pack(prompt.tokens), prompt.exact, len(prompt.tokens))
         fields: dict[str, Any] = {"lora": lora.as_field(adapters)}
-        is_mixed = history.is_mixed(scales)
         in_parts = instance.setup.checkpoints > 0
-        if is_mixed and cache_mib != 0 and history.may_load_another(sent, in_parts):
+        if history.is_mixed(scales) and cache_mib != 0 and history.may_load_another(sent, in_parts):
             record(self.fix_id, "repaired", "read a prompt anew, as another adapter read it")
             fields["cache_prompt"] = False
         history.add(sent)
         history.in_slot = None if history.running else sent
         history.running.append(sent)
         try:
-            if is_direct:
-                # Named in any case, since the defaults may change while it waits for a slot.
-                call = call.with_body({**call.body, **fields})
-            elif is_mixed and len(prompt.tokens) > 1:
-                await self._fill_a_slot(instance, call, prompt, fields)
-            await onward(call, sink)
+            # The adapters are named in any case, since the defaults may change while it waits.
+            async for chunk in call_next(request.with_fields(**fields)):
+                yield chunk
         except BaseException:
             history.in_slot = None
             raise
         finally:
             history.running.remove(sent)
-
-    async def _fill_a_slot(
-        self, instance: Instance, call: Call, prompt: prompts.Prompt, fields: dict[str, Any]
-    ) -> None:
-        """Leave the right state in a slot, for a route that passes no `lora` on."""
-        reader = Reader(self.link, call)
-        if start := await prompt.cut(reader, instance.setup, len(prompt.tokens) - 1):
-            trust = trust_by_model(self.link)[instance.name]
-            async with trust.untrusted_request(Slots(self.link, instance, call.headers)):
-                await reader.ask("/completion", {"prompt": start, **prompts.ONLY_READ, **fields})

@@ -1,7 +1,11 @@
 """A server with one model ignores the name. A router needs one of its own."""
 
-from fixserve import record
-from fixserve.gateway.backend import Call, Layer, Relay, Sink
+from collections.abc import AsyncIterator
+
+from fixserve import Chunk, record
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
 from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.protocol.paths import objects_in
 from fixserve_patches.llama_server.adapter.instance import setup_of
@@ -9,13 +13,21 @@ from fixserve_patches.llama_server.adapter.router import own_model
 
 
 class ModelNames(Layer):
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        name = call.body.get("model") or DEFAULT_MODEL
-        is_alias = call.data and self.link.settings.names_own_model(name)
-        if is_alias and (await setup_of(self.link, call)).is_router:
-            listing = await self.link.look("/v1/models", call.headers) or {}
+    """Puts the name of a router's loaded model in place of `default_model` or an alias."""
+
+    place = Place.EDGE
+
+    def applies_to(self, request: GatewayRequest) -> bool:
+        name = request.body.get("model") or DEFAULT_MODEL
+        return not request.is_upload and self.child.settings.names_own_model(name)
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        if (await setup_of(self.child, request)).is_router:
+            name = request.body.get("model") or DEFAULT_MODEL
+            listing = await self.child.look("/v1/models", request.headers) or {}
             is_listed = any(entry.get("id") == name for entry in objects_in(listing.get("data")))
             if not is_listed and (own := own_model(listing)):
                 record(self.fix_id, "repaired", "named the loaded model", once=True)
-                call = call.with_field("model", own)
-        await onward(call, sink)
+                request = request.with_fields(model=own)
+        async for chunk in call_next(request):
+            yield chunk

@@ -1,14 +1,17 @@
 """With a projector, builds up to 9222 read a prompt as a C string, so it ends at its first NUL."""
 
 import re
+from collections.abc import AsyncIterator
 from typing import Any
 
-from fixserve import record
-from fixserve.gateway.backend import Call, Layer, Relay, Sink
+from fixserve import Chunk, record
+from fixserve.gateway.backend import Layer
 from fixserve.gateway.bodies import mentions, off_loop, whole_body, with_whole_body
 from fixserve.gateway.outline import PROMPT_FIELDS
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
 from fixserve.protocol.paths import Body
-from fixserve_patches.llama_server.adapter.instance import setup_of
+from fixserve_patches.llama_server.adapter.instance import Instance
 
 # A grammar, a stop string or the reply's schema may mean a NUL, and the server reads those whole.
 _OF_THE_PROMPT = (*PROMPT_FIELDS, "query", "texts", "chat_template_kwargs")
@@ -20,7 +23,7 @@ _REPLACEMENT = "\ufffd"
 
 
 def _without_nul(value: Any, name: str = "") -> Any:
-    """Returns a part of a prompt with U+FFFD for each NUL. `name` is the key that it has."""
+    """Return a part of a prompt with U+FFFD for each NUL. `name` is the key that it has."""
     if isinstance(value, list):
         return [_without_nul(item) for item in value]
     if isinstance(value, dict):
@@ -33,7 +36,7 @@ def _without_nul(value: Any, name: str = "") -> Any:
 
 
 def _with_clean_descriptions(value: Any) -> Any:
-    """Some templates print a tool's descriptions as they are. The rest of it makes a grammar."""
+    """Clean a tool's descriptions, which some templates print. The rest of it makes a grammar."""
     if isinstance(value, list):
         return [_with_clean_descriptions(item) for item in value]
     if not isinstance(value, dict):
@@ -52,12 +55,19 @@ def _cleaned(body: Body) -> Body:
 
 
 class NulCharacters(Layer):
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        may_have_one = not call.route.endswith(_ONLY_CONVERT) and mentions(call, _NUL_IN_A_BODY)
-        if may_have_one and (await setup_of(self.link, call)).takes_media:
-            given = await whole_body(call)
-            body = await off_loop(bool(call.bulk), _cleaned, given)
-            if body != given:
-                record(self.fix_id, "repaired", "put U+FFFD in place of a NUL")
-                call = await with_whole_body(call, body)
-        await onward(call, sink)
+    """Puts U+FFFD in place of each NUL of a prompt."""
+
+    def applies_to_model(self, model: Instance) -> bool:
+        return model.setup.takes_media
+
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return not request.route.endswith(_ONLY_CONVERT) and mentions(request, _NUL_IN_A_BODY)
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        given = await whole_body(request)
+        body = await off_loop(bool(request.bulk), _cleaned, given)
+        if body != given:
+            record(self.fix_id, "repaired", "put U+FFFD in place of a NUL")
+            request = await with_whole_body(request, body)
+        async for chunk in call_next(request):
+            yield chunk

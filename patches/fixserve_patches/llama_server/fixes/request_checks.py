@@ -1,20 +1,19 @@
 """Spellings that llama-server would ignore work, and values that would abort it are bounded."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from fixserve import Request, RequestError, ServerFacts
 from fixserve.protocol.openai import Chat
-from fixserve.protocol.paths import Body, at, objects_in
+from fixserve.protocol.paths import at, objects_in
 from fixserve_patches.shared.checks.fields import Fields, is_number, refuse
 from fixserve_patches.shared.checks.penalties import repetition_penalty
 from fixserve_patches.shared.checks.tolerance import tolerant
 
-_WITH_SAMPLING = ("/completion", "/completions", "/infill", "/responses")
+_WITH_SAMPLING = ("/completion", "/completions", "/infill")
 # The server allocates a window before it looks at the context: 8 GB for the largest.
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
 _LARGEST_WINDOW = 2**24
-_MAKE_A_GRAMMAR = ("grammar", "json_schema", "response_format", "tools", "text")
+_MAKE_A_GRAMMAR = ("grammar", "json_schema", "response_format", "tools")
 # The server matches a name with a regex that recurses for each character. The APIs allow 128.
 _LONGEST_TOOL_NAME = 1024
 
@@ -60,28 +59,14 @@ def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | Non
     return {**request.body, **changes} if changes else None
 
 
-def _tool_names(holder: Body) -> Iterator[str]:
-    """Yields the names of the tools in any API's form, and those within a namespace."""
-    for tool in objects_in(holder.get("tools")):
-        for name in (tool.get("name"), at(tool, ("function", "name"))):
-            if isinstance(name, str):
-                yield name
-        yield from _tool_names(tool)
-
-
 def refuse_what_crashes(request: Request, facts: ServerFacts) -> None:
-    """Refuses the values with which the server would overflow its stack."""
-    # Items of a Responses request can bring tools too.
-    for holder in (request.body, *objects_in(request.body.get("input"))):
-        if any(
-            len(name.encode(errors="replace")) > _LONGEST_TOOL_NAME for name in _tool_names(holder)
-        ):
+    """Refuse the values with which the server would overflow its stack."""
+    for tool in objects_in(request.body.get("tools")):
+        name = at(tool, ("function", "name"))
+        if isinstance(name, str) and len(name.encode(errors="replace")) > _LONGEST_TOOL_NAME:
             message = f"A tool's name must have at most {_LONGEST_TOOL_NAME} bytes."
             raise RequestError("tools", message)
     # It is a graph of rules, which the server follows without looking for a cycle.
-    for fields in (request.body, request.body.get("extra_params")):
-        parser = at(fields, ("chat_parser",))
-        if parser and isinstance(parser, str):
-            raise RequestError(
-                "chat_parser", "chat_parser is the server's own field. Leave it out."
-            )
+    parser = request.body.get("chat_parser")
+    if parser and isinstance(parser, str):
+        raise RequestError("chat_parser", "chat_parser is the server's own field. Leave it out.")

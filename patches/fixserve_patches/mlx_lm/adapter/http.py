@@ -8,12 +8,12 @@ from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.journal.reporting import working_on
 from fixserve.serving.http_server import HttpServerAdapter
-from fixserve_patches.gateway.apis import COUNT_ONLY, CountedError, stop_hook
 from fixserve_patches.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx_lm.adapter import journal, server
 from fixserve_patches.mlx_lm.adapter.state import PROCESS, model_state, request_state, submission_of
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider, Submitted
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache
+from fixserve_patches.shared.messages_extras import COUNT_ONLY, CountedError, messages_hooks
 
 _MAX_KNOWN_MODELS = 64
 
@@ -138,7 +138,7 @@ def _configured(model: Model | None, name: str) -> int | None:
     return None
 
 
-ADAPTER = _Adapter(partial(pipeline_of, NAME, stop_hook(NAME)), status)
+ADAPTER = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME)), status)
 WRAPS = (
     HANDLER.wrap("do_POST", ADAPTER.do_post),
     HANDLER.wrap("do_GET", ADAPTER.do_get),

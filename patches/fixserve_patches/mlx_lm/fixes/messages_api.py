@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from fixserve import ModuleFix, current_exchange
-from fixserve_patches.gateway.apis import LAST_TOKENS, stop_teller
 from fixserve_patches.gateway.catalog import MESSAGES_LAYER
 from fixserve_patches.mlx_lm.adapter import server, types
+from fixserve_patches.shared.messages_extras import LAST_TOKENS, stop_teller
 
 FIX = ModuleFix(__name__, layers=(MESSAGES_LAYER,), wraps=[server.with_job])
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from fixserve import CallFormat, Changes, ModuleFix, current_exchange, set_note
+from fixserve.protocol.chat_writer import ChatFields
 from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter import server, types
 from fixserve_patches.mlx_lm.adapter.marks import Marks
 from fixserve_patches.mlx_lm.adapter.state import request_state
 from fixserve_patches.shared.stop_strings import StopStringBuffer
-from fixserve_patches.shared.tool_calls.chat_editor import ChatFields
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
 

@@ -17,6 +17,7 @@ from fixserve.seam import Wrap
 from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send, handed_over
 from fixserve.serving.http_server import has_closed
 from fixserve_patches.mlx_vlm.adapter import journal
+from fixserve_patches.mlx_vlm.adapter.answer_stops import answer_stops
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
 from fixserve_patches.mlx_vlm.adapter.server import (
     ReplyItems,
@@ -28,6 +29,7 @@ from fixserve_patches.mlx_vlm.adapter.server import (
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE, NAME, SERVER
 from fixserve_patches.mlx_vlm.state import PROCESS
 from fixserve_patches.shared import model_list
+from fixserve_patches.shared.messages_extras import messages_hooks
 
 _GENERATING = ("/chat/completions", "/responses", "/messages")
 
@@ -72,7 +74,7 @@ def _validation_error(problem: Body) -> ApiError:
     return ApiError(f"{param} is not valid: {problem['msg']}.", status=400, param=param)
 
 
-_adapter = _Adapter(partial(pipeline_of, NAME), status)
+_adapter = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME, answer_stops)), status)
 
 
 async def _route(app: App, router: object, /, scope: Message, receive: Receive, send: Send) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve_patches.mlx_vlm.adapter import generation, server
+from fixserve_patches.shared.messages_extras import stop_teller
 from fixserve_patches.shared.stop_strings import StopStringBuffer
 
 FIX = ModuleFix(__name__, serving=True)
@@ -20,7 +21,12 @@ def _cutter_for_request() -> StopStringBuffer | None:
     given = exchange.request.body.get("stop") if exchange else None
     listed = given if isinstance(given, list) else [given]
     stops = [stop for stop in listed if stop and isinstance(stop, str)]
-    return StopStringBuffer(stops) if stops else None
+    if not stops:
+        return None
+    cutter = StopStringBuffer(stops)
+    if teller := stop_teller(exchange):
+        teller.last_text = lambda: cutter.found or ""
+    return cutter
 
 
 @FIX.after(server.submitting)

@@ -1,42 +1,13 @@
 """Moves what a reader finds in a chat completion's text into the fields for it."""
 
-import secrets
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from fixserve import Chunk, ReplyEditor
-from fixserve.protocol.events import Reasoning, Text, ToolCall
-from fixserve.protocol.openai import tool_call
-from fixserve.protocol.paths import Body, at, replaced
+from fixserve.protocol.chat_writer import ChatFields
+from fixserve.protocol.events import Reasoning, Text
+from fixserve.protocol.paths import at, replaced
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader
-
-
-class ChatFields:
-    """Turns the pieces of one reply into the fields of a message, or of its deltas."""
-
-    def __init__(self, *, is_stream: bool) -> None:
-        self._is_stream = is_stream
-        self.calls = 0
-
-    def of(self, pieces: Iterable[Piece]) -> dict[str, Any]:
-        lists: dict[str, list[Any]] = defaultdict(list)
-        for piece in pieces:
-            if isinstance(piece, ToolCall):
-                lists["tool_calls"].append(self._call(piece))
-            elif isinstance(piece, Text):
-                lists["content"].append(piece.text)
-            elif isinstance(piece, Reasoning):
-                lists["reasoning_content"].append(piece.text)
-        return {
-            name: items if name == "tool_calls" else "".join(items) for name, items in lists.items()
-        }
-
-    def _call(self, piece: ToolCall) -> Body:
-        call = tool_call(piece.id or f"call_{secrets.token_hex(12)}", piece.name, piece.arguments)
-        self.calls += 1
-        return {"index": self.calls - 1, **call} if self._is_stream else call
 
 
 class ChatEditor(ReplyEditor):

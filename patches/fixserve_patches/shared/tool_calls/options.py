@@ -10,8 +10,9 @@ _FORCING = ("required", "any", "function", "tool")
 
 @dataclass(frozen=True)
 class ToolOptions:
-    """`tools` are the schemas by name. One that is `named` has to be called, and no other.
+    """The tools of a request, as schemas by name, and the rules for calling them.
 
+    One that is `named` has to be called, and no other.
     With `tool_choice: "none"` there are no tools, and the request `forbids` calls.
     """
 
@@ -29,11 +30,12 @@ class ToolOptions:
 
 
 def function_in(tool: Body) -> Body:
-    """Only chat completions wrap it."""
+    """Return a tool's name and schema. Only chat completions wrap them in a `function`."""
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
 def tool_options_of(body: Body) -> ToolOptions:
+    """Return what a request asks of its reply's calls. A server's own routes have any API."""
     choice = body.get("tool_choice")
     given = choice if isinstance(choice, dict) else {"type": choice}
     if not (listed := objects_in(body.get("tools"))) or given.get("type") == "none":
@@ -52,7 +54,7 @@ def tool_options_of(body: Body) -> ToolOptions:
 
 
 def reply_schema_of(body: Body) -> Any:
-    """Of a chat completion. None if any text will do."""
+    """Return the schema for a chat completion's reply, or None if any text will do."""
     wanted = body.get("response_format")
     if at(wanted, ("type",)) not in ("json_object", "json_schema"):
         return None

@@ -39,7 +39,7 @@ class OtherFormat(ReplyEditor):
             )
             raise refusal(ID, "tool_choice", message)
         # Upstream makes a call of whatever the model has written, even if a limit has cut it.
-        self._editor = Recovery(ID, self._request, tool_options)
+        self._editor = Recovery(ID, tool_options)
         (name,) = tool_options.tools
         return {"tool_choice": {"type": "function", "function": {"name": name}}}
 

@@ -3,22 +3,19 @@
 import hashlib
 import json
 
-from fixserve.gateway.backend import Call
+from fixserve.gateway.request import GatewayRequest
 from fixserve_patches.llama_server.adapter.prompts import prompts_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.shared.checkpoints.tokens import pack
 
-_PROMPT_FIELDS = (
-    *("prompt", "input_prefix", "input_suffix", "input_extra"),
-    *("system", "messages", "instructions", "input", "tools"),
-)
+_PROMPT_FIELDS = ("prompt", "input_prefix", "input_suffix", "input_extra", "messages", "tools")
 
 
-async def prompts_in(call: Call, reader: Reader) -> list[bytes]:
-    """Returns each prompt's packed tokens, or else a digest that an equal request shares."""
-    given = call.body.get("prompt")
-    if not (isinstance(given, list) and prompts_of(call.body) == len(given)):
-        return [_digest([call.route, *map(call.body.get, _PROMPT_FIELDS)])]
+async def prompts_in(request: GatewayRequest, reader: Reader) -> list[bytes]:
+    """Return each prompt's packed tokens, or else a digest that an equal request shares."""
+    given = request.body.get("prompt")
+    if not (isinstance(given, list) and prompts_of(request.body) == len(given)):
+        return [_digest([request.route, *map(request.body.get, _PROMPT_FIELDS)])]
     prompts = []
     for prompt in given:
         tokens = await reader.tokenize(prompt, whole=True)

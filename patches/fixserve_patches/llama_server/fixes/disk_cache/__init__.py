@@ -4,24 +4,28 @@ import asyncio
 import json
 import posixpath
 import re
-from collections.abc import Awaitable
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from fixserve import ApiError, set_note
-from fixserve.gateway.backend import ApiChange, Call, ChildClient, Layer, Relay, Sink
-from fixserve.protocol.paths import Body, at
+from fixserve import ApiError, Chunk, set_note
+from fixserve.gateway.api_state import ApiChange
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.adapter import lora, slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.instance import Instance, instance_of, on_loading
+from fixserve_patches.llama_server.adapter.instance import BeforeLoading, Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.setup import DRAFT_MODEL
 from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import OLDEST, is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
-from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
+from fixserve_patches.llama_server.fixes.disk_cache.ending import LastChunks
 from fixserve_patches.llama_server.fixes.disk_cache.identity import identity_of
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.slot_cache import SlotCache
@@ -48,21 +52,23 @@ class _Model(NamedTuple):
 
 
 class DiskCache(Layer):
-    per_attempt = True
+    """Gives each model a `SlotCache`, and keeps private requests out of it."""
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
-        self._folder = Folder(link.settings.disk_cache_bytes or 0)
+    place = Place.ATTEMPT
+
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        super().__init__(child, fix_id)
+        self._folder = Folder(child.settings.disk_cache_bytes or 0)
         self._models: dict[str | None, _Model] = {}
         self._pauses = Pauses()
         self._labeller = Labeller(self._pauses)
-        self._trust = trust_by_model(link)
+        self._trust = trust_by_model(child)
         self._has_seen_unknown_request = False
-        backend, private = cast(LlamaServer, self.backend), link.supervisor.folder
+        backend, private = cast(LlamaServer, self.backend), child.supervisor.folder
         self._has_opened_slots = private is not None and not _user_saves_slots(backend)
         if private and self._has_opened_slots:
             backend.add_arguments(slot_files.FLAG, str(slot_files.closed_folder(private)))
-        on_loading(link).append(self._save)
+        child.state.get(BeforeLoading).jobs.append(self._save)
 
     def check_passing(self, method: str, route: str) -> None:
         if method != "POST":
@@ -88,42 +94,52 @@ class DiskCache(Layer):
         )
         return self._save() if has_work else None
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if call.route not in DIALECTS and _LEAVES_SLOTS_ALONE.fullmatch(call.route):
-            await onward(call, sink)
-            return
-        with self._pauses.request():
-            await self._relay_to_a_slot(call, sink, onward)
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return request.route in DIALECTS or not _LEAVES_SLOTS_ALONE.fullmatch(request.route)
 
-    async def _relay_to_a_slot(self, call: Call, sink: Sink, onward: Relay) -> None:
-        instance = await instance_of(self.link, call)
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        ending = LastChunks()
+        with self._pauses.request():
+            async with self._taking_a_slot(request, ending):
+                async for chunk in call_next(request):
+                    ending.add(chunk)
+                    yield chunk
+
+    @asynccontextmanager
+    async def _taking_a_slot(
+        self, request: GatewayRequest, ending: LastChunks
+    ) -> AsyncIterator[None]:
+        instance = chosen_instance(request)
         if instance.setup.is_router and instance.name is None:  # an upload names its model inside
             self._distrust_all_models()
-        slot_cache = await self._keeper_for(instance, call)
-        fields = lora.own_fields(call.body)
-        may_restore = fields.get("cache_prompt") is not False and "id_slot" not in fields
+        slot_cache = await self._slot_cache_for(instance, request)
+        body = request.body
+        may_restore = body.get("cache_prompt") is not False and "id_slot" not in body
         trust = self._trust[instance.name]
-        slots = Slots(self.link, instance, call.headers)
-        ending = Ending(sink)
-        if slot_cache and call.route in DIALECTS and _may_be_saved(call):
+        slots = Slots(self.child, instance, request.headers)
+        if slot_cache and request.route in DIALECTS and _may_be_saved(request):
             async with trust.lock:
                 await trust.before_trusted_request(slots)
             try:
-                await slot_cache.relay(call, ending, onward, may_restore=may_restore, may_save=True)
+                async with slot_cache.running(
+                    request, ending, may_restore=may_restore, may_save=True
+                ):
+                    yield
             finally:
-                if trust.has_seen_untrusted and not ending.has_succeeded(call):
+                if trust.has_seen_untrusted and not ending.has_succeeded:
                     trust.after_failed_request()
             return
         if slot_cache and instance.flags.switch("--slots ENDPOINT_SLOTS", "--no-slots") is False:
             set_note(self.fix_id, _CANNOT_TELL_SLOTS_APART)
         async with trust.untrusted_request(slots):
-            if slot_cache and call.route in DIALECTS:
-                await slot_cache.relay(
-                    call, ending, onward, may_restore=may_restore, may_save=False
-                )
+            if slot_cache and request.route in DIALECTS:
+                async with slot_cache.running(
+                    request, ending, may_restore=may_restore, may_save=False
+                ):
+                    yield
             else:
                 with slot_cache.busy() if slot_cache else nullcontext():
-                    await onward(call, sink)
+                    yield
 
     def _distrust_all_models(self) -> None:
         self._has_seen_unknown_request = True
@@ -137,11 +153,13 @@ class DiskCache(Layer):
         await asyncio.gather(*(slot_cache.save(is_final=True) for slot_cache in self._all()))
         await self._labeller.finish_all()
 
-    async def _keeper_for(self, instance: Instance, call: Call) -> SlotCache | None:
-        """Return the model's keeper, if its files hold the state that this request computes."""
+    async def _slot_cache_for(
+        self, instance: Instance, request: GatewayRequest
+    ) -> SlotCache | None:
+        """Return the model's slot cache, if its files hold the state that this request computes."""
         if not instance.setup.context:
             return None
-        adapters = await lora.listed_adapters(self.link, instance, call.headers)
+        adapters = await lora.listed_adapters(self.child, instance, request.headers)
         if adapters is None:
             return None
         defaults = lora.scales_in(adapters)
@@ -153,9 +171,8 @@ class DiskCache(Layer):
                 self._trust[instance.name].after_unknown_request()
         if model.slot_cache is None:
             return None
-        # Older builds pass over `extra_params`, so either field may be the one that counts.
-        named = (call.body.get("lora"), at(call.body, ("extra_params", "lora")))
-        used = {defaults, *(lora.scales_in(field) for field in named if field)}
+        named = request.body.get("lora")
+        used = {defaults, lora.scales_in(named)} if named else {defaults}
         # A file does not tell its scales, and older builds mix the states of different ones.
         if adapters and used != {model.scales}:
             model.slot_cache.turn_off(_OTHER_SCALES)
@@ -178,7 +195,7 @@ class DiskCache(Layer):
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
         cache_files = CacheFiles(self._folder, own, self.fix_id, about, DISK.allowance)
         return SlotCache(
-            self.link,
+            self.child,
             instance,
             cache_files,
             lambda: identify() == own,
@@ -187,10 +204,10 @@ class DiskCache(Layer):
         )
 
 
-def _may_be_saved(call: Call) -> bool:
+def _may_be_saved(request: GatewayRequest) -> bool:
     # With `n_cache_reuse`, the server shifts rows of another prompt into this one.
-    reuses_chunks = bool(lora.own_fields(call.body).get("n_cache_reuse"))
-    return not (call.state.is_private or reuses_chunks)
+    reuses_chunks = bool(request.body.get("n_cache_reuse"))
+    return not (request.state.is_private or reuses_chunks)
 
 
 def _is_of_slots(route: str) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fixserve.gateway.backend import Call, Headers
+from fixserve.gateway.request import GatewayRequest
+from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING
 from fixserve_patches.shared.checkpoints.plan import NEAR
@@ -12,8 +13,6 @@ from fixserve_patches.shared.checkpoints.tokens import common_length, length
 _MOST = 32
 # A chat whose body was dropped is still recognised, at the cost of tokenizing its next turn.
 _MOST_BODY_BYTES = 2 * 2**20
-_HISTORIES = ("messages", "input", "prompt")
-_OPENINGS = ("system", "instructions", "tools")
 
 
 @dataclass(eq=False)
@@ -28,7 +27,7 @@ class Chat:
     body: Body = field(default_factory=dict)
     body_bytes: int = 0
     headers: Headers = field(default_factory=list)
-    untokenized: Call | None = None
+    untokenized: GatewayRequest | None = None
     tokens: bytes = b""
     reply_tokens: int = 0
     checkpoints: Sequence[int] = ()
@@ -36,16 +35,17 @@ class Chat:
     files: set[str] = field(default_factory=set)
     needs_saving: bool = False
 
-    def is_continued_by(self, call: Call) -> bool:
-        """Told without tokens. A client may change the last message, to move its cache marks."""
-        old, new = self.body, call.body
-        if call.bulk or any(old.get(name) != new.get(name) for name in _OPENINGS):
+    def is_continued_by(self, request: GatewayRequest) -> bool:
+        """Return whether a request is the chat's next turn, as far as that shows without tokens."""
+        if request.bulk or self.body.get("tools") != request.body.get("tools"):
             return False
-        name = next((name for name in _HISTORIES if name in old), "")
-        before, after = old.get(name), new.get(name)
+        name = "messages" if "messages" in self.body else "prompt"
+        before = self.body.get(name)
+        after = request.body.get(name)
         if not (isinstance(before, (str, list)) and isinstance(after, (str, list))):
             return False
-        count = len(before) - (len(before) > 2)
+        # A client may change the last message, to move its cache marks.
+        count = len(before) - 1 if len(before) > 2 else len(before)
         return len(after) >= len(before) and after[:count] == before[:count]
 
     def reach(self, prompt: bytes) -> int:
@@ -53,9 +53,9 @@ class Chat:
         goes_on = shared >= max(length(self.tokens) - NEAR, self.floor)
         return shared if goes_on or not self.floor or shared > self.floor + SPACING else 0
 
-    def wait_for_saving(self, call: Call) -> None:
+    def wait_for_saving(self, request: GatewayRequest) -> None:
         """Have the state of this request saved when the server is next idle."""
-        self.untokenized = call
+        self.untokenized = request
         self.needs_saving = True
 
     def stop_waiting(self) -> None:
@@ -67,13 +67,13 @@ class Chat:
 class Chats(list[Chat]):
     """The most recent last."""
 
-    def for_call(self, call: Call) -> tuple[Chat, bool]:
+    def for_request(self, request: GatewayRequest) -> tuple[Chat, bool]:
         """Its chat, and whether that is one which the server holds."""
-        known = next((chat for chat in reversed(self) if chat.is_continued_by(call)), None)
+        known = next((chat for chat in reversed(self) if chat.is_continued_by(request)), None)
         chat = known or Chat()
-        chat.body = call.body
-        chat.body_bytes = len(call.data)
-        chat.headers = call.headers
+        chat.body = request.body
+        chat.body_bytes = len(request.data)
+        chat.headers = request.headers
         self[:] = [*(other for other in self if other is not chat), chat][-_MOST:]
         return chat, known is not None
 

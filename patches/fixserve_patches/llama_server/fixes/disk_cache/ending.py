@@ -2,29 +2,33 @@
 
 from collections import deque
 
-from fixserve.gateway.backend import Call, Head, Sink
-from fixserve.protocol import sse
+from fixserve import Chunk
+from fixserve_patches.llama_server.adapter.dialects import is_progress
 
 
-class Ending(Sink):
-    """Keeps the last events of a reply, which have its counts."""
+class LastChunks:
+    """Keeps the last events of a reply, which have its token counts."""
 
-    def __init__(self, onward: Sink) -> None:
-        super().__init__(onward)
-        self.last: deque[bytes] = deque(maxlen=2)
-        self._status = 200
+    def __init__(self) -> None:
+        self._last: deque[Chunk] = deque(maxlen=2)
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        self._status = head.status
-        self.last.append(data)
-        await self.onward.whole(head, data)
+    def add(self, chunk: Chunk) -> None:
+        """Take note of the reply's next chunk."""
+        if chunk.has_data:
+            self._last.append(chunk)
 
-    async def event(self, data: bytes) -> None:
-        if sse.has_data(data):
-            self.last.append(data)
-        await self.onward.event(data)
+    @property
+    def has_output(self) -> bool:
+        """Return whether the server has got beyond the prefill."""
+        return any(chunk.is_whole or not is_progress(chunk) for chunk in self._last)
 
-    def has_succeeded(self, call: Call) -> bool:
+    @property
+    def small(self) -> list[Chunk]:
+        """Return those that can be parsed without holding up the gateway."""
+        return [chunk for chunk in self._last if not chunk.is_large]
+
+    @property
+    def has_succeeded(self) -> bool:
         """Return whether the server has produced output for this request, and no error."""
-        small = (chunk for chunk in map(call.chunk, self.last) if not chunk.is_large)
-        return self._status == 200 and bool(self.last) and not any(chunk.error for chunk in small)
+        is_refused = any(chunk.status != 200 for chunk in self._last)
+        return self.has_output and not (is_refused or any(chunk.error for chunk in self.small))

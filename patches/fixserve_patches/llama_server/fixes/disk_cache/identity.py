@@ -46,11 +46,11 @@ def _is_gguf(name: str) -> bool:
 
 def _started_at(instance: Instance) -> float:
     if instance.name is None:
-        return instance.child.started_at
+        return instance.process.started_at
     with suppress(psutil.Error):
-        for process in psutil.Process(instance.child.pid).children():
+        for process in psutil.Process(instance.process.pid).children():
             with suppress(psutil.Error):
                 if process.cmdline()[1:] == list(instance.arguments or ())[1:]:
-                    own = psutil.Process(instance.child.pid).create_time()
-                    return instance.child.started_at + float(process.create_time() - own)
+                    own = psutil.Process(instance.process.pid).create_time()
+                    return instance.process.started_at + float(process.create_time() - own)
     return 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fixserve import record, set_note
-from fixserve.gateway.backend import ChildClient
+from fixserve.gateway.child_client import ChildClient
 from fixserve_patches.llama_server.adapter import slot_files
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.slot_files import Slots
@@ -45,7 +45,7 @@ class Saver:
 
     def __init__(
         self,
-        link: ChildClient,
+        child: ChildClient,
         instance: Instance,
         cache_files: CacheFiles,
         pauses: Pauses,
@@ -53,13 +53,13 @@ class Saver:
         *,
         needs_prefixes: bool,
     ) -> None:
-        self._link, self._instance, self._cache_files = link, instance, cache_files
+        self._child, self._instance, self._cache_files = child, instance, cache_files
         self._pauses = pauses
         self._labeller = labeller
         self._needs_prefixes = needs_prefixes
-        self._trust = trust_by_model(link)[instance.name]
+        self._trust = trust_by_model(child)[instance.name]
         self._saved_tasks: dict[int, int | None] = {}
-        self.size = SlotSize(instance, link.backend.version)
+        self.size = SlotSize(instance, child.backend.version)
         self.is_possible = True
 
     def idle_needed(self, chats: Sequence[Chat]) -> float:
@@ -79,7 +79,7 @@ class Saver:
 
         Unless it `is_final`, it stops for a request or the allowance, and the rest stay unsaved.
         """
-        slots = Slots(self._link, self._instance, chats[-1].headers)
+        slots = Slots(self._child, self._instance, chats[-1].headers)
         trusted = await self._trust.trusted_slots(slots)
         if trusted and self._is_too_large(chats[-1]):
             latest = max(trusted, key=lambda slot: trusted[slot] or 0)

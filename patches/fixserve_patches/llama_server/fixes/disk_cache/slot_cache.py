@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 from fixserve import ApiError, record, set_note
-from fixserve.gateway.backend import Call, ChildClient, InterruptedCallError, Relay
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import AttemptInterruptedError
 from fixserve.journal.reporting import report
 from fixserve.records import log_failure
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
@@ -17,7 +19,7 @@ from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
-from fixserve_patches.llama_server.fixes.disk_cache.ending import Ending
+from fixserve_patches.llama_server.fixes.disk_cache.ending import LastChunks
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
 from fixserve_patches.shared.checkpoints.tokens import pack
@@ -36,24 +38,24 @@ class SlotCache:
 
     def __init__(
         self,
-        link: ChildClient,
+        child: ChildClient,
         instance: Instance,
         cache_files: CacheFiles,
         is_unchanged: Callable[[], bool],
         pauses: Pauses,
         labeller: Labeller,
     ) -> None:
-        self._link, self._instance, self._cache_files = link, instance, cache_files
+        self._child, self._instance, self._cache_files = child, instance, cache_files
         self._is_unchanged = is_unchanged
         self._pauses = pauses
         self._labeller = labeller
         # Those builds save no checkpoints, and leave a slot's old ones beside a restored state.
-        self._needs_prefixes = instance.setup.cannot_trim and is_numbered(link.backend.version)
+        self._needs_prefixes = instance.setup.cannot_trim and is_numbered(child.backend.version)
         self._saver = Saver(
-            link, instance, cache_files, pauses, labeller, needs_prefixes=self._needs_prefixes
+            child, instance, cache_files, pauses, labeller, needs_prefixes=self._needs_prefixes
         )
         self._chats = Chats()
-        self._turn = trust_by_model(link)[instance.name].lock
+        self._turn = trust_by_model(child)[instance.name].lock
         self._inside, self._quiet_since = 0, time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._saving: asyncio.Future[None] | None = None
@@ -64,7 +66,9 @@ class SlotCache:
 
     @property
     def has_unsaved(self) -> bool:
-        return self.is_on and bool(self._chats.unsaved()) and not self._instance.child.ended.done()
+        return (
+            self.is_on and bool(self._chats.unsaved()) and not self._instance.process.ended.done()
+        )
 
     def turn_off(self, why: str) -> None:
         """Neither restore nor save any more, for as long as this process runs."""
@@ -87,35 +91,37 @@ class SlotCache:
             self._chats.release_memory(self._instance.setup.slots)
             self._look_again_in(IDLE_SECONDS)
 
-    async def relay(
-        self, call: Call, ending: Ending, onward: Relay, *, may_restore: bool, may_save: bool
-    ) -> None:
-        """Run a request that generates, from a file if that is quicker."""
-        state = held_state(call, HeldState())
+    @asynccontextmanager
+    async def running(
+        self, request: GatewayRequest, ending: LastChunks, *, may_restore: bool, may_save: bool
+    ) -> AsyncIterator[None]:
+        """Surround a request that generates. It goes on from a file if that is quicker."""
+        state = held_state(request)
+        state.forget()
         self._forget_what_it_has_dropped()
         async with self._turn:
-            chat, is_held = self._chats.for_call(call)
+            chat, is_held = self._chats.for_request(request)
             if may_restore and not is_held:
-                await self._restore(call, chat, state)
+                await self._restore(request, chat, state)
         if self._needs_prefixes and may_save:
             async with self._turn:  # behind those that came together with it
                 state.at_system_prompt = partial(
-                    self._save_system_prompt, call, chat, time.monotonic()
+                    self._save_system_prompt, request, chat, time.monotonic()
                 )
         began = time.monotonic()
         with self.busy():
             try:
-                await onward(call, ending)
-            except InterruptedCallError:
-                if state.restored and not ending.last:
+                yield
+            except AttemptInterruptedError:
+                if state.restored and not ending.has_output:
                     self._distrust(chat.tokens)
                 raise
             finally:
                 state.at_system_prompt = None  # it refers to the call, which refers to it
                 if may_save:
                     chat.checkpoints = state.checkpoints or chat.checkpoints
-                    chat.wait_for_saving(call)
-        self._note_usage(call, chat, ending, time.monotonic() - began)
+                    chat.wait_for_saving(request)
+        self._note_usage(chat, ending, time.monotonic() - began)
 
     async def save(self, *, is_final: bool) -> None:
         """Save the chats that wait for it. A save that `is_final` does not stop for anything."""
@@ -129,7 +135,7 @@ class SlotCache:
             if self._inside or not self.has_unsaved:
                 return
             try:
-                with suppress(ApiError, InterruptedCallError):  # the server has ended
+                with suppress(ApiError, AttemptInterruptedError):  # the server has ended
                     await self._tokenize_unsaved()
                     if unsaved := self._chats.unsaved():
                         await self._saver.save(unsaved, is_final=is_final)
@@ -143,9 +149,9 @@ class SlotCache:
 
     async def _tokenize_unsaved(self) -> None:
         for chat in self._chats.unsaved():
-            if (call := chat.untokenized) is not None:
-                prompt = await prompt_of(self._link, call, blame=False)
-                if chat.untokenized is call:  # or its next turn has ended meanwhile
+            if (request := chat.untokenized) is not None:
+                prompt = await prompt_of(self._child, request, blame=False)
+                if chat.untokenized is request:  # or its next turn has ended meanwhile
                     chat.tokens = pack(prompt.tokens)
                     chat.untokenized = None
 
@@ -163,7 +169,7 @@ class SlotCache:
         self._forget_if_asleep()
         try:
             await self._tokenize_unsaved()
-        except (ApiError, InterruptedCallError):  # the server has ended
+        except (ApiError, AttemptInterruptedError):  # the server has ended
             return
         self._chats.release_memory(self._instance.setup.slots)
         if not self._pauses.is_busy and self._seconds_until_due() <= 0:
@@ -179,20 +185,22 @@ class SlotCache:
 
     def _distrust(self, prompt: bytes) -> None:
         """A state that the server may have died of is not handed to the next one."""
-        if (child := self._instance.child).ended.done() and not child.killed_from_outside:
+        if (process := self._instance.process).ended.done() and not process.killed_from_outside:
             for match in self._cache_files.matches(prompt, "slot"):
                 if match.shared >= SHORTEST:
                     self._cache_files.drop(
                         match.name, OSError("the server ended as it went on from it")
                     )
 
-    async def _save_system_prompt(self, call: Call, chat: Chat, began: float, slot: int) -> None:
+    async def _save_system_prompt(
+        self, request: GatewayRequest, chat: Chat, began: float, slot: int
+    ) -> None:
         """The only moment at which a slot holds just that."""
         if self._inside == 1 and not self._turn.locked():
             async with self._turn:
-                chat.tokens = pack((await prompt_of(self._link, call)).tokens)
+                chat.tokens = pack((await prompt_of(self._child, request)).tokens)
                 if await asyncio.to_thread(self._is_unchanged):
-                    slots = Slots(self._link, self._instance, call.headers)
+                    slots = Slots(self._child, self._instance, request.headers)
                     seconds = time.monotonic() - began
                     await self._saver.save_system_prompt(slots, slot, chat, seconds)
 
@@ -210,7 +218,7 @@ class SlotCache:
             beside = mebibytes * 2**20 / max(self._saver.size.measured_per_token, 1)
             self._chats.keep_within(beside, 1 if setup.pool and mebibytes else setup.slots)
 
-    async def _restore(self, call: Call, chat: Chat, state: HeldState) -> None:
+    async def _restore(self, request: GatewayRequest, chat: Chat, state: HeldState) -> None:
         setup, cache_files = self._instance.setup, self._cache_files
         # Any other request might take the slot, and leave checkpoints in it.
         has_a_slot = self._inside < (1 if self._needs_prefixes else setup.slots)
@@ -218,7 +226,7 @@ class SlotCache:
         has_other_files = bool(cache_files.names()) and (self._needs_prefixes or not is_all_held)
         if not has_a_slot or not (has_other_files or self._labeller.has_work):
             return
-        tokens = (await prompt_of(self._link, call)).tokens
+        tokens = (await prompt_of(self._child, request)).tokens
         if not 0 < len(tokens) < setup.context:
             return
         prompt = pack(tokens)
@@ -233,7 +241,7 @@ class SlotCache:
             is_too_long = self._inside and setup.pool and match.end > len(tokens)
             if is_too_long or not cache_files.is_worth_reading([match.name], position - held):
                 continue
-            if await self._load(call, match.name, tokens[-1]) and (
+            if await self._load(request, match.name, tokens[-1]) and (
                 label := cache_files.label(match.name)
             ):
                 state.restored, state.position = label.tokens, position
@@ -258,8 +266,8 @@ class SlotCache:
         )
         return max((int(at) for at in places if at <= shared), default=0)
 
-    async def _load(self, call: Call, name: str, any_token: int) -> bool:
-        cache_files, slots = self._cache_files, Slots(self._link, self._instance, call.headers)
+    async def _load(self, request: GatewayRequest, name: str, any_token: int) -> bool:
+        cache_files, slots = self._cache_files, Slots(self._child, self._instance, request.headers)
         if not await asyncio.to_thread(self._is_unchanged):
             self.turn_off(_FILE_HAS_CHANGED)
             return False
@@ -276,8 +284,8 @@ class SlotCache:
         cache_files.folder.mark_used([name])
         return status == 200
 
-    def _note_usage(self, call: Call, chat: Chat, ending: Ending, seconds: float) -> None:
-        for chunk in (chunk for chunk in map(call.chunk, ending.last) if not chunk.is_large):
+    def _note_usage(self, chat: Chat, ending: LastChunks, seconds: float) -> None:
+        for chunk in ending.small:
             if not (usage := chunk.usage):
                 continue
             chat.reply_tokens = usage.generated or 0

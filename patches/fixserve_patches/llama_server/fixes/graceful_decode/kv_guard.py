@@ -1,278 +1,166 @@
 """Requests that each fit the context all complete, however many arrive together."""
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from fixserve import Chunk, record, refusal
-from fixserve.gateway.backend import ChildClient, Layer, off_loop
-from fixserve.gateway.call import Call, Head, InterruptedCallError, Relay, Sink
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import AttemptInterruptedError, CallNext, StoppableReader
 from fixserve.protocol.events import Finish
-from fixserve.records import log_failure
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
-from fixserve_patches.llama_server.adapter.instance import instance_of, setup_of
+from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.prompts import choices_of, upper_bound, whole_prompt_of
 from fixserve_patches.llama_server.adapter.setup import Setup
-from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import SHORT_REPLY, Claim, Pool
+from fixserve_patches.llama_server.fixes.graceful_decode.kv_admission import KvAdmission
+from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import SHORT_REPLY, Claim
 
 _OVERFLOW = "Context size has been exceeded"
-_USES_THE_CACHE = ("embedding", "rerank", "audio")
-_ALONE, _FLOOR = "kv alone", "kv floor"
+# These routes put a prompt into the KV cache too, but the gateway does not read theirs.
+_OTHER_ROUTES = ("embedding", "rerank", "audio")
+_OWN_CHAT_ROUTES = ("/messages", "/responses")
 
 
-@dataclass(eq=False)
-class _Entry:
-    call: Call
-    claim: Claim
-    counted: bool = False
-    counting: "asyncio.Future[None] | None" = None
-    admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    task: "asyncio.Future[None] | None" = None
+@dataclass
+class _EarlierAttempts:
+    """What has been learnt of a request: that it must run `alone`, or needs `floor` tokens."""
+
+    alone: bool = False
+    floor: int = 0
 
 
-class _Watch(Sink):
-    def __init__(
-        self, onward: Sink, entry: _Entry, fix_id: str, on_token: Callable[[], None]
-    ) -> None:
-        super().__init__(onward)
-        self._call, self._notes, self._claim = entry.call, entry.call.state.notes, entry.claim
-        self._fix_id = fix_id
-        self._on_token = on_token
+class DraftRoom(Layer):
+    """Ends a reply the draft's length before the end of the context."""
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        self._check_overflow(chunk := self._call.chunk(data))
-        cap = _cut_at(self._claim)
-        # A reply that was cut in a tool call may come as an error.
-        if cap and (head.status == 500 or await self._has_reached(cap, chunk)):
-            self._notes[_FLOOR] = 4 * cap
-            record(self._fix_id, "retried", f"a reply outgrew its share of {cap} tokens")
-            raise InterruptedCallError("the KV cache was too full")
-        await self.onward.whole(head, data)
+    place = Place.ATTEMPT
 
-    async def _has_reached(self, cap: int, chunk: Chunk) -> bool:
-        if self._claim.slots > 1:  # the counts are of one choice only
-            said = await off_loop(chunk.is_large, lambda: chunk.content)
-            return any(isinstance(end, Finish) and end.reason == "length" for end in said)
-        usage = await off_loop(chunk.is_large, lambda: chunk.usage)
-        return usage is not None and (usage.generated or 0) >= cap
+    def applies_to_model(self, model: Instance) -> bool:
+        return bool(model.setup.draft and model.setup.context and not model.setup.shifts_context)
 
-    async def event(self, data: bytes) -> None:
-        self._check_overflow(self._call.chunk(data))
-        await self.onward.event(data)
-        self._on_token()
+    def applies_to(self, request: GatewayRequest) -> bool:
+        if request.route not in DIALECTS:
+            return False
+        setup = chosen_instance(request).setup
+        return upper_bound(request, setup) + _limit(request, setup) + setup.draft >= setup.context
 
-    def _check_overflow(self, chunk: Chunk) -> None:
-        if (error := chunk.error) and error.message.startswith(_OVERFLOW) and not self._claim.alone:
-            self._notes[_ALONE] = True
-            record(self._fix_id, "retried", "a request alone, after the KV cache overflowed")
-            raise InterruptedCallError("the KV cache overflowed")
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        setup = chosen_instance(request).setup
+        prompt = await whole_prompt_of(self.child, request)
+        room = setup.context - prompt.size - setup.draft - 1
+        if prompt.exact and _limit(request, setup) > room:
+            if room < 1:
+                message = (
+                    f"The prompt has {prompt.size} tokens and the draft needs {setup.draft} more, "
+                    f"but the context holds {setup.context}. Shorten the prompt, or raise "
+                    "--ctx-size."
+                )
+                param = "messages" if request.is_chat else "prompt"
+                raise refusal(self.fix_id, param, message, code="context_length_exceeded")
+            request = request.with_body(request.dialect.limited(request.body, room))
+        async for chunk in call_next(request):
+            yield chunk
 
 
 class KvGuard(Layer):
-    per_attempt = True
+    """Runs a request only while the KV cache that all slots share has room for it."""
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
-        self._of_models: dict[str | None, _Admission] = {}
+    place = Place.ATTEMPT
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if call.route not in DIALECTS and not any(name in call.route for name in _USES_THE_CACHE):
-            await onward(call, sink)
-            return
-        if (name := (await instance_of(self.link, call)).name) not in self._of_models:
-            self._of_models[name] = _Admission(self.link, self.fix_id)
-        await self._of_models[name].relay(call, sink, onward)
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        super().__init__(child, fix_id)
+        self._by_model: dict[str | None, KvAdmission] = {}
 
+    def applies_to_model(self, model: Instance) -> bool:
+        return bool(model.setup.pool)
 
-class _Admission(Layer):
-    """To the pool of one model."""
+    def applies_to(self, request: GatewayRequest) -> bool:
+        route = request.route
+        if route in DIALECTS:
+            return True
+        uses_the_cache = route.endswith(_OWN_CHAT_ROUTES) or any(n in route for n in _OTHER_ROUTES)
+        return uses_the_cache and not self._admission_for(request).is_empty
 
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
-        self._pool = Pool(0, 1)
-        self._entries: dict[Claim, _Entry] = {}
-        self._changed = asyncio.Event()
-        self._admitting = asyncio.ensure_future(self._keep_admitting())
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        setup = chosen_instance(request).setup
+        earlier = request.state.of_steps.get(_EarlierAttempts)
+        admission = self._admission_for(request)
+        claim = self._claim(request, setup, earlier)
+        async with admission.admitted(request, claim, setup) as entry:
+            if claim.cut_at is not None:
+                request = request.with_body(request.dialect.limited(request.body, claim.cut_at))
+            async with call_next(request) as reply:
+                entry.reader = StoppableReader(reply)
+                async for chunk in entry.reader:
+                    if chunk.head is not None or chunk.error:
+                        await self._check(chunk, claim, earlier)
+                    yield chunk
+                    if chunk.head is None:
+                        admission.note_token(claim)
+            if entry.reader.is_stopped:
+                earlier.floor = admission.floor_after_a_pause(claim)
+                record(self.fix_id, "retried", "paused a stream until the KV cache has room")
+                raise AttemptInterruptedError("it was paused for lack of KV cache")
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        setup = await setup_of(self.link, call)
-        if setup.draft and call.route in DIALECTS:
-            call = await self._clear_of_the_end(call, setup)
-        if not setup.pool or (call.route not in DIALECTS and not self._entries):
-            await onward(call, sink)
-            return
-        if not self._entries:
-            self._pool = Pool(setup.pool, setup.slots)
-        entry = _Entry(call, self._claim(call, setup))
-        claim, self._entries[entry.claim] = entry.claim, entry
-        try:
-            first = len(self._entries) == len(self._pool.running) + 1
-            safe = not self._pool.running or self._pool.can_never_overflow(claim)
-            if not (first and safe and self._pool.admit(claim)):
-                self._changed.set()
-                await entry.admitted.wait()
-            await self._run(entry, sink, onward)
-        finally:
-            if entry.counting is not None:
-                entry.counting.cancel()
-            del self._entries[claim]
-            self._release(claim)
+    def _admission_for(self, request: GatewayRequest) -> KvAdmission:
+        name = chosen_instance(request).name
+        if name not in self._by_model:
+            self._by_model[name] = KvAdmission(self.child)
+        return self._by_model[name]
 
-    async def _clear_of_the_end(self, call: Call, setup: Setup) -> Call:
-        dialect = DIALECTS[call.route]
-        limit = _limit(call, setup)
-        if not setup.context or upper_bound(call, setup) + limit + setup.draft < setup.context:
-            return call
-        prompt = await whole_prompt_of(self.link, call)
-        room = setup.context - prompt.size - setup.draft - 1
-        if not prompt.exact or setup.shifts_context or limit <= room:
-            return call
-        if room < 1:
-            message = (
-                f"The prompt has {prompt.size} tokens and the draft needs {setup.draft} more, but "
-                f"the context holds {setup.context}. Shorten the prompt, or raise --ctx-size."
-            )
-            param = "messages" if dialect.is_chat else "prompt"
-            raise refusal(self.fix_id, param, message, code="context_length_exceeded")
-        return call.with_body(dialect.limited(call.body, room))
-
-    def _claim(self, call: Call, setup: Setup) -> Claim:
-        limit, notes = _limit(call, setup), call.state.notes
-        streams = call.request.streams
-        short = limit <= SHORT_REPLY and limit < setup.context
+    def _claim(self, request: GatewayRequest, setup: Setup, earlier: _EarlierAttempts) -> Claim:
+        limit = _limit(request, setup)
+        is_short = limit <= SHORT_REPLY and limit < setup.context
         # With a draft, an overflow aborts the server. Without, it costs a second attempt.
         hopeful = not setup.draft
         # Closing its connection does not stop a stream that outlives its client.
-        can_pause = not self.backend.outlives_client(call)
+        can_pause = not self.backend.outlives_client(request)
         # With response_fields, a reply may not show that a cap has cut it.
-        can_be_held_in = can_pause if streams else "response_fields" not in call.body
+        can_be_held_in = can_pause if request.streams else "response_fields" not in request.body
         return Claim(
-            call.state.number,
-            min(upper_bound(call, setup), setup.context),
+            request.state.number,
+            min(upper_bound(request, setup), setup.context),
             limit,
-            streams,
+            request.streams,
             draft=setup.draft,
-            slots=min(choices_of(call.body), setup.slots),
-            whole=short or not (hopeful or can_be_held_in),
+            slots=min(choices_of(request.body), setup.slots),
+            whole=is_short or not (hopeful or can_be_held_in),
             can_pause=can_pause,
             hopeful=hopeful,
-            alone=notes.get(_ALONE, False),
-            floor=notes.get(_FLOOR, 0),
+            alone=earlier.alone,
+            floor=earlier.floor,
         )
 
-    async def _run(self, entry: _Entry, sink: Sink, onward: Relay) -> None:
-        call, claim = entry.call, entry.claim
-        if (cap := _cut_at(claim)) is not None:
-            call = call.with_body(DIALECTS[call.route].limited(call.body, cap))
-        watch = _Watch(sink, entry, self.fix_id, lambda: self._advance(claim))
-        if not claim.streams:  # nothing pauses it
-            await onward(call, watch)
-            return
-        entry.task = task = asyncio.ensure_future(onward(call, watch))
-        try:
-            await asyncio.wait([task])
-        finally:
-            task.cancel()
-        if task.cancelled() and claim not in self._pool.running:
-            raise InterruptedCallError("it was paused for lack of KV cache")
-        task.result()
-
-    def _advance(self, claim: Claim) -> None:
-        if claim not in self._pool.running or (paused := self._pool.advance(claim)) is None:
-            return
-        entry = self._entries[paused]
-        if not all(self._entries[running].counted for running in self._pool.running):
-            self._changed.set()  # the estimates are generous
-        elif entry.task is not None:
-            record(self.fix_id, "retried", "paused a stream until the KV cache has room")
-            entry.call.state.notes[_FLOOR] = int(paused.generated) + 2 * self._pool.margin
-            entry.task.cancel()
-            self._release(paused)
-
-    def _release(self, claim: Claim) -> None:
-        if claim in self._pool.running:
-            self._pool.running.remove(claim)
-        if self._entries:
-            self._changed.set()
-
-    async def _keep_admitting(self) -> None:
-        while True:
-            await self._changed.wait()
-            self._changed.clear()
-            try:
-                await self._observe()
-            except Exception as error:  # or nobody would be admitted again
-                log_failure("measuring the KV cache", error)
-            self._admit()
-
-    def _admit(self) -> None:
-        """Where an estimate is not enough, a prompt is counted while the others go on."""
-        running = self._pool.running
-        if len(self._entries) > 1:
-            for claim in running:
-                self._have_counted(claim)
-        # A cap is a share of what is free, so it needs true counts.
-        is_known = all(self._entries[claim].counted for claim in running)
-        waiting = (
-            claim
-            for claim in self._waiting()
-            if claim.hopeful or not running or (self._have_counted(claim) and is_known)
-        )
-        for claim, is_in in self._pool.admit_in_turn(waiting):
-            if is_in:
-                self._entries[claim].admitted.set()
-            else:
-                self._have_counted(claim)
-
-    def _waiting(self) -> list[Claim]:
-        waiting = (claim for claim in self._entries if claim not in self._pool.running)
-        fresh = (claim for claim in waiting if self._entries[claim].task is None)
-        return sorted(fresh, key=lambda claim: claim.number)
-
-    def _have_counted(self, claim: Claim) -> bool:
-        """Whether its prompt has been counted. If not, that is begun."""
-        entry = self._entries[claim]
-        entry.counting = entry.counting or asyncio.ensure_future(self._count(entry))
-        return entry.counted
-
-    async def _count(self, entry: _Entry) -> None:
-        try:
-            claim, setup = entry.claim, await setup_of(self.link, entry.call)
-            if entry.call.route in DIALECTS:
-                claim.prompt = (await whole_prompt_of(self.link, entry.call, blame=False)).size
-            if claim.prompt >= setup.context:  # the server refuses it at once, or it is a guess
-                claim.prompt = 0 if claim.hopeful else setup.context
-            claim.limit = min(claim.limit, setup.context - claim.prompt)
-        except Exception as error:
-            log_failure("counting a prompt", error)
-        entry.counted = True
-        self._changed.set()
-
-    async def _observe(self) -> None:
-        """Find out how far the requests have got that send no events."""
-        unseen, waiting = [claim for claim in self._pool.running if claim.unseen], self._waiting()
-        if not (unseen and waiting) or self._pool.can_never_overflow(*waiting[: self._pool.slots]):
-            return
-        call = self._entries[unseen[0]].call
-        slots = await (await instance_of(self.link, call)).look(self.link, "/slots", call.headers)
-        if not isinstance(slots, list):
-            for claim in unseen:
-                claim.whole = not claim.hopeful
-            return
-        busy = (slot.get("next_token") or [{}] for slot in slots if slot.get("is_processing"))
-        # The oldest has got furthest. Taking the highest counts for them errs on the safe side.
-        counts = sorted((state[0].get("n_decoded", 0) for state in busy), reverse=True)
-        for claim, count in zip(unseen, counts, strict=False):
-            claim.generated = count
+    async def _check(self, chunk: Chunk, claim: Claim, earlier: _EarlierAttempts) -> None:
+        """Interrupt an attempt that the KV cache has failed, or that has outgrown its share."""
+        if chunk.error and chunk.error.message.startswith(_OVERFLOW) and not claim.alone:
+            earlier.alone = True
+            record(self.fix_id, "retried", "a request alone, after the KV cache overflowed")
+            raise AttemptInterruptedError("the KV cache overflowed")
+        cap = claim.cut_at
+        # A reply that was cut in a tool call may come as an error.
+        if (
+            cap
+            and chunk.is_whole
+            and (chunk.status == 500 or await _has_reached(cap, claim, chunk))
+        ):
+            earlier.floor = 4 * cap
+            record(self.fix_id, "retried", f"a reply outgrew its share of {cap} tokens")
+            raise AttemptInterruptedError("the KV cache was too full")
 
 
-def _cut_at(claim: Claim) -> int | None:
-    """Its share of the pool, if that is less than it asks for."""
-    return claim.cap if claim.cap is not None and claim.cap < claim.limit else None
+async def _has_reached(cap: int, claim: Claim, whole: Chunk) -> bool:
+    if claim.slots > 1:  # the counts are of one choice only
+        events = await off_loop(whole.is_large, lambda: whole.content)
+        return any(isinstance(event, Finish) and event.reason == "length" for event in events)
+    usage = await off_loop(whole.is_large, lambda: whole.usage)
+    return usage is not None and (usage.generated or 0) >= cap
 
 
-def _limit(call: Call, setup: Setup) -> int:
-    if call.route not in DIALECTS:
+def _limit(request: GatewayRequest, setup: Setup) -> int:
+    """Return the most tokens that a request can generate."""
+    if request.route not in DIALECTS:
         return 0
-    own = DIALECTS[call.route].limit(call.body)
-    return next(limit for limit in (own, setup.token_limit, setup.context) if limit is not None)
+    limits = (request.limit, setup.token_limit, setup.context)
+    return next(limit for limit in limits if limit is not None)

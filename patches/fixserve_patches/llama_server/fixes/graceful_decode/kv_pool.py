@@ -38,6 +38,11 @@ class Claim:
         """It grows with no event to show for it, and cannot be stopped."""
         return not (self.streams or self.whole) and self.cap is None
 
+    @property
+    def cut_at(self) -> int | None:
+        """Return its share of the pool, if that is less than it asks for."""
+        return self.cap if self.cap is not None and self.cap < self.limit else None
+
     def cells(self, more: float) -> float:
         """What it takes once it has generated `more`."""
         ahead = self.limit if self.whole else self.cap or max(self.floor, self.generated + more)
@@ -106,12 +111,16 @@ class Pool:
         return False
 
     def advance(self, claim: Claim) -> Claim | None:
-        """A stream has got a token. Returns the request that has to pause, if any."""
+        """Count a token of a stream, and return the request that has to pause, if any."""
         claim.generated += 1 / claim.slots
+        if len(self.running) == 1:
+            return None
         streams = [other for other in self.running if other.streams]
+        streaming_slots = max(sum(stream.slots for stream in streams), 1)
         for other in self.running:
-            other.generated += other.unseen / max(sum(stream.slots for stream in streams), 1)
-        if len(self.running) == 1 or self._free(self.running) >= 0:
+            if other.unseen:
+                other.generated += 1 / streaming_slots
+        if self._free(self.running) >= 0:
             return None
         # A stream of several choices can only start over, so it is the last to pause.
         pausing = (other for other in streams if other.can_pause)

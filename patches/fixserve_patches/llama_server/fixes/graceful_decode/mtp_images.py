@@ -6,11 +6,15 @@ A router's flags cannot be changed without ending its other models, so there the
 
 import asyncio
 import signal
+from collections.abc import AsyncIterator
 from typing import cast
 
-from fixserve import refusal, set_note
-from fixserve.gateway.backend import Call, Layer, Relay, Sink
-from fixserve_patches.llama_server.adapter.instance import instance_of
+from fixserve import Chunk, refusal, set_note
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve_patches.llama_server.adapter.dialects import RENDER_ROUTE
+from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.prompts import has_media
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
@@ -20,32 +24,34 @@ _LAST_KNOWN_TO_ABORT = 9222
 
 
 class MtpImages(Layer):
-    per_attempt = True
+    """Watches for an abort while a model with that draft reads an image."""
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        backend = cast(LlamaServer, self.backend)
-        instance = await instance_of(self.link, call)
-        is_exposed = _MTP in instance.flags.kinds_of_draft() and is_numbered(backend.version)
-        only_renders = call.route.endswith(("_tokens", "/apply-template"))
-        if only_renders or not (is_exposed and has_media(call, instance.setup)):
-            await onward(call, sink)
-            return
-        if instance.setup.is_router:
-            self._refuse_on_a_known_build(backend.version)
-            await onward(call, sink)
-            return
+    place = Place.ATTEMPT
+
+    def applies_to_model(self, model: Instance) -> bool:
+        return _MTP in model.flags.kinds_of_draft() and is_numbered(self.backend.version)
+
+    def applies_to(self, request: GatewayRequest) -> bool:
+        only_renders = request.route.endswith(("_tokens", RENDER_ROUTE))
+        return not only_renders and has_media(request, chosen_instance(request).setup)
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        instance = chosen_instance(request)
 
         def give_up_the_draft(ended: "asyncio.Future[int]") -> None:
             if ended.result() == -signal.SIGABRT:
-                backend.leave_out_draft(_MTP)
+                cast(LlamaServer, self.backend).leave_out_draft(_MTP)
                 set_note(self.fix_id, f"{_MTP} is off, as this build aborted over an image with it")
 
-        child = await self.link.supervisor.ready()
-        child.ended.add_done_callback(give_up_the_draft)
+        if instance.setup.is_router:
+            self._refuse_on_a_known_build(self.backend.version)
+        else:
+            instance.process.ended.add_done_callback(give_up_the_draft)
         try:
-            await onward(call, sink)
+            async for chunk in call_next(request):
+                yield chunk
         finally:
-            child.ended.remove_done_callback(give_up_the_draft)
+            instance.process.ended.remove_done_callback(give_up_the_draft)
 
     def _refuse_on_a_known_build(self, version: str) -> None:
         if version.isdigit() and int(version) <= _LAST_KNOWN_TO_ABORT:

@@ -1,15 +1,19 @@
 """A grammar or a schema is obeyed or refused, never dropped. A tool's is relaxed if it must be."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 from fixserve import Chunk, record, refusal
-from fixserve.gateway.backend import Call, ChildClient, Head, Layer, Relay, Sink, off_loop
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
 from fixserve.protocol.paths import Path, at, replaced
-from fixserve.protocol.request import PLAIN
-from fixserve_patches.gateway.checked_reply import CheckedReply, Checks
+from fixserve_patches.gateway.checked_reply import CheckedEnding, Checks
+from fixserve_patches.gateway.endings import with_ending
 from fixserve_patches.llama_server.adapter import dialects, version
 from fixserve_patches.llama_server.fixes.grammar_guard.dead_ends import (
     check_named_tokens,
@@ -29,87 +33,86 @@ from fixserve_patches.shared.grammar.syntax import check_grammar
 from fixserve_patches.shared.grammar.unions import without_doubling
 from fixserve_patches.shared.grammar.validation import check_all, check_relaxed
 
-# Each route hands on fields of the others, and Messages and Responses all in `extra_params`.
-_HOLDERS: tuple[Path, ...] = ((), ("extra_params",))
+# Each route hands on the fields of the others.
 _REPLY_SCHEMAS = dict.fromkeys(
     path for dialect in dialects.DIALECTS.values() for _, path in dialect.schemas({})
 )
 _DASH_OR_OTHER_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _DOES_NOT_COMPILE = re.compile("schema|grammar|generate parser", re.IGNORECASE)
-# These compile the tools too, though they generate nothing.
-_ONLY_RENDERS = re.compile(r"/(count|input)_tokens$")
 
 
-class _NoGrammarError(Exception):
-    def __init__(self, head: Head, data: bytes) -> None:
-        self.reply = head, data
-
-
-class _CompileWatch(Sink):
-    async def whole(self, head: Head, data: bytes) -> None:
-        error = Chunk.of(data, PLAIN).error if head.status in (400, 500) else None
-        if error and _DOES_NOT_COMPILE.search(error.message[:270]):
-            raise _NoGrammarError(head, data)
-        await self.onward.whole(head, data)
+def _is_about_compiling(chunk: Chunk) -> bool:
+    """Return whether the server has refused a request because it could not make its grammar."""
+    error = chunk.error if chunk.status in (400, 500) else None
+    return bool(error and _DOES_NOT_COMPILE.search(error.message[:270]))
 
 
 class GrammarGuard(Layer):
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
-        self._tools = ToolSchemas(link)
+    """Rewrites what the server would compile, and checks the reply for what was relaxed."""
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        route = _ONLY_RENDERS.sub("", call.route).replace("/apply-template", "/chat/completions")
-        if (dialect := dialects.DIALECTS.get(route)) is None:
-            await onward(call, sink)
-            return
-        check_native_fields(self.fix_id, call.body)
-        call, reply_checks = await self._rewrite_constraints(call)
-        tools, first_error = await self._tools.of(call, dialect), None
+    def __init__(self, child: ChildClient, fix_id: str) -> None:
+        super().__init__(child, fix_id)
+        self._tools = ToolSchemas(child)
+
+    def applies_to(self, request: GatewayRequest) -> bool:
+        # A route that only renders a chat compiles its tools too.
+        return request.route in dialects.DIALECTS or dialects.renders_a_chat(request.route)
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        check_native_fields(self.fix_id, request.body)
+        request, reply_checks = await self._rewrite_constraints(request)
+        tools = await self._tools.of(request, dialects.DIALECTS.get(request.route, dialects.CHAT))
+        first_refusal = None
         while True:
-            if (body := tools.put_into(call.body)) is not call.body:
+            body = tools.put_into(request.body)
+            if body is not request.body:
                 record(self.fix_id, "repaired", "relaxed a tool's schema")
-            attempt = call if body is call.body else call.with_body(body)
             checks: Checks = {name: partial(check_relaxed, s) for name, s in tools.relaxed.items()}
-            checks = checks | reply_checks if call.route in dialects.DIALECTS else {}
-            checked = CheckedReply(sink, call, checks, self.fix_id) if checks else None
-            try:
-                await onward(attempt, _CompileWatch(checked or sink) if tools else checked or sink)
+            checks |= reply_checks
+            reply = aiter(call_next(request.with_body(body)))
+            if checks and request.route in dialects.DIALECTS:
+                reply = with_ending(reply, CheckedEnding(checks, self.fix_id))
+            has_compiled = True
+            async for chunk in reply:
+                if chunk.head and tools and _is_about_compiling(chunk):
+                    has_compiled = False
+                    first_refusal = first_refusal or chunk
+                else:
+                    yield chunk
+            if has_compiled:
                 break
-            except _NoGrammarError as error:
-                first_error = first_error or error
-            if not await tools.relax_further(call):
-                await sink.whole(*first_error.reply)
+            if not await tools.relax_further(request):
+                assert first_refusal is not None
+                yield first_refusal
                 return
-        if first_error:
+        if first_refusal is not None:
             tools.remember()
-        if checked:
-            await checked.finish()
 
-    async def _rewrite_constraints(self, call: Call) -> tuple[Call, Checks]:
-        """Returns the call with the grammar and the schema of the reply itself made safe."""
-        body: Mapping[str, Any] = call.body
+    async def _rewrite_constraints(self, request: GatewayRequest) -> tuple[GatewayRequest, Checks]:
+        """Return the request with its reply's grammar and schema made safe, and what to check."""
+        body = request.body
         checks: Checks = {}
-        for holder in _HOLDERS:
-            for path in ((*holder, *place) for place in _REPLY_SCHEMAS):
-                if isinstance(schema := at(body, path), dict):
-                    rewritten, needed = await off_loop(True, self._rewrite_schema, schema, path)
-                    body = body if rewritten == schema else replaced(body, path, rewritten)
-                    checks |= needed
-            path = (*holder, "grammar")
-            if isinstance(grammar := at(body, path), str) and grammar:
-                rewritten = await self._rewrite_grammar(call, grammar)
-                body = body if rewritten == grammar else replaced(body, path, rewritten)
-        if version.is_numbered(self.link.backend.version):
+        for path in _REPLY_SCHEMAS:
+            if isinstance(schema := at(body, path), dict):
+                rewritten, needed = await off_loop(True, self._rewrite_schema, schema, path)
+                if rewritten != schema:
+                    body = replaced(body, path, rewritten)
+                checks |= needed
+        grammar = body.get("grammar")
+        if grammar and isinstance(grammar, str):
+            rewritten = await self._rewrite_grammar(request, grammar)
+            if rewritten != grammar:
+                body = {**body, "grammar": rewritten}
+        if version.is_numbered(self.backend.version):
             body = without_bans(self.fix_id, body)
-        if body is call.body:
-            return call, checks
+        if body is request.body:
+            return request, checks
         record(self.fix_id, "repaired", "rewrote a grammar or a schema")
-        return call.with_body(body), checks
+        return request.with_body(body), checks
 
     def _rewrite_schema(self, schema: Any, path: Path) -> tuple[Any, Checks]:
-        """Returns the schema to send, and the check that the reply then needs, if any."""
-        max_depth = max_schema_depth(self.link.backend.version)
+        """Return the schema to send, and the check that the reply then needs, if any."""
+        max_depth = max_schema_depth(self.backend.version)
         try:
             schema_limits.check_limits(schema, max_depth)
             if (merged := without_doubling(schema)) is not schema:
@@ -124,18 +127,18 @@ class GrammarGuard(Layer):
             return rewritten, {None: partial(check_all, schema)}
         return rewritten, {None: partial(check_relaxed, rewritten)} if rewriter.relaxed else {}
 
-    async def _rewrite_grammar(self, call: Call, grammar: str) -> str:
+    async def _rewrite_grammar(self, request: GatewayRequest, grammar: str) -> str:
         # Later builds refuse a bad grammar themselves.
-        is_numbered = version.is_numbered(self.link.backend.version)
+        is_numbered = version.is_numbered(self.backend.version)
         try:
             grammar_limits.check_length(grammar)
             if grammar.startswith("%llguidance"):
-                binary = self.link.backend.program[0]
+                binary = self.backend.program[0]
                 if is_numbered and await off_loop(True, lacks_llguidance, binary):
                     raise GrammarError("this build has no llguidance; write it in GBNF")
                 return grammar
             expanded, named = await off_loop(True, _checked if is_numbered else _expanded, grammar)
-            await check_named_tokens(self.link, call, named, self.fix_id)
+            await check_named_tokens(self.child, request, named, self.fix_id)
         except GrammarError as error:
             message = f"The grammar cannot be used: {error}."
             raise refusal(self.fix_id, "grammar", message, code="invalid_grammar") from None
@@ -148,7 +151,7 @@ def _expanded(grammar: str) -> tuple[str, set[str]]:
 
 
 def _checked(grammar: str) -> tuple[str, set[str]]:
-    """Returns the grammar to send, and the tokens that it names."""
+    """Return the grammar to send, and the tokens that it names."""
     # Only later builds know this escape.
     grammar = _DASH_OR_OTHER_ESCAPE.sub(lambda e: r"\x2D" if e[1] == "-" else e[0], grammar)
     expanded, _ = _expanded(grammar)

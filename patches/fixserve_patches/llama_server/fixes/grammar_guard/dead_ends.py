@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from fixserve import record, refusal
-from fixserve.gateway.backend import Call, ChildClient
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol.paths import Body, at
 from fixserve_patches.llama_server.adapter.instance import instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
@@ -48,15 +49,17 @@ def _finite(bias: Any) -> Any:
     return _LAST_RESORT if is_ban else bias
 
 
-async def check_named_tokens(link: ChildClient, call: Call, names: set[str], fix_id: str) -> None:
+async def check_named_tokens(
+    child: ChildClient, request: GatewayRequest, names: set[str], fix_id: str
+) -> None:
     """Raises GrammarError if a grammar names a token that does not exist, or cannot be allowed."""
     if not names:
         return
     if len(names) > MAX_NAMED_TOKENS:
         raise GrammarError(f"it names over {MAX_NAMED_TOKENS} tokens; quote their text")
-    reader = Reader(link, call, blame=False)
-    instance = await instance_of(link, call)
-    props = await instance.look(link, "/props", call.headers)
+    reader = Reader(child, request, blame=False)
+    instance = await instance_of(child, request)
+    props = await instance.look(child, "/props", request.headers)
     end, model_path = at(props, ("eos_token",)), at(props, ("model_path",))
     ends: set[int] | None = None
     for name in sorted(names):
@@ -72,7 +75,7 @@ async def check_named_tokens(link: ChildClient, call: Call, names: set[str], fix
         is_unusable = not text or text == end or "\ufffd" in text or text.startswith("\0")
         if not is_unusable and tokens and isinstance(model_path, str):
             if ends is None:
-                ends = await end_tokens_of(link, instance, model_path)
+                ends = await end_tokens_of(child, instance, model_path)
             is_unusable = tokens[0] in ends
         if is_unusable and reader.is_reliable:
             raise GrammarError(f"{name[:40]} ends the reply, or is no whole text; leave it out")

@@ -9,9 +9,9 @@ import os
 import re
 from contextlib import suppress
 from itertools import pairwise
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
-from fixserve.gateway.backend import ChildClient
+from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.private_folder import private_folder
 from fixserve_patches.llama_server.adapter.instance import Instance
 
@@ -30,19 +30,22 @@ _ONLY_TO_LOOK = (
     "256",
 )
 
-_known: WeakKeyDictionary[Instance, asyncio.Task[set[int]]] = WeakKeyDictionary()
+
+class _EndTokens(NamedTuple):
+    reading: asyncio.Task[set[int]]
 
 
-async def end_tokens_of(link: ChildClient, instance: Instance, model_path: str) -> set[int]:
-    """Returns the ids, which are read once for each loaded model. It is empty if that failed."""
-    if instance not in _known:
-        command = [link.backend.program[0], "--model", model_path, *_ONLY_TO_LOOK]
-        words = instance.arguments or [*link.backend.arguments]
-        for flag, value in pairwise(words):
+async def end_tokens_of(child: ChildClient, instance: Instance, model_path: str) -> set[int]:
+    """Return the ids, which are read once for each loaded model. There are none if that failed."""
+
+    def begin() -> _EndTokens:
+        command = [child.backend.program[0], "--model", model_path, *_ONLY_TO_LOOK]
+        for flag, value in pairwise(instance.arguments or child.backend.arguments):
             if flag == "--override-kv":  # it can name other end tokens
                 command += (flag, value)
-        _known[instance] = asyncio.create_task(_read_log(command))
-    return await asyncio.shield(_known[instance])
+        return _EndTokens(asyncio.create_task(_read_log(command)))
+
+    return await asyncio.shield(instance.state.get(_EndTokens, begin).reading)
 
 
 async def _read_log(command: list[str]) -> set[int]:

@@ -38,8 +38,6 @@ def check_native_fields(fix_id: str, body: Mapping[str, Any]) -> None:
     tools = objects_in(body.get("tools"))
     if len(tools) > MAX_TOOLS:
         raise refusal(fix_id, "tools", f"There are over {MAX_TOOLS:,} tools. Send fewer.")
-    if at(body, ("extra_params", "tools")):
-        raise refusal(fix_id, "extra_params", "Tools cannot be checked there. Send them as tools.")
     triggers = body.get("grammar_triggers")
     if isinstance(triggers, dict):  # the server reads its values as a list
         triggers = list(triggers.values())

@@ -4,13 +4,16 @@ The model reads the schemas too, so one that the server takes as it is stays as 
 """
 
 import hashlib
-import json
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fixserve.gateway.backend import Call, ChildClient, off_loop
+from cachetools import LRUCache
+
+from fixserve.gateway import json_bodies
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.child_client import ChildClient
+from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Path, at, replaced
 from fixserve_patches.llama_server.adapter import version
@@ -60,8 +63,8 @@ def _forms(schema: Any, build: str, room: Room) -> list[_Form]:
 class Tools:
     """The tools of one request. False if there are none."""
 
-    def __init__(self, link: ChildClient, remembered: list[_Tool]) -> None:
-        self._link = link
+    def __init__(self, child: ChildClient, remembered: list[_Tool]) -> None:
+        self._child = child
         self._remembered = remembered
         self._is_certain = True
         self._tools = [replace(tool) for tool in remembered]
@@ -80,10 +83,10 @@ class Tools:
                 body = replaced(body, tool.path, tool.forms[0].sent)
         return body
 
-    async def relax_further(self, call: Call) -> bool:
+    async def relax_further(self, request: GatewayRequest) -> bool:
         """After the server failed to compile them. False if the tools are not to blame."""
         open_ = [tool for tool in self._tools if len(tool.forms) > 1]
-        reader = Reader(self._link, call, blame=False)
+        reader = Reader(self._child, request, blame=False)
         guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
         self._is_certain &= reader.is_reliable  # else a good schema may have been blamed
         for tool in guilty or open_:
@@ -106,26 +109,27 @@ async def _converts(reader: Reader, tool: _Tool) -> bool:
 class ToolSchemas:
     """Remembers the forms, since an agent sends the same tools on every turn."""
 
-    def __init__(self, link: ChildClient) -> None:
-        self._link = link
-        self._known: OrderedDict[bytes, list[_Tool]] = OrderedDict()
+    def __init__(self, child: ChildClient) -> None:
+        self._child = child
+        self._known: LRUCache[bytes, list[_Tool]] = LRUCache(_REMEMBERED)
 
-    async def of(self, call: Call, dialect: Dialect) -> Tools:
-        places = ((name, path) for name, path in dialect.schemas(call.body) if name is not None)
-        found = [(name, path, at(call.body, path)) for name, path in places]
-        if not (found := [entry for entry in found if entry[2] is not None]):
-            return Tools(self._link, [])
-        text = json.dumps(found)
-        build = self._link.backend.version
-        key = hashlib.sha256(text.encode()).digest()
-        if key in self._known:
-            tools = self._known.pop(key)
-        else:
-            room = Room()
-            made = (_Tool(*entry, _forms(entry[2], build, room)) for entry in found)
-            tools = await off_loop(True, list, made)
-        if len(text) <= _LONGEST_REMEMBERED:
-            self._known[key] = tools
-        while len(self._known) > _REMEMBERED:
-            self._known.popitem(last=False)
-        return Tools(self._link, tools)
+    async def of(self, request: GatewayRequest, dialect: Dialect) -> Tools:
+        """Return a request's tools, each in the form that the server is known to take, if any."""
+        places = ((name, path) for name, path in dialect.schemas(request.body) if name is not None)
+        schemas = ((name, path, at(request.body, path)) for name, path in places)
+        found = [(name, path, schema) for name, path, schema in schemas if schema is not None]
+        if not found:
+            return Tools(self._child, [])
+        text = json_bodies.encode(found)
+        key = hashlib.sha256(text).digest()
+        tools = self._known.get(key)
+        if tools is None:
+            tools = await off_loop(True, _tools_of, found, self._child.backend.version)
+            if len(text) <= _LONGEST_REMEMBERED:
+                self._known[key] = tools
+        return Tools(self._child, tools)
+
+
+def _tools_of(found: list[tuple[str, Path, Any]], build: str) -> list[_Tool]:
+    room = Room()
+    return [_Tool(name, path, schema, _forms(schema, build, room)) for name, path, schema in found]

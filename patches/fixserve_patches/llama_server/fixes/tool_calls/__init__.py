@@ -1,41 +1,31 @@
-"""Has the replies to requests with tools checked, in the API of the server's own route."""
+"""Has the replies to chats with tools checked."""
 
-from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
-from fixserve_patches.gateway.choices.splitting import HoldingSink
-from fixserve_patches.llama_server.adapter.choices import relay_each_choice
+from collections.abc import AsyncIterator
+
+from fixserve import Chunk
+from fixserve.gateway.backend import Layer
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve_patches.gateway.endings import Ending
+from fixserve_patches.llama_server.adapter.choices import reply_with_endings
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
 
 
 class ToolCalls(Layer):
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        tool_options = tool_options_of(call.body)
-        if not (tool_options.tools and call.dialect.is_chat):
-            await onward(call, sink)
-            return
+    """Delivers the calls that the server's parser has missed, and one that broke off as text."""
 
-        def new_sink(outer: Sink) -> HoldingSink:
-            return _Recovered(outer, call, Recovery(self.fix_id, call.request, tool_options))
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return request.is_chat and bool(tool_options_of(request.body).tools)
 
-        await relay_each_choice(call, sink, onward, new_sink)
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        options = tool_options_of(request.body)
+        reply = reply_with_endings(request, call_next, lambda: _Recovered(self.fix_id, options))
+        async for chunk in reply:
+            yield chunk
 
 
-class _Recovered(HoldingSink):
-    def __init__(self, onward: Sink, call: Call, recovery: Recovery) -> None:
-        super().__init__(onward)
-        self._call = call
-        self._recovery = recovery
-
-    async def whole(self, head: Head, data: bytes) -> None:
-        if head.status == 200:
-            chunk = self._call.chunk(data)
-            data = await off_loop(chunk.is_large, b"".join, self._recovery.edit(chunk))
-        await self.onward.whole(head, data)
-
-    async def event(self, data: bytes) -> None:
-        for event in self._recovery.edit(self._call.chunk(data)):
-            await self.onward.event(event)
-
-    async def finish(self) -> None:
-        for event in self._recovery.finish():
-            await self.onward.event(event)
+class _Recovered(Recovery, Ending):
+    async def settle(self) -> list[Chunk]:
+        return await off_loop(any(chunk.is_large for chunk in self.held), self.finish)

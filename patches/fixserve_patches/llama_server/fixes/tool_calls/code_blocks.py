@@ -7,80 +7,131 @@ the first reply stands. If it closes it, what it has written takes the place of 
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
+from itertools import takewhile
 from typing import Any
 
 from fixserve import Chunk, record
-from fixserve.gateway.backend import Call, Head, Layer, Relay, Sink, off_loop
-from fixserve.protocol import sse
-from fixserve.protocol.events import Finish, Reasoning, Text, ToolCall
+from fixserve.gateway.backend import Layer, Place
+from fixserve.gateway.bodies import off_loop
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve.protocol.chat_writer import rewritten_ending
+from fixserve.protocol.collecting import (
+    call_as_text,
+    events_in,
+    has_broken_off,
+    joined_reasoning,
+    joined_text,
+)
+from fixserve.protocol.events import Event, Output, Reasoning, Text, ToolCall
 from fixserve.protocol.paths import Body, at
 from fixserve.protocol.sse import json_object
-from fixserve_patches.gateway.choices.splitting import HoldingSink
-from fixserve_patches.llama_server.adapter.choices import relay_each_choice
-from fixserve_patches.llama_server.adapter.instance import instance_of, setup_of
+from fixserve_patches.gateway.endings import Ending
+from fixserve_patches.llama_server.adapter.choices import reply_with_endings
+from fixserve_patches.llama_server.adapter.instance import chosen_instance
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.fixes.tool_calls.free_text import free_text_after
-from fixserve_patches.shared.history.content import is_cut
 from fixserve_patches.shared.tool_calls.cursor import Cursor
 from fixserve_patches.shared.tool_calls.examples import end_of_the_code_block
 from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.prose import Prose
 from fixserve_patches.shared.tool_calls.reader import Tag
-from fixserve_patches.shared.tool_calls.recovery import as_text, joined_calls
-from fixserve_patches.shared.tool_calls.rewriting import OPENINGS, Said, rewritten
-
-# What takes the place of a reply's calls, and the reason with which it then ends.
-_Ending = tuple[list[Said], str]
 
 
 class CodeBlocks(Layer):
-    # Inside an attempt, so that `constraints` checks the calls that come of this like any others.
-    per_attempt = True
+    """Keeps an example of a call from being run."""
 
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if not await self._may_show_a_call(call):
-            await onward(call, sink)
-            return
+    # Here `constraints` checks the calls that come of this like any others.
+    place = Place.ATTEMPT
 
-        async def mend(first: _FirstReply) -> _Ending | None:
-            return await self._free_ending(call, first, onward)
-
-        await relay_each_choice(call, sink, onward, lambda outer: _FirstReply(outer, call, mend))
-
-    async def _may_show_a_call(self, call: Call) -> bool:
-        tool_options = tool_options_of(call.body)
-        if not (tool_options.tools and call.dialect.is_chat) or tool_options.requires:
+    def applies_to(self, request: GatewayRequest) -> bool:
+        options = tool_options_of(request.body)
+        if not (request.is_chat and options.tools) or options.requires:
             return False
         # Joined text does not tell where the call stood.
-        return call.request.streams or not (await setup_of(self.link, call)).joins_text_around_calls
+        return request.streams or not chosen_instance(request).setup.joins_text_around_calls
 
-    async def _free_ending(self, call: Call, first: "_FirstReply", onward: Relay) -> _Ending | None:
-        """Return None if the server's calls are meant."""
-        record(self.fix_id, "retried", "a call in a code block, without the grammar")
-        free = await free_text_after(self.link, call, first.reasoning, first.text, onward)
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        reply = reply_with_endings(
+            request, call_next, lambda: _CallInDoubt(self, request, call_next)
+        )
+        async for chunk in reply:
+            yield chunk
+
+
+class _CallInDoubt(Ending):
+    """Holds a reply from a first call that stands in a code block, and asks the model again."""
+
+    def __init__(self, layer: Layer, request: GatewayRequest, call_next: CallNext) -> None:
+        super().__init__()
+        self._child = layer.child
+        self._fix_id = layer.fix_id
+        self._request = request
+        self._call_next = call_next
+        self._prose = Prose()
+        self._before_call: list[Event] = []
+        self._has_called = False
+
+    @property
+    def is_holding(self) -> bool:
+        return self._has_called and self._prose.is_in_a_code_block
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, ToolCall):
+            self._has_called = True
+        elif isinstance(event, (Text, Reasoning)) and not self._has_called:
+            self._before_call.append(event)
+            if isinstance(event, Text):
+                self._prose.add(event.text)
+
+    async def settle(self) -> list[Chunk]:
+        if not (self.is_holding and self.finish_reason):
+            return self.held
+        free_ending = await self._free_ending()
+        if free_ending is None:
+            return self.held
+        pieces, reason = free_ending
+        held = takewhile(lambda event: not isinstance(event, ToolCall), events_in(self.held))
+        unsent = [event for event in held if isinstance(event, (Text, Reasoning))]
+        return rewritten_ending(self.held, [*unsent, *pieces], reason)
+
+    async def _free_ending(self) -> tuple[list[Output], str] | None:
+        """Return what takes the calls' place and the reason to end with, or None if they stand."""
+        record(self._fix_id, "retried", "a call in a code block, without the grammar")
+        reasoning = joined_reasoning(self._before_call)
+        text = joined_text(self._before_call)
+        free = await free_text_after(self._child, self._request, reasoning, text, self._call_next)
         if free is None:
-            record(self.fix_id, "repaired", "sent the calls in an open code block as text")
-            return [*map(as_text, first.calls)], "length" if first.is_limited else "stop"
-        fence = first.prose.fence
+            record(self._fix_id, "repaired", "sent the calls in an open code block as text")
+            return [
+                call_as_text(call) for call in self.calls
+            ], "length" if self.is_limited else "stop"
+        fence = self._prose.fence
         assert fence is not None
         end = end_of_the_code_block(fence, Cursor(free.text, 0, len(free.text), is_whole=True))
         if end is None:
             return ([Text(free.text)], "length") if free.is_cut else None
         after = free.text[end:].lstrip(fence.marks[0])
-        reader = (await self._markup(call)).reader(self.fix_id, "", tool_options_of(call.body))
-        pieces = await off_loop(
+        reader = (await self._markup()).reader(
+            self._fix_id, "", tool_options_of(self._request.body)
+        )
+        read = await off_loop(
             True, lambda: [*reader.feed(after), *reader.finish(is_cut=free.is_cut)]
         )
-        said: list[Said] = [Text(free.text.removesuffix(after))]
-        said += (_as_given(piece, first.calls) for piece in pieces if not isinstance(piece, Tag))
-        has_calls = any(isinstance(piece, ToolCall) for piece in said)
-        return said, "length" if free.is_cut else "tool_calls" if has_calls else "stop"
+        pieces: list[Output] = [Text(free.text.removesuffix(after))]
+        pieces += (_as_given(piece, self.calls) for piece in read if not isinstance(piece, Tag))
+        if free.is_cut:
+            return pieces, "length"
+        return pieces, "tool_calls" if any(
+            isinstance(each, ToolCall) for each in pieces
+        ) else "stop"
 
-    async def _markup(self, call: Call) -> Markup:
+    async def _markup(self) -> Markup:
         """Learn from the server's template how its model writes a call."""
-        reader, loop = Reader(self.link, call, blame=False), asyncio.get_running_loop()
+        reader = Reader(self._child, self._request, blame=False)
+        loop = asyncio.get_running_loop()
 
         def render(messages: list[Any], tools: list[Body] | None) -> str | None:
             if messages[-1]["role"] == "assistant":  # which the server would take for a prefill
@@ -88,17 +139,17 @@ class CodeBlocks(Layer):
             asking = reader.render({"messages": messages, "tools": tools or []})
             return asyncio.run_coroutine_threadsafe(asking, loop).result()
 
-        instance = await instance_of(self.link, call)
-        props = await instance.look(self.link, "/props", call.headers)
+        instance = chosen_instance(self._request)
+        props = await instance.look(self._child, "/props", self._request.headers)
         source = at(props, ("chat_template_tool_use",)) or at(props, ("chat_template",))
         return await asyncio.to_thread(learn_markup, render, str(source))
 
 
-def _as_given(piece: Said, calls: Iterable[ToolCall]) -> Said:
-    """A call that the server has found too keeps the types that it gave."""
+def _as_given(piece: Output, calls: Iterable[ToolCall]) -> Output:
+    """Return a piece. A call that the server has found too keeps the types that it gave."""
     if not isinstance(piece, ToolCall):
         return piece
-    whole = (call for call in calls if not is_cut(call.arguments))
+    whole = (call for call in calls if not has_broken_off(call))
     same = (call for call in whole if _without_types(call) == _without_types(piece))
     found = next(same, piece)
     return ToolCall(None, piece.name, found.arguments, id=piece.id)
@@ -108,80 +159,3 @@ def _without_types(call: ToolCall) -> tuple[str, dict[str, str]]:
     arguments = json_object(call.arguments.encode())
     texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
     return call.name, texts
-
-
-class _FirstReply(HoldingSink):
-    """Passes a reply on, but holds it from a first call that stands in a code block."""
-
-    def __init__(
-        self, onward: Sink, call: Call, mend: Callable[["_FirstReply"], Awaitable[_Ending | None]]
-    ) -> None:
-        super().__init__(onward)
-        self.prose = Prose()
-        self._call = call
-        self._mend = mend
-        self._head: Head | None = None
-        self._passed: list[Chunk] = []
-        self._held: list[Chunk] = []
-        self._before_call: list[Text | Reasoning] = []
-        self._has_called = False
-        # A reply that has failed never gets a reason.
-        self._reason = ""
-
-    @property
-    def text(self) -> str:
-        return "".join(event.text for event in self._before_call if type(event) is Text)
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(event.text for event in self._before_call if type(event) is Reasoning)
-
-    @property
-    def is_limited(self) -> bool:
-        return self._reason == "length"
-
-    @property
-    def calls(self) -> list[ToolCall]:
-        return joined_calls((e for chunk in self._held for e in chunk.content), self.is_limited)
-
-    @property
-    def _is_in_doubt(self) -> bool:
-        return self._has_called and self.prose.is_in_a_code_block
-
-    async def whole(self, head: Head, data: bytes) -> None:
-        self._head = head
-        chunk = self._call.chunk(data)
-        await off_loop(chunk.is_large, self._hold, chunk)
-
-    async def event(self, data: bytes) -> None:
-        if not sse.has_data(chunk := self._call.chunk(data)):
-            await self.onward.event(chunk)
-            return
-        self._hold(chunk)
-        if not (self._is_in_doubt or chunk.json.get("type") in OPENINGS):
-            held, self._held = self._held, []
-            self._passed += held
-            for event in held:
-                await self.onward.event(event)
-
-    def _hold(self, chunk: Chunk) -> None:
-        self._held.append(chunk)
-        for event in chunk.content:
-            self._has_called |= isinstance(event, ToolCall)
-            if isinstance(event, Finish):
-                self._reason = event.reason or self._reason
-            elif isinstance(event, (Text, Reasoning)) and not self._has_called:
-                self._before_call.append(event)
-                if type(event) is Text:
-                    self.prose.add(event.text)
-
-    async def finish(self) -> None:
-        events: Iterable[bytes] = self._held
-        if self._is_in_doubt and self._reason and (ending := await self._mend(self)):
-            sent = sum(isinstance(e, (Text, Reasoning)) for c in self._passed for e in c.content)
-            pieces, reason = ending
-            events = rewritten(
-                self._passed, self._held, [*self._before_call[sent:], *pieces], reason
-            )
-        for event in events:
-            await (self.onward.whole(self._head, event) if self._head else self.onward.event(event))

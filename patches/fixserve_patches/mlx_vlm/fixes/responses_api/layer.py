@@ -1,81 +1,93 @@
-"""The server keeps its own store, its summaries and the tools that it can describe."""
+"""Serves Responses from chat completions, but for the requests that only the server can answer.
 
-import re
+Those are summaries of a history, the built-in tools that it can describe, and replies that can be
+paused. They get their stored history from the gateway too, and their responses are stored there.
+"""
 
-from fixserve.gateway.backend import Call, ChildClient, Head, Layer, PassingRequest, Relay, Sink
-from fixserve.protocol.paths import Body, at
-from fixserve_patches.gateway.apis.owners import owner_of
-from fixserve_patches.gateway.apis.responses_layer import ResponsesApi
-from fixserve_patches.gateway.apis.responses_store import not_found
+from collections.abc import AsyncIterable, AsyncIterator, Collection
+from typing import Any, ClassVar
 
-_TOOLS = ("shell", "apply_patch")
-# The server keeps 1,024 responses by default.
-_REMEMBERED_OWNERS = 2**15
+from fixserve import Chunk, RequestError
+from fixserve.gateway.bodies import off_loop, with_whole_body
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve.protocol import sse
+from fixserve.protocol.dialect import error_told_by
+from fixserve.protocol.paths import Body, objects_in
+from fixserve.protocol.responses.request import PlainRequest
+from fixserve.protocol.responses.tools import Tools
+from fixserve.protocol.responses.writer import ResponseWriter
+from fixserve_patches.gateway.responses_api import ResponsesApi
+
+_OWN_KINDS = (
+    *("shell", "shell_call", "shell_call_output"),
+    *("apply_patch", "apply_patch_call", "apply_patch_call_output"),
+    *("compaction", "compaction_trigger"),
+)
+_OWN_FIELDS = (
+    *("context_management", "transient_context", "tool_result_context"),
+    *("resumable", "continuation"),
+)
+# Clients that check types would refuse these events, so they become comments.
+_PRIVATE_EVENTS = ("response.prompt_progress", "response.generation_progress")
 
 
-class OwnResponses(ResponsesApi):
-    private_events = ("response.prompt_progress", "response.generation_progress")
-    own_kinds = (
-        *(f"{tool}{ending}" for tool in _TOOLS for ending in ("", "_call", "_call_output")),
-        *("compaction", "compaction_trigger"),
+class MlxVlmResponses(ResponsesApi):
+    """Gives reasoning as a summary too, where the server's own route has it."""
+
+    added_routes: ClassVar[Collection[str]] = (
+        *ResponsesApi.added_routes,
+        *("/v1/responses/compact", "/responses/compact"),
     )
+    has_summaries = True
 
-    def expanded(self, request: Body, owner: bytes) -> Body:
-        """The server reads `previous_response_id` itself, but no reference to an item."""
-        return self.store.with_referenced_items(request, owner)
+    def for_server(self, chat: dict[str, Any], given: Body) -> Body:
+        if given.get("reasoning") is not None:
+            chat["reasoning"] = given["reasoning"]
+        return super().for_server(chat, given)
 
-    def keep(self, request: Body, owner: bytes, response: Body, *, may_use_disk: bool) -> None:
-        if request.get("store") is not False:
-            self.store.keep_items(response, owner, may_use_disk=may_use_disk)
-
-
-class ResponseOwners(Layer):
-    """Lets only the key that made a response reach it in the server's own store."""
-
-    watched_routes = re.compile(r"(/v1)?/responses/.+")
-
-    def __init__(self, link: ChildClient, fix_id: str) -> None:
-        super().__init__(link, fix_id)
-        self._owners: dict[str, bytes] = {}
-
-    async def relay(self, call: Call, sink: Sink, onward: Relay) -> None:
-        if "/responses" not in call.route:
-            await onward(call, sink)
-            return
-        owner = owner_of(call.headers)
-        self._check(call.body.get("previous_response_id"), owner, "previous_response_id")
-        await onward(call, _NoteOwner(sink, call, owner, self._owners))
-
-    async def before_passing(self, request: PassingRequest) -> None:
-        name = request.route.partition("/responses/")[2].partition("/")[0]
-        self._check(name, owner_of(request.headers), "response_id")
-
-    def _check(self, name: object, owner: bytes, param: str) -> None:
-        if isinstance(name, str) and self._owners.get(name, owner) != owner:
-            raise not_found(param)
+    async def reply_to(
+        self, request: GatewayRequest, given: Body, expanded: Body, call_next: CallNext
+    ) -> AsyncIterator[Chunk]:
+        try:
+            if not _needs_own_route(request.route, expanded):
+                return await super().reply_to(request, given, expanded, call_next)
+            is_large = bool(request.bulk)
+            plain = await off_loop(is_large, PlainRequest, expanded, self.note_left_out, _OWN_KINDS)
+            body, tools = plain.body, plain.tools
+        except RequestError:  # the server may take it, and has its own words if not
+            body, tools = dict(expanded), Tools(self.note_left_out)
+        writer = self.writer_for(request, given, expanded, tools)
+        writer.has_started = True  # the server opens the stream itself
+        request.state.writer = writer
+        return _completed(call_next(await with_whole_body(request, body)), writer)
 
 
-class _NoteOwner(Sink):
-    """Notes whose a response is, before its id has left the gateway."""
+def _needs_own_route(route: str, body: Body) -> bool:
+    if route.endswith("/compact") or any(body.get(name) for name in _OWN_FIELDS):
+        return True
+    parts = [*objects_in(body.get("tools")), *objects_in(body.get("input"))]
+    return any(part.get("type") in _OWN_KINDS for part in parts)
 
-    def __init__(self, onward: Sink, call: Call, owner: bytes, owners: dict[str, bytes]) -> None:
-        super().__init__(onward)
-        self._call = call
-        self._owner = owner
-        self._owners = owners
 
-    async def whole(self, head: Head, data: bytes) -> None:
-        chunk = self._call.chunk(data)
-        self._note(chunk.json.get("id"))
-        await self.onward.whole(head, chunk)
+async def _completed(reply: AsyncIterable[Chunk], writer: ResponseWriter) -> AsyncIterator[Chunk]:
+    """Yield the server's own reply, with the fields that the API requires."""
+    async for chunk in reply:
+        kind = chunk.json.get("type")
+        if chunk.is_whole:
+            yield _completed_whole(chunk, writer)
+        elif kind in _PRIVATE_EVENTS:
+            yield Chunk.of(b": %s\n\n" % sse.data_of(chunk).replace(b"\n", b" "), chunk.dialect)
+        elif kind:
+            events = (writer.dialect.encode(event) for event in writer.completed_events(chunk.json))
+            yield Chunk.of(b"".join(events), chunk.dialect)
+        else:
+            yield chunk
 
-    async def event(self, data: bytes) -> None:
-        chunk = self._call.chunk(data)
-        self._note(at(chunk.json, ("response", "id")))
-        await self.onward.event(chunk)
 
-    def _note(self, name: object) -> None:
-        if isinstance(name, str):
-            self._owners.setdefault(name, self._owner)
-        if len(self._owners) > _REMEMBERED_OWNERS:
-            del self._owners[next(iter(self._owners))]
+def _completed_whole(chunk: Chunk, writer: ResponseWriter) -> Chunk:
+    if chunk.json.get("object") == "response":
+        return chunk.edited(writer.completed_response)
+    if chunk.status >= 400 and "detail" in chunk.json:  # FastAPI's own form
+        return chunk.edited(lambda reply: {**reply, **error_told_by(reply, chunk.status).body()})
+    return chunk

@@ -1,0 +1,40 @@
+"""The layer of `messages-api`."""
+
+from collections.abc import AsyncIterator, Collection
+from typing import ClassVar
+
+from fixserve import Chunk
+from fixserve.gateway.bodies import off_loop, whole_body
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve.host.settings import DEFAULT_MODEL
+from fixserve.protocol.anthropic.request import as_chat
+from fixserve.protocol.anthropic.writer import MessageWriter
+from fixserve.protocol.paths import Body
+from fixserve_patches.gateway.edge import Edge
+from fixserve_patches.shared.messages_extras import TELL_PROMPT_SIZE
+
+
+class MessagesApi(Edge):
+    """Serves Anthropic's Messages, and the count of their tokens."""
+
+    added_routes: ClassVar[Collection[str]] = ("/v1/messages", "/v1/messages/count_tokens")
+    # A message's first event has the size of its prompt. With this field, a chat's has it too.
+    tells_prompt_size: ClassVar[str] = TELL_PROMPT_SIZE
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        given = await whole_body(request)
+        chat = await off_loop(bool(request.bulk), self._chat_for, given)
+        model = given.get("model") or DEFAULT_MODEL
+        writer = MessageWriter(model, names_servers_model=self.names_servers_model)
+        if request.route.endswith("/count_tokens"):
+            yield await self.counted(request, chat, writer, call_next)
+            return
+        async for chunk in self.answer(request, chat, writer, call_next):
+            yield chunk
+
+    def _chat_for(self, given: Body) -> Body:
+        chat = as_chat(given, self.note_left_out)
+        if given.get("stream"):
+            chat[self.tells_prompt_size] = True
+        return self.for_server(chat, given)

@@ -1,0 +1,42 @@
+"""What the edge has to know, for a request to mean what it does on llama-server's own routes."""
+
+from typing import Any
+
+from fixserve import Chunk
+from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.steps import CallNext
+from fixserve.protocol import sse
+from fixserve.protocol.paths import Body, without
+from fixserve_patches.gateway.edge import Edge
+from fixserve_patches.llama_server.adapter import dialects, router
+from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.adapter.version import is_numbered
+
+
+class LlamaServerEdge(Edge):
+    """Leaves a message's parts as they are, since the server joins them to suit its template."""
+
+    names_servers_model = True
+
+    def for_server(self, chat: dict[str, Any], given: Body) -> Body:
+        """Lay the server's own fields, which a client may send as `extra_params`, over the chat."""
+        extra = chat.pop("extra_params", None)
+        if isinstance(extra, dict):
+            chat |= extra
+        # Neither API has a place for a second choice.
+        return without(chat, "n", "n_cmpl")
+
+    def target_for(self, request: GatewayRequest, route: str) -> str:
+        return self.backend.prefix + router.route_as_for(request, route)
+
+    async def count_tokens(self, request: GatewayRequest, chat: Body, call_next: CallNext) -> Chunk:
+        if not is_numbered(self.backend.version):
+            return await self.ask(request, dialects.COUNT_ROUTE, chat, call_next)
+        rendered = await self.ask(request, dialects.RENDER_ROUTE, chat, call_next)
+        if "prompt" not in rendered.json:
+            return rendered
+        assert request.state.sent, "the server has rendered it"
+        # The steps may have named the model.
+        reader = Reader(self.child, request.state.sent[-1])
+        tokens = await reader.tokenize(rendered.json["prompt"], whole=True)
+        return request.chunk(sse.encode_json({"input_tokens": len(tokens)}), rendered.head)

@@ -1,0 +1,133 @@
+"""Writes a chat completion or its stream, for the fixes that change what a server has written."""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from fixserve.protocol import sse
+from fixserve.protocol.chunk import Chunk
+from fixserve.protocol.collecting import events_in, joined_calls, joined_reasoning, joined_text
+from fixserve.protocol.events import Output, Reasoning, Text, ToolCall, Usage
+from fixserve.protocol.openai import tool_call, usage_object, wants_usage
+from fixserve.protocol.paths import Body, at, objects_in, replaced, without
+
+_OUTPUT_FIELDS = ("content", "reasoning_content", "tool_calls", "function_call")
+
+
+class ChatFields:
+    """Gives the pieces of one reply as the fields of a message or of its deltas.
+
+    `calls` counts the tool calls so far.
+    """
+
+    def __init__(self, *, is_stream: bool) -> None:
+        self._is_stream = is_stream
+        self.calls = 0
+
+    def of(self, pieces: Iterable[object]) -> dict[str, Any]:
+        """Return the fields for the text, the reasoning and the whole calls among `pieces`."""
+        texts: dict[str, list[str]] = defaultdict(list)
+        calls = []
+        for piece in pieces:
+            if isinstance(piece, ToolCall):
+                calls.append(self._call(piece))
+            elif isinstance(piece, Text):
+                texts["content"].append(piece.text)
+            elif isinstance(piece, Reasoning):
+                texts["reasoning_content"].append(piece.text)
+        fields: dict[str, Any] = {name: "".join(parts) for name, parts in texts.items()}
+        if calls:
+            fields["tool_calls"] = calls
+        return fields
+
+    def _call(self, piece: ToolCall) -> Body:
+        call = tool_call(piece.id or f"call_{secrets.token_hex(12)}", piece.name, piece.arguments)
+        self.calls += 1
+        return {"index": self.calls - 1, **call} if self._is_stream else call
+
+
+def rewritten_ending(held: Sequence[Chunk], pieces: Sequence[Output], reason: str) -> list[Chunk]:
+    """Return the end of one choice with `pieces` in place of what `held` says.
+
+    The server's own ids, counts and last events stay.
+    """
+    fields = ChatFields(is_stream=not held[0].is_whole).of(pieces)
+    has_role = any(at(chunk.json, ("choices", 0, "delta", "role")) for chunk in held)
+
+    def ending(reply: Body) -> Body:
+        choice = {**reply["choices"][0], "finish_reason": reason}
+        if "message" in choice:
+            others = without(choice["message"], *_OUTPUT_FIELDS)
+            choice["message"] = {**others, "content": None, **fields}
+        else:
+            choice["delta"] = {"role": "assistant", **fields} if has_role else fields
+        edited: Body = replaced(reply, ("choices", 0), choice)
+        return edited
+
+    chunks = []
+    for chunk in held:
+        if at(chunk.json, ("choices", 0, "finish_reason")):
+            chunks.append(chunk.edited(ending))
+        elif not chunk.json.get("choices"):
+            chunks.append(chunk)
+    return chunks
+
+
+def written_ending(
+    request: Body, earlier: Body, pieces: Sequence[Output], usage: Usage, ending: Body
+) -> Iterator[bytes]:
+    """Yield a whole reply, or the end of a stream, where the server has written none.
+
+    `earlier` is an event that the client has of that stream, or empty. `ending` has the choice's
+    `finish_reason`.
+    """
+    common = {
+        "id": earlier.get("id") or f"chatcmpl-{secrets.token_hex(16)}",
+        "created": earlier.get("created") or int(time.time()),
+        "model": earlier.get("model") or request.get("model", ""),
+    }
+    is_stream = bool(request.get("stream"))
+    fields = ChatFields(is_stream=is_stream).of(pieces)
+    message = {"role": "assistant", "content": "", **fields}
+    if not is_stream:
+        choice = {"index": 0, "message": message, **ending}
+        whole = {"object": "chat.completion", "choices": [choice], "usage": usage_object(usage)}
+        yield sse.encode_json(whole | common)
+        return
+    common["object"] = "chat.completion.chunk"
+    delta = fields if earlier else message
+    yield sse.encode({"choices": [{"index": 0, "finish_reason": None, "delta": delta}], **common})
+    yield sse.encode({"choices": [{"index": 0, "delta": {}, **ending}], **common})
+    if wants_usage(request):
+        yield sse.encode({"choices": [], "usage": usage_object(usage), **common})
+    yield sse.DONE
+
+
+def whole_completion(chunks: Iterable[Chunk]) -> Body:
+    """Return the chat completion that the events of a stream add up to."""
+    reply: dict[str, Any] = {}
+    by_choice: dict[int, list[Chunk]] = defaultdict(list)
+    for chunk in chunks:
+        reply |= chunk.json
+        for choice in objects_in(chunk.json.get("choices")):  # servers send one at a time
+            by_choice[choice.get("index", 0)].append(chunk)
+    choices = [_whole_choice(its_chunks) for _, its_chunks in sorted(by_choice.items())]
+    return reply | {"object": "chat.completion", "choices": choices}
+
+
+def _whole_choice(chunks: list[Chunk]) -> Body:
+    events = events_in(chunks)
+    pieces = [chunk.json["choices"][0] for chunk in chunks]
+    choice = without(pieces[-1], "delta", "logprobs")
+    message: dict[str, Any] = {"role": "assistant", "content": joined_text(events)}
+    if reasoning := joined_reasoning(events):
+        message["reasoning_content"] = reasoning
+    if calls := joined_calls(events, is_limited=choice.get("finish_reason") == "length"):
+        message["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in calls]
+    choice["message"] = message
+    scores = [entry for piece in pieces for entry in objects_in(at(piece, ("logprobs", "content")))]
+    if scores:
+        choice["logprobs"] = {"content": scores}
+    return choice

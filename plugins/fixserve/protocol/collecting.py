@@ -1,0 +1,98 @@
+"""Joins the pieces of a reply, and holds its ending back for a fix that may have to change it."""
+
+import json
+from collections.abc import Iterable
+
+from fixserve.protocol.chunk import Chunk
+from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall
+
+
+def events_in(chunks: Iterable[Chunk]) -> list[Event]:
+    """Return the content of these chunks, in order."""
+    return [event for chunk in chunks for event in chunk.content]
+
+
+def joined_text(events: Iterable[Event]) -> str:
+    """Return the answer in these events."""
+    return "".join(event.text for event in events if isinstance(event, Text))
+
+
+def joined_reasoning(events: Iterable[Event]) -> str:
+    """Return the reasoning in these events."""
+    return "".join(event.text for event in events if isinstance(event, Reasoning))
+
+
+def joined_calls(events: Iterable[Event], is_limited: bool) -> list[ToolCall]:
+    """Join the pieces of each call of one choice. If that `is_limited`, a limit has ended it."""
+    pieces_by_index: dict[int, list[ToolCall]] = {}
+    for event in events:
+        if isinstance(event, ToolCall) and event.index is not None:
+            pieces_by_index.setdefault(event.index, []).append(event)
+    calls = []
+    for number, pieces in enumerate(pieces_by_index.values(), start=1):
+        name = next((piece.name for piece in pieces if piece.name), "")
+        arguments = "".join(piece.arguments for piece in pieces)
+        may_be_cut = is_limited and number == len(pieces_by_index)
+        if not (arguments or may_be_cut):
+            arguments = "{}"
+        calls.append(ToolCall(None, name, arguments, id=pieces[0].id))
+    return calls
+
+
+def has_broken_off(call: ToolCall) -> bool:
+    """Return whether a joined call's arguments are anything but a JSON object."""
+    try:
+        # NaN and Infinity are not JSON, and `int` refuses them.
+        return not isinstance(json.loads(call.arguments, parse_constant=int), dict)
+    except (ValueError, RecursionError):
+        return True
+
+
+def call_as_text(call: ToolCall) -> Text:
+    """Stand in for the model's own text of a call, which the server does not pass on."""
+    return Text(f"{call.name}({call.arguments}")
+
+
+class HeldEnding:
+    """Passes the chunks of a reply on, but keeps them in `held` while it `is_holding`.
+
+    A subclass says when that is, from the events that it is shown. `finish_reason` stays empty
+    for a reply that has failed.
+    """
+
+    def __init__(self) -> None:
+        self.held: list[Chunk] = []
+        self.finish_reason = ""
+
+    @property
+    def is_holding(self) -> bool:
+        """Return whether the latest chunk, and those that are held, must wait."""
+        raise NotImplementedError
+
+    def note(self, event: Event) -> None:
+        """Take note of an event of the reply."""
+
+    def add(self, chunk: Chunk) -> list[Chunk]:
+        """Take a chunk, and return those that may go on now. A whole reply is always held."""
+        if not chunk.has_data:
+            return [chunk]
+        self.held.append(chunk)
+        for event in chunk.content:
+            if isinstance(event, Finish) and event.reason:
+                self.finish_reason = event.reason
+            self.note(event)
+        if chunk.is_whole or self.is_holding:
+            return []
+        released = self.held
+        self.held = []
+        return released
+
+    @property
+    def is_limited(self) -> bool:
+        """Return whether a limit has ended the reply."""
+        return self.finish_reason == "length"
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Return the tool calls in the chunks that are held."""
+        return joined_calls(events_in(self.held), self.is_limited)
