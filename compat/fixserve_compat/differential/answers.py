@@ -84,7 +84,7 @@ def read_answer(
     is_stream = "event-stream" in content_type
     texts = re.findall(rb"^data: ?(.*?)\r?$", data, re.M) if is_stream else [data]
     events = [_parse(text, sorts_logprobs) for text in texts]
-    objects = [event for event in events if isinstance(event, dict)]
+    objects = _objects_in(events)
     try:
         meaning = Meaning() if api_of(route) == "other" else read_meaning(route, objects)
     except (ValueError, LookupError, TypeError, AttributeError) as problem:
@@ -105,6 +105,12 @@ def _parse(text: bytes, sorts_logprobs: bool) -> Any:
         return json.loads(text, object_hook=_with_sorted_logprobs if sorts_logprobs else None)
     except ValueError:
         return {"end": text.decode()} if text == b"[DONE]" else {}
+
+
+def _objects_in(events: list[Any]) -> list[dict[str, Any]]:
+    """Return the JSON objects of a reply. A whole one with several choices may be a list."""
+    items = events[0] if events and isinstance(events[0], list) else events
+    return [item for item in items if isinstance(item, dict)]
 
 
 def _with_sorted_logprobs(node: dict[str, Any]) -> dict[str, Any]:

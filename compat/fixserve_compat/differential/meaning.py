@@ -93,10 +93,19 @@ def _read_completion(events: list[Event]) -> Meaning:
     usage: Event = {}
     for event in events:
         usage = event.get("usage") or usage
-        for piece in event.get("choices") or ():
+        for piece in _pieces_of(event):
             _add_piece(choices.setdefault(piece.get("index", 0), Choice()), piece)
     in_order = [choices[index] for index in sorted(choices)]
     return Meaning(in_order, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+
+
+def _pieces_of(event: Event) -> list[Event]:
+    """Return an event's choices. On llama-server's own /completion, an event is one choice."""
+    if "stop" not in event:
+        return event.get("choices") or []
+    reason = "length" if event.get("stop_type") == "limit" else "stop"
+    piece = {"index": event.get("index", 0), "text": event.get("content")}
+    return [piece | {"finish_reason": reason if event["stop"] else None}]
 
 
 def _add_piece(choice: Choice, piece: Event) -> None:

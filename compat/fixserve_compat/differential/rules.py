@@ -52,7 +52,7 @@ def _error_message(answer: Answer) -> str:
 
 
 def fails_clearly(case: Difference) -> bool:
-    """A clear error replaces a crash, a stream that breaks off, or a status that misleads."""
+    """Return whether a clear error replaces a crash, a broken stream or a misleading status."""
     if case.bare.ok or not _error_message(case.patched):
         return False
     bare_broke_off = case.bare.status in (None, 200)
@@ -60,18 +60,18 @@ def fails_clearly(case: Difference) -> bool:
 
 
 def refuses_the_changed_field(case: Difference) -> bool:
-    """The error names a field that the request's trait has set."""
+    """Return whether a 400 names a field that the request's trait has set."""
     is_named = any(name in case.patched.error for name in case.question.changed_fields)
     return case.patched.status == 400 and is_named
 
 
 def refuses_an_unseen_image(case: Difference) -> bool:
-    """The bare server fails on the image, or answers as if it were not there."""
+    """Return whether an image is refused, which the bare server fails on or ignores."""
     return case.patched.status == 400 and "The request has an image" in case.patched.error
 
 
 def refuses_best_of(case: Difference) -> bool:
-    """The bare server ignores `best_of`, and gives a reply that is the best of one."""
+    """Return whether `best_of` is refused, which the bare server ignores."""
     return case.question.body.get("best_of", 1) > 1 and refuses_the_changed_field(case)
 
 
@@ -79,19 +79,19 @@ def refuses_best_of(case: Difference) -> bool:
 
 
 def equals_an_equivalent(case: Difference) -> bool:
-    """The answer is the bare server's to the same request in that server's own terms."""
+    """Return whether the answer is the bare server's to the same request in its own terms."""
     if case.bare.ok and not case.patched.ok:
         return False
     return any(case.patched_equals(answer) for answer in case.answers_to_equivalents())
 
 
 def equals_a_cold_run(case: Difference) -> bool:
-    """The answer is that of a bare server with an empty cache."""
+    """Return whether the answer is that of a bare server with an empty cache."""
     return case.patched.ok and case.patched_equals(case.cold_answer())
 
 
 def says_the_same_as_without_the_trait(case: Difference) -> bool:
-    """The trait's fields cannot change a greedy reply, so it is the one to a body without them."""
+    """Return whether the reply is the bare server's to a body without the trait's fields."""
     body = without(case.question.body, *case.question.changed_fields)
     for cold in (False, True):
         right = case.ask_bare(body, cold=cold)
@@ -101,7 +101,7 @@ def says_the_same_as_without_the_trait(case: Difference) -> bool:
 
 
 def each_choice_equals_a_single_one(case: Difference) -> bool:
-    """There are `n` choices, and each is the bare server's reply with `n` of 1."""
+    """Return whether there are `n` choices, and each is the bare server's reply with `n` of 1."""
 
     def values_of(answer: Answer, index: int) -> Answer:
         prefix = f".choices[{index}]"
@@ -116,14 +116,16 @@ def each_choice_equals_a_single_one(case: Difference) -> bool:
     if not case.patched.ok or len(case.patched.meaning.choices) != count:
         return False
     choices = [values_of(case.patched, index) for index in range(count)]
-    return any(
-        single.ok and not any(values_of(single, 0).differences(each) for each in choices)
-        for single in case.answers_to_equivalents()
-    )
+    for single in case.answers_to_equivalents():
+        says_the_same = case.patched.meaning.choices == single.meaning.choices * count
+        fields_differ = any(values_of(single, 0).differences(each) for each in choices)
+        if single.ok and says_the_same and not fields_differ:
+            return True
+    return False
 
 
 def each_prompt_as_alone(case: Difference) -> bool:
-    """Each prompt of a list gets the choice that it gets from the bare server alone."""
+    """Return whether each prompt of a list gets what the bare server gives it alone."""
     body = case.question.body
     alone = [case.ask_bare(body | {"prompt": prompt}) for prompt in body["prompt"]]
     right = [choice for answer in alone for choice in answer.meaning.choices]
@@ -131,7 +133,7 @@ def each_prompt_as_alone(case: Difference) -> bool:
 
 
 def each_embedding_as_alone(case: Difference) -> bool:
-    """The bare server mixes up the vectors of several texts, or refuses the second."""
+    """Return whether each text of a list gets the vector that the bare server gives it alone."""
     if not (case.patched.ok and "embedding" in case.question.path and case.question.body):
         return False
     texts = case.question.body.get("input")
@@ -147,7 +149,7 @@ def each_embedding_as_alone(case: Difference) -> bool:
 
 
 def counts_as_a_whole_reply(case: Difference) -> bool:
-    """A stream's usage is that of the bare server's reply when it does not stream."""
+    """Return whether a stream's usage is that of the bare server's whole reply."""
     whole = case.ask_bare(without(case.question.body, "stream", "stream_options")).meaning
     streamed = case.patched.meaning
     return (
@@ -172,7 +174,7 @@ def only_adds(pattern: str) -> Rule:
 
 
 def only_trims(case: Difference) -> bool:
-    """The texts lack the whitespace that the bare server's begin or end with."""
+    """Return whether the texts are the bare server's, without whitespace at their ends."""
     if not both_served(case):
         return False
     for place in case.bare.differences(case.patched):
@@ -183,7 +185,7 @@ def only_trims(case: Difference) -> bool:
 
 
 def is_cut_at_a_stop_string(case: Difference) -> bool:
-    """The text is the bare server's, up to the first stop string, which that has missed."""
+    """Return whether the text is the bare server's, up to a stop string which that missed."""
     if not both_served(case):
         return False
     stops = case.question.body["stop"]
@@ -197,7 +199,7 @@ def is_cut_at_a_stop_string(case: Difference) -> bool:
 
 
 def gives_a_cut_call_as_text(case: Difference) -> bool:
-    """The bare server delivers a call that the limit cut. The patched one sends it as text."""
+    """Return whether a cut call, which the bare server delivers as a call, comes as text."""
     if not both_served(case):
         return False
     bare = _only_choice(case.bare)
@@ -210,15 +212,17 @@ def gives_a_cut_call_as_text(case: Difference) -> bool:
 
 
 def reports_its_own_cache(case: Difference) -> bool:
-    """The routes that describe and reset the prompt cache speak of the one that the fix adds."""
+    """Return whether the route describes or resets the prompt cache, which the fix turns on."""
     return both_served(case) and case.question.path.endswith(("/cache/stats", "/cache/reset"))
 
 
 def keeps_what_bare_wrote(case: Difference) -> bool:
-    """The text holds what the bare server sent, or quoted in its error, before it gave up.
+    """Return whether the text holds what the bare server sent, or quoted in its error.
 
     Only ASCII words are compared, because that server fails on bytes that are not UTF-8.
     """
+    if not generates(case.question.path):
+        return True
     quoted = re.search(r"parse input at pos \d+: (.*)", _error_message(case.bare), re.DOTALL)
     sent = "".join(choice.text for choice in case.bare.meaning.choices)
     parts = []
@@ -226,8 +230,6 @@ def keeps_what_bare_wrote(case: Difference) -> bool:
         parts += [choice.reasoning, choice.text]
         parts += [call.name + call.arguments for call in choice.calls]
     delivered = _letters("".join(parts))
-    if not generates(case.question.path) or case.question.path == "/completion":
-        return True
     return _letters(sent) in delivered and (not quoted or _letters(quoted[1]) in delivered)
 
 
@@ -248,7 +250,7 @@ def forces_a_call(case: Difference) -> bool:
 
 
 def obeys_its_constraints(case: Difference) -> bool:
-    """Calls name an offered tool and fit it, a forced call is made, and a text fits its schema."""
+    """Return whether calls fit their tools, a forced call is made, and a text fits its schema."""
     if not case.patched.ok:
         return False
     if not generates(case.question.path):
@@ -275,9 +277,10 @@ def _obeys(case: Difference, choice: Choice) -> bool:
 
 
 def _talked_until_the_limit(case: Difference, choice: Choice) -> bool:
-    """llama-server's grammar lets a model talk first, and a second try may meet the limit too.
+    """Return whether llama-server's model talked until the limit, and the bare one made no call.
 
-    The client then gets the first reply, so a call that the bare server made must not be lost.
+    That server's grammar lets a model talk first. If a second try meets the limit too, the client
+    gets the first reply.
     """
     is_llama_server = case.servers.release.startswith("llama-server")
     bare_called = bool(_only_choice(case.bare).calls)
@@ -285,7 +288,7 @@ def _talked_until_the_limit(case: Difference, choice: Choice) -> bool:
 
 
 def refuses_a_reply_that_breaks_its_schema(case: Difference) -> bool:
-    """The schema is beyond a grammar, and neither server has written a text that fits it."""
+    """Return whether a reply is refused for a schema beyond the grammar, which no text fitted."""
     if _SCHEMA_VIOLATION not in case.patched.error:
         return False
     texts = [_only_choice(answer).text for answer in (case.bare, case.patched)]
@@ -294,7 +297,7 @@ def refuses_a_reply_that_breaks_its_schema(case: Difference) -> bool:
 
 
 def keeps_a_right_call(case: Difference) -> bool:
-    """If the bare server made a call that fits, the patched one makes the same."""
+    """Return whether the patched server makes the bare server's call, if that one fits."""
     bare = _only_choice(case.bare)
     fits = constraints.calls_fit(case.chat, bare, case.servers.release)
     if not (case.bare.ok and bare.calls and fits):
