@@ -65,6 +65,7 @@ class Settler:
 
 
 def settler_of(owner: object) -> Settler:
+    """Return the settler that counts the steps of this batch or generator."""
     return attached(owner, "settler", Settler)
 
 
