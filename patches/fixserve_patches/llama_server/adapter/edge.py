@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fixserve import Chunk
+from fixserve import ApiError, Chunk
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
 from fixserve.protocol import sse
@@ -11,6 +11,8 @@ from fixserve_patches.gateway.edge import Edge
 from fixserve_patches.llama_server.adapter import dialects, router
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.version import is_numbered
+
+_TRIES_TO_COUNT = 3
 
 
 class LlamaServerEdge(Edge):
@@ -37,6 +39,15 @@ class LlamaServerEdge(Edge):
             return rendered
         assert request.state.sent, "the server has rendered it"
         # The steps may have named the model.
-        reader = Reader(self.child, request.state.sent[-1])
-        tokens = await reader.tokenize(rendered.json["prompt"], whole=True)
-        return request.chunk(sse.encode_json({"input_tokens": len(tokens)}), rendered.head)
+        count = await self._count(request.state.sent[-1], rendered.json["prompt"])
+        return request.chunk(sse.encode_json({"input_tokens": count}), rendered.head)
+
+    async def _count(self, request: GatewayRequest, prompt: str) -> int:
+        """Return the number of a prompt's tokens. No step would try again after a restart."""
+        reader = Reader(self.child, request, blame=False)
+        for _ in range(_TRIES_TO_COUNT):
+            answer = await reader.ask("/tokenize", {"content": prompt, "add_special": True})
+            if "tokens" in answer:
+                return len(answer["tokens"])
+        message = "The server did not count this prompt's tokens. Try again shortly."
+        raise ApiError(message, status=503, code="server_unavailable")

@@ -98,6 +98,18 @@ def forget_instance(request: GatewayRequest) -> None:
     request.state.of_steps.get(_RoutedTo).instance = None
 
 
+def another_in_this_attempt(request: GatewayRequest) -> GatewayRequest:
+    """Return a further request that a step makes during an attempt, for the same instance.
+
+    What either request finds out about that instance holds for both. If the new one had to ask the
+    router itself, a question about it long after its end could load the model again.
+    """
+    routed = request.state.of_steps.get(_RoutedTo)
+    another = request.as_another()
+    another.state.of_steps.get(_RoutedTo, lambda: routed)
+    return another
+
+
 def slots_of(process: ChildProcess) -> int:
     """Return the number of slots that the child itself has, as far as that is known."""
     own = process.state.get(_Instances).own

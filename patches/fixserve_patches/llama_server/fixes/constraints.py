@@ -18,7 +18,7 @@ from fixserve.protocol.chat_writer import rewritten_ending
 from fixserve.protocol.collecting import call_as_text, events_in, has_broken_off, joined_text
 from fixserve.protocol.events import Event, Finish, Output, Reasoning, Text, ToolCall
 from fixserve.protocol.openai import schema_format, tool_call
-from fixserve.protocol.paths import Body, without
+from fixserve.protocol.paths import Body, objects_in, without
 from fixserve.protocol.sse import json_object
 from fixserve.protocol.translation import TELL_STOP
 from fixserve_patches.gateway.endings import Ending
@@ -32,7 +32,7 @@ from fixserve_patches.shared.tool_calls.recovery import calls_in_text
 
 _NOT_OF_THE_SECOND = (
     *("stream", "stream_options", "parallel_tool_calls", "grammar", "logprobs", "n", "n_cmpl"),
-    *("stop", TELL_STOP),
+    *("top_logprobs", "stop", TELL_STOP),
 )
 
 
@@ -50,9 +50,8 @@ class Constraints(Layer):
         if options.named is not None:
             check_choice(self.fix_id, options)
             record(self.fix_id, "repaired", "rewrote a tool_choice")
-            tools = [
-                t for t in request.body["tools"] if function_in(t).get("name") == options.named
-            ]
+            offered = objects_in(request.body["tools"])
+            tools = [tool for tool in offered if function_in(tool).get("name") == options.named]
             request = request.with_fields(tools=tools, tool_choice="required")
         if request.is_chat and not request.bulk:
             second_try = _SecondTry(self.fix_id, request, options, call_next)

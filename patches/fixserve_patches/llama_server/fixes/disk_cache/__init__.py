@@ -19,6 +19,7 @@ from fixserve.gateway.steps import CallNext
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_server.adapter import lora, slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
+from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import BeforeLoading, Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.setup import DRAFT_MODEL
 from fixserve_patches.llama_server.adapter.slot_files import Slots
@@ -98,6 +99,7 @@ class DiskCache(Layer):
         return request.route in DIALECTS or not _LEAVES_SLOTS_ALONE.fullmatch(request.route)
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        held_state(request).forget()
         ending = LastChunks()
         with self._pauses.request():
             async with self._taking_a_slot(request, ending):

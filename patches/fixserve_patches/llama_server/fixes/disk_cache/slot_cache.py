@@ -97,7 +97,6 @@ class SlotCache:
     ) -> AsyncIterator[None]:
         """Surround a request that generates. It goes on from a file if that is quicker."""
         state = held_state(request)
-        state.forget()
         self._forget_what_it_has_dropped()
         async with self._turn:
             chat, is_held = self._chats.for_request(request)

@@ -114,8 +114,9 @@ class KvGuard(Layer):
         is_short = limit <= SHORT_REPLY and limit < setup.context
         # With a draft, an overflow aborts the server. Without, it costs a second attempt.
         hopeful = not setup.draft
-        # Closing its connection does not stop a stream that outlives its client.
-        can_pause = not self.backend.outlives_client(request)
+        # Closing its connection does not stop a stream that outlives its client, and a stream on
+        # another route cannot be resumed.
+        can_pause = request.route in DIALECTS and not self.backend.outlives_client(request)
         # With response_fields, a reply may not show that a cap has cut it.
         can_be_held_in = can_pause if request.streams else "response_fields" not in request.body
         return Claim(

@@ -14,7 +14,7 @@ from fixserve.protocol.events import Finish, Reasoning, Text
 from fixserve.protocol.openai import prefill_of, prefilled
 from fixserve.protocol.paths import Body, without
 from fixserve_patches.llama_server.adapter.dialects import CHAT
-from fixserve_patches.llama_server.adapter.instance import chosen_instance
+from fixserve_patches.llama_server.adapter.instance import another_in_this_attempt, chosen_instance
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.streams import without_conversation
 
@@ -40,7 +40,8 @@ async def free_text_after(
     chat = {**without(await whole_body(request), *_NOT_OF_THE_SECOND), "tool_choice": "none"}
 
     async def ask(body: Body, expected: str = "") -> FreeText | None:
-        again = await with_whole_body(without_conversation(request.as_another()), body)
+        another = without_conversation(another_in_this_attempt(request))
+        again = await with_whole_body(another, body)
         async with call_next(again) as reply:
             return await _text_of(reply, expected)
 
