@@ -35,6 +35,8 @@ _FLAG_OF_VARIABLE = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "-cms --checkpoint-m
 
 
 class LlamaServer(Backend):
+    """Starts llama-server at a private address, and tells the gateway about its routes."""
+
     compute_error = re.compile(rb'"message":"[^"]*Compute error')
 
     def __init__(
@@ -43,7 +45,8 @@ class LlamaServer(Backend):
         super().__init__(program, arguments, variables)
         self.flags = Flags(arguments, variables, read_config(self._config_files()))
         self.prefix = self.flags.value("--api-prefix API_PREFIX") or ""
-        self._slots, self._prefills = SlotWatch(), Prefills()
+        self._slots = SlotWatch()
+        self._prefills = Prefills()
         self._host_rule = exposure.HostRule()
         self._batch_flags: list[str] = []
 
@@ -56,7 +59,7 @@ class LlamaServer(Backend):
         return version.output_of(self.program[0], "--help")
 
     def _config_files(self) -> list[str]:
-        """Only later builds read them."""
+        """Return the config.ini files that the server will read. Only later builds read any."""
         home = self.variables.get("XDG_CONFIG_HOME") or Path.home() / ".config"
         places = (Path(folder, "llama.cpp", "config.ini") for folder in ("/etc", home))
         found = [str(path) for path in places if path.is_file()]
@@ -72,18 +75,23 @@ class LlamaServer(Backend):
         certificate = self.flags.value("--ssl-cert-file SSL_CERT_FILE")
         return Address(
             hosts,
-            port_number(self._port_on_vertex() or self.flags.value("--port PORT") or self._port()),
+            port_number(
+                self._port_on_vertex() or self.flags.value("--port PORT") or self._default_port()
+            ),
             (certificate, key) if certificate and key else None,
             bool(self.flags.switch("--reuse-port REUSE_PORT")),
             dual_stack=sum(not host.endswith(".sock") for host in hosts) == 1,
         )
 
     def _port_on_vertex(self) -> str | None:
+        """Return the port that Google's Vertex AI prescribes, if the server runs there."""
         is_there = self.variables.get("AIP_MODE") == "PREDICTION"
-        return self.variables.get("AIP_HTTP_PORT") or "8080" if is_there else None
+        if not is_there:
+            return None
+        return self.variables.get("AIP_HTTP_PORT") or "8080"
 
-    def _port(self) -> object:
-        """The default differs between builds."""
+    def _default_port(self) -> object:
+        """Return the server's default port, which differs between builds."""
         found = re.search(r"^--port .*\(default: ([0-9]+)\)", self._usage, re.MULTILINE)
         return found[1] if found else self.default_port
 
@@ -96,8 +104,12 @@ class LlamaServer(Backend):
 
     def add_defaults(self, variables: Mapping[str, str]) -> None:
         # A variable would beat config.ini.
-        names = {name: f"{name} {_FLAG_OF_VARIABLE.get(name, '')}" for name in variables}
-        super().add_defaults({n: variables[n] for n in names if not self.flags.values(names[n])})
+        unset = {}
+        for name, value in variables.items():
+            spellings = f"{name} {_FLAG_OF_VARIABLE.get(name, '')}"
+            if not self.flags.values(spellings):
+                unset[name] = value
+        super().add_defaults(unset)
 
     def command(self, port: int) -> tuple[list[str], dict[str, str]]:
         return self._command(LOOPBACK, port)
@@ -118,7 +130,8 @@ class LlamaServer(Backend):
             arguments = self.flags.without("--host", "--port", *_TLS_FLAGS)
             arguments += [word for flag in _TLS_FLAGS for word in (flag, "")]
         # As a default of the server's own, this reaches the routes that pass on no such field.
-        if (window := self.settings.penalty_window or 0) > 0:
+        window = self.settings.penalty_window or 0
+        if window > 0:
             arguments = ["--repeat-last-n", str(window), *arguments]
         arguments += self._batch_flags
         public = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")
@@ -127,6 +140,7 @@ class LlamaServer(Backend):
         return [*self.program, *arguments, "--host", host, "--port", str(port)], variables
 
     def add_arguments(self, *words: str) -> None:
+        """Add to the server's command line, from its next start on."""
         self.arguments += words
         self.flags = Flags(self.arguments, self.variables, read_config(self._config_files()))
 
@@ -135,7 +149,7 @@ class LlamaServer(Backend):
         self._batch_flags = ["-b", str(tokens), "-ub", str(tokens)] if tokens else []
 
     def leave_out_draft(self, kind: str) -> None:
-        """From its next start on."""
+        """Turn one kind of speculative decoding off, from the server's next start on."""
         others = [each for each in self.flags.kinds_of_draft() if each != kind]
         self.variables.pop("LLAMA_ARG_SPEC_TYPE", None)
         self.arguments = self.flags.without("--spec-type")
@@ -171,7 +185,7 @@ class LlamaServer(Backend):
         return [self._conversations]
 
     def outlives_client(self, request: GatewayRequest) -> bool:
-        """The web UI names its conversation, and takes the stream up again after a reload."""
+        """Return whether a stream names a conversation, as the web UI's do to survive a reload."""
         return bool(conversation_of(request)) and self._conversations.are_kept is not False
 
     async def prepare(self, child: ChildClient, request: GatewayRequest) -> None:
@@ -197,8 +211,8 @@ class LlamaServer(Backend):
     async def shared_tokens(
         self, child: ChildClient, earlier: GatewayRequest, request: GatewayRequest
     ) -> int | None:
-        ended = [router.without_loading(each) for each in (earlier, request)]
-        old, new = [(await prompt_of(child, each, blame=False)).tokens for each in ended]
+        old = (await prompt_of(child, router.without_loading(earlier), blame=False)).tokens
+        new = (await prompt_of(child, router.without_loading(request), blame=False)).tokens
         return common_length(pack(old), pack(new)) if old and new else None
 
     async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:

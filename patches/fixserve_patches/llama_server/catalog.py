@@ -31,6 +31,7 @@ SERVER = Server(
     oldest=str(OLDEST),
     newest_tested="1!1.0.0",
 )
+_SUPERVISION = supervision(NAME, streams="A stream goes on where it stopped.")
 
 
 def _issue(number: int) -> str:
@@ -144,9 +145,9 @@ FIXES = (
         layers=(f"{_FIXES}.grammar_guard:GrammarGuard",),
     ),
     replace(
-        supervised := supervision(NAME, streams="A stream goes on where it stopped."),
+        _SUPERVISION,
         layers=(
-            *supervised.layers,
+            *_SUPERVISION.layers,
             f"{_FIXES}.supervision:RouterSupervision",
             f"{_HERE}.api_state:LoraScales",
             f"{_HERE}.api_state:RouterModels",

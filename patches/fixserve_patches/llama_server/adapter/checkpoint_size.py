@@ -1,5 +1,6 @@
-"""The most that one of llama-server's checkpoints can take, from a model's file and flags."""
+"""Works out the most that one of llama-server's checkpoints can take, from a model and flags."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ _CONTEXT_PADDING = 256
 
 
 def slots_in(flags: Flags) -> int:
+    """Return the number of slots that a server with these flags has."""
     slots = flags.number("-np --parallel N_PARALLEL", -1)
     return slots if slots > 0 else setup.OWN_SLOTS
 
@@ -35,14 +37,15 @@ def cache_of(flags: Flags, version: str) -> Cache:
 
 
 def checkpoint_bytes(path: str, flags: Flags, variables: Mapping[str, str], version: str) -> int:
-    """At the end of a slot's context. It is 0 for a model that takes none."""
+    """Return a checkpoint's size at the end of a slot's context, or 0 if the model takes none."""
     model = setup.model_state(path, flags)
     if not setup.takes_checkpoints(model, flags):
         return 0
     slots = slots_in(flags)
     sequences = slots if setup.shares_rows(flags, slots) else 1
     context = flags.number("-c --ctx-size CTX_SIZE", 0) * sequences // slots
-    tokens = -(-context // _CONTEXT_PADDING) * _CONTEXT_PADDING or model.trained_context
+    padded = math.ceil(context / _CONTEXT_PADDING) * _CONTEXT_PADDING
+    tokens = padded or model.trained_context
     is_older = is_numbered(version)
     cache = cache_of(flags, version)
     draft_cache = replace(cache, value_bytes=_value_bytes(flags, _DRAFT_TYPES))
@@ -59,5 +62,6 @@ def checkpoint_bytes(path: str, flags: Flags, variables: Mapping[str, str], vers
 
 
 def _value_bytes(flags: Flags, names: tuple[str, str]) -> tuple[float, float]:
+    """Return the bytes of one number in the keys, and in the values, of a KV cache."""
     key, value = (VALUE_BYTES.get(flags.value(name) or "f16", VALUE_BYTES["f32"]) for name in names)
     return key, value

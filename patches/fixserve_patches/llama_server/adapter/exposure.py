@@ -1,4 +1,4 @@
-"""Upstream's rules that depend on its address, which for the child is a private one."""
+"""Applies the server's rules that depend on its address, since the child's is a private one."""
 
 import os
 import subprocess
@@ -20,9 +20,10 @@ _LOCAL_NAMES = ("localhost", "0.0.0.0", "::", "::1")
 def refusal_to_start(
     program: Sequence[str], flags: Flags, variables: Mapping[str, str], hosts: Sequence[str]
 ) -> int | None:
-    """Lets the server judge the real addresses, after a first one on which it cannot listen.
+    """Return the exit status with which the server refuses the public addresses, if it does.
 
-    It makes its checks before it listens, and listens before it loads a model.
+    It is started with them, after a first one on which it cannot listen. It makes its checks before
+    it listens, and listens before it loads a model.
     """
     is_private = all(host in (LOOPBACK, "localhost") or host.endswith(".sock") for host in hosts)
     if is_private or not flags.matches(_RUNS_COMMANDS):
@@ -50,13 +51,17 @@ def refusal_to_start(
 
 
 class HostRule:
-    """Against DNS rebinding: unless all origins are allowed, a local client names a local host."""
+    """The server's rule against DNS rebinding.
+
+    Unless all origins are allowed, a local client has to name a local host.
+    """
 
     def __init__(self) -> None:
         self._is_known = False
         self._origins: list[str] | None = None
 
     async def check(self, child: ChildClient, host: str, *, wait: bool) -> None:
+        """Raise ApiError for a `Host` that the server would refuse. `wait` lets it start first."""
         if _is_local(host):
             return
         if not self._is_known and (wait or child.supervisor.takes_reads):
@@ -67,8 +72,9 @@ class HostRule:
             raise ApiError(message, status=403, code="host_not_allowed")
 
     async def _learn(self, child: ChildClient) -> None:
-        """The server refuses another site only if it has the rule, and then lists its origins."""
-        target, foreign = f"{child.backend.prefix}/health", [("Sec-Fetch-Site", "cross-site")]
+        """Ask as another site would. A server with the rule refuses, and lists its origins."""
+        target = f"{child.backend.prefix}/health"
+        foreign = [("Sec-Fetch-Site", "cross-site")]
         while not self._is_known:
             with suppress(AttemptInterruptedError):
                 async with child.open("GET", target, foreign) as answer:

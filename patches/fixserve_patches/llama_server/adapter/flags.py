@@ -20,10 +20,12 @@ Config = Sequence[tuple[str, str]]
 
 
 def _spelled(argument: str) -> str:
+    """Return a flag as the server reads it, which takes an underscore for a dash."""
     return argument.replace("_", "-") if argument.startswith("--") else argument
 
 
 def _with_presets(arguments: Iterable[str]) -> list[str]:
+    """Return the arguments with each preset followed by the flags that it stands for."""
     spelled_out = []
     for argument in arguments:
         implied = (_PRESETS[name] for name in _PRESETS if re.fullmatch(name, _spelled(argument)))
@@ -32,20 +34,21 @@ def _with_presets(arguments: Iterable[str]) -> list[str]:
 
 
 def read_sections(path: str) -> dict[str, list[tuple[str, str]]]:
-    """The settings of an INI file, by their section. "*" is for every model."""
+    """Return the settings of an INI file, by their section. "*" is for every model."""
     sections: dict[str, list[tuple[str, str]]] = {"*": [], "default": []}
     current = sections["default"]
     # configparser reads none of: keys before a section, `key=a;comment`, a repeated section.
     for line in Path(path).read_text(encoding="utf-8", errors="replace").splitlines():
         if heading := _SECTION.match(line):
-            current = sections[heading[1]] = []
+            current = []
+            sections[heading[1]] = current
         elif setting := _SETTING.match(line):
             current.append((setting[1], setting[2].strip()))
     return sections
 
 
 def read_config(paths: Iterable[str]) -> Config:
-    """The settings that apply to every model. A later one beats an earlier one."""
+    """Return the settings that apply to every model. A later one beats an earlier one."""
     config: list[tuple[str, str]] = []
     for path in paths:
         sections = read_sections(path)
@@ -71,11 +74,11 @@ class Flags:
         self._config = config
 
     def with_preset(self, preset: Config) -> "Flags":
-        """Those of a router's model, whose preset beats the variables."""
+        """Return the flags of a router's model, whose preset beats the variables."""
         return Flags(self._given, {}, [*self._config, *self._variables.items(), *preset])
 
     def values(self, names: str) -> list[str]:
-        """All that were given, the one that counts last."""
+        """Return all values that were given under these names. The last is the one that counts."""
         wanted = names.split()
         variables = (_variable(name) for name in reversed(wanted) if name.isupper())
         pairs = zip(self._names, self._arguments[1:], strict=False)
@@ -86,14 +89,16 @@ class Flags:
         ]
 
     def value(self, names: str) -> str | None:
+        """Return the value that counts, or None if none was given."""
         return next(reversed(self.values(names)), None)
 
     def number(self, names: str, default: int) -> int:
+        """Return the integer with which the value begins, or else `default`."""
         found = re.match(r"\s*([+-]?[0-9]{1,10})", self.value(names) or "")
         return int(found[1]) if found else default
 
     def switch(self, on: str, off: str = "") -> bool | None:
-        """None if neither was given."""
+        """Return whether a switch was turned `on` or `off`, or None if neither was given."""
         for name in reversed(self._names):
             if name.startswith("-") and name in (*on.split(), *off.split()):
                 return name in on.split()
@@ -108,7 +113,7 @@ class Flags:
         return None
 
     def matches(self, pattern: str) -> bool:
-        """Whether such a flag is given, or a variable or a key that is named after one."""
+        """Return whether such a flag is given, or a variable or a key that is named after one."""
         variables = (name for name in self._variables if name.startswith("LLAMA_ARG_"))
         others = (*variables, *(key for key, _ in self._config))
         as_flags = (_spelled("--" + name.removeprefix("LLAMA_ARG_").lower()) for name in others)
@@ -116,19 +121,24 @@ class Flags:
         return any(re.fullmatch(pattern, name) for name in (*self._names, *as_flags, *short))
 
     def everything(self) -> list[tuple[str, ...]]:
-        """Each flag, variable and key of the server's, with its values."""
+        """Return each of the server's flags, variables and keys, followed by its values."""
         groups: list[tuple[str, ...]] = [("",)]
         for name, word in zip(self._names, self._arguments, strict=True):
-            groups += [(name,)] if re.match("--?[a-z]", name) else [(*groups.pop(), word)]
+            if re.match("--?[a-z]", name):
+                groups.append((name,))
+            else:
+                groups[-1] = (*groups[-1], word)
         variables = (pair for pair in self._variables.items() if re.match("LLAMA_|GGML_", pair[0]))
         return [*groups, *sorted(variables), *self._config]
 
     def kinds_of_draft(self) -> list[str]:
+        """Return the kinds of speculative decoding that were asked for."""
         return [kind for row in self.values("--spec-type SPEC_TYPE") for kind in row.split(",")]
 
     def without(self, *names: str) -> list[str]:
-        """The arguments, less these flags and their values."""
-        kept, index = [], 0
+        """Return the arguments without these flags and their values."""
+        kept = []
+        index = 0
         while index < len(self._given):
             if _spelled(self._given[index]) in names and index + 1 < len(self._given):
                 index += 1
@@ -143,4 +153,5 @@ def _variable(name: str) -> str:
 
 
 def _keys(names: Iterable[str]) -> list[str]:
+    """Return the keys that stand for these names in an INI file."""
     return [_variable(name) if name.isupper() else name.lstrip("-") for name in names]

@@ -62,9 +62,14 @@ def note_reply(request: GatewayRequest, chunks: Sequence[Chunk]) -> tuple[int, i
     """Count a reply, and return the size of its prompt and how much of that was cached."""
     number = request.state.number
     attempt = request.state.of_steps.get(_Attempt)
-    usages = [usage for chunk in chunks if not is_progress(chunk) and (usage := chunk.usage)]
-    counted = ((u.prompt, u.cached) for u in usages if u.prompt and u.cached is not None)
-    if prompt_counts := next(counted, None):
+    given = (chunk.usage for chunk in chunks if not is_progress(chunk))
+    usages = [usage for usage in given if usage]
+    prompt_counts = None
+    for usage in usages:
+        if usage.prompt and usage.cached is not None:
+            prompt_counts = (usage.prompt, usage.cached)
+            break
+    if prompt_counts:
         prompt, cached = prompt_counts
         computed = max(prompt - cached, 0)
         count_prompt_tokens(reused=max(cached - attempt.computed_in_parts, 0), computed=computed)

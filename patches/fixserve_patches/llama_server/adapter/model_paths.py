@@ -24,19 +24,20 @@ _DOWNLOADS = {
 
 
 class Model(NamedTuple):
-    """It is one of `files`, which may also be other quantisations of it, or its projector."""
+    """A model and its flags. Among `files` may be other quantisations of it, and its projector."""
 
     files: list[Path]
     flags: Flags
 
 
 def is_router(flags: Flags) -> bool:
+    """Return whether the server runs in router mode, as it does if no flag names a model."""
     names_a_model = any(map(flags.value, (_FILE, _REPOSITORY, _OTHER_DOWNLOAD)))
     return not (names_a_model or flags.matches("--(embd|fim|gpt-oss|vision)-.*-(default|spec)"))
 
 
 def models_of(flags: Flags, variables: Mapping[str, str]) -> list[Model]:
-    """One that has yet to be downloaded has no files."""
+    """Return the models that the server may load. One that is not yet downloaded has no files."""
     if not is_router(flags):
         return [Model(_named(flags, variables, _FILE, _REPOSITORY), flags)]
     found = dict(_downloaded(variables)) | dict(_in_folder(flags.value("--models-dir MODELS_DIR")))
@@ -54,13 +55,16 @@ def models_of(flags: Flags, variables: Mapping[str, str]) -> list[Model]:
 
 
 def draft_files(flags: Flags, variables: Mapping[str, str]) -> list[Path]:
+    """Return the files that the draft model may be."""
     return _named(flags, variables, _DRAFT_FILE, _DRAFT_REPOSITORY)
 
 
 def _named(flags: Flags, variables: Mapping[str, str], file: str, repository: str) -> list[Path]:
+    """Return the files that the flag for a `repository`, or else the one for a `file`, names."""
     if name := flags.value(repository):
         return _of_repository(name, variables)
-    return [Path(path)] if (path := flags.value(file)) else []
+    path = flags.value(file)
+    return [Path(path)] if path else []
 
 
 def _of_repository(name: str, variables: Mapping[str, str]) -> list[Path]:
@@ -68,6 +72,7 @@ def _of_repository(name: str, variables: Mapping[str, str]) -> list[Path]:
 
 
 def _downloaded(variables: Mapping[str, str]) -> Iterator[tuple[str, list[Path]]]:
+    """Yield the name and the GGUF files of each repository that has been downloaded."""
     homes = (
         Path(variables[name], rest) for name, rest in _DOWNLOADS.items() if variables.get(name)
     )
@@ -78,7 +83,10 @@ def _downloaded(variables: Mapping[str, str]) -> Iterator[tuple[str, list[Path]]
 
 
 def _in_folder(folder: str | None) -> Iterator[tuple[str, list[Path]]]:
-    for path in Path(folder).glob("*") if folder else ():
+    """Yield the name and the files of each model in a router's folder."""
+    if not folder:
+        return
+    for path in Path(folder).glob("*"):
         if path.suffix == ".gguf":
             yield path.stem, [path]
         else:

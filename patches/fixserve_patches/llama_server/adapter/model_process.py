@@ -16,7 +16,7 @@ from fixserve_patches.llama_server.adapter.progress import SlotWatch
 
 
 class ModelProcess:
-    """What supervision asks of a process. The router does not tell by which signal it ended.
+    """One model's process, as supervision sees it. The router does not tell its last signal.
 
     `heard` counts the events of its streams. `ending` finds out why the router has lost it.
     """
@@ -41,7 +41,7 @@ class ModelProcess:
         )
 
     def begin(self, request: GatewayRequest) -> None:
-        """Notes an attempt at a request. The process is watched for as long as it has any."""
+        """Note an attempt at a request. The process is watched for as long as it has any."""
         self.working_on.add(request.state.number)
         if len(self.ever_worked_on) < 2:
             self.ever_worked_on.add(request.state.number)
@@ -51,21 +51,25 @@ class ModelProcess:
             self._watching = asyncio.ensure_future(self._kill_if_stalled(self._process))
 
     def end(self, request: GatewayRequest) -> None:
+        """Note that an attempt is over."""
         self.working_on.discard(request.state.number)
         if self._watching is not None and not self.working_on:
             self._watching.cancel()
             self._watching = None
 
     def cause_of_death(self) -> str:
+        """Return why it has ended, in words for an error message."""
         return "the model stopped making progress" if self.stalled else "the model's process ended"
 
     def cpu_seconds(self) -> float:
+        """Return the processor time that it has used, or 0 if that cannot be read."""
         with suppress(psutil.Error):
             if self._process is not None:
                 return float(sum(self._process.cpu_times()[:2]))
         return 0.0
 
     def is_suspended(self) -> bool:
+        """Return whether a signal has stopped it."""
         with suppress(psutil.Error):
             if self._process is not None:
                 return self._process.status() == psutil.STATUS_STOPPED
@@ -80,7 +84,7 @@ class ModelProcess:
 
 
 def _find(instance: Instance) -> psutil.Process | None:
-    """Returns the router's own child with the arguments of this run, which name its port."""
+    """Return the router's own child with the arguments of this run, which name its port."""
     try:
         candidates = psutil.Process(instance.process.pid).children(recursive=True)
     except psutil.Error:

@@ -13,9 +13,9 @@ _IN_ONE_BATCH = "in one batch"
 
 
 class SlotWatch:
-    """A watch on `/slots`, of a router's `model` if one is named.
+    """Watches `/slots`, of a router's `model` if one is named.
 
-    It cannot tell with `--no-slots` or during a load.
+    It can tell nothing with `--no-slots`, or while the model loads.
     """
 
     def __init__(self, model: str | None = None) -> None:
@@ -24,6 +24,7 @@ class SlotWatch:
         self._answers = 0
 
     async def progress(self, child: ChildClient, headers: Headers) -> object:
+        """Return a value that changes with each step of the model, or None if that is unknown."""
         # The question stays open from one look to the next, since a batch may outlast them.
         if self._asking is None:
             slots_route = route_for(self._model, "/slots")
@@ -34,8 +35,10 @@ class SlotWatch:
             props = await child.look(route_for(self._model, "/props"), headers) or {}
             is_awake = props.get("endpoint_slots") and not props.get("is_sleeping")
             return (self._answers, _IN_ONE_BATCH) if is_awake else None
-        self._asking, self._answers = None, self._answers + 1
+        self._asking = None
+        self._answers += 1
         slots = asking.result() if isinstance(asking.result(), list) else []
         busy = [slot for slot in slots if slot.get("is_processing")]
         # Builds without the counter answer only between two batches. Later ones answer during one.
-        return [[*map(slot.get, _COUNTERS)] for slot in busy if _PREFILL_COUNTER in slot] or None
+        counting = [slot for slot in busy if _PREFILL_COUNTER in slot]
+        return [[slot.get(name) for name in _COUNTERS] for slot in counting] or None

@@ -12,6 +12,7 @@ from fixserve.protocol.openai import text_part
 from fixserve.protocol.paths import Body, at, objects_in
 from fixserve.protocol.sse import json_object
 from fixserve_patches.llama_server.adapter import router
+from fixserve_patches.llama_server.adapter.dialects import COUNT_ROUTE, RENDER_ROUTE
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.media import Medium, without_media
 
@@ -50,7 +51,7 @@ class Reader:
 
     async def render(self, chat: Mapping[str, Any]) -> str | None:
         """Return the prompt that the template makes of a chat, or None if it refuses."""
-        text: str | None = (await self.ask("/apply-template", chat)).get("prompt")
+        text: str | None = (await self.ask(RENDER_ROUTE, chat)).get("prompt")
         return text
 
     async def tokenize(self, content: object, *, whole: bool, **options: bool) -> list[Any]:
@@ -76,7 +77,8 @@ class Reader:
         instance = await instance_of(self._child, self._request)
         sizes = instance.state.get(_Sizes)
         if medium.id not in sizes.media:
-            if not (size := await self._measure(medium, instance, sizes)):
+            size = await self._measure(medium, instance, sizes)
+            if not size:
                 return None
             sizes.media[medium.id] = size
         return sizes.media[medium.id]
@@ -87,17 +89,18 @@ class Reader:
         padding = 1 if can_count else instance.setup.context
         parts = [medium.part, text_part(" a" * padding)]
         chat: Body = {"messages": [{"role": "user", "content": parts}]}
-        if (key := (medium.part["type"], padding)) not in sizes.around:
-            if (text := await self.render(without_media(chat)[0])) is None:
+        key = (medium.part["type"], padding)
+        if key not in sizes.around:
+            light_chat, _ = without_media(chat)
+            text = await self.render(light_chat)
+            if text is None:
                 return None
             between = await self.tokenize_between(text.split(instance.setup.media_marker))
             if not self.is_reliable:
                 return None
             sizes.around[key] = sum(map(len, between))
         if can_count:
-            status, answer = await self._post(
-                "/v1/chat/completions/input_tokens", chat, blame=False
-            )
+            status, answer = await self._post(COUNT_ROUTE, chat, blame=False)
             if status == 404:
                 sizes.can_count = False
                 return await self._measure(medium, instance, sizes)
@@ -115,7 +118,8 @@ class Reader:
         if instance.setup.slots == 1:
             return {"id_slot": 0}
         slots = objects_in(await instance.look(self._child, "/slots", self._request.headers))
-        return next(({"id_slot": s.get("id")} for s in slots if not s.get("is_processing")), {})
+        idle = [slot for slot in slots if not slot.get("is_processing")]
+        return {"id_slot": idle[0].get("id")} if idle else {}
 
     async def _post(self, route: str, body: Body, *, blame: bool) -> tuple[int, dict[str, Any]]:
         child = self._child
@@ -138,8 +142,6 @@ class Reader:
 
     def _named(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return a question with the request's model, for a server that routes between them."""
-        return (
-            {**body, "model": self._request.body["model"]}
-            if "model" in self._request.body
-            else body
-        )
+        if "model" not in self._request.body:
+            return body
+        return {**body, "model": self._request.body["model"]}

@@ -13,7 +13,8 @@ _RANDOM_SEED = 2**32 - 1
 OWN_SLOTS = 4
 CHECKPOINTS = "-ctxcp --ctx-checkpoints --swa-checkpoints CTX_CHECKPOINTS"
 USUAL_CHECKPOINTS = 32
-USUAL_DRAFT, _NGRAM_DRAFT = 16, 64
+USUAL_DRAFT = 16
+_NGRAM_DRAFT = 64
 DRAFT_MODEL = (
     "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf "
     "MODEL_DRAFT SPEC_DRAFT_MODEL HFD_REPO SPEC_DRAFT_HF_REPO"
@@ -42,7 +43,7 @@ class Setup:
     has_adapters: bool = False
     model_path: str = ""
     build: str = ""
-    # Whether it can go back only to a checkpoint, even if it is told to keep none.
+    # This says that it can go back only to a checkpoint, even if it is told to keep none.
     cannot_trim: bool = False
     joins_text_around_calls: bool = False
     chat_template: str = field(default="", compare=False, repr=False)
@@ -50,9 +51,11 @@ class Setup:
 
 
 def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
+    """Return the set-up from a server's flags and its `/props`. This reads the model's file."""
     defaults = props.get("default_generation_settings")
     defaults = defaults if isinstance(defaults, dict) else {}
-    context, slots = int(defaults.get("n_ctx") or 0), int(str(props.get("total_slots", 1)))
+    context = int(defaults.get("n_ctx") or 0)
+    slots = int(str(props.get("total_slots", 1)))
     per_slot = flags.number("--kv-unified-per-slot KV_UNIFIED_PER_SLOT", 0)
     pool = max(context, flags.number("-c --ctx-size CTX_SIZE", 0) or slots * per_slot)
     limit = flags.number("-n --predict --n-predict N_PREDICT", -1)
@@ -86,6 +89,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
 
 
 def model_state(path: str, flags: Flags) -> ModelState:
+    """Return the shape of a model's state, from its GGUF keys and `--override-kv`."""
     keys = read_keys(path)
     for row in flags.values("--override-kv"):
         for override in row.split(","):
@@ -96,28 +100,31 @@ def model_state(path: str, flags: Flags) -> ModelState:
 
 
 def needs_checkpoints(model: ModelState, flags: Flags) -> bool:
+    """Return whether the server reuses prompts, and can go back only to a checkpoint for that."""
     if flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is False:
         return False
     return takes_checkpoints(model, flags)
 
 
 def takes_checkpoints(model: ModelState, flags: Flags) -> bool:
-    """Whether the server makes them, which it does even if it is told to reuse no prompt."""
+    """Return whether the server makes checkpoints, as it does even if it reuses no prompt."""
     return model.is_recurrent or (model.window > 0 and not flags.switch("--swa-full SWA_FULL"))
 
 
 def shares_rows(flags: Flags, slots: int) -> bool:
-    """Whether all slots have one KV cache. They do whenever the server chooses their number."""
+    """Return whether all slots have one KV cache, as they do if the server chooses their number."""
     if flags.switch("-kvu --kv-unified KV_UNIFIED", "-no-kvu --no-kv-unified"):
         return True
     return flags.number("-np --parallel N_PARALLEL", -1) < 0 and slots == OWN_SLOTS
 
 
 def micro_batch_of(flags: Flags) -> int:
+    """Return the most tokens that the model computes at a time."""
     return flags.number("-ub --ubatch-size UBATCH", 512)
 
 
 def _draft_length(flags: Flags) -> int:
+    """Return the most tokens that speculative decoding drafts, or 0 if it is off."""
     kinds = set(flags.kinds_of_draft())
     if kinds <= {"none"} and not flags.value(DRAFT_MODEL) and not flags.matches("--fim-.*-spec"):
         return 0

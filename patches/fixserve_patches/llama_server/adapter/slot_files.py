@@ -21,17 +21,22 @@ NOT_SUPPORTED = 501
 _HEAD = struct.Struct("=III")
 # Later builds open the tokens with this, a version and their number, and add the images after.
 _MARK = -1
-_CLOSED, _OPEN = 0o500, 0o700
+_CLOSED = 0o500
+_OPEN = 0o700
 
 
 def closed_folder(private: Path) -> Path:
-    """For the flag. A router's models listen on ports, where no other user may make them write."""
-    (folder := private / "slots").mkdir(_CLOSED, exist_ok=True)
+    """Make the folder for `--slot-save-path`, in which nothing can be written.
+
+    A router's models listen on ports, where no other user may make them write.
+    """
+    folder = private / "slots"
+    folder.mkdir(_CLOSED, exist_ok=True)
     return folder
 
 
 def tokens_in(path: Path) -> list[int]:
-    """Of a file that the server has just written. Those of images are -1."""
+    """Return the tokens of a file that the server has just written. Those of images are -1."""
     with path.open("rb") as file:
         head = file.read(_HEAD.size)
         count = _HEAD.unpack(head)[2] if len(head) == _HEAD.size else 0
@@ -51,7 +56,7 @@ class Slot(NamedTuple):
 
 
 class Slots:
-    """Those of one instance, asked with a client's `headers`. Nothing here loads a model."""
+    """The slots of one instance, asked with a client's `headers`. Nothing here loads a model."""
 
     def __init__(self, child: ChildClient, instance: Instance, headers: Headers) -> None:
         self._child = child
@@ -71,18 +76,18 @@ class Slots:
         ]
 
     async def read(self, tokens: list[int], *, cached: bool) -> int | None:
-        """Has these read, and returns the slot that the server has chosen for them."""
+        """Have these tokens prefilled, and return the slot that the server has chosen for them."""
         body = {**ONLY_READ, "prompt": tokens, "cache_prompt": cached}
-        _, answer = await self._post(
-            "/completion?", body | {"response_fields": ["id_slot", "timings"]}
-        )
+        body["response_fields"] = ["id_slot", "timings"]
+        _, answer = await self._post("/completion?", body)
         note_part(answer)
         return answer.get("id_slot")
 
     async def act(self, action: str, slot: int, file: Path) -> int:
-        """Saves or restores, and returns the status. It is 0 if the server has died."""
-        with self._link_to(file) as name:
-            return (await self._post(f"/slots/{slot}?action={action}&", {"filename": name}))[0]
+        """Save or restore a slot, and return the status. That is 0 if the server has died."""
+        with self._symlink_to(file) as name:
+            status, _ = await self._post(f"/slots/{slot}?action={action}&", {"filename": name})
+        return status
 
     async def _post(self, route: str, body: Body) -> tuple[int, Body]:
         if self.instance.process.ended.done():
@@ -92,8 +97,8 @@ class Slots:
         return status, json_object(answer)
 
     @contextmanager
-    def _link_to(self, file: Path) -> Iterator[str]:
-        """The server takes only a name in its one folder, which may be the user's own."""
+    def _symlink_to(self, file: Path) -> Iterator[str]:
+        """Yield a name for a file in the server's one folder, which may be the user's own."""
         symlink = Path(self.instance.flags.value(FLAG) or "", f"fixserve-{secrets.token_hex(16)}")
         with self._opened(symlink.parent):
             symlink.symlink_to(file)
@@ -105,7 +110,9 @@ class Slots:
 
     @contextmanager
     def _opened(self, folder: Path) -> Iterator[None]:
-        if is_own := folder.parent == self.instance.process.folder:
+        """Make the folder writable for a moment, if it is the gateway's own."""
+        is_own = folder.parent == self.instance.process.folder
+        if is_own:
             folder.mkdir(_CLOSED, exist_ok=True)  # macOS sweeps an empty folder
             os.chmod(folder, _OPEN)
         try:

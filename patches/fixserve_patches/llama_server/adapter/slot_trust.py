@@ -61,7 +61,7 @@ class SlotTrust:
             self._trusted_above = max((slot.task for slot in listed), default=-1)
 
     def after_failed_request(self) -> None:
-        """A task that fails early puts its number on a slot, and leaves what the slot held."""
+        """Trust no slot. A task that fails early numbers a slot, but leaves what that held."""
         self._distrust_all()
 
     def after_unknown_request(self) -> None:
@@ -88,7 +88,7 @@ class SlotTrust:
         return self._trusted_above is not None and task > self._trusted_above
 
     def _follow(self, instance: Instance) -> None:
-        """A new process numbers its tasks from the start."""
+        """Start anew if the instance has changed, since a new process numbers its tasks from 0."""
         if instance is not self._instance:
             self._instance = instance
             self._distrust_all()

@@ -18,16 +18,20 @@ _FLAGS_OF_THE_OLDEST = ("--reasoning-budget-message", "--skip-chat-parsing", "--
 
 
 def is_numbered(version: str) -> bool:
-    """Whether it is from before release numbers, or may be."""
+    """Return whether a version is from before release numbers, or may be."""
     return not version.startswith("1!")
 
 
 def is_supported(version: str) -> bool:
+    """Return whether a version is known to be no older than the oldest supported build."""
     return not is_numbered(version) or (version.isdigit() and int(version) >= OLDEST)
 
 
 def reads_config_files(binary: str) -> bool:
-    """Then a bad one stops it. The line that it logs for a good one is often lost at its exit."""
+    """Return whether a binary reads config.ini, by seeing whether a bad one stops it.
+
+    The line that it logs for a good one is often lost at its exit.
+    """
     with TemporaryDirectory() as home:
         Path(home, "llama.cpp").mkdir()
         Path(home, "llama.cpp", "config.ini").write_text("port = none\n")
@@ -35,6 +39,7 @@ def reads_config_files(binary: str) -> bool:
 
 
 def output_of(*command: str, **more: str) -> str:
+    """Return all that a command prints with `more` variables, or nothing if it cannot be run."""
     try:
         done = run(command, stdin=DEVNULL, capture_output=True, timeout=60, env=environ | more)
     except (OSError, TimeoutExpired):
@@ -43,6 +48,7 @@ def output_of(*command: str, **more: str) -> str:
 
 
 def version_of(binary: str) -> str | None:
+    """Return a binary's version, or None if it cannot be told."""
     found = re.search(r"^version: ([0-9]+(?:\.[0-9]+)*)", output_of(binary, "--version"), re.M)
     if found and "." in found[1]:
         return f"1!{found[1]}"
@@ -50,10 +56,12 @@ def version_of(binary: str) -> str | None:
     if number >= OLDEST:
         return str(number)
     for package in Path(binary).resolve().parent.parent.glob("conda-meta/llama.cpp-*.json"):
-        if (packaged := package.name.split("-")[1]).isdigit():
+        packaged = package.name.split("-")[1]
+        if packaged.isdigit():
             return packaged
     if number < _FIRST_REAL_NUMBER:
         return None
     # The number counts the commits that its clone had, so it can be far too low.
     usage = output_of(binary, "--help")
-    return None if sum(flag in usage for flag in _FLAGS_OF_THE_OLDEST) > 1 else str(number)
+    recent_flags = [flag for flag in _FLAGS_OF_THE_OLDEST if flag in usage]
+    return None if len(recent_flags) > 1 else str(number)

@@ -82,7 +82,8 @@ class _History:
         if len(self._scales_seen) < 2:
             self._scales_seen.add(sent.scales)
         recent = islice(reversed(self._sent), _RECENT)
-        if (earlier := next(filter(sent.continues, recent), None)) is not None:
+        earlier = next(filter(sent.continues, recent), None)
+        if earlier is not None:
             self._forget(earlier)
             sent = sent._replace(shortest=earlier.shortest)
         self._sent.append(sent)
@@ -95,10 +96,18 @@ class _History:
         return bool(self._scales_seen - {scales})
 
     def may_load_another(self, sent: _Sent, in_parts: bool) -> bool:
-        """The server loads a stored prompt if it can keep a quarter, and its slot has less."""
-        others = (other for other in self._sent if other.scales != sent.scales)
-        sizes = ((sent.shared_with(other), other.shortest) for other in others)
-        risks = [n for n, stored in sizes if 4 * n >= (_SHORTEST_PART if in_parts else stored)]
+        """Return whether the server may start this prompt from one with other scales.
+
+        It loads a stored prompt if it can keep a quarter of it, and its slot has less.
+        """
+        risks = []
+        for other in self._sent:
+            if other.scales == sent.scales:
+                continue
+            shared = sent.shared_with(other)
+            stored = _SHORTEST_PART if in_parts else other.shortest
+            if 4 * shared >= stored:
+                risks.append(shared)
         if not risks:
             return False
         if self.running or self.in_slot is None or self.in_slot.scales != sent.scales:
@@ -124,8 +133,9 @@ class AdapterCache(Layer):
         return (method, route) == ("POST", lora.ROUTE)
 
     async def note_change(self, change: ApiChange) -> None:
-        """A request that names no adapters, and still waits for a slot, gets the new scales."""
-        if (scales := lora.scales_in(json.loads(change.data))) is None:
+        """Note that a request which names no adapters, and still waits, gets the new scales."""
+        scales = lora.scales_in(json.loads(change.data))
+        if scales is None:
             return
         for history in self._histories.values():
             for sent in history.running:
@@ -150,7 +160,8 @@ class AdapterCache(Layer):
         prompt = await prompts.prompt_of(self.child, request)
         named = request.body.get("lora")
         adapters = named or await lora.listed_adapters(self.child, instance, request.headers)
-        if adapters is None or (scales := lora.scales_in(adapters)) is None:
+        scales = lora.scales_in(adapters)
+        if adapters is None or scales is None:
             async for chunk in call_next(request):  # the server will say what is wrong
                 yield chunk
             return

@@ -8,6 +8,8 @@ from fixserve_patches.shared.model_list import ROUTES, completed
 
 
 class ModelList(Layer):
+    """Puts the context size of each loaded model into the list of models."""
+
     read_routes = ROUTES
 
     async def edit_read(self, headers: Headers, reply: Body) -> Body:

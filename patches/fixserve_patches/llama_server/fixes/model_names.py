@@ -26,7 +26,8 @@ class ModelNames(Layer):
             name = request.body.get("model") or DEFAULT_MODEL
             listing = await self.child.look("/v1/models", request.headers) or {}
             is_listed = any(entry.get("id") == name for entry in objects_in(listing.get("data")))
-            if not is_listed and (own := own_model(listing)):
+            own = own_model(listing)
+            if own and not is_listed:
                 record(self.fix_id, "repaired", "named the loaded model", once=True)
                 request = request.with_fields(model=own)
         async for chunk in call_next(request):

@@ -19,13 +19,17 @@ _LONGEST_TOOL_NAME = 1024
 
 
 def _use_own_names(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
+    """Return the body with other servers' parameters under the names that this one reads."""
     if not request.path.endswith(_WITH_SAMPLING):
         return None
-    fields, body = Fields(request.body), dict(request.body)
+    fields = Fields(request.body)
+    body = dict(request.body)
     if fields.get("repetition_penalty") is not None:
         body["repeat_penalty"] = repetition_penalty(fields) or 1.0
     window = fields.integer("repetition_context_size", 0, minus_one="the whole context")
-    if (window := facts.penalty_window if window is None else window) is not None:
+    if window is None:
+        window = facts.penalty_window
+    if window is not None:
         tokens = facts.context_size if window < 0 else window
         if body.get("repeat_last_n") is None and tokens is not None:
             body["repeat_last_n"] = tokens
@@ -42,7 +46,7 @@ accept_spellings = tolerant(
 
 
 def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | None:
-    """The server ignores values that are no numbers."""
+    """Bound or refuse the samplers' values that abort the server. It ignores all but numbers."""
     numbers = {name: value for name, value in request.body.items() if is_number(value)}
     changes: dict[str, Any] = {}
     # With these a token that the grammar bars can win, and the server then throws.
@@ -51,7 +55,8 @@ def bound_samplers(request: Request, facts: ServerFacts) -> dict[str, Any] | Non
             refuse(name, "0 or more", numbers[name])
     if numbers.get("repeat_penalty") == 0:  # off, as for mlx-lm
         changes["repeat_penalty"] = 1.0
-    if not 0 <= (version := numbers.get("mirostat", 0)) <= 2:  # as builds after 9222 do it
+    version = numbers.get("mirostat", 0)
+    if not 0 <= version <= 2:  # as builds after 9222 do it
         changes["mirostat"] = 0 if version < 0 else 2
     for name in _WINDOWS:
         if numbers.get(name, 0) > _LARGEST_WINDOW:

@@ -105,7 +105,8 @@ class RouterSupervision(Layer):
         """Return "alive", "unloaded" or "died". A model that has died is loaded again."""
         child = self.child
         headers = request.headers
-        if is_unnoticed := await router.is_listed(child, headers, name, instance.arguments):
+        is_unnoticed = await router.is_listed(child, headers, name, instance.arguments)
+        if is_unnoticed:
             if await instance.look(child, "/props", headers):
                 return "alive"
             await router.unload(child, headers, name)  # builds up to 9222 may never notice

@@ -15,7 +15,7 @@ from fixserve.gateway.steps import AttemptInterruptedError, CallNext
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.llama_server.backend import LlamaServer
-from fixserve_patches.llama_server.fixes.checkpoint_rescue.budget import Budget, Demand
+from fixserve_patches.llama_server.fixes.checkpoint_rescue.budget import Budget, CheckpointSize
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming import Primer
 
 
@@ -48,25 +48,25 @@ class CheckpointRescue(Layer):
 
     async def _primer_of(self, instance: Instance) -> Primer:
         if instance not in self._primers:
-            demand = await asyncio.to_thread(self._budget.demand_of, instance)
-            await self._bound_a_new_model(instance, demand)
-            capacity = self._budget.for_one_prompt(instance, demand)
-            primer = Primer(self.child, self.fix_id, instance.setup, capacity, demand.size)
+            size = await asyncio.to_thread(self._budget.size_of, instance)
+            await self._bound_a_new_model(instance, size)
+            capacity = self._budget.for_one_prompt(instance, size)
+            primer = Primer(self.child, self.fix_id, instance.setup, capacity, size.each)
             self._primers.setdefault(instance, primer)
         self._primers[instance] = self._primers.pop(instance)
         return self._primers[instance]
 
-    async def _bound_a_new_model(self, instance: Instance, demand: Demand) -> None:
+    async def _bound_a_new_model(self, instance: Instance, size: CheckpointSize) -> None:
         """Restart a model whose file was not there at the start, if it has too many checkpoints.
 
         That happens after a first download. Nothing has run on it yet.
         """
-        if instance.setup.checkpoints <= self._budget.allowed(demand):
+        if instance.setup.checkpoints <= self._budget.allowed(size):
             return
         if instance.setup.is_router or self.child.supervisor.fix_id is None:
             return
         if not instance.process.ended.done():
-            count = self._budget.bound([demand])
+            count = self._budget.bound([size])
             record(self.fix_id, "retried", f"restarting the server with {count} checkpoints a slot")
             instance.process.send_signal(signal.SIGKILL)
         await asyncio.shield(instance.process.ended)

@@ -21,7 +21,8 @@ _USUAL_LOADED_MODELS = 4
 _MIB = 2**20
 # What one prompt leaves on the bare server: two near its end, and on later builds one each at the
 # first and the last message of the user.
-_BARE_ON_NUMBERED_BUILDS, _BARE_ON_LATER_BUILDS = 2, 4
+_BARE_ON_NUMBERED_BUILDS = 2
+_BARE_ON_LATER_BUILDS = 4
 # A prompt's checkpoints go into the RAM cache with it, and must leave room for other prompts.
 _SHARE_OF_RAM_CACHE = 4
 # Later builds thin a full list out to one in 8192 tokens, which spares the system prompt's. A long
@@ -30,15 +31,15 @@ _LONG_LIST = 16
 _KEEP_RECENT_TURNS = {"LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "64"}
 
 
-class Demand(NamedTuple):
-    """A model has checkpoints of that `size` in each of its `slots`."""
+class CheckpointSize(NamedTuple):
+    """The bytes of `each` of a model's checkpoints, and the number of `slots` that keep them."""
 
-    size: int
+    each: int
     slots: int
 
 
 class Budget:
-    """The models that a router has loaded at a time get equal shares."""
+    """The memory for checkpoints, of which a router's loaded models get equal shares."""
 
     def __init__(self, backend: LlamaServer, configured: int | None) -> None:
         self._backend = backend
@@ -51,25 +52,26 @@ class Budget:
         self._user_has_a_ram_cache = backend.flags.value(_RAM_CACHE) is not None
 
     def bound_at_start(self) -> None:
-        """For the models whose files can be found."""
+        """Set the flags for the first start, for the models whose files can be found."""
         flags = self._backend.flags
-        demands = [
-            max(self._demand(str(file), model.flags) for file in model.files)
+        sizes = [
+            max(self._size_for(str(file), model.flags) for file in model.files)
             for model in models_of(flags, self._backend.variables)
             if model.files
         ]
-        needy = [demand for demand in demands if demand.size]
-        if needy and is_router(flags):
+        with_checkpoints = [size for size in sizes if size.each]
+        if with_checkpoints and is_router(flags):
             loaded = flags.number("--models-max MODELS_MAX", _USUAL_LOADED_MODELS)
-            self.loaded_models = min(loaded if loaded > 0 else len(needy), len(needy))
+            at_most = loaded if loaded > 0 else len(with_checkpoints)
+            self.loaded_models = min(at_most, len(with_checkpoints))
         count = flags.number(CHECKPOINTS, USUAL_CHECKPOINTS)
-        if needy:
-            count = self.bound(needy, is_only_kind=len(needy) == len(demands))
+        if with_checkpoints:
+            count = self.bound(with_checkpoints, is_only_kind=len(with_checkpoints) == len(sizes))
         if count >= _LONG_LIST:
             self._backend.add_defaults(_KEEP_RECENT_TURNS)
 
-    def bound(self, demands: list[Demand], *, is_only_kind: bool = True) -> int:
-        """Sets the flags for the next start, and returns the count. A router has one for all.
+    def bound(self, sizes: list[CheckpointSize], *, is_only_kind: bool = True) -> int:
+        """Set the flags for the next start, and return the count. A router has one for all.
 
         The RAM cache is left alone unless these are the `only_kind` of model that it may serve.
         """
@@ -77,41 +79,45 @@ class Budget:
         own = backend.flags.number(CHECKPOINTS, USUAL_CHECKPOINTS)
         if not self._is_configured:
             # No model may lose checkpoints over a larger one that nobody loads.
-            count = min(own, max(map(self.allowed, demands)))
+            count = min(own, max(map(self.allowed, sizes)))
             if count < own and is_router(backend.flags):
                 # Unlike a flag, a variable gives way to a model's preset.
                 backend.add_defaults({"LLAMA_ARG_CTX_CHECKPOINTS": str(count)})
             elif count < own:
                 backend.add_arguments("--ctx-checkpoints", str(count))
             return count
-        count = min(own, *map(self.allowed, demands))
+        count = min(own, *map(self.allowed, sizes))
         if is_only_kind and not self._user_has_a_ram_cache:
-            count = self._share_with_the_ram_cache(demands, count)
+            count = self._share_with_the_ram_cache(sizes, count)
         backend.add_arguments("--ctx-checkpoints", str(count))
         return count
 
-    def demand_of(self, instance: Instance) -> Demand:
-        return self._demand(instance.setup.model_path, instance.flags)
+    def size_of(self, instance: Instance) -> CheckpointSize:
+        """Return the size of a running model's checkpoints. This reads the model's file."""
+        return self._size_for(instance.setup.model_path, instance.flags)
 
-    def allowed(self, demand: Demand) -> int:
-        """How many a slot may hold. The default yields to the user's flag, and to bare's need."""
+    def allowed(self, size: CheckpointSize) -> int:
+        """Return how many checkpoints a slot may hold.
+
+        The default budget yields to the user's flag, and to what the bare server needs.
+        """
         if self._is_configured:
-            return self._affordable(demand)
+            return self._affordable(size)
         if self._user_has_a_count:
             return self._backend.flags.number(CHECKPOINTS, USUAL_CHECKPOINTS)
         # An agent fills one slot. With a quarter of the count, it would lose hits that bare has.
-        return max(self._affordable(demand._replace(slots=1)), self._bare)
+        return max(self._affordable(size._replace(slots=1)), self._bare)
 
-    def for_one_prompt(self, instance: Instance, demand: Demand) -> int:
-        """How many the gateway may have the server make, even where it would keep more."""
-        count = self._affordable(demand)
+    def for_one_prompt(self, instance: Instance, size: CheckpointSize) -> int:
+        """Return how many checkpoints one prompt may get, even where a slot would keep more."""
+        count = self._affordable(size)
         ram_cache = instance.flags.number(_RAM_CACHE, _USUAL_RAM_CACHE_MIB) * _MIB
         if ram_cache > 0 and not self._is_configured:
-            count = min(count, ram_cache // _SHARE_OF_RAM_CACHE // max(demand.size, 1))
+            count = min(count, ram_cache // _SHARE_OF_RAM_CACHE // max(size.each, 1))
         return min(max(count, self._bare), instance.setup.checkpoints)
 
     def report(self, *, held: int, most: int) -> None:
-        """`most` is what the running models' flags allow, which a default budget gives way to."""
+        """Report the bytes that are `held`. A default budget yields to the `most` flags allow."""
         budget = self._total if self._is_configured else max(self._total, most)
         records.set_checkpoint_bytes(held=held, budget=budget)
 
@@ -119,21 +125,24 @@ class Budget:
     def _share(self) -> int:
         return self._total // self.loaded_models
 
-    def _affordable(self, demand: Demand) -> int:
-        return self._share // max(demand.size * demand.slots, 1)
+    def _affordable(self, size: CheckpointSize) -> int:
+        return self._share // max(size.each * size.slots, 1)
 
-    def _share_with_the_ram_cache(self, demands: list[Demand], count: int) -> int:
-        """The slots get up to half, or what bare needs. Returns their count."""
-        half = min(map(self._affordable, demands)) // 2
+    def _share_with_the_ram_cache(self, sizes: list[CheckpointSize], count: int) -> int:
+        """Return the slots' count of checkpoints, and give the RAM cache what is left.
+
+        The slots get up to half of the budget, or what the bare server needs.
+        """
+        half = min(map(self._affordable, sizes)) // 2
         count = min(count, max(half, self._bare))
-        left = self._share - count * max(demand.size * demand.slots for demand in demands)
+        left = self._share - count * max(size.each * size.slots for size in sizes)
         # Older builds keep one prompt there whatever its size, so its checkpoints have to fit.
-        has_room = left >= count * max(demand.size for demand in demands)
+        has_room = left >= count * max(size.each for size in sizes)
         mebibytes = left // _MIB if has_room else 0
         if mebibytes < _USUAL_RAM_CACHE_MIB:
             self._backend.add_arguments("--cache-ram", str(mebibytes))
         return count
 
-    def _demand(self, path: str, flags: Flags) -> Demand:
-        size = checkpoint_bytes(path, flags, self._backend.variables, self._backend.version)
-        return Demand(size, slots_in(flags))
+    def _size_for(self, path: str, flags: Flags) -> CheckpointSize:
+        each = checkpoint_bytes(path, flags, self._backend.variables, self._backend.version)
+        return CheckpointSize(each, slots_in(flags))

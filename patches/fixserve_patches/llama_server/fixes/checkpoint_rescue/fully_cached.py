@@ -8,10 +8,12 @@ run without the cache is safe.
 """
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakValueDictionary
+
+from cachetools import FIFOCache
 
 from fixserve_patches.shared.checkpoints.tokens import length, prefix
 
@@ -30,22 +32,28 @@ class _Reply(NamedTuple):
     slot_lengths: range
 
     def may_equal(self, prompt: bytes) -> bool:
+        """Return whether the slot may hold exactly this prompt."""
         if length(prompt) not in self.slot_lengths:
             return False
         return hash(prefix(prompt, self.prompt_length)) == self.prompt_hash
 
 
 class FullyCachedPrompts:
+    """The set of prompts that one run of a model may hold to the token."""
+
     def __init__(self) -> None:
-        self._copies: OrderedDict[int, int] = OrderedDict()
+        # This has the certain copies of each prompt, by its hash. The latest written stay.
+        self._copies: FIFOCache[int, int] = FIFOCache(_REMEMBERED)
         self._replies: deque[_Reply] = deque(maxlen=_REMEMBERED_REPLIES)
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def __contains__(self, prompt: bytes) -> bool:
-        return hash(prompt) in self._copies or any(r.may_equal(prompt) for r in self._replies)
+        if hash(prompt) in self._copies:
+            return True
+        return any(reply.may_equal(prompt) for reply in self._replies)
 
     def can_take_back(self, prompt: bytes, *, busy: bool) -> bool:
-        """Whether to rely on a shorter prompt. If so, its copy is no longer certain."""
+        """Return whether to rely on a shorter prompt. If so, its copy is no longer certain."""
         replies = [reply for reply in self._replies if reply.may_equal(prompt)]
         certain = [reply for reply in replies if len(reply.slot_lengths) == 1]
         if self._copies.get(hash(prompt), 0) + len(certain) > (0 if busy else 1):
@@ -56,27 +64,26 @@ class FullyCachedPrompts:
         return True
 
     def add(self, prompt: bytes, copies: int = 0) -> None:
-        """`copies` more are certain. With none, there may be one."""
+        """Note that so many more `copies` of a prompt are certain. With none, there may be one."""
         self._copies[hash(prompt)] = self._copies.pop(hash(prompt), 0) + copies
-        if len(self._copies) > _REMEMBERED:
-            self._copies.popitem(last=False)
 
     def add_reply(self, prompt: bytes, fewest: int, most: int) -> None:
-        """Notes that the model has generated between `fewest` and `most` tokens after `prompt`."""
+        """Note that the model has generated between `fewest` and `most` tokens after `prompt`."""
         start = length(prompt)
         slot_lengths = range(start + max(fewest - 1, 1), start + most)
         self._replies.append(_Reply(hash(prompt), start, slot_lengths))
 
     def add_checkpoints(self, prompt: bytes, micro_batch: int) -> None:
-        """Those that reading `prompt` may leave."""
+        """Note the checkpoints that the prefill of `prompt` may leave."""
         for end in (length(prompt) - _TAIL, length(prompt) - _TAIL - micro_batch):
             if end >= _SHORTEST_CHECKPOINT:
                 self.add(prefix(prompt, end))
 
     def forget(self, prompts: Iterable[bytes]) -> None:
+        """Note that the server holds these prompts no longer."""
         for prompt in prompts:
             self._copies.pop(hash(prompt), None)
 
     def lock(self, prompt: bytes) -> asyncio.Lock:
-        """For twins, of which the second must know how the first has left its slot."""
+        """Return the lock for equal prompts. The second must know how the first left its slot."""
         return self._locks.setdefault(hash(prompt), asyncio.Lock())

@@ -23,9 +23,11 @@ _ROLE_TOKENS = 3
 
 
 class _Known(NamedTuple):
+    """A prompt that the server has read, and the checkpoints that it holds of it."""
+
     prompt: bytes
     checkpoints: list[int]
-    # How many the server has made, with those that it adds by itself.
+    # This counts all that the server has made, with those that it adds by itself.
     made: int = 0
 
 
@@ -59,12 +61,13 @@ class Planner:
     def plan(
         self, prompt: bytes, boundaries: Sequence[int], system_end: int | None, restored: int = 0
     ) -> Plan:
-        """The server has just been given the first `restored` tokens."""
+        """Return where to cut a prompt. The server has just been given `restored` tokens of it."""
         length = tokens.length(prompt)
         matches = ((tokens.common_length(prompt, known.prompt), known) for known in self._known)
         shared, nearest = max(matches, key=lambda pair: pair[0], default=(0, _Known(b"", [])))
         kept = [at for at in nearest.checkpoints if at <= shared]
-        kept += [restored] * (restored > max(kept, default=0))
+        if restored > max(kept, default=0):
+            kept.append(restored)
         goes_on = shared > 0 and shared >= tokens.length(nearest.prompt) - NEAR
         start = shared if goes_on else max(kept, default=0)
         # After a prompt comes its reply, which the server holds too. A stop in it would undo it.
@@ -98,21 +101,25 @@ class Planner:
             return self._made([start, *stops, length], twins=twins) < self._capacity
 
         for places in _ever_fewer(prompt, worthwhile, boundaries, system_end):
-            if fits(stops := choose(places)):
+            stops = choose(places)
+            if fits(stops):
                 break
         else:
             stops = _thinned(stops, system, fits, self._capacity)
         return Plan(start, kept, stops, goes_back=start > 0 and not goes_on)
 
     def _made(self, ends: Sequence[int], *, twins: bool) -> int:
-        """A long stretch leaves a second checkpoint, a micro-batch before its end."""
+        """Return how many checkpoints the server makes for parts with these ends.
+
+        A long part leaves a second checkpoint, a micro-batch before its end.
+        """
         return sum(
             2 if end - begin > self._micro_batch or (twins and begin) else 1
             for begin, end in pairwise(ends)
         )
 
     def remember(self, prompt: bytes, checkpoints: Sequence[int]) -> None:
-        """`checkpoints` are those that the server held when it began on the rest of `prompt`."""
+        """Note a prompt, and the `checkpoints` that the server held as it began on the rest."""
         length = tokens.length(prompt)
         last = [length] if length >= max(checkpoints, default=0) + SPACING else []
         for known in [known for known in self._known if prompt.startswith(known.prompt)]:
@@ -124,28 +131,36 @@ class Planner:
         self._known.appendleft(_Known(prompt, held, made))
 
     def held(self, slots: int) -> int:
-        """About how many checkpoints the latest prompts have, one for each slot."""
+        """Return about how many checkpoints the latest prompts have, one prompt for each slot."""
         return sum(min(known.made, self._kept) for known in islice(self._known, slots))
 
 
 def _thinned(
     stops: list[int], system: int, fits: Callable[[Sequence[int]], bool], most: int
 ) -> list[int]:
-    """The system prompt's stays in any case. Then comes the last, where most edits are."""
+    """Return as many of the stops as fit.
+
+    The system prompt's stays in any case. Next comes the last, where most edits are.
+    """
     first = [stop for stop in stops if abs(stop - system) <= NEAR]
     others = [stop for stop in stops if stop not in first]
     for count in reversed(range(min(len(others), most))):
-        if fits(fewer := sorted([*first, *spread(others[:-1], count), others[-1]])):
+        fewer = sorted([*first, *spread(others[:-1], count), others[-1]])
+        if fits(fewer):
             return fewer
     return first
 
 
 def _role(prompt: bytes, at: int) -> bytes:
+    """Return the tokens with which a turn begins, which name its role."""
     return tokens.stretch(prompt, at, at + _ROLE_TOKENS)
 
 
 def _worth_a_checkpoint(prompt: bytes, boundaries: Sequence[int]) -> list[int]:
-    """Edits begin at a user's or a tool's turn, so an assistant's must not take their place."""
+    """Return the boundaries without those of the assistant's short turns.
+
+    Edits begin at a user's or a tool's turn, so an assistant's must not take their place.
+    """
     assistant = _role(prompt, boundaries[-1]) if boundaries else b""
     following = (*boundaries[1:], tokens.length(prompt) + SPACING)
     pairs = zip(boundaries, following, strict=False)
@@ -155,11 +170,12 @@ def _worth_a_checkpoint(prompt: bytes, boundaries: Sequence[int]) -> list[int]:
 def _ever_fewer(
     prompt: bytes, places: list[int], boundaries: Sequence[int], system_end: int | None
 ) -> Iterator[list[int]]:
-    """All of them, then none of the assistant's, and then only the user's, who edits most."""
+    """Yield all places, then all but the assistant's, then only the user's, who edits most."""
     yield places
     if len(boundaries) > 1:
         assistant = _role(prompt, boundaries[-1])
-        yield (places := [at for at in places if _role(prompt, at) != assistant])
+        places = [at for at in places if _role(prompt, at) != assistant]
+        yield places
         user = _role(prompt, system_stop(boundaries, system_end))
         users = [at for at in places if _role(prompt, at) == user]
         if 2 * len(users) > len(places):  # an agent's turns are mostly those of its tools

@@ -65,7 +65,8 @@ class DiskCache(Layer):
         self._labeller = Labeller(self._pauses)
         self._trust = trust_by_model(child)
         self._has_seen_unknown_request = False
-        backend, private = cast(LlamaServer, self.backend), child.supervisor.folder
+        backend = cast(LlamaServer, self.backend)
+        private = child.supervisor.folder
         self._has_opened_slots = private is not None and not _user_saves_slots(backend)
         if private and self._has_opened_slots:
             backend.add_arguments(slot_files.FLAG, str(slot_files.closed_folder(private)))
@@ -84,16 +85,14 @@ class DiskCache(Layer):
         return (method, route) == ("POST", lora.ROUTE)
 
     async def note_change(self, change: ApiChange) -> None:
-        """A request that is still waiting for a slot will get the new scales."""
+        """Turn off the caches of other scales, since a waiting request will get the new ones."""
         for model in self._models.values():
             if model.slot_cache and model.scales != lora.scales_in(json.loads(change.data)):
                 model.slot_cache.turn_off(_OTHER_SCALES)
 
     def last_work(self) -> Awaitable[None] | None:
-        has_work = self._labeller.has_work or any(
-            slot_cache.has_unsaved for slot_cache in self._all()
-        )
-        return self._save() if has_work else None
+        has_unsaved = any(slot_cache.has_unsaved for slot_cache in self._all())
+        return self._save() if has_unsaved or self._labeller.has_work else None
 
     def applies_to(self, request: GatewayRequest) -> bool:
         return request.route in DIALECTS or not _LEAVES_SLOTS_ALONE.fullmatch(request.route)
@@ -111,6 +110,7 @@ class DiskCache(Layer):
     async def _taking_a_slot(
         self, request: GatewayRequest, ending: LastChunks
     ) -> AsyncIterator[None]:
+        """Surround a request that may fill a slot, and note whether that slot may be saved."""
         instance = chosen_instance(request)
         if instance.setup.is_router and instance.name is None:  # an upload names its model inside
             self._distrust_all_models()
@@ -181,6 +181,7 @@ class DiskCache(Layer):
         return model.slot_cache if model.slot_cache.is_on else None
 
     def _open(self, instance: Instance, adapters: list[Body]) -> SlotCache | None:
+        """Return a new slot cache, or None with a note on why this model can have none."""
         identify = partial(identity_of, instance, self.backend.program[0], adapters)
         if lora.uses_activated_lora(adapters):
             set_note(self.fix_id, "Off with an aLoRA, whose state does not follow from a prefix.")
@@ -191,7 +192,8 @@ class DiskCache(Layer):
         if _loses_the_draft(instance, self.backend.version):
             set_note(self.fix_id, "Off, as this build aborts on a slot without its draft's state.")
             return None
-        if (own := identify()) is None:
+        own = identify()
+        if own is None:
             set_note(self.fix_id, "Off, as the model's file has changed since it was loaded.")
             return None
         about = {"server": self.fix_id.partition(".")[0], "model": instance.setup.model_path}
@@ -217,7 +219,10 @@ def _is_of_slots(route: str) -> bool:
 
 
 def _loses_the_draft(instance: Instance, version: str) -> bool:
-    """The oldest build's draft catches up by itself, and released ones save its state too."""
+    """Return whether a restored slot would lack the state of its draft model.
+
+    The oldest build's draft catches up by itself, and released ones save its state too.
+    """
     kinds = instance.flags.kinds_of_draft()
     has_state = instance.flags.value(DRAFT_MODEL) or not all("ngram" in kind for kind in kinds)
     is_affected = is_numbered(version) and version != str(OLDEST)
@@ -225,6 +230,7 @@ def _loses_the_draft(instance: Instance, version: str) -> bool:
 
 
 def _user_saves_slots(backend: LlamaServer) -> bool:
+    """Return whether the user has given `--slot-save-path`, as a flag or in a preset."""
     presets = backend.flags.value("--models-preset MODELS_PRESET")
     with suppress(OSError):
         if presets and slot_files.FLAG[2:].encode() in Path(presets).read_bytes():

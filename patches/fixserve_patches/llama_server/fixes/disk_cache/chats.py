@@ -49,6 +49,7 @@ class Chat:
         return len(after) >= len(before) and after[:count] == before[:count]
 
     def reach(self, prompt: bytes) -> int:
+        """Return how many tokens of a prompt the server can take from this chat's state."""
         shared = common_length(self.tokens, prompt)
         goes_on = shared >= max(length(self.tokens) - NEAR, self.floor)
         return shared if goes_on or not self.floor or shared > self.floor + SPACING else 0
@@ -65,10 +66,10 @@ class Chat:
 
 
 class Chats(list[Chat]):
-    """The most recent last."""
+    """The conversations of one run of a model, with the most recent last."""
 
     def for_request(self, request: GatewayRequest) -> tuple[Chat, bool]:
-        """Its chat, and whether that is one which the server holds."""
+        """Return a request's chat, and whether that is one which the server holds."""
         known = next((chat for chat in reversed(self) if chat.is_continued_by(request)), None)
         chat = known or Chat()
         chat.body = request.body
@@ -82,6 +83,7 @@ class Chats(list[Chat]):
         return [chat for chat in self if chat.needs_saving]
 
     def keep_within(self, tokens: float, at_least: int) -> None:
+        """Forget the oldest chats until the rest have at most so many tokens."""
         while len(self) > at_least and sum(length(chat.tokens) for chat in self) > tokens:
             del self[0]
 

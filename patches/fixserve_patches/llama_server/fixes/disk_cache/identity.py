@@ -1,4 +1,4 @@
-"""What the states of a running llama-server belong to."""
+"""Names all that the states of a running llama-server depend on."""
 
 import os
 import re
@@ -21,7 +21,10 @@ _HARMLESS = re.compile(
 
 
 def identity_of(instance: Instance, binary: str, adapters: list[Body]) -> str | None:
-    """None if a file has changed since the process began, which may have read the earlier one."""
+    """Return a digest of the model, its settings and the build.
+
+    Return None if a file has changed since the process began, which may have read the earlier one.
+    """
     settings = [each for each in instance.flags.everything() if not _HARMLESS.fullmatch(each[0])]
     # A value may list files, each with a scale.
     words = [part for each in settings for value in each[1:] for part in re.split("[,:]", value)]
@@ -45,6 +48,7 @@ def _is_gguf(name: str) -> bool:
 
 
 def _started_at(instance: Instance) -> float:
+    """Return when the model's process began, or 0 if it cannot be found."""
     if instance.name is None:
         return instance.process.started_at
     with suppress(psutil.Error):

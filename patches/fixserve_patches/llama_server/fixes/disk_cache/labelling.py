@@ -47,7 +47,7 @@ class Labeller:
 
     @property
     def has_work(self) -> bool:
-        """Whether any file is still unfinished."""
+        """Return whether any file is still unfinished."""
         return bool(self._tasks)
 
     def add(self, file: SlotFile) -> None:
@@ -63,9 +63,9 @@ class Labeller:
 
         def is_useful(file: SlotFile) -> bool:
             gain = common_length(file.tokens, prompt) - held
-            is_quicker = cache_files.read_cost.favours_reading(
-                2 * file.size - file.checked, gain, None
-            )
+            # The rest is read for the checksum, and then all of it by the server.
+            to_read = 2 * file.size - file.checked
+            is_quicker = cache_files.read_cost.favours_reading(to_read, gain, None)
             return file.cache_files.identity == cache_files.identity and gain > NEAR and is_quicker
 
         await self._hurry(list(filter(is_useful, self._tasks)))
@@ -101,7 +101,8 @@ class Labeller:
         with file.path.open("rb") as opened:
             opened.seek(file.checked)
             while file.checked < file.size and not self._must_yield(file):
-                if not (piece := opened.read(PIECE_BYTES)):
+                piece = opened.read(PIECE_BYTES)
+                if not piece:
                     raise OSError("it was cut short")
                 file.checksum = zlib.crc32(piece, file.checksum)
                 file.checked += len(piece)

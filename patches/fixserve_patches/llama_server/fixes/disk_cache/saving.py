@@ -38,9 +38,10 @@ class _Saved(NamedTuple):
 
 
 class Saver:
-    """Where files hold no checkpoints, a model that `needs_prefixes` gets a file for each.
+    """Saves the slots of one instance.
 
-    The server writes a whole slot, cannot be interrupted in that, and computes nothing meanwhile.
+    Where files hold no checkpoints, a model that `needs_prefixes` gets a file for each prefix. The
+    server writes a whole slot, cannot be interrupted in that, and computes nothing meanwhile.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class Saver:
         *,
         needs_prefixes: bool,
     ) -> None:
-        self._child, self._instance, self._cache_files = child, instance, cache_files
+        self._child = child
+        self._instance = instance
+        self._cache_files = cache_files
         self._pauses = pauses
         self._labeller = labeller
         self._needs_prefixes = needs_prefixes
@@ -88,25 +91,27 @@ class Saver:
         changed = [
             (slot, task)
             for slot, task in trusted.items()
-            if task is None or task != self._saved_tasks.get(slot)
+            if wanted and (task is None or task != self._saved_tasks.get(slot))
         ]
         saved: list[_Saved] = []
         is_complete = True
         try:
-            for slot, task in changed if wanted else ():
+            for slot, task in changed:
                 if not (is_final or self._may_go_on(wanted)):
                     is_complete = False
                     break
                 if found := await self._save_slot(slots, slot, wanted, "turn"):
                     saved.append(found)
                 self._saved_tasks[slot] = task
-            for each in saved if self._needs_prefixes else ():
-                if is_final or self._may_write_another(each.file.size):
-                    await self._save_prompt(slots, each, is_final=is_final)
+            if self._needs_prefixes:
+                for each in saved:
+                    if is_final or self._may_write_another(each.file.size):
+                        await self._save_prompt(slots, each, is_final=is_final)
         finally:
             for each in saved:
                 self._labeller.add(each.file)
-        for chat in chats if is_complete else [each.chat for each in saved]:
+        finished = chats if is_complete else [each.chat for each in saved]
+        for chat in finished:
             chat.stop_waiting()
 
     async def save_system_prompt(self, slots: Slots, slot: int, chat: Chat, seconds: float) -> None:
@@ -136,9 +141,8 @@ class Saver:
         return not self._pauses.is_busy and not self.seconds_until_allowed(chats)
 
     def _may_write_another(self, size: int) -> bool:
-        return not self._pauses.is_busy and size <= DISK.allowance.left(
-            self._cache_files.folder.budget
-        )
+        budget = self._cache_files.folder.budget
+        return not self._pauses.is_busy and size <= DISK.allowance.left(budget)
 
     async def _save_if_trusted(self, slots: Slots, slot: int, chat: Chat, role: str) -> None:
         if slot not in await self._trust.trusted_slots(slots):
@@ -203,6 +207,7 @@ class Saver:
         prompt: bytes,
         checksum: int,
     ) -> None:
+        """Put a finished file into the cache, in place of its chat's earlier turns."""
         if not self.is_possible:
             return
         name = self._cache_files.publish(path, checksum, "slot", tokens, 0, **facts)
@@ -213,15 +218,20 @@ class Saver:
             chat.files = chat.files - self._remove_earlier_turns(prompt, name)
 
     async def _save_prompt(self, slots: Slots, whole: _Saved, *, is_final: bool) -> None:
-        """For a next turn that words the reply otherwise. The slot goes back, and forth again."""
+        """Save the prompt without its reply too, for a next turn that words the reply otherwise.
+
+        The slot goes back for that, and then forth again.
+        """
         chat = whole.chat
         start = unpack(chat.tokens)[:-_OPENING_TOKENS]
         is_whole = common_length(whole.file.tokens, chat.tokens) > len(start)
         if not (is_whole and self._instance.setup.checkpoints and min(start) >= 0):
             return
         # A prompt that ends at a checkpoint can abort this build. Another ending drops that one.
-        await slots.read([*start[:-1], int(not start[-1])], cached=True)
-        if (slot := await slots.read(start, cached=True)) is None:
+        other_token = 0 if start[-1] else 1
+        await slots.read([*start[:-1], other_token], cached=True)
+        slot = await slots.read(start, cached=True)
+        if slot is None:
             return
         if is_final or not self._pauses.is_busy:
             await self._save_if_trusted(slots, slot, chat, "turn")
@@ -235,7 +245,8 @@ class Saver:
         """Remove the files that the one of this name continues, and return their names."""
 
         def is_earlier(match: Match) -> bool:
-            facts = label.facts if (label := self._cache_files.label(match.name)) else {}
+            label = self._cache_files.label(match.name)
+            facts = label.facts if label else {}
             is_this_turn = match.shared == match.end == length(prompt) - _OPENING_TOKENS
             is_continued = facts.get("role") == "turn" and match.shared >= facts["prompt"] - NEAR
             return is_continued and match.name != name and not is_this_turn
@@ -249,10 +260,14 @@ class Saver:
 
 
 def _with_images_of(prompt: bytes, held: list[int]) -> bytes:
-    """A file does not say which images it holds. The server checks that, so a guess is safe."""
+    """Return the tokens that a file has `held`, with the prompt's ids for its images.
+
+    A file does not say which images it holds. The server checks that, so a guess is safe.
+    """
     if min(held, default=0) >= 0:
         return pack(held)
-    own = unpack(prompt)[: len(held)]
-    return pack(
-        [*(a if b < 0 or a < 0 else b for a, b in zip(own, held, strict=False)), *held[len(own) :]]
-    )
+    tokens = list(held)
+    for index, own in enumerate(unpack(prompt)[: len(held)]):
+        if own < 0 or held[index] < 0:
+            tokens[index] = own
+    return pack(tokens)

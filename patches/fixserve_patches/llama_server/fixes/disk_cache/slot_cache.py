@@ -34,7 +34,10 @@ _FILE_HAS_CHANGED = "a model's file has changed"
 
 
 class SlotCache:
-    """For one run of one model. `is_unchanged` tells whether its files are still the shelf's."""
+    """The disk cache of one run of one model.
+
+    `is_unchanged` tells whether the model's files are still those that `cache_files` belong to.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,9 @@ class SlotCache:
         pauses: Pauses,
         labeller: Labeller,
     ) -> None:
-        self._child, self._instance, self._cache_files = child, instance, cache_files
+        self._child = child
+        self._instance = instance
+        self._cache_files = cache_files
         self._is_unchanged = is_unchanged
         self._pauses = pauses
         self._labeller = labeller
@@ -55,17 +60,20 @@ class SlotCache:
             child, instance, cache_files, pauses, labeller, needs_prefixes=self._needs_prefixes
         )
         self._chats = Chats()
-        self._turn = trust_by_model(child)[instance.name].lock
-        self._inside, self._quiet_since = 0, time.monotonic()
+        self._lock = trust_by_model(child)[instance.name].lock
+        self._running = 0
+        self._quiet_since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._saving: asyncio.Future[None] | None = None
 
     @property
     def is_on(self) -> bool:
+        """Return whether it still restores and saves."""
         return self._saver.is_possible
 
     @property
     def has_unsaved(self) -> bool:
+        """Return whether a chat waits to be saved, and still can be."""
         return (
             self.is_on and bool(self._chats.unsaved()) and not self._instance.process.ended.done()
         )
@@ -82,11 +90,11 @@ class SlotCache:
         """Put off saving while the server works on a request."""
         if self._timer:
             self._timer.cancel()
-        self._inside += 1
+        self._running += 1
         try:
             yield
         finally:
-            self._inside -= 1
+            self._running -= 1
             self._quiet_since = time.monotonic()
             self._chats.release_memory(self._instance.setup.slots)
             self._look_again_in(IDLE_SECONDS)
@@ -98,12 +106,12 @@ class SlotCache:
         """Surround a request that generates. It goes on from a file if that is quicker."""
         state = held_state(request)
         self._forget_what_it_has_dropped()
-        async with self._turn:
+        async with self._lock:
             chat, is_held = self._chats.for_request(request)
             if may_restore and not is_held:
                 await self._restore(request, chat, state)
         if self._needs_prefixes and may_save:
-            async with self._turn:  # behind those that came together with it
+            async with self._lock:  # behind those that came together with it
                 state.at_system_prompt = partial(
                     self._save_system_prompt, request, chat, time.monotonic()
                 )
@@ -116,7 +124,7 @@ class SlotCache:
                     self._distrust(chat.tokens)
                 raise
             finally:
-                state.at_system_prompt = None  # it refers to the call, which refers to it
+                state.at_system_prompt = None  # it refers to the request, which refers to it
                 if may_save:
                     chat.checkpoints = state.checkpoints or chat.checkpoints
                     chat.wait_for_saving(request)
@@ -130,8 +138,8 @@ class SlotCache:
         if not await asyncio.to_thread(self._is_unchanged):
             self.turn_off(_FILE_HAS_CHANGED)
             return
-        async with self._turn:
-            if self._inside or not self.has_unsaved:
+        async with self._lock:
+            if self._running or not self.has_unsaved:
                 return
             try:
                 with suppress(ApiError, AttemptInterruptedError):  # the server has ended
@@ -148,7 +156,8 @@ class SlotCache:
 
     async def _tokenize_unsaved(self) -> None:
         for chat in self._chats.unsaved():
-            if (request := chat.untokenized) is not None:
+            request = chat.untokenized
+            if request is not None:
                 prompt = await prompt_of(self._child, request, blame=False)
                 if chat.untokenized is request:  # or its next turn has ended meanwhile
                     chat.tokens = pack(prompt.tokens)
@@ -157,7 +166,7 @@ class SlotCache:
     def _look_again_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        if not self._inside and self.has_unsaved:
+        if not self._running and self.has_unsaved:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._when_idle)
 
     def _when_idle(self) -> None:
@@ -178,25 +187,27 @@ class SlotCache:
     def _seconds_until_due(self) -> float:
         unsaved = self._chats.unsaved()
         needed = self._saver.idle_needed(unsaved)
-        if (asleep_after := self._asleep_after()) >= 0:
+        asleep_after = self._asleep_after()
+        if asleep_after >= 0:
             needed = min(needed, _BEFORE_SLEEP * asleep_after)
         return max(needed - self._pauses.idle_seconds, self._saver.seconds_until_allowed(unsaved))
 
     def _distrust(self, prompt: bytes) -> None:
-        """A state that the server may have died of is not handed to the next one."""
-        if (process := self._instance.process).ended.done() and not process.killed_from_outside:
-            for match in self._cache_files.matches(prompt, "slot"):
-                if match.shared >= SHORTEST:
-                    self._cache_files.drop(
-                        match.name, OSError("the server ended as it went on from it")
-                    )
+        """Drop the files for a prompt if the server may have died of one, to spare the next."""
+        process = self._instance.process
+        if not process.ended.done() or process.killed_from_outside:
+            return
+        why = OSError("the server ended as it went on from it")
+        for match in self._cache_files.matches(prompt, "slot"):
+            if match.shared >= SHORTEST:
+                self._cache_files.drop(match.name, why)
 
     async def _save_system_prompt(
         self, request: GatewayRequest, chat: Chat, began: float, slot: int
     ) -> None:
-        """The only moment at which a slot holds just that."""
-        if self._inside == 1 and not self._turn.locked():
-            async with self._turn:
+        """Save a slot at the only moment at which it holds just the system prompt."""
+        if self._running == 1 and not self._lock.locked():
+            async with self._lock:
                 chat.tokens = pack((await prompt_of(self._child, request)).tokens)
                 if await asyncio.to_thread(self._is_unchanged):
                     slots = Slots(self._child, self._instance, request.headers)
@@ -207,21 +218,26 @@ class SlotCache:
         return self._instance.flags.number("--sleep-idle-seconds", -1)
 
     def _forget_if_asleep(self) -> None:
-        if not self._inside and 0 <= self._asleep_after() < time.monotonic() - self._quiet_since:
+        if not self._running and 0 <= self._asleep_after() < time.monotonic() - self._quiet_since:
             self._chats.clear()
 
     def _forget_what_it_has_dropped(self) -> None:
-        flags, setup = self._instance.flags, self._instance.setup
+        """Forget the chats that fit neither into the server's slots nor into its RAM cache."""
+        setup = self._instance.setup
         self._forget_if_asleep()
-        if (mebibytes := flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)) >= 0:
+        mebibytes = self._instance.flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)
+        if mebibytes >= 0:
             beside = mebibytes * 2**20 / max(self._saver.size.measured_per_token, 1)
             self._chats.keep_within(beside, 1 if setup.pool and mebibytes else setup.slots)
 
     async def _restore(self, request: GatewayRequest, chat: Chat, state: HeldState) -> None:
-        setup, cache_files = self._instance.setup, self._cache_files
+        """Put the best file into a slot, if that is quicker than going on from what is held."""
+        setup = self._instance.setup
+        cache_files = self._cache_files
         # Any other request might take the slot, and leave checkpoints in it.
-        has_a_slot = self._inside < (1 if self._needs_prefixes else setup.slots)
-        is_all_held = set(cache_files.names()) <= set().union(*(c.files for c in self._chats))
+        has_a_slot = self._running < (1 if self._needs_prefixes else setup.slots)
+        held_files = {name for other in self._chats for name in other.files}
+        is_all_held = set(cache_files.names()) <= held_files
         has_other_files = bool(cache_files.names()) and (self._needs_prefixes or not is_all_held)
         if not has_a_slot or not (has_other_files or self._labeller.has_work):
             return
@@ -230,50 +246,53 @@ class SlotCache:
             return
         prompt = pack(tokens)
         nearest = max(self._chats, key=lambda other: other.reach(prompt))
-        held, chat.tokens, chat.floor = nearest.reach(prompt), prompt, nearest.floor
-        chat.floor *= held > chat.floor
+        held = nearest.reach(prompt)
+        chat.tokens = prompt
+        chat.floor = nearest.floor if held > nearest.floor else 0
         await self._labeller.finish_those_for(cache_files, prompt, held)
         matches = await asyncio.to_thread(cache_files.matches, prompt, "slot")
         usable = [(self._position(match, len(tokens)), match) for match in matches]
         for position, match in sorted(usable, key=lambda each: (-each[0], each[1].end)):
             # A longer one would take cells of the pool that this request has not claimed.
-            is_too_long = self._inside and setup.pool and match.end > len(tokens)
+            is_too_long = self._running and setup.pool and match.end > len(tokens)
             if is_too_long or not cache_files.is_worth_reading([match.name], position - held):
                 continue
-            if await self._load(request, match.name, tokens[-1]) and (
-                label := cache_files.label(match.name)
-            ):
-                state.restored, state.position = label.tokens, position
-                state.checkpoints = label.facts["checkpoints"]
-                report(source="disk")
-                chat.files = chat.files | {match.name}
-                chat.floor = position * self._needs_prefixes
-                record(
-                    cache_files.fix_id,
-                    "repaired",
-                    f"resumed at token {position} in place of {held}",
-                )
-                return
+            if not await self._load(request, match.name, tokens[-1]):
+                continue
+            label = cache_files.label(match.name)
+            if not label:
+                continue
+            state.restored = label.tokens
+            state.position = position
+            state.checkpoints = label.facts["checkpoints"]
+            report(source="disk")
+            chat.files = chat.files | {match.name}
+            chat.floor = position if self._needs_prefixes else 0
+            outcome = f"resumed at token {position} in place of {held}"
+            record(cache_files.fix_id, "repaired", outcome)
+            return
 
     def _position(self, match: Match, prompt_length: int) -> int:
-        """From where the server could go on with that file."""
+        """Return the token from which the server could go on with that file."""
         shared = min(match.shared, prompt_length - 1)
         if not self._instance.setup.cannot_trim or shared == match.end:
             return shared
-        places = (
-            label.facts["checkpoints"] if (label := self._cache_files.label(match.name)) else ()
-        )
+        label = self._cache_files.label(match.name)
+        places = label.facts["checkpoints"] if label else ()
         return max((int(at) for at in places if at <= shared), default=0)
 
     async def _load(self, request: GatewayRequest, name: str, any_token: int) -> bool:
-        cache_files, slots = self._cache_files, Slots(self._child, self._instance, request.headers)
+        """Have the server restore a file, and return whether it did."""
+        cache_files = self._cache_files
+        slots = Slots(self._child, self._instance, request.headers)
         if not await asyncio.to_thread(self._is_unchanged):
             self.turn_off(_FILE_HAS_CHANGED)
             return False
         try:
             await asyncio.to_thread(cache_files.check, name)
             # For this the server frees a slot as usual, and drops that slot's checkpoints.
-            if (slot := await slots.read([max(any_token, 0)], cached=False)) is None:
+            slot = await slots.read([max(any_token, 0)], cached=False)
+            if slot is None:
                 return False
             status = await slots.act("restore", slot, cache_files.folder.path / name)
         except OSError:
@@ -284,8 +303,10 @@ class SlotCache:
         return status == 200
 
     def _note_usage(self, chat: Chat, ending: LastChunks, seconds: float) -> None:
+        """Learn the length of the reply, and the speed of a prefill."""
         for chunk in ending.small:
-            if not (usage := chunk.usage):
+            usage = chunk.usage
+            if not usage:
                 continue
             chat.reply_tokens = usage.generated or 0
             if usage.prompt and usage.cached is not None:

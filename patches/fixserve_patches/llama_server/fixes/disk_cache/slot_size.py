@@ -3,12 +3,12 @@
 from fixserve_patches.llama_server.adapter.checkpoint_size import cache_of
 from fixserve_patches.llama_server.adapter.instance import Instance
 
-# For a model whose file does not tell its shape.
+# This serves for a model whose file does not tell its shape.
 _USUAL_ROW_BYTES = 2**17
 
 
 class SlotSize:
-    """Reckons it from the model's shape, and corrects that by the latest file."""
+    """Estimates a file's size from the model's shape, and corrects that by the latest file."""
 
     def __init__(self, instance: Instance, version: str) -> None:
         self._model = instance.setup.model
@@ -18,17 +18,17 @@ class SlotSize:
 
     @property
     def is_measured(self) -> bool:
-        """Whether the server has written a file yet."""
+        """Return whether the server has written a file yet."""
         return self.measured_per_token > 0
 
     def for_tokens(self, tokens: int) -> int:
         """Return the bytes of a slot that holds this many tokens."""
-        return int(self._correction * self._reckon(tokens))
+        return int(self._correction * self._estimate(tokens))
 
     def note(self, tokens: int, size: int) -> None:
         """Learn from a file that the server has written."""
-        self._correction = size / self._reckon(tokens)
+        self._correction = size / self._estimate(tokens)
         self.measured_per_token = size / tokens
 
-    def _reckon(self, tokens: int) -> int:
+    def _estimate(self, tokens: int) -> int:
         return self._model.sequence_bytes(self._cache, tokens) or tokens * _USUAL_ROW_BYTES

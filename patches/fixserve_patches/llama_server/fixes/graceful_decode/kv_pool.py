@@ -16,7 +16,8 @@ SHORT_REPLY = 1024
 class Claim:
     """A request's claim on the pool. It may generate `limit` tokens, and needs `floor` for sure.
 
-    `prompt` and `generated` are for each of its `slots`.
+    `prompt` and `generated` are for each of its `slots`. A `whole` claim reserves all of its limit.
+    A `hopeful` one may risk an overflow, since that only costs a second attempt.
     """
 
     number: int
@@ -35,7 +36,7 @@ class Claim:
 
     @property
     def unseen(self) -> bool:
-        """It grows with no event to show for it, and cannot be stopped."""
+        """Return whether it grows with no event to show for it, and cannot be stopped."""
         return not (self.streams or self.whole) and self.cap is None
 
     @property
@@ -44,12 +45,17 @@ class Claim:
         return self.cap if self.cap is not None and self.cap < self.limit else None
 
     def cells(self, more: float) -> float:
-        """What it takes once it has generated `more`."""
-        ahead = self.limit if self.whole else self.cap or max(self.floor, self.generated + more)
+        """Return the cells of the KV cache that it takes once it has generated `more` tokens."""
+        if self.whole:
+            ahead: float = self.limit
+        else:
+            ahead = self.cap or max(self.floor, self.generated + more)
         return self.slots * (self.prompt + min(self.limit, ahead) + self.draft + 1)
 
 
 class Pool:
+    """A KV cache of `size` cells that so many `slots` share, and the claims that run in it."""
+
     def __init__(self, size: int, slots: int) -> None:
         self.size = size
         self.slots = slots
@@ -57,12 +63,16 @@ class Pool:
         self.running: list[Claim] = []
 
     def can_never_overflow(self, *more: Claim) -> bool:
+        """Return whether the running claims and these fit, even if all reach their limits."""
         return sum(claim.cells(claim.limit) for claim in (*self.running, *more)) <= self.size
 
     def _free(self, running: list[Claim]) -> float:
+        """Return the cells that these claims leave, with room for their next tokens."""
         # All slots decode in step, so an unseen request grows as much as the capped ones may.
         horizon = max((claim.cap or 0 for claim in running), default=0)
-        horizon = max(self.margin, horizon * (2 if running and running[0].draft else 1))
+        if running and running[0].draft:
+            horizon *= 2
+        horizon = max(self.margin, horizon)
         taken = (claim.cells(horizon if claim.unseen else self.margin) for claim in running)
         return self.size - sum(taken)
 
@@ -75,14 +85,15 @@ class Pool:
         return True
 
     def admit_in_turn(self, waiting: Iterable[Claim]) -> Iterator[tuple[Claim, bool]]:
-        """Each request that had a chance, oldest first, and whether it was let in.
+        """Yield each request that had a chance, oldest first, and whether it was let in.
 
-        Younger ones pass a request only while it has to wait for older ones anyway.
+        A new request may go ahead of a waiting one, but only while older ones still block that one.
         """
         for claim in waiting:
             if self._free_slots(self.running) < 1:
                 return
-            yield claim, (is_in := self.admit(claim))
+            is_in = self.admit(claim)
+            yield claim, is_in
             older = [other for other in self.running if other.number < claim.number]
             if not is_in and self._fits(claim, older):
                 return
@@ -92,17 +103,20 @@ class Pool:
         return 0 if is_taken else self.slots - sum(other.slots for other in running)
 
     def _fits(self, claim: Claim, running: list[Claim]) -> bool:
+        """Return whether a claim fits beside these. That may set its `cap`."""
         if not running:
             return True
         # The server itself queues the prompts that find no slot.
-        if (free_slots := self._free_slots(running)) < 1 or claim.alone:
+        free_slots = self._free_slots(running)
+        if free_slots < 1 or claim.alone:
             return False
         if (claim.streams or claim.hopeful) and not claim.whole:
             return self._free([*running, claim]) >= 0
         # As a cap it counts towards the horizon. Its own limit is a cap that it cannot outgrow.
         room = self._free(running) / claim.slots - claim.prompt - claim.draft - 1
         share = room // (free_slots + 2)
-        for cap in (claim.limit, *(() if claim.whole else (int(share),))):
+        caps = [claim.limit] if claim.whole else [claim.limit, int(share)]
+        for cap in caps:
             claim.cap = cap
             enough = cap == claim.limit or cap >= max(claim.floor, self.margin)
             if enough and self._free([*running, claim]) >= 0:

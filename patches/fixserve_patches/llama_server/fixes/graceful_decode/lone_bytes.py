@@ -72,7 +72,8 @@ class LoneBytes(Layer):
         loss = None
         async with call_next(request) as reply:
             async for chunk in reply:
-                if chunk.error and not parser.is_off and (loss := _loss_told_by(chunk)):
+                loss = None if parser.is_off else _loss_told_by(chunk)
+                if loss is not None:
                     break
                 sent.append(chunk)
                 yield chunk

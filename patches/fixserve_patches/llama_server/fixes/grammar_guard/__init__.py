@@ -93,7 +93,8 @@ class GrammarGuard(Layer):
         body = request.body
         checks: Checks = {}
         for path in _REPLY_SCHEMAS:
-            if isinstance(schema := at(body, path), dict):
+            schema = at(body, path)
+            if isinstance(schema, dict):
                 rewritten, needed = await off_loop(True, self._rewrite_schema, schema, path)
                 if rewritten != schema:
                     body = replaced(body, path, rewritten)
@@ -115,7 +116,8 @@ class GrammarGuard(Layer):
         max_depth = max_schema_depth(self.backend.version)
         try:
             schema_limits.check_limits(schema, max_depth)
-            if (merged := without_doubling(schema)) is not schema:
+            merged = without_doubling(schema)
+            if merged is not schema:
                 schema_limits.check_limits(merged, max_depth)
         except schema_limits.SchemaLimitError as error:
             param = str(path[0])
@@ -125,7 +127,9 @@ class GrammarGuard(Layer):
         rewritten = rewriter.rewrite(merged)
         if merged is not schema:
             return rewritten, {None: partial(check_all, schema)}
-        return rewritten, {None: partial(check_relaxed, rewritten)} if rewriter.relaxed else {}
+        if rewriter.relaxed:
+            return rewritten, {None: partial(check_relaxed, rewritten)}
+        return rewritten, {}
 
     async def _rewrite_grammar(self, request: GatewayRequest, grammar: str) -> str:
         # Later builds refuse a bad grammar themselves.

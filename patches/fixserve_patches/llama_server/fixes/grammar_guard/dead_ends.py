@@ -21,7 +21,7 @@ _BY_ID = re.compile(r"!?<\[([0-9]{1,9})\]>")
 
 
 def without_bans(fix_id: str, body: Body) -> Body:
-    """Returns a request in which no token that its grammar may need is banned outright."""
+    """Return a request in which no token that its grammar may need is banned outright."""
     wants_json = at(body, ("response_format", "type")) not in (None, "text")
     has_schema = wants_json or body.get("json_schema") is not None
     if not (has_schema or body.get("grammar") or tool_options_of(body).tools):
@@ -36,12 +36,17 @@ def without_bans(fix_id: str, body: Body) -> Body:
     if isinstance(biases, dict):
         finite: Any = {token: _finite(bias) for token, bias in biases.items()}
     elif isinstance(biases, list):
-        finite = [
-            [p[0], _finite(p[1])] if isinstance(p, list) and len(p) == 2 else p for p in biases
-        ]
+        finite = [_finite_pair(pair) for pair in biases]
     else:
         return body
     return body if finite == biases else {**body, "logit_bias": finite}
+
+
+def _finite_pair(pair: Any) -> Any:
+    if not (isinstance(pair, list) and len(pair) == 2):
+        return pair
+    token, bias = pair
+    return [token, _finite(bias)]
 
 
 def _finite(bias: Any) -> Any:
@@ -52,7 +57,7 @@ def _finite(bias: Any) -> Any:
 async def check_named_tokens(
     child: ChildClient, request: GatewayRequest, names: set[str], fix_id: str
 ) -> None:
-    """Raises GrammarError if a grammar names a token that does not exist, or cannot be allowed."""
+    """Raise GrammarError if a grammar names a token that does not exist, or cannot be allowed."""
     if not names:
         return
     if len(names) > MAX_NAMED_TOKENS:
@@ -60,7 +65,8 @@ async def check_named_tokens(
     reader = Reader(child, request, blame=False)
     instance = await instance_of(child, request)
     props = await instance.look(child, "/props", request.headers)
-    end, model_path = at(props, ("eos_token",)), at(props, ("model_path",))
+    end = at(props, ("eos_token",))
+    model_path = at(props, ("model_path",))
     ends: set[int] | None = None
     for name in sorted(names):
         if by_id := _BY_ID.fullmatch(name):

@@ -26,7 +26,7 @@ _NO_LLGUIDANCE = b"(cmake -DLLAMA_LLGUIDANCE=ON) is not enabled"
 
 
 def max_schema_depth(build: str) -> int:
-    """Returns how deep a schema may be for this build. Later ones have a limit of their own.
+    """Return how deep a schema may be for this build. Later ones have a limit of their own.
 
     A thread has 512 KiB of stack on macOS. With that, build 9222 overflows before 300 levels.
     """
@@ -34,7 +34,7 @@ def max_schema_depth(build: str) -> int:
 
 
 def check_native_fields(fix_id: str, body: Mapping[str, Any]) -> None:
-    """Refuses tools and triggers that could overflow the server's stack, or hang it."""
+    """Refuse tools and triggers that could overflow the server's stack, or hang it."""
     tools = objects_in(body.get("tools"))
     if len(tools) > MAX_TOOLS:
         raise refusal(fix_id, "tools", f"There are over {MAX_TOOLS:,} tools. Send fewer.")
@@ -50,11 +50,12 @@ def check_native_fields(fix_id: str, body: Mapping[str, Any]) -> None:
 
 
 def _are_plain(triggers: list[Any]) -> bool:
-    """Returns whether C++'s regular expressions, which recurse and backtrack, can take them."""
+    """Return whether C++'s regular expressions, which recurse and backtrack, can take them."""
     if len(triggers) > MAX_TRIGGERS:
         return False
     for trigger in triggers:
-        value, kind = str(at(trigger, ("value",))), at(trigger, ("type",))
+        value = str(at(trigger, ("value",)))
+        kind = at(trigger, ("type",))
         if len(value) > MAX_TRIGGER_LENGTH or kind not in range(4):
             return False
         if kind in (_WORD, _TOKEN):
@@ -69,7 +70,7 @@ def _are_plain(triggers: list[Any]) -> bool:
 
 @cache
 def lacks_llguidance(binary: str) -> bool:
-    """Returns whether the server was built without llguidance. Older builds then abort on Lark.
+    """Return whether the server was built without llguidance. Older builds then abort on Lark.
 
     It does not tell, but its message for that case is in the program or in its common library.
     """

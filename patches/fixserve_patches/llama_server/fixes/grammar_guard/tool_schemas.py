@@ -31,7 +31,7 @@ _MAX_ASKED = 256
 
 @dataclass(frozen=True)
 class _Form:
-    """`checked` is the schema that a call is checked by, if any keyword of it is relaxed."""
+    """A schema as it is `sent`. If a keyword of it is relaxed, a call is `checked` by another."""
 
     sent: Any
     checked: Any = None
@@ -39,7 +39,7 @@ class _Form:
 
 @dataclass
 class _Tool:
-    """`forms` are those that are left to try, the strictest first."""
+    """A tool's schema, and the `forms` of it that are left to try, the strictest first."""
 
     name: str
     path: Path
@@ -48,20 +48,23 @@ class _Tool:
 
 
 def _forms(schema: Any, build: str, room: Room) -> list[_Form]:
+    """Return the forms of a schema that are worth trying on this build, the strictest first."""
     schema = within_limits(schema, max_schema_depth(build))
     rewriter = Rewriter(exact=False, room=room)
     rewritten = rewriter.rewrite(schema)
-    checked, loose = rewritten if rewriter.relaxed else None, loosened(rewritten)
+    checked = rewritten if rewriter.relaxed else None
+    loose = loosened(rewritten)
     # One build drops the whole grammar in silence over what another only leaves unenforced.
     drops_grammars = version.is_numbered(build)
     forms = [] if drops_grammars or rewriter.found_danger else [_Form(schema, checked)]
     for form in (_Form(rewritten, checked), _Form(loose, loose), _Form(names_only(schema), loose)):
-        forms += [form] * (not forms or form.sent != forms[-1].sent)
+        if not forms or form.sent != forms[-1].sent:
+            forms.append(form)
     return forms
 
 
 class Tools:
-    """The tools of one request. False if there are none."""
+    """The tools of one request. It is false if there are none."""
 
     def __init__(self, child: ChildClient, remembered: list[_Tool]) -> None:
         self._child = child
@@ -74,32 +77,36 @@ class Tools:
 
     @property
     def relaxed(self) -> Relaxed:
+        """Return the schemas that calls have to be checked by, under the names of their tools."""
         forms = ((tool.name, tool.forms[0]) for tool in self._tools)
         return {name: form.checked for name, form in forms if form.checked is not None}
 
     def put_into(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a body with the present forms. It is the same object if none differs."""
         for tool in self._tools:
             if tool.forms[0].sent != tool.original:
                 body = replaced(body, tool.path, tool.forms[0].sent)
         return body
 
     async def relax_further(self, request: GatewayRequest) -> bool:
-        """After the server failed to compile them. False if the tools are not to blame."""
-        open_ = [tool for tool in self._tools if len(tool.forms) > 1]
+        """Relax the schemas that the server failed to compile. Return whether any could be."""
+        relaxable = [tool for tool in self._tools if len(tool.forms) > 1]
         reader = Reader(self._child, request, blame=False)
-        guilty = [tool for tool in open_[:_MAX_ASKED] if not await _converts(reader, tool)]
-        self._is_certain &= reader.is_reliable  # else a good schema may have been blamed
-        for tool in guilty or open_:
+        guilty = [tool for tool in relaxable[:_MAX_ASKED] if not await _converts(reader, tool)]
+        if not reader.is_reliable:  # a good schema may have been blamed
+            self._is_certain = False
+        for tool in guilty or relaxable:
             tool.forms = tool.forms[1:]
-        return bool(open_)
+        return bool(relaxable)
 
     def remember(self) -> None:
-        """The server took these forms, so later requests start with them."""
+        """Have later requests start with these forms, which the server has taken."""
         if self._is_certain:
             self._remembered[:] = self._tools
 
 
 async def _converts(reader: Reader, tool: _Tool) -> bool:
+    """Return whether the server takes a tool's present form, if that is the only tool."""
     function = {"name": tool.name, "description": "", "parameters": tool.forms[0].sent}
     chat = {"messages": [{"role": "user", "content": "a"}]}
     tools = [{"type": "function", "function": function}]

@@ -105,18 +105,16 @@ class _CallInDoubt(Ending):
         free = await free_text_after(self._child, self._request, reasoning, text, self._call_next)
         if free is None:
             record(self._fix_id, "repaired", "sent the calls in an open code block as text")
-            return [
-                call_as_text(call) for call in self.calls
-            ], "length" if self.is_limited else "stop"
+            texts: list[Output] = [call_as_text(call) for call in self.calls]
+            return texts, "length" if self.is_limited else "stop"
         fence = self._prose.fence
         assert fence is not None
         end = end_of_the_code_block(fence, Cursor(free.text, 0, len(free.text), is_whole=True))
         if end is None:
             return ([Text(free.text)], "length") if free.is_cut else None
         after = free.text[end:].lstrip(fence.marks[0])
-        reader = (await self._markup()).reader(
-            self._fix_id, "", tool_options_of(self._request.body)
-        )
+        markup = await self._markup()
+        reader = markup.reader(self._fix_id, "", tool_options_of(self._request.body))
         read = await off_loop(
             True, lambda: [*reader.feed(after), *reader.finish(is_cut=free.is_cut)]
         )
@@ -124,9 +122,8 @@ class _CallInDoubt(Ending):
         pieces += (_as_given(piece, self.calls) for piece in read if not isinstance(piece, Tag))
         if free.is_cut:
             return pieces, "length"
-        return pieces, "tool_calls" if any(
-            isinstance(each, ToolCall) for each in pieces
-        ) else "stop"
+        has_calls = any(isinstance(piece, ToolCall) for piece in pieces)
+        return pieces, "tool_calls" if has_calls else "stop"
 
     async def _markup(self) -> Markup:
         """Learn from the server's template how its model writes a call."""
