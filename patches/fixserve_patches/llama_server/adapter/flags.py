@@ -105,7 +105,8 @@ class Flags:
         for variable in (name for name in on.split() if name.isupper()):
             if f"LLAMA_ARG_NO_{variable}" in self._variables:
                 return False
-            if (value := self._variables.get(f"LLAMA_ARG_{variable}")) is not None:
+            value = self._variables.get(f"LLAMA_ARG_{variable}")
+            if value is not None:
                 return value in _YES
         for key, value in reversed(self._config):
             if key in _keys((*on.split(), *off.split())):

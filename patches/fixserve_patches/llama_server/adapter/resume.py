@@ -131,7 +131,10 @@ class Resumption(RetryPlan):
         """Return a chunk with the ids and the counts that the first attempt would have given it."""
         if self._first_ids:
             chunk = chunk.edited(self._with_first_ids)
-        if self._continuation is None or (usage := chunk.usage) is None:
+        if self._continuation is None:
+            return chunk
+        usage = chunk.usage
+        if usage is None:
             return chunk
         # What was generated before was sent as more of the prompt.
         added = self._continuation.added_to_prompt

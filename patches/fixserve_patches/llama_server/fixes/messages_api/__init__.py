@@ -8,6 +8,8 @@ from fixserve_patches.llama_server.adapter.edge import LlamaServerEdge
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.shared.history.content import joined
 
+# These are the defaults of the server's own route.
+_USUAL_MAX_TOKENS = 4096
 _USUAL_THINKING_BUDGET = 10_000
 
 
@@ -18,6 +20,7 @@ class LlamaServerMessages(LlamaServerEdge, MessagesApi):
 
     def for_server(self, chat: dict[str, Any], given: Body) -> Body:
         chat["messages"] = [self._with_joined_text(message) for message in chat["messages"]]
+        chat.setdefault("max_tokens", _USUAL_MAX_TOKENS)
         # On its own route, `thinking` sets a budget and leaves the template alone.
         chat.pop("chat_template_kwargs", None)
         if given.get("chat_template_kwargs"):
