@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fixserve_patches.llama_cpp.fixes.memory_budget.sharing import MemoryBudget
     from fixserve_patches.shared.checkpoints.store import CheckpointStore
     from fixserve_patches.shared.checkpoints.turns import Turns
+    from fixserve_patches.shared.history.content import Message
     from fixserve_patches.shared.tool_calls.chat_editor import ChatEditor
     from fixserve_patches.shared.tool_calls.markup import Markup
 
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 @dataclass
 class RequestState:
     """What the fixes keep for one request to the server."""
+
+    # chat-history: the messages that were taken past the server's validation.
+    history: list[Message] | None = None
 
     # tool-calls: the editor of the reply, and the markup if the model's own template is in use.
     editor: ChatEditor | None = None

@@ -7,7 +7,7 @@ sound that the model would never get is refused, but a note stands for an image 
 from functools import partial
 from typing import Any
 
-from fixserve import Changes, ModuleFix, Request, current_exchange
+from fixserve import Changes, ModuleFix, Request
 from fixserve.protocol.paths import Body
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.template import (
@@ -16,7 +16,7 @@ from fixserve_patches.llama_cpp.adapter.template import (
     reads_only_text,
     render,
 )
-from fixserve_patches.llama_cpp.state import loaded_model_of
+from fixserve_patches.llama_cpp.state import current_request, loaded_model_of
 from fixserve_patches.shared.history import content, media
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
@@ -40,7 +40,12 @@ def _history_of(request: Request) -> list[Message] | None:
 @FIX.at(http.handing_over)
 def _past_validation(request: Request) -> Body | None:
     """Hide the history from the server's types, which know neither `developer` nor reasoning."""
-    return {**request.body, "messages": []} if _history_of(request) else None
+    state = current_request()
+    history = _history_of(request)
+    if state is None or history is None:
+        return None
+    state.history = history
+    return {**request.body, "messages": []}
 
 
 def _as_validated(message: Message) -> Message:
@@ -72,11 +77,10 @@ def _check_media(llama: upstream.Llama, messages: list[Message]) -> None:
 
 @FIX.before(upstream.chatting)
 def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
-    exchange = current_exchange()
-    history = _history_of(exchange.request) if exchange else None
-    if not history:
+    state = current_request()
+    if state is None or state.history is None:
         return None
-    given = [_as_validated(message) for message in history]
+    given = [_as_validated(message) for message in state.history]
     if reads_only_text(llama):
         messages = content.without_images(given, ("tool", "function"))
     else:
