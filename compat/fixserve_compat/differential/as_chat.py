@@ -9,19 +9,22 @@ from fixserve_compat.differential.bodies import Body, without
 from fixserve_compat.differential.routes import api_of
 
 
-def as_chat(route: str, body: Body) -> Body:
+def as_chat(route: str, body: Body, release: str) -> Body:
     """Return the chat request that means the same. Any other API's body stays as it is."""
     api = api_of(route)
     if api == "anthropic":
-        return _from_messages(body)
+        return _from_messages(body, release)
     if api == "responses":
         return _from_responses(body)
     return body
 
 
-def _from_messages(body: Body) -> Body:
+def _from_messages(body: Body, release: str) -> Body:
+    # llama-server's own route puts nothing between the blocks, and its prompts must not change.
+    separator = "" if release.startswith("llama-server") else "\n"
+    system = separator.join(block["text"] for block in body["system"])
     chat = without(body, "system")
-    chat["messages"] = _messages(body["system"], body["messages"])
+    chat["messages"] = _messages(system, body["messages"])
     if "tools" in body:
         chat["tools"] = [_function(tool, tool["input_schema"]) for tool in body["tools"]]
         chat["tool_choice"] = "required"
@@ -40,7 +43,7 @@ def _from_responses(body: Body) -> Body:
     return chat
 
 
-def _messages(system: Any, turns: list[Body]) -> list[Body]:
+def _messages(system: str, turns: list[Body]) -> list[Body]:
     messages = [{"role": "system", "content": system}, *turns]
     return [{"role": each["role"], "content": _content(each["content"])} for each in messages]
 
@@ -48,8 +51,6 @@ def _messages(system: Any, turns: list[Body]) -> list[Body]:
 def _content(content: str | list[Body]) -> str | list[Body]:
     if isinstance(content, str):
         return content
-    if all("text" in part for part in content):
-        return "\n".join(part["text"] for part in content)
     return [_part(part) for part in content]
 
 

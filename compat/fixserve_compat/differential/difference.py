@@ -79,7 +79,9 @@ class Difference:
     @property
     def chat(self) -> Body:
         """The request's body, in the terms of chat completions."""
-        return as_chat(self.question.path, self.question.body) if self.question.body else {}
+        if not self.question.body:
+            return {}
+        return as_chat(self.question.path, self.question.body, self.servers.release)
 
     def ask_bare(self, body: Body, *, cold: bool = False) -> Answer:
         """Send another body to the same route of the bare server, in plain HTTP."""

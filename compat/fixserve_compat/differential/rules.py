@@ -322,7 +322,7 @@ def answers_as_a_chat(api: str) -> Rule:
             return False
         if status is None or status >= 500 or (case.bare.ok and not case.patched.ok):
             return False
-        chat = case.servers.compare(_as_chat_question(case.question))
+        chat = case.servers.compare(_as_chat_question(case.question, case.servers.release))
         for side, answer in (("bare", chat.bare), ("patched", chat.patched)):
             case.notes.append(f"{side} chat: {answer.describe([])} {answer.meaning}"[:400])
         if _means_the_same(case, chat.bare):
@@ -334,13 +334,13 @@ def answers_as_a_chat(api: str) -> Rule:
     return rule
 
 
-def _as_chat_question(question: Question) -> Question:
+def _as_chat_question(question: Question, release: str) -> Question:
     """Return the same request as a chat completion. It is not streamed, so that it has a usage."""
     manner = "plain" if question.manner == "Anthropic's key" else question.manner
     if question.body is None:
         return replace(question, path=CHAT, manner=manner)
     body = question.equivalents[0] if question.equivalents else question.body
-    chat = without(as_chat(question.path, body), "stream")
+    chat = without(as_chat(question.path, body, release), "stream")
     if only_counts(question.path):
         chat["max_tokens"] = 1
     return replace(question, path=CHAT, body=chat, manner=manner, equivalents=())
