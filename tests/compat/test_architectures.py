@@ -11,6 +11,8 @@ from fixserve_compat.architectures.answers import gap, rounding
 from fixserve_compat.architectures.check import check_model
 from fixserve_compat.architectures.findings import Finding, Outcome, Scene, Survey
 from fixserve_compat.architectures.plan import recipes_of
+from fixserve_compat.architectures.subject import Model
+from fixserve_compat.llama_cpp.architectures import with_rounding
 from fixserve_compat.llama_cpp.serving import smollm_gguf
 from fixserve_compat.matrix import docs
 from fixserve_compat.mlx_lm.architectures import tiny_architecture
@@ -149,6 +151,19 @@ def test_the_gap_ends_at_the_first_other_token_and_forgives_a_tie():
 
 def test_a_fault_between_two_runs_does_not_pass_for_rounding():
     assert rounding([([step("a", a=-1.0)], [step("a", a=-9.0)])], 0.1, 0.5) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("between_cold_runs", "found", "verdict"),
+    [(0.63, 1.05, "rounding"), (0.2, 1.05, "wrong"), (5.0, 2.1, "wrong")],
+)
+def test_a_quantised_gguf_may_round_as_much_as_its_cold_runs_show(
+    between_cold_runs, found, verdict
+):
+    cold = [[step("a", a=-1.0)]]
+    in_small_steps = [[step("a", a=-1.0 - between_cold_runs)]]
+    runs = with_rounding(Model("own", "", is_own=True), cold, lambda count: in_small_steps)
+    assert findings.judge(found, runs.rounding) == verdict
 
 
 def test_harm_is_a_problem_and_a_saved_report_reads_back():

@@ -18,7 +18,8 @@ _CHUNKED_SCALE = 80
 _SCALE = 4
 # Quantised weights quantise the activations too. The bounds are of log-probabilities.
 _LEAST_ROUNDING = 0.25
-_MOST_ROUNDING = 1.0
+# Cold runs of SmolLM2 in Q8_0 differ by up to 0.63, and the rule allows three times such a gap.
+_MOST_ROUNDING = 2.0
 # On the CPU, GELU is looked up in a table of float16.
 _GELU_ROUNDING = 0.005
 SMALL_STEP = 7
