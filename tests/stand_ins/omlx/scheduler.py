@@ -1,18 +1,13 @@
 """Calls mlx-lm as the app does: it reads the prompt itself, and inserts only the last token."""
 
-from collections import deque
-
 from mlx_lm.sample_utils import make_logits_processors
 
 from fixserve_compat.mlx_lm.inside.driver import Host, prefilled
-
-_advance_vlm_extra = _slice_vlm_extra = None  # only prompts with images need these
 
 
 class Scheduler:
     def __init__(self, model):
         self.model = model
-        self.waiting = deque()
 
     def _do_external_prefill(self, request, tokens):
         return prefilled(self.model, tokens)

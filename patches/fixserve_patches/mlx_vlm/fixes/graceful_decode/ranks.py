@@ -37,7 +37,7 @@ class RankScheduler(Scheduler):
         return request.attempt()
 
     def retries(self, *, is_busy: bool) -> list[Any]:
-        for request in self._open_requests():
+        for request in self.open_requests():
             if request.failure and not request.failure.kind.is_of_the_device:
                 request.fail(request.failure.as_api_error())
         self._note_admissions()
@@ -87,14 +87,14 @@ class RankScheduler(Scheduler):
             request.arrive()
             self._queue.start(request)
 
-    def _open_requests(self) -> list[RetryableRequest]:
+    def open_requests(self) -> list[RetryableRequest]:
         arrived = [request for request in self._arrived if not request.is_closed]
-        return super()._open_requests() + arrived
+        return super().open_requests() + arrived
 
-    def _recover(
+    def recover(
         self, failed: list[RetryableRequest], failure: Failure
     ) -> Verdict[RetryableRequest]:
-        verdict = super()._recover(failed, failure)
+        verdict = super().recover(failed, failure)
         retries = [(request.uid, request.recovery) for request in verdict.retried]
         self._verdict = f"{failure.kind.name}: {retries}"
         return verdict

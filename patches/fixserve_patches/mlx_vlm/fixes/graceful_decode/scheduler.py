@@ -52,7 +52,7 @@ class Scheduler(PrefillOwner):
         self._queue.remove_if(lambda request: request.is_closed)
         failures = {each: each.failure for each in self._queue.running if each.failure}
         if failures:
-            self._recover(list(failures), max(failures.values(), key=_severity))
+            self.recover(list(failures), max(failures.values(), key=_severity))
         attempts = []
         while request := self._queue.start_next(is_busy=is_busy):
             attempts.append(request.attempt())
@@ -61,7 +61,7 @@ class Scheduler(PrefillOwner):
     def cancel(self, numbers: Iterable[int]) -> set[int]:
         """End the requests with these numbers, and return the uids that the server is to drop."""
         cancelled = set(numbers)
-        for request in self._open_requests():
+        for request in self.open_requests():
             if request.number in cancelled:
                 request.close()
                 if request.uid is not None and not request.failure:
@@ -70,17 +70,19 @@ class Scheduler(PrefillOwner):
 
     def close(self) -> None:
         """Fail the requests that are left when the generation thread ends."""
-        for request in self._open_requests():
+        for request in self.open_requests():
             failure = request.failure
             request.fail(failure.as_api_error() if failure else RuntimeError(_UNLOADED))
 
-    def _open_requests(self) -> list[RetryableRequest]:
+    def open_requests(self) -> list[RetryableRequest]:
+        """Return the requests whose replies have not ended."""
         requests = self._queue.running + self._queue.waiting
         return [request for request in requests if not request.is_closed]
 
-    def _recover(
+    def recover(
         self, failed: list[RetryableRequest], failure: Failure
     ) -> Verdict[RetryableRequest]:
+        """Queue the failed requests again, and carry out the verdict on them."""
         settle_device()
         usual_step = getattr(self._owner, "prefill_step_size", None) or DEFAULT_PREFILL_STEP
         verdict = judge(self._queue, failed, failure, usual_step)
