@@ -1,7 +1,7 @@
 """A plugin for mlx-lm that does the harm which is named in the file at `HARM_FILE`.
 
-The differential run checks a translated route against a chat that is not streamed. So a harm that
-hits only streams hits only the translated route.
+The differential run first checks a translated route against a chat that is not streamed. A harm
+that hits only streams leaves that chat sound.
 """
 
 import json

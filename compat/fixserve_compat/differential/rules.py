@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fixserve_compat.differential import constraints
@@ -322,28 +322,38 @@ def answers_as_a_chat(api: str) -> Rule:
             return False
         if status is None or status >= 500 or (case.bare.ok and not case.patched.ok):
             return False
-        chat = case.servers.compare(_as_chat_question(case.question, case.servers.release))
-        for side, answer in (("bare", chat.bare), ("patched", chat.patched)):
-            case.notes.append(f"{side} chat: {answer.describe([])} {answer.meaning}"[:400])
-        if _means_the_same(case, chat.bare):
-            return True
-        if not _means_the_same(case, chat.patched):
-            return False
-        return case.servers.claimant(chat) is not None
+        chats = _as_chat_questions(case.question, case.servers.release)
+        return any(_answers_as(case, chat) for chat in chats)
 
     return rule
 
 
-def _as_chat_question(question: Question, release: str) -> Question:
-    """Return the same request as a chat completion. It is not streamed, so that it has a usage."""
+def _answers_as(case: Difference, question: Question) -> bool:
+    chat = case.servers.compare(question)
+    for side, answer in (("bare", chat.bare), ("patched", chat.patched)):
+        case.notes.append(f"{side} chat: {answer.describe([])} {answer.meaning}"[:400])
+    if _means_the_same(case, chat.bare):
+        return True
+    return _means_the_same(case, chat.patched) and case.servers.claimant(chat) is not None
+
+
+def _as_chat_questions(question: Question, release: str) -> Iterator[Question]:
+    """Yield the same request as a chat completion: whole, and then streamed if it streams.
+
+    Only a whole reply has a usage on every server, but mlx-vlm trims its text and not a stream's.
+    """
     manner = "plain" if question.manner == "Anthropic's key" else question.manner
+    on_chat_route = replace(question, path=CHAT, manner=manner, equivalents=())
     if question.body is None:
-        return replace(question, path=CHAT, manner=manner)
+        yield on_chat_route
+        return
     body = question.equivalents[0] if question.equivalents else question.body
-    chat = without(as_chat(question.path, body, release), "stream")
+    chat = as_chat(question.path, body, release)
     if only_counts(question.path):
         chat["max_tokens"] = 1
-    return replace(question, path=CHAT, body=chat, manner=manner, equivalents=())
+    yield replace(on_chat_route, body=without(chat, "stream"))
+    if chat.get("stream"):
+        yield replace(on_chat_route, body=chat | {"stream_options": {"include_usage": True}})
 
 
 def _means_the_same(case: Difference, chat: Answer) -> bool:
