@@ -77,6 +77,15 @@ def _call_as_servers_read_it(_: str, body: Body) -> Body:
     return body | {"messages": [*earlier, calling | {"content": "", "tool_calls": [whole]}, result]}
 
 
+def _parsed_call_as_text(server: str, body: Body) -> Body:
+    """Write the call as text, with its arguments as they are once a server has parsed them."""
+    *earlier, calling, result = _call_as_servers_read_it(server, body)["messages"]
+    function = calling["tool_calls"][0]["function"]
+    arguments = json.loads(function["arguments"])
+    text = f"{function['name']}({json.dumps(arguments) if arguments else ''})"
+    return body | {"messages": [*earlier, {"role": "assistant", "content": text}, result]}
+
+
 def _billing_line(_: str, body: Body, chance: random.Random) -> Body:
     return _with_billing_line(body, f"cc_version=2.1; cch={chance.getrandbits(20):05x}")
 
@@ -211,7 +220,7 @@ _WRONG: list[Body] = [
     {"prompt": [[]], "messages": "Hi"},
     {"top_p": {}},
 ]
-_CALL_FORMS = (_call_as_servers_read_it, _call_as_text)
+_CALL_FORMS = (_call_as_servers_read_it, _call_as_text, _parsed_call_as_text)
 
 TRAITS = {
     "neutral": Trait(_OPENAI, _one_of(*_NEUTRAL), weight=4),
