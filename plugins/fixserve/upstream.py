@@ -117,7 +117,7 @@ def attached(owner: object, name: str, make: Callable[[], T]) -> T:
     # Not `setattr`: an MLX module would take a dict or a list for one of its parameters.
     attributes = vars(owner)
     if key not in attributes:
-        attributes[key] = make()
+        attributes.setdefault(key, make())  # another thread may have been quicker
     return cast(T, attributes[key])
 
 
