@@ -70,11 +70,19 @@ def test_a_folder_may_repeat_the_users_choices_and_turn_off_what_the_docs_list(f
     assert set(listed) == {fix.name for fix in registry.fixes.values() if not fix.is_guard}
     disk_caches = [fix for fix in registry.fixes.values() if fix.name == "disk-cache"]
     for_disk = {name.partition(".")[2] for fix in disk_caches for name in (fix.id, *fix.requires)}
-    names = ["untrusted-code", *(name for name in listed if name not in for_disk)]
+    may_go = [fix for fix in registry.fixes.values() if not (fix.is_guard or fix.name in for_disk)]
+    names = ["untrusted-code", *(fix.id for fix in may_go)]
     own = "in_process = true\ndisk_cache_bytes = 0\n"
     files(own + "disable = ['untrusted-code']", f"{own}disable = {names}")
     check_setup(registry, settings := load_settings())
     assert settings.disable == tuple(names)
+
+
+@pytest.mark.parametrize("name", ["messages-api", "responses-api"])
+def test_a_folder_may_not_open_llama_servers_own_unguarded_routes(files, registry, name):
+    files("", f"disable = ['llama-server.{name}']")
+    with pytest.raises(FixserveError, match=f"would turn off the guard {name}"):
+        check_setup(registry, load_settings())
 
 
 def test_the_users_file_is_trusted_in_its_own_folder(files, registry):

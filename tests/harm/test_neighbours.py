@@ -142,8 +142,9 @@ def test_the_fixes_apply_to_a_large_body_too(server, bulk):
 
 def test_a_large_body_is_split_without_loss():
     body = {"a": 1, "messages": ["é" * bodies.LARGE_BYTES, "\ud83d"], "b": [0] * 2**20, "c": None}
-    data, small, bulk = asyncio.run(bodies.BodyParser().parse([json.dumps(body).encode()]))
-    assert small == {"a": 1, "c": None}
+    small, bulk = asyncio.run(bodies.BodyParser().parse([json.dumps(body).encode()]))
+    assert small.fields == {"a": 1, "c": None}
+    data = small.encode(small.fields)
     assert json.loads(b"".join([data[:-1], b",", *bulk])) == body
 
 
