@@ -51,7 +51,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Launch:
-    """What an agent is started with. `files` are kept in a private folder while it runs."""
+    """Holds what an agent is started with. `files` are kept in a private folder while it runs."""
 
     arguments: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What a plugin declares: fixes and servers."""
+"""Defines what a plugin declares: fixes and servers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -20,7 +20,7 @@ _STORAGE_KINDS: tuple[StorageKind, ...] = ("checkpoint", "disk", "memory")
 
 @dataclass
 class _Records:
-    """All that this process has recorded.
+    """Holds all that this process has recorded.
 
     `actions` counts by fix id and action. `logged` holds the fix id and detail of each line that
     is to be logged only once.

@@ -1,4 +1,4 @@
-"""How a fix attaches to an upstream: seams, wraps, and the stages that an adapter offers."""
+"""Attaches a fix to an upstream, through seams, wraps, and the stages that an adapter offers."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -105,7 +105,7 @@ class WrapStage(Stage[Callable[..., Any]]):
 
 @dataclass(frozen=True)
 class Step:
-    """What one fix does at a stage, on the releases that `versions` names."""
+    """Says what one fix does at a stage, on the releases that `versions` names."""
 
     stage: Stage[Any]
     function: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""What models write in place of a well-formed call, and what the client should get of it."""
+"""Lists what models write in place of a well-formed call, and what the client should get of it."""
 
 import json
 from collections.abc import Iterator

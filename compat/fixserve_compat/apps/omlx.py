@@ -83,7 +83,7 @@ def _avoids_the_word(claim: str, server: LiveServer, text: str, **body: Any) -> 
 
 
 def penalties_cold_and_cached(lab: Lab) -> Evidence:
-    """A word at the end of the prompt, with a presence penalty."""
+    """A word stands at the end of the prompt, and there is a presence penalty."""
     with serve(lab) as server:
         for state in ("cold", "cached"):
             claim = f"{state}, the penalty bars a word of the prompt"
@@ -106,7 +106,7 @@ def penalties_after_a_sparse_prefill(lab: Lab) -> Evidence:
 
 
 def window_of_the_setting(lab: Lab) -> Evidence:
-    """With a window of 700 tokens, words 600 and 800 tokens back."""
+    """The window has 700 tokens, and two words stand 600 and 800 tokens back."""
     with serve(lab, variables={"FIXSERVE_PENALTY_WINDOW": "700"}) as server:
         for state in ("cold", "cached"):
             claim = f"{state}, a word inside the window is barred"

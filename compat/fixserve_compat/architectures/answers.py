@@ -1,4 +1,4 @@
-"""What a model said, step by step, and how far two such answers lie apart."""
+"""Holds what a model said, step by step, and how far two such answers lie apart."""
 
 import math
 from collections.abc import Iterable

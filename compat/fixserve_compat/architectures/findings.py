@@ -1,4 +1,4 @@
-"""What the check found for each model, and the rule that turns gaps into verdicts."""
+"""Holds what the check found for each model, and the rule that turns gaps into verdicts."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -38,7 +38,10 @@ def judge(gap: float, rounding: float) -> Verdict:
 
 @dataclass(frozen=True)
 class Outcome:
-    """All scenes on one server. `notes` are what fixserve's status says that it turned off."""
+    """Holds all scenes on one server.
+
+    `notes` are what fixserve's status says that it turned off.
+    """
 
     scenes: list[Scene]
     notes: list[str] = field(default_factory=list)

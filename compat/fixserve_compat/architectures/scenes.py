@@ -20,7 +20,7 @@ _ARRIVAL_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class Client:
-    """How to talk to one server. A message may have `images`, as numbers, for `body` to fill in.
+    """Talks to one server. A message may have `images`, as numbers, for `body` to fill in.
 
     `paths` are the settings that send a request down each of the server's paths. With the
     settings in `blocker`, a request holds the server until those after it have all arrived.

@@ -1,4 +1,4 @@
-"""What the check needs to know of each server."""
+"""Says what the check needs to know of each server."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -27,7 +27,7 @@ class Model:
 
     @property
     def seconds(self) -> float:
-        """How long its server may take to start, or to reply. A user's model may be huge."""
+        """Return how long its server may take to start, or to reply. A user's model may be huge."""
         return 1800 if self.is_own else 300
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks' loads have in common."""
+"""Holds what the benchmarks' loads have in common."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

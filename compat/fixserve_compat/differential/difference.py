@@ -64,7 +64,7 @@ class Servers(Protocol):
 
 @dataclass
 class Difference:
-    """What the bare and the patched server answered to one question. The two may be equal.
+    """Holds what the bare and the patched server answered to one question. The two may be equal.
 
     `notes` holds what a rule has learnt by asking again, for the report.
     """

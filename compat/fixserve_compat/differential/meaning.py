@@ -58,7 +58,7 @@ class Choice:
 
 @dataclass
 class Meaning:
-    """What a reply says. A count is None if the reply does not give it."""
+    """Holds what a reply says. A count is None if the reply does not give it."""
 
     choices: list[Choice] = field(default_factory=list)
     prompt_tokens: int | None = None

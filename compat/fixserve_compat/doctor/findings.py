@@ -1,4 +1,4 @@
-"""What the doctor found, and its reports."""
+"""Holds what the doctor found, and its reports."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Finding:
-    """What an examination found.
+    """Holds what an examination found.
 
     `cures` name the fix for a fault on each kind of server, and "*" stands for all the others.
     `shown_by` are the exchanges that would reproduce it, in order.

@@ -19,7 +19,7 @@ _READY_POLL_SECONDS = 0.03
 
 @dataclass
 class Reply:
-    """What a client received for one request.
+    """Holds what a client received for one request.
 
     `events` holds the JSON body, or each event of a stream. `broken` says why it ended early.
     """

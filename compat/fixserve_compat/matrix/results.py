@@ -1,4 +1,4 @@
-"""What the matrix found, and the rules that turn observations into verdicts."""
+"""Holds what the matrix found, and the rules that turn observations into verdicts."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -63,7 +63,7 @@ class Cell:
 
     @property
     def problem(self) -> str | None:
-        """Why this cell fails the run, or None if it does not."""
+        """Return why this cell fails the run, or None if it does not."""
         where = f"{self.fix} on {self.version}"
         if self.verdict in ("broken", "error"):
             is_unexpected = self.verdict == "broken" and not self.declared

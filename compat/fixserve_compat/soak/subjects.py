@@ -1,4 +1,4 @@
-"""How each server is started for a soak."""
+"""Says how each server is started for a soak."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""How the gateway runs llama-cpp-python's server."""
+"""Says how the gateway runs llama-cpp-python's server."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -50,11 +50,12 @@ class LlamaCpp(Backend):
         return [("/v1/completions", {"prompt": "a", "max_tokens": 1})]
 
     def address(self) -> Address:
-        """HOST and PORT beat everything else."""
+        """Return where the server listens. HOST and PORT beat everything else."""
         given = self._given
         host = self.variables.get("HOST", given.get("host", self.default_host))
         port = port_number(self.variables.get("PORT", given.get("port", self.default_port)))
-        certificate, key = given.get("ssl_certfile"), given.get("ssl_keyfile")
+        certificate = given.get("ssl_certfile")
+        key = given.get("ssl_keyfile")
         return Address([host], port, (certificate, key) if certificate else None)
 
     def command(self, port: int) -> tuple[list[str], dict[str, str]]:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class RequestState:
-    """What the fixes keep for one request to the server."""
+    """Holds what the fixes keep for one request to the server."""
 
     # chat-history: the messages that were taken past the server's validation.
     history: list[Message] | None = None
@@ -50,7 +50,7 @@ class RequestState:
 
 @dataclass
 class LoadedModel:
-    """What the fixes keep for one `Llama`. Nothing here may keep the `Llama` alive."""
+    """Holds what the fixes keep for one `Llama`. Nothing here may keep the `Llama` alive."""
 
     # These facts are found when a fix first needs them.
     identity: str | None = None
@@ -78,7 +78,7 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class ProcessState:
-    """What the fixes keep for all models of this process."""
+    """Holds what the fixes keep for all models of this process."""
 
     # The pauses between the requests to any model.
     pauses: Pauses = field(default_factory=Pauses)

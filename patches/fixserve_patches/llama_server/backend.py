@@ -1,4 +1,4 @@
-"""How the gateway runs llama-server."""
+"""Says how the gateway runs llama-server."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,1 +1,1 @@
-"""What the fixes for mlx-lm and for mlx-vlm have in common."""
+"""Holds what the fixes for mlx-lm and for mlx-vlm have in common."""

@@ -1,4 +1,4 @@
-"""What `disk-cache` does on both MLX servers."""
+"""Holds what `disk-cache` does on both MLX servers."""
 
 from collections.abc import Callable
 from functools import partial

@@ -60,7 +60,7 @@ def message_of(error: BaseException) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Failure(Fault):
-    """What is kept of an exception. Its traceback would keep the broken batch in memory."""
+    """Holds what is kept of an exception. Its traceback would keep the broken batch in memory."""
 
     # The name of the exception's class, and its message.
     name: str

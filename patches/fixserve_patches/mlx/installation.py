@@ -1,4 +1,7 @@
-"""How an MLX server is installed. On Linux, MLX's back end is a package that the user chooses."""
+"""Says how an MLX server is installed.
+
+On Linux, MLX's back end is a package that the user chooses.
+"""
 
 import shlex
 import sys

@@ -1,4 +1,4 @@
-"""What the template of a Hugging Face tokenizer shows of its model's markup."""
+"""Finds what the template of a Hugging Face tokenizer shows of its model's markup."""
 
 from typing import Any
 

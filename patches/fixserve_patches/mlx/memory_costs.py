@@ -1,4 +1,7 @@
-"""What a model's requests take, from the shapes of its arrays. MLX is lazy, so nothing is run."""
+"""Works out what a model's requests take, from the shapes of its arrays.
+
+MLX is lazy, so nothing is run.
+"""
 
 import math
 from collections import defaultdict

@@ -33,7 +33,10 @@ _LONG_CACHE = 256
 
 
 class PrefillOwner:
-    """What a prefill asks of the scheduler that runs it. This base class suits no scheduler."""
+    """Defines what a prefill asks of the scheduler that runs it.
+
+    This base class suits no scheduler.
+    """
 
     def largest_step(self) -> int | None:
         """Return the most tokens that a step may read, or None for any number."""

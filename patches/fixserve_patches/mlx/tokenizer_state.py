@@ -11,7 +11,10 @@ from fixserve_patches.shared.tool_calls.markup import Markup
 
 @dataclass
 class TokenizerState:
-    """What has been found out about a tokenizer and its chat template. None stands for not yet."""
+    """Holds what has been found out about a tokenizer and its chat template.
+
+    None stands for not yet.
+    """
 
     markup: Markup | None = None
     # This is llguidance's `LLTokenizer`.

@@ -1,4 +1,4 @@
-"""How the gateway runs mlx-lm's server."""
+"""Says how the gateway runs mlx-lm's server."""
 
 import re
 from collections.abc import Sequence

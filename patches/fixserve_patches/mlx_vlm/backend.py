@@ -1,4 +1,4 @@
-"""How the gateway runs mlx-vlm's server."""
+"""Says how the gateway runs mlx-vlm's server."""
 
 import re
 from collections.abc import Mapping, Sequence

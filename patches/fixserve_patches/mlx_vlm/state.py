@@ -19,7 +19,7 @@ from fixserve_patches.shared.disk.cache_files import CacheFiles
 
 @dataclass
 class RequestState:
-    """What the fixes know of a request while its route serves it."""
+    """Holds what the fixes know of a request while its route serves it."""
 
     # Whether the request's model is sure to drop any image.
     is_model_blind: bool = False
@@ -56,14 +56,14 @@ def generation_state(arguments: object) -> GenerationState:
 
 
 class BatchFlaws(NamedTuple):
-    """Why a model's answers change in a batch, and after a hit of the prompt cache, or ""."""
+    """Says why a model's answers change in a batch, and after a hit of the prompt cache, or ""."""
 
     in_a_batch: str = ""
     on_a_cache_hit: str = ""
 
 
 class PrefillStart(NamedTuple):
-    """When the prefill of a prompt began, and how many of its tokens were cached."""
+    """Notes when the prefill of a prompt began, and how many of its tokens were cached."""
 
     prompt: bytes
     cached: int
@@ -72,7 +72,7 @@ class PrefillStart(NamedTuple):
 
 @dataclass
 class ModelState:
-    """What the fixes know of a loaded model."""
+    """Holds what the fixes know of a loaded model."""
 
     # This is None until the model has been probed.
     batch_flaws: BatchFlaws | None = None
@@ -115,7 +115,7 @@ class ProcessedSequence:
 
 @dataclass
 class BatchState:
-    """What the fixes know of a `BatchGenerator`, which a program may use without the server."""
+    """Holds what the fixes know of a `BatchGenerator`, which a program may use by itself too."""
 
     # The generator's stops of several tokens, and a matcher for each sequence that has any stop.
     long_stops: list[Stop] = field(default_factory=list)
@@ -149,7 +149,7 @@ class ModelAndAdapter(NamedTuple):
 
 @dataclass
 class ProcessState:
-    """What the fixes know of the server, whichever model it has loaded."""
+    """Holds what the fixes know of the server, whichever model it has loaded."""
 
     # The model of the command line, which the server reads once and forgets.
     default_model: str | None = None

@@ -1,4 +1,4 @@
-"""What Anthropic's Messages need of a Python server, beyond a chat completion.
+"""Provides what Anthropic's Messages need of a Python server, beyond a chat completion.
 
 The gateway asks with private fields: COUNT_ONLY for the size of a prompt alone, TELL_PROMPT_SIZE
 for that size at the start of a stream, and TELL_STOP for the stop string that has ended a reply.

@@ -35,13 +35,13 @@ class Kind(Enum):
 
     @property
     def is_of_the_device(self) -> bool:
-        """Whether the device is the cause, so that the request and its KV cache are sound."""
+        """Return whether the device is the cause, so the request and its KV cache are sound."""
         return self not in (Kind.CORRUPT, Kind.OTHER)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """What the policy needs to know of a failure."""
+    """Holds what the policy needs to know of a failure."""
 
     kind: Kind
     # The sequence whose output was corrupt, if that is known.
@@ -134,7 +134,7 @@ R = TypeVar("R", bound=Retryable)
 
 @dataclass(frozen=True)
 class Verdict(Generic[R]):
-    """What a server has to do after a failure."""
+    """Says what a server has to do after a failure."""
 
     # These are waiting in the queue again.
     retried: list[R]
@@ -161,7 +161,7 @@ class RetryQueue(Generic[R]):
 
     @property
     def accepts_new(self) -> bool:
-        """Whether a request that has just arrived may start at once."""
+        """Return whether a request that has just arrived may start at once."""
         return not self.waiting and not self._is_running_a_suspect() and not self._is_hindered()
 
     @property

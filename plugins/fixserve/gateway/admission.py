@@ -24,7 +24,10 @@ OF_THE_BODY_AS_SENT = ("content-length", "content-encoding", "expect", HEADER)
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the server says of a request with a body. `headers` are those that the child gets."""
+    """Says what the server says of a request with a body.
+
+    `headers` are those that the child gets.
+    """
 
     headers: Headers
     computes: bool

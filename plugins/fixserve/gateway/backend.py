@@ -1,4 +1,4 @@
-"""What a plugin tells the gateway: how its server is run, and what its fixes do on the way."""
+"""Lets a plugin tell the gateway how its server is run, and what its fixes do on the way."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Collection, Mapping, Sequence
@@ -97,7 +97,7 @@ class Backend(Launcher):
 
 
 class Place(Enum):
-    """Where a layer stands in the chain, from the client inward."""
+    """Says where a layer stands in the chain, from the client inward."""
 
     # The server has not yet judged the request's key, and must not be asked anything.
     BEFORE_ADMISSION = auto()

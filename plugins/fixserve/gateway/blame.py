@@ -1,4 +1,4 @@
-"""Which requests are suspected of crashing the server, and which are refused for a while."""
+"""Remembers the requests that may have crashed the server, and those refused for a while."""
 
 import time
 from collections.abc import Callable

@@ -136,7 +136,7 @@ class Chain:
         return self._is_on_in(await self._child.supervisor.ready(), layer.fix_id)
 
     def _is_on_in(self, process: ChildProcess, fix_id: str) -> bool:
-        """A fix applies whole or not at all, and the child may have skipped its wraps."""
+        """Return False if the child has skipped a fix's wraps, since it applies whole or not."""
         is_told = fix_id in self._also_inside and process.folder is not None
         return not is_told or fix_id in process.fixes_on
 

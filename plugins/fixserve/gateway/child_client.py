@@ -242,7 +242,7 @@ async def _one_by_one(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
 
 
 def _refuse_a_long_header(headers: Headers) -> None:
-    """A server may refuse each part of one, and the replies then read as one that is garbled."""
+    """Name a long header. A server may refuse each part of it, which reads as a garbled reply."""
     for name, value in headers:
         if len(value) > _USUAL_HEADER:
             raise ApiError(f"The header {name[:40]} is too long for the server.", status=400)

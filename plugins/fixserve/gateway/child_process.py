@@ -74,7 +74,7 @@ def _prepare(group: int) -> None:
 
 
 class Ended(Protocol):
-    """What is known of a process that has died: a `ChildProcess`, or one that it has started."""
+    """Describes a process that has died: a `ChildProcess`, or one that it has started."""
 
     last_worked_on: frozenset[int]
     ever_worked_on: set[int]

@@ -104,7 +104,7 @@ class Handler:
         return await self._reports.answer(route, end_to_end(http.headers, *OF_THE_BODY_AS_SENT))
 
     async def _page(self, http: web.BaseRequest, route: str) -> web.Response:
-        """The page holds no data. A browser that is refused gets it too, and asks for the key."""
+        """Serve the page, which has no data. A refused browser gets it too, to ask for the key."""
         try:
             refusal = await self._gate.refusal_at_once(http)
             status = 200 if refusal is None else refusal.status

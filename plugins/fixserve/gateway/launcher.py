@@ -1,4 +1,4 @@
-"""How a server's process is started behind the gateway, and how it shows that it is ready."""
+"""Says how a server's process is started behind the gateway, and how it shows that it is ready."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Address:
-    """Where a server listens. A host that ends in `.sock` is a Unix socket.
+    """Says where a server listens. A host that ends in `.sock` is a Unix socket.
 
     `tls` is a certificate's and a key's file. With `dual_stack`, the host `::` takes IPv4 too.
     """

@@ -19,7 +19,7 @@ CREDENTIALS = ("authorization", "x-api-key")
 
 @dataclass(eq=False)
 class RequestState:
-    """What stays the same over all steps and all attempts of a request."""
+    """Holds what stays the same over all steps and all attempts of a request."""
 
     number: int
     # Two requests with the same route and the same body have the same fingerprint.

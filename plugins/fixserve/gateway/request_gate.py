@@ -1,4 +1,4 @@
-"""What a request must pass before the gateway does any work for it: the API key and the limits."""
+"""Checks a request's API key and the limits, before the gateway does any work for it."""
 
 import asyncio
 import hashlib

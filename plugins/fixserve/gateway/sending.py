@@ -103,5 +103,5 @@ def _is_stream(answer: aiohttp.ClientResponse) -> bool:
 
 
 def _is_framed(answer: aiohttp.ClientResponse) -> bool:
-    """Without framing, the end of a reply looks the same as the end of the process."""
+    """Return whether the end of the reply can be told from the end of the process."""
     return "Transfer-Encoding" in answer.headers or "Content-Length" in answer.headers

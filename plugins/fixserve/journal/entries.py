@@ -24,7 +24,7 @@ _LATE_SECONDS = 0.5
 
 
 class Facts(TypedDict, total=False):
-    """What a server reports about a request. Times are those of `time.time`.
+    """Holds what a server reports about a request. Times are those of `time.time`.
 
     `computed` tokens add up over all attempts. `read` is how far the prefill has got, and `shared`
     is the longest prefix that the prompt has in common with an earlier one. `fix` is the id of a
@@ -95,7 +95,7 @@ class Entry:
 
     @property
     def miss(self) -> Miss | None:
-        """Why the request reused less than it could have, or None if no such loss is known."""
+        """Return why the request reused less than it could have, or None if no loss is known."""
         change = self.change
         reused = self.reused
         if change is None or reused is None:

@@ -16,7 +16,7 @@ _MIN_SHARED_CHARACTERS = 16
 
 @dataclass(frozen=True)
 class Change:
-    """How a prompt differs from an earlier one.
+    """Says how a prompt differs from an earlier one.
 
     The kind "none" means that the prompt only continues the earlier one. `turn` is then the first
     turn whose reasoning a template might drop, if there is one. Turns count the user's messages.

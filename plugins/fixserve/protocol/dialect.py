@@ -1,4 +1,4 @@
-"""What fixserve has to know of an API, to read its requests and its replies."""
+"""Defines what fixserve has to know of an API, to read its requests and its replies."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar

@@ -1,4 +1,7 @@
-"""What a reply says, in any dialect. `choice` tells the `n` replies to one request apart."""
+"""Describes what a reply says, in any dialect.
+
+`choice` tells the `n` replies to one request apart.
+"""
 
 from dataclasses import dataclass, field
 

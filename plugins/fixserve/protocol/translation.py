@@ -1,4 +1,4 @@
-"""What the translation of any API to chat completions needs, on the way in and on the way out."""
+"""Holds what the translation of any API to chat completions needs, in both directions."""
 
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator

@@ -20,12 +20,13 @@ from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter
 from fixserve.serving.journaling import journaled
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
+from fixserve.upstream import temporarily
 
 
 class HttpServerAdapter:
-    """A server's subclass names the `routes` that generate, and says how it differs.
+    """Runs the hooks around a handler, whose methods `do_get` and `do_post` are wrappers for.
 
-    `do_get` and `do_post` are wrappers for the methods of its handler.
+    A server's subclass names the `routes` that generate, and says how it differs.
     """
 
     routes: ClassVar[Collection[str]]
@@ -35,13 +36,15 @@ class HttpServerAdapter:
         self._status = status
 
     def add_headers(self, handler: Any) -> None:
-        """Those that the server gives each reply, such as for CORS."""
+        """Add the headers that the server gives each reply, such as for CORS."""
 
     def respond(self, exchange: Exchange, run_handler: Callable[[], None]) -> None:
+        """Run the request hooks, and then the server's own handler."""
         exchange.check(ServerFacts())
         run_handler()
 
     def do_get(self, proceed: Callable[[], None], handler: Handler, /) -> None:
+        """Serve the status, and leave all other routes to the server."""
         path = handler.path.partition("?")[0]
         if path in ROUTES or HEADER in handler.headers:  # a page and a gateway ask all the time
             vars(handler)["log_request"] = lambda *_: None
@@ -51,44 +54,47 @@ class HttpServerAdapter:
             proceed()
 
     def do_post(self, proceed: Callable[[], None], handler: Handler, /) -> None:
+        """Take a request that generates through the hooks."""
         if handler.path not in self.routes:
-            return proceed()
-        reader, reply = handler.rfile, _Reply(handler.wfile)
-
-        def run_handler() -> None:
-            data = json.dumps(dict(exchange.request.body)).encode()
-            handler.headers.replace_header("Content-Length", str(len(data)))
-            reply.edited_by = exchange if exchange.wants_reply() else None
-            handler.rfile, handler.wfile = io.BytesIO(data), reply
             proceed()
-            reply.finish()
-
+            return
+        reader = handler.rfile
+        reply = _Reply(handler.wfile)
         try:
-            exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
-            exchange.has_left = partial(has_closed, handler.connection)
-            exchange.may_be_saved = not is_private(exchange.request.body, handler.headers.keys())
-            size, number = int(handler.headers["Content-Length"]), handler.headers.get(HEADER, "")
+            exchange = self._exchange_of(handler)
+            size = int(handler.headers["Content-Length"])
+            number = handler.headers.get(HEADER, "")
             with journaled(exchange, size, number), exchange.as_current(), exchange.cleanup:
-                self.respond(exchange, run_handler)
+                self.respond(exchange, partial(_run_handler, proceed, handler, exchange, reply))
                 exchange.status = reply.status
         except ApiError as error:
-            dialect = Request(handler.path, {}).dialect
             handler.wfile = reply.socket
             with suppress(OSError):  # the client has left
-                if reply.is_stream:
-                    handler.wfile.write(dialect.error_event(error))
-                else:
-                    self.send(handler, error.status, json.dumps(dialect.error_body(error)).encode())
+                self._send_error(handler, error, in_a_stream=reply.is_stream)
         finally:
-            handler.rfile, handler.wfile = reader, reply.socket
+            handler.rfile = reader
+            handler.wfile = reply.socket
+
+    def _exchange_of(self, handler: Handler) -> Exchange:
+        exchange = Exchange(self._pipeline(), Request(handler.path, _body_of(handler)))
+        exchange.has_left = partial(has_closed, handler.connection)
+        exchange.may_be_saved = not is_private(exchange.request.body, handler.headers.keys())
+        return exchange
+
+    def _send_error(self, handler: Handler, error: ApiError, *, in_a_stream: bool) -> None:
+        dialect = Request(handler.path, {}).dialect
+        if in_a_stream:
+            handler.wfile.write(dialect.error_event(error))
+        else:
+            self.send(handler, error.status, json.dumps(dialect.error_body(error)).encode())
 
     def send(
         self, handler: Handler, code: int, body: bytes, kind: str = "application/json"
     ) -> None:
+        """Send a whole reply of fixserve's own."""
         # The server may have prepared the head of a 200, to send it with the finished reply.
-        socket, handler.wfile = handler.wfile, io.BytesIO()
-        handler.flush_headers()
-        handler.wfile = socket
+        with temporarily(handler, "wfile", io.BytesIO()):
+            handler.flush_headers()
         handler.send_response(code)
         handler.send_header("Content-Type", kind)
         handler.send_header("Content-Length", str(len(body)))
@@ -114,10 +120,7 @@ class _Reply(io.BufferedIOBase):
 
     def write(self, data: Any, /) -> int:
         if not self._head:
-            self._head, self.is_stream = data, CONTENT_TYPE.encode() in data
-            self.edited_by = self.edited_by if data.split()[1:2] == [b"200"] else None
-            if self.is_stream or self.edited_by is None:
-                self.socket.write(data)
+            self._write_head(data)
         elif self.edited_by is None:
             self.socket.write(data)
         elif self.is_stream:
@@ -126,11 +129,22 @@ class _Reply(io.BufferedIOBase):
             self._held.append(data)
         return len(data)
 
+    def _write_head(self, head: bytes) -> None:
+        """Send the head, unless an edit may yet change the length that it names."""
+        self._head = head
+        self.is_stream = CONTENT_TYPE.encode() in head
+        is_success = head.split()[1:2] == [b"200"]
+        if not is_success:
+            self.edited_by = None
+        if self.is_stream or self.edited_by is None:
+            self.socket.write(head)
+
     def flush(self) -> None:
         if not self.socket.closed:
             self.socket.flush()
 
     def finish(self) -> None:
+        """Send what the editors have held back."""
         if self.edited_by is None or not self._head:
             return
         if self.is_stream:
@@ -142,6 +156,19 @@ class _Reply(io.BufferedIOBase):
             data = b"\r\n".join([*kept, b"Content-Length: %d" % len(body), b"", body])
         with suppress(OSError):  # the client has left
             self.socket.write(data)
+
+
+def _run_handler(
+    proceed: Callable[[], None], handler: Handler, exchange: Exchange, reply: _Reply
+) -> None:
+    """Run the server's handler on the request as the hooks have left it."""
+    data = json.dumps(dict(exchange.request.body)).encode()
+    handler.headers.replace_header("Content-Length", str(len(data)))
+    reply.edited_by = exchange if exchange.wants_reply() else None
+    handler.rfile = io.BytesIO(data)
+    handler.wfile = reply
+    proceed()
+    reply.finish()
 
 
 def has_closed(connection: Socket) -> bool:

@@ -13,7 +13,7 @@ _conversations = Conversations()
 
 @contextmanager
 def journaled(exchange: Exchange, size: int, from_gateway: str | bytes) -> Iterator[None]:
-    """Around the work on a request of `size` bytes. A gateway keeps the entry, and numbers it."""
+    """Keep the entry of a request of `size` bytes open. A gateway keeps and numbers its own."""
     if gateway_pipe() is not None:
         with working_on.set(int(from_gateway) if from_gateway.isdigit() else 0):
             yield

@@ -15,7 +15,7 @@ from fixserve.upstream import Scoped, T
 
 @dataclass(frozen=True, kw_only=True)
 class ServerFacts:
-    """What a hook may know of the server. None stands for unknown, or not set."""
+    """Holds what a hook may know of the server. None stands for unknown, or not set."""
 
     vocabulary_size: int | None = None
     context_size: int | None = None
@@ -23,14 +23,14 @@ class ServerFacts:
 
 
 class ReplyEditor:
-    """What a reply hook returns to see one successful reply. It raises ApiError to fail it."""
+    """Sees one successful reply for a reply hook, and raises ApiError to fail it."""
 
     def edit(self, chunk: Chunk) -> Iterable[bytes]:
-        """What to send in place of a whole reply, or of one event of a stream."""
+        """Return what to send in place of a whole reply, or of one event of a stream."""
         return [chunk]
 
     def finish(self) -> Iterable[bytes]:
-        """What to send once a stream has ended, such as events that were held back."""
+        """Return what to send once a stream has ended, such as events that were held back."""
         return []
 
 
@@ -69,7 +69,8 @@ class Exchange:
 
     def __init__(self, pipeline: Pipeline, request: Request) -> None:
         self._pipeline = pipeline
-        self._received = self.request = request
+        self._received = request
+        self.request = request
         self._editors: list[tuple[str, ReplyEditor]] = []
         self.usage = Usage()
         self.error: ApiError | None = None
@@ -81,7 +82,8 @@ class Exchange:
 
     def check(self, facts: ServerFacts, *, record_repairs: bool = True) -> None:
         """Run the request hooks. A second call starts from the request as it came."""
-        if facts.penalty_window is None and (window := self._pipeline.penalty_window) is not None:
+        window = self._pipeline.penalty_window
+        if facts.penalty_window is None and window is not None:
             facts = replace(facts, penalty_window=window)
         hooks = self._pipeline.request_hooks
         self.request = run_hooks(hooks, self._received, facts, record_repairs=record_repairs)
@@ -102,10 +104,15 @@ class Exchange:
         return edited
 
     def _through(self, editor: ReplyEditor, chunks: list[bytes], last: bool) -> list[bytes]:
-        edited = [new for old in chunks for new in editor.edit(Chunk.of(old, self.request.dialect))]
-        return [*edited, *editor.finish()] if last else edited
+        edited: list[bytes] = []
+        for chunk in chunks:
+            edited += editor.edit(Chunk.of(chunk, self.request.dialect))
+        if last:
+            edited += editor.finish()
+        return edited
 
     def as_current(self) -> AbstractContextManager[object]:
+        """Make this the `current_exchange` for the length of a `with` block."""
         return _current.set(self)
 
 
@@ -123,14 +130,18 @@ def run_hooks(
 ) -> Request:
     """Pass a request through each (fix id, hook) in turn, and record what they did."""
     for fix_id, hook in hooks:
-        if (body := _blaming(fix_id, "request", hook, request, facts)) is not None:
-            if record_repairs and (changed := _changed_keys(request.body, body)):
-                record(fix_id, "repaired", f"rewrote {changed}")
-            request = request.with_body(body)
+        body = _blaming(fix_id, "request", hook, request, facts)
+        if body is None:
+            continue
+        changed = _changed_keys(request.body, body) if record_repairs else []
+        if changed:
+            record(fix_id, "repaired", f"rewrote {changed}")
+        request = request.with_body(body)
     return request
 
 
 def _blaming(fix_id: str, kind: str, run: Callable[..., T], *arguments: object) -> T:
+    """Call a fix's hook, and name that fix if the hook refuses the request or raises."""
     try:
         return run(*arguments)
     except ApiError as error:

@@ -1,4 +1,4 @@
-"""What the cases for agents share."""
+"""Holds what the cases for agents share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

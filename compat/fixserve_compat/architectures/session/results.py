@@ -1,4 +1,4 @@
-"""What a session measured on each side, and the figures that follow from it."""
+"""Holds what a session measured on each side, and the figures that follow from it."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -63,7 +63,7 @@ class Contents:
 
     @property
     def is_reproducible(self) -> bool:
-        """Whether the tokens alone would give this context again."""
+        """Return whether the tokens alone would give this context again."""
         return not self.spans
 
     def has(self, kind: Kind, within: int) -> bool:

@@ -1,4 +1,4 @@
-"""What the adapter knows of each `Llama`'s context, and how the low-level calls find that."""
+"""Holds what the adapter knows of each `Llama`'s context, and how the low-level calls find that."""
 
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -26,7 +26,7 @@ class ContextState:
 
 @dataclass(frozen=True)
 class NativeObjects:
-    """What this process has loaded into llama.cpp, by the addresses in its low-level calls."""
+    """Finds what this process has loaded into llama.cpp, by the addresses in its calls."""
 
     # A call names a context by its own address, or by that of its memory.
     contexts: WeakValueDictionary[int, ContextState] = field(default_factory=WeakValueDictionary)

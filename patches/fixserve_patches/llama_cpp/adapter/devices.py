@@ -26,7 +26,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 class Place(Enum):
-    """Where a buffer lies."""
+    """Says where a buffer lies."""
 
     # A page takes memory once it is used.
     HOST = auto()

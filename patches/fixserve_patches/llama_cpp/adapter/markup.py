@@ -1,4 +1,4 @@
-"""What a model's own template shows of its markup for reasoning and tool calls."""
+"""Finds what a model's own template shows of its markup for reasoning and tool calls."""
 
 from functools import partial
 

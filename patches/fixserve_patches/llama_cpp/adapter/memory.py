@@ -56,7 +56,7 @@ class Memory:
 
     @property
     def needs_checkpoints(self) -> bool:
-        """Whether a part of the state cannot be trimmed back to an earlier token."""
+        """Return whether a part of the state cannot be trimmed back to an earlier token."""
         return bool(self.recurrent or self.window)
 
     @property

@@ -1,4 +1,4 @@
-"""What a program has changed about a loaded model: LoRA adapters, control vectors, attention."""
+"""Tracks a program's changes to a loaded model: LoRA adapters, control vectors, attention."""
 
 import ctypes
 import hashlib
@@ -47,7 +47,7 @@ class Weights:
 
     @property
     def are_as_loaded(self) -> bool:
-        """Whether the model computes as it did when it was loaded."""
+        """Return whether the model computes as it did when it was loaded."""
         return self.key == self._key_as_loaded
 
     def update_key(self) -> None:

@@ -1,1 +1,1 @@
-"""What the fixes know of llama-server: its flags, its routes and its dialects."""
+"""Holds what the fixes know of llama-server: its flags, its routes and its dialects."""

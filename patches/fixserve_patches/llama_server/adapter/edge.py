@@ -1,4 +1,4 @@
-"""What the edge has to know, for a request to mean what it does on llama-server's own routes."""
+"""Makes a translated request mean what it does on llama-server's own routes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the fixes tell each other about the KV cache that an attempt starts from."""
+"""Holds what the fixes tell each other about the KV cache that an attempt starts from."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the fixes need to know of a running llama-server, from the server and its flags."""
+"""Finds what the fixes need to know of a running llama-server, from the server and its flags."""
 
 from dataclasses import dataclass, field
 

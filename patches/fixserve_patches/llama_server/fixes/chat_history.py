@@ -26,7 +26,7 @@ _Prompts = dict[str, str | None]
 
 @dataclass
 class _TemplateFindings:
-    """What is known of one model's template, with tools and without."""
+    """Holds what is known of one model's template, with tools and without."""
 
     by_has_tools: dict[bool, Findings] = field(default_factory=lambda: defaultdict(Findings))
 

@@ -1,1 +1,1 @@
-"""What both MLX servers take from MLX and from mlx-lm's caches."""
+"""Holds what both MLX servers take from MLX and from mlx-lm's caches."""

@@ -28,7 +28,7 @@ _PROVIDER = SERVER / "ModelProvider"
 
 
 class PrefillStart(NamedTuple):
-    """When the prefill of a packed prompt began, and how many of its tokens were cached."""
+    """Notes when the prefill of a packed prompt began, and how many of its tokens were cached."""
 
     prompt: bytes
     cached: int

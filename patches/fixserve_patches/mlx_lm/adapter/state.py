@@ -28,7 +28,7 @@ from fixserve_patches.shared.memory.admission import Admission
 
 @dataclass
 class RequestState:
-    """What the fixes know of a request in its handler's thread."""
+    """Holds what the fixes know of a request in its handler's thread."""
 
     # The facts that the request hooks were given, or None if the model's were not known yet.
     checked_with: ServerFacts | None = None
@@ -83,7 +83,10 @@ def submission_of(arguments: types.GenerationArguments) -> Submission:
 
 @dataclass
 class ModelState:
-    """What the fixes know of a loaded model and its tokenizer. None stands for not yet known."""
+    """Holds what the fixes know of a loaded model and its tokenizer.
+
+    None stands for not yet known.
+    """
 
     vocabulary_size: int | None = None
     # This one stays None if the model's files do not tell it.
@@ -120,7 +123,7 @@ class RecordedRow(NamedTuple):
 
 @dataclass
 class BatchState:
-    """What the fixes know of a model's `BatchGenerator`, which a program may use by itself too."""
+    """Holds what the fixes know of a `BatchGenerator`, which a program may use by itself too."""
 
     # Whether prompts of unequal length may be padded. This is None until it is first asked.
     can_pad: bool | None = None
@@ -139,7 +142,7 @@ def batch_state(generator: types.BatchGenerator) -> BatchState:
 
 @dataclass
 class ServerState:
-    """What the fixes know of a server, whichever model it has loaded."""
+    """Holds what the fixes know of a server, whichever model it has loaded."""
 
     # This stays None on a rank that is alone or cannot reach the others.
     peers: Peers | None = None
@@ -170,7 +173,7 @@ class StoredEntry:
 
 @dataclass
 class StoreState:
-    """What goes with a store of prompt caches, and so is freed when the server drops that."""
+    """Holds what goes with a store of prompt caches, and so is freed when the server drops that."""
 
     checkpoints: CheckpointStore | None = None
     entries: list[StoredEntry] = field(default_factory=list)
@@ -184,7 +187,7 @@ def store_state(store: object) -> StoreState:
 
 @dataclass
 class ProcessState:
-    """What the fixes keep where upstream's call passes no object that could hold it."""
+    """Holds what the fixes keep where upstream's call passes no object that could hold it."""
 
     # The facts of each model that requests have named, with its draft model.
     known_facts: dict[str, ServerFacts] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Where things live in each mlx-lm release. Importing this does not import MLX."""
+"""Says where things live in each mlx-lm release. Importing this does not import MLX."""
 
 from typing import Any
 

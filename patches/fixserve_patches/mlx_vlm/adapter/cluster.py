@@ -1,4 +1,4 @@
-"""How the ranks of a cluster keep in step: they exchange messages between the model's steps."""
+"""Keeps the ranks of a cluster in step, with messages between the model's steps."""
 
 from typing import Any
 

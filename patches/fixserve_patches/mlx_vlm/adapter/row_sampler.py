@@ -28,7 +28,7 @@ class RowSampler:
 
     @property
     def all_greedy(self) -> bool:
-        """Whether each row of the step takes its likeliest token."""
+        """Return whether each row of the step takes its likeliest token."""
         return all(self.own.get(uid, self._shared) is greedy for uid in self.uids)
 
     def __call__(self, logprobs: Array) -> Array:

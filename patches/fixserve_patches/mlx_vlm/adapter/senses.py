@@ -1,4 +1,4 @@
-"""Which media a loaded model can take, and where a processor puts them among its outputs."""
+"""Finds which media a loaded model can take, and where a processor puts them among its outputs."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""Where things live in each mlx-vlm release. Importing this does not import MLX."""
+"""Says where things live in each mlx-vlm release. Importing this does not import MLX."""
 
 import sys
 from collections.abc import Iterator

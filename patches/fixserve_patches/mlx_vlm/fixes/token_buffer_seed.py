@@ -21,7 +21,10 @@ _DISPATCH = Namespace("mlx_vlm.generate.dispatch", upstream.STAGED)
 
 @dataclass
 class _Start:
-    """What is known while a generator works towards its first token. `prompt` is the whole one."""
+    """Holds what is known while a generator works towards its first token.
+
+    `prompt` is the whole one.
+    """
 
     prompt: Array | None = None
     seed: Seed | None = None

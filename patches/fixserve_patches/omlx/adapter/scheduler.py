@@ -36,7 +36,7 @@ class InterleavedPrefill(Protocol):
 
 
 class Output(Protocol):
-    """What one step has added to one reply."""
+    """Holds what one step has added to one reply."""
 
     request_id: str
     new_token_ids: list[int]

@@ -1,1 +1,4 @@
-"""Where checkpoints go and which are kept. It knows no server, so states are opaque here."""
+"""Decides where checkpoints go and which are kept.
+
+It knows no server, so states are opaque here.
+"""

@@ -32,7 +32,7 @@ class Tags:
 
 @dataclass(frozen=True)
 class Spelling:
-    """How a family of models writes a tool call.
+    """Says how a family of models writes a tool call.
 
     NAME in the `head` stands for the tool's name. The arguments follow in `tags` if those can
     express them, and else as JSON. If it `repeats`, a reply may have several calls.

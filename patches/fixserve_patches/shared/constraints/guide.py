@@ -23,7 +23,7 @@ class _Matching:
 
 @dataclass(frozen=True)
 class _State:
-    """Where the reply stands after one token.
+    """Says where the reply stands after one token.
 
     `matching` is the grammar in force, which had consumed `depth` tokens by then. With none,
     `tail` is the end of the text so far. `is_over` is true after the end of the reply, where a
@@ -65,7 +65,7 @@ class Guide:
 
     @property
     def is_constant(self) -> bool:
-        """Whether its mask is the same whatever the reply has said."""
+        """Return whether its mask is the same whatever the reply has said."""
         return not (self._plan.grammar or self._triggers)
 
     def mask(self) -> bytes | None:

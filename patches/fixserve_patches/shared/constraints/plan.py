@@ -35,7 +35,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class OutputConstraints:
-    """What a request asks of its reply. It is falsy if nothing has to be enforced.
+    """Holds what a request asks of its reply. It is falsy if nothing has to be enforced.
 
     `schema` is that of the reply's text.
     """

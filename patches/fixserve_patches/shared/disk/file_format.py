@@ -23,7 +23,7 @@ class DamagedFileError(OSError):
 
 
 class Label(NamedTuple):
-    """What a file says of itself. `checksum` is the CRC-32 of its state."""
+    """Holds what a file says of itself. `checksum` is the CRC-32 of its state."""
 
     tokens: bytes
     facts: dict[str, Any]

@@ -1,4 +1,4 @@
-"""What a cache belongs to: the files of a model, an engine, and the settings that shape a state."""
+"""Names a cache's owner: a model's files, an engine, and the settings that shape a state."""
 
 import hashlib
 import os

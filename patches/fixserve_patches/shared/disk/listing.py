@@ -1,4 +1,4 @@
-"""What the folder holds, by model."""
+"""Lists what the folder holds, by model."""
 
 from collections import defaultdict
 from contextlib import suppress

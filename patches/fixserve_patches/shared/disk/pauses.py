@@ -34,7 +34,7 @@ class Pauses:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a request is running, or waiting to run."""
+        """Return whether a request is running, or waiting to run."""
         return self._running > 0
 
     @property

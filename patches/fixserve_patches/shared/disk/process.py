@@ -13,7 +13,10 @@ from fixserve_patches.shared.disk.write_queue import WriteQueue
 
 @dataclass(frozen=True)
 class DiskState:
-    """What the disk cache keeps for a whole process. What belongs to a model is in `CacheFiles`."""
+    """Holds what the disk cache keeps for a whole process.
+
+    What belongs to a model is in `CacheFiles`.
+    """
 
     allowance: WriteAllowance = field(default_factory=WriteAllowance)
     write_queue: WriteQueue = field(default_factory=WriteQueue)

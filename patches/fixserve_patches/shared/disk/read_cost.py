@@ -36,7 +36,7 @@ class Speed:
 
 @dataclass
 class ReadCost:
-    """How quickly one model computes, and how quickly its states are read and written."""
+    """Estimates how quickly one model computes, and how quickly its states are read and written."""
 
     seconds_per_token: float | None = None
     reading: Speed = field(default_factory=Speed)

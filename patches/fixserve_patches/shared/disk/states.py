@@ -23,7 +23,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(eq=False)
 class Snapshot:
-    """What a server holds of some `tokens`. `rows` encodes a stretch of its `row_bytes`.
+    """Holds what a server holds of some `tokens`. `rows` encodes a stretch of its `row_bytes`.
 
     A later snapshot of the same `source` that shares all up to the `anchor` takes its place. It has
     no rows before `first_row`, because the disk had those when it was made.

@@ -1,1 +1,1 @@
-"""What a GGUF file says about its model, for the servers that are built on llama.cpp."""
+"""Reads what a GGUF file says about its model, for the servers that are built on llama.cpp."""

@@ -54,7 +54,7 @@ _MOST_LAYERS = 4096
 
 @dataclass(frozen=True)
 class Cache:
-    """How a context keeps rows. `value_bytes` are those of a key's value and of a value's.
+    """Says how a context keeps rows. `value_bytes` are those of a key's value and of a value's.
 
     Older builds save `spare_rows`: all that the window's cache holds, and not just the window.
     That cache has a window for each of `sequences` and a micro-batch, unless it is `full`.
@@ -85,7 +85,7 @@ class ModelState:
 
     @cached_property
     def is_recurrent(self) -> bool:
-        """Whether any of its layers has a recurrent state."""
+        """Return whether any of its layers has a recurrent state."""
         has_a_key = any(key.startswith(_RECURRENT_KEYS) for key in self._keys)
         return has_a_key or self._architecture.startswith(_ALWAYS_RECURRENT)
 

@@ -65,7 +65,7 @@ class Container:
 
 
 class Shapes:
-    """What the schemas in a document allow, as far as llama.cpp's converter reads them."""
+    """Works out what a document's schemas allow, as far as llama.cpp's converter reads them."""
 
     def __init__(self, root: Node) -> None:
         self._root = root

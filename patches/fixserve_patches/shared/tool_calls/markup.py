@@ -41,7 +41,7 @@ _DESCRIBED = "<tool_call>{}</tool_call>"
 
 @dataclass(frozen=True)
 class Markup:
-    """How one model marks reasoning and tool calls.
+    """Says how one model marks reasoning and tool calls.
 
     `thinking` are the tags that open and close reasoning. Its calls are of a known `family`, or
     else may have a `syntax` that was learnt. `tags` are all those that the reader has to see.

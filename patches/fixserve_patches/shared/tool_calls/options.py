@@ -1,4 +1,4 @@
-"""What a request in any API asks of its reply's calls and form."""
+"""Reads what a request in any API asks of its reply's calls and form."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -73,7 +73,7 @@ class Prose:
 
     @property
     def is_indented_as_code(self) -> bool:
-        """Whether the line is the start of an indented code block."""
+        """Return whether the line is the start of an indented code block."""
         if self.is_blank or not self.is_line_blank or self._is_in_a_list:
             return False
         is_indented = len(self.line.expandtabs(_CODE_INDENT)) >= _CODE_INDENT

@@ -31,7 +31,7 @@ _IN_THE_CONTEXT = Saved(None, 0)
 
 @dataclass
 class Hints:
-    """What is known of the call that is under way. Its chat is checked against its tokens."""
+    """Holds what is known of the call that is under way. Its chat is checked against its tokens."""
 
     messages: Sequence[Message] = ()
     template_options: dict[str, object] = field(default_factory=dict)

@@ -15,7 +15,7 @@ PIECE_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Unsaved:
-    """What a context holds. The disk has the rows of the first `on_disk` of its `tokens`."""
+    """Holds what a context holds. The disk has the rows of the first `on_disk` of its `tokens`."""
 
     llama: Llama
     tokens: bytes

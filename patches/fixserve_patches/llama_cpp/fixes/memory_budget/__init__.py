@@ -75,7 +75,7 @@ class _Load:
 
     @property
     def has_weights(self) -> bool:
-        """Whether weights were loaded, and not just the vocabulary."""
+        """Return whether weights were loaded, and not just the vocabulary."""
         return any(each.purpose == "model" for each in self.log.allocations.buffers)
 
 

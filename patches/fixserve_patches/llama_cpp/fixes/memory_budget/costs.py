@@ -1,4 +1,4 @@
-"""What a loaded model and its context take of the host's memory."""
+"""Works out what a loaded model and its context take of the host's memory."""
 
 from dataclasses import dataclass
 

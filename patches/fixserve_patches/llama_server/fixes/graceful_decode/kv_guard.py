@@ -25,7 +25,7 @@ _OWN_CHAT_ROUTES = ("/messages", "/responses")
 
 @dataclass
 class _EarlierAttempts:
-    """What has been learnt of a request: that it must run `alone`, or needs `floor` tokens."""
+    """Remembers that a request must run `alone`, or needs `floor` tokens."""
 
     alone: bool = False
     floor: int = 0

@@ -22,7 +22,7 @@ _NOT_OF_THE_SECOND = ("stream_options", "logprobs", "top_logprobs", "n", "n_cmpl
 
 
 class FreeText(NamedTuple):
-    """What the model has written. If that `is_cut`, a limit has ended it."""
+    """Holds what the model has written. If that `is_cut`, a limit has ended it."""
 
     text: str
     is_cut: bool

@@ -43,7 +43,7 @@ class Scheduler(PrefillOwner):
 
     @property
     def runs_cold(self) -> bool:
-        """Whether a running request must take nothing from a cache."""
+        """Return whether a running request must take nothing from a cache."""
         with self._changed:
             return any(request.recovery.cold for request in self._queue.running)
 

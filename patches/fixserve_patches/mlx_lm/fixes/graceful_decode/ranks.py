@@ -31,7 +31,7 @@ _PASSWORD = "in step"
 
 @dataclass
 class _Orders:
-    """What the first rank sends to the others with a request."""
+    """Holds what the first rank sends to the others with a request."""
 
     attempt: Attempt
     # The evictions that it has made since the last request.

@@ -16,7 +16,7 @@ _KEEPALIVE_TOKENS = 32
 
 
 class Attempt(NamedTuple):
-    """What another rank needs to make the same attempt as the first."""
+    """Holds what another rank needs to make the same attempt as the first."""
 
     recovery: Recovery
     delivered: list[int]
@@ -40,7 +40,7 @@ class RetryableRequest(QueuedReplay):
 
     @property
     def finished(self) -> bool:
-        """Whether its reply has ended, or its client has left."""
+        """Return whether its reply has ended, or its client has left."""
         if self.is_closed:
             return True
         return self._client_context is not None and has_left(self._client_context)

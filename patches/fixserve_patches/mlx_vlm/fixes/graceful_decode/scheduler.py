@@ -38,7 +38,7 @@ class Scheduler(PrefillOwner):
 
     @property
     def accepts_new(self) -> bool:
-        """Whether the loop may take requests from the server's own queue."""
+        """Return whether the loop may take requests from the server's own queue."""
         return self._queue.accepts_new
 
     def start(self, queued: Any) -> Any:

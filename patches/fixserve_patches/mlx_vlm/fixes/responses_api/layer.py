@@ -54,9 +54,11 @@ class MlxVlmResponses(ResponsesApi):
                 return await super().reply_to(request, given, expanded, call_next)
             is_large = bool(request.bulk)
             plain = await off_loop(is_large, PlainRequest, expanded, self.note_left_out, _OWN_KINDS)
-            body, tools = plain.body, plain.tools
+            body = plain.body
+            tools = plain.tools
         except RequestError:  # the server may take it, and has its own words if not
-            body, tools = dict(expanded), Tools(self.note_left_out)
+            body = dict(expanded)
+            tools = Tools(self.note_left_out)
         writer = self.writer_for(request, given, expanded, tools)
         writer.has_started = True  # the server opens the stream itself
         request.state.writer = writer
