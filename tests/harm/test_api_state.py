@@ -124,8 +124,7 @@ def test_a_restart_keeps_the_scale_and_a_stream_keeps_its_own(labs, version):
 
 
 @pytest.mark.parametrize("version", BUILDS[:2])
-def test_an_anthropic_stream_keeps_its_scale_or_says_that_it_cannot(labs, version):
-    """Only later builds let a request on that route name its scales."""
+def test_an_anthropic_stream_keeps_its_scale(labs, version):
     with with_adapter(labs("llama-server", version)) as server:
         long = {"max_tokens": 1500, "stream": True}
         right, count = said(ask(server, "/v1/messages", **long)), itertools.count()
@@ -136,11 +135,7 @@ def test_an_anthropic_stream_keeps_its_scale_or_says_that_it_cannot(labs, versio
                 kill(server)
 
         reply = ask(server, "/v1/messages", interrupt, **long)
-        if version == NEWEST:
-            assert (said(reply), reply.error) == (right, None)
-        else:
-            assert "LoRA scales" in reply.error["message"]
-            assert right.startswith(said(reply))
+        assert (said(reply), reply.error) == (right, None)
 
 
 def test_a_request_during_a_restart_is_known_to_adapter_cache(labs):

@@ -17,6 +17,8 @@ from fixserve_compat.workloads.killing import server_pid
 
 pytestmark = pytest.mark.full
 
+# A gateway that knows the key to be right writes the signs of life in the client's own API.
+OPENINGS = {MESSAGES: [b"event: message_start\n"], RESPONSES: [b"event: response.created\n"]}
 KEY_FLAGS = {"llama-server": "--api-key", "llama-cpp": "--api_key", "mlx-vlm": "--api-key"}
 
 
@@ -78,7 +80,9 @@ def test_a_new_stream_hears_from_the_gateway_while_the_server_restarts(labs, nam
         connections = [stack.enter_context(closing(send(ask, r, "sesame"))) for r in routes]
         stranger = stack.enter_context(closing(send(ask, CHAT, "wrong")))
         responses = [connection.getresponse() for connection in connections]
-        assert [(r.status, r.readline()) for r in responses] == [(200, b":\n")] * 3
+        assert [response.status for response in responses] == [200] * 3
+        for route, response in zip(routes, responses, strict=True):
+            assert response.readline() in (b":\n", *OPENINGS.get(route, ())), route
 
         gate.unlink()
         for route, response in zip(routes, responses, strict=True):

@@ -112,6 +112,7 @@ _OTHER_CLAIMS = (
     Claim("image-guard", ("image",), rules.refuses_an_unseen_image),
     Claim("chat-history", _HISTORIES, rules.equals_an_equivalent),
     Claim("long-embeddings", _ANY, rules.each_embedding_as_alone, "llama-cpp"),
+    Claim("responses-api", _ANY, rules.finds_no_stored_response),
     Claim("prefix-cache", _ANY, rules.reports_its_own_cache),
     Claim("tool-calls", _TOOLS, rules.gives_a_cut_call_as_text),
     Claim("tool-calls", _TOOLS, rules.only_trims, "mlx-vlm"),

@@ -328,6 +328,13 @@ def answers_as_a_chat(api: str) -> Rule:
     return rule
 
 
+def finds_no_stored_response(case: Difference) -> bool:
+    """Return whether an unknown id gets a 404 in OpenAI's shape, where the bare server fails."""
+    names_an_id = re.search(r"/responses/(?!compact$|input_tokens$)", case.question.path)
+    is_not_found = case.patched.status == 404 and "response_id" in _error_message(case.patched)
+    return bool(names_an_id) and not case.bare.ok and is_not_found
+
+
 def _answers_as(case: Difference, question: Question) -> bool:
     chat = case.servers.compare(question)
     for side, answer in (("bare", chat.bare), ("patched", chat.patched)):

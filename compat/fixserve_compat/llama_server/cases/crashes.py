@@ -58,7 +58,9 @@ def _long_stream(server: LiveServer, on_event: Any = None) -> Reply:
 
 def hang(lab: Lab) -> Evidence:
     """The process freezes in the middle of a stream."""
-    with serve(lab, variables={"FIXSERVE_STALL_SECONDS": "1"}) as server:
+    # Signs of life would keep the client waiting for a server that stays frozen.
+    variables = {"FIXSERVE_STALL_SECONDS": "1", **lab.without("llama-server.keep-alive")}
+    with serve(lab, variables=variables) as server:
         right = _long_stream(server)
         pid = server_pid(server)
         once = threading.Lock()
