@@ -8,7 +8,16 @@ import sys
 if __name__ == "__main__":
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         del sys.path[0]
+    import gc
     import runpy
+    from importlib.util import find_spec
 
     del sys.argv[0]
+    # This imports the module's packages, as runpy would. Collecting meanwhile finds next to no
+    # garbage, and lengthens each start, and so the wait of clients after a crash.
+    gc.disable()
+    spec = find_spec(sys.argv[0])
+    if spec is not None and spec.submodule_search_locations is not None:
+        find_spec(f"{spec.name}.__main__")
+    gc.enable()
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

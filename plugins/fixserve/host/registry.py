@@ -1,7 +1,9 @@
 """Loads plugins and holds what they declare."""
 
+import gc
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -29,6 +31,18 @@ def entry_points(extra_paths: Sequence[str] = ()) -> list[metadata.EntryPoint]:
     return sorted(unique.values(), key=lambda point: (point.name != "builtin", point.name))
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector. Importing hundreds of modules would have it walk a server's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Registry:
     """The servers and fixes of all plugins. A faulty plugin goes into `problems`, not in here."""
 
@@ -41,7 +55,8 @@ class Registry:
         self._manager.add_hookspecs(hookspecs)
         for name, load in plugins:
             try:
-                self._manager.register(load(), name)
+                with _without_garbage_collection():
+                    self._manager.register(load(), name)
             except (Exception, SystemExit) as error:
                 self._skip(name, error)
         self.collect("fixserve_servers", self._add_servers)
