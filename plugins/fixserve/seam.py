@@ -125,18 +125,20 @@ def _wrapper(seam: Seam, steps: Sequence[Callable[..., Any]]) -> Callable[..., A
     def run(wrapped: Callable[..., T], instance: object, /, *args: Any, **kwargs: Any) -> T:
         if args and not positional_names:
             positional_names[:] = _positional_names(wrapped, seam)
-        names = positional_names[: len(args)]
-        unnamed = args[len(names) :]
+        given = dict(zip(positional_names, args, strict=False))
+        given.update(kwargs)
 
         def call(arguments: Arguments) -> T:
-            by_name = {name: value for name, value in arguments.items() if name not in names}
+            if arguments is given:  # no step has changed one, as in most calls for a token
+                return wrapped(*args, **kwargs)
+            names = positional_names[: len(args)]
             by_position = [arguments.get(name) for name in names]
-            return wrapped(*by_position, *unnamed, **by_name)
+            by_name = {name: value for name, value in arguments.items() if name not in names}
+            return wrapped(*by_position, *args[len(names) :], **by_name)
 
         for step in reversed(steps):
             call = partial(step, call, instance)
-        given = dict(zip(names, args, strict=False))
-        return call(given | kwargs)
+        return call(given)
 
     return run
 
@@ -160,13 +162,18 @@ def _with_arguments(step: Callable[..., Any]) -> Callable[[_NextCall, object, Ar
     consumed = [name for name in names if kinds[name] is Parameter.KEYWORD_ONLY]
 
     def run(call_next: _NextCall, instance: object, given: Arguments) -> Any:
-        named = given if takes_all else {name: given[name] for name in names if name in given}
+        named = given
+        if not takes_all:
+            named = {}
+            for name in names:
+                if name in given:
+                    named[name] = given[name]
         if consumed:
             given = {name: value for name, value in given.items() if name not in consumed}
 
         if timing is Timing.BEFORE:
             changes = step(instance, **named) if leading else step(**named)
-            return call_next(given | (changes or {}))
+            return call_next(given | changes if changes else given)
 
         if timing is Timing.AFTER:
             result = call_next(given)
@@ -175,7 +182,7 @@ def _with_arguments(step: Callable[..., Any]) -> Callable[[_NextCall, object, Ar
             return result if replacement is None else replacement
 
         def proceed(**changes: Any) -> Any:
-            return call_next(given | changes)
+            return call_next(given | changes if changes else given)
 
         before_slash = (proceed, instance)[:leading]
         return step(*before_slash, **named)

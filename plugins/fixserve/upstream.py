@@ -115,10 +115,10 @@ def attached(owner: object, name: str, make: Callable[[], T]) -> T:
     """Return state that lives as long as an object of the upstream. The first call makes it."""
     key = f"fixserve_{name}"
     # Not `setattr`: an MLX module would take a dict or a list for one of its parameters.
-    attributes = vars(owner)
+    attributes: dict[str, T] = vars(owner)
     if key not in attributes:
         attributes.setdefault(key, make())  # another thread may have been quicker
-    return cast(T, attributes[key])
+    return attributes[key]
 
 
 @contextmanager
