@@ -190,7 +190,7 @@ def test_llama_server_delivers_the_whole_calls_around_a_broken_one(testbed):
     ],
 )
 def test_a_reply_that_cannot_be_replayed_is_continued_in_its_code_block(testbed, version, ways):
-    """The puppet says its first words in a random order, and these requests get no seed."""
+    """The puppet says its first words in a random order, and only a stream gets a seed."""
     template, words = "Qwen-Qwen3-0.6B", [f"word{number} " for number in range(12)]
     reply = [*words, "\n```json\n", in_json("shown.md"), "\n```\nNow.\n", in_json("a.py")]
     puppets = Puppets({template: [reply]})
@@ -202,7 +202,7 @@ def test_a_reply_that_cannot_be_replayed_is_continued_in_its_code_block(testbed,
             said = say(template, reply, route, stream=stream, **body)
             assert said.calls == [READ], said
             # A puppet starts over in each request, which shows that this one was continued.
-            assert said.text.count("word0") == 2
+            assert said.text.count("word0") == (1 if stream else 2)
             assert said.text.endswith(f"{in_json('shown.md')}\n```\nNow.")
 
 

@@ -50,3 +50,27 @@ def test_no_route_aborts_the_patched_server(labs):
             for way, sequence in requests(size).items():
                 assert all(is_whole(send(server, *request)) for request in sequence), way
                 assert restarts(server) == 0, way
+
+
+def test_a_part_that_was_sent_ahead_may_come_back_as_a_prompt(labs):
+    """An unknown checkpoint close before a part's end has the server take its next right there."""
+    short = {"n_predict": 3}
+    with serve(labs("llama-server", "9222"), kind="hybrid") as server:
+
+        def tokens_of(text):
+            body = {"content": text, "parse_special": True}
+            return server.post("/tokenize", body).events[0]["tokens"]
+
+        for shift in (-2, -1, 0):  # one of these is where the system prompt's part ends
+            system = {"role": "system", "content": f"{shift} {words(150, -shift)}"}
+            chat = {"messages": [system, {"role": "user", "content": words(30, 1)}]}
+            text = server.post("/apply-template", chat).events[0]["prompt"]
+            end = len(tokens_of(text.partition("<|im_start|>user")[0])) + shift
+            part = tokens_of(text)[:end]
+            sequence = [
+                ("/completion", {"prompt": [[*part[:-63], 999], [5, 6, 7]], **short}),
+                ("/v1/chat/completions", chat | short),
+                ("/completion", {"prompt": part, **short}),
+            ]
+            assert all(is_whole(send(server, *request)) for request in sequence)
+        assert restarts(server) == 0

@@ -75,11 +75,12 @@ def test_a_model_that_reads_only_text_refuses_a_users_media_and_notes_a_tools(te
     by_id = {"type": "input_image", "file_id": "file-1"}
     refused = [*IMAGES.items(), (CHAT, sound(1)), (CHAT, video)]
     refused += [(RESPONSES, sound(1)), (RESPONSES, by_id)]
-    # llama-server refuses some of these itself, with 500.
-    statuses = (400, 500) if server == "llama-server" else (400,)
     wrong = []
     with testbed(version, server).patched() as lab, serve(lab, model) as live:
         for route, part in refused:
+            # llama-server refuses sounds and videos itself, some with 500.
+            is_its_own = server == "llama-server" and (route, part) not in IMAGES.items()
+            statuses = (400, 500) if is_its_own else (400,)
             for stream in (False, True):
                 body = {"model": "default_model", "stream": stream, **from_the_user(route, part)}
                 if (reply := live.post(route, body)).status not in statuses:

@@ -99,6 +99,7 @@ _OTHER_CLAIMS = (
     ),
     Claim("grammar-guard", _TOOLS, all_of(_newly_served, _obeys), "llama-cpp"),
     Claim("grammar-guard", (_LOSING_TOOL,), _obeys, _OLDER_BUILD),
+    Claim("grammar-guard", ("JSON",), rules.equals_a_reply_under_any_object, _OLDER_BUILD),
     Claim(
         "graceful-decode",
         _ANY,
@@ -108,7 +109,7 @@ _OTHER_CLAIMS = (
         _OLDER_BUILD,
     ),
     Claim("billing-line", ("billing line",), rules.equals_an_equivalent),
-    Claim("chat-history", ("image",), rules.refuses_an_unseen_image, "llama-cpp|mlx-lm"),
+    Claim("chat-history", ("image",), rules.refuses_an_unseen_image, "llama|mlx-lm"),
     Claim("image-guard", ("image",), rules.refuses_an_unseen_image),
     Claim("chat-history", _HISTORIES, rules.equals_an_equivalent),
     Claim("long-embeddings", _ANY, rules.each_embedding_as_alone, "llama-cpp"),

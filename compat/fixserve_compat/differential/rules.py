@@ -100,6 +100,15 @@ def says_the_same_as_without_the_trait(case: Difference) -> bool:
     return False
 
 
+def equals_a_reply_under_any_object(case: Difference) -> bool:
+    """Return whether `json_object` gets the bare server's reply under the schema of any object."""
+    wanted = {"type": "json_object", "schema": {"type": "object"}}
+    right = case.ask_bare(case.question.body | {"response_format": wanted})
+    if not right.ok:  # that server fails on an invalid byte
+        return obeys_its_constraints(case)
+    return case.patched_equals(right)
+
+
 def each_choice_equals_a_single_one(case: Difference) -> bool:
     """Return whether there are `n` choices, and each is the bare server's reply with `n` of 1."""
 

@@ -141,7 +141,25 @@ def tools_that_do_not_compile(lab: Lab) -> Evidence:
             yield Check(f"{name}: a call is made", holds, str(reply))
 
 
+def any_json(lab: Lab) -> Evidence:
+    """A chat asks for JSON, with no schema or with an empty one."""
+    empty = {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}
+    explicit = {"type": "json_object", "schema": {"type": "object"}}
+    with serve(lab) as server:
+
+        def text_under(wanted: object) -> str:
+            messages = [{"role": "user", "content": "Hi"}]
+            return server.chat(messages, max_tokens=6, temperature=0, response_format=wanted).text
+
+        free = text_under({"type": "text"})
+        yield Check("a schema changes the reply", text_under(explicit) != free, free)
+        for name, wanted in (("json_object", {"type": "json_object"}), ("an empty schema", empty)):
+            text = text_under(wanted)
+            yield Check(f"{name} is enforced", text.lstrip()[:1] in ("", "{", "`"), repr(text))
+
+
 CASES = [
+    Case(FIX, any_json),
     Case(FIX, tools_that_do_not_compile),
     Case(FIX, grammar_that_does_not_parse),
     Case(FIX, large_bound),

@@ -14,7 +14,7 @@ from fixserve.gateway.steps import CallNext
 from fixserve_patches.llama_server.adapter.dialects import renders_a_chat
 from fixserve_patches.llama_server.adapter.instance import forget_instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
-from fixserve_patches.shared.history import content
+from fixserve_patches.shared.history import content, media
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Findings, Template
@@ -71,6 +71,7 @@ class ChatHistory(Layer):
             messages = given
             if not instance.setup.sees_images:
                 messages = content.without_images(given, ["tool"])
+                self._refuse_images(messages)
             try:
                 return await off_loop(bool(request.bulk), fitted, messages, template)
             except _NotAskedYetError as error:
@@ -85,6 +86,12 @@ class ChatHistory(Layer):
                 forget_instance(request)
         message = "The server did not answer questions about its chat template. Try again shortly."
         raise ApiError(message, status=503, code="server_unavailable")
+
+    def _refuse_images(self, messages: list[Message]) -> None:
+        """Refuse an image with 400. The server answers 500, on which clients try again."""
+        if any(media.kind_of(part) == media.IMAGE for _, part in media.media_in(messages)):
+            why = "this model cannot see. Remove it, or start the server with --mmproj"
+            raise media.unreadable(self.fix_id, media.IMAGE, why)
 
 
 def _render(prompts: _Prompts, messages: list[Message], tools: object) -> str | None:

@@ -9,7 +9,6 @@ run without the cache is safe.
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -78,11 +77,6 @@ class FullyCachedPrompts:
         for end in (length(prompt) - _TAIL, length(prompt) - _TAIL - micro_batch):
             if end >= _SHORTEST_CHECKPOINT:
                 self.add(prefix(prompt, end))
-
-    def forget(self, prompts: Iterable[bytes]) -> None:
-        """Note that the server holds these prompts no longer."""
-        for prompt in prompts:
-            self._copies.pop(hash(prompt), None)
 
     def lock(self, prompt: bytes) -> asyncio.Lock:
         """Return the lock for equal prompts. The second must know how the first left its slot."""

@@ -115,7 +115,6 @@ class Primer:
                 yield chunk
             return
         packed = pack(prompt.tokens)
-        prefixes: list[bytes] = []
         primed = 0
         await self._count_earlier_replies(request)
         async with AsyncExitStack() as before_twins:
@@ -124,7 +123,7 @@ class Primer:
                 if self._must_start_over(request, packed):
                     request = self._without_the_cache(request)
                 elif not request.bulk:  # each part of such a body would carry its images again
-                    primed = await self._prime(request, prompt, packed, prefixes)
+                    primed = await self._prime(request, prompt, packed)
             self._expect_checkpoints(packed)
             if not _is_brief(request):
                 await before_twins.aclose()
@@ -137,8 +136,6 @@ class Primer:
                         yield reply.corrected(chunk)
             finally:
                 self._note_slot(request, packed, reply)
-                if reply.generated is not None:  # a refused request leaves its prefixes
-                    self._fully_cached.forget(prefixes)
 
     async def _prompt_to_prime(self, request: GatewayRequest) -> Prompt | None:
         """Return a request's prompt, or None if there is nothing to do for it."""
@@ -149,10 +146,8 @@ class Primer:
         prompt = await whole_prompt_of(self._child, request)
         return None if prompt.tokens and prompt.size >= self._setup.context else prompt
 
-    async def _prime(
-        self, request: GatewayRequest, prompt: Prompt, packed: bytes, prefixes: list[bytes]
-    ) -> int:
-        """Return how many tokens the parts have computed, and add those parts to `prefixes`."""
+    async def _prime(self, request: GatewayRequest, prompt: Prompt, packed: bytes) -> int:
+        """Send the parts of a prompt, and return how many tokens they have computed."""
         process = chosen_instance(request).process
         reader = Reader(self._child, request)
         boundaries: list[int] = []
@@ -191,8 +186,8 @@ class Primer:
                 # The next part may go to another slot, so this one must not stay fully cached.
                 part["n_predict"] = 2
             else:
-                prefixes.append(prefix(packed, stop))
-                self._fully_cached.add(prefixes[-1])
+                # That stays so, since the next part may begin with a checkpoint at this very end.
+                self._fully_cached.add(prefix(packed, stop))
             self._expect_checkpoints(prefix(packed, stop))
             answer = await reader.ask("/completion", part)
             timings = answer.get("timings")

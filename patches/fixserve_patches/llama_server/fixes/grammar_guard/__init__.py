@@ -11,7 +11,7 @@ from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
-from fixserve.protocol.paths import Path, at, replaced
+from fixserve.protocol.paths import Body, Path, at, replaced
 from fixserve_patches.gateway.checked_reply import CheckedEnding, Checks
 from fixserve_patches.gateway.endings import with_ending
 from fixserve_patches.llama_server.adapter import dialects, version
@@ -45,6 +45,23 @@ def _is_about_compiling(chunk: Chunk) -> bool:
     """Return whether the server has refused a request because it could not make its grammar."""
     error = chunk.error if chunk.status in (400, 500) else None
     return bool(error and _DOES_NOT_COMPILE.search(error.message[:270]))
+
+
+def _with_a_schema_for_any_json(body: Body) -> Body:
+    """Return a chat that asks for any JSON with a schema, since numbered builds drop an empty one.
+
+    Beside tools it stays as it is. With a schema, these builds would allow no call.
+    """
+    if any(map(body.get, ("tools", "grammar", "json_schema"))):
+        return body
+    kind = at(body, ("response_format", "type"))
+    is_any_object = kind == "json_object" and not at(body, ("response_format", "schema"))
+    is_empty = (
+        kind == "json_schema" and at(body, ("response_format", "json_schema", "schema")) == {}
+    )
+    if not (is_any_object or is_empty):
+        return body
+    return {**body, "response_format": {"type": "json_object", "schema": {"type": "object"}}}
 
 
 class GrammarGuard(Layer):
@@ -106,6 +123,8 @@ class GrammarGuard(Layer):
                 body = {**body, "grammar": rewritten}
         if version.is_numbered(self.backend.version):
             body = without_bans(self.fix_id, body)
+            if request.is_chat and not request.bulk:  # the tools of a very large body are unseen
+                body = _with_a_schema_for_any_json(body)
         if body is request.body:
             return request, checks
         record(self.fix_id, "repaired", "rewrote a grammar or a schema")
