@@ -180,7 +180,7 @@ def test_a_warm_turn_of_a_tool_loop_is_parsed_once_and_only_its_tail_is_rendered
                 "stream": True,
             }
             assert server.post(route, body | GREEDY_WORDS).status == 200
-        server.get("/health")
+            server.get("/health")  # the gateway logs a request's end after its reply
         log = server.process.log()[seen:]
     assert log.count("json parsed") == 1
     assert log.count("json encoded") <= most_encodings

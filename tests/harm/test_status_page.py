@@ -54,7 +54,11 @@ def test_the_page_asks_for_the_key_shows_text_as_text_and_outlives_a_restart(lab
         expect(latest).to_contain_text(MARKUP)
         expect(latest).to_contain_text("the user's message in turn 5 changed at character 1")
         expect(page.locator("#fixes")).to_contain_text("checkpoint-rescue1 repaired")
-        widths = latest.evaluate("li => [...li.querySelectorAll('.bar *')].map(s => s.offsetWidth)")
+        # The page replaces its list on each poll, so the parts are found and measured in one step.
+        widths = page.evaluate(
+            "[...document.querySelectorAll('#recent > li:first-child .bar *')]"
+            ".map(part => part.offsetWidth)"
+        )
         assert widths[0] > widths[1] > 0
         assert (page.title(), page.locator("img").count()) == ("fixserve", 0)
         assert page.evaluate("document.documentElement.scrollWidth") <= 340

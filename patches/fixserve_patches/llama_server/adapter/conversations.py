@@ -19,6 +19,7 @@ from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.recordings import Recordings
 
 HEADER = "x-conversation-id"
+_LOOKUP = "/v1/streams/lookup"
 _POLL_SECONDS = 0.2
 _READY = (None, "loaded", "sleeping")
 
@@ -53,7 +54,7 @@ class Conversations(Layer):
     async def find_out_if_kept(self, request: GatewayRequest) -> None:
         """Ask the server, unless that is known."""
         if self.are_kept is None:
-            status, _ = await self.child.probe("/v1/streams/lookup", request.headers, {})
+            status, _ = await self.child.probe(_LOOKUP, request.headers, {})
             if 0 < status < 500:
                 self.are_kept = status not in (404, 405)
 
@@ -94,17 +95,27 @@ class Conversations(Layer):
                 stream.reader.stop()
         elif request.method == "GET":
             if stream is not None:
-                await self._wait_until_sent(name, stream)
+                await self._wait_until_known(name, stream)
             if stream is None or stream.request.state.writer is not None:
                 return self._recordings.replay(name, request)
         return None
 
-    async def _wait_until_sent(self, name: str, stream: _Stream) -> None:
-        while not stream.request.state.sent and self._streams.get(name) is stream:
+    async def _wait_until_known(self, name: str, stream: _Stream) -> None:
+        while self._streams.get(name) is stream and not await self._is_known(name, stream.request):
             if await self._is_loading(stream.request):
                 message = "The model of this stream is loading. Try again shortly."
                 raise ApiError(message, status=503, code="server_unavailable")
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _is_known(self, name: str, request: GatewayRequest) -> bool:
+        """Return whether a running stream can be read again by now."""
+        if not request.state.sent:
+            return False
+        if request.state.writer is not None:  # the gateway has its own recording
+            return True
+        # The server lists a stream only once it has read the request, which takes a moment.
+        listed = await self.child.look(_LOOKUP, request.headers, {"conversation_ids": [name]})
+        return not isinstance(listed, list) or any(not one.get("is_done") for one in listed)
 
     async def _is_loading(self, request: GatewayRequest) -> bool:
         if not self.child.supervisor.is_ready:
