@@ -63,7 +63,7 @@ def soak(
     with progress_bar(len(columns) * len(sides) * load["requests"]) as progress:
         for name, column in columns.items():
             progress(f"preparing {name} {column.version}", 0)
-            with Testbed(column.build(), invocation.registry) as testbed:
+            with Testbed(column.build(), invocation.registry, fresh_gateways=True) as testbed:
                 for patched in sides:
                     outcomes.append(
                         run.soak(SOAKED[name], testbed, patched=patched, progress=progress, **load)

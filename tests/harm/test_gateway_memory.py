@@ -43,7 +43,7 @@ def question(number, size):
 def test_after_large_bodies(labs, name, version, mebibytes, count):
     """The gateway parses a body of up to 8 MiB whole, and leaves most of a larger one as bytes."""
     lab = labs(name, version)
-    with serve(lab, model_of(lab, "dense"), gateway=True) as served:
+    with serve(lab, model_of(lab, "dense"), gateway=True, fresh=True) as served:
         start = resident(served)
         for number in range(count):
             (message,) = question(number, 80)
@@ -55,7 +55,7 @@ def test_after_large_bodies(labs, name, version, mebibytes, count):
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
 def test_after_large_responses_that_are_stored(labs, count):
     lab = labs("llama-server", "9222")
-    with serve(lab, model_of(lab, "dense")) as served:
+    with serve(lab, model_of(lab, "dense"), fresh=True) as served:
         start = resident(served)
         for number in range(count):
             (message,) = question(number, 80)
@@ -77,7 +77,9 @@ def test_after_chats_that_are_saved_and_evicted(labs, count, tmp_path):
     )
     variables = {"PYTHONPATH": str(tmp_path), "FIXSERVE_DISK_CACHE_BYTES": "20MB"}
     lab = labs("llama-server", "9222")
-    with serve(lab, model_of(lab, "dense"), "-np", 1, "-cram", 16, variables=variables) as served:
+    with serve(
+        lab, model_of(lab, "dense"), "-np", 1, "-cram", 16, variables=variables, fresh=True
+    ) as served:
         start, seen = resident(served), set()
         for number in range(count):
             body = {"messages": question(number, 700), "max_tokens": 1, **GREEDY_WORDS}

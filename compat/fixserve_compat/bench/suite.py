@@ -56,7 +56,8 @@ def _run_on(registry: Registry, server: str, measure: Measure, *arguments: Any) 
     """Run on the server's newest release, or for llama-server on its optimised build."""
     known = [upstream for upstream in upstreams_of(registry) if upstream.server == server]
     chosen = next((each for each in known if each.version == gateway.BUILD), known[-1])
-    with Testbed(environments.build(registry.servers[server], chosen), registry) as testbed:
+    environment = environments.build(registry.servers[server], chosen)
+    with Testbed(environment, registry, fresh_gateways=True) as testbed:
         return measure(testbed, *arguments)
 
 

@@ -11,13 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fixserve_compat.harness.live import LiveServer, free_port
-from fixserve_compat.harness.spawner import Process, Spawner
+from fixserve_compat.harness.spawner import Process, Spawner, Spawners
 
 if TYPE_CHECKING:
     from fixserve_compat.installs.environments import Environment
 
 _CALL_TIMEOUT_SECONDS = 300
 _PORT_TRIES = 3
+# A fork would not see variables with these prefixes, which only a starting process reads.
+_READ_AT_START = ("PYTHON", "LD_", "DYLD_", "MALLOC_")
+# A fix reads these when it is imported, so the job has to import the fixes itself.
+_READ_ON_IMPORT = {"MLX_VLM_MAX_TOKENS"}
 
 
 class CallError(Exception):
@@ -31,10 +35,10 @@ class Lab:
     """
 
     def __init__(
-        self, environment: "Environment", spawner: Spawner, variables: Mapping[str, str]
+        self, environment: "Environment", spawners: Spawners, variables: Mapping[str, str]
     ) -> None:
         self.environment = environment
-        self._spawner = spawner
+        self._spawners = spawners
         self._variables = variables
         # A killed gateway's child may write for a moment longer.
         self._scratch = tempfile.TemporaryDirectory(prefix="fixserve-", ignore_cleanup_errors=True)
@@ -115,7 +119,7 @@ class Lab:
             if port_variable:
                 variables[port_variable] = str(port)
             if self.environment.binary or fresh or (gateway and self.patched):
-                process, _ = self._start((), (), variables, [*self._program(), *flags])
+                process = self._start_program(flags, variables, fresh=fresh)
             else:
                 command = [*(launch or self.environment.server.launch), *flags]
                 process, _ = self._start(prepare, command, variables)
@@ -160,20 +164,32 @@ class Lab:
             where = ["--python", environment.python]
         return [sys.executable, "-m", "fixserve_cli", *where, environment.server.name]
 
+    def _start_program(
+        self, flags: Sequence[str], variables: Mapping[str, str], *, fresh: bool
+    ) -> Process:
+        """Start the server as a user would. The launch command is a fork where it can be one."""
+        command = [*self._program(), *flags]
+        needs_own_start = fresh or any(name.startswith(_READ_AT_START) for name in variables)
+        variables = {"PYTHONPATH": "", **variables}  # the launch command activates the fixes itself
+        gateways = self._spawners.gateway
+        if self.patched and gateways is not None and not needs_own_start:
+            return self._start((), command[1:], variables, spawner=gateways)[0]
+        # The gateways' worker starts quickest, and a command gains nothing from any imports.
+        return self._start((), (), variables, command, spawner=gateways)[0]
+
     def _start(
         self,
         call: Sequence[Any],
         launch: Sequence[str],
         variables: Mapping[str, str],
         command: Sequence[str] = (),
+        spawner: Spawner | None = None,
     ) -> tuple[Process, Path]:
-        """Start a job in the worker, and return its process and the file for its result.
+        """Start a job in a worker, and return its process and the file for its result.
 
         The job executes `command` if there is one. Otherwise it makes the `call`, which is a
         function and its arguments, and then runs the module or script in `launch`.
         """
-        if command:  # the launch command activates the fixes itself
-            variables = {"PYTHONPATH": "", **variables}
         stem = self.directory / f"process-{len(self._processes)}"
         job: dict[str, Any] = {
             "directory": str(self.directory),
@@ -194,9 +210,15 @@ class Lab:
                 "name": function.__name__,
                 "arguments": arguments,
             }
-        process = Process(self._spawner, job)
+        process = Process(spawner or self._spawner_for(job["environment"]), job)
         self._processes.append(process)
         return process, Path(job["result"])
+
+    def _spawner_for(self, variables: Mapping[str, str]) -> Spawner:
+        activates = self.patched and variables.get("FIXSERVE_DISABLE") != "*"
+        if activates and _READ_ON_IMPORT.isdisjoint(variables):
+            return self._spawners.patched
+        return self._spawners.plain
 
 
 def _import_root_of(module: str) -> dict[str, str]:

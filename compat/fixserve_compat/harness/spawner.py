@@ -6,21 +6,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from fixserve_compat.installs.mlx_kernels import search_path
 
-# These are read when the worker starts, so a job cannot set them. Models are downloaded
-# beforehand. glibc would spend a fifth of a short job's time on returning memory to the system
-# and taking it back, page by page.
-_READ_AT_START = {
-    "HF_HUB_OFFLINE": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
-    "MALLOC_TOP_PAD_": str(2**24),
-}
 # What Python prints when a thread dies.
 THREAD_DIED = b"Exception in thread"
 
@@ -41,27 +32,32 @@ def plain_environment() -> dict[str, str]:
     }
 
 
-class Spawner:
-    """The client of one worker process, which has imported `preload` before it forks."""
+@dataclass(frozen=True)
+class Preload:
+    """Modules that a worker imports before it forks, and more folders to look for them in."""
 
-    def __init__(self, python: str, variables: dict[str, str], preload: Sequence[str] = ()) -> None:
+    modules: Sequence[str]
+    lent_paths: Sequence[str] = ()
+
+
+class Spawner:
+    """The client of one worker process, which starts with the first job."""
+
+    def __init__(self, python: str, variables: dict[str, str], *preloads: Preload) -> None:
         # On macOS a fork is unsafe once system frameworks may have been loaded.
-        modules = preload if sys.platform == "linux" else ()
+        imports = [asdict(preload) for preload in preloads] if sys.platform == "linux" else []
+        self._command = [python, str(Path(__file__).with_name("worker.py")), json.dumps(imports)]
+        self._variables = variables
         self._lock = threading.Lock()
-        self._worker = subprocess.Popen(
-            [python, str(Path(__file__).with_name("worker.py")), *modules],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=variables | _READ_AT_START,
-            text=True,
-            start_new_session=True,
-        )
+        self._worker: subprocess.Popen[str] | None = None
 
     def ask(self, command: str, argument: object) -> Any:
         """Send the worker the command "start", "poll" or "kill", and return its answer."""
-        assert self._worker.stdin is not None
-        assert self._worker.stdout is not None
         with self._lock:
+            if self._worker is None:
+                self._worker = self._start_worker()
+            assert self._worker.stdin is not None
+            assert self._worker.stdout is not None
             print(json.dumps([command, argument]), file=self._worker.stdin, flush=True)
             line = self._worker.stdout.readline()
             if not line:
@@ -70,8 +66,37 @@ class Spawner:
 
     def close(self) -> None:
         with self._lock:
-            if self._worker.returncode is None:
+            if self._worker is not None and self._worker.returncode is None:
                 self._worker.communicate()
+
+    def _start_worker(self) -> "subprocess.Popen[str]":
+        return subprocess.Popen(
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self._variables,
+            text=True,
+            start_new_session=True,
+        )
+
+
+@dataclass(frozen=True)
+class Spawners:
+    """The workers of one upstream environment.
+
+    The `plain` one has never imported fixserve. The `patched` one has imported it too, and
+    activates nothing. The `gateway` one runs in fixserve's own Python, and has imported the launch
+    command. Without it, each gateway is started by its command.
+    """
+
+    plain: Spawner
+    patched: Spawner
+    gateway: Spawner | None
+
+    def close(self) -> None:
+        for spawner in (self.plain, self.patched, self.gateway):
+            if spawner is not None:
+                spawner.close()
 
 
 class Process:

@@ -1,7 +1,8 @@
 """Runs in the upstream's Python, as a script: starts each job in a fresh fork.
 
 Importing transformers takes longer than most cases, so it is done once, before any fork.
-Neither the server's package nor fixserve is imported until a job does so itself.
+The server's package is never imported until a job does so itself, since that import is what
+activates the fixes. The one argument is a list of `spawner.Preload`, as JSON.
 """
 
 import gc
@@ -43,7 +44,7 @@ def _enter(job: dict[str, Any]) -> None:
     if command := job["command"]:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execv(command[0], command)
-    if "_FIXSERVE_WATCH" in os.environ:
+    if "_FIXSERVE_WATCH" in os.environ and os.environ["PYTHONPATH"]:
         # What the interpreter does with PYTHONPATH when it starts.
         sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
         sys.modules.pop("sitecustomize", None)
@@ -76,6 +77,14 @@ def _launch(arguments: list[str]) -> None:
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+def _status_of(request: SystemExit) -> int:
+    """Return the status that the interpreter would exit with, and print what it would."""
+    if request.code is None or isinstance(request.code, int):
+        return request.code or 0
+    print(request.code, file=sys.stderr)
+    return 1
+
+
 def _fork(job: dict[str, Any]) -> int:
     if pid := os.fork():
         return pid
@@ -87,6 +96,8 @@ def _fork(job: dict[str, Any]) -> int:
         if job["launch"]:
             _launch(job["launch"])
         status = 0
+    except SystemExit as request:
+        status = _status_of(request)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -118,15 +129,26 @@ def _answer(command: str, argument: Any, running: set[int]) -> int | None:
     return os.waitstatus_to_exitcode(status)
 
 
+def _preload(modules: list[str], lent_paths: list[str]) -> None:
+    """Import modules for all jobs. `lent_paths` are searched last, and only for this."""
+    own_paths = list(sys.path)
+    sys.path += lent_paths
+    for module in modules:
+        with suppress(ImportError):
+            import_module(module)
+    sys.path[:] = own_paths
+
+
 def main() -> None:
     del sys.path[0]  # The modules of this folder must not shadow an upstream's.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in sys.argv[1:]:
-        with suppress(ImportError):
-            import_module(module)
+    gc.disable()
+    for preload in json.loads(sys.argv[1]):
+        _preload(**preload)
     platform.platform()  # mlx-lm asks on each start, and the first answer takes a process
     gc.freeze()
+    gc.enable()
     running: set[int] = set()
     try:
         for line in sys.stdin:

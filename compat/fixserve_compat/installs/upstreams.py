@@ -12,6 +12,7 @@ _TRANSFORMERS = "transformers==5.27.1"
 _PRELOAD_FOR_MLX_LM = (
     "numpy",
     "http.server",
+    "huggingface_hub.utils._cache_manager",
     "jinja2.ext",
     "jinja2.sandbox",
     "transformers.models.auto.tokenization_auto",
