@@ -86,8 +86,8 @@ def compare(
                 for question in other_questions(pair.model):
                     tally.add(pair, question)
             if deaths := restarts(pair.patched.server):
-                log = pair.patched.lab.log()[-_LOG_TAIL:]
-                tally.add_harm(f"{deaths} restarts under fixserve: {log}")
+                before_the_first = pair.patched.lab.log().partition("fixserve: restart")[0]
+                tally.add_harm(f"{deaths} restarts under fixserve: {before_the_first[-_LOG_TAIL:]}")
     tally.seconds = time.monotonic() - began
     return tally
 
