@@ -37,6 +37,7 @@ _DYING_SECONDS = 5.0
 # A Unix socket whose queue is full refuses a connection, where a port would let it wait.
 _FULL_QUEUE_SECONDS = 60.0
 _FULL_QUEUE_PAUSE_SECONDS = 0.05
+_ACCEPTING_SECONDS = 0.005
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 _USUAL_HEADER = 2**13
 _LONGEST_HEADER = 2**17
@@ -76,6 +77,27 @@ def check_process(request: GatewayRequest) -> None:
         raise ChildDiedError(state.model.process)
 
 
+class _OneAtATime(aiohttp.UnixConnector):
+    """Opens connections in turn, and lets none try while the child's queue is known to be full.
+
+    If thousands tried at once, the loop would be too busy to write to those that it has opened.
+    """
+
+    def __init__(self, path: str, supervisor: ProcessSupervisor) -> None:
+        super().__init__(path, limit=0, force_close=True)
+        self._supervisor = supervisor
+        self._turn = asyncio.Lock()
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        async with self._turn:
+            try:
+                return await super().connect(*arguments, **options)
+            except aiohttp.ClientConnectorError:
+                if self._supervisor.is_ready:
+                    await asyncio.sleep(_ACCEPTING_SECONDS)
+                raise
+
+
 class ChildClient:
     """An HTTP client of whichever child is running. `folder` is the private one, for its socket.
 
@@ -98,7 +120,7 @@ class ChildClient:
         # public name, not for this private port.
         tcp = aiohttp.TCPConnector(limit=0, force_close=True, ssl=False, happy_eyeballs_delay=None)
         self._over_tcp = _session(tcp)
-        self._over_socket = _session(aiohttp.UnixConnector(str(socket), limit=0, force_close=True))
+        self._over_socket = _session(_OneAtATime(str(socket), self.supervisor))
 
     async def close(self) -> None:
         await self._over_tcp.close()
@@ -199,7 +221,11 @@ class ChildClient:
                     data=_one_by_one(pieces) if is_large else b"".join(pieces) or None,
                     allow_redirects=False,
                 )
-            except aiohttp.ClientConnectorError:
+            except (aiohttp.ClientConnectorError, aiohttp.ClientConnectionResetError) as error:
+                # A server closes a connection that stays silent for some seconds, as one may on
+                # a busy machine. A large body may instead have been refused halfway.
+                if is_large and isinstance(error, aiohttp.ClientConnectionResetError):
+                    raise
                 await asyncio.wait([process.ended], timeout=_FULL_QUEUE_PAUSE_SECONDS)
                 is_gone = process.ended.done() or self.supervisor.stopping.is_set()
                 if is_gone or time.monotonic() > deadline:
