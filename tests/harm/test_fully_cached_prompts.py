@@ -74,3 +74,13 @@ def test_a_part_that_was_sent_ahead_may_come_back_as_a_prompt(labs):
             ]
             assert all(is_whole(send(server, *request)) for request in sequence)
         assert restarts(server) == 0
+
+
+def test_a_prompt_may_be_repeated_more_often_than_it_has_tokens(labs):
+    """Each repeat is preceded by a shorter part than the last, until none is left."""
+    body = {"prompt": list(range(1000, 1075)), "n_predict": 1}
+    with serve(labs("llama-server", "9222"), kind="hybrid") as server:
+        replies = [send(server, "/completion", body) for _ in range(80)]
+        assert all(map(is_whole, replies))
+        assert len({reply.text for reply in replies}) == 1
+        assert restarts(server) == 0

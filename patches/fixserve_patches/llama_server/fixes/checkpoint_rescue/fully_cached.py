@@ -20,7 +20,6 @@ _REMEMBERED = 16384
 _REMEMBERED_REPLIES = 1024
 # The server takes a checkpoint this far before a prompt's end, and one a micro-batch before that.
 _TAIL = 4
-_SHORTEST_CHECKPOINT = 64
 
 
 class _Reply(NamedTuple):
@@ -75,7 +74,7 @@ class FullyCachedPrompts:
     def add_checkpoints(self, prompt: bytes, micro_batch: int) -> None:
         """Note the checkpoints that the prefill of `prompt` may leave."""
         for end in (length(prompt) - _TAIL, length(prompt) - _TAIL - micro_batch):
-            if end >= _SHORTEST_CHECKPOINT:
+            if end > 0:
                 self.add(prefix(prompt, end))
 
     def lock(self, prompt: bytes) -> asyncio.Lock:

@@ -123,7 +123,10 @@ class Primer:
                 if self._must_start_over(request, packed):
                     request = self._without_the_cache(request)
                 elif not request.bulk:  # each part of such a body would carry its images again
-                    primed = await self._prime(request, prompt, packed)
+                    primed, reached = await self._prime(request, prompt, packed)
+                    # Each repeat of a prompt uses up one of the parts that are safe to send.
+                    if self._may_abort(packed) and not _takes_back(reached, prompt):
+                        request = self._without_the_cache(request)
             self._expect_checkpoints(packed)
             if not _is_brief(request):
                 await before_twins.aclose()
@@ -146,8 +149,10 @@ class Primer:
         prompt = await whole_prompt_of(self._child, request)
         return None if prompt.tokens and prompt.size >= self._setup.context else prompt
 
-    async def _prime(self, request: GatewayRequest, prompt: Prompt, packed: bytes) -> int:
-        """Send the parts of a prompt, and return how many tokens they have computed."""
+    async def _prime(
+        self, request: GatewayRequest, prompt: Prompt, packed: bytes
+    ) -> tuple[int, int]:
+        """Send the parts of a prompt. Return the tokens they computed, and where the last ends."""
         process = chosen_instance(request).process
         reader = Reader(self._child, request)
         boundaries: list[int] = []
@@ -164,11 +169,12 @@ class Primer:
         if plan.goes_back and plan.start != state.position:
             report(source="checkpoint")
         stops = list(plan.stops)
-        if self._aborts_on_full_hit and packed in self._fully_cached and not stops:
+        if self._may_abort(packed) and not _takes_back(max(stops, default=0), prompt):
             stops.append(prompt.size - 1)
         options = {name: request.body[name] for name in _ALSO_FOR_A_PREFIX if name in request.body}
         held = list(plan.kept)
         computed = 0
+        reached = 0
         for wanted in stops:
             stop = self._safe_stop(packed, wanted)
             if not stop:
@@ -205,19 +211,23 @@ class Primer:
             if wanted in plan.stops:
                 held.append(stop)
             computed += timings["prompt_n"]
+            reached = stop
         self._planner.remember(packed, held)
         state.checkpoints = held
         if computed:
             record(self._fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")
-        return computed
+        return computed, reached
 
     def _safe_stop(self, packed: bytes, wanted: int) -> int:
         """Return the longest prefix up to `wanted` that the server cannot hold fully, or 0."""
         lengths = range(wanted, 0, -1)
         return next((stop for stop in lengths if prefix(packed, stop) not in self._fully_cached), 0)
 
+    def _may_abort(self, packed: bytes) -> bool:
+        return self._aborts_on_full_hit and packed in self._fully_cached
+
     def _must_start_over(self, request: GatewayRequest, packed: bytes) -> bool:
-        if not (self._aborts_on_full_hit and packed in self._fully_cached):
+        if not self._may_abort(packed):
             return False
         # A short prompt has no checkpoint, so the server would start over in any case.
         if length(packed) <= SPACING or request.bulk:
@@ -272,3 +282,11 @@ class Primer:
 def _is_brief(request: GatewayRequest) -> bool:
     """Return whether a request leaves its slot with just its prompt."""
     return request.limit in (0, 1)
+
+
+def _takes_back(stop: int, prompt: Prompt) -> bool:
+    """Return whether a part that ends at `stop` removes the server's copy of the whole prompt.
+
+    If less than half of a slot is kept, the server first saves all of it to its RAM cache.
+    """
+    return 2 * stop > prompt.size
