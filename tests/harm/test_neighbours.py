@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
-from support import eventually, run, started
+from support import FIXSERVE, eventually, run, started
 
 from fixserve.gateway import bodies
 from fixserve_compat.bench import stalling
@@ -112,6 +112,15 @@ def test_2000_clients_may_wait(server):
             return await asyncio.gather(*(ask() for _ in range(2000)))
 
     assert set(asyncio.run(statuses())) == {200}
+
+
+def test_the_first_requests_do_not_each_learn_the_model(testbed, tmp_path):
+    binary = testbed("9222", "llama-server").environment.binary
+    launch = ("--debug", "--binary", binary, "llama-server", "-m", tiny_gguf("dense"), *USUAL_FLAGS)
+    with started(tmp_path, FIXSERVE, *launch) as new, ThreadPoolExecutor(16) as pool:
+        assert all(reply.ok for reply in pool.map(one_token, [new] * 16))
+        # A few steps ask for facts of their own.
+        assert 0 < new.process.log().count("asking GET /props") < 8
 
 
 def test_past_the_limits_of_time_and_places_comes_a_refusal(testbed, tmp_path):

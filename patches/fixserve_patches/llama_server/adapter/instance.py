@@ -49,10 +49,14 @@ class Instance(LoadedModel):
 
 @dataclass
 class _Instances:
-    """The instances of one child: its `own`, and those of a router's models by their names."""
+    """The instances of one child: its `own`, and those of a router's models by their names.
+
+    `reading` lets one request read a model's file, and not each of those that came with it.
+    """
 
     own: Instance | None = None
     by_name: dict[str, Instance] = field(default_factory=dict)
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 @dataclass
@@ -122,17 +126,20 @@ async def _of_child(child: ChildClient, request: GatewayRequest) -> Instance:
         known = process.state.get(_Instances)
         if known.own is not None:
             return known.own
-        props = await child.look("/props", request.headers)
-        if process.ended.done():
-            continue
-        flags = getattr(child.backend, "flags", None)
-        flags = flags or Flags(child.backend.arguments, child.backend.variables)
-        instance = Instance(process, flags, await asyncio.to_thread(read_setup, flags, props or {}))
-        if props is None:  # perhaps the server has declined for this caller only
+        async with known.reading:
+            if known.own is not None:
+                return known.own
+            props = await child.look("/props", request.headers)
+            if process.ended.done():
+                continue
+            flags = getattr(child.backend, "flags", None)
+            flags = flags or Flags(child.backend.arguments, child.backend.variables)
+            setup = await asyncio.to_thread(read_setup, flags, props or {})
+            instance = Instance(process, flags, setup)
+            if props is not None:  # otherwise the server may have declined for this caller only
+                await _find_draft(child, request, instance)
+                known.own = instance
             return instance
-        await _find_draft(child, request, instance)
-        known.own = known.own or instance
-        return known.own
 
 
 async def _of_model(
@@ -143,7 +150,8 @@ async def _of_model(
     if entry is None:
         return own
     name = str(entry["id"])
-    known = own.process.state.get(_Instances).by_name
+    instances = own.process.state.get(_Instances)
+    known = instances.by_name
     if not router.is_loaded(entry):
         for job in child.state.get(BeforeLoading).jobs:
             await job()
@@ -157,12 +165,13 @@ async def _of_model(
     flags = Flags(arguments[1:], child.backend.variables)
     if not props:
         return Instance(own.process, flags, own.setup, name, arguments)
-    setup = replace(await asyncio.to_thread(read_setup, flags, props), is_router=True)
-    instance = Instance(own.process, flags, setup, name, arguments)
-    await _find_draft(child, request, instance)
-    if name not in known or known[name].arguments != arguments:
-        known[name] = instance
-    return known[name]
+    async with instances.reading:
+        if name not in known or known[name].arguments != arguments:
+            setup = replace(await asyncio.to_thread(read_setup, flags, props), is_router=True)
+            instance = Instance(own.process, flags, setup, name, arguments)
+            await _find_draft(child, request, instance)
+            known[name] = instance
+        return known[name]
 
 
 def _arguments(entry: object) -> list[str]:
