@@ -161,7 +161,7 @@ def test_no_child_outlives_the_gateway(command, tmp_path, number):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["-m", "no-such.gguf"], 1, "no-such.gguf"),
+        (["-m", "no-such.gguf"], 1, "no model file at 'no-such.gguf'"),
         (["--no-such-flag"], 1, "invalid argument: --no-such-flag"),
         (["--help"], 0, "--ctx-size"),
         (["--port", "http"], 2, "port must be a number"),

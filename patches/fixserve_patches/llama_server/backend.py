@@ -19,6 +19,7 @@ from fixserve_patches.llama_server.adapter.conversations import Conversations, c
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
+from fixserve_patches.llama_server.adapter.model_paths import missing_file
 from fixserve_patches.llama_server.adapter.prefills import Prefills
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, check_count, prompt_of
@@ -98,6 +99,11 @@ class LlamaServer(Backend):
     def refusal_to_start(self) -> int | None:
         hosts = self.address().hosts
         return exposure.refusal_to_start(self.program, self.flags, self.variables, hosts)
+
+    def why_it_cannot_start(self) -> str | None:
+        # On a busy machine the server may exit before its logging thread has written anything.
+        path = missing_file(self.flags)
+        return path and f"There is no model file at {path!r}. Give -m the path of a GGUF file."
 
     async def check_host(self, child: ChildClient, host: str, *, wait: bool) -> None:
         await self._host_rule.check(child, host, wait=wait)

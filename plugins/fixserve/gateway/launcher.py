@@ -77,6 +77,10 @@ class Launcher:
         """Return the exit status of a server that would not start on the public address."""
         return None
 
+    def why_it_cannot_start(self) -> str | None:
+        """Return the cause of a failed start and its remedy, if the server may not tell them."""
+        return None
+
     def restarts_after(self, status: int) -> bool:
         """Return whether a child that had started is worth starting again after this status."""
         return True

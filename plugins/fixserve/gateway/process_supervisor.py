@@ -144,6 +144,8 @@ class ProcessSupervisor:
             failed_starts = 0 if started else failed_starts + 1
             cannot_start = failed_starts >= (_MAX_FAILED_STARTS if self.restarts else 1)
             hopeless = cannot_start or not self._backend.restarts_after(status)
+            if cannot_start and status > 0 and (reason := self._backend.why_it_cannot_start()):
+                logger.error("fixserve: %s", reason)
             if self.stopping.is_set() or hopeless or self.fix_id is None:
                 return status
             if process.served or time.monotonic() - process.ready_at > _STABLE_SECONDS:

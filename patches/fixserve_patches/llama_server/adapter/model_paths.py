@@ -1,5 +1,6 @@
 """Finds the files of the models that a server may load, before it has started."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -34,6 +35,14 @@ def is_router(flags: Flags) -> bool:
     """Return whether the server runs in router mode, as it does if no flag names a model."""
     names_a_model = any(map(flags.value, (_FILE, _REPOSITORY, _OTHER_DOWNLOAD)))
     return not (names_a_model or flags.matches("--(embd|fim|gpt-oss|vision)-.*-(default|spec)"))
+
+
+def missing_file(flags: Flags) -> str | None:
+    """Return the model's file as it was named, if it is not there and is not to be downloaded."""
+    path = flags.value(_FILE)
+    if not path or flags.value(_REPOSITORY) or flags.value(_OTHER_DOWNLOAD):
+        return None
+    return None if os.path.exists(path) else path
 
 
 def models_of(flags: Flags, variables: Mapping[str, str]) -> list[Model]:
