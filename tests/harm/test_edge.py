@@ -1,5 +1,6 @@
 """Messages and Responses become chats, and lose nothing that the servers' own routes give."""
 
+import json
 import re
 from contextlib import closing
 
@@ -101,6 +102,21 @@ def test_a_conversations_message_can_be_read_again(labs):
         assert raw(ask.server, "GET", "/v1/stream?conv_id=c&from=100") == (200, stream[100:])
         raw(ask.server, "DELETE", "/v1/stream?conv_id=c")
         assert raw(ask.server, "GET", "/v1/stream?conv_id=c")[0] == 404
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("bare", [True, False])
+def test_a_page_may_send_plain_text_to_the_routes_of_mlx_vlm_that_take_it(labs, bare):
+    page = {"Content-Type": "text/plain", "Origin": "http://page.test"}
+    with asking(labs("mlx-vlm", bare=bare)) as ask:
+        chat = json.dumps({"model": ask.model, "messages": [user("Hi")], "max_tokens": 2})
+        response = json.dumps({"model": ask.model, "input": "Hi", "max_output_tokens": 2})
+        assert raw(ask.server, "POST", MESSAGES, chat, **page)[0] == 200
+        assert raw(ask.server, "POST", f"{MESSAGES}/count_tokens", chat, **page)[0] == 200
+        assert raw(ask.server, "POST", RESPONSES, response, **page)[0] == 200
+        status, refusal = raw(ask.server, "POST", CHAT, chat, **page)
+        assert status in (400, 422)
+        assert bare or b"Content-Type: application/json" in refusal
 
 
 @pytest.mark.full

@@ -27,6 +27,8 @@ class Edge(Layer):
     place = Place.EDGE
     # A reply names the model as the server does, and not as the request did.
     names_servers_model: ClassVar[bool] = False
+    # The server's own route reads a body of any Content-Type, though its route for chats does not.
+    takes_any_type: ClassVar[bool] = False
 
     def applies_to(self, request: GatewayRequest) -> bool:
         return request.route in self.added_routes
@@ -92,6 +94,9 @@ class Edge(Layer):
 
     async def _sent_to(self, request: GatewayRequest, route: str, body: Body) -> GatewayRequest:
         changed = await with_whole_body(request, body)
+        if self.takes_any_type:
+            others = [pair for pair in changed.headers if pair[0].lower() != "content-type"]
+            changed = replace(changed, headers=[*others, ("Content-Type", "application/json")])
         return replace(changed, route=route, target=self.target_for(request, route))
 
 

@@ -70,8 +70,12 @@ class _Adapter(AsgiAdapter):
 def _validation_error(problem: Body) -> ApiError:
     """Return an error for a problem that FastAPI has found, without the input that it quotes."""
     location = problem["loc"]  # such as ["body", "temperature"]
-    param = str(location[1] if len(location) > 1 else None)
-    return ApiError(f"{param} is not valid: {problem['msg']}.", status=400, param=param)
+    if len(location) == 1 and problem.get("type") == "model_attributes_type":
+        message = "The body was not read as JSON. Send it with Content-Type: application/json."
+        return ApiError(message, status=400)
+    param = str(location[1]) if len(location) > 1 else None
+    message = f"{param or 'The body'} is not valid: {problem['msg']}."
+    return ApiError(message, status=400, param=param)
 
 
 _adapter = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME, answer_stops)), status)

@@ -14,6 +14,7 @@ class MlxVlmMessages(MessagesApi):
     """Serves the routes that the server has without `/v1` too."""
 
     added_routes = (*MessagesApi.added_routes, "/messages", "/messages/count_tokens")
+    takes_any_type = True
 
     def for_server(self, chat: dict[str, Any], given: Body) -> Body:
         if (is_on := at(chat, ("chat_template_kwargs", "enable_thinking"))) is not None:

@@ -40,6 +40,7 @@ class MlxVlmResponses(ResponsesApi):
         *("/v1/responses/compact", "/responses/compact"),
     )
     has_summaries = True
+    takes_any_type = True
 
     def for_server(self, chat: dict[str, Any], given: Body) -> Body:
         if given.get("reasoning") is not None:
