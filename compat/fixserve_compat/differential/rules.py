@@ -358,7 +358,8 @@ def _as_chat_questions(question: Question, release: str) -> Iterator[Question]:
 
     Only a whole reply has a usage on every server, but mlx-vlm trims its text and not a stream's.
     """
-    manner = "plain" if question.manner == "Anthropic's key" else question.manner
+    # Clients of Messages use both of these, and a bare server's chat route may take neither.
+    manner = "plain" if question.manner in ("Anthropic's key", "query") else question.manner
     on_chat_route = replace(question, path=CHAT, manner=manner, equivalents=())
     if question.body is None:
         yield on_chat_route
