@@ -26,6 +26,10 @@ class Marks:
         self._has_model_ended = response.token in tokenizer.eos_token_ids
         if self._has_model_ended:
             return text.removesuffix(tokenizer.decode([response.token]))
+        if self._are_dropped and mark == ():
+            # Mistral's calls have no closing mark. That empty one matches the first token after
+            # the opening mark, so no response ever has the state of a call.
+            return f"{self._marks_into('normal')}{tokenizer.tool_call_start}{text}"
         if self._are_dropped:
             return self._marks_into(vars(response)["state"]) + text
         return text
