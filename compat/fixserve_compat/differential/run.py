@@ -86,7 +86,7 @@ def compare(
                 for question in other_questions(pair.model):
                     tally.add(pair, question)
             if deaths := restarts(pair.patched.server):
-                before_the_first = pair.patched.lab.log().partition("fixserve: restart")[0]
+                before_the_first = pair.patched.lab.log().partition(": restart")[0]
                 tally.add_harm(f"{deaths} restarts under fixserve: {before_the_first[-_LOG_TAIL:]}")
     tally.seconds = time.monotonic() - began
     return tally
