@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -54,16 +55,23 @@ def test_after_large_bodies(labs, name, version, mebibytes, count):
 
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
 def test_after_large_responses_that_are_stored(labs, count):
+    """Several are sent at once, so that each of the gateway's threads reads one."""
     lab = labs("llama-server", "9222")
     with serve(lab, model_of(lab, "dense"), fresh=True) as served:
-        start = resident(served)
-        for number in range(count):
+
+        def respond(**fields):
+            body = {"max_output_tokens": 1, **GREEDY_WORDS, **fields}
+            return served.server.post("/v1/responses", body).events[0]
+
+        def respond_to_a_large_one(number):
             (message,) = question(number, 80)
-            padded = message | {"padding": str(number % 10) * 9 * 2**20}
-            body = {"input": [padded], "max_output_tokens": 1, **GREEDY_WORDS}
-            made = served.server.post("/v1/responses", body).events[0]
-        body |= {"input": "Go on", "previous_response_id": made["id"]}
-        continued = served.server.post("/v1/responses", body).events[0]
+            return respond(input=[message | {"padding": str(number % 10) * 9 * 2**20}])
+
+        start = resident(served)
+        with ThreadPoolExecutor(4) as pool:
+            assert all("usage" in made for made in pool.map(respond_to_a_large_one, range(count)))
+        made = respond_to_a_large_one(count)
+        continued = respond(input="Go on", previous_response_id=made["id"])
         assert continued["usage"]["input_tokens"] > made["usage"]["input_tokens"]
         assert_it_returns(served, start)
 

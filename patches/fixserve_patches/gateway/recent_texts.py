@@ -56,7 +56,8 @@ class RecentTexts:
     @cached_property
     def _database(self) -> sqlite3.Connection:
         """Open a database that holds 2 MB in memory, and the rest in a file that has no name."""
-        database = sqlite3.connect("", isolation_level=None)
+        # A cached statement would hold a copy of the last text that it was given.
+        database = sqlite3.connect("", isolation_level=None, cached_statements=0)
         database.execute("CREATE TABLE texts (text TEXT)")
         return database
 

@@ -15,6 +15,18 @@ import psutil
 _DELAYS_SECONDS = (1.0, 3.0, 6.0)
 # Less growth than this is not worth a collection.
 _NOTICEABLE_BYTES = 4 * 2**20
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+def share_one_heap() -> None:
+    """Have all later threads allocate from glibc's main heap.
+
+    `malloc_trim` leaves the free end of any other heap alone, which holds up to twice the largest
+    body. Threads that take turns at the interpreter gain nothing from heaps of their own.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 class IdleMemory:

@@ -25,6 +25,7 @@ from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.child_process import ChildProcess
 from fixserve.gateway.greeting import greet
 from fixserve.gateway.handler import Handler
+from fixserve.gateway.idle_memory import share_one_heap
 from fixserve.gateway.launcher import Address
 from fixserve.gateway.private_folder import private_folder
 from fixserve.gateway.process_supervisor import ProcessSupervisor
@@ -54,6 +55,7 @@ def run_gateway(server: Server, backend: Backend, decisions: Decisions, settings
     if (status := backend.refusal_to_start()) is not None:
         return status
     sys.setswitchinterval(_SWITCH_SECONDS)
+    share_one_heap()
     http_parsing.take_what_servers_take()
     with private_folder() as folder:
         return uvloop.run(_serve(server, backend, decisions, settings, folder))
