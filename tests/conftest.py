@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from tiers import COMPILED_SERVERS, QUICK_RELEASES
 
+pytest.register_assert_rewrite("field_checks", "field_table")
 allow_many_descriptors()
 
 # The tests start thousands of Python processes, which share one cache of bytecode.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import jinja2.sandbox
 
@@ -16,17 +17,20 @@ def _refuse(message):
     raise ValueError(message)
 
 
-def renderer(name, **variables):
-    """Return a function that renders a history, or gives None if the template refuses it."""
+@cache
+def _compiled(name):
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
-    template = environment.from_string(
-        re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source_of(name))
-    )
+    return environment.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source_of(name)))
+
+
+def renderer(name, **variables):
+    """Return a function that renders a history, or gives None if the template refuses it."""
+    template = _compiled(name)
     usual = {
         "bos_token": "<s>",
         "eos_token": "</s>",
@@ -36,9 +40,9 @@ def renderer(name, **variables):
         **variables,
     }
 
-    def render(messages, tools=None):
+    def render(messages, tools=None, **own):
         try:
-            return template.render(messages=messages, tools=tools, **usual)
+            return template.render(messages=messages, tools=tools, **{**usual, **own})
         except Exception:
             return None
 

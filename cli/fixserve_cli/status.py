@@ -70,6 +70,9 @@ def _total_lines(report: Report) -> Iterator[str]:
     if child := report.get("child"):  # only a gateway has one
         yield f"server: {child['state']}, {child['restarts']} restarts"
     yield f"prompt tokens: {_counts(report['prompt_tokens'])}"
+    if sampling := report.get("sampling"):  # it is known once a model has been loaded
+        values = (f"{name} {each['value']} ({each['source']})" for name, each in sampling.items())
+        yield printable(f"default sampling: {', '.join(values)}")
     for kind in ("memory", "disk"):
         if sizes := report[f"{kind}_bytes"]:
             yield f"{kind}: {readable_size(sizes['held'])} of {readable_size(sizes['budget'])}"

@@ -4,8 +4,9 @@ import logging
 import threading
 import traceback
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from fixserve.errors import RequestError
 from fixserve.journal.reporting import report
@@ -16,6 +17,13 @@ StorageKind = Literal["checkpoint", "disk", "memory"]
 logger = logging.getLogger("fixserve")
 
 _STORAGE_KINDS: tuple[StorageKind, ...] = ("checkpoint", "disk", "memory")
+
+
+class Default(NamedTuple):
+    """The value of a sampling parameter for a request that gives none, and who has chosen it."""
+
+    value: float
+    source: Literal["flag", "model", "server"]
 
 
 @dataclass
@@ -31,6 +39,7 @@ class _Records:
     logged: set[tuple[str, str]] = field(default_factory=set)
     notes: dict[str, str] = field(default_factory=dict)
     sizes: dict[StorageKind, dict[str, int]] = field(default_factory=dict)
+    sampling: Mapping[str, Default] = field(default_factory=dict)
     reused_tokens: int = 0
     computed_tokens: int = 0
 
@@ -99,6 +108,16 @@ def count_prompt_tokens(*, reused: int, computed: int) -> None:
 def prompt_tokens() -> dict[str, int]:
     with _process.lock:
         return {"reused": _process.reused_tokens, "computed": _process.computed_tokens}
+
+
+def set_sampling(defaults: Mapping[str, Default]) -> None:
+    """Show in the status how the loaded model samples for a request that does not say."""
+    _process.sampling = defaults
+
+
+def sampling() -> dict[str, dict[str, Any]]:
+    """Return the status's entry for each sampling parameter."""
+    return {name: default._asdict() for name, default in _process.sampling.items()}
 
 
 def set_bytes(kind: StorageKind, *, held: int, budget: int) -> None:

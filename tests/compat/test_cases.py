@@ -36,6 +36,16 @@ FOR_AGENTS = [
     "schema-check",
     "keep-alive",
 ]
+# These are alike on all releases too. A loop takes the servers in Python a minute.
+OF_REQUESTS = [
+    "thinking-controls",
+    "loop-guard",
+    "sampling-defaults",
+    "control-tokens",
+    "request-fields",
+    "reply-shape",
+    "image-formats",
+]
 # Each case of these starts several servers.
 OF_STORAGE = ["disk-cache", "memory-budget", "abandoned-requests"]
 
@@ -126,6 +136,9 @@ SLOW = {
 def marks_of(fix, version):
     if fix.name in SLOW.get(version, ()):
         return [pytest.mark.slow]
+    if fix.name in OF_REQUESTS:
+        is_in_ci = version in NEWEST and (fix.name != "loop-guard" or version == "1!1.0.0")
+        return [pytest.mark.full if is_in_ci else pytest.mark.slow]
     if fix.name in FOR_AGENTS or fix.name in OF_STORAGE:
         return [pytest.mark.full if version in NEWEST else pytest.mark.slow]
     if version not in QUICK_RELEASES or fix.name in FULL[version]:
@@ -202,4 +215,4 @@ def test_every_name_that_has_a_tier_matches_a_cell():
     for table in (FULL, SLOW):
         for version, listed in table.items():
             assert set(listed) <= names[version], version
-    assert {*FOR_AGENTS, *OF_STORAGE} <= set().union(*names.values())
+    assert {*FOR_AGENTS, *OF_REQUESTS, *OF_STORAGE} <= set().union(*names.values())

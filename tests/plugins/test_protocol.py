@@ -146,7 +146,7 @@ def translated(writer, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_fixserve_writes_has_the_official_types(route, whole, event, stream):
     writers = {
-        MESSAGES: MessageWriter("m"),
+        MESSAGES: MessageWriter("m", {}),
         RESPONSES: ResponseWriter("m", {}, Tools(print), keep=print),
     }
     pieces = written_chat(stream) if route == CHAT else translated(writers[route], stream)

@@ -62,7 +62,12 @@ def folders_with(agent: str) -> list[Path]:
     if agent == "aider":
         python = min(DEFAULT_PYTHON, "3.12")  # the newest that it runs on
         return [Path(install("aider", pip=(_AIDER,), python=python)).parent]
-    return [_from_npm(package) for package in (PROGRAMS[agent].package, _NODE)]
+    return npm_folders_with(PROGRAMS[agent].package)
+
+
+def npm_folders_with(package: str) -> list[Path]:
+    """Return the folders that PATH needs for a package of npm's, and for Node.js itself."""
+    return [_from_npm(each) for each in (package, _NODE)]
 
 
 def _from_npm(package: str) -> Path:

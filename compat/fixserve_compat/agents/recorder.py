@@ -85,6 +85,8 @@ def recording(server: LiveServer, folder: Path) -> Iterator[Recording]:
         do_GET = _pass_on  # noqa: N815
         do_POST = _pass_on  # noqa: N815
         do_HEAD = _pass_on  # noqa: N815
+        do_DELETE = _pass_on  # noqa: N815
+        do_OPTIONS = _pass_on  # noqa: N815
 
     by_port = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     by_socket = socketserver.ThreadingUnixStreamServer(str(result.socket), Handler)

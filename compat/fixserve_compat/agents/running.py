@@ -14,7 +14,7 @@ from pathlib import Path
 from fixserve_compat import LiveServer
 from fixserve_compat.agents import only_port
 from fixserve_compat.agents.programs import PROGRAMS, folders_with
-from fixserve_compat.agents.recorder import Recorded, recording
+from fixserve_compat.agents.recorder import Recorded, Recording, recording
 from fixserve_compat.agents.scripted import after_thinking, qwen_call, scripted_model
 
 PROOF = "proof.txt"
@@ -79,14 +79,21 @@ def run_agent(
         connect = ["connect", agent, "--url", f"http://127.0.0.1:{proxy.port}", "--"]
         command = [sys.executable, "-m", "fixserve_cli", *connect, *program.arguments]
         command.append(task or task_of(agent))
-        if _has_namespaces():
-            gate = [sys.executable, "-I", only_port.__file__, str(proxy.socket), str(proxy.port)]
-            command = [*_NAMESPACE, *gate, *command]
-        status, output = _run(command, work, environment, folder / "agent.log")
-    return Run(status, output, proxy.requests)
+        return run_shut_off(command, proxy, work, environment)
 
 
-def _run(command: list[str], work: Path, variables: dict[str, str], log: Path) -> tuple[int, str]:
+def run_shut_off(
+    command: list[str],
+    proxy: Recording,
+    work: Path,
+    variables: dict[str, str],
+    seconds: float = _SECONDS,
+) -> Run:
+    """Run a program in `work` with only these variables, and with no network but the proxy."""
+    if _has_namespaces():
+        gate = [sys.executable, "-I", only_port.__file__, str(proxy.socket), str(proxy.port)]
+        command = [*_NAMESPACE, *gate, *command]
+    log = work.parent / "program.log"
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
@@ -98,7 +105,7 @@ def _run(command: list[str], work: Path, variables: dict[str, str], log: Path) -
             start_new_session=True,
         )
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_SECONDS)
+        process.wait(seconds)
     with suppress(OSError):  # with whatever it has left running
         os.killpg(process.pid, signal.SIGKILL)
-    return process.wait(), log.read_text(errors="replace")
+    return Run(process.wait(), log.read_text(errors="replace"), proxy.requests)

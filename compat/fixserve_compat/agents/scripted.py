@@ -53,13 +53,17 @@ def templates() -> Path:
 
 
 def scripted_model(
-    scripts: Mapping[str, str], template: str = QWEN, context: int = CONTEXT
+    scripts: Mapping[str, str],
+    template: str = QWEN,
+    context: int = CONTEXT,
+    sampling: Mapping[str, float] | None = None,
 ) -> Path:
     """Return a folder with the model for MLX and as a GGUF. `scripted_writer` explains scripts."""
     from fixserve_compat.installs.store import cached
 
     source = (templates() / f"{template}.jinja").read_text(encoding="utf-8")
-    job = json.dumps({"template": source, "context": context, "marks": _MARKS, "scripts": scripts})
+    described = {"template": source, "context": context, "marks": _MARKS, "scripts": scripts}
+    job = json.dumps({**described, "sampling": sampling or {}})
     writer = Path(scripted_writer.__file__)
 
     def build(folder: Path) -> None:

@@ -1,9 +1,10 @@
 """A script that writes a model that says chosen texts. Its argument is a folder with a job.json.
 
-The job has a chat `template`, a `context` size, the `marks` that are tokens of their own, and
-`scripts`: a text for each cue. The model says the text of the last cue, in that order, that stands
-anywhere in its prompt, and that of "" if none does. So no server needs a hook. A text that ends
-with `FOR_EVER` goes on with a word without end.
+The job has a chat `template`, a `context` size, the `marks` that are tokens of their own, the
+`sampling` that the model recommends, and `scripts`: a text for each cue. The model says the text of
+the last cue, in that order, that stands anywhere in its prompt, and that of "" if none does. So no
+server needs a hook. At `FOR_EVER` it goes on with a word without end. It says the rest of such a
+text only if that is begun for it.
 
 Texts are cut into pieces, which become tokens. One attention head brings the cue to the last
 position. A unit of the MLP for each step of each text then votes for the piece that follows the
@@ -56,9 +57,10 @@ class Vocabulary:
         Each token has one successor, so only the endless word may come twice. A repeated mark is
         spelt in pieces.
         """
-        if text.endswith(FOR_EVER):
+        before, is_endless, after = text.partition(FOR_EVER)
+        if is_endless:
             word = self.ids.setdefault(_spelt(FOR_EVER), len(self.ids))
-            return [*self.tokens_of(text.removesuffix(FOR_EVER)), word, word]
+            return [*self.tokens_of(before), word, word, *self.tokens_of(after)]
         tokens: list[int] = []
         marks = "|".join(map(re.escape, self._marks))
         start = 0
@@ -108,6 +110,14 @@ def _with_end(tokens: list[int]) -> list[int]:
     return tokens if is_endless else [*tokens, _END]
 
 
+def _successors(tokens: list[int]) -> dict[int, int]:
+    """Return the token that follows each. The endless word is followed by itself."""
+    successors: dict[int, int] = {}
+    for before, token in pairwise(tokens):
+        successors.setdefault(before, token)
+    return successors
+
+
 def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, Any]:
     """Return the weights of the model.
 
@@ -117,7 +127,9 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
     import numpy as np
 
     said = [_with_end(tokens) for tokens in scripts.values()]
-    steps = [(rank, *pair) for rank, tokens in enumerate(said) for pair in pairwise(tokens)]
+    steps = [
+        (rank, *pair) for rank, tokens in enumerate(said) for pair in _successors(tokens).items()
+    ]
     own = dict.fromkeys([*(token for tokens in said for token in tokens), *cue_ids.values()])
     axis_of = {token: 2 + len(scripts) + index for index, token in enumerate(own)}
     width = _padded(2 + len(scripts) + len(own))
@@ -206,6 +218,8 @@ def _write_mlx(folder: Path, job: Any, vocabulary: Vocabulary, weights: dict[str
     }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
+    if job["sampling"]:
+        (folder / "generation_config.json").write_text(json.dumps(job["sampling"]))
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     (folder / "tokenizer.json").write_text(json.dumps(vocabulary.file))
     save_file(weights, folder / "model.safetensors", {"format": "mlx"})
@@ -240,6 +254,8 @@ def _write_gguf(path: Path, job: Any, vocabulary: Vocabulary, weights: dict[str,
     writer = gguf.GGUFWriter(path, "llama")
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
+    for name, value in job["sampling"].items():
+        writer.add_float32(f"general.sampling.{name.replace('temperature', 'temp')}", value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     for name, weight in weights.items():
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight)

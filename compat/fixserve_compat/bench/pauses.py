@@ -30,12 +30,17 @@ _TURN_WORDS = {"wide": 16, "deep": 1}
 _CONTEXT = 6144
 _PAIRS_PER_ROUND = 6
 _MOST_ROUNDS = 4
-# A bare server does nothing in a pause, so a longer one would only prolong the run.
-_LONGEST_BARE_PAUSE = 0.5
 _SAVING_SECONDS = 120
 # With this the hour's allowance never spares the server a save.
 _LARGE_ALLOWANCE = {"FIXSERVE_DISK_CACHE_BYTES": "100GB"}
 _OWN_CACHE = {"APC_ENABLED": "1", "APC_DISK_ENABLED": "0"}
+# A virtual machine gives memory that has been free for 2 s back to its host, and is slow to get it
+# again. That alone can make a turn after such a pause take 1.7 times as long, so glibc keeps it.
+_KEPT_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+}
 
 
 @dataclass
@@ -63,8 +68,7 @@ class _Chat:
         """Time one turn after each pause."""
         self.turn()
         for pause in PAUSES:
-            length = pause if self.served.lab.patched else min(pause, _LONGEST_BARE_PAUSE)
-            end = time.perf_counter() + length
+            end = time.perf_counter() + pause
             self.remove_files()
             time.sleep(max(end - time.perf_counter(), 0))
             self.milliseconds[pause].append(self.turn())
@@ -82,7 +86,7 @@ def measure(testbed: Testbed, pairs: int) -> list[Comparison]:
     """Return one pair for each of `PAUSES`, so that the figure is the ratio of the worst."""
     name = testbed.environment.server.name
     result = Comparison(f"after-a-pause-{name}", "ms", "peak ratio at most", 1.15)
-    variables = _LARGE_ALLOWANCE | _OWN_CACHE
+    variables = _LARGE_ALLOWANCE | _OWN_CACHE | _KEPT_MEMORY
     kind, flags = _SETUPS[name]
     tokens = _STATE_BYTES // _ROW_BYTES[kind]
     with testbed.unpatched() as bare, testbed.patched() as fixed:

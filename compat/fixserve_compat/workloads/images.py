@@ -1,6 +1,7 @@
-"""Makes images for requests, without an imaging library."""
+"""Makes images for requests. The servers' environments import this too, and may lack Pillow."""
 
 import base64
+import io
 import struct
 import zlib
 from typing import Any
@@ -28,7 +29,19 @@ def data_url(data: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def with_image(message: dict[str, Any], shade: int, side: int = 32) -> dict[str, Any]:
-    """Return the message with an image before its text."""
-    image = {"type": "image_url", "image_url": {"url": data_url(stripes(shade, side))}}
+def in_format(kind: str, data: bytes) -> bytes:
+    """Return a PNG's pixels in a format that Pillow knows by this name."""
+    from PIL import Image
+
+    converted = io.BytesIO()
+    Image.open(io.BytesIO(data)).save(converted, kind, lossless=True)
+    return converted.getvalue()
+
+
+def with_image(
+    message: dict[str, Any], shade: int, side: int = 32, kind: str = "PNG"
+) -> dict[str, Any]:
+    """Return the message with an image before its text. It is labelled as a PNG in any case."""
+    data = stripes(shade, side) if kind == "PNG" else in_format(kind, stripes(shade, side))
+    image = {"type": "image_url", "image_url": {"url": data_url(data)}}
     return message | {"content": [image, {"type": "text", "text": message["content"]}]}

@@ -26,6 +26,7 @@ def gateway_fixes(server: str, *own: Fix, with_tools: str = "", api_state: str =
     outside = (
         billing_line(server),
         *own,
+        request_fields(server, with_tools),
         keep_alive(server),
         choices(server),
         schema_check(server, with_tools),
@@ -54,6 +55,40 @@ def responses_api(server: str) -> Fix:
         symptom="There is no /v1/responses, which Codex needs.",
         remedy="The gateway serves it from chat completions.",
         layers=(f"{_HERE}.responses_api:ResponsesApi",),
+    )
+
+
+def request_fields(server: str, affects: str = "") -> Fix:
+    """Return the fix for the fields of a chat completion that no server reads."""
+    return Fix(
+        id=f"{server}.request-fields",
+        symptom="allowed_tools lets any tool run, and custom tools and other fields are ignored.",
+        remedy="The gateway has each obeyed, or refuses it with 400 and its name.",
+        affects=affects,
+        layers=(f"{_HERE}.request_fields:RequestFields",),
+    )
+
+
+def reply_shape(server: str, affects: str = "") -> Fix:
+    """Return the fix that gives a reply the same fields and whitespace on every server."""
+    return Fix(
+        id=f"{server}.reply-shape",
+        symptom="The whitespace around reasoning and calls differs from server to server.",
+        remedy="The gateway drops it, and gives the reasoning as reasoning_content.",
+        affects=affects,
+        layers=(f"{_HERE}.reply_shape:ReplyShape",),
+    )
+
+
+def image_formats(server: str, affects: str = "") -> Fix:
+    """Return the fix for the images that llama.cpp cannot read."""
+    return Fix(
+        id=f"{server}.image-formats",
+        symptom="A WebP image gets 400 or 500.",
+        remedy="The gateway converts WebP, AVIF and TIFF to PNG.",
+        affects=affects,
+        links=("https://github.com/cline/cline/issues/8203",),
+        layers=(f"{_HERE}.image_formats:ImageFormats",),
     )
 
 

@@ -7,11 +7,13 @@ from typing import Any, ClassVar
 from fixserve import Chunk, record
 from fixserve.gateway.backend import Layer, Place
 from fixserve.gateway.bodies import off_loop, with_whole_body
-from fixserve.gateway.request import GatewayRequest
+from fixserve.gateway.request import GatewayRequest, PassingRequest
 from fixserve.gateway.steps import CallNext
 from fixserve.protocol import sse
+from fixserve.protocol.chunk import Head
 from fixserve.protocol.openai import CHAT_ROUTE
 from fixserve.protocol.paths import Body, without
+from fixserve.protocol.request import PLAIN
 from fixserve.protocol.translation import ReplyWriter
 from fixserve_patches.shared.history.content import joined
 from fixserve_patches.shared.messages_extras import COUNT_ONLY, TELL_PROMPT_SIZE
@@ -98,6 +100,12 @@ class Edge(Layer):
             others = [pair for pair in changed.headers if pair[0].lower() != "content-type"]
             changed = replace(changed, headers=[*others, ("Content-Type", "application/json")])
         return replace(changed, route=route, target=self.target_for(request, route))
+
+
+async def own_reply(request: PassingRequest, body: Body) -> AsyncIterator[Chunk]:
+    """Yield the gateway's own reply to a request that computes nothing."""
+    head = Head(200, request.cors).for_success(is_stream=False)
+    yield Chunk.of(sse.encode_json(body), PLAIN, head)
 
 
 def _refusal(request: GatewayRequest, writer: ReplyWriter, chunk: Chunk) -> Chunk:

@@ -11,16 +11,15 @@ from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.request import GatewayRequest, PassingRequest
 from fixserve.gateway.steps import CallNext
 from fixserve.host.settings import DEFAULT_MODEL
-from fixserve.protocol import sse
-from fixserve.protocol.chunk import Head
-from fixserve.protocol.paths import Body
-from fixserve.protocol.request import PLAIN
+from fixserve.protocol.paths import Body, at
+from fixserve.protocol.responses.input_items import page_of
 from fixserve.protocol.responses.request import PlainRequest
 from fixserve.protocol.responses.tools import Tools
 from fixserve.protocol.responses.writer import ResponseWriter
-from fixserve_patches.gateway.edge import Edge
+from fixserve_patches.gateway.edge import Edge, own_reply
 from fixserve_patches.gateway.response_store import ResponseStore, owner_of
 
+_TOO_LONG = "context_length_exceeded"
 _STORED = re.compile(
     r"(/v1)?/responses/(?!compact$|input_tokens$)(?P<id>[^/]+)(?P<part>/input_items|/cancel)?"
 )
@@ -55,7 +54,22 @@ class ResponsesApi(Edge):
         writer = self.writer_for(request, given, expanded, tools)
         if request.route.endswith("/input_tokens"):
             return _only(await self.counted(request, chat, writer, call_next))
+        if given.get("truncation") == "auto":
+            return self._truncating(request, chat, writer, call_next)
         return self.answer(request, chat, writer, call_next)
+
+    async def _truncating(
+        self, request: GatewayRequest, chat: Body, writer: ResponseWriter, call_next: CallNext
+    ) -> AsyncIterator[Chunk]:
+        """Yield the reply to a chat, which loses its oldest turns until it fits the context."""
+        shorter = _without_the_older_half(chat)
+        async for chunk in self.answer(request, chat, writer, call_next):
+            is_too_long = chunk.status == 400 and at(chunk.json, ("error", "code")) == _TOO_LONG
+            if is_too_long and shorter is not None:
+                async for other in self._truncating(request, shorter, writer, call_next):
+                    yield other
+            else:
+                yield chunk
 
     def writer_for(
         self, request: GatewayRequest, given: Body, expanded: Body, tools: Tools
@@ -85,14 +99,13 @@ class ResponsesApi(Edge):
         if action in (("GET", None), ("POST", "/cancel")):
             body = self.store.response(found["id"], owner)
         elif action == ("GET", "/input_items"):
-            body = _page(self.store.input_items(found["id"], owner))
+            body = page_of(self.store.input_items(found["id"], owner), found["id"], request.query)
         elif action == ("DELETE", None):
             self.store.delete(found["id"], owner)
             body = {"id": found["id"], "object": "response.deleted", "deleted": True}
         else:
             return None
-        head = Head(200, request.cors).for_success(is_stream=False)
-        return _only(Chunk.of(sse.encode_json(body), PLAIN, head))
+        return own_reply(request, body)
 
     def _read(self, expanded: Body) -> tuple[Tools, Body]:
         plain = PlainRequest(expanded, self.note_left_out)
@@ -108,14 +121,13 @@ class ResponsesApi(Edge):
             record(self.fix_id, "warned", "a response is too large to be stored")
 
 
-def _page(items: list[Body]) -> Body:
-    return {
-        "object": "list",
-        "data": items,
-        "first_id": items[0].get("id") if items else None,
-        "last_id": items[-1].get("id") if items else None,
-        "has_more": False,
-    }
+def _without_the_older_half(chat: Body) -> Body | None:
+    """Return a chat without half of its turns, or None if it has one. The instructions stay."""
+    messages = chat["messages"]
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if len(starts) < 2:
+        return None
+    return {**chat, "messages": [*messages[: starts[0]], *messages[starts[len(starts) // 2] :]]}
 
 
 async def _only(chunk: Chunk) -> AsyncIterator[Chunk]:

@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, private_socket, progress
-from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes, responses_api
+from fixserve_patches.gateway.catalog import gateway_fixes, image_formats, own_fixes, responses_api
 from fixserve_patches.llama_cpp.adapter import http, upstream
 
 # At a call that several fixes share, their steps run in this order, the first outermost. So an
@@ -21,9 +21,13 @@ _OUTERMOST_FIRST = (
     "token-int32",
     # These shape the request. A history is fitted to the template before its checkpoints are
     # placed, and a forced call drops the `response_format` before that is made a grammar.
+    "control-tokens",
     "chat-history",
+    "sampling-defaults",
+    "loop-guard",
     "constraints",
     "joinable-streams",
+    "thinking-controls",
     "tool-calls",
     "request-checks",
     "grammar-guard",
@@ -66,6 +70,9 @@ SERVER = Server(
 FIXES = (
     *own_fixes(upstream.NAME, *reversed(_OUTERMOST_FIRST)),
     *gateway_fixes(
-        upstream.NAME, *own_fixes(upstream.NAME, "messages-api"), responses_api(upstream.NAME)
+        upstream.NAME,
+        *own_fixes(upstream.NAME, "messages-api"),
+        responses_api(upstream.NAME),
+        image_formats(upstream.NAME, ">0.3.23"),
     ),
 )

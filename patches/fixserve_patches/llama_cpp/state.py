@@ -17,6 +17,7 @@ from fixserve_patches.shared.disk.pauses import Pauses
 from fixserve_patches.shared.history.template import Findings
 
 if TYPE_CHECKING:
+    from fixserve.protocol.paths import Body
     from fixserve_patches.llama_cpp.adapter.upstream import Llama
     from fixserve_patches.llama_cpp.fixes.checkpoint_rescue.context_switcher import ContextSwitcher
     from fixserve_patches.llama_cpp.fixes.constraints.guided_reply import GuidedReply
@@ -26,8 +27,20 @@ if TYPE_CHECKING:
     from fixserve_patches.shared.checkpoints.store import CheckpointStore
     from fixserve_patches.shared.checkpoints.turns import Turns
     from fixserve_patches.shared.history.content import Message
+    from fixserve_patches.shared.history.control_tokens import ControlTokens
+    from fixserve_patches.shared.loops.watch import LoopWatch
+    from fixserve_patches.shared.thinking.closing import ThoughtCloser
+    from fixserve_patches.shared.thinking.controls import ThinkingControls
     from fixserve_patches.shared.tool_calls.chat_editor import ChatEditor
     from fixserve_patches.shared.tool_calls.markup import Markup
+
+
+@dataclass
+class RunningReply:
+    """The tokens so far of a reply that may have a thought, and the closer of that."""
+
+    closer: ThoughtCloser
+    tokens: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -36,6 +49,18 @@ class RequestState:
 
     # chat-history: the messages that were taken past the server's validation.
     history: list[Message] | None = None
+    # These are the tools in the form that the template needs, if that is another.
+    tools_for_template: list[Body] | None = None
+
+    # thinking-controls
+    template_variables: Body = field(default_factory=dict)
+    thinking_budget: int | None = None
+    reply: RunningReply | None = None
+
+    # loop-guard: its id, if it wants a thought closed that loops, and its watch on the reply.
+    loop_fix: str | None = None
+    loop_watch: LoopWatch | None = None
+    has_looped: bool = False
 
     # tool-calls: the editor of the reply, and the markup if the model's own template is in use.
     editor: ChatEditor | None = None
@@ -56,6 +81,8 @@ class LoadedModel:
     identity: str | None = None
     markup: Markup | None = None
     markup_tokens: frozenset[int] | None = None
+    thinking_controls: ThinkingControls | None = None
+    control_tokens: ControlTokens | None = None
     grammar_vocabulary: object | None = None
     turns: Turns | None = None
     # What the template renders, by whether the chat has tools.

@@ -24,6 +24,7 @@ from fixserve_patches.llama_server.adapter.prefills import Prefills
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, check_count, prompt_of
 from fixserve_patches.llama_server.adapter.resume import Resumption
+from fixserve_patches.llama_server.adapter.sampling import show_sampling
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 
 _PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
@@ -220,6 +221,9 @@ class LlamaServer(Backend):
         old = (await prompt_of(child, router.without_loading(earlier), blame=False)).tokens
         new = (await prompt_of(child, router.without_loading(request), blame=False)).tokens
         return common_length(pack(old), pack(new)) if old and new else None
+
+    async def show_defaults(self, child: ChildClient, headers: Headers) -> None:
+        await off_loop(True, show_sampling, self.flags, await child.look("/props", headers) or {})
 
     async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:
         await self._prefills.look(child)

@@ -5,7 +5,10 @@ from dataclasses import replace
 from fixserve import Fix, Server
 from fixserve_patches.gateway.catalog import (
     billing_line,
+    image_formats,
     keep_alive,
+    reply_shape,
+    request_fields,
     schema_check,
     supervision,
 )
@@ -57,6 +60,7 @@ FIXES = (
         remedy="The gateway serves it from chat completions.",
         layers=(
             f"{_FIXES}.messages_api:LlamaServerMessages",
+            f"{_FIXES}.messages_api.prefill:Prefill",
             f"{_FIXES}.messages_api.stop_sequences:StopSequences",
         ),
         is_guard=True,  # the guards see its requests only as chats
@@ -70,6 +74,9 @@ FIXES = (
         layers=(f"{_FIXES}.responses_api:LlamaServerResponses",),
         is_guard=True,
     ),
+    request_fields(NAME),
+    reply_shape(NAME),
+    image_formats(NAME),
     keep_alive(NAME),
     Fix(
         id=f"{NAME}.model-names",
@@ -104,6 +111,37 @@ FIXES = (
             "the context, the memory or a batch size that was set."
         ),
         layers=(f"{_FIXES}.long_embeddings:LongEmbeddings",),
+    ),
+    Fix(
+        id=f"{NAME}.thinking-controls",
+        symptom="Most switches for thinking are ignored, and an effort may be ignored or get 400.",
+        remedy=(
+            "Sets the variables that the template has for them, and the server's budget. Counts "
+            "the tokens of the reasoning."
+        ),
+        layers=(
+            f"{_FIXES}.thinking_controls:Thinking",
+            f"{_FIXES}.thinking_controls:ReasoningTokens",
+        ),
+    ),
+    Fix(
+        id=f"{NAME}.loop-guard",
+        symptom="A model that repeats itself goes on until its limit, or the end of the context.",
+        remedy=(
+            "Closes a thought that loops, so that the model answers, and cuts an answer that does "
+            "so for long."
+        ),
+        layers=(f"{_FIXES}.loop_guard:LoopGuard",),
+    ),
+    Fix(
+        id=f"{NAME}.control-tokens",
+        symptom="A tool's result that spells a control token ends its turn there.",
+        remedy="Sends the prompt as tokens, in which that spelling is plain text.",
+        links=(_issue(26273),),
+        layers=(
+            f"{_FIXES}.control_tokens:Breaks",
+            f"{_FIXES}.control_tokens.as_tokens:AsTokens",
+        ),
     ),
     Fix(
         id=f"{NAME}.chat-history",

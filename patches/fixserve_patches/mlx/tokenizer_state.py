@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fixserve import attached
+from fixserve_patches.shared.history.control_tokens import ControlTokens
 from fixserve_patches.shared.history.template import Findings
+from fixserve_patches.shared.thinking.controls import ThinkingControls
 from fixserve_patches.shared.tool_calls.markup import Markup
 
 
@@ -17,6 +19,10 @@ class TokenizerState:
     """
 
     markup: Markup | None = None
+    thinking_controls: ThinkingControls | None = None
+    control_tokens: ControlTokens | None = None
+    # The texts of the tokens that have been asked for.
+    token_texts: dict[int, str] = field(default_factory=dict)
     # This is llguidance's `LLTokenizer`.
     vocabulary: Any = None
     # What the template renders, by whether the request has tools.

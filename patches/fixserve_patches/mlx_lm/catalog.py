@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes, responses_api
+from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes, reply_shape, responses_api
 from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_lm.adapter import generation, http
 from fixserve_patches.mlx_lm.adapter.upstream import NAME
@@ -12,7 +12,9 @@ _STEP_ORDER = (
     # A request is checked and put into shape before anything is spent on it.
     "request-checks",
     "model-names",
+    "control-tokens",
     "chat-history",
+    "sampling-defaults",
     "context-limit",
     "token-int32",
     # A reply's tokens pass these from last to first, so it is cut at a stop string before it is
@@ -23,6 +25,7 @@ _STEP_ORDER = (
     "stop-strings",
     "own-top-logprobs",
     "abandoned-requests",
+    "loop-guard",
     # The disk gets a state even if memory has no room for it. Both look at a new model only after
     # the probe and the swap below are done with it.
     "disk-cache",
@@ -54,7 +57,8 @@ _STEP_ORDER = (
     "settle-caches",
     "failed-start",
     # Logits processors are appended from last to first: the penalties, then the grammar's mask,
-    # and then graceful-decode's steering, which must have the last word.
+    # the end of a thought, and then graceful-decode's steering, which must have the last word.
+    "thinking-controls",
     "constraints",
     "additive-penalties",
     # The place of these does not matter.
@@ -97,5 +101,5 @@ FIXES = (
     # A fix is applied after those that it requires, and those require none themselves.
     *(fix for fix in _OWN_FIXES if not fix.requires),
     *(fix for fix in _OWN_FIXES if fix.requires),
-    *gateway_fixes(NAME, *own_fixes(NAME, "messages-api"), responses_api(NAME)),
+    *gateway_fixes(NAME, *own_fixes(NAME, "messages-api"), responses_api(NAME), reply_shape(NAME)),
 )

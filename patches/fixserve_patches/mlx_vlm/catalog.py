@@ -1,7 +1,7 @@
 """The server and its fixes."""
 
 from fixserve import Server, Wrap, private_socket, progress
-from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes
+from fixserve_patches.gateway.catalog import gateway_fixes, own_fixes, reply_shape
 from fixserve_patches.mlx.installation import check_back_end, install_command
 from fixserve_patches.mlx_vlm.adapter import generation, http, journal, upstream
 
@@ -13,7 +13,9 @@ _OUTERMOST_FIRST = (
     "chunked-cache",
     "model-list",
     "joinable-streams",
-    # A history loses the images that the model cannot see before the rest are checked.
+    # A tool's result is still one when it gets its breaks. A history loses the images that the
+    # model cannot see before the rest are checked.
+    "control-tokens",
     "chat-history",
     "image-guard",
     # A model's name is resolved before it gets its adapter, and before it is looked for.
@@ -37,6 +39,9 @@ _OUTERMOST_FIRST = (
     "constraints",
     "tool-calls",
     "stop-strings",
+    "loop-guard",
+    "thinking-controls",
+    "sampling-defaults",
     "request-checks",
     "draft-settings",
     "abandoned-requests",
@@ -90,6 +95,7 @@ FIXES = (
     *gateway_fixes(
         upstream.NAME,
         *own_fixes(upstream.NAME, "messages-api", "responses-api", "prefix-cache"),
+        reply_shape(upstream.NAME, upstream.STAGED),
         with_tools=upstream.STAGED,
         api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",
     ),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fixserve import Exchange, attached
+from fixserve.protocol.paths import Body
 from fixserve_patches.mlx.adapter.core import Array, Generated, Processor, Processors, Sampler
 from fixserve_patches.mlx.cache_arrays import Settler
 from fixserve_patches.mlx_vlm.adapter.types import BatchGenerator, ResponseGenerator
@@ -15,6 +16,7 @@ from fixserve_patches.mlx_vlm.budget import ModelBudget
 from fixserve_patches.mlx_vlm.stop_matcher import Stop, StopMatcher
 from fixserve_patches.shared.constraints.plan import Plan
 from fixserve_patches.shared.disk.cache_files import CacheFiles
+from fixserve_patches.shared.sampling_defaults import Values
 
 
 @dataclass
@@ -28,6 +30,10 @@ class RequestState:
     # Whether the server was given fixserve's tool parser, and the parser that it would have used.
     is_tool_parser_replaced: bool = False
     own_tool_parser: Any = None
+    template_variables: Body = field(default_factory=dict)
+    thinking_budget: int | None = None
+    # The fix that wants a thought closed if it loops.
+    loop_fix: str | None = None
 
 
 def request_state(exchange: Exchange) -> RequestState:
@@ -44,6 +50,8 @@ class GenerationState:
 
     # The grammar of a forced or strict tool call.
     grammar_plan: Plan | None = None
+    # Whether it has a budget for thinking that a draft model would pass over.
+    has_thinking_budget: bool = False
     # Whether the KV cache may be written to disk.
     may_be_saved: bool = False
     # The tokens that the client already has, through which a retry is steered.
@@ -77,6 +85,7 @@ class ModelState:
     # This is None until the model has been probed.
     batch_flaws: BatchFlaws | None = None
     budget: ModelBudget | None = None
+    sampling_defaults: Values = field(default_factory=dict)
     # The disk cache's files, the model that makes empty caches for them, and the latest prefill.
     cache_files: CacheFiles | None = None
     language_model: object = None

@@ -48,7 +48,10 @@ class StopTeller(ReplyEditor):
         found = [stop for stop in self._stops if stop in text]
         if not found:
             return reply
-        choice = {**reply["choices"][0], TELL_STOP: max(found, key=text.rfind)}
+        choice = {
+            **reply["choices"][0],
+            TELL_STOP: min(found, key=lambda stop: (text.find(stop), len(stop))),
+        }
         told: Body = replaced(reply, ("choices", 0), choice)
         return told
 

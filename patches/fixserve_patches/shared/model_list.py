@@ -1,6 +1,8 @@
 """Completes the entries of /v1/models."""
 
+import os
 from collections.abc import Callable
+from datetime import datetime, timezone
 
 from fixserve.protocol.paths import Body, objects_in
 
@@ -16,13 +18,27 @@ def completed(listing: Body, own: str | None, context_of: Callable[[str], int | 
         given.append({"id": own})
     entries = []
     for entry in given:
-        defaults: dict[str, object] = dict(_REQUIRED)
+        defaults: dict[str, object] = {**_REQUIRED, **_for_anthropic(entry)}
         if size := context_of(str(entry.get("id"))):
-            # These are OpenRouter's name and vLLM's, since clients know one or the other.
-            defaults.update(context_length=size, max_model_len=size)
+            # These are OpenRouter's name, vLLM's and Anthropic's. A client knows one of them.
+            defaults.update(context_length=size, max_model_len=size, max_input_tokens=size)
         complete = {**defaults, **entry}
         if entry.get("id") == own:
             complete["default"] = True
         entries.append(complete)
     entries.sort(key=lambda entry: entry.get("id") != own)
-    return {"object": "list", **listing, "data": entries}
+    ids = [entry.get("id") for entry in entries] or [None]
+    page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return {"object": "list", **page, **listing, "data": entries}
+
+
+def _for_anthropic(entry: Body) -> Body:
+    """Return the fields that Anthropic's clients need in an entry."""
+    created = entry.get("created")
+    time = datetime.fromtimestamp(created if isinstance(created, (int, float)) else 0, timezone.utc)
+    return {
+        "type": "model",
+        "display_name": os.path.basename(str(entry.get("id"))),
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+    }

@@ -92,6 +92,9 @@ class Backend(Launcher):
         """Return the length of two prompts' common prefix, unless the server reports it itself."""
         return None
 
+    async def show_defaults(self, child: ChildClient, headers: Headers) -> None:
+        """Put the server's default sampling into the status, if it cannot do so itself."""
+
     async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:
         """Tell the journal how far the prefills are, if the server cannot do so itself."""
 

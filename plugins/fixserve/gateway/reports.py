@@ -17,6 +17,7 @@ from fixserve.journal.entries import JOURNAL
 from fixserve.journal.snapshot import STATUS_PATH, shown_at, snapshot
 from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body, at, objects_in
+from fixserve.records import sampling
 
 _PROMPT_SECONDS = 0.7
 _MODELS = "/v1/models"
@@ -86,14 +87,18 @@ class Reports:
             and fix_id not in process.fixes_on
         )
 
+    async def _look_at_a_native_child(self, headers: Headers) -> None:
+        await self._backend.watch_prefills(self._child, headers)
+        if not sampling():
+            await self._backend.show_defaults(self._child, headers)
+
     async def _ask_the_child(self, headers: Headers) -> str:
         """Return its state. Unless that is "ready", its last answer has to do."""
         if not self._child.supervisor.is_ready:
             return "starting"
         if self._server.program:
             with suppress(asyncio.TimeoutError):
-                watching = self._backend.watch_prefills(self._child, headers)
-                await asyncio.wait_for(watching, _PROMPT_SECONDS)
+                await asyncio.wait_for(self._look_at_a_native_child(headers), _PROMPT_SECONDS)
             return "ready"
         with suppress(asyncio.TimeoutError):
             asked = self._child.look(STATUS_PATH, headers)

@@ -8,7 +8,7 @@ from fixserve.journal.entries import JOURNAL
 from fixserve.journal.metrics import CONTENT_TYPE, render
 from fixserve.journal.page import page
 from fixserve.progress import steps
-from fixserve.records import prompt_tokens, sizes
+from fixserve.records import prompt_tokens, sampling, sizes
 from fixserve.version import __version__
 
 STATUS_PATH = "/fixserve/status"
@@ -22,6 +22,7 @@ def snapshot(servers: list[dict[str, Any]]) -> dict[str, Any]:
         "fixserve": __version__,
         "servers": servers,
         "prompt_tokens": prompt_tokens(),
+        "sampling": sampling(),
         **sizes(),
         "requests": JOURNAL.shown(),
         "steps": steps(),

@@ -75,6 +75,28 @@ def rewritten_ending(held: Sequence[Chunk], pieces: Sequence[Output], reason: st
     return chunks
 
 
+def new_completion(request: Body) -> dict[str, Any]:
+    """Return the fields that name a new reply to this request."""
+    identifier = f"chatcmpl-{secrets.token_hex(16)}"
+    return {"id": identifier, "created": int(time.time()), "model": request.get("model", "")}
+
+
+def _identity(request: Body, earlier: Body) -> dict[str, Any]:
+    return {name: earlier.get(name) or new for name, new in new_completion(request).items()}
+
+
+def written_endings(
+    request: Body, earlier: Body, choices: Iterable[int], ending: Body, usage: Usage
+) -> Iterator[bytes]:
+    """Yield the last events of a stream, in which each of these choices gets this `ending`."""
+    common = {**_identity(request, earlier), "object": "chat.completion.chunk"}
+    for index in choices:
+        yield sse.encode({"choices": [{"index": index, "delta": {}, **ending}], **common})
+    if wants_usage(request):
+        yield sse.encode({"choices": [], "usage": usage_object(usage), **common})
+    yield sse.DONE
+
+
 def written_ending(
     request: Body, earlier: Body, pieces: Sequence[Output], usage: Usage, ending: Body
 ) -> Iterator[bytes]:
@@ -83,11 +105,7 @@ def written_ending(
     `earlier` is an event that the client has of that stream, or empty. `ending` has the choice's
     `finish_reason`.
     """
-    common = {
-        "id": earlier.get("id") or f"chatcmpl-{secrets.token_hex(16)}",
-        "created": earlier.get("created") or int(time.time()),
-        "model": earlier.get("model") or request.get("model", ""),
-    }
+    common = _identity(request, earlier)
     is_stream = bool(request.get("stream"))
     fields = ChatFields(is_stream=is_stream).of(pieces)
     message = {"role": "assistant", "content": "", **fields}
@@ -99,10 +117,7 @@ def written_ending(
     common["object"] = "chat.completion.chunk"
     delta = fields if earlier else message
     yield sse.encode({"choices": [{"index": 0, "finish_reason": None, "delta": delta}], **common})
-    yield sse.encode({"choices": [{"index": 0, "delta": {}, **ending}], **common})
-    if wants_usage(request):
-        yield sse.encode({"choices": [], "usage": usage_object(usage), **common})
-    yield sse.DONE
+    yield from written_endings(request, common, [0], ending, usage)
 
 
 def whole_completion(chunks: Iterable[Chunk]) -> Body:

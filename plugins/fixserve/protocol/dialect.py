@@ -16,7 +16,8 @@ class Dialect:
     """An API. This one generates no text, as for embeddings, and has OpenAI's errors.
 
     `limit_names` are the fields that limit a reply, the one that counts first. `counts` says
-    where replies tell their "prompt", "cached", "computed", "generated" and "total" tokens.
+    where replies tell their "prompt", "cached", "computed", "generated", "reasoning" and "total"
+    tokens.
     """
 
     is_chat: ClassVar[bool] = False
@@ -57,7 +58,9 @@ class Dialect:
             return None
         if "computed" in told:
             told.setdefault("prompt", told["computed"] + told.get("cached", 0))
-        return Usage(told.get("prompt"), told.get("cached"), told.get("generated"))
+        return Usage(
+            told.get("prompt"), told.get("cached"), told.get("generated"), told.get("reasoning")
+        )
 
     def shifted(self, reply: Body, prompt: int = 0, cached: int = 0, generated: int = 0) -> Body:
         """Return the reply with these numbers added to its token counts."""
@@ -70,7 +73,7 @@ class Dialect:
         }
         for path, kind in self.counts.items():
             count = _count(reply, path)
-            if changes[kind] and count is not None:
+            if changes.get(kind) and count is not None:
                 reply = replaced(reply, path, max(count + changes[kind], 0))
         return reply
 

@@ -43,6 +43,8 @@ class Usage:
     prompt: int | None = None
     cached: int | None = None
     generated: int | None = None
+    # So many of those that were generated are reasoning.
+    reasoning: int | None = None
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,16 @@ def usage_object(usage: Usage) -> dict[str, Any]:
     return told
 
 
+def with_reasoning_tokens(reply: Body, count: int) -> Body:
+    """Return a reply or an event with this count in its usage, if it has one."""
+    usage = reply.get("usage")
+    if not (isinstance(usage, dict) and type(usage.get("completion_tokens")) is int):
+        return reply
+    told = {"reasoning_tokens": min(count, usage["completion_tokens"])}
+    details = {**(usage.get("completion_tokens_details") or {}), **told}
+    return {**reply, "usage": {**usage, "completion_tokens_details": details}}
+
+
 def wants_usage(body: Body) -> bool:
     """Return whether a stream is to end with its token counts."""
     return bool(at(body, ("stream_options", "include_usage")))
@@ -37,6 +47,7 @@ class Completions(Dialect):
         ("usage", "prompt_tokens"): "prompt",
         ("usage", "prompt_tokens_details", "cached_tokens"): "cached",
         ("usage", "completion_tokens"): "generated",
+        ("usage", "completion_tokens_details", "reasoning_tokens"): "reasoning",
         ("usage", "total_tokens"): "total",
     }
 

@@ -1,10 +1,11 @@
 """Holds what the translation of any API to chat completions needs, in both directions."""
 
+import math
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from fixserve.errors import ApiError
+from fixserve.errors import ApiError, RequestError
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.collecting import call_as_text, has_broken_off, joined_calls
@@ -15,6 +16,12 @@ from fixserve.protocol.paths import Body, at, objects_in
 
 # A chat with this field asks which stop string has ended it. Its choice then has this field too.
 TELL_STOP = "fixserve_tell_stop"
+# A chat with this field has the model go on with its last message, which is the assistant's.
+PREFILL = "fixserve_prefill"
+
+# These are the codes of refusals for what no server would do as it is asked.
+UNSUPPORTED = "unsupported"
+OUT_OF_RANGE = "out_of_range"
 
 # This is told of each part of a request that no local model can use.
 LeftOut = Callable[[str], None]
@@ -30,6 +37,7 @@ def chat_body(dialect: Dialect, body: Body, own_fields: Collection[str]) -> dict
 
     Fields that are not the API's own, such as `min_p`, are the server's and go on to it.
     """
+    _check_sampling(body)
     chat = {
         name: value
         for name, value in body.items()
@@ -55,6 +63,22 @@ def with_thinking(request: Body, *, is_on: bool) -> Body:
     """Return a request's variables for the template, with thinking on or off unless they say."""
     own = field(request, "chat_template_kwargs", dict, optional=True) or {}
     return {"enable_thinking": is_on, **own}
+
+
+def refuse_any_of(request: Body, reasons: Mapping[str, str]) -> None:
+    """Refuse a request that sets one of these fields, each of which has why it cannot be obeyed."""
+    for name, why in reasons.items():
+        if request.get(name):
+            raise RequestError(name, f"{name} is not supported: {why}", code=UNSUPPORTED)
+
+
+def _check_sampling(request: Body) -> None:
+    """Refuse what both APIs do. Each server would read such a value in a way of its own."""
+    for name, highest in (("temperature", math.inf), ("top_p", 1)):
+        value = request.get(name)
+        if isinstance(value, (int, float)) and not 0 <= value <= highest:
+            expected = "0 or more" if highest == math.inf else f"from 0 to {highest}"
+            raise RequestError(name, f"{name} must be {expected}.", code=OUT_OF_RANGE)
 
 
 class ReplyWriter:

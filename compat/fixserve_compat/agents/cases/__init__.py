@@ -5,12 +5,17 @@ from fixserve_compat.agents.cases import (
     characters,
     chats,
     early_mlx_vlm,
+    fields,
     limits,
     messages,
     models,
     responses,
     silence,
+    thinking,
 )
 
-_MODULES = (messages, responses, chats, limits, models, silence, calls, characters, early_mlx_vlm)
+_MODULES = (
+    *(messages, responses, chats, limits, models, silence, calls, characters, early_mlx_vlm),
+    *(thinking, fields),
+)
 CASES = [case for module in _MODULES for case in module.CASES]

@@ -134,5 +134,11 @@ _BY_FIX = {
     "abandoned-requests": plain_turns_on_gemma,
     "private-requests": plain_turns_on_gemma,
     "media-cache": plain_turns_on_gemma,
+    "thinking-controls": plain_turns_on_gemma,
+    "loop-guard": plain_turns_on_gemma,
+    "sampling-defaults": plain_turns_on_gemma,
+    "control-tokens": plain_turns_on_gemma,
+    "request-fields": plain_turns_on_gemma,
+    "reply-shape": plain_turns_on_gemma,
 }
 CASES = [Case(f"mlx-vlm.{name}", run, versions="<0.5") for name, run in _BY_FIX.items()]

@@ -6,6 +6,7 @@ from typing import Any
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer, Reply
 from fixserve_compat.llama_cpp import inside
 from fixserve_compat.llama_cpp.serving import serve, tiny_gguf
+from fixserve_compat.workloads.image_formats import sees_each_format
 from fixserve_compat.workloads.images import with_image
 from fixserve_compat.workloads.requests import refused, require, words
 
@@ -80,7 +81,22 @@ def media_that_the_model_never_gets(lab: Lab) -> Evidence:
         yield refused("so does a sound", reply, "messages")
 
 
+def other_formats(lab: Lab) -> Evidence:
+    """The images are in WebP and TIFF."""
+    with serve_with_images(lab, gateway=True) as server:
+        yield from sees_each_format(server, **_GREEDY)
+
+
+def chat_without_a_projector(lab: Lab) -> Evidence:
+    """These releases cannot load the projector, so this only shows that the server answers."""
+    with serve(lab, gateway=True) as server:
+        reply = server.chat([{"role": "user", "content": _QUESTION}], **_GREEDY)
+    yield Check("it answers", reply.ok, str(reply))
+
+
 CASES = [
+    Case("llama-cpp.image-formats", other_formats, versions=">0.3.23"),
+    Case("llama-cpp.image-formats", chat_without_a_projector, versions="<=0.3.23"),
     Case(
         "llama-cpp.graceful-decode",
         decode_fails_after_an_image,

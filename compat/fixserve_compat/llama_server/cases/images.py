@@ -12,6 +12,7 @@ from fixserve_compat.llama_server.serving import (
     serve,
 )
 from fixserve_compat.workloads.chats import Messages, allowance_for, edited, history
+from fixserve_compat.workloads.image_formats import sees_each_format
 from fixserve_compat.workloads.images import with_image
 from fixserve_compat.workloads.killing import restarts
 from fixserve_compat.workloads.requests import require, words
@@ -81,7 +82,14 @@ def nul_in_a_prompt(lab: Lab) -> Evidence:
         yield Check(f"{name}: all is read", min(sizes) > plain, f"{sizes}, beside {plain}")
 
 
+def other_formats(lab: Lab) -> Evidence:
+    """The images are in WebP and TIFF."""
+    with serve(lab, *image_flags(), kind="deltanet") as server:
+        yield from sees_each_format(server, max_tokens=10, **GREEDY_WORDS)
+
+
 CASES = [
+    Case("llama-server.image-formats", other_formats),
     Case("llama-server.nul-characters", nul_in_a_prompt),
     Case("llama-server.graceful-decode", images_in_a_full_cache),
     Case("llama-server.checkpoint-rescue", hybrid_chat_with_images),

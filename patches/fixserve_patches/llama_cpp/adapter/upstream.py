@@ -78,6 +78,7 @@ class Llama(Protocol):
 loading = LLAMA.stage("__init__")
 making_context = INTERNALS.stage("LlamaContext.__init__", "model params")
 chatting = LLAMA.stage("create_chat_completion", "messages * tools response_format")
+tokenizing = LLAMA.stage("tokenize", "text")
 spelling_out_bound = GRAMMARS.stage(
     "_build_repetition", "item_rule min_items max_items separator_rule"
 )

@@ -7,20 +7,25 @@ sound that the model would never get is refused, but a note stands for an image 
 from functools import partial
 from typing import Any
 
-from fixserve import Changes, ModuleFix, Request
+from fixserve import Changes, ModuleFix, Proceed, Request, current_exchange
 from fixserve.protocol.paths import Body
+from fixserve.protocol.translation import PREFILL
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.template import (
     TEMPLATE,
+    formatting,
     is_upstreams_handler,
     reads_only_text,
     render,
+    trial_variables,
+    with_variables,
 )
 from fixserve_patches.llama_cpp.state import current_request, loaded_model_of
-from fixserve_patches.shared.history import content, media
+from fixserve_patches.shared.history import content, media, prefill, reasoning
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Template
+from fixserve_patches.shared.history.tools import fitted_tools
 
 FIX = ModuleFix(__name__, serving=True, seams=TEMPLATE)
 
@@ -80,7 +85,7 @@ def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
     state = current_request()
     if state is None or state.history is None:
         return None
-    given = [_as_validated(message) for message in state.history]
+    given = [_as_validated(reasoning.with_usual_field(message)) for message in state.history]
     if reads_only_text(llama):
         messages = content.without_images(given, ("tool", "function"))
     else:
@@ -89,12 +94,35 @@ def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
     findings = loaded_model_of(llama).template_findings[bool(tools)]
     template = Template(partial(render, llama), findings, bool(tools))
     if template.takes("user"):
+        exchange = current_exchange()
+        if exchange and exchange.request.body.get(PREFILL):
+            messages = prefill.with_end_marked(messages)
         messages = fitted(messages, template)
+        if (fitting := fitted_tools(tools, template)) is not tools:
+            FIX.record("repaired", "fitted a tool to the template")
+            state.tools_for_template = fitting
     else:  # a format that cannot be rendered on trial is older than the role `developer`
         messages = [_developer_as_system(message) for message in messages]
     if messages != given:
         FIX.record("repaired", "fitted a history to the template")
     return {"messages": messages}
+
+
+@FIX.around(formatting)
+def _print_fitted_tools(proceed: Proceed[object], formatter: object, /) -> object:
+    """Change the tools for the template alone. The server makes a grammar of their schemas."""
+    state = current_request()
+    if state is None or state.tools_for_template is None or trial_variables.get() is not None:
+        return proceed()
+    with with_variables(formatter, {"tools": state.tools_for_template}):
+        return proceed()
+
+
+@FIX.before(upstream.tokenizing)
+def _end_with_the_prefill(text: bytes) -> Changes:
+    before, found, _ = text.rpartition(prefill.END.encode())
+    exchange = current_exchange()
+    return {"text": before} if found and exchange and exchange.request.body.get(PREFILL) else None
 
 
 def _developer_as_system(message: Message) -> Message:

@@ -4,10 +4,12 @@ Accepts the spellings that clients use, such as repetition_penalty, null and -1.
 would crash or be misread gets 400 with the parameter and its range.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, refusal, temporarily
+from fixserve.protocol.paths import at
 from fixserve.serving.pipeline import Request, ServerFacts, current_exchange
 from fixserve_patches.gateway.choices import check_one_choice
 from fixserve_patches.llama_cpp.adapter import http, upstream
@@ -60,6 +62,8 @@ def check_request(request: Request, facts: ServerFacts) -> dict[str, Any]:
         fields.drop("grammar")
     fields.integer("min_tokens", 0)
     _check_tool_choice(fields)
+    if isinstance(fields.get("tools"), list):
+        fields.body["tools"] = [_with_parameters(tool) for tool in fields.body["tools"]]
     _use_own_names(fields, request.is_chat)
     _use_one_window(fields, request, facts)
     return fields.body
@@ -76,6 +80,14 @@ def _check_tool_choice(fields: Fields) -> None:
         fields.refuse("tool_choice", "one of the request's tools")
 
 
+def _with_parameters(tool: Any) -> Any:
+    """Give a tool the schema that the API lets it leave out, and that the server insists on."""
+    function = at(tool, ("function",))
+    if not isinstance(function, dict) or function.get("parameters") is not None:
+        return tool
+    return {**tool, "function": {**function, "parameters": {"type": "object", "properties": {}}}}
+
+
 def _use_own_names(fields: Fields, is_chat: bool) -> None:
     """Spell the checked parameters as this server does."""
     body = fields.body
@@ -87,6 +99,8 @@ def _use_own_names(fields: Fields, is_chat: bool) -> None:
         body["messages"] = [
             message | {"content": _as_text(message.get("content"))} for message in body["messages"]
         ]
+        if body.get("logprobs") is True and body.get("top_logprobs") is None:
+            body["top_logprobs"] = 0  # without a count the server gives none
     elif "logprobs" in body:
         count = body.pop("top_logprobs", 0)
         if body.pop("logprobs"):
@@ -139,6 +153,20 @@ def _complete(llama: Llama, /, logprobs: object = None, logits_processor: Any = 
         message = "logprobs needs a server that was started with --logits_all true."
         raise refusal(FIX.id, "logprobs", message)
     return None if logits_processor is None else {"logits_processor": _Processors(logits_processor)}
+
+
+@FIX.around(upstream.completing)
+def _cut_at_the_first_stop(
+    proceed: Proceed[Any], /, stop: object = None, stream: bool = False, echo: bool = False
+) -> Iterator[object]:
+    """Of several stop strings in one token, a whole reply ends at the one that is listed first."""
+    stops = stop if isinstance(stop, list) and not (stream or echo) else ()
+    with closing(proceed()) as replies:
+        for reply in replies:
+            choice = reply["choices"][0]
+            if starts := [choice["text"].index(each) for each in stops if each in choice["text"]]:
+                choice["text"] = choice["text"][: min(starts)]
+            yield reply
 
 
 @FIX.before(upstream.generating)

@@ -13,6 +13,7 @@ from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.flags import Flags
+from fixserve_patches.llama_server.adapter.sampling import show_sampling
 from fixserve_patches.llama_server.adapter.setup import USUAL_DRAFT, Setup, read_setup
 
 
@@ -170,6 +171,7 @@ async def _of_model(
             setup = replace(await asyncio.to_thread(read_setup, flags, props), is_router=True)
             instance = Instance(own.process, flags, setup, name, arguments)
             await _find_draft(child, request, instance)
+            await asyncio.to_thread(show_sampling, flags, props)
             known[name] = instance
         return known[name]
 

@@ -1,5 +1,7 @@
 """Asks the server about a prompt: its text, its tokens, and the sizes of its media."""
 
+import asyncio
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,8 @@ from fixserve_patches.llama_server.adapter.media import Medium, without_media
 
 MALFORMED = (AttributeError, KeyError, TypeError, IndexError)
 _REMEMBERED_MEDIA = 4096
+_NOTICING_SECONDS = 2.0
+_POLL_SECONDS = 0.02
 _REFUSALS = (400, 404, 500, 501)
 _TOO_MANY = ("error", "n_prompt_tokens")
 
@@ -71,6 +75,20 @@ class Reader:
     async def tokenize_between(self, texts: list[str]) -> list[list[int]]:
         """Tokenize the texts between the media of a prompt, each alone, as the server does."""
         return [await self.tokenize(text, whole=not index) for index, text in enumerate(texts)]
+
+    async def wait_for_the_slot(self) -> None:
+        """Wait until the server has noticed that a reply was closed, which takes it a token or two.
+
+        A request that went on from that reply would get another slot meanwhile, and start anew.
+        """
+        instance = await instance_of(self._child, self._request)
+        deadline = time.monotonic() + _NOTICING_SECONDS
+        while instance.setup.slots > 1 and time.monotonic() < deadline:
+            slots = objects_in(await instance.look(self._child, "/slots", self._request.headers))
+            busy = sum(bool(slot.get("is_processing")) for slot in slots)
+            if slots and busy <= len(instance.process.working_on):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def size_of(self, medium: Medium) -> int | None:
         """Return a medium's tokens with those around it. The model does not run for this."""

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from fixserve import ApiError, Chunk, record
+from fixserve import Chunk, record
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.bodies import off_loop, whole_body, with_whole_body
 from fixserve.gateway.request import GatewayRequest
@@ -14,10 +15,12 @@ from fixserve.gateway.steps import CallNext
 from fixserve_patches.llama_server.adapter.dialects import renders_a_chat
 from fixserve_patches.llama_server.adapter.instance import forget_instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.adapter.template import unanswered
 from fixserve_patches.shared.history import content, media
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Findings, Template
+from fixserve_patches.shared.history.tools import fitted_tools
 
 _MAX_FAILURES = 8
 # This holds what the template has made of each question, or None where it refused.
@@ -50,30 +53,39 @@ class ChatHistory(Layer):
         given = body.get("messages")
         if not content.is_well_formed(given) or not given:  # the server will say what is wrong
             return request
-        messages = await self._fitted(request, given, has_tools=bool(body.get("tools")))
-        if messages == given:
-            return request
-        record(self.fix_id, "repaired", "fitted a history to the template")
-        return await with_whole_body(request, {**body, "messages": messages})
+        messages, tools = await self._fitted(request, given, body.get("tools"))
+        changes = {}
+        if messages != given:
+            record(self.fix_id, "repaired", "fitted a history to the template")
+            changes["messages"] = messages
+        if tools is not body.get("tools"):
+            record(self.fix_id, "repaired", "fitted a tool to the template")
+            changes["tools"] = tools
+        return await with_whole_body(request, {**body, **changes}) if changes else request
 
     async def _fitted(
-        self, request: GatewayRequest, given: list[Message], *, has_tools: bool
-    ) -> list[Message]:
+        self, request: GatewayRequest, given: list[Message], tools: Any
+    ) -> tuple[list[Message], Any]:
+        """Return the history and the tools, each in a form that the template takes."""
+        has_tools = bool(tools)
         failures = 0
         # Only the findings last. The prompts include this history's outline, and would pile up.
         prompts: _Prompts = {}
         while failures < _MAX_FAILURES:
             instance = await instance_of(self.child, request)
             if instance.has_no_model:  # the router will say so
-                return given
+                return given, tools
             findings = instance.state.get(_TemplateFindings).by_has_tools[has_tools]
             template = Template(partial(_render, prompts), findings, has_tools)
             messages = given
+            if "tool_reference" not in instance.setup.chat_template:
+                messages = [content.with_references_as_text(message) for message in messages]
             if not instance.setup.sees_images:
-                messages = content.without_images(given, ["tool"])
+                messages = content.without_images(messages, ["tool"])
                 self._refuse_images(messages)
             try:
-                return await off_loop(bool(request.bulk), fitted, messages, template)
+                fitting = fitted_tools(tools, template)
+                return await off_loop(bool(request.bulk), fitted, messages, template), fitting
             except _NotAskedYetError as error:
                 question = error.args[0]
             reader = Reader(self.child, request, blame=False)
@@ -84,8 +96,7 @@ class ChatHistory(Layer):
                 failures += 1
                 prompts.clear()
                 forget_instance(request)
-        message = "The server did not answer questions about its chat template. Try again shortly."
-        raise ApiError(message, status=503, code="server_unavailable")
+        raise unanswered()
 
     def _refuse_images(self, messages: list[Message]) -> None:
         """Refuse an image with 400. The server answers 500, on which clients try again."""
@@ -95,7 +106,10 @@ class ChatHistory(Layer):
 
 
 def _render(prompts: _Prompts, messages: list[Message], tools: object) -> str | None:
-    question = json.dumps({"messages": messages, "tools": tools or []})
+    chat = {"messages": messages, "tools": tools or []}
+    if messages[-1]["role"] == "assistant":  # older builds refuse a prefill beside thinking
+        chat["chat_template_kwargs"] = {"enable_thinking": False}
+    question = json.dumps(chat)
     if question not in prompts:
         raise _NotAskedYetError(question)
     return prompts[question]

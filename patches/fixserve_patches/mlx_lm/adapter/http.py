@@ -7,6 +7,7 @@ from fixserve import ApiError, Exchange, Proceed, ServerFacts, current_exchange
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.journal.reporting import working_on
+from fixserve.protocol.translation import PREFILL
 from fixserve.serving.http_server import HttpServerAdapter
 from fixserve_patches.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx_lm.adapter import journal, server
@@ -85,6 +86,7 @@ def _fill_in_submission(arguments: GenerationArguments, exchange: Exchange) -> N
     submission.usage = exchange.usage
     submission.has_limit = any(body.get(name) is not None for name in limit_names)
     submission.counts_only = bool(body.get(COUNT_ONLY))
+    submission.has_prefill = bool(body.get(PREFILL))
     submission.may_be_saved = exchange.may_be_saved
     submission.journal_number = working_on.get()
 

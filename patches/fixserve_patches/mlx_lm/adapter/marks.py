@@ -1,9 +1,33 @@
-"""Gives the text of a reply's tokens as the model wrote it, whatever a release has taken out."""
+"""Knows the marks in a reply, and gives its text with them, whatever a release has taken out."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from fixserve_patches.mlx.markup import PROMPT_END, markup_of
 from fixserve_patches.mlx_lm.adapter.types import Response
+from fixserve_patches.shared.tool_calls.markup import Markup
+from fixserve_patches.shared.tool_calls.options import ToolOptions
+from fixserve_patches.shared.tool_calls.reply_parts import ReplyParts
+
+
+def think_tags_of(tokenizer: Any) -> tuple[str, str] | None:
+    """Return the tags of reasoning that mlx-lm itself has found in the vocabulary."""
+    return (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
+
+
+def reply_markup(tokenizer: Any) -> Markup:
+    """Return the template's markup, with mlx-lm's tags of reasoning if that shows none."""
+    markup = markup_of(tokenizer)
+    return replace(markup, thinking=markup.thinking or think_tags_of(tokenizer))
+
+
+def reply_parts(
+    fix_id: str, tokenizer: Any, prompt: list[int], tool_options: ToolOptions
+) -> ReplyParts:
+    """Return the markup of the reply to a prompt."""
+    prompt_end = tokenizer.decode(prompt[-PROMPT_END:])
+    return ReplyParts(fix_id, reply_markup(tokenizer), prompt_end, tool_options)
 
 
 class Marks:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fixserve import Proceed
 from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.seam import Stage, WrapStage
-from fixserve.upstream import Attribute
+from fixserve.upstream import Attribute, Namespace
 from fixserve_patches.mlx.adapter.core import Model, Tokenizer
 from fixserve_patches.mlx_lm.adapter import types
 from fixserve_patches.mlx_lm.adapter.state import ModelState, Submission, model_state, submission_of
@@ -54,6 +54,9 @@ class Job:
     # Whether it starts from a checkpoint.
     is_resumed: bool = False
     prefill_start: PrefillStart | None = None
+    thinking_budget: int | None = None
+    # Whether its messages have breaks in the spellings of control tokens.
+    has_breaks: bool = False
     # Holds the reply to its grammar.
     guide: Guide | None = None
     # Tells the client how many of the prompt's tokens have been read.
@@ -116,7 +119,7 @@ def _tokenize(proceed: Proceed[Any], server: types.ResponseGenerator, /, **given
     for step in taken_up.steps:
         step(job)
     try:
-        result = proceed()
+        result = proceed(request=job.request)
     except Exception as error:
         for explain in not_tokenized.steps:
             explain(job, error)
@@ -171,6 +174,7 @@ loading = WrapStage(
 )
 serving_alone = RESPONSE_GENERATOR.stage("_serve_single", "request")
 taken_up: Stage[Callable[[Job], None]] = Stage(*_JOB_SEAMS)
+rendering = Namespace("mlx_lm.tokenizer_utils:TokenizerWrapper").stage("apply_chat_template")
 not_tokenized: Stage[Callable[[Job, Exception], None]] = Stage(*_JOB_SEAMS)
 tokenized: Stage[Callable[[Job], None]] = Stage(*_JOB_SEAMS)
 making_sampler = SERVER.stage("_make_sampler", "args tokenizer")

@@ -22,6 +22,9 @@ from fixserve_patches.shared.checkpoints.turns import Turns
 from fixserve_patches.shared.constraints.plan import OutputConstraints
 from fixserve_patches.shared.disk.cache_files import CacheFiles
 from fixserve_patches.shared.memory.admission import Admission
+from fixserve_patches.shared.sampling_defaults import Values
+from fixserve_patches.shared.thinking.options import ThinkingOptions
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 
 # The request
 
@@ -65,6 +68,15 @@ class Submission:
     may_be_saved: bool = False
     journal_number: int | None = None
     constraints: OutputConstraints | None = None
+    # This stays None for any request but a client's chat.
+    thinking: ThinkingOptions | None = None
+    tool_options: ToolOptions = field(default_factory=ToolOptions)
+    # The fix that wants a thought closed if it loops.
+    loop_fix: str | None = None
+    # Whether the model is to go on with the chat's last message.
+    has_prefill: bool = False
+    # The names of the fields for which a client's request has a value.
+    given_fields: frozenset[str] | None = None
     # The request's fields that set the presence and frequency penalties.
     penalties: dict[str, Any] = field(default_factory=dict)
     # An exchange cannot be pickled, so this stays None on a server of several ranks.
@@ -98,6 +110,7 @@ class ModelState:
     adapter_files: set[tuple[str, int, int]] | None = None
     # For a group size and a number of bits, whether each layer's cache has to stay unquantised.
     unquantisable_layers: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
+    sampling_defaults: Values | None = None
     turns: Turns | None = None
     checkpoint_size: CheckpointSize | None = None
     # These two stay None for a model that gets no disk cache, or no memory budget.

@@ -4,14 +4,13 @@ Delivers each call whose meaning is certain, with its arguments' types, and all 
 """
 
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from fixserve import CallFormat, Changes, ModuleFix, current_exchange, set_note
 from fixserve.protocol.chat_writer import ChatFields
-from fixserve_patches.mlx.markup import PROMPT_END, markup_of
+from fixserve_patches.mlx.markup import PROMPT_END
 from fixserve_patches.mlx_lm.adapter import server, types
-from fixserve_patches.mlx_lm.adapter.marks import Marks
+from fixserve_patches.mlx_lm.adapter.marks import Marks, reply_markup, think_tags_of
 from fixserve_patches.mlx_lm.adapter.state import request_state
 from fixserve_patches.shared.stop_strings import StopStringBuffer
 from fixserve_patches.shared.tool_calls.options import tool_options_of
@@ -93,11 +92,9 @@ def _read_reply(
 
     call_format = _upstream_call_format(tokenizer, request.tools)
     tool_options = tool_options_of(exchange.request.body)
-    think_tags = (tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None
-    markup = markup_of(tokenizer)
-    markup = replace(markup, thinking=markup.thinking or think_tags)
+    markup = reply_markup(tokenizer)
     may_hold_calls = call_format or tool_options.tools
-    has_unknown_reasoning = markup.has_channels or markup.thinking != think_tags
+    has_unknown_reasoning = markup.has_channels or markup.thinking != think_tags_of(tokenizer)
     if not (may_hold_calls or has_unknown_reasoning):
         return None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fixserve_patches.mlx.adapter.core import Array, Sampler, mx
 from fixserve_patches.mlx.token_ids import as_ids
 
-_SETTINGS = ("temperature", "top_p", "top_k", "seed", "top_n_sigma", "p_less", "typical_p")
+_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "seed", "top_n_sigma", "p_less", "typical_p")
 
 
 def sampling_of(args: object) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from fixserve.seam import Stage, WrapStage
 from fixserve.serving.asgi import ReadEdit
 from fixserve.upstream import Attribute
 from fixserve_patches.mlx.adapter.core import Sampler
-from fixserve_patches.mlx_vlm.adapter.upstream import GROUPED, ONE_STAGE, SERVER, STAGED
+from fixserve_patches.mlx_vlm.adapter.upstream import GROUPED, ONE_STAGE, PROMPTS, SERVER, STAGED
 
 _OWNER = Namespace(f"{SERVER}.generation:ResponseGenerator", STAGED)
 _ARGUMENTS = Namespace(f"{SERVER}.request_normalization", STAGED)
@@ -34,12 +34,14 @@ getting_model = WrapStage(
     Namespace(f"{SERVER}.app", STAGED).seam("get_cached_model", "model_path adapter_path"),
 )
 reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
+rendering = PROMPTS.stage("apply_chat_template", "processor config prompt")
 # The schema of a reply passes here on its way to llguidance, on every route.
 writing_schema = Namespace("mlx_vlm.structured", STAGED).stage("_serialize_schema", "schema")
 choosing_tool_parser = _PACKAGE.stage("_infer_tool_parser_from_processor")
 loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")
 # A route gives a prompt to the generation thread, and gets an iterator over the reply.
 submitting = _OWNER.stage("generate", "prompt * args")
+making_budget = _OWNER.stage("_make_thinking_budget_criteria", "args input_ids")
 checking_size = _GENERATION.stage("_check_configured_context_budget", "prompt_tokens max_tokens")
 
 # These run in the generation thread.
@@ -74,6 +76,11 @@ class ReplyItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __next__(self) -> object:
         return self._self_advance()
+
+
+def has_a_token(item: object) -> bool:
+    """Return False for an item of a reply that tells of progress, or has only the last text."""
+    return getattr(item, "token_count", 1) > 0
 
 
 @contextmanager

@@ -11,13 +11,15 @@ from typing import Any
 from fixserve import Changes, ModuleFix, Proceed, Request, current_exchange
 from fixserve.protocol.openai import Chat, tool_call
 from fixserve.protocol.paths import Body, objects_in
+from fixserve.protocol.translation import PREFILL
 from fixserve_patches.mlx.tokenizer_state import tokenizer_state
 from fixserve_patches.mlx_vlm.adapter import generation, server, upstream
 from fixserve_patches.mlx_vlm.state import request_state
-from fixserve_patches.shared.history import content
+from fixserve_patches.shared.history import content, prefill, reasoning
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Template
+from fixserve_patches.shared.history.tools import fitted_tools
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 
@@ -34,7 +36,8 @@ def _protect_history(request: Request) -> Body | None:
     name = "input" if "input" in body else "messages"
     history = body.get(name)
     if isinstance(request.dialect, Chat) and content.is_well_formed(history):
-        plain = [content.with_plain_parts(content.with_whole_arguments(m)) for m in body[name]]
+        whole = (reasoning.with_usual_field(content.with_whole_arguments(m)) for m in body[name])
+        plain = [content.with_plain_parts(message) for message in whole]
         messages = list(content.with_images_from_the_user(plain))
     elif name == "input" and isinstance(history, list):
         if not all(isinstance(item, dict) for item in history):
@@ -111,7 +114,7 @@ def _undisguised(message: Message) -> Message:
     return content.without(message, "name") | {"role": name.removeprefix(_DISGUISE)}
 
 
-@FIX.around(upstream.PROMPTS.function("apply_chat_template", "processor config prompt"))
+@FIX.around(server.rendering)
 def _fit_to_template(
     proceed: Proceed[object], /, processor: object, prompt: Any, **options: Any
 ) -> object:
@@ -135,10 +138,17 @@ def _fit_to_template(
 
     has_tools = bool(options.get("tools"))
     findings = tokenizer_state(processor).template_findings[has_tools]
-    messages = fitted(given, Template(render, findings, has_tools))
+    template = Template(render, findings, has_tools)
+    has_prefill = exchange.request.body.get(PREFILL)
+    messages = fitted(prefill.with_end_marked(given) if has_prefill else given, template)
+    changes: dict[str, object] = {"prompt": messages}
     if messages is not given:
         FIX.record("repaired", "fitted a history to the template")
-    return proceed(prompt=messages)
+    if (tools := fitted_tools(options.get("tools"), template)) is not options.get("tools"):
+        FIX.record("repaired", "fitted a tool to the template")
+        changes["tools"] = tools
+    text = proceed(**changes)
+    return prefill.cut_at_the_end(text) if has_prefill and isinstance(text, str) else text
 
 
 @FIX.before(generation.preparing_inputs)

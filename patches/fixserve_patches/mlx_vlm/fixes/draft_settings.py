@@ -21,6 +21,8 @@ def _ignored_by_drafts(args: Any) -> str | None:
     """Return the first of a request's parameters that would not apply to drafted tokens."""
     if generation_state(args).grammar_plan:
         return "tools"
+    if generation_state(args).has_thinking_budget:
+        return "thinking"
     if args.repetition_penalty not in (None, 0, 1):
         return "repetition_penalty"
     others = ("logit_bias", "presence_penalty", "frequency_penalty", "logprobs")

@@ -100,6 +100,17 @@ def _fit_to_model(server: types.ResponseGenerator, /, args: object = None) -> No
     if args is not None:
         server.wait_until_ready()
         vars(args).update(_fitted(server.model, vars(args)))
+        _check_top_logprobs(server.top_logprobs_k)
+
+
+def _check_top_logprobs(most: int) -> None:
+    """Refuse more of them than the server computes. It would give fewer in silence."""
+    exchange = current_exchange()
+    body = exchange.request.body if exchange else {}
+    wanted = body.get("top_logprobs")
+    if body.get("logprobs") and type(wanted) is int and wanted > most:
+        message = f"top_logprobs of {wanted} needs a server with --top-logprobs-k {wanted}."
+        raise refusal(FIX.id, "top_logprobs", message)
 
 
 @FIX.before(generation.generating, versions=upstream.ONE_STAGE)

@@ -9,12 +9,13 @@ from fixserve import record, refusal
 from fixserve_patches.shared.constraints.calls import SPELLINGS, USUAL, Spelling, after_head
 from fixserve_patches.shared.constraints.lark import SPACE, Lark, special_token
 from fixserve_patches.shared.constraints.relaxing import SchemaError, problem_in, relaxed
+from fixserve_patches.shared.tool_calls.channels import ANALYSIS, END, FINAL, NEXT_MESSAGE
 from fixserve_patches.shared.tool_calls.frames import FRAMES
 from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import ToolOptions
 
 # These open and close gpt-oss's reasoning.
-_ANALYSIS = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+_ANALYSIS = (ANALYSIS, END + NEXT_MESSAGE)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Planner:
         lark = Lark(self.vocabulary)
         choices = []
         if not tool_options.requires:
-            final = "<|channel|>final<|message|>" if self.markup.has_channels else ""
+            final = FINAL if self.markup.has_channels else ""
             choices.append(f"{lark.markup(final)} {lark.json(self._reply_schema())}")
         names = [tool_options.named] if tool_options.named else list(tool_options.tools)
         if names:

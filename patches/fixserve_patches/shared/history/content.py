@@ -182,6 +182,14 @@ def with_plain_parts(message: Message) -> Message:
     return {**message, "content": [_plain_part(part) for part in parts]}
 
 
+def with_references_as_text(message: Message) -> Message:
+    """Turn each reference to a deferred tool into that tool's name."""
+    parts = parts_of(message.get("content"))
+    if all(part.get("type") != "tool_reference" for part in parts):
+        return message
+    return {**message, "content": joined([_plain_part(part) for part in parts], "\n")}
+
+
 def _plain_part(part: Body) -> Body:
     text = text_in(part)
     return part if text is None else text_part(text)

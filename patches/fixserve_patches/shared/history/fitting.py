@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from fixserve.protocol.openai import parts_of
 from fixserve.protocol.paths import Body
-from fixserve_patches.shared.history import content
-from fixserve_patches.shared.history.content import INSTRUCTIONS, Message, calls_of, without
+from fixserve_patches.shared.history import content, reasoning
+from fixserve_patches.shared.history.content import INSTRUCTIONS, Message, calls_of
 from fixserve_patches.shared.history.outline import renders_whole
 from fixserve_patches.shared.history.template import (
     CALL,
@@ -46,6 +46,12 @@ def fitted(messages: list[Message], template: Template) -> list[Message]:
     arguments = content.arguments_in(messages)
     has_objects = bool(arguments) and type(arguments[0]) is dict
     template = replace(template, argument_type=dict if has_objects else str)
+    spelt_alike = [reasoning.with_usual_field(message) for message in messages]
+    result = reasoning.for_template(_in_forms_taken(spelt_alike, template), template)
+    return messages if result == messages else result
+
+
+def _in_forms_taken(messages: list[Message], template: Template) -> list[Message]:
     history = _History(template, messages, keeps_system=template.takes("system", "user"))
     # Some templates have a place for the system prompt only while the user has the last word.
     if history.has_system and not template.takes("system", *history.end):
@@ -204,8 +210,8 @@ class _History:
         # gpt-oss's template drops the text beside a call once an answer has followed.
         then = ("assistant", "user") if is_answered else ()
         if message.get("content") and not takes("user", CALL_WITH_TEXT, "tool", *then):
-            self._add(without(message, "tool_calls"))
-            message = without(message, "reasoning_content", "reasoning") | {"content": ""}
+            text, message = reasoning.text_apart_from_calls(message, self._template)
+            self._add(text)
         if len(calls) > 1 and not takes("user", CALLS, "tool"):
             for single, own in _one_by_one(message, results):
                 self._add_calls(single, own, is_answered=is_answered)

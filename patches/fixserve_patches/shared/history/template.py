@@ -31,9 +31,28 @@ _MISREAD = ("None", "'type'", '"type"', '\\"')
 _FORMS: tuple[Any, ...] = ("as given", "object", "text", "quoted")
 # What may stand for reasoning that a turn does not have. llama-server drops an empty text.
 _BLANKS = (None, "", " ")
+USUAL_FIELD = "reasoning_content"
+_REASONING_FIELDS = (USUAL_FIELD, "reasoning", "thinking", "reasoning_text", "thought")
+_THOUGHT = "ProbeThought"
+# Mistral's templates take reasoning only as a part of the content, which the servers would refuse.
+_IN_TEXT = ("[THINK]", "[/THINK]")
 
 # Takes messages and tools, and gives the prompt as the server would, or None if that refuses.
 Render = Callable[[list[Message], list[Body] | None], str | None]
+
+
+@dataclass(frozen=True)
+class ReasoningStyle:
+    """Says where a template looks for an earlier turn's reasoning.
+
+    That is a `field` of the message, or else its text between `tags`. A template for which it
+    `displaces_text` refuses a call that has both. Some print it `only_with_calls`.
+    """
+
+    field: str = USUAL_FIELD
+    displaces_text: bool = False
+    only_with_calls: bool = False
+    tags: tuple[str, str] | None = None
 
 
 @dataclass
@@ -41,12 +60,15 @@ class Findings:
     """Caches what is known of one template, either with tools or without.
 
     `shapes` says which histories it renders, `styles` has its style for each type of arguments,
-    and `blanks` says which stand-ins for reasoning it accepts.
+    and `blanks` says which stand-ins for reasoning it accepts. `tools` has, by the hash of a list
+    of tools, the form that it needs of them, or None if it takes them as they are.
     """
 
     shapes: dict[Shape, bool] = field(default_factory=dict)
     styles: dict[type, CallStyle] = field(default_factory=dict)
     blanks: dict[str | None, bool] = field(default_factory=dict)
+    reasoning: ReasoningStyle | None = None
+    tools: dict[int, list[Body] | None] = field(default_factory=dict)
 
 
 def is_misread(prompt: str, usual: str | None) -> bool:
@@ -98,6 +120,30 @@ class Template:
             if self.findings.blanks[blank]:
                 return blank
         return None
+
+    @property
+    def reasoning_style(self) -> ReasoningStyle:
+        """The place of earlier reasoning. It is the usual one if the template has none."""
+        if self.findings.reasoning is None:
+            self.findings.reasoning = self._find_reasoning_style()
+        return self.findings.reasoning
+
+    def _find_reasoning_style(self) -> ReasoningStyle:
+        shapes = (_ONE_CALL, ("user", "assistant", "user"))
+        for name in _REASONING_FIELDS:
+            if any(_THOUGHT in (self._with_thought(shape, name) or "") for shape in shapes):
+                with_text = ("user", CALL_WITH_TEXT, "tool")
+                is_refused = self.takes(*with_text) and self._with_thought(with_text, name) is None
+                before_a_call = self._with_thought(("user", "assistant", CALL, "tool"), name)
+                return ReasoningStyle(name, is_refused, _THOUGHT not in (before_a_call or _THOUGHT))
+        # Its usual system prompt shows the model these tags.
+        has_tags = _IN_TEXT[1] in (self._prompt([{"role": "user", "content": "Hello"}]) or "")
+        return ReasoningStyle(tags=_IN_TEXT if has_tags else None)
+
+    def _with_thought(self, shape: Shape, name: str) -> str | None:
+        """Return the prompt of a sample whose second message has reasoning in this field."""
+        question, reply, *rest = _Sample(self.style, self.argument_type).of(shape)
+        return self._prompt([question, {**reply, name: _THOUGHT}, *rest])
 
     def prompt_for(self, messages: list[Message]) -> str | None:
         """Render exactly these messages. None means that the template refuses them."""

@@ -12,7 +12,13 @@ from fixserve_patches.shared.tool_calls.reader import Piece, as_event
 from fixserve_patches.shared.tool_calls.syntax import ParsedCall, Schemas
 
 _BODY = "<|message|>"
-_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+END = "<|end|>"
+NEXT_MESSAGE = "<|start|>assistant"
+# These are the headers of the reasoning and of the answer.
+ANALYSIS = f"<|channel|>analysis{_BODY}"
+FINAL = f"<|channel|>final{_BODY}"
+THOUGHT_TAGS = (ANALYSIS, END)
+_ENDS = (END, "<|call|>", "<|return|>")
 # A template that has all of these uses channels.
 SIGNS = ("<|channel|>", _BODY)
 TAGS = (*SIGNS, *_ENDS, "<|start|>", "<|constrain|>")

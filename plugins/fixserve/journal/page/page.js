@@ -45,6 +45,12 @@ function totals(status) {
       tiles.push(tile(name, size(held), bar(budget, held, 0), make("span", "dim", `of ${size(budget)}`)));
     }
   }
+  const { temperature, ...others } = status.sampling;
+  if (temperature) {
+    const rest = Object.entries(others).map(([name, each]) => `${name} ${each.value} (${each.source})`);
+    const value = `${temperature.value} (${temperature.source})`;
+    tiles.push(tile("Default temperature", value, make("span", "dim", rest.join(", "))));
+  }
   if (status.child) tiles.push(tile("Restarts", count(status.child.restarts)));
   return tiles;
 }

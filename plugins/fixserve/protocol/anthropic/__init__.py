@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fixserve.errors import ApiError, ContextFullError
+from fixserve.protocol.anthropic.signatures import thinking_in
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall
-from fixserve.protocol.openai import chat_request, image_part, tool_call
+from fixserve.protocol.openai import chat_request, image_part, text_part, tool_call
 from fixserve.protocol.paths import Body, Path, objects_in
 
 _COUNTS = {
@@ -23,6 +24,7 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
 }
 _FINISH_REASONS = {"max_tokens": "length", "tool_use": "tool_calls"}
+_FAILED = "The tool reported an error.\n"
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
@@ -98,7 +100,7 @@ def _turns(message: Body) -> Iterator[Body]:
         if block["type"] in ("text", "image"):
             parts.append(_part(block))
         elif block["type"] == "thinking":
-            reasoning += block.get("thinking") or ""
+            reasoning += block.get("thinking") or thinking_in(block.get("signature"))
         elif block["type"] == "tool_use":
             arguments = _compact(block.get("input") or {})
             calls.append(tool_call(block.get("id") or "", block["name"], arguments))
@@ -113,7 +115,15 @@ def _turns(message: Body) -> Iterator[Body]:
         yield turn
     for result in results:
         call_id = result.get("tool_use_id") or ""
-        yield {"role": "tool", "tool_call_id": call_id, "content": _parts(result.get("content"))}
+        yield {"role": "tool", "tool_call_id": call_id, "content": _result(result)}
+
+
+def _result(block: Body) -> str | list[Body]:
+    """Return the content of a tool's result. A chat has no field to say that it is an error."""
+    content = _parts(block.get("content"))
+    if block.get("is_error") is not True:
+        return content
+    return _FAILED + content if isinstance(content, str) else [text_part(_FAILED), *content]
 
 
 def _parts(content: Any) -> str | list[Body]:

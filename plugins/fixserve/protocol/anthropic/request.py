@@ -6,15 +6,28 @@ from typing import Any
 from fixserve.errors import RequestError
 from fixserve.protocol.anthropic import Anthropic
 from fixserve.protocol.fields import field, listed
-from fixserve.protocol.openai import named_tool, schema_format, text_part
-from fixserve.protocol.paths import Body, as_text, at, without
-from fixserve.protocol.translation import TELL_STOP, LeftOut, chat_body, with_thinking
+from fixserve.protocol.openai import named_tool, prefill_of, schema_format, text_part
+from fixserve.protocol.paths import Body, as_text, without
+from fixserve.protocol.translation import (
+    PREFILL,
+    TELL_STOP,
+    LeftOut,
+    chat_body,
+    refuse_any_of,
+    with_thinking,
+)
 
 _OWN_FIELDS = {
     *("system", "messages", "tools", "tool_choice", "stop_sequences", "thinking", "metadata"),
     *("output_config", "output_format", "context_management", "container", "mcp_servers"),
     *("service_tier", "cache_control", "inference_geo", "speed"),
+    *("diagnostics", "user_profile_id", "workspace_id"),
 }
+_UNSUPPORTED = {
+    "container": "no code runs here. Give the model a tool of your own.",
+    "mcp_servers": "this server calls no other. List their tools in tools.",
+}
+_THINKS = {"enabled": True, "adaptive": True, "between_tools": False, "disabled": False}
 _ROLES = ("user", "assistant", "system", "developer", "tool")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "required": "required", "none": "none"}
 # The blocks that a chat has a place for, each with the types of its fields.
@@ -33,20 +46,54 @@ _NO_DOCUMENT = "[A document was left out, because this model reads only text.]"
 
 def as_chat(request: Body, left_out: LeftOut) -> dict[str, Any]:
     """Return the chat completion for a request. RequestError names what cannot be read."""
+    refuse_any_of(request, _UNSUPPORTED)
     body = _plain(request, left_out)
     config = field(body, "output_config", dict, optional=True) or {}
     chat = chat_body(Anthropic(), body, _OWN_FIELDS)
     if stops := field(body, "stop_sequences", list, optional=True):
         chat["stop"] = stops
         chat[TELL_STOP] = True
-    if kind := at(field(body, "thinking", dict, optional=True), ("type",)):
-        chat["chat_template_kwargs"] = with_thinking(body, is_on=kind != "disabled")
+    field(config, "effort", str, where="output_config", optional=True)
+    chat |= _thinking(body)
+    if only_reads(body):
+        chat["max_tokens"] = 1
+    if _has_a_prefill(chat):
+        chat[PREFILL] = True
+        # The reply goes on with the answer, so it is too late to think.
+        chat["chat_template_kwargs"] = with_thinking(body, is_on=_has_thought(chat))
     if wanted := config.get("format") or body.get("output_format"):
         field(wanted, "schema", dict, where="output_config.format")
         chat["response_format"] = schema_format(wanted)
     if "tools" in chat and (choice := field(body, "tool_choice", dict, str, optional=True)):
         chat |= _tool_choice({"type": choice} if isinstance(choice, str) else choice)
     return chat
+
+
+def only_reads(request: Body) -> bool:
+    """Return whether a request wants no reply, and only has its prompt read into the cache."""
+    return type(request.get("max_tokens")) is int and request["max_tokens"] == 0
+
+
+def _thinking(request: Body) -> dict[str, Any]:
+    thinking = field(request, "thinking", dict, optional=True) or {}
+    kind = field(thinking, "type", str, where="thinking", optional=True)
+    if kind is None:
+        return {}
+    if kind not in _THINKS:
+        raise RequestError("thinking.type", "thinking.type must be enabled, adaptive or disabled.")
+    fields: dict[str, Any] = {"chat_template_kwargs": with_thinking(request, is_on=_THINKS[kind])}
+    budget = field(thinking, "budget_tokens", int, where="thinking", optional=True)
+    if budget is not None and _THINKS[kind]:
+        fields["thinking_budget_tokens"] = budget
+    return fields
+
+
+def _has_a_prefill(chat: Body) -> bool:
+    return bool(prefill_of(chat)) and not chat["messages"][-1].get("tool_calls")
+
+
+def _has_thought(chat: Body) -> bool:
+    return bool(chat["messages"][-1].get("reasoning_content"))
 
 
 def _tool_choice(choice: Body) -> dict[str, Any]:
@@ -68,6 +115,9 @@ def _plain(body: Body, left_out: LeftOut) -> Body:
         for where, message in listed(body, "messages")
         for part in _results_first(message, where, left_out)
     ]
+    last = plain["messages"][-1:]
+    if last and last[0]["role"] == "assistant" and not last[0]["content"]:  # an empty prefill
+        plain["messages"].pop()
     if isinstance(field(body, "system", str, list, optional=True), list):
         plain["system"] = _blocks(body, "system", "", left_out)
     if tools := listed(body, "tools"):

@@ -4,23 +4,24 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from fixserve.protocol.anthropic import Anthropic
+from fixserve.protocol.anthropic import Anthropic, signatures
+from fixserve.protocol.anthropic.request import only_reads
 from fixserve.protocol.events import Output, Text, ToolCall
-from fixserve.protocol.paths import Body
+from fixserve.protocol.paths import Body, at
 from fixserve.protocol.translation import ReplyWriter, new_id
-
-# Clients send back only the thinking that has a signature.
-_SIGNATURE = "unsigned"
 
 
 class MessageWriter(ReplyWriter):
-    """Writes one message. Each run of text or of reasoning, and each tool call, is a block."""
+    """Writes the reply to `request`. Each run of text or reasoning, and each call, is a block."""
 
     dialect = Anthropic()
 
-    def __init__(self, model: object, *, names_servers_model: bool = False) -> None:
+    def __init__(self, model: object, request: Body, *, names_servers_model: bool = False) -> None:
         super().__init__(model, names_servers_model=names_servers_model)
         self._id = new_id("msg")
+        self._shows_thinking = at(request, ("thinking", "display")) != "omitted"
+        # No server can do without a first token, so that is left out here.
+        self._is_empty = only_reads(request)
         self._blocks: list[dict[str, Any]] = []
         # These are the type of the block that is open, and the pieces of its text so far.
         self._open_type = ""
@@ -33,6 +34,8 @@ class MessageWriter(ReplyWriter):
         yield {"type": "message_start", "message": message}
 
     def write(self, piece: Output) -> Iterator[Body]:
+        if self._is_empty:
+            return
         if isinstance(piece, ToolCall):
             block = {"type": "tool_use", "id": new_id("toolu"), "name": piece.name, "input": {}}
             yield from self._open(block)
@@ -47,7 +50,8 @@ class MessageWriter(ReplyWriter):
             if self._open_type != "thinking":
                 yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
             self._pieces.append(piece.text)
-            yield self._delta({"type": "thinking_delta", "thinking": piece.text})
+            if self._shows_thinking:
+                yield self._delta({"type": "thinking_delta", "thinking": piece.text})
 
     def still_working(self) -> Iterator[Body]:
         yield {"type": "ping"}
@@ -72,7 +76,7 @@ class MessageWriter(ReplyWriter):
         }
 
     def _ending(self) -> Body:
-        if self.finish_reason == "length":
+        if self.finish_reason == "length" or self._is_empty:
             return {"stop_reason": "max_tokens", "stop_sequence": None}
         if any(block["type"] == "tool_use" for block in self._blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
@@ -87,7 +91,7 @@ class MessageWriter(ReplyWriter):
             "input_tokens": (self.usage.prompt or 0) - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.usage.generated or 0,
+            "output_tokens": 0 if self._is_empty else self.usage.generated or 0,
         }
 
     def _open(self, block: Body) -> Iterator[Body]:
@@ -110,9 +114,10 @@ class MessageWriter(ReplyWriter):
         elif self._open_type == "text":
             block["text"] = text
         else:
-            block["thinking"] = text
-            block["signature"] = _SIGNATURE
-            yield self._delta({"type": "signature_delta", "signature": _SIGNATURE})
+            signature = signatures.PLAIN if self._shows_thinking else signatures.holding(text)
+            block["thinking"] = text if self._shows_thinking else ""
+            block["signature"] = signature
+            yield self._delta({"type": "signature_delta", "signature": signature})
         self._open_type = ""
         self._pieces = []
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}

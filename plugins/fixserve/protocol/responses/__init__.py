@@ -13,6 +13,7 @@ _COUNTS = {
     ("input_tokens",): "prompt",
     ("input_tokens_details", "cached_tokens"): "cached",
     ("output_tokens",): "generated",
+    ("output_tokens_details", "reasoning_tokens"): "reasoning",
     ("total_tokens",): "total",
 }
 _ENDINGS = ("response.completed", "response.incomplete")

@@ -9,14 +9,31 @@ from fixserve.protocol.openai import named_tool, schema_format
 from fixserve.protocol.paths import Body, as_text, at, objects_in, without
 from fixserve.protocol.responses import Responses
 from fixserve.protocol.responses.tools import Tools, flat_name
-from fixserve.protocol.translation import LeftOut, chat_body, with_thinking
+from fixserve.protocol.translation import (
+    UNSUPPORTED,
+    LeftOut,
+    chat_body,
+    refuse_any_of,
+    with_thinking,
+)
 
 _OWN_FIELDS = {
     *("input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "prompt"),
     *("max_output_tokens", "max_tool_calls", "reasoning", "include", "store", "metadata"),
     *("previous_response_id", "conversation", "background", "truncation", "stream_options"),
     *("context_management", "top_logprobs", "client_metadata"),
+    *("access_programs", "background_options", "storage_routing", "moderation", "image"),
 }
+_USE_A_CHAT = "use chat completions for logprobs."
+_UNSUPPORTED = {
+    "conversation": "none are stored here. Send previous_response_id, or the whole history.",
+    "prompt": "none are stored here. Send its text as instructions.",
+    "background": "a response is made while its request waits. Use stream.",
+    "context_management": "this server does not compact. Send a shorter history.",
+    "moderation": "none runs here. Leave it out.",
+    "top_logprobs": _USE_A_CHAT,
+}
+_LOGPROBS = "message.output_text.logprobs"
 _NO_FILE = "[A file was left out, because this model reads only text.]"
 _BOOKKEEPING = ("type", "id", "call_id", "status")
 # Only OpenAI can read these, or they say nothing to a model.
@@ -61,10 +78,18 @@ class PlainRequest:
     def as_chat(self) -> dict[str, Any]:
         """Return the chat completion for this request."""
         body = self.body
-        effort = at(field(body, "reasoning", dict, optional=True), ("effort",))
+        _refuse_unsupported(body)
+        reasoning = field(body, "reasoning", dict, optional=True) or {}
+        effort = field(reasoning, "effort", str, where="reasoning", optional=True)
         chat = chat_body(Responses(), body, _OWN_FIELDS)
+        if reasoning.get("context") == "current_turn":
+            chat["messages"] = _without_earlier_reasoning(chat["messages"])
+        if verbosity := at(body, ("text", "verbosity")):
+            chat["verbosity"] = verbosity
         if (limit := field(body, "max_output_tokens", int, optional=True)) is not None:
             chat["max_tokens"] = limit
+        if only_reads(body):
+            chat["max_tokens"] = 1
         if effort == "none":
             chat["chat_template_kwargs"] = with_thinking(body, is_on=False)
         if wanted := at(field(body, "text", dict, optional=True), ("format",)):
@@ -137,10 +162,43 @@ class PlainRequest:
         return {**part, "type": text_kind, "text": text if isinstance(text, str) else as_text(part)}
 
 
+def only_reads(request: Body) -> bool:
+    """Return whether a request wants no output, and only has its prompt read into the cache."""
+    return at(request, ("prompt_cache_options", "prewarm")) is True
+
+
+def _refuse_unsupported(body: Body) -> None:
+    refuse_any_of(body, _UNSUPPORTED)
+    if _LOGPROBS in (field(body, "include", list, optional=True) or ()):
+        refuse_any_of(body, {"include": f"it has {_LOGPROBS}. Leave that out, or {_USE_A_CHAT}"})
+    if at(body, ("image", "context_compression")) == "enabled":
+        refuse_any_of(body, {"image": "no image is compressed here. Leave it out."})
+    if at(body, ("reasoning", "mode")) not in (None, "standard"):
+        message = "reasoning.mode is not supported: a local model has one. Set reasoning.effort."
+        raise RequestError("reasoning.mode", message, code=UNSUPPORTED)
+
+
+def _without_earlier_reasoning(messages: list[Body]) -> list[Body]:
+    """Return a history that has reasoning only after the user's last message."""
+    users = (index for index, message in enumerate(messages) if message["role"] == "user")
+    start = max(users, default=0)
+    return [*(without(each, "reasoning_content") for each in messages[:start]), *messages[start:]]
+
+
 def _tool_choice(choice: Body | str | None) -> object:
     if not isinstance(choice, dict):
         return choice
-    return named_tool(choice["name"]) if choice.get("type") == "function" else choice.get("mode")
+    kind = choice.get("type")
+    if kind == "function":
+        return named_tool(choice["name"])
+    if kind == "allowed_tools":
+        named = (tool for _, tool in listed(choice, "tools", "tool_choice") if at(tool, ("name",)))
+        tools = [named_tool(flat_name(tool)) for tool in named]
+        return {"type": kind, kind: {"mode": choice.get("mode"), "tools": tools}}
+    if choice.get("mode") or kind in ("auto", "none", "required"):
+        return choice.get("mode") or kind
+    message = "tool_choice names a tool that only OpenAI can run. Name a function."
+    raise RequestError("tool_choice", message, code=UNSUPPORTED)
 
 
 def _check_medium(part: Body, where: str) -> None:

@@ -56,7 +56,7 @@ class Tools:
             restored["namespace"] = origin.namespace
         if not origin.is_custom:
             return restored
-        text = _free_text(restored.get("arguments") or "")
+        text = free_text_in(restored.get("arguments") or "")
         return without(restored, "arguments") | {"type": "custom_tool_call", "input": text}
 
     def _plain(self, tool: Body, where: str, namespace: str | None) -> Iterator[Body]:
@@ -81,13 +81,20 @@ class Tools:
 
 
 def _as_function(tool: Body) -> Body:
-    """Return the function for a custom tool, whose free text becomes its one argument."""
-    description = str(tool.get("description") or "")
-    if grammar := at(tool, ("format", "definition")):
-        description += f"\n\nThe input must follow this grammar:\n{grammar}"
-    return {"type": "function", "description": description, "parameters": _FREE_TEXT}
+    """Return the function for a custom tool."""
+    grammar = at(tool, ("format", "definition"))
+    return {"type": "function", **function_for_free_text(tool.get("description"), grammar)}
 
 
-def _free_text(arguments: str) -> str:
+def function_for_free_text(description: object, grammar: object) -> Body:
+    """Return the description and the parameters of a function whose one argument is free text."""
+    text = str(description or "")
+    if grammar:
+        text += f"\n\nThe input must follow this grammar:\n{grammar}"
+    return {"description": text, "parameters": _FREE_TEXT}
+
+
+def free_text_in(arguments: str) -> str:
+    """Return the free text in the arguments of a call to such a function."""
     fields = json_object(arguments.encode(errors="backslashreplace"))
     return as_text(fields["input"]) if "input" in fields else arguments

@@ -11,17 +11,16 @@ from typing import Any
 
 from fixserve.errors import ApiError
 from fixserve.protocol import sse
-from fixserve.protocol.events import Output, Text, ToolCall
-from fixserve.protocol.paths import Body, objects_in, text_of
+from fixserve.protocol.events import Output, Text, ToolCall, Usage
+from fixserve.protocol.paths import Body, at, objects_in, text_of
 from fixserve.protocol.responses import Responses
+from fixserve.protocol.responses.echo import echo_of
+from fixserve.protocol.responses.request import only_reads
 from fixserve.protocol.responses.tools import Tools
 from fixserve.protocol.translation import ReplyWriter, new_id
 
 _FINISHED = ("completed", "incomplete")
-_ECHOED = (
-    *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"),
-    *("temperature", "text", "top_p", "parallel_tool_calls", "store"),
-)
+_ASK_FOR_A_SUMMARY = ("summary", "generate_summary")
 _PART_OF = {"message": "output_text", "reasoning": "reasoning_text"}
 _ITEM_DEFAULTS: dict[object, Body] = {
     "message": {"role": "assistant", "status": "completed", "content": []},
@@ -36,7 +35,7 @@ _USAGE_DETAILS: dict[str, Body] = {
 class ResponseWriter(ReplyWriter):
     """Writes the response to `request`, and hands it to `keep` once it has finished.
 
-    One that `has_summaries` also gives reasoning as its own summary.
+    Reasoning is also given as its own summary, if the request asks for one or it `has_summaries`.
     """
 
     dialect: Responses = Responses()
@@ -52,10 +51,13 @@ class ResponseWriter(ReplyWriter):
         has_summaries: bool = False,
     ) -> None:
         super().__init__(model, names_servers_model=names_servers_model)
-        self._request = request
+        self._echo = echo_of(request)
+        # No server can do without a first token, so that is left out here.
+        self._is_empty = only_reads(request)
         self._tools = tools
         self._keep = keep
-        self._has_summaries = has_summaries
+        is_asked_for = any(at(request, ("reasoning", name)) for name in _ASK_FOR_A_SUMMARY)
+        self._has_summaries = has_summaries or is_asked_for
         self._id = new_id("resp")
         self._created_at = int(time.time())
         self._output: list[Body] = []
@@ -82,6 +84,8 @@ class ResponseWriter(ReplyWriter):
                 yield {**event, "prompt_progress": reply["prompt_progress"]}
 
     def write(self, piece: Output) -> Iterator[Body]:
+        if self._is_empty:
+            return
         if isinstance(piece, ToolCall):
             call = {"id": new_id("fc"), "call_id": new_id("call"), "name": piece.name}
             yield from self._open({"type": "function_call", **call, "arguments": ""})
@@ -102,10 +106,11 @@ class ResponseWriter(ReplyWriter):
             yield self._numbered(event)
 
     def end(self) -> Iterator[Body]:
-        is_cut = self.finish_reason == "length"
+        is_cut = self.finish_reason == "length" and not self._is_empty
         is_item_whole = not is_cut or self._open_item.get("type") == "function_call"
         yield from self._close("completed" if is_item_whole else "incomplete")
         status = "incomplete" if is_cut else "completed"
+        written = Usage() if self._is_empty else self.usage
         messages = [item for item in self._output if item["type"] == "message"]
         response = {
             "id": self._id,
@@ -117,7 +122,8 @@ class ResponseWriter(ReplyWriter):
             "usage": {
                 "input_tokens": self.usage.prompt,
                 "input_tokens_details": {"cached_tokens": self.usage.cached},
-                "output_tokens": self.usage.generated,
+                "output_tokens": written.generated,
+                "output_tokens_details": {"reasoning_tokens": written.reasoning},
             },
             **self._timings,
         }
@@ -153,16 +159,13 @@ class ResponseWriter(ReplyWriter):
             "object": "response",
             "created_at": self._created_at,
             "model": self.model,
-            "parallel_tool_calls": True,
-            "tool_choice": "auto",
-            "tools": [],
+            **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
+            **self._echo,
         }
-        asked = self._request
-        defaults |= {name: asked[name] for name in _ECHOED if asked.get(name) is not None}
         if given.get("status") == "incomplete":
             defaults["incomplete_details"] = {"reason": "max_output_tokens"}
         response = _filled(given, defaults)
-        response |= {name: asked[name] for name in ("tools", "tool_choice") if asked.get(name)}
+        response |= {name: self._echo[name] for name in ("tools", "tool_choice")}
         response["output"] = [
             self._completed_item(each) for each in objects_in(given.get("output"))
         ]

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from fixserve.protocol.paths import Body, at
+from fixserve.protocol.chunk import Headers
+from fixserve.protocol.paths import Body
 from fixserve_patches.gateway.messages_api import MessagesApi
 from fixserve_patches.llama_server.adapter.edge import LlamaServerEdge
 from fixserve_patches.llama_server.adapter.version import is_numbered
+from fixserve_patches.llama_server.fixes.model_list import with_context_sizes
 from fixserve_patches.shared.history.content import joined
 
-# These are the defaults of the server's own route.
+# This is the default of the server's own route.
 _USUAL_MAX_TOKENS = 4096
-_USUAL_THINKING_BUDGET = 10_000
 
 
 class LlamaServerMessages(LlamaServerEdge, MessagesApi):
@@ -21,14 +22,10 @@ class LlamaServerMessages(LlamaServerEdge, MessagesApi):
     def for_server(self, chat: dict[str, Any], given: Body) -> Body:
         chat["messages"] = [self._with_joined_text(message) for message in chat["messages"]]
         chat.setdefault("max_tokens", _USUAL_MAX_TOKENS)
-        # On its own route, `thinking` sets a budget and leaves the template alone.
-        chat.pop("chat_template_kwargs", None)
-        if given.get("chat_template_kwargs"):
-            chat["chat_template_kwargs"] = given["chat_template_kwargs"]
-        if at(given, ("thinking", "type")) == "enabled":
-            budget = given["thinking"].get("budget_tokens")
-            chat["thinking_budget_tokens"] = _USUAL_THINKING_BUDGET if budget is None else budget
         return super().for_server(chat, given)
+
+    async def listing(self, headers: Headers) -> Body:
+        return await with_context_sizes(self.child, headers, await super().listing(headers))
 
     def _with_joined_text(self, message: Body) -> Body:
         """Return a system prompt or a tool's result with its blocks of text as one string."""

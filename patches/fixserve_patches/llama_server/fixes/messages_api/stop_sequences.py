@@ -13,7 +13,6 @@ from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
 from fixserve.protocol.chat_writer import written_ending
 from fixserve.protocol.events import Output, Reasoning, Text, Usage
-from fixserve.protocol.openai import prefill_of
 from fixserve.protocol.paths import Body, at, replaced
 from fixserve.protocol.translation import TELL_STOP
 from fixserve_patches.llama_server.adapter.instance import chosen_instance
@@ -39,10 +38,7 @@ class StopSequences(Layer):
         elif request.streams:
             chunks = _cut_by_the_gateway(request, call_next)
         else:
-            whole = await as_whole_reply(
-                request, _cut_by_the_gateway(as_stream(request), call_next)
-            )
-            yield _with_prefill(whole, request)
+            yield await as_whole_reply(request, _cut_by_the_gateway(as_stream(request), call_next))
             return
         async for chunk in chunks:
             yield chunk
@@ -120,15 +116,6 @@ class _StopWatch:
                 passing[name] = text
             self.found = self.found or buffer.found
         return passing
-
-
-def _with_prefill(whole: Chunk, request: GatewayRequest) -> Chunk:
-    """Return a whole reply that repeats the client's prefill, as the server's own would."""
-    prefill = prefill_of(request.body)
-    place = (*_CHOICE, "message", "content")
-    if not prefill or whole.status != 200:
-        return whole
-    return _with_value(whole, place, prefill + at(whole.json, place))
 
 
 def _with_value(chunk: Chunk, place: tuple[str | int, ...], value: Any) -> Chunk:

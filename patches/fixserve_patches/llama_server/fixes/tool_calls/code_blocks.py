@@ -5,11 +5,9 @@ close the block nor go on. It is asked again without the grammar. If it then lea
 the first reply stands. If it closes it, what it has written takes the place of the calls.
 """
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable
 from itertools import takewhile
-from typing import Any
 
 from fixserve import Chunk, record
 from fixserve.gateway.backend import Layer, Place
@@ -25,16 +23,14 @@ from fixserve.protocol.collecting import (
     joined_text,
 )
 from fixserve.protocol.events import Event, Output, Reasoning, Text, ToolCall
-from fixserve.protocol.paths import Body, at
 from fixserve.protocol.sse import json_object
 from fixserve_patches.gateway.endings import Ending
 from fixserve_patches.llama_server.adapter.choices import reply_with_endings
 from fixserve_patches.llama_server.adapter.instance import chosen_instance
-from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.llama_server.adapter.template import markup_of
 from fixserve_patches.llama_server.fixes.tool_calls.free_text import free_text_after
 from fixserve_patches.shared.tool_calls.cursor import Cursor
 from fixserve_patches.shared.tool_calls.examples import end_of_the_code_block
-from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.prose import Prose
 from fixserve_patches.shared.tool_calls.reader import Tag
@@ -113,7 +109,7 @@ class _CallInDoubt(Ending):
         if end is None:
             return ([Text(free.text)], "length") if free.is_cut else None
         after = free.text[end:].lstrip(fence.marks[0])
-        markup = await self._markup()
+        markup = await markup_of(self._child, self._request)
         reader = markup.reader(self._fix_id, "", tool_options_of(self._request.body))
         read = await off_loop(
             True, lambda: [*reader.feed(after), *reader.finish(is_cut=free.is_cut)]
@@ -124,22 +120,6 @@ class _CallInDoubt(Ending):
             return pieces, "length"
         has_calls = any(isinstance(piece, ToolCall) for piece in pieces)
         return pieces, "tool_calls" if has_calls else "stop"
-
-    async def _markup(self) -> Markup:
-        """Learn from the server's template how its model writes a call."""
-        reader = Reader(self._child, self._request, blame=False)
-        loop = asyncio.get_running_loop()
-
-        def render(messages: list[Any], tools: list[Body] | None) -> str | None:
-            if messages[-1]["role"] == "assistant":  # which the server would take for a prefill
-                messages = [*messages, {"role": "user", "content": "Go on."}]
-            asking = reader.render({"messages": messages, "tools": tools or []})
-            return asyncio.run_coroutine_threadsafe(asking, loop).result()
-
-        instance = chosen_instance(self._request)
-        props = await instance.look(self._child, "/props", self._request.headers)
-        source = at(props, ("chat_template_tool_use",)) or at(props, ("chat_template",))
-        return await asyncio.to_thread(learn_markup, render, str(source))
 
 
 def _as_given(piece: Output, calls: Iterable[ToolCall]) -> Output:

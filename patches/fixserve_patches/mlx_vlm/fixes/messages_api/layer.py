@@ -8,6 +8,7 @@ from fixserve.protocol.translation import TELL_STOP
 from fixserve_patches.gateway.messages_api import MessagesApi
 from fixserve_patches.mlx_vlm.adapter.answer_stops import ANSWER_STOPS
 from fixserve_patches.mlx_vlm.adapter.upstream import STAGED
+from fixserve_patches.shared.thinking.options import AS_THE_TEMPLATE_DOES
 
 
 class MlxVlmMessages(MessagesApi):
@@ -19,8 +20,7 @@ class MlxVlmMessages(MessagesApi):
     def for_server(self, chat: dict[str, Any], given: Body) -> Body:
         if (is_on := at(chat, ("chat_template_kwargs", "enable_thinking"))) is not None:
             chat.setdefault("enable_thinking", is_on)
-        if (budget := at(given, ("thinking", "budget_tokens"))) is not None:
-            chat.setdefault("thinking_budget", budget)
+        chat[AS_THE_TEMPLATE_DOES] = True
         if covers(STAGED, self.backend.version) and chat.pop(TELL_STOP, False):
             chat[ANSWER_STOPS] = chat.pop("stop")
         return super().for_server(chat, given)

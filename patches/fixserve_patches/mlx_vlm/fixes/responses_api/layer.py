@@ -17,6 +17,7 @@ from fixserve.protocol.paths import Body, objects_in
 from fixserve.protocol.responses.request import PlainRequest
 from fixserve.protocol.responses.tools import Tools
 from fixserve.protocol.responses.writer import ResponseWriter
+from fixserve.protocol.translation import OUT_OF_RANGE, UNSUPPORTED
 from fixserve_patches.gateway.responses_api import ResponsesApi
 
 _OWN_KINDS = (
@@ -57,7 +58,10 @@ class MlxVlmResponses(ResponsesApi):
             plain = await off_loop(is_large, PlainRequest, expanded, self.note_left_out, _OWN_KINDS)
             body = plain.body
             tools = plain.tools
-        except RequestError:  # the server may take it, and has its own words if not
+        except RequestError as error:
+            if error.code in (UNSUPPORTED, OUT_OF_RANGE):
+                raise
+            # The server may take it, and has its own words if not.
             body = dict(expanded)
             tools = Tools(self.note_left_out)
         writer = self.writer_for(request, given, expanded, tools)

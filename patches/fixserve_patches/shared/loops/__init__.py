@@ -1,0 +1,1 @@
+"""Finds a reply that only repeats itself."""
