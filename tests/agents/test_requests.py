@@ -1,5 +1,7 @@
 """Thinking, loops, tools and side routes on the real servers, beyond the table of fields."""
 
+from itertools import product
+
 import anthropic
 import openai
 import pytest
@@ -7,7 +9,9 @@ from support import EVERY_SERVER
 from tiers import tiered
 from valid_tools import VALID_TOOLS
 
+from fixserve.protocol.collecting import joined_text
 from fixserve.protocol.openai import tool_call
+from fixserve.protocol.request import dialect_of
 from fixserve_compat.agents import thinker
 from fixserve_compat.agents.helper import (
     ARGUMENTS,
@@ -172,3 +176,14 @@ def test_a_flag_comes_before_the_model_and_the_status_shows_both(asker, server, 
     assert shown["min_p"] == {"value": 0.5, "source": "model"}
     expected = {"value": 0, "source": "flag"} if flags else {"value": 1, "source": "model"}
     assert (shown["temperature"], shown["top_p"]["source"]) == (expected, "server")
+
+
+@pytest.mark.parametrize("server", tiered(EVERY_SERVER, slow=EVERY_SERVER[2:]))
+def test_the_reply_to_a_prefill_keeps_its_first_whitespace(asker, server):
+    scripts = {"": " is a fig.", "CUE_CODE": "\n  return 1"}
+    ask = asker(server, scripted_model(scripts))
+    for (cue, script), stream in product(scripts.items(), (False, True)):
+        turns = [user(f"Hi {cue}"), {"role": "assistant", "content": "It"}]
+        events = ask(MESSAGES, turns, stream=stream).reply.events
+        pieces = [piece for event in events for piece in dialect_of(MESSAGES).content(event)]
+        assert joined_text(pieces) == script

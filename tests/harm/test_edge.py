@@ -78,7 +78,8 @@ def test_llama_servers_own_fields_reach_it_on_every_route(labs):
         body = {"messages": [user("Hi")], "max_tokens": 8, "extra_params": sampled}
         message = server.post(MESSAGES, body).events[0]
         body = {"input": "Hi", "max_output_tokens": 8, "return_progress": True, **sampled}
-        events = server.post(RESPONSES, body | {"stream": True}).events
+        *events, done = server.post(RESPONSES, body | {"stream": True}).events
+    assert done == "[DONE]"
     assert message["content"] == [text(chat.text)]
     assert events[-1]["response"]["output_text"] == chat.text
     assert events[-1]["timings"]["predicted_n"] == 8

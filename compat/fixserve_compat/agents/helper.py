@@ -76,8 +76,9 @@ class Said:
     @property
     def last(self) -> dict[str, Any]:
         """The whole reply, or the response that ends a stream."""
-        last = self.reply.events[-1] if self.reply.events else {}
-        return last.get("response", last) if isinstance(last, dict) else {}
+        objects = [event for event in self.reply.events if isinstance(event, dict)]
+        last: dict[str, Any] = objects[-1] if objects else {}
+        return last.get("response") or last
 
     def __str__(self) -> str:
         return f"{self.reply} {self.text[:80]!r} {self.calls} {self.finish} {self.usage}"

@@ -11,6 +11,7 @@ from fixserve_compat.bench import (
     constraints,
     gateway,
     launch,
+    loops,
     memory_budget,
     pauses,
     restarts,
@@ -68,6 +69,8 @@ def _add_speeds(add: Callable[..., None]) -> None:
         add(f"cold-batch-{shape}", "mlx-lm", cold_batch.measure, shape)
     add("constrained-smollm2", "mlx-lm", constraints.schema)
     add("reading-for-calls", "mlx-lm", constraints.plain_chat)
+    for server in SUBJECTS:
+        add(f"loop-guard-{server}", server, loops.measure)
     for trained in (gateway.SMOLLM2, gateway.SMOLLM3):
         name = f"throughput-llama-cpp{trained.suffix}"
         add(name, "llama-cpp", gateway.llama_cpp_throughput, trained)

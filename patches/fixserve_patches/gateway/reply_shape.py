@@ -14,6 +14,7 @@ from fixserve.protocol.paths import Body, objects_in, without
 from fixserve_patches.gateway.choices import choices_wanted
 
 _REASONING = "reasoning_content"
+_NO_CALLS = re.compile(rb'"tool_calls": ?null')
 _TOOLS = re.compile(rb'"tools"')
 
 
@@ -38,7 +39,7 @@ class ReplyShape(Layer):
 
         async for chunk in call_next(request):
             # Most events of a plain answer are not even parsed.
-            is_plain = has_one_choice and trimmers[0].passes_text
+            is_plain = has_one_choice and trimmers[0].passes_text and not _NO_CALLS.search(chunk)
             if chunk.status == 200 and chunk.has_data and not is_plain:
                 chunk = await off_loop(chunk.is_large, chunk.edited, trimmed)
             yield chunk
@@ -73,6 +74,8 @@ class _Trimmer:
             message["content"] = self._take("content", message["content"])
         if message.get("tool_calls"):
             self._turn_to("tool_calls")
+        elif "tool_calls" in message and message["tool_calls"] is None:  # which the API forbids
+            del message["tool_calls"]
         if choice.get("finish_reason") and self._field == "content" and self._space:
             message["content"] = (message.get("content") or "") + self._space
             self._space = ""

@@ -10,6 +10,7 @@ from fixserve.journal.reporting import working_on
 from fixserve.protocol.translation import PREFILL
 from fixserve.serving.http_server import HttpServerAdapter
 from fixserve_patches.mlx.adapter.core import Model, mx
+from fixserve_patches.mlx.leading_space import leading_space
 from fixserve_patches.mlx_lm.adapter import journal, server
 from fixserve_patches.mlx_lm.adapter.state import PROCESS, model_state, request_state, submission_of
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider, Submitted
@@ -140,7 +141,7 @@ def _configured(model: Model | None, name: str) -> int | None:
     return None
 
 
-ADAPTER = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME)), status)
+ADAPTER = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME, leading_space)), status)
 WRAPS = (
     HANDLER.wrap("do_POST", ADAPTER.do_post),
     HANDLER.wrap("do_GET", ADAPTER.do_get),

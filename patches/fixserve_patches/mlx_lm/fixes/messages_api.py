@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from fixserve import ModuleFix, current_exchange
 from fixserve_patches.gateway.catalog import MESSAGES_LAYER
+from fixserve_patches.mlx.leading_space import leading_space
 from fixserve_patches.mlx_lm.adapter import server, types
 from fixserve_patches.shared.messages_extras import LAST_TOKENS, stop_teller
 
@@ -33,3 +34,22 @@ def _keep_last_tokens(
             yield response
 
     return context, collected()
+
+
+@FIX.after(server.submitting)
+def _keep_first_tokens(
+    result: types.Submitted, owner: types.ResponseGenerator, /
+) -> types.Submitted | None:
+    """Keep the start of a reply that goes on from a prefill."""
+    editor = leading_space(current_exchange())
+    if editor is None:
+        return None
+    context, responses = result
+    tokenizer = owner.model_provider.tokenizer
+
+    def noted() -> Iterator[types.Response]:
+        for response in responses:
+            editor.note_token(tokenizer, response.token)
+            yield response
+
+    return context, noted()

@@ -16,6 +16,7 @@ from fixserve.protocol.paths import Body
 from fixserve.seam import Wrap
 from fixserve.serving.asgi import App, AsgiAdapter, Message, ReadEdit, Receive, Send, handed_over
 from fixserve.serving.http_server import has_closed
+from fixserve_patches.mlx.leading_space import leading_space
 from fixserve_patches.mlx_vlm.adapter import journal
 from fixserve_patches.mlx_vlm.adapter.answer_stops import answer_stops
 from fixserve_patches.mlx_vlm.adapter.generation import streaming
@@ -78,7 +79,9 @@ def _validation_error(problem: Body) -> ApiError:
     return ApiError(message, status=400, param=param)
 
 
-_adapter = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME, answer_stops)), status)
+_adapter = _Adapter(
+    partial(pipeline_of, NAME, messages_hooks(NAME, answer_stops, leading_space)), status
+)
 
 
 async def _route(app: App, router: object, /, scope: Message, receive: Receive, send: Send) -> None:

@@ -135,6 +135,9 @@ class ResponseWriter(ReplyWriter):
     def token_count(self, tokens: int) -> Body:
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
+    def translate_end(self) -> list[bytes]:
+        return [*super().translate_end(), sse.DONE]  # Open Responses asks for that mark
+
     def sign_of_life(self) -> list[bytes]:
         return super().sign_of_life() or [sse.KEEPALIVE]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from fixserve import ModuleFix, current_exchange
 from fixserve_patches.mlx.adapter.core import Array
+from fixserve_patches.mlx.leading_space import leading_space
 from fixserve_patches.mlx_vlm.adapter import generation, server, upstream
 from fixserve_patches.mlx_vlm.adapter.answer_stops import answer_stops
 from fixserve_patches.shared.messages_extras import COUNT_ONLY, CountedError
@@ -49,6 +50,23 @@ def _end_at_a_stop_sequence(result: tuple[object, Any], /) -> object:
             has_ended = True
             items.close()
             return replace(item, text="", finish_reason="stop")
+        return item
+
+    return context, server.ReplyItems(items, advance)
+
+
+@FIX.after(server.submitting)
+def _keep_first_tokens(result: tuple[object, Any], owner: Any, /) -> object:
+    """Keep the start of a reply that goes on from a prefill."""
+    editor = leading_space(current_exchange())
+    if editor is None:
+        return None
+    context, items = result
+
+    def advance() -> object:
+        item = next(items)
+        if server.has_a_token(item):
+            editor.note_token(owner.tokenizer, item.token)
         return item
 
     return context, server.ReplyItems(items, advance)
