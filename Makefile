@@ -63,6 +63,7 @@ docs: .venv/ready
 	.venv/bin/fixserve compat --architectures --version 0.31.3 --json > .venv/older.json
 	.venv/bin/python -m fixserve_compat.matrix.docs .venv/matrix.json .venv/newest.json .venv/older.json
 	.venv/bin/python tests/memory_table.py
+	.venv/bin/python tests/field_table.py
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv

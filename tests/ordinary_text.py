@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from real_templates import renderer, source_of
+from real_templates import controls_of, renderer, source_of
 
 from fixserve_compat.agents.scripted import templates
 from fixserve_patches.shared.tool_calls import markup
@@ -97,7 +97,6 @@ _MESSAGES = {
     "Kimi-K3": ("<|close|>think<|sep|><|open|>response<|sep|>", "", "<|sep|>"),
     "meetkai-functionary-medium-v3.2": ("all\n", ">>>", ""),
 }
-TEMPLATE_VARIABLES = {"enable_thinking": True}
 
 
 def template_names():
@@ -118,8 +117,13 @@ class Dialect:
         return self.sample_call.replace("first value", value)
 
 
+def variables_of(template):
+    """Return the variables that turn a template's thinking on, on an unpatched server too."""
+    return {"enable_thinking": True, **controls_of(template).on}
+
+
 def dialect_of(template):
-    render = renderer(template, **TEMPLATE_VARIABLES)
+    render = renderer(template, **variables_of(template))
     learnt = markup.learn_markup(render, source_of(template))
     prompt_end = (render([{"role": "user", "content": "Hi"}], markup.TOOLS) or "")[-40:]
     # A template with no calls gets the most usual form, which its model may have learnt anyway.

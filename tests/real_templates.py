@@ -7,6 +7,7 @@ from functools import cache
 import jinja2.sandbox
 
 from fixserve_compat.agents.scripted import templates
+from fixserve_patches.shared.thinking.controls import QUESTION, learn_controls
 
 
 def source_of(name):
@@ -47,3 +48,10 @@ def renderer(name, **variables):
             return None
 
     return render
+
+
+@cache
+def controls_of(name):
+    """Return the variables with which a template's thinking is controlled."""
+    render = renderer(name)
+    return learn_controls(lambda variables: render(QUESTION, **variables), source_of(name))

@@ -9,13 +9,13 @@ import pytest
 from ordinary_text import (
     EXAMPLE,
     SCHEMAS,
-    TEMPLATE_VARIABLES,
     TOOL,
     Reply,
     dialect_of,
     plain_reply,
     random_replies,
     template_names,
+    variables_of,
 )
 from puppets import Puppets
 
@@ -62,7 +62,7 @@ def answers_of(lab, puppets, samples):
     with lab, puppets.served_by(lab) as say:
         for sample in samples:
             body = {"tools": tools_for(CHAT, SCHEMAS), "stream": sample.is_streamed}
-            body["chat_template_kwargs"] = TEMPLATE_VARIABLES
+            body["chat_template_kwargs"] = variables_of(sample.template)
             if sample.is_limited:
                 body["max_tokens"] = len(sample.reply.pieces)
             answers.append(say(sample.template, sample.reply.pieces, **body))
@@ -120,7 +120,7 @@ def test_a_whole_reply_tells_an_example_from_a_call_where_the_server_joins_the_t
             for route in (CHAT, MESSAGES, RESPONSES):
                 dictated = puppets.dictation(JOINS_TEXT, reply.pieces)
                 body = {"tools": tools_for(route, SCHEMAS), "extra_params": dictated}
-                body["chat_template_kwargs"] = TEMPLATE_VARIABLES
+                body["chat_template_kwargs"] = variables_of(JOINS_TEXT)
                 whole = say(JOINS_TEXT, reply.pieces, route, **body)
                 stream = say(JOINS_TEXT, reply.pieces, route, **body, stream=True)
                 assert EXAMPLE not in str(whole.calls), (route, reply)

@@ -182,6 +182,13 @@ MUST_SHOW = {
 }
 
 
+def evidence_of(result):
+    """Return what went wrong under fixserve. pytest would cut it out of the result's own text."""
+    patched = result.runs["patched"]
+    failed = [check for check in patched.checks if not check.holds]
+    return f"{result.name}: {result.reason} {failed} {patched.log[-2000:] if failed else ''}"
+
+
 @pytest.mark.parametrize(
     ("column", "fix"),
     [
@@ -198,7 +205,8 @@ MUST_SHOW = {
 def test_the_cell_agrees_with_what_the_fix_declares(testbed, column, fix):
     bed = testbed(column.version, column.server.name)
     results = [run_case(case, bed) for case in column.cases if case.fix == fix.id]
-    assert make_cell(fix, column.version, results).problem is None, results
+    problem = make_cell(fix, column.version, results).problem
+    assert problem is None, "\n".join(map(evidence_of, results))
     must_show = MUST_SHOW.get(column.version, ())
     assert [r.name for r in results if r.name in must_show and r.verdict != "fixed"] == []
 

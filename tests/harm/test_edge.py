@@ -38,7 +38,7 @@ QUESTIONS = [
 
 
 def meaning(said):
-    events = said.reply.events
+    events = [event for event in said.reply.events if event != "[DONE]"]
     stops = [
         event.get("stop_sequence") or at(event, ("delta", "stop_sequence")) for event in events
     ]
@@ -132,7 +132,8 @@ def test_what_only_mlx_vlm_can_do_goes_on_with_the_gateways_history(labs):
         assert with_shell.usage.prompt > plain.usage.prompt + 20  # the server describes that tool
         stored = f"{RESPONSES}/{with_shell.last['id']}"
         assert ask.server.get(stored).events[0]["output"] == with_shell.last["output"]
-        assert ask.server.get(f"{stored}/input_items").events[0]["data"] == [user("Go on")]
+        (item,) = ask.server.get(f"{stored}/input_items").events[0]["data"]
+        assert item.items() > user([{"type": "input_text", "text": "Go on"}]).items()
         body = {"model": ask.model, "input": "Hi", "previous_response_id": with_shell.last["id"]}
         compacted = ask.server.post(f"{RESPONSES}/compact", body).events[0]
         assert compacted["object"] == "response.compaction"

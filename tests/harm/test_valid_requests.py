@@ -32,6 +32,7 @@ from fixserve_patches.shared.grammar.validation import Verdict, check_relaxed
 ASK = [{"role": "user", "content": "Go"}]
 LONG = {"type": "string", "maxLength": 5000}
 CHAT = "/v1/chat/completions"
+REASONING_TOKENS = ".usage.completion_tokens_details.reasoning_tokens"
 
 
 @pytest.mark.parametrize("name", ["mlx-vlm", full("llama-cpp")])
@@ -54,7 +55,9 @@ def test_cut_calls_loose_values_and_odd_headers_get_the_bare_answer(labs, name):
         with SUBJECTS[name].start(lab, variables=lab.without("chat-history")) as server:
             answers.append([ask(server.port, question) for question in questions])
     assert all(answer.ok for answer in answers[0])
-    assert [bare.differences(patched) for bare, patched in zip(*answers, strict=True)] == [[]] * 6
+    for bare, patched in zip(*answers, strict=True):
+        assert set(bare.differences(patched)) <= {REASONING_TOKENS}
+        assert REASONING_TOKENS not in bare.values
 
 
 def test_with_no_gateway_several_choices_are_refused(labs):

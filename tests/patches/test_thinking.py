@@ -1,10 +1,9 @@
 """Thinking is turned on and off, and given each effort, under every real template that can."""
 
 import re
-from functools import cache
 
 import pytest
-from real_templates import renderer, source_of
+from real_templates import controls_of, renderer, source_of
 
 from fixserve import RequestError
 from fixserve.protocol.openai import tool_call
@@ -70,12 +69,6 @@ LEVELS = {
     "upstage-Solar-Open-100B": ("minimal", "low", "high", "high", "high", "high"),
 }
 NAMES = sorted(path.stem for path in templates().glob("*.jinja"))
-
-
-@cache
-def controls_of(name):
-    render = renderer(name)
-    return learn_controls(lambda variables: render(QUESTION, **variables), source_of(name))
 
 
 def prompt_of(name, **chat):

@@ -82,7 +82,7 @@ def busy_slots(server):
         ("POST", "/tokenize", '{"content": "é"}'.encode(), KEY | {"Origin": "http://app.test"}),
         ("POST", "/tokenize", b'{"content": "a"}', {"X-Api-Key": "sesame"}),
         ("POST", "/completion", b"{}", {"Authorization": "Bearer no", "Origin": "http://app.test"}),
-        ("POST", "/v1/chat/completions", b"{}", KEY),
+        ("POST", "/v1/chat/completions", b'{"messages": [{}]}', KEY),
         ("POST", "/v1/slots/0?action=erase", None, KEY),
     ],
 )

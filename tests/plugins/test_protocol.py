@@ -156,7 +156,8 @@ def test_what_fixserve_writes_has_the_official_types(route, whole, event, stream
     said = [part for piece in written for part in piece.events]
     assert Text("Hi") in said
     assert Finish("length") in said
-    assert said[-1] == Usage(5, 1, 2)
+    # Open Responses requires a count of the reasoning.
+    assert said[-1] == Usage(5, 1, 2, reasoning=0 if route == RESPONSES else None)
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,8 @@ def _leaves(node: Any, place: str) -> Iterator[tuple[str, Any]]:
         for item in node:
             yield from _leaves(item, place)
     elif isinstance(node, dict):
-        place += "".join(f"[{node[name]}]" for name in ("type", "index") if name in node)
+        if node.get("object") != "model":  # whose type only Anthropic's list has
+            place += "".join(f"[{node[name]}]" for name in ("type", "index") if name in node)
         for name, value in node.items():
             is_token_id = name == "id" and type(value) is int
             if is_token_id or not _VOLATILE.fullmatch(name):

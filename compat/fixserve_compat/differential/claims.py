@@ -114,6 +114,7 @@ _OTHER_CLAIMS = (
     Claim("chat-history", _HISTORIES, rules.equals_an_equivalent),
     Claim("long-embeddings", _ANY, rules.each_embedding_as_alone, "llama-cpp"),
     Claim("responses-api", _ANY, rules.finds_no_stored_response),
+    Claim("model-list", _ANY, rules.finds_no_such_model, "mlx-lm"),
     Claim("prefix-cache", _ANY, rules.reports_its_own_cache),
     Claim("tool-calls", _TOOLS, rules.gives_a_cut_call_as_text),
     Claim("tool-calls", _TOOLS, rules.only_trims, "mlx-vlm"),

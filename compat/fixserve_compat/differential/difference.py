@@ -39,8 +39,10 @@ ADDED_FIELDS = (
     AddedFields(
         "model-list",
         "/models$",
-        r"^\.data\.(context_length|max_model_len|default|owned_by|created)",
+        r"^\.data\.(context_length|max_model_len|default|owned_by|created)"
+        r"|^\.has_more$|^\.data\.(type|display_name|lifecycle|max_input_tokens)$",
     ),
+    AddedFields("thinking-controls", "/completions", r"^\.usage[^.]*\.completion_tokens_details\."),
     AddedFields(
         "joinable-streams", "/completions", r"\.logprobs\.content", r"^\.object$", "mlx-lm"
     ),

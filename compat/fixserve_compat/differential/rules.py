@@ -70,6 +70,12 @@ def refuses_an_unseen_image(case: Difference) -> bool:
     return case.patched.status == 400 and "The request has an image" in case.patched.error
 
 
+def finds_no_such_model(case: Difference) -> bool:
+    """Return whether an unknown model gets a 404, where the bare server lists all that it has."""
+    lists_all = "/models/" in case.question.path and case.bare.values.get(".object") == ["list"]
+    return lists_all and case.patched.status == 404 and "model_not_found" in case.patched.error
+
+
 def refuses_best_of(case: Difference) -> bool:
     """Return whether `best_of` is refused, which the bare server ignores."""
     return case.question.body.get("best_of", 1) > 1 and refuses_the_changed_field(case)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from functools import partial
 
 from fixserve import Chunk
@@ -45,21 +46,38 @@ class ReplyShape(Layer):
             yield chunk
 
 
+@dataclass
+class _Text:
+    """The state of the answer or of the reasoning. Each may go on after the other, or a call."""
+
+    has_begun: bool = False
+    held_space: str = ""
+
+    def take(self, piece: str, *, trims_start: bool, holds_end: bool) -> str:
+        """Return what can be sent of the next piece."""
+        if trims_start and not self.has_begun:
+            piece = piece.lstrip()
+        piece = self.held_space + piece
+        kept = piece.rstrip() if holds_end else piece
+        self.held_space = piece[len(kept) :]
+        self.has_begun = self.has_begun or bool(kept)
+        return kept
+
+
 class _Trimmer:
     """Follows one choice. It holds whitespace back until it knows what comes after that."""
 
     def __init__(self, *, may_call: bool) -> None:
         self._may_call = may_call
-        # This is the field that was written last, and whether more than whitespace was.
-        self._field = ""
-        self._has_begun = False
-        self._follows_markup = False
-        self._space = ""
+        self._answer = _Text()
+        self._reasoning = _Text()
+        self._has_reasoned = False
+        self._has_called = False
 
     @property
     def passes_text(self) -> bool:
         """Return whether any more of the answer would be left as it is."""
-        return self._field == "content" and self._has_begun and not self._may_call
+        return self._answer.has_begun and not self._may_call
 
     def trimmed(self, choice: Body) -> Body:
         """Return a whole choice, or the next piece of a streamed one, without that whitespace."""
@@ -67,33 +85,20 @@ class _Trimmer:
         message = dict(choice.get(name) or {})
         reasoning = message.get(_REASONING) or message.get("reasoning")
         if reasoning and isinstance(reasoning, str):
+            self._has_reasoned = True
             names = {_REASONING, *message.keys() & {"reasoning"}}
-            text = self._take(_REASONING, reasoning)
+            text = self._reasoning.take(reasoning, trims_start=True, holds_end=True)
             message = without(message, *names) | dict.fromkeys(names if text else (), text)
         if message.get("content") and isinstance(message["content"], str):
-            message["content"] = self._take("content", message["content"])
+            follows_markup = self._has_reasoned or self._has_called
+            message["content"] = self._answer.take(
+                message["content"], trims_start=follows_markup, holds_end=self._may_call
+            )
         if message.get("tool_calls"):
-            self._turn_to("tool_calls")
+            self._has_called = True
         elif "tool_calls" in message and message["tool_calls"] is None:  # which the API forbids
             del message["tool_calls"]
-        if choice.get("finish_reason") and self._field == "content" and self._space:
-            message["content"] = (message.get("content") or "") + self._space
-            self._space = ""
+        if choice.get("finish_reason") and self._answer.held_space and not self._has_called:
+            message["content"] = (message.get("content") or "") + self._answer.held_space
+            self._answer.held_space = ""
         return choice if message == (choice.get(name) or {}) else {**choice, name: message}
-
-    def _turn_to(self, field: str) -> None:
-        if field != self._field:
-            self._follows_markup = bool(self._field) or field == _REASONING
-            self._field = field
-            self._has_begun = False
-            self._space = ""
-
-    def _take(self, field: str, text: str) -> str:
-        self._turn_to(field)
-        if self._follows_markup and not self._has_begun:
-            text = text.lstrip()
-        text = self._space + text
-        kept = text if field == "content" and not self._may_call else text.rstrip()
-        self._space = text[len(kept) :]
-        self._has_begun = self._has_begun or bool(kept)
-        return kept

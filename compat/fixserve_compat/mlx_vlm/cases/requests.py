@@ -26,7 +26,9 @@ INPUTS: list[tuple[dict[str, Any], str | None]] = [
     ({"max_tokens": None, "logit_bias": {"2": 100}}, None),
     ({"temperature": None}, None),
     ({"seed": -1, "temperature": 0.7}, None),
-    ({"logprobs": True, "top_logprobs": 20}, None),
+    ({"logprobs": True}, None),
+    # The server computes none without --top-logprobs-k.
+    ({"logprobs": True, "top_logprobs": 20}, "top_logprobs"),
     ({"logit_bias": {"9999999": 5}}, "logit_bias"),
     ({"logit_bias": {"9999999": 5}, "stream": True}, "logit_bias"),
 ]

@@ -106,7 +106,8 @@ class ChatHistory(Layer):
 
 
 def _render(prompts: _Prompts, messages: list[Message], tools: object) -> str | None:
-    chat = {"messages": messages, "tools": tools or []}
+    # With no call allowed the server builds no grammar, which some schemas would make it abort.
+    chat = {"messages": messages, "tools": tools or [], "tool_choice": "none"}
     if messages[-1]["role"] == "assistant":  # older builds refuse a prefill beside thinking
         chat["chat_template_kwargs"] = {"enable_thinking": False}
     question = json.dumps(chat)

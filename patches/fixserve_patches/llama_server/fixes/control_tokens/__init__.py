@@ -76,5 +76,7 @@ class Breaks(Layer):
 async def _single_tokens(reader: Reader, tags: Collection[str], *, parse_special: bool) -> set[str]:
     """Return those of the tags that the server makes one token of."""
     options = {"with_pieces": True, "parse_special": parse_special}
-    tokens = await reader.tokenize("\n".join(tags), whole=False, **options)
+    # The server refuses the whole question over one lone surrogate.
+    text = "\n".join(tags).encode(errors="replace").decode()
+    tokens = await reader.tokenize(text, whole=False, **options)
     return {token["piece"] for token in tokens if isinstance(token["piece"], str)} & set(tags)
