@@ -1,5 +1,6 @@
 """Random replies for each real template: valid calls among ordinary text, and examples in code."""
 
+import json
 import random
 import re
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from dataclasses import dataclass
 from real_templates import controls_of, renderer, source_of
 
 from fixserve_compat.agents.scripted import templates
+from fixserve_patches.shared.history.template import TOOLS
 from fixserve_patches.shared.tool_calls import markup
+from fixserve_patches.shared.tool_calls.learning import ARGUMENTS
 
 TOOL = "probe_tool"
 PROPERTIES = {
@@ -64,38 +67,37 @@ BLOCKS = [
     ("- So:\n  ```\n  ", "\n  ```"),
 ]
 
-_KIMI = "moonshotai-Kimi-K2"
 _HERMES = "Qwen-Qwen3-0.6B"
-# The renderer here gets no call out of these, so they borrow that of a template like them.
-_WRITES_LIKE = {
-    "Kimi-K2-Instruct": _KIMI,
-    "Kimi-K2-Thinking": _KIMI,
-    "LFM2-8B-A1B": "LFM2.5-VL",
-    "LFM2.5-Instruct": "LFM2.5-VL",
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
-    # Its template adds an id, which its model does not write.
-    "Mistral-Small-3.2-24B-Instruct-2506": "unsloth-mistral-Devstral-Small-2507",
-}
+# Its template adds an id, which its model does not write.
+_WRITES_LIKE = {"Mistral-Small-3.2-24B-Instruct-2506": "unsloth-mistral-Devstral-Small-2507"}
 _END_OF_TURN = re.compile(
     r"(<\|(tool_response>|(call|calls|eom_id)\|>)|<\uff5c(end.of.sentence|hy_eos).*)$"
 )
 # In these formats a call is a message of its own, so no text follows it and no code block holds it.
 # Each has what begins a message of text, what leads from that to the call, and what ends the call.
 _HARMONY = ("<|channel|>commentary<|message|>", "<|end|><|start|>assistant ", "")
-_MUSE = (" to=commentary<|message|>", "<|eom|><|start|>assistant to=", "")
+_MUSE = (" to=commentary<|message|>", "<|eom|><|start|>assistant ", "")
+_CHANNELS = dict.fromkeys(
+    ["openai-gpt-oss-120b", "llm-jp-llm-jp-4.1-8b-thinking"],
+    f"to=functions.{TOOL}<|channel|>commentary json<|message|>{json.dumps(ARGUMENTS)}",
+)
 _MESSAGES = {
     "openai-gpt-oss-120b": _HARMONY,
     "llm-jp-llm-jp-4.1-8b-thinking": _HARMONY,
     "muse-glimmer": _MUSE,
     "muse-spark": _MUSE,
-    "thinkingmachines-Inkling": ("<|content_text|>", "", "<|end_message|>"),
+    "thinkingmachines-Inkling": ("<|content_text|>", "<|end_message|>", "<|end_message|>"),
     "thinkingmachines-Inkling-2-Small": (
         "<|message_model|><|content_text|>",
-        "<|end_message|><|message_model|>",
+        "<|end_message|>",
         "<|end_message|>",
     ),
-    "Kimi-K3": ("<|close|>think<|sep|><|open|>response<|sep|>", "", "<|sep|>"),
-    "meetkai-functionary-medium-v3.2": ("all\n", ">>>", ""),
+    "Kimi-K3": (
+        "<|close|>think<|sep|><|open|>response<|sep|>",
+        "<|close|>response<|sep|>",
+        "<|sep|>",
+    ),
+    "meetkai-functionary-medium-v3.2": ("all\n", "", ""),
 }
 
 
@@ -125,7 +127,7 @@ def variables_of(template):
 def dialect_of(template):
     render = renderer(template, **variables_of(template))
     learnt = markup.learn_markup(render, source_of(template))
-    prompt_end = (render([{"role": "user", "content": "Hi"}], markup.TOOLS) or "")[-40:]
+    prompt_end = (render([{"role": "user", "content": "Hi"}], TOOLS) or "")[-40:]
     # A template with no calls gets the most usual form, which its model may have learnt anyway.
     call = _sample_call(_WRITES_LIKE.get(template, template)) or _sample_call(_HERMES)
     if template in _MESSAGES:
@@ -136,9 +138,8 @@ def dialect_of(template):
 
 
 def _sample_call(template):
-    render = renderer(template)
-    thinking = markup.learn_markup(render, source_of(template)).thinking
-    return _END_OF_TURN.sub("", markup._sample_calls(render, thinking, 1))
+    sample = markup.learn_markup(renderer(template), source_of(template)).sample
+    return _END_OF_TURN.sub("", sample or _CHANNELS.get(template, ""))
 
 
 @dataclass(frozen=True)

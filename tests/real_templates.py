@@ -8,6 +8,7 @@ import jinja2.sandbox
 
 from fixserve_compat.agents.scripted import templates
 from fixserve_patches.shared.thinking.controls import QUESTION, learn_controls
+from fixserve_patches.shared.tool_calls.markup import learn_markup
 
 
 def source_of(name):
@@ -55,3 +56,9 @@ def controls_of(name):
     """Return the variables with which a template's thinking is controlled."""
     render = renderer(name)
     return learn_controls(lambda variables: render(QUESTION, **variables), source_of(name))
+
+
+@cache
+def markup_of(name):
+    """Return how the model of a template marks its reasoning and its calls."""
+    return learn_markup(renderer(name), source_of(name))

@@ -70,6 +70,8 @@ def answers_of(lab, puppets, samples):
 
 
 def fault_of(sample, bare, patched):
+    if bare.usage.prompt not in (None, patched.usage.prompt or bare.usage.prompt):
+        return "changes the prompt"
     if any(EXAMPLE in str(arguments) for _, arguments in patched.calls):
         return "runs an example"
     if sample.is_limited:

@@ -162,7 +162,7 @@ def in_json(path):
 
 # llama-server has no parser for this template's calls, so it passes them on as text.
 SMOLLM = "HuggingFaceTB-SmolLM3-3B"
-WITH_A_BROKEN_CALL = [in_json("a"), "\n" + in_json("b").replace("}}", "}"), "\n" + in_json("c")]
+WITH_A_BROKEN_CALL = [in_json("a"), "\n" + in_json("b").replace('h":', 'h"'), "\n" + in_json("c")]
 
 
 def test_llama_server_delivers_the_whole_calls_around_a_broken_one(testbed):
@@ -190,7 +190,10 @@ def test_llama_server_delivers_the_whole_calls_around_a_broken_one(testbed):
     ],
 )
 def test_a_reply_that_cannot_be_replayed_is_continued_in_its_code_block(testbed, version, ways):
-    """The puppet says its first words in a random order, and only a stream gets a seed."""
+    """The puppet says its first words in a random order, and only a stream gets a seed.
+
+    With a strict tool the server's grammar stays on.
+    """
     template, words = "Qwen-Qwen3-0.6B", [f"word{number} " for number in range(12)]
     reply = [*words, "\n```json\n", in_json("shown.md"), "\n```\nNow.\n", in_json("a.py")]
     puppets = Puppets({template: [reply]})
@@ -198,7 +201,11 @@ def test_a_reply_that_cannot_be_replayed_is_continued_in_its_code_block(testbed,
     dictated["logit_bias"] |= dict.fromkeys([*dictated["logit_bias"]][: len(words)], 1.5)
     with testbed(version, "llama-server").patched() as lab, puppets.served_by(lab) as say:
         for route, stream in ways:
-            body = {"tools": tools_for(route, SCHEMAS), "extra_params": dictated, **dictated}
+            body = {
+                "tools": tools_for(route, SCHEMAS, strict=True),
+                "extra_params": dictated,
+                **dictated,
+            }
             said = say(template, reply, route, stream=stream, **body)
             assert said.calls == [READ], said
             # A puppet starts over in each request, which shows that this one was continued.

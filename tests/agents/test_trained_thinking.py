@@ -1,26 +1,18 @@
-"""SmolLM3-3B, a trained model, thinks as much as it is told to. It is a download of 6 GB."""
+"""SmolLM3-3B, a trained model, thinks as much as it is told to."""
 
 import pytest
+from trained import SERVERS, serving_smollm3
 
 from fixserve.protocol.openai import tool_call
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Asker, user
-from fixserve_compat.bench.gateway import SMOLLM3
 
 pytestmark = pytest.mark.slow
 QUESTION = "What is 17 times 3? Answer with the number."
 
 
-@pytest.fixture(scope="module", params=["llama-cpp", "llama-server"])
+@pytest.fixture(scope="module", params=SERVERS)
 def ask(request, testbed):
-    model = SMOLLM3.path()
-    flags = ["-m", model, "-c", 2048, "-np", 1, "-t", 2]
-    if request.param == "llama-cpp":
-        flags = ["--model", model, "--n_ctx", 2048, "--logits_all", "false", "--n_threads", 2]
-    with (
-        testbed(server=request.param).patched() as lab,
-        lab.serve(*flags, gateway=True, seconds=900) as server,
-    ):
-        server.timeout = 900
+    with serving_smollm3(testbed(server=request.param).patched(), 2048) as server:
         yield Asker(server)
 
 

@@ -1,16 +1,18 @@
 import json
+import math
 import random
 
 import pytest
 from call_texts import MARKUP, TOOLS, WORDS, WRITERS, random_call
-from real_templates import renderer, source_of
+from real_templates import markup_of
 
 from fixserve import CallFormat
 from fixserve.protocol.events import Reasoning, Text, ToolCall
+from fixserve_patches.shared.tool_calls import streaming
 from fixserve_patches.shared.tool_calls.channels import ChannelReader
 from fixserve_patches.shared.tool_calls.cursor import Cursor
 from fixserve_patches.shared.tool_calls.frames import Parser
-from fixserve_patches.shared.tool_calls.markup import learn_markup
+from fixserve_patches.shared.tool_calls.options import ToolOptions
 from fixserve_patches.shared.tool_calls.reader import MarkupReader
 
 each_family = pytest.mark.parametrize("family", WRITERS)
@@ -102,6 +104,14 @@ def test_any_jumble_of_markup_reads_the_same_in_any_pieces(family):
         WRITERS["mistral"](*CALL).removeprefix("[TOOL_CALLS]"),
         f"<|tool_call>{WRITERS['bare'](*CALL)}<tool_call|>",
         '<tool_call>{"name": "run", "arguments": "{\\"text\\": \\"ls\\"}"}</tool_call>',
+        JSON.replace('"ls"}', '"ls",}'),
+        JSON.replace('"', "'"),
+        JSON.replace('"text"', "text"),
+        JSON.replace("}}", "}"),
+        JSON.replace("}}", "}}}"),
+        JSON.replace('{"name"', '{{"name"').replace("}}", "}}}"),
+        JSON.replace('{"name"', '{"function": {"name"').replace("}}", "}}}"),
+        "<|tool_call>call:run{text:'ls'}<tool_call|>",
         f"<think>So.{JSON}",
         f"<think>So.\n{QWEN}\n</think>\n",
         f"```sh\nls```\n{JSON}\nDone.",
@@ -135,6 +145,10 @@ def test_a_slip_whose_meaning_is_certain_gives_the_call(text):
         JSON.removeprefix("<tool_call>").replace("run", "unknown"),
         '<tool_call>{"name": "run", "text": "ls"}</tool_call>',
         '<tool_call>{"name": "run", "arguments": {"text": "l</tool_call>',
+        JSON.replace("ls", r"C:\new\dir"),
+        JSON.replace('"ls"', '"ls" "other": "x"'),
+        JSON.replace('"ls"', '"echo "a" b"'),
+        QWEN.replace("</function>", "<parameter=text>\nrm\n</parameter>\n</function>"),
         "<tool_call> and </tool_call> are tags.",
         f"<think>{JSON} No, better not.</think>Stop.",
         f"<think>{JSON}</think>I will not run that.",
@@ -161,6 +175,17 @@ def test_what_only_shows_a_call_stays_as_it_was_written(text):
 def test_a_call_among_markdown_that_does_not_enclose_it_is_delivered(text):
     assert calls_in(read(reader_for(), text)) == [CALL]
     assert calls_in(read(reader_for(), text, size=9999)) == [CALL]
+
+
+def test_an_escape_that_json_lacks_keeps_its_backslash():
+    text = JSON.replace("ls", r"grep \d+\nit\'s")
+    assert calls_in(read(reader_for(), text)) == [("run", {"text": "grep \\d+\nit's"})]
+
+
+def test_a_value_without_its_closing_tag_ends_where_the_next_argument_begins():
+    call = ("run", {"text": "ls", "other": "x"})
+    text = WRITERS["qwen"](*call).replace("</parameter>\n", "", 1)
+    assert calls_in(read(reader_for("qwen"), text)) == [call]
 
 
 def test_a_call_in_a_code_block_that_the_limit_keeps_open_is_text():
@@ -229,6 +254,7 @@ def test_a_megabyte_is_read_only_a_few_times_over(family, monkeypatch):
     monkeypatch.setattr(
         Cursor, "__init__", lambda c, *a, **k: (make(c, *a, **k), sizes.append(c.end))[0]
     )
+    monkeypatch.setattr(streaming, "_PAUSE_FOR_A_READING", math.inf)
     call = ("run", {"text": 'a "</tool_call>\n<function=run>' * 35_000})
     text = WRITERS[family](*call)
     assert calls_in(read(reader_for(family), text, size=16)) == [call]
@@ -268,6 +294,24 @@ def test_channels_keep_the_analysis_apart():
     assert (text_in(pieces, Reasoning), text_in(pieces, Text)) == ("Hm.", "Yes.")
 
 
+def test_a_message_that_gpt_oss_addresses_to_itself_is_its_answer():
+    text = "<|channel|>commentary to=assistant<|channel|>final<|message|>It is 4."
+    assert text_in(read(reader_for("channels"), text), Text) == "It is 4."
+
+
+@pytest.mark.server
+@pytest.mark.parametrize(("marked", "value"), [("true", "null"), ("false", None)])
+def test_a_value_that_is_marked_as_a_string_stays_one(marked, value):
+    markup = markup_of("deepseek-ai-DeepSeek-V4")
+    text = markup.sample.replace('"false">7531', f'"{marked}">null')
+    schema = {"properties": {"third_key": {"type": ["string", "null"]}}}
+    parsed = {"name": "probe_tool", "arguments": {"third_key": None}}
+    own = CallFormat(markup.tags[2], markup.syntax.last_tag, lambda text: parsed)
+    assert text.startswith(own.opening)
+    reader = MarkupReader(markup.parser(ToolOptions({"probe_tool": schema}), own))
+    assert calls_in(read(reader, text))[0][1]["third_key"] == value
+
+
 @pytest.mark.server  # the templates come from an upstream's source
 @pytest.mark.parametrize(
     ("name", "family"),
@@ -281,5 +325,5 @@ def test_channels_keep_the_analysis_apart():
     ],
 )
 def test_a_real_template_shows_its_family_or_else_its_syntax(name, family):
-    markup = learn_markup(renderer(name), source_of(name))
+    markup = markup_of(name)
     assert (markup.family, markup.calls) == (family, True)

@@ -32,7 +32,7 @@ _CODEX_OFF = ("-c", "analytics.enabled=false", "-c", "check_for_update_on_startu
 _AIDER_OFF = ("--no-check-update", "--no-analytics", "--no-show-release-notes", "--no-git")
 PROGRAMS = {
     "claude": Program(
-        "@anthropic-ai/claude-code@2.1.358", ("--allowedTools", "Bash", "-p"), "Bash"
+        "@anthropic-ai/claude-code@2.1.358", ("--allowedTools", "Bash,Write", "-p"), "Bash"
     ),
     "codex": Program(
         "@openai/codex@0.177.3",

@@ -66,6 +66,7 @@ def run_agent(
     folder: Path,
     task: str = "",
     variables: Mapping[str, str] | None = None,
+    seconds: float = _SECONDS,
 ) -> Run:
     """Run an agent on a task in `folder`/work, with `folder`/home for its home."""
     program = PROGRAMS[agent]
@@ -79,7 +80,7 @@ def run_agent(
         connect = ["connect", agent, "--url", f"http://127.0.0.1:{proxy.port}", "--"]
         command = [sys.executable, "-m", "fixserve_cli", *connect, *program.arguments]
         command.append(task or task_of(agent))
-        return run_shut_off(command, proxy, work, environment)
+        return run_shut_off(command, proxy, work, environment, seconds)
 
 
 def run_shut_off(

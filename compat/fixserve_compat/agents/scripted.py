@@ -40,16 +40,20 @@ CONTEXT = 32768
 
 def templates() -> Path:
     """Return the folder of the real templates that llama.cpp's source has."""
+    return from_llama_cpp("chat-templates", "models/templates")
+
+
+def from_llama_cpp(name: str, path: str) -> Path:
+    """Return a copy of this folder of llama.cpp's source, which is cached under that name."""
     from fixserve_compat.installs.sdists import Sdist
     from fixserve_compat.installs.store import cached
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="fixserve-") as scratch:
             source = Sdist.find([_WITH_TEMPLATES]).unpack(Path(scratch))
-            found = source / "vendor" / "llama.cpp" / "models" / "templates"
-            shutil.copytree(found, folder, dirs_exist_ok=True)
+            shutil.copytree(source / "vendor" / "llama.cpp" / path, folder, dirs_exist_ok=True)
 
-    return cached("chat-templates", _WITH_TEMPLATES, fill)
+    return cached(name, _WITH_TEMPLATES, fill)
 
 
 def scripted_model(

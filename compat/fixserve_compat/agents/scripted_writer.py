@@ -24,7 +24,10 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START = 1
 _END = 2
 # llama-cpp-python cannot decode a token of more than 32 bytes.
+_MOST_BYTES = 32
 _PIECE_LETTERS = 8
+_LETTERS_IN_A_LONG_TEXT = 28
+_LONG_TEXT = 10_000
 _HEAD = 32
 _VOTE = 400.0
 _GATE = "model.layers.0.mlp.gate_proj.weight"
@@ -75,8 +78,11 @@ class Vocabulary:
 
     def _pieces(self, text: str, taken: list[int]) -> Iterator[int]:
         """Yield a text's tokens. Added ones are preferred, since no prompt can end with those."""
+        # The model's size grows with the square of its tokens.
+        letters = _LETTERS_IN_A_LONG_TEXT if len(text) > _LONG_TEXT else _PIECE_LETTERS
         while text:
-            choices = [text[:size] for size in range(_PIECE_LETTERS, 0, -1)]
+            choices = [text[:size] for size in range(letters, 0, -1)]
+            choices = [each for each in choices if len(_spelt(each)) <= _MOST_BYTES]
             if len(text) <= _PIECE_LETTERS + 2:
                 choices.insert(0, text)
             unused = [piece for piece in choices if self.ids.get(_spelt(piece)) not in taken]

@@ -157,8 +157,14 @@ FIXES = (
     schema_check(NAME),
     Fix(
         id=f"{NAME}.tool-calls",
-        symptom="A call stays in the reasoning or the text, and one that broke off is delivered.",
-        remedy="Delivers each whole call whose meaning is certain, and all else as text.",
+        symptom=(
+            "A call stays in the reasoning or the text, and one that broke off is delivered. The "
+            "grammar garbles arguments in another order, and cuts an answer that names a tag."
+        ),
+        remedy=(
+            "Reads what the model writes freely, and uses the grammar for a call that needs it. "
+            "Delivers each whole call whose meaning is certain, and all else as text."
+        ),
         layers=(
             f"{_FIXES}.tool_calls:ToolCalls",
             f"{_FIXES}.tool_calls.joined_text:JoinedText",

@@ -4,10 +4,12 @@ Each kind is a dataclass with one accessor, and lives as long as the object that
 """
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fixserve import Exchange, attached
+from fixserve.protocol.events import ToolCall
 from fixserve.protocol.paths import Body
 from fixserve_patches.mlx.adapter.core import Array, Generated, Processor, Processors, Sampler
 from fixserve_patches.mlx.cache_arrays import Settler
@@ -30,6 +32,8 @@ class RequestState:
     # Whether the server was given fixserve's tool parser, and the parser that it would have used.
     is_tool_parser_replaced: bool = False
     own_tool_parser: Any = None
+    # The pieces of calls for which a stream's text has a placeholder each, in order.
+    call_pieces: deque[ToolCall] = field(default_factory=deque)
     template_variables: Body = field(default_factory=dict)
     thinking_budget: int | None = None
     # The fix that wants a thought closed if it loops.

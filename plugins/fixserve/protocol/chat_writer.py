@@ -8,7 +8,13 @@ from typing import Any
 
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
-from fixserve.protocol.collecting import events_in, joined_calls, joined_reasoning, joined_text
+from fixserve.protocol.collecting import (
+    GrowingCall,
+    events_in,
+    joined_calls,
+    joined_reasoning,
+    joined_text,
+)
 from fixserve.protocol.events import Output, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.openai import tool_call, usage_object, wants_usage
 from fixserve.protocol.paths import Body, at, objects_in, replaced, without
@@ -19,20 +25,22 @@ _OUTPUT_FIELDS = ("content", "reasoning_content", "tool_calls", "function_call")
 class ChatFields:
     """Gives the pieces of one reply as the fields of a message or of its deltas.
 
-    `calls` counts the tool calls so far.
+    `calls` counts the tool calls so far. A piece of a call that has an index is a part of a
+    streamed one, and only the first of those has a name.
     """
 
-    def __init__(self, *, is_stream: bool) -> None:
+    def __init__(self, *, is_stream: bool, calls: int = 0) -> None:
         self._is_stream = is_stream
-        self.calls = 0
+        self.calls = calls
+        self._streamed: list[GrowingCall] = []
 
     def of(self, pieces: Iterable[object]) -> dict[str, Any]:
-        """Return the fields for the text, the reasoning and the whole calls among `pieces`."""
+        """Return the fields for the text, the reasoning and the calls among `pieces`."""
         texts: dict[str, list[str]] = defaultdict(list)
-        calls = []
+        calls: list[Body] = []
         for piece in pieces:
             if isinstance(piece, ToolCall):
-                calls.append(self._call(piece))
+                self._add_call(piece, calls)
             elif isinstance(piece, Text):
                 texts["content"].append(piece.text)
             elif isinstance(piece, Reasoning):
@@ -42,34 +50,58 @@ class ChatFields:
             fields["tool_calls"] = calls
         return fields
 
-    def _call(self, piece: ToolCall) -> Body:
-        call = tool_call(piece.id or f"call_{secrets.token_hex(12)}", piece.name, piece.arguments)
-        self.calls += 1
-        return {"index": self.calls - 1, **call} if self._is_stream else call
+    def finish_reason(self, given: str) -> str:
+        """Return why the reply has ended. One with a call that never closed counts as cut."""
+        if not all(call.is_closed for call in self._streamed):
+            return "length"
+        return "tool_calls" if given == "stop" and self.calls else given
+
+    def _add_call(self, piece: ToolCall, calls: list[Body]) -> None:
+        is_streamed = piece.index is not None
+        if is_streamed and piece.name:
+            self._streamed.append(GrowingCall(piece))
+        if is_streamed and self._streamed:
+            self._streamed[-1].add(piece)
+        if piece.name or not is_streamed:
+            identifier = piece.id or f"call_{secrets.token_hex(12)}"
+            call = tool_call(identifier, piece.name, piece.arguments)
+            calls.append({"index": self.calls, **call} if self._is_stream else call)
+            self.calls += 1
+        elif calls:
+            calls[-1]["function"]["arguments"] += piece.arguments
+        else:
+            calls.append({"index": self.calls - 1, "function": {"arguments": piece.arguments}})
 
 
-def rewritten_ending(held: Sequence[Chunk], pieces: Sequence[Output], reason: str) -> list[Chunk]:
+def with_output(reply: Body, fields: Body, reason: str | None) -> Body:
+    """Return a reply or an event of one choice, with these fields in place of its own output."""
+    choice = {**reply["choices"][0], "finish_reason": reason}
+    if "message" in choice:
+        choice["message"] = {
+            **without(choice["message"], *_OUTPUT_FIELDS),
+            "content": None,
+            **fields,
+        }
+    else:
+        choice["delta"] = {**without(choice.get("delta") or {}, *_OUTPUT_FIELDS), **fields}
+    edited: Body = replaced(reply, ("choices", 0), choice)
+    return edited
+
+
+def rewritten_ending(
+    held: Sequence[Chunk], pieces: Sequence[Output], reason: str, calls_sent: int = 0
+) -> list[Chunk]:
     """Return the end of one choice with `pieces` in place of what `held` says.
 
-    The server's own ids, counts and last events stay.
+    The server's own ids, counts and last events stay. The client already has `calls_sent` calls.
     """
-    fields = ChatFields(is_stream=not held[0].is_whole).of(pieces)
-    has_role = any(at(chunk.json, ("choices", 0, "delta", "role")) for chunk in held)
-
-    def ending(reply: Body) -> Body:
-        choice = {**reply["choices"][0], "finish_reason": reason}
-        if "message" in choice:
-            others = without(choice["message"], *_OUTPUT_FIELDS)
-            choice["message"] = {**others, "content": None, **fields}
-        else:
-            choice["delta"] = {"role": "assistant", **fields} if has_role else fields
-        edited: Body = replaced(reply, ("choices", 0), choice)
-        return edited
-
+    fields = ChatFields(is_stream=not held[0].is_whole, calls=calls_sent).of(pieces)
+    if any(at(chunk.json, ("choices", 0, "delta", "role")) for chunk in held):
+        fields = {"role": "assistant", **fields}
     chunks = []
     for chunk in held:
         if at(chunk.json, ("choices", 0, "finish_reason")):
-            chunks.append(chunk.edited(ending))
+            chunks.append(chunk.edited(lambda reply: with_output(reply, fields, reason)))
         elif not chunk.json.get("choices"):
             chunks.append(chunk)
     return chunks

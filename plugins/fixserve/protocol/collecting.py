@@ -1,10 +1,16 @@
 """Joins the pieces of a reply, and holds its ending back for a fix that may have to change it."""
 
 import json
+import re
 from collections.abc import Iterable
 
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall
+
+# A call is streamed once its arguments have so many characters. Until then it may yet turn out to
+# be an example, or be mended, and nobody has waited long.
+STREAMED_FROM = 200
+_STRUCTURE = re.compile(r'\\.?|["\[\]{}]', re.S)
 
 
 def events_in(chunks: Iterable[Chunk]) -> list[Event]:
@@ -53,16 +59,52 @@ def call_as_text(call: ToolCall) -> Text:
     return Text(f"{call.name}({call.arguments}")
 
 
+class GrowingCall:
+    """Joins the pieces of one streamed call, and notices when its JSON closes."""
+
+    def __init__(self, first: ToolCall) -> None:
+        self.index = first.index
+        self.name = first.name
+        self.length = 0
+        self.is_closed = False
+        self._id = first.id
+        self._pieces: list[str] = []
+        self._depth = 0
+        self._is_in_a_string = False
+        self._is_escaped = False
+
+    @property
+    def joined(self) -> ToolCall:
+        """The call with all of its arguments so far."""
+        return ToolCall(None, self.name, "".join(self._pieces), id=self._id)
+
+    def add(self, piece: ToolCall) -> None:
+        """Take the next piece, or the first."""
+        self.name = self.name or piece.name
+        self._pieces.append(piece.arguments)
+        self.length += len(piece.arguments)
+        start = 1 if self._is_escaped else 0
+        self._is_escaped = self._is_escaped and not piece.arguments
+        for mark in _STRUCTURE.findall(piece.arguments, start):
+            self._is_escaped = mark == "\\"
+            if mark == '"':
+                self._is_in_a_string = not self._is_in_a_string
+            elif mark in "[]{}" and not self._is_in_a_string:
+                self._depth += 1 if mark in "[{" else -1
+                self.is_closed = self._depth <= 0
+
+
 class HeldEnding:
     """Passes the chunks of a reply on, but keeps them in `held` while it `is_holding`.
 
     A subclass says when that is, from the events that it is shown. `finish_reason` stays empty
-    for a reply that has failed.
+    for a reply that has failed. The client has `calls_sent` tool calls, the last perhaps in part.
     """
 
     def __init__(self) -> None:
         self.held: list[Chunk] = []
         self.finish_reason = ""
+        self.calls_sent = 0
 
     @property
     def is_holding(self) -> bool:
@@ -85,6 +127,9 @@ class HeldEnding:
             return []
         released = self.held
         self.held = []
+        for event in events_in(released):
+            if isinstance(event, ToolCall) and event.index is not None:
+                self.calls_sent = max(self.calls_sent, event.index + 1)
         return released
 
     @property
@@ -94,5 +139,17 @@ class HeldEnding:
 
     @property
     def calls(self) -> list[ToolCall]:
-        """Return the tool calls in the chunks that are held."""
-        return joined_calls(events_in(self.held), self.is_limited)
+        """Return the tool calls that begin in the chunks that are held."""
+        events = [event for event in events_in(self.held) if not self._goes_on(event)]
+        return joined_calls(events, self.is_limited)
+
+    @property
+    def rest_of_sent_call(self) -> list[ToolCall]:
+        """Return the pieces that are held of a call whose start the client has."""
+        pieces = (event for event in events_in(self.held) if isinstance(event, ToolCall))
+        return [ToolCall(0, "", piece.arguments) for piece in pieces if self._goes_on(piece)]
+
+    def _goes_on(self, event: Event) -> bool:
+        if not isinstance(event, ToolCall) or event.index is None:
+            return False
+        return event.index < self.calls_sent

@@ -3,12 +3,13 @@
 import math
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from fixserve.errors import ApiError, RequestError
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
-from fixserve.protocol.collecting import call_as_text, has_broken_off, joined_calls
+from fixserve.protocol.collecting import STREAMED_FROM, GrowingCall, call_as_text, has_broken_off
 from fixserve.protocol.dialect import Dialect, error_told_by
 from fixserve.protocol.events import Finish, Output, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.fields import field
@@ -84,10 +85,12 @@ def _check_sampling(request: Body) -> None:
 class ReplyWriter:
     """Writes the reply to a chat completion in another API, as a stream or whole.
 
-    A tool call is held back until it is whole, since agents run what they are given. A subclass
-    yields its API's events, and reads what the server has told from `usage`, `finish_reason`,
-    `stop_string` and `model`. That is the name that the request gave, unless the writer
-    `names_servers_model`.
+    A short tool call is held back until it is whole, and a long one is streamed. If that breaks
+    off, it is never closed and the reply ends as cut, since agents run what they are given.
+
+    A subclass yields its API's events, and reads what the server has told from `usage`,
+    `finish_reason`, `stop_string` and `model`. That is the name that the request gave, unless the
+    writer `names_servers_model`.
     """
 
     dialect: Dialect
@@ -99,7 +102,10 @@ class ReplyWriter:
         self.stop_string: str | None = None
         self.has_started = False
         self._names_servers_model = names_servers_model
-        self._call_pieces: list[ToolCall] = []
+        # This is the latest call, until something else than whitespace follows it.
+        self._call: GrowingCall | None = None
+        self._is_call_written = False
+        self._has_a_broken_call = False
 
     def translate_whole(self, chunk: Chunk) -> bytes:
         """Return the whole reply for a whole chat completion."""
@@ -152,7 +158,14 @@ class ReplyWriter:
         return ()
 
     def write(self, piece: Output) -> Iterable[Body]:
-        """Yield the events for a piece of text or reasoning, or for a whole tool call."""
+        """Yield the events for a piece of text or reasoning, or of a tool call.
+
+        Only a call's first piece has its name.
+        """
+        raise NotImplementedError
+
+    def break_off(self) -> Iterable[Body]:
+        """Yield the events that end the open call, whose arguments will never be whole."""
         raise NotImplementedError
 
     def still_working(self) -> Iterable[Body]:
@@ -183,23 +196,44 @@ class ReplyWriter:
         yield from self.note(chunk.json)
         for event in chunk.content:
             if isinstance(event, ToolCall):
-                self._call_pieces.append(event)
+                yield from self._add_to_a_call(event, may_stream=not chunk.is_whole)
             elif isinstance(event, (Text, Reasoning)):
                 # Space between the pieces of calls does not end them.
-                if self._call_pieces and event.text.strip():
-                    yield from self._write_calls()
-                if not self._call_pieces:
+                if event.text.strip():
+                    yield from self._end_call()
+                if self._call is None:
                     yield from self.write(event)
             elif isinstance(event, Finish):
                 self.finish_reason = event.reason
                 self.stop_string = at(chunk.json, ("choices", 0, TELL_STOP))
 
-    def _write_calls(self) -> Iterator[Body]:
-        calls = joined_calls(self._call_pieces, is_limited=self.finish_reason == "length")
-        self._call_pieces = []
-        for call in calls:
+    def _add_to_a_call(self, piece: ToolCall, *, may_stream: bool) -> Iterator[Body]:
+        if self._call is None or self._call.index != piece.index:
+            yield from self._end_call()
+            self._call = GrowingCall(piece)
+        self._call.add(piece)
+        if self._is_call_written:
+            yield from self.write(ToolCall(None, "", piece.arguments)) if piece.arguments else ()
+        elif may_stream and self._call.name and self._call.length >= STREAMED_FROM:
+            self._is_call_written = True
+            yield from self.write(self._call.joined)
+
+    def _end_call(self) -> Iterator[Body]:
+        if self._call is None:
+            return
+        call = self._call.joined
+        if not call.arguments and self.finish_reason != "length":
+            call = replace(call, arguments="{}")
+        if not self._is_call_written:
             yield from self.write(call_as_text(call) if has_broken_off(call) else call)
+        elif has_broken_off(call):
+            self._has_a_broken_call = True
+            yield from self.break_off()
+        self._call = None
+        self._is_call_written = False
 
     def _finish(self) -> Iterator[Body]:
-        yield from self._write_calls()
+        yield from self._end_call()
+        if self._has_a_broken_call:
+            self.finish_reason = "length"
         yield from self.end()

@@ -47,15 +47,15 @@ class OnlyAllowed(Ending):
         super().__init__()
         self._fix_id = fix_id
         self._names = [_name_of(tool) for tool in chat.get("tools", ())]
-        self._has_called = False
+        self._has_another_call = False
 
     @property
     def is_holding(self) -> bool:
-        return self._has_called
+        return self._has_another_call
 
     def note(self, event: Event) -> None:
-        if isinstance(event, ToolCall):
-            self._has_called = True
+        if isinstance(event, ToolCall) and event.name and event.name not in self._names:
+            self._has_another_call = True
 
     async def settle(self) -> list[Chunk]:
         calls = self.calls
@@ -65,7 +65,10 @@ class OnlyAllowed(Ending):
         record(self._fix_id, "repaired", "sent a call to a tool that is not allowed as text")
         pieces: list[Output] = [e for e in events_in(self.held) if isinstance(e, (Text, Reasoning))]
         pieces += (Text(f"{call.name}({call.arguments})") for call in calls if call not in allowed)
-        reason = "tool_calls" if allowed else "stop"
+        reason = "tool_calls" if allowed or self.calls_sent else "stop"
         return rewritten_ending(
-            self.held, [*pieces, *allowed], "length" if self.is_limited else reason
+            self.held,
+            [*self.rest_of_sent_call, *pieces, *allowed],
+            "length" if self.is_limited else reason,
+            self.calls_sent,
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from fixserve import Chunk
 from fixserve.protocol.chat_writer import rewritten_ending
-from fixserve.protocol.collecting import events_in
+from fixserve.protocol.collecting import call_as_text, events_in, has_broken_off
 from fixserve.protocol.events import Event, Output, Reasoning, Text, ToolCall
 from fixserve.protocol.fields import field
 from fixserve.protocol.openai import named_tool, tool_call
@@ -111,7 +111,8 @@ class _WholeCalls(Ending):
         if not self._has_called:
             return self.held
         pieces: list[Output] = [e for e in events_in(self.held) if isinstance(e, (Text, Reasoning))]
-        return rewritten_ending(self.held, [*pieces, *self.calls], self.finish_reason)
+        pieces += (call_as_text(call) if has_broken_off(call) else call for call in self.calls)
+        return rewritten_ending(self.held, pieces, self.finish_reason)
 
 
 def _with_own_calls(chat: Body, reply: Body) -> Body:

@@ -54,7 +54,8 @@ def _markup_tokens_of(llama: Llama) -> frozenset[int]:
         model = model_of(llama)
         closings = [closing for closing in FRAMES.values() if closing]
         tokens: set[int] = set()
-        for tag in (*markup_of(llama).tags, *FRAMES, *closings):
+        markup = markup_of(llama)
+        for tag in (*markup.tags, markup.sample, *FRAMES, *closings):
             tokens.update(model.tokenize(tag.encode(), False, True))
         ends = {token for token in tokens if native.llama_vocab_is_eog(model.vocab, token)}
         loaded.markup_tokens = frozenset(tokens - ends)
@@ -87,12 +88,14 @@ def _read_markup_in_the_reply(exchange: Exchange, llama: Llama, prompt: list[int
     request = request_state_of(exchange)
     markup = request.markup
     tool_options = tool_options_of(exchange.request.body)
-    if not markup or not (markup.reasons or tool_options.tools):
+    if not markup or not (markup.reasons or markup.wrappers or tool_options.tools):
         return
     request.markup_tokens = _markup_tokens_of(llama)
     prompt_end = end_of(llama, prompt)
     editor = _editor_of(exchange)
-    editor.reader = markup.reader(FIX.id, prompt_end, tool_options)
+    editor.reader = markup.reader(
+        FIX.id, prompt_end, tool_options, streams=exchange.request.streams
+    )
     editor.follows_markup = markup.is_reasoning_after(prompt_end)
 
 

@@ -20,6 +20,9 @@ _OWN_COUNTS: dict[Path, str] = {
 }
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
 
+# In the reply to a chat with this field, calls come as text. The gateway reads them there.
+HAS_FREE_CALLS = "fixserve_has_free_calls"
+
 RENDER_ROUTE = "/apply-template"
 COUNT_ROUTE = "/v1/chat/completions/input_tokens"
 

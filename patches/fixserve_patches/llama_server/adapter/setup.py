@@ -46,6 +46,7 @@ class Setup:
     # This says that it can go back only to a checkpoint, even if it is told to keep none.
     cannot_trim: bool = False
     joins_text_around_calls: bool = False
+    reasoning_format: str = ""
     chat_template: str = field(default="", compare=False, repr=False)
     model: ModelState = field(default_factory=lambda: ModelState({}), compare=False)
 
@@ -82,6 +83,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
         has_adapters=flags.matches("--lora(-scaled)?"),
         chat_template=template,
         joins_text_around_calls=all(mark in template for mark in _LING_3),
+        reasoning_format=flags.value("--reasoning-format THINK") or "",
         is_router=props.get("role") == "router",
         sees_images=bool(at(props, ("modalities", "vision"))),
         takes_media=any((at(props, ("modalities",)) or {}).values()),

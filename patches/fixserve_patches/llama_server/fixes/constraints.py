@@ -132,7 +132,7 @@ class _SecondTry:
 
 
 class _CheckedCalls(Ending):
-    """Holds the calls and the end of a reply, and mends a call that is missing or does not fit."""
+    """Holds the strict calls and the end of a reply, and mends one that is missing or unfit."""
 
     def __init__(self, second_try: _SecondTry) -> None:
         super().__init__()
@@ -145,7 +145,8 @@ class _CheckedCalls(Ending):
         return self._is_ending
 
     def note(self, event: Event) -> None:
-        if isinstance(event, (ToolCall, Finish)):
+        is_strict = isinstance(event, ToolCall) and event.name in self._second_try.options.strict
+        if is_strict or isinstance(event, Finish):
             self._is_ending = True
         elif isinstance(event, Text):
             self._texts.append(event.text)
@@ -155,14 +156,15 @@ class _CheckedCalls(Ending):
             return self.held
         given = self.calls
         calls = [await self._second_try.fitting(call) for call in given]
-        if not given and self._has_talked_instead():
+        if not (given or self.calls_sent) and self._has_talked_instead():
             calls = await self._second_try.any_call()
         if calls == given:
             return self.held
         pieces: list[Output] = [e for e in events_in(self.held) if isinstance(e, (Text, Reasoning))]
         pieces += (call_as_text(call) if has_broken_off(call) else call for call in calls)
         reason = "length" if self.is_limited and given else "tool_calls"
-        return rewritten_ending(self.held, pieces, reason)
+        pieces = [*self.rest_of_sent_call, *pieces]
+        return rewritten_ending(self.held, pieces, reason, self.calls_sent)
 
     def _has_talked_instead(self) -> bool:
         """Return whether a call is required, and the text holds none that will be delivered."""

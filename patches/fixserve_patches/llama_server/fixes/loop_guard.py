@@ -19,8 +19,9 @@ from fixserve.protocol.chat_writer import written_endings
 from fixserve.protocol.dialect import error_told_by
 from fixserve.protocol.events import Event, Finish, Output, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.openai import prefill_of, prefilled
-from fixserve.protocol.paths import Body, at
+from fixserve.protocol.paths import Body, at, without
 from fixserve_patches.llama_server.adapter.continuation import is_constrained
+from fixserve_patches.llama_server.adapter.dialects import HAS_FREE_CALLS
 from fixserve_patches.llama_server.adapter.instance import another_in_this_attempt, chosen_instance
 from fixserve_patches.llama_server.adapter.prompts import choices_of, whole_prompt_of
 from fixserve_patches.llama_server.adapter.reader import Reader
@@ -31,6 +32,7 @@ from fixserve_patches.llama_server.adapter.streams import (
     with_prefill,
     without_conversation,
 )
+from fixserve_patches.llama_server.adapter.template import markup_of
 from fixserve_patches.llama_server.adapter.thinking import CLOSE_THOUGHT, budget_fields
 from fixserve_patches.shared.loops.repetition import (
     CHECK_EVERY,
@@ -42,6 +44,7 @@ from fixserve_patches.shared.loops.repetition import (
     is_a_loop,
 )
 from fixserve_patches.shared.loops.watch import CUT, is_guarded
+from fixserve_patches.shared.tool_calls.reply_parts import ReplyParts
 
 # The server's parser fails with this on a stream whose whole reply it may well read.
 _ONLY_IN_A_STREAM = b"Invalid diff"
@@ -64,7 +67,11 @@ class LoopGuard(Layer):
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
         streamed = request if request.streams else as_stream(request)
-        chunks = _GuardedStream(self.child, self.fix_id, streamed, call_next).chunks()
+        parts = None
+        if request.body.get(HAS_FREE_CALLS):
+            with_calls = without(request.body, "tool_choice")
+            parts = ReplyParts.of(self.fix_id, await markup_of(self.child, request), "", with_calls)
+        chunks = _GuardedStream(self.child, self.fix_id, streamed, call_next, parts).chunks()
         if not request.streams:
             whole = await as_whole_reply(request, chunks)
             if not (whole.status == 500 and whole.mentions(_ONLY_IN_A_STREAM)):
@@ -80,9 +87,16 @@ def _limit_of(request: GatewayRequest) -> int | None:
 
 
 class _Choice:
-    """Follows one choice of a stream. A number for each piece of its text stands for a token."""
+    """Follows one choice of a stream. A number for each piece of its text stands for a token.
 
-    def __init__(self) -> None:
+    `parts` tells a call from the answer, if the stream has both as text.
+    """
+
+    def __init__(self, parts: ReplyParts | None) -> None:
+        self._parts = parts
+        self._answer: list[str] = []
+        # This holds for as long as the present run of repeats lasts.
+        self._is_in_a_call = False
         self.tokens: list[int] = []
         self.thought: list[str] = []
         self.has_ended = False
@@ -101,7 +115,9 @@ class _Choice:
         self.tokens.append(zlib.crc32(text.encode(errors="replace")))
         if isinstance(piece, Reasoning):
             self.thought.append(text)
-        elif isinstance(piece, ToolCall) and piece.name:
+        elif isinstance(piece, Text):
+            self._answer.append(text)
+        elif piece.name:
             self._call_began_at = len(self.tokens)
         if len(self.tokens) % CHECK_EVERY == 0 and is_a_loop(self.tokens, self._bound_for(piece)):
             self.loops_in = type(piece)
@@ -110,22 +126,37 @@ class _Choice:
         """Return the bound for a run that ends with this piece. A run of whole calls is no call."""
         if isinstance(piece, Reasoning):
             return IN_REASONING
+        if isinstance(piece, Text):
+            return IN_A_CALL if self._repeats_within_a_call() else IN_AN_ANSWER
         is_a_long_call = len(self.tokens) - self._call_began_at > LONGEST_PERIOD
-        return IN_A_CALL if isinstance(piece, ToolCall) and is_a_long_call else IN_AN_ANSWER
+        return IN_A_CALL if is_a_long_call else IN_AN_ANSWER
+
+    def _repeats_within_a_call(self) -> bool:
+        if self._parts is None or not is_a_loop(self.tokens, IN_AN_ANSWER):
+            self._is_in_a_call = False
+        elif not self._is_in_a_call:
+            earlier = "".join(self._answer[: -2 * LONGEST_PERIOD])
+            self._is_in_a_call = self._parts.is_inside_one_call("".join(self._answer), earlier)
+        return self._is_in_a_call
 
 
 class _GuardedStream:
     """The stream of one request, in which no choice loops for long."""
 
     def __init__(
-        self, child: ChildClient, fix_id: str, request: GatewayRequest, call_next: CallNext
+        self,
+        child: ChildClient,
+        fix_id: str,
+        request: GatewayRequest,
+        call_next: CallNext,
+        parts: ReplyParts | None,
     ) -> None:
         self._child = child
         self._fix_id = fix_id
         self._request = request
         self._call_next = call_next
         self._count = choices_of(request.body)
-        self._choices: dict[int, _Choice] = defaultdict(_Choice)
+        self._choices: dict[int, _Choice] = defaultdict(partial(_Choice, parts))
         # The client has got this event, whose id all later ones must have.
         self._earlier: Body = {}
 

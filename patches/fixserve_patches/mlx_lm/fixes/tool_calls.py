@@ -38,7 +38,7 @@ class _Reply:
     def read(self, response: types.Response) -> types.Response:
         """Read the text of a response, and return a copy for the handler that shows none of it."""
         text = self._cutter.take(self._marks.text_of(response))
-        self._unsent += [piece for piece in self._reader.feed(text) if type(piece) is not Tag]
+        self._unsent += [piece for piece in self._reader.feed(text) if not isinstance(piece, Tag)]
         blank = copy(response)
         blank.text = _PLACEHOLDER if self._unsent else ""
         vars(blank)["state"] = "normal"  # not every release has this field
@@ -51,13 +51,11 @@ class _Reply:
             self._unsent += self._reader.finish(is_cut=self._marks.is_cut(finish_reason))
         fields = self._fields.of(self._unsent)
         self._unsent = []
-        if finish_reason == "stop" and self._fields.calls:
-            finish_reason = "tool_calls"
         return {
             "text": fields.get("content", ""),
             "reasoning_text": fields.get("reasoning_content", ""),
             "tool_calls": fields.get("tool_calls", []),
-            "finish_reason": finish_reason,
+            "finish_reason": finish_reason and self._fields.finish_reason(finish_reason),
         }
 
 
@@ -94,16 +92,17 @@ def _read_reply(
     tool_options = tool_options_of(exchange.request.body)
     markup = reply_markup(tokenizer)
     may_hold_calls = call_format or tool_options.tools
-    has_unknown_reasoning = markup.has_channels or markup.thinking != think_tags_of(tokenizer)
-    if not (may_hold_calls or has_unknown_reasoning):
+    has_unknown_marks = markup.frames_answers or markup.thinking != think_tags_of(tokenizer)
+    if not (may_hold_calls or has_unknown_marks):
         return None
 
     context, responses = result
     prompt_end = tokenizer.decode(context.prompt[-PROMPT_END:])
-    reader = markup.reader(FIX.id, prompt_end, tool_options, call_format)
+    streams = exchange.request.streams
+    reader = markup.reader(FIX.id, prompt_end, tool_options, call_format, streams=streams)
     marks = Marks(tokenizer, is_reasoning=markup.is_reasoning_after(prompt_end))
     stops = [stop for stop in generation_args.stop_words if stop]
-    reply = _Reply(reader, marks, stops, exchange.request.streams)
+    reply = _Reply(reader, marks, stops, streams)
     request_state(exchange).take_unsent_fields = reply.take_unsent_fields
     return context, map(reply.read, responses)
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from fixserve_patches.shared.constraints.relaxing import json_rule
-from fixserve_patches.shared.tool_calls.learning import TAG
+from fixserve_patches.shared.tool_calls.forms import TAG
 
 SPACE = "SPACE?"
 # Otherwise a text that the grammar prescribes could be written with only one choice of tokens.

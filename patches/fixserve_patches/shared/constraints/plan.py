@@ -80,14 +80,12 @@ class Planner:
             return Plan(banned=self._tokens_that_open_a_call())
         return Plan(
             triggers=dict(self._triggers()),
-            thinking=self.markup.thinking,
+            thinking=self.markup.thinking_after(prompt_end),
             is_reasoning=self.markup.is_reasoning_after(prompt_end),
         )
 
     def _tokens_that_open_a_call(self) -> tuple[int, ...]:
-        openings = list(FRAMES)
-        if self.markup.syntax:
-            openings.append(self.markup.syntax.opening)
+        openings = [*FRAMES, *self.markup.openings_of_calls]
         tokens = (special_token(self.vocabulary, opening) for opening in openings)
         return tuple(token for token in tokens if token is not None)
 
@@ -129,7 +127,7 @@ class Planner:
 
     def _reasoning(self, lark: Lark, prompt_end: str) -> str:
         """Return the grammar of the reasoning, which the prompt may have opened or closed."""
-        tags = _ANALYSIS if self.markup.has_channels else self.markup.thinking
+        tags = _ANALYSIS if self.markup.has_channels else self.markup.thinking_after(prompt_end)
         if tags is None:
             return ""
         opening, closing = tags

@@ -129,16 +129,6 @@ def with_whole_arguments(message: Message) -> Message:
     return {**message, "tool_calls": calls}
 
 
-def calls_as_text(message: Message) -> Message:
-    """Move a message's tool calls into its text, for a template that has no place for them."""
-    parts = list(parts_of(message.get("content")))
-    for call in calls_of(message):
-        function = call["function"]
-        arguments = as_text(function.get("arguments") or "")
-        parts.append(text_part(f"{function['name']}({arguments})"))
-    return {**without(message, "tool_calls"), "content": joined(parts, "\n")}
-
-
 def without(message: Message, *names: str) -> dict[str, Any]:
     return {name: value for name, value in message.items() if name not in names}
 

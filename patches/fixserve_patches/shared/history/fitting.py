@@ -11,6 +11,7 @@ from fixserve.protocol.openai import parts_of
 from fixserve.protocol.paths import Body
 from fixserve_patches.shared.history import content, reasoning
 from fixserve_patches.shared.history.content import INSTRUCTIONS, Message, calls_of
+from fixserve_patches.shared.history.earlier_calls import calls_as_text
 from fixserve_patches.shared.history.outline import renders_whole
 from fixserve_patches.shared.history.template import (
     CALL,
@@ -204,7 +205,7 @@ class _History:
         calls = calls_of(message)
         takes = self._template.takes
         if not takes("user", CALL, "tool"):
-            for each in (content.calls_as_text(message), *results):
+            for each in (calls_as_text(message, self._template), *results):
                 self._add(each)
             return
         # gpt-oss's template drops the text beside a call once an answer has followed.
@@ -219,7 +220,7 @@ class _History:
         if self._takes_next(CALL) or self._add_filler_before(CALL):
             self._append(self._in_style(message), CALL)
         else:
-            self._add(content.calls_as_text(message))
+            self._add(calls_as_text(message, self._template))
         for call in calls:
             self._tool_names[str(call.get("id"))] = call["function"]["name"]
         for result in results:

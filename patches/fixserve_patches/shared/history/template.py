@@ -62,12 +62,14 @@ class Findings:
     `shapes` says which histories it renders, `styles` has its style for each type of arguments,
     and `blanks` says which stand-ins for reasoning it accepts. `tools` has, by the hash of a list
     of tools, the form that it needs of them, or None if it takes them as they are.
+    `prompt_with_tools` is that of a short question.
     """
 
     shapes: dict[Shape, bool] = field(default_factory=dict)
     styles: dict[type, CallStyle] = field(default_factory=dict)
     blanks: dict[str | None, bool] = field(default_factory=dict)
     reasoning: ReasoningStyle | None = None
+    prompt_with_tools: str | None = None
     tools: dict[int, list[Body] | None] = field(default_factory=dict)
 
 

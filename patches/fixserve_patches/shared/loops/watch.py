@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from fixserve import record
-from fixserve.protocol.events import ToolCall
 from fixserve.protocol.paths import Body
 from fixserve_patches.shared.loops.repetition import (
     CHECK_EVERY,
@@ -56,7 +55,6 @@ class LoopWatch:
 
     def _is_inside_one_call(self) -> bool:
         """Return False for text, and for the same whole call that is written again and again."""
-        parts = self._parts()
         text = self._decode(self._tokens)
         earlier = self._decode(self._tokens[: -2 * LONGEST_PERIOD])
-        return parts.at_end_of(text) is ToolCall and parts.calls_in(text) == parts.calls_in(earlier)
+        return self._parts().is_inside_one_call(text, earlier)

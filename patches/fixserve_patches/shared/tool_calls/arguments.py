@@ -9,6 +9,7 @@ from typing import Any
 
 from fixserve.protocol.paths import Body, at
 
+ITEM = "item"
 _TYPES = {
     bool: "boolean",
     int: "integer",
@@ -20,6 +21,8 @@ _TYPES = {
 }
 # Templates that print a value with Python's `str` teach the model these.
 _WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
+_LONGEST_WORD = len("-Infinity")
+_STARTS_OF_JSON = "[{-0123456789"
 _MAX_LITERAL_LENGTH = 2**16
 # Far below Python's limit on recursion, so that a call can be encoded from any stack.
 _MAX_DEPTH = 256
@@ -64,12 +67,39 @@ def typed(text: str, parameters: Any, name: str) -> Any:
     is_whole_float = type(value) is float and value.is_integer() and abs(value) < 2**53
     if is_whole_float and "integer" in allowed:
         value = int(value)
-    return value if _fits(value, allowed) and not isinstance(value, str) else text
+    return value if fits(value, allowed) and not isinstance(value, str) else text
 
 
-def _fits(value: Any, allowed: set[str]) -> bool:
+def stays_text(start: str, allowed: set[str]) -> bool:
+    """Return whether `typed` leaves each value that has this start as it was written."""
+    if allowed == {"string"}:
+        return True
+    visible = start.strip()
+    return len(visible) > _LONGEST_WORD and visible[0] not in _STARTS_OF_JSON
+
+
+def fits(value: Any, allowed: set[str]) -> bool:
+    """Return whether a value has one of these types. An empty set allows any."""
     kind = _TYPES[type(value)]
     return not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
+
+
+def fit_the_outline(arguments: Body, parameters: Any) -> bool:
+    """Return whether arguments have the names, the types and the choices that a schema lists."""
+    properties = at(parameters, ("properties",))
+    if not isinstance(properties, dict):
+        return True
+    if any(str(name) not in arguments for name in _listed(parameters, "required")):
+        return False
+    for name, value in arguments.items():
+        if name not in properties and not parameters.get("additionalProperties"):
+            return False
+        choices = at(properties, (name, "enum"))
+        if isinstance(choices, list) and value not in choices:
+            return False
+        if not fits(value, types_of(parameters, name)):
+            return False
+    return True
 
 
 def better_value(ours: Any, servers: Any, allowed: set[str]) -> Any:
@@ -82,7 +112,7 @@ def better_value(ours: Any, servers: Any, allowed: set[str]) -> Any:
         return ours
     if isinstance(ours, str) and isinstance(servers, bool) and allowed:
         return ours  # Some parsers take every word but "true" for false.
-    return servers if _fits(servers, allowed) or not _fits(ours, allowed) else ours
+    return servers if fits(servers, allowed) or not fits(ours, allowed) else ours
 
 
 def _value_of(text: str, *, is_loose: bool) -> Any:
@@ -129,6 +159,14 @@ def types_of(parameters: Any, name: str) -> set[str]:
         if schema.get("nullable") is True and (named or values):
             kinds.add("null")
     return kinds
+
+
+def parameters_within(parameters: Any, name: str) -> Body:
+    """Return the schema of an argument's own members. The items of a list are the member `item`."""
+    schemas = list(_schemas_of(parameters, name))
+    items = [{"properties": {ITEM: each["items"]}} for each in schemas if "items" in each]
+    definitions = {key: at(parameters, (key,)) for key in ("$defs", "definitions")}
+    return {"anyOf": [*schemas, *items], **definitions}
 
 
 def _schemas_of(parameters: Any, name: str) -> Iterator[Body]:

@@ -35,8 +35,8 @@ class ChatEditor(ReplyEditor):
         if "content" in given and "content" not in fields:
             fields["content"] = None if name == "message" and self._fields.calls else ""
         edited = {**choice, name: given | fields}
-        if reason == "stop" and self._fields.calls:
-            edited["finish_reason"] = "tool_calls"
+        if reason:
+            edited["finish_reason"] = self._fields.finish_reason(reason)
         if edited == choice:
             yield chunk
         else:

@@ -1,7 +1,9 @@
 """A place in a reply that may still be growing."""
 
 import re
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
 
 _SPACE = re.compile(r"\s*")
 
@@ -14,6 +16,19 @@ class NoCallError(Exception):
     """The text is not a call, whatever follows."""
 
 
+class AmbiguousError(NoCallError):
+    """The text has calls, but their marks do not pair up. No other reader may guess at them."""
+
+
+@dataclass(frozen=True)
+class ParsedCall:
+    """A tool call as it was read from a reply, with its arguments parsed."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
 @dataclass
 class Cursor:
     """Reads `text` from `place` up to `end`, after which nothing comes if the text `is_whole`.
@@ -21,6 +36,9 @@ class Cursor:
     A reply that `is_cut` has reached a limit. Once a reader `is_committed`, the text was meant as
     a call, so if that fails, nothing inside it is one either. `read_in_vain` counts the characters
     that a reader has looked at beyond the call that was found in the end.
+
+    `drafts` are the calls that have been begun, with as much of their arguments as is certain.
+    A reader fills them in as it goes, so they outlast its errors.
 
     Any method raises UnfinishedError if its answer depends on text that is still to come.
     """
@@ -32,6 +50,17 @@ class Cursor:
     is_cut: bool = False
     is_committed: bool = False
     read_in_vain: int = 0
+    drafts: list[ParsedCall] = field(default_factory=list)
+
+    def at(self, place: int) -> "Cursor":
+        """Return another cursor in the same text, with which to look ahead or back."""
+        other = copy(self)
+        other.place = place
+        return other
+
+    def ahead(self) -> "Cursor":
+        """Return another cursor at this place."""
+        return self.at(self.place)
 
     def wait(self) -> None:
         """Raise UnfinishedError if more text may come. A reader calls this at the end."""
@@ -43,6 +72,18 @@ class Cursor:
         self.wait()
         self.place = self.end
         return NoCallError()
+
+    def give_up(self) -> AmbiguousError:
+        """Move to the end, and return the error for a reply whose rest can only be text."""
+        self.run_out()
+        self.is_committed = True
+        return AmbiguousError()
+
+    def begin(self, name: str, identifier: str = "") -> ParsedCall:
+        """Commit to a call, and return it with no arguments yet."""
+        self.is_committed = True
+        self.drafts.append(ParsedCall(name, {}, identifier))
+        return self.drafts[-1]
 
     def is_at_the_end(self) -> bool:
         """Return whether only whitespace is left."""
@@ -101,6 +142,10 @@ class Cursor:
         if len(text) < length and "\n" not in text:
             self.wait()
         return text.partition("\n")[0]
+
+    def skip_space(self) -> None:
+        """Move past any whitespace."""
+        self.place = self._after_space()
 
     def _after_space(self) -> int:
         found = _SPACE.match(self.text, self.place, self.end)

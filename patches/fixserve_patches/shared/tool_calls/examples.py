@@ -15,6 +15,7 @@ _UNFINISHED_SENTENCE = re.compile(r"[\w,:] ?$")
 _BETWEEN_WORDS = re.compile(r"[\w,] $")
 _PUNCTUATION = re.compile(r"[.,;:!?](?:\s|$)|[\u3001\u3002\uff0c]")
 _VERB_OF_A_SUBJECT = re.compile(r" (?:is|was|would|means|shows) ")
+_WORDS_AFTER_A_TAG = re.compile(r" (?:is|was|and|or|tags?|opens|starts|begins|marks|means)\b")
 _ENCLOSING = {'"': '"', "'": "'", "(": ")", "\u201c": "\u201d", "\u300c": "\u300d"}
 # A call may follow the closing fence at once, and its tags start with one of the last two.
 _AFTER_A_CLOSING_FENCE = ("\r", "\n", "<", "[")
@@ -24,6 +25,19 @@ _START_OF_A_THOUGHT = re.compile(r"[\nA-Za-z0-9]")
 def may_show_a_call(before: Prose) -> bool:
     """Return whether the text before a call leaves it open that the call is an example."""
     return bool(before.fence or before.open_backticks or before.is_indented_as_code)
+
+
+def is_a_place_for_calls(before: Prose) -> bool:
+    """Return whether nothing in the text before a call suggests that it is an example."""
+    return not (may_show_a_call(before) or before.is_quoted or before.line[-1:] in _ENCLOSING)
+
+
+def names_a_tag(before: Prose, after: Cursor) -> bool:
+    """Return whether a tag with no call after it, which ends at the cursor, is in a sentence."""
+    if _BETWEEN_WORDS.search(before.line):
+        return True
+    rest = after.rest_of_line(_LOOK_AHEAD)
+    return bool(_WORDS_AFTER_A_TAG.match(rest) or _PUNCTUATION.match(rest))
 
 
 def shows_a_call(before: Prose, after: Cursor) -> bool:

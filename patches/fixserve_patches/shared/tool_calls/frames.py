@@ -3,27 +3,32 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fixserve import CallFormat
+from fixserve.protocol.collecting import STREAMED_FROM
 from fixserve_patches.shared.tool_calls.arguments import (
     better_value,
-    check_encodable,
     retyped,
     types_of,
 )
-from fixserve_patches.shared.tool_calls.bodies import FoundCalls, read_body
-from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError
+from fixserve_patches.shared.tool_calls.bodies import GEMMA_FRAME, FoundCalls, read_body
+from fixserve_patches.shared.tool_calls.cursor import (
+    AmbiguousError,
+    Cursor,
+    NoCallError,
+    ParsedCall,
+)
 from fixserve_patches.shared.tool_calls.objects import parsed
-from fixserve_patches.shared.tool_calls.syntax import ParsedCall, Schemas, Syntax
+from fixserve_patches.shared.tool_calls.options import Schemas
+from fixserve_patches.shared.tool_calls.syntax import NO_OPENING, Syntax
+from fixserve_patches.shared.tool_calls.tagged import LooseEnd
 
-_GEMMA_CLOSING = "<tool_call|>"
 # Each known opening tag, with its closing tag if it has one.
 FRAMES = {
     "<tool_call>": "</tool_call>",
-    "<|tool_call>": _GEMMA_CLOSING,
+    GEMMA_FRAME.opening: GEMMA_FRAME.closing,
     "[TOOL_CALLS]": "",
     "<|python_tag|>": "",
 }
@@ -33,7 +38,6 @@ _AWAITING_A_RESULT = "<|tool_response>"
 # Each odd call may lead our reader on to the end of the reply. After so many readings of all of it,
 # the rest is left to the server's parser, so that the time stays linear.
 _READINGS_IN_VAIN = 8
-NO_OPENING = "no opening tag"
 NO_CLOSING = "no closing tag"
 
 
@@ -57,8 +61,16 @@ class Parser:
 
     @property
     def openings(self) -> list[str]:
-        others = (each.opening for each in (*self.added, self.own, self.learnt) if each)
+        return [*self._tags, *(self.learnt.openings if self.learnt else ())]
+
+    @property
+    def _tags(self) -> list[str]:
+        others = (each.opening for each in (*self.added, self.own) if each)
         return [*FRAMES, *filter(None, others)]
+
+    def sees_an_opening(self, cursor: Cursor) -> bool:
+        """Return whether the first tag of a call is at the cursor."""
+        return bool(cursor.sees(*self._tags)) or self._is_learnt_next(cursor)
 
     def is_the_models_own_way(self, found: FoundCalls) -> bool:
         """Return whether a call is written as the template or the server's parser expects."""
@@ -66,77 +78,87 @@ class Parser:
             return False
         return self.family is None or found.family in (self.family, "own", "added")
 
-    def read(self, cursor: Cursor, *, may_be_bare: bool = False) -> FoundCalls:
+    def read(
+        self, cursor: Cursor, *, may_be_bare: bool = False, loose_end: LooseEnd | None = None
+    ) -> FoundCalls:
         """Read the calls at the cursor, or raise NoCallError.
 
-        Where a call `may_be_bare`, JSON needs no tags at all.
+        Where a call `may_be_bare`, JSON needs no tags at all. `loose_end` is a value in these
+        calls that is known to go on beyond its first closing tag.
         """
         start = cursor.place
         cursor.is_committed = False
         for added in self.added:
             if cursor.takes(added.opening):
                 return FoundCalls("added", self._between_marks(cursor, added))
-        if self.family and cursor.read_in_vain > _READINGS_IN_VAIN * cursor.end:
+        if cursor.read_in_vain > _READINGS_IN_VAIN * cursor.end:
             return self._read_as_the_server_does(cursor, start)
         try:
-            return self._read_known(cursor, may_be_bare)
+            if self.learnt and self._is_learnt_next(cursor):
+                found = self.learnt.read(cursor, self.tools, loose_end)
+            else:
+                found = self._read_known(cursor, may_be_bare, loose_end)
+        except AmbiguousError:
+            raise
         except NoCallError:
             if self.family:
                 return self._read_as_the_server_does(cursor, start)
-        other = replace(cursor, place=start, is_committed=False)
-        with suppress(NoCallError):
-            if calls := self._read_other(other):
-                cursor.place = other.place
-                return FoundCalls("own", calls)
-        if other.is_committed:
-            cursor.place = other.place
-            cursor.is_committed = True
-        raise NoCallError
+            return self._read_other(cursor, start)
+        if found.slips and not all(call.name in self.tools for call in found.calls):
+            raise NoCallError
+        return self._with_servers_reading(found, cursor.text[start : cursor.place])
 
-    def _read_known(self, cursor: Cursor, may_be_bare: bool) -> FoundCalls:
+    def _is_learnt_next(self, cursor: Cursor) -> bool:
+        return bool(self.learnt and self.tools and self.learnt.is_next(cursor))
+
+    def _read_known(
+        self, cursor: Cursor, may_be_bare: bool, loose_end: LooseEnd | None
+    ) -> FoundCalls:
         """Read a call in the syntax of any known family."""
         opening = cursor.takes(*FRAMES)
         # With no tools, only what the unpatched server takes for a call is one.
         if not self.tools and not (self.own and opening == self.own.opening):
             raise NoCallError
-        start = cursor.place
-        found = read_body(cursor, self.tools, is_framed=bool(opening))
-        inner = cursor.text[start : cursor.place]
+        found = read_body(cursor, self.tools, is_framed=bool(opening), loose_end=loose_end)
         closing = _take_closing(cursor, opening)
         if not (opening or closing) and found.family == "json":
             if not may_be_bare:
                 raise NoCallError
             return replace(found, family="bare")
-        # A template may have nothing around its <function=...> tags, as Functionary's does.
-        is_opened = opening or (self.learnt and inner.lstrip().startswith(self.learnt.opening))
-        if not is_opened:
+        if not opening:
             found.slips.append(NO_OPENING)
         if FRAMES.get(opening) and not closing:
             found.slips.append(NO_CLOSING)
-        if found.slips and not all(call.name in self.tools for call in found.calls):
-            raise NoCallError
-        if self.own and opening == self.own.opening and not found.slips:
-            return self._merged_with_servers(found, _calls_in(inner, self.own))
         return found
+
+    def _with_servers_reading(self, found: FoundCalls, written: str) -> FoundCalls:
+        """Return calls with what the server's parser adds to them, if they are in its format."""
+        written = written.strip().removesuffix(_AWAITING_A_RESULT)
+        # A long call may have been streamed, and cannot change any more.
+        is_long = len(json.dumps([call.arguments for call in found.calls])) >= STREAMED_FROM
+        if not (self.own and written.startswith(self.own.opening)) or found.slips or is_long:
+            return found
+        inner = written.removeprefix(self.own.opening).removesuffix(self.own.closing)
+        return self._merged_with_servers(found, _calls_in(inner, self.own))
 
     def _merged_with_servers(self, found: FoundCalls, servers: list[ParsedCall]) -> FoundCalls:
         """Take over the ids and the types that the server's parser gives, where it is right."""
         if [call.name for call in servers] != [call.name for call in found.calls]:
             return replace(found, slips=["a form that the server does not read"])
         pairs = list(zip(found.calls, servers, strict=True))
-        for ours, theirs in pairs:
+        for ours, theirs in pairs if found.are_untyped else ():
             for key in ours.arguments.keys() & theirs.arguments.keys():
                 allowed = types_of(self.tools.get(ours.name), key)
                 ours.arguments[key] = better_value(
                     ours.arguments[key], theirs.arguments[key], allowed
                 )
-        if all(ours.arguments == theirs.arguments for ours, theirs in pairs):
-            return replace(found, calls=servers)
-        return replace(found, slips=["a mistyped value"])
+        calls = [replace(ours, id=theirs.id or ours.id) for ours, theirs in pairs]
+        is_the_same = all(ours.arguments == theirs.arguments for ours, theirs in pairs)
+        return replace(found, calls=calls, slips=[] if is_the_same else ["a mistyped value"])
 
     def _read_as_the_server_does(self, cursor: Cursor, start: int) -> FoundCalls:
         """Read an odd form between the server's tags, which only its own parser knows."""
-        other = replace(cursor, place=start)
+        other = cursor.at(start)
         if not (self.own and other.takes(self.own.opening)):
             raise NoCallError
         # A closing tag may then be a part of the argument that was being written.
@@ -159,43 +181,26 @@ class Parser:
         cursor.place = other.place
         return FoundCalls("own", calls)
 
-    def _read_other(self, cursor: Cursor) -> list[ParsedCall]:
-        """Read the calls of a model whose family is not known."""
-        start = cursor.place
-        if not (self.own and cursor.takes(self.own.opening)):
-            return self._read_learnt(cursor)
-        if self.own.closing and cursor.text.find(self.own.closing, cursor.place, cursor.end) < 0:
-            cursor.wait()
-            return self._read_unclosed(cursor, self.own, start)
-        return self._between_marks(cursor, self.own)
-
-    def _read_unclosed(self, cursor: Cursor, own: CallFormat, start: int) -> list[ParsedCall]:
-        """Read a call in the server's format that lasts to the end of the reply."""
+    def _read_other(self, cursor: Cursor, start: int) -> FoundCalls:
+        """Have the server's parser read the calls of a model whose family is not known."""
+        own = self.own
+        other = cursor.at(start)
+        if not (own and other.takes(own.opening)):
+            raise NoCallError
+        cursor.place = other.place
         cursor.is_committed = True
-        calls: list[ParsedCall] = []
+        if not own.closing or cursor.text.find(own.closing, cursor.place, cursor.end) >= 0:
+            calls = self._between_marks(cursor, own)
+            if own.closing and own.opening in cursor.text[other.place : cursor.place]:
+                raise cursor.give_up()  # that closing tag is an example's
+            return FoundCalls("own", calls)
+        # Of a cut call, the server's parser may take a part of the arguments for all of them.
         if cursor.is_cut:
-            # The server's parser may take a part of the arguments for all of them.
-            cursor.place = start
-            if calls := self._read_learnt(cursor):
-                return calls
-        else:
-            calls = self._between_marks(cursor, replace(own, closing=""))
-        cursor.place = cursor.end
-        return calls if all(call.name in self.tools for call in calls) else []
-
-    def _read_learnt(self, cursor: Cursor) -> list[ParsedCall]:
-        """Read calls in the syntax that was learnt from the template, once the reply is whole."""
-        if not (self.learnt and self.tools and cursor.sees(self.learnt.opening)):
-            return []
-        cursor.wait()
-        try:
-            text = cursor.text[: cursor.end]
-            calls, cursor.place = self.learnt.read(text, cursor.place, self.tools)
-            check_encodable([call.arguments for call in calls])
-        except (ValueError, RecursionError):
-            cursor.is_committed = True
-            raise cursor.run_out() from None
-        return calls
+            raise cursor.run_out()
+        calls = self._between_marks(cursor, replace(own, closing=""))
+        if not all(call.name in self.tools for call in calls):
+            raise NoCallError
+        return FoundCalls("own", calls)
 
     def _between_marks(self, cursor: Cursor, call_format: CallFormat) -> list[ParsedCall]:
         """Read up to a format's closing mark, and have that format parse the text."""
@@ -218,7 +223,7 @@ def _take_closing(cursor: Cursor, opening: str) -> str:
     closing = cursor.takes(*_CLOSINGS) if may_be_closed else ""
     if opening and not closing and cursor.is_cut:
         _skip_a_cut_tag(cursor, FRAMES[opening])
-    if closing == _GEMMA_CLOSING:
+    if closing == GEMMA_FRAME.closing:
         cursor.takes(_AWAITING_A_RESULT)
     return closing
 
@@ -252,14 +257,23 @@ def _as_object(arguments: Any) -> dict[str, Any]:
 
 
 def end_of_a_broken_call(cursor: Cursor, parser: Parser) -> int:
-    """Return the place after the closing tag of a call that could not be read."""
-    formats = (*parser.added, parser.own)
-    closings = [*_CLOSINGS, *(each.closing for each in formats if each and each.closing)]
-    closing = re.compile("|".join(map(re.escape, closings)))
-    has_ended = cursor.text.endswith((*closings, "}"), 0, cursor.place)
-    if not has_ended or cursor.sees(*closings):
-        try:
-            cursor.until(closing)
-        except NoCallError:
-            return cursor.end
-    return cursor.place
+    """Return the place after the closing tag of a call that could not be read.
+
+    A call that begins inside it is a part of it, and needs a closing tag of its own.
+    """
+    formats = [each for each in (*parser.added, parser.own) if each and each.closing]
+    frames = {opening: closing for opening, closing in FRAMES.items() if closing}
+    frames |= {each.opening: each.closing for each in formats}
+    if parser.learnt and parser.learnt.last_tag:
+        frames[parser.learnt.openings[0]] = parser.learnt.last_tag
+    closings = tuple(frames.values())
+    if cursor.text.endswith((*closings, "}"), 0, cursor.place) and not cursor.sees(*closings):
+        return cursor.place
+    depth = 0
+    marks = re.compile("|".join(map(re.escape, (*closings, *frames))))
+    for mark in marks.finditer(cursor.text, cursor.place, cursor.end):
+        depth += -1 if mark[0] in closings else 1
+        if depth < 0:
+            return mark.end()
+    cursor.wait()
+    return cursor.end

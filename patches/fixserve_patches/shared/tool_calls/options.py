@@ -5,6 +5,8 @@ from typing import Any
 
 from fixserve.protocol.paths import Body, at, objects_in
 
+# The schema of each tool's parameters, by its name.
+Schemas = dict[str, Any]
 _FORCING = ("required", "any", "function", "tool")
 
 
@@ -16,7 +18,7 @@ class ToolOptions:
     With `tool_choice: "none"` there are no tools, and the request `forbids` calls.
     """
 
-    tools: dict[str, Any] = field(default_factory=dict)
+    tools: Schemas = field(default_factory=dict)
     strict: frozenset[str] = frozenset()
     forbids: bool = False
     requires: bool = False

@@ -1,5 +1,6 @@
 """Tells which part of its reply a model is writing: its reasoning, its answer or a tool call."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fixserve.protocol.events import Output, Reasoning, Text, ToolCall
@@ -7,7 +8,7 @@ from fixserve.protocol.paths import Body
 from fixserve_patches.shared.tool_calls.channels import END, FINAL, NEXT_MESSAGE, THOUGHT_TAGS
 from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import ToolOptions, tool_options_of
-from fixserve_patches.shared.tool_calls.reader import Piece
+from fixserve_patches.shared.tool_calls.reader import Piece, Reader
 
 # A reader passes this on at once, unless it is inside a call.
 _MORE_TEXT = " and so on"
@@ -32,7 +33,7 @@ class ReplyParts:
         """The tags around the reasoning, or None if this reply can have none."""
         if self.markup.has_channels:
             return THOUGHT_TAGS
-        tags = self.markup.thinking
+        tags = self.markup.thinking_after(self.prompt_end)
         return None if tags and self.prompt_end.rstrip().endswith(tags[1]) else tags
 
     @property
@@ -45,21 +46,41 @@ class ReplyParts:
         """The text with which the model would end a thought. With tools, a call may come next."""
         if self.markup.has_channels:
             return END + NEXT_MESSAGE + ("" if self.tool_options.tools else FINAL)
-        return f"\n{self.markup.thinking[1]}" if self.markup.thinking else ""
+        tags = self.markup.thinking_after(self.prompt_end)
+        return f"\n{tags[1]}" if tags else ""
 
-    def calls_in(self, text: str) -> int:
-        """Return how many whole calls a reply with this text so far has."""
-        return sum(isinstance(piece, ToolCall) for piece in self._pieces_in(text))
-
-    def _pieces_in(self, text: str) -> list[Piece]:
-        every_call = replace(self.tool_options, single=False)
-        return list(self.markup.reader(self.fix_id, self.prompt_end, every_call).feed(text))
+    def is_inside_one_call(self, text: str, earlier: str) -> bool:
+        """Return whether a reply with this text is in a call that it was in when it was shorter."""
+        return self.at_end_of(text) is ToolCall and self._calls_in(text) == self._calls_in(earlier)
 
     def at_end_of(self, text: str) -> type[Output]:
         """Return the part that a reply with this text so far is in. This reads all of it."""
-        pieces = self._pieces_in(text + _MORE_TEXT)
-        last = pieces[-1] if pieces else None
+        reader = self._reader()
+        last = next(reversed(list(reader.feed(text + _MORE_TEXT))), None)
         if not (isinstance(last, (Text, Reasoning)) and last.text.endswith(_MORE_TEXT[-2:])):
-            return ToolCall
-        may_be_an_unknown_call = self.tool_options.tools and not self.markup.calls
-        return ToolCall if may_be_an_unknown_call and isinstance(last, Text) else type(last)
+            # Text after a whole call is held too, as long as it may be more of that call.
+            rest = _text_after_calls(reader.finish(is_cut=True))
+            return ToolCall if rest is None else replace(self, prompt_end="").at_end_of(rest)
+        if isinstance(last, Reasoning):
+            return Reasoning
+        return ToolCall if self.tool_options.tools and not self.markup.calls else Text
+
+    def _calls_in(self, text: str) -> int:
+        reader = self._reader()
+        pieces = [*reader.feed(text), *reader.finish(is_cut=True)]
+        return sum(isinstance(piece, ToolCall) for piece in pieces)
+
+    def _reader(self) -> Reader:
+        every_call = replace(self.tool_options, single=False)
+        return self.markup.reader(self.fix_id, self.prompt_end, every_call)
+
+
+def _text_after_calls(pieces: Iterable[Piece]) -> str | None:
+    """Return the text that follows the last call, or None if there is no call."""
+    texts: list[str] | None = None
+    for piece in pieces:
+        if isinstance(piece, ToolCall):
+            texts = []
+        elif isinstance(piece, Text) and texts is not None:
+            texts.append(piece.text)
+    return None if texts is None else "".join(texts)

@@ -37,8 +37,9 @@ class MessageWriter(ReplyWriter):
         if self._is_empty:
             return
         if isinstance(piece, ToolCall):
-            block = {"type": "tool_use", "id": new_id("toolu"), "name": piece.name, "input": {}}
-            yield from self._open(block)
+            if piece.name or self._open_type != "tool_use":
+                call = {"id": new_id("toolu"), "name": piece.name, "input": {}}
+                yield from self._open({"type": "tool_use", **call})
             self._pieces.append(piece.arguments)
             yield self._delta({"type": "input_json_delta", "partial_json": piece.arguments})
         elif isinstance(piece, Text):
@@ -52,6 +53,10 @@ class MessageWriter(ReplyWriter):
             self._pieces.append(piece.text)
             if self._shows_thinking:
                 yield self._delta({"type": "thinking_delta", "thinking": piece.text})
+
+    def break_off(self) -> Iterator[Body]:
+        self._pieces = ["{}"]
+        yield from self._close()
 
     def still_working(self) -> Iterator[Body]:
         yield {"type": "ping"}

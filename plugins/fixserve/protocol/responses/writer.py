@@ -87,8 +87,9 @@ class ResponseWriter(ReplyWriter):
         if self._is_empty:
             return
         if isinstance(piece, ToolCall):
-            call = {"id": new_id("fc"), "call_id": new_id("call"), "name": piece.name}
-            yield from self._open({"type": "function_call", **call, "arguments": ""})
+            if piece.name or self._open_item.get("type") != "function_call":
+                call = {"id": new_id("fc"), "call_id": new_id("call"), "name": piece.name}
+                yield from self._open({"type": "function_call", **call, "arguments": ""})
             self._pieces.append(piece.arguments)
             yield from self._event("function_call_arguments.delta", delta=piece.arguments)
             return
@@ -99,6 +100,12 @@ class ResponseWriter(ReplyWriter):
             yield from self._event("content_part.added", part={"type": _PART_OF[kind], "text": ""})
         self._pieces.append(piece.text)
         yield from self._event(f"{_PART_OF[kind]}.delta", delta=piece.text, **self._timings)
+
+    def break_off(self) -> Iterator[Body]:
+        """Leave the item out of the response, and never call it done. Agents run one that is."""
+        self._open_item = {}
+        self._pieces = []
+        yield from ()
 
     def still_working(self) -> Iterator[Body]:
         if self._latest_response.get("status") == "in_progress":

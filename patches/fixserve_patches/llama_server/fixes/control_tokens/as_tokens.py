@@ -57,7 +57,9 @@ class AsTokens(Layer):
             parts = ReplyParts.of(self.fix_id, markup, _end_of(prompt, chat, markup), chat)
             streamed = request if request.streams else as_stream(request)
             route = self.backend.prefix + router.route_as_for(request, ROUTE)
-            completion = ChatAsCompletion(streamed, route, reader, parts, call_next)
+            completion = ChatAsCompletion(
+                streamed, route, reader, parts, call_next, streams=request.streams
+            )
             chunks = completion.chunks(await _tokens_of(prompt, reader))
             if not request.streams:
                 yield with_prefill(await as_whole_reply(request, chunks), chat)

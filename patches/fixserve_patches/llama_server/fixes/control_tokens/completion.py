@@ -34,7 +34,10 @@ _PASSED_ON = ("timings", "prompt_progress")
 
 
 class ChatAsCompletion:
-    """The reply to one streamed chat. `target` is that of the server's route for completions."""
+    """The reply to one streamed chat. `target` is that of the server's route for completions.
+
+    A long call comes in pieces only if the client itself `streams`.
+    """
 
     def __init__(
         self,
@@ -43,24 +46,34 @@ class ChatAsCompletion:
         server: Reader,
         parts: ReplyParts,
         call_next: CallNext,
+        *,
+        streams: bool,
     ) -> None:
         self._request = request
         self._target = target
         self._server = server
         self._parts = parts
         self._call_next = call_next
-        self._reader = parts.markup.reader(parts.fix_id, parts.prompt_end, parts.tool_options)
+        self._reader = parts.markup.reader(
+            parts.fix_id, parts.prompt_end, parts.tool_options, streams=streams
+        )
         self._fields = ChatFields(is_stream=True)
         self._common = {**new_completion(request.body), "object": "chat.completion.chunk"}
         body = request.body
         self._budget = 0 if body.get(CLOSE_THOUGHT) else body.get("thinking_budget_tokens")
         self._written: list[int] = []
+        self._preserved = list(parts.markup.tags)
         self._has_head = False
         self._has_role = False
         self._is_at_the_budget = self._budget == 0 and parts.starts_in_a_thought
 
     async def chunks(self, prompt: list[int]) -> AsyncIterator[Chunk]:
         """Yield the chat's chunks. At a budget, a second completion follows the closed thought."""
+        # A part of a tag may be a special token too, which the server would leave out.
+        sample = await self._server.tokenize(
+            self._parts.markup.sample, whole=False, with_pieces=True
+        )
+        self._preserved += [each["piece"] for each in sample if isinstance(each["piece"], str)]
         if not self._is_at_the_budget:
             async for chunk in self._completion(prompt):
                 yield chunk
@@ -96,7 +109,7 @@ class ChatAsCompletion:
     def _request_for(self, prompt: list[int]) -> GatewayRequest:
         body = without(self._request.body, *_ONLY_OF_A_CHAT)
         body["prompt"] = [*prompt, *self._written]
-        body["preserved_tokens"] = list(self._parts.markup.tags)
+        body["preserved_tokens"] = self._preserved
         if self._request.limit is not None:
             body["n_predict"] = max(self._request.limit - len(self._written), 1)
         if isinstance(body.get("stop"), str):
@@ -127,8 +140,8 @@ class ChatAsCompletion:
         """Yield the last events. `earlier` tokens of the reply were sent as more of the prompt."""
         event = last.json
         told = {"timings": event["timings"]} if "timings" in event else {}
-        reason = "tool_calls" if self._fields.calls else "stop"
-        ending = {"finish_reason": "length" if event.get("stop_type") == "limit" else reason}
+        reason = "length" if event.get("stop_type") == "limit" else "stop"
+        ending = {"finish_reason": self._fields.finish_reason(reason)}
         if event.get("stopping_word") and self._request.body.get(TELL_STOP):
             ending[TELL_STOP] = event["stopping_word"]
         yield self._event({}, told, ending)
