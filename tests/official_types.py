@@ -28,7 +28,7 @@ def _adapter_for(kinds, event):
 
 
 def validate(requests):
-    """Return how many replies and events were valid. Anthropic's types leave out its ping."""
+    """Return how many replies and events were valid. The types leave out pings and errors."""
     count = 0
     for seen in (each for each in requests if each.status == 200 and each.path in TYPES):
         whole, of_events = TYPES[seen.path]
@@ -37,7 +37,7 @@ def validate(requests):
             count += 1
         for data in re.findall(rb"^data: ?(\{.*)$", seen.reply, re.M):
             event = json.loads(data)
-            if event.get("type") != "ping":
+            if event.get("type") != "ping" and "error" not in event:
                 _adapter_for(of_events, event).validate_json(data, strict=True)
                 count += 1
     return count

@@ -89,3 +89,17 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Return ' Did you mean ...?' for the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+class BrokenCallError(ApiError):
+    """Ends a stream with a tool call that never closed. Some agents would run a part of it."""
+
+    CODE = "incomplete_tool_call"
+
+    def __init__(self) -> None:
+        message = (
+            "The model's tool call broke off before it was whole, so it must not be run. Ask "
+            "again. If a limit cut it, allow more tokens or ask for a shorter call."
+        )
+        # After a server's error, agents would ask again without end, and get the same reply.
+        super().__init__(message, status=422, code=self.CODE)

@@ -1,6 +1,7 @@
 """A long call is streamed as it is written, and is never run if it breaks off."""
 
 import json
+import signal
 
 import pytest
 from official_types import validate
@@ -25,11 +26,11 @@ SCHEMAS = {"write": {"type": "object", "properties": {"path": TEXT, "content": T
 
 def source_file(lines):
     return "".join(
-        f"    say{n}(\"caf\u00e9 \\{n}\", '{n}' < {n * 7})  # {n}\n" for n in range(lines)
+        f"say{n}(\"caf\u00e9 \\{n}\", '{n}' < {n * 7})  # {n}\n    " for n in range(lines)
     )
 
 
-ARGUMENTS = {"path": "a.py", "content": source_file(20)}
+ARGUMENTS = {"path": "a.py", "content": source_file(20) + "pass\n"}
 CALL = qwen_call("write", **ARGUMENTS)
 
 
@@ -76,23 +77,22 @@ def test_a_required_call_is_streamed_too(ask):
 
 
 @pytest.mark.parametrize(("cue", "limit"), [("Hi", 70), ("CUE_STOPS", 400)])
-def test_a_call_that_breaks_off_never_closes_and_the_reply_is_cut(ask, cue, limit):
+def test_a_call_that_breaks_off_never_closes_and_the_stream_fails(ask, cue, limit):
     whole = json.dumps(ARGUMENTS, ensure_ascii=False)
     for route in ROUTES:
         said = ask(route, cue, limit, stream=True)
-        ((name, arguments),) = said.calls
-        assert (name, said.finish) == ("write", "length"), route
-        assert len(arguments) > 300
-        assert whole.startswith(arguments)
-        assert "say" not in said.text
-        if route == RESPONSES:
-            assert "function_call" not in [item["type"] for item in said.last["output"]]
+        arguments = "".join(piece.arguments for piece in pieces_of_calls(route, said))
+        assert len(arguments) > 300, route
+        assert whole.startswith(arguments), route
+        assert "say" not in said.text, route
+        assert "broke off before it was whole" in str(said.reply.error), route
+        assert said.finish == ("length" if route == CHAT else ""), route
     not_streamed = ask(CHAT, "Hi", 70)
     assert (not_streamed.calls, not_streamed.finish) == ([], "length")
     assert "say5" in not_streamed.text
 
 
-FILE = source_file(460)
+FILE = source_file(460) + "pass\n"
 WRITES = {
     "claude": qwen_call("Write", file_path="made.py", content=FILE),
     "codex": qwen_call("exec_command", cmd=f"cat > made.py <<'END'\n{FILE}END"),
@@ -144,11 +144,13 @@ def test_an_agent_writes_20_kb_from_a_streamed_call(running, folder, agent):
 @each_agent("pi")
 def test_an_agent_runs_nothing_of_a_call_that_breaks_off(running, folder, agent):
     cut = WRITES[agent][: WRITES[agent].index("say20(")]
-    run = run_agent(agent, running("llama-server", model_that_writes(agent, cut)), folder)
-    print(run.status, len(run.turns), run.output[-600:])
+    run = run_agent(
+        agent, running("llama-server", model_that_writes(agent, cut)), folder, seconds=120
+    )
+    assert run.status != -signal.SIGKILL, "it asks again without end"
     assert list((folder / "work").iterdir()) == []
     has_asked_again = len(run.turns) > 1
-    assert has_asked_again or (run.status != 0 and run.output.strip())
+    assert has_asked_again or "broke off" in run.output, run.output
 
 
 @pytest.mark.slow

@@ -29,7 +29,12 @@ class MessagesApi(Edge):
         given = await whole_body(request)
         chat = await off_loop(bool(request.bulk), self._chat_for, given)
         model = given.get("model") or DEFAULT_MODEL
-        writer = MessageWriter(model, given, names_servers_model=self.names_servers_model)
+        writer = MessageWriter(
+            model,
+            given,
+            names_servers_model=self.names_servers_model,
+            knows_cut_calls=_is_claude_code(request.headers),
+        )
         if request.route.endswith("/count_tokens"):
             yield await self.counted(request, chat, writer, call_next)
             return
@@ -52,3 +57,8 @@ class MessagesApi(Edge):
         if given.get("stream"):
             chat[self.tells_prompt_size] = True
         return self.for_server(chat, given)
+
+
+def _is_claude_code(headers: Headers) -> bool:
+    """Return whether the client runs no cut call, and after an error would ask for no stream."""
+    return any(name.lower() == "user-agent" and "claude-cli/" in value for name, value in headers)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fixserve.errors import ApiError, RequestError
+from fixserve.errors import ApiError, BrokenCallError, RequestError
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk
 from fixserve.protocol.collecting import STREAMED_FROM, GrowingCall, call_as_text, has_broken_off
@@ -86,7 +86,7 @@ class ReplyWriter:
     """Writes the reply to a chat completion in another API, as a stream or whole.
 
     A short tool call is held back until it is whole, and a long one is streamed. If that breaks
-    off, it is never closed and the reply ends as cut, since agents run what they are given.
+    off, it is never closed and the stream ends with an error, since agents run what they are given.
 
     A subclass yields its API's events, and reads what the server has told from `usage`,
     `finish_reason`, `stop_string` and `model`. That is the name that the request gave, unless the
@@ -115,6 +115,8 @@ class ReplyWriter:
 
     def translate_event(self, chunk: Chunk) -> list[bytes]:
         """Return the events for one of a chat's stream. An error in that is raised."""
+        if chunk.error and chunk.error.code == BrokenCallError.CODE:
+            return []  # `break_off` tells that in this API's way
         if chunk.error:
             raise error_told_by(chunk.json, 500)
         return self._encoded(self._read(chunk))
@@ -165,8 +167,8 @@ class ReplyWriter:
         raise NotImplementedError
 
     def break_off(self) -> Iterable[Body]:
-        """Yield the events that end the open call, whose arguments will never be whole."""
-        raise NotImplementedError
+        """Yield the events that end a call whose arguments will never be whole, or raise."""
+        raise BrokenCallError
 
     def still_working(self) -> Iterable[Body]:
         """Yield an event that says nothing new."""

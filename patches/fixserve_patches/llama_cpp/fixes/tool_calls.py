@@ -23,6 +23,7 @@ from fixserve_patches.shared.tool_calls.chat_editor import ChatEditor
 from fixserve_patches.shared.tool_calls.frames import FRAMES
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
+from fixserve_patches.shared.tool_calls.unclosed import fail_unclosed_calls
 
 _UNKNOWN = "This model's template shows no known way to write a call, so some may arrive as text."
 
@@ -44,7 +45,12 @@ def _check(exchange: Exchange) -> ReplyEditor | None:
     return Recovery(FIX.id, tool_options) if tool_options.named else None
 
 
-FIX = ModuleFix(__name__, serving=True, seams=(*TEMPLATE, model_of), reply_hooks=(_edit, _check))
+FIX = ModuleFix(
+    __name__,
+    serving=True,
+    seams=(*TEMPLATE, model_of),
+    reply_hooks=(_edit, _check, fail_unclosed_calls),
+)
 
 
 def _markup_tokens_of(llama: Llama) -> frozenset[int]:

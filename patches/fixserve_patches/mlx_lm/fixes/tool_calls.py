@@ -15,8 +15,9 @@ from fixserve_patches.mlx_lm.adapter.state import request_state
 from fixserve_patches.shared.stop_strings import StopStringBuffer
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag
+from fixserve_patches.shared.tool_calls.unclosed import fail_unclosed_calls
 
-FIX = ModuleFix(__name__, wraps=[server.with_job])
+FIX = ModuleFix(__name__, wraps=[server.with_job], reply_hooks=(fail_unclosed_calls,))
 
 # This text makes the handler send a chunk, whose fields are then filled in.
 _PLACEHOLDER = "\ue000"

@@ -30,6 +30,7 @@ from fixserve_patches.mlx_vlm.streamed_calls import PLACEHOLDER, StreamedCalls
 from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader, Tag, Wrapper
+from fixserve_patches.shared.tool_calls.unclosed import fail_unclosed_calls
 
 
 def _streams_calls(exchange: Exchange) -> bool:
@@ -42,7 +43,9 @@ def _edit(exchange: Exchange) -> ReplyEditor | None:
     return StreamedCalls(request_state(exchange).call_pieces) if _streams_calls(exchange) else None
 
 
-FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED, reply_hooks=(_edit,))
+FIX = ModuleFix(
+    __name__, serving=True, affects=upstream.STAGED, reply_hooks=(_edit, fail_unclosed_calls)
+)
 
 # The server gets each call between marks that no model can write, and reads it in all its APIs.
 _OPENING = f"\ue000{secrets.token_hex(8)}"

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from fixserve.errors import BrokenCallError
 from fixserve.protocol.anthropic import Anthropic, signatures
 from fixserve.protocol.anthropic.request import only_reads
 from fixserve.protocol.events import Output, Text, ToolCall
@@ -12,13 +13,24 @@ from fixserve.protocol.translation import ReplyWriter, new_id
 
 
 class MessageWriter(ReplyWriter):
-    """Writes the reply to `request`. Each run of text or reasoning, and each call, is a block."""
+    """Writes the reply to `request`. Each run of text or reasoning, and each call, is a block.
+
+    A client that `knows_cut_calls` is told of one with `max_tokens`, and any other with an error.
+    """
 
     dialect = Anthropic()
 
-    def __init__(self, model: object, request: Body, *, names_servers_model: bool = False) -> None:
+    def __init__(
+        self,
+        model: object,
+        request: Body,
+        *,
+        names_servers_model: bool = False,
+        knows_cut_calls: bool = False,
+    ) -> None:
         super().__init__(model, names_servers_model=names_servers_model)
         self._id = new_id("msg")
+        self._knows_cut_calls = knows_cut_calls
         self._shows_thinking = at(request, ("thinking", "display")) != "omitted"
         # No server can do without a first token, so that is left out here.
         self._is_empty = only_reads(request)
@@ -55,6 +67,8 @@ class MessageWriter(ReplyWriter):
                 yield self._delta({"type": "thinking_delta", "thinking": piece.text})
 
     def break_off(self) -> Iterator[Body]:
+        if not self._knows_cut_calls:
+            raise BrokenCallError
         self._pieces = ["{}"]
         yield from self._close()
 

@@ -101,12 +101,6 @@ class ResponseWriter(ReplyWriter):
         self._pieces.append(piece.text)
         yield from self._event(f"{_PART_OF[kind]}.delta", delta=piece.text, **self._timings)
 
-    def break_off(self) -> Iterator[Body]:
-        """Leave the item out of the response, and never call it done. Agents run one that is."""
-        self._open_item = {}
-        self._pieces = []
-        yield from ()
-
     def still_working(self) -> Iterator[Body]:
         if self._latest_response.get("status") == "in_progress":
             event = {"type": "response.in_progress", "response": self._latest_response}

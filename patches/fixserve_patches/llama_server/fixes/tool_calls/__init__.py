@@ -22,6 +22,7 @@ from fixserve_patches.llama_server.fixes.tool_calls.free_calls import FreeCalls,
 from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import tool_options_of
 from fixserve_patches.shared.tool_calls.recovery import Recovery
+from fixserve_patches.shared.tool_calls.unclosed import UnclosedCalls
 
 _NOT_OF_THE_SECOND = ("stream", "stream_options", "logprobs", "top_logprobs", "n", "n_cmpl")
 
@@ -47,8 +48,10 @@ class ToolCalls(Layer):
             reply = reply_with_endings(as_free(request), call_next, new_ending)
         else:
             reply = self._under_the_grammar(request, markup, call_next)
+        unclosed = UnclosedCalls()
         async for chunk in reply:
-            yield chunk
+            for checked in unclosed.edit(chunk) if request.streams else (chunk,):
+                yield checked
 
     async def _can_be_free(self, request: GatewayRequest, markup: Markup) -> bool:
         """Return whether the server would pass on all the text of a call, and only of a call."""
@@ -57,7 +60,7 @@ class ToolCalls(Layer):
         # And in a call with no tags, only that parser can tell where it begins.
         if not markup.calls or markup.frames_answers or markup.family == "bare":
             return False
-        if is_constrained(body) or tool_options_of(body).strict or prefill_of(body) is not None:
+        if is_constrained(body) or tool_options_of(body).strict or prefill_of(body):
             return False
         setup = (await instance_of(self.child, request)).setup
         leaves_thoughts = body.get("reasoning_format", setup.reasoning_format) == "none"
