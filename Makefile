@@ -32,7 +32,9 @@ test-slow: .venv/ready
 	$(PYTEST) -n 2 -m slow
 
 test-agents: .venv/ready
-	$(PYTEST) -n 2 -m "full or slow" tests/agents/test_real_agents.py tests/agents/test_connect.py
+	$(PYTEST) -n 2 -m "full or slow" tests/agents/test_real_agents.py tests/agents/test_connect.py \
+		tests/agents/test_streamed_calls.py
+	$(PYTEST) -n 0 -s -m slow tests/agents/test_trained_tasks.py
 
 pytest-quick: .venv/ready
 	$(PYTEST) -m "not full and not slow"

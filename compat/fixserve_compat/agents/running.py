@@ -60,6 +60,11 @@ def _has_namespaces() -> bool:
     return is_there and not subprocess.run([*_NAMESPACE, "true"], capture_output=True).returncode
 
 
+def without_network(command: list[str]) -> list[str]:
+    """Return a command that runs with no network, where the system has namespaces for that."""
+    return [*_NAMESPACE, *command] if _has_namespaces() else command
+
+
 def run_agent(
     agent: str,
     server: LiveServer,
