@@ -59,13 +59,6 @@ def _history(content: Any, arguments: str) -> Change:
     return lambda _, body, chance: body | {"messages": [*body["messages"][:2], *turns]}
 
 
-def _call_as_text(_: str, body: Body) -> Body:
-    """Write the call as text, for a template that has no place for calls."""
-    *earlier, calling, result = body["messages"]
-    text = "{name}({arguments})".format(**calling["tool_calls"][0]["function"])
-    return body | {"messages": [*earlier, {"role": "assistant", "content": text}, result]}
-
-
 def _call_as_servers_read_it(_: str, body: Body) -> Body:
     """Give the call's turn a text, and make arguments that were cut the text of one argument."""
     *earlier, calling, result = body["messages"]
@@ -77,12 +70,12 @@ def _call_as_servers_read_it(_: str, body: Body) -> Body:
     return body | {"messages": [*earlier, calling | {"content": "", "tool_calls": [whole]}, result]}
 
 
-def _parsed_call_as_text(server: str, body: Body) -> Body:
-    """Write the call as text, with its arguments as they are once a server has parsed them."""
+def _call_as_text(server: str, body: Body) -> Body:
+    """Write the call in the usual tags, for a template that has no place for calls."""
     *earlier, calling, result = _call_as_servers_read_it(server, body)["messages"]
     function = calling["tool_calls"][0]["function"]
-    arguments = json.loads(function["arguments"])
-    text = f"{function['name']}({json.dumps(arguments) if arguments else ''})"
+    call = {"name": function["name"], "arguments": json.loads(function["arguments"])}
+    text = f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
     return body | {"messages": [*earlier, {"role": "assistant", "content": text}, result]}
 
 
@@ -220,7 +213,7 @@ _WRONG: list[Body] = [
     {"prompt": [[]], "messages": "Hi"},
     {"top_p": {}},
 ]
-_CALL_FORMS = (_call_as_servers_read_it, _call_as_text, _parsed_call_as_text)
+_CALL_FORMS = (_call_as_servers_read_it, _call_as_text)
 
 TRAITS = {
     "neutral": Trait(_OPENAI, _one_of(*_NEUTRAL), weight=4),

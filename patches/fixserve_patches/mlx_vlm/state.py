@@ -32,6 +32,7 @@ class RequestState:
     # Whether the server was given fixserve's tool parser, and the parser that it would have used.
     is_tool_parser_replaced: bool = False
     own_tool_parser: Any = None
+    has_response_template: bool = False
     # The pieces of calls for which a stream's text has a placeholder each, in order.
     call_pieces: deque[ToolCall] = field(default_factory=deque)
     template_variables: Body = field(default_factory=dict)

@@ -37,7 +37,7 @@ reading_settings = _ARGUMENTS.stage("_build_gen_args", "request")
 rendering = PROMPTS.stage("apply_chat_template", "processor config prompt")
 # The schema of a reply passes here on its way to llguidance, on every route.
 writing_schema = Namespace("mlx_vlm.structured", STAGED).stage("_serialize_schema", "schema")
-choosing_tool_parser = _PACKAGE.stage("_infer_tool_parser_from_processor")
+choosing_tool_parser = _PACKAGE.stage("_infer_tool_parser_from_processor", "processor")
 loading_tool_parser = _PACKAGE.stage("load_tool_module", "tool_parser_type")
 # A route gives a prompt to the generation thread, and gets an iterator over the reply.
 submitting = _OWNER.stage("generate", "prompt * args")

@@ -56,7 +56,7 @@ _STAND_IN = SimpleNamespace(
     tool_call_end=_CLOSING,
     parse_tool_call=lambda text, tools=None: json.loads(text),
 )
-# These parsers' marks stand around other messages too.
+# These parsers' calls are messages, whose headers a template for responses must find.
 _LEFT_TO_THE_SERVER = ("inkling", "atem")
 _FIELDS_OF_PAUSES = ("resumable", "continuation", "continue_final_message")
 _THINKING_START = "<think>"
@@ -76,11 +76,14 @@ def _exchange_to_rewrite() -> Exchange | None:
 
 
 @FIX.after(server.choosing_tool_parser)
-def _choose_stand_in(result: str | None, /) -> str | None:
+def _choose_stand_in(result: str | None, /, processor: object) -> str | None:
     """Choose the stand-in for a model for which the server has no parser."""
     exchange = _exchange_to_rewrite()
-    has_tools = exchange and exchange.request.body.get("tools")
-    return _STAND_IN.__name__ if has_tools and result is None else None
+    if exchange is None or not exchange.request.body.get("tools"):
+        return None
+    tokenizer = getattr(processor, "tokenizer", processor)
+    request_state(exchange).has_response_template = _has_a_response_template(tokenizer)
+    return _STAND_IN.__name__ if result is None else None
 
 
 @FIX.around(server.loading_tool_parser)
@@ -88,11 +91,11 @@ def _replace_parser(proceed: Proceed[object], /, tool_parser_type: str) -> objec
     exchange = _exchange_to_rewrite()
     if exchange is None or not exchange.request.body.get("tools"):
         return proceed()
-    if tool_parser_type in _LEFT_TO_THE_SERVER:
+    state = request_state(exchange)
+    if tool_parser_type in _LEFT_TO_THE_SERVER and state.has_response_template:
         set_note(FIX.id, "This model's calls are left to the server's parser.")
         return proceed()
     set_note(FIX.id, "")
-    state = request_state(exchange)
     state.is_tool_parser_replaced = True
     state.own_tool_parser = None if tool_parser_type == _STAND_IN.__name__ else proceed()
     return _STAND_IN
