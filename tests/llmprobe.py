@@ -23,8 +23,8 @@ def compliant_model():
         "<tool_response>": "It is sunny.",
     }
     scripts = {cue: after_thinking("Let me see.", text) for cue, text in answers.items()}
-    # mlx-vlm's grammar takes no whitespace before the JSON.
-    person = 'A person.\n</think>{"name":"Bo","age":36}'
+    # mlx-vlm's grammar takes no whitespace before the JSON, and insists on that within it.
+    person = 'A person.\n</think>{"name": "Bo", "age": 36}'
     return scripted_model(scripts | dict.fromkeys(("JSON object", "Invent a person"), person))
 
 

@@ -46,6 +46,8 @@ def script_of(template, call):
     prompt = renderer(template, **variables_of(template))([user("Hi")], tools_for(CHAT, SCHEMAS))
     thought = f"Hm.{markup.thinking[1]}" if markup.is_reasoning_after(prompt) else ""
     text = written(template, [call]).removesuffix("<|tool_response>")
+    if "Inkling" in template:  # its turn ends only after the mark that ends each message
+        text += markup.thinking[1]
     return thought + (f" {text}" if text.startswith("to=") else text)
 
 

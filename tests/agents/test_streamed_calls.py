@@ -6,7 +6,6 @@ import signal
 import pytest
 from official_types import validate
 from support import EVERY_SERVER, install_plugin
-from tiers import tiered
 
 from fixserve.protocol.events import ToolCall
 from fixserve.protocol.paths import objects_in
@@ -45,14 +44,14 @@ def pieces_of_calls(route, said):
     return [piece for piece in pieces if isinstance(piece, ToolCall) and piece.arguments]
 
 
-@pytest.fixture(params=tiered(EVERY_SERVER, slow=[]))
+@pytest.fixture(params=EVERY_SERVER)
 def ask(request, running, folder):
     """Asks with the tool, and afterwards holds each reply to the APIs' official types."""
     with recording(running(request.param, writing_model()), folder) as proxy:
 
-        def asking(route, cue, limit=400, *, strict=False, **body):
+        def asking(route, cue, limit=400, **body):
             body = {
-                "tools": tools_for(route, SCHEMAS, strict=strict),
+                "tools": tools_for(route, SCHEMAS),
                 **limited(route, limit),
                 **body,
             }
@@ -74,6 +73,21 @@ def test_a_required_call_is_streamed_too(ask):
     said = ask(CHAT, "Hi", stream=True, tool_choice="required")
     assert said.calls == [("write", ARGUMENTS)]
     assert len(pieces_of_calls(CHAT, said)) > 20
+
+
+def test_the_free_text_of_a_custom_tool_is_streamed(running):
+    text = ARGUMENTS["content"]
+    model = scripted_model({"": after_thinking("Hm.", qwen_call("patch", input=text))})
+    tools = [{"type": "custom", "name": "patch", "description": "Applies a patch."}]
+    said = Asker(running("llama-server", model))(
+        RESPONSES, "Hi", tools=tools, stream=True, max_output_tokens=400
+    )
+    kind = "response.custom_tool_call_input.delta"
+    deltas = [
+        event["delta"] for event in objects_in(said.reply.events) if event.get("type") == kind
+    ]
+    assert ("".join(deltas), said.last["output"][-1]["input"]) == (text, text)
+    assert len(deltas) > 20
 
 
 @pytest.mark.parametrize(("cue", "limit"), [("Hi", 70), ("CUE_STOPS", 400)])

@@ -123,3 +123,11 @@ def test_a_file_with_only_the_closing_tags_of_a_call_is_not_cut_there(name):
     said = said_of(name, written(name, [write(f"{content}\n{written(name, REMOVE[:1])}\nMore.")]))
     assert "remove" not in dict(said.calls)
     assert dict(said.calls).get("write", {"content": "More."})["content"].endswith("More.")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "GLM-4.7-Flash", "ByteDance-Seed-OSS"])
+def test_a_very_long_list_between_tags_is_streamed(name):
+    call = ("edit", {"edits": [{"old": LONG, "new": LONG}] * 2})
+    said = said_of(name, written(name, [call]), 50)
+    assert said.calls == [call]
+    assert sum(isinstance(piece, ToolCall) for piece in said.pieces) > 3

@@ -14,9 +14,10 @@ from fixserve import ApiError, Chunk, Request
 from fixserve.protocol import sse
 from fixserve.protocol.anthropic.writer import MessageWriter
 from fixserve.protocol.chat_writer import written_ending
+from fixserve.protocol.collecting import GrowingCall
 from fixserve.protocol.events import Error, Finish, Reasoning, Text, ToolCall, Usage
 from fixserve.protocol.request import dialect_of
-from fixserve.protocol.responses.tools import Tools
+from fixserve.protocol.responses.tools import GrowingFreeText, Tools
 from fixserve.protocol.responses.writer import ResponseWriter
 
 CHAT, MESSAGES, RESPONSES = ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
@@ -184,3 +185,16 @@ def test_bytes_that_are_no_reply_say_nothing_and_stay_as_they_are(route, start, 
     garbled = chunk(route, start + rest)
     assert (garbled.content, garbled.usage) == ([], None)
     assert garbled.edited(lambda reply: reply) == start + rest
+
+
+@pytest.mark.parametrize("step", [1, 2, 5])
+def test_free_text_and_the_end_of_a_call_are_found_however_its_arguments_are_cut_up(step):
+    text = 'a "b" \\ {c}]\n\U0001f350 \u00e9\\'
+    arguments = json.dumps({"input": text, "more": [{}]})
+    pieces = [arguments[start : start + step] for start in range(0, len(arguments), step)]
+    assert "".join(map(GrowingFreeText().add, pieces)) == text
+    call = GrowingCall(ToolCall(0, "run"))
+    for piece in pieces:
+        assert not call.is_closed
+        call.add(ToolCall(0, "", piece))
+    assert (call.is_closed, call.joined.arguments) == (True, arguments)

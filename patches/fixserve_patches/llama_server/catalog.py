@@ -167,6 +167,7 @@ FIXES = (
         ),
         layers=(
             f"{_FIXES}.tool_calls:ToolCalls",
+            f"{_FIXES}.tool_calls:WithoutTheGrammar",
             f"{_FIXES}.tool_calls.joined_text:JoinedText",
             f"{_FIXES}.tool_calls.code_blocks:CodeBlocks",
         ),

@@ -108,6 +108,8 @@ class Place(Enum):
     EDGE = auto()
     # From here on every chat is a chat completion. The layer runs once for each request.
     REQUEST = auto()
+    # The same, but after all of those. None of them sees how it has the server write a reply.
+    AFTER_REQUEST = auto()
     # The layer runs for each attempt, and may let it wait for another process.
     BEFORE_ATTEMPT = auto()
     # The layer runs for each attempt, whose model is settled.

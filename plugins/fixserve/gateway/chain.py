@@ -1,7 +1,7 @@
 """The order of the steps that a request takes, from the client to the child:
 
     layers before admission > admission > layers of the edge
-    > hooks > layers for the request > retries > layers before an attempt
+    > hooks > layers for the request, and after it > retries > layers before an attempt
     > layers for the attempt > sending
 
 All after the edge are chosen for each loaded model.
@@ -119,6 +119,7 @@ class Chain:
         of_request = [
             Hooks(pipeline, self._backend.facts(model)),
             *at(Place.REQUEST),
+            *at(Place.AFTER_REQUEST),
             Retries(partial(self._backend.retry_plan, self._child)),
             *at(Place.BEFORE_ATTEMPT),
             ModelChoice(self, is_attempt=True),

@@ -10,6 +10,8 @@ from fixserve.protocol.events import Event, Finish, Reasoning, Text, ToolCall
 # A call is streamed once its arguments have so many characters. Until then it may yet turn out to
 # be an example, or be mended, and nobody has waited long.
 STREAMED_FROM = 200
+# What can be mended only once it is whole is held up to this length. It takes a slow model minutes.
+HELD_AT_MOST = 4000
 _STRUCTURE = re.compile(r'\\.?|["\[\]{}]', re.S)
 
 

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from fixserve import ApiError
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.request import GatewayRequest
-from fixserve.protocol.paths import Body, at
+from fixserve.protocol.paths import Body, at, replaced
 from fixserve_patches.llama_server.adapter.instance import forget_instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
+from fixserve_patches.shared.history.template import TOOLS
 from fixserve_patches.shared.thinking.controls import QUESTION, ThinkingControls, learn_controls
 from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
 
@@ -36,6 +37,18 @@ async def markup_of(child: ChildClient, request: GatewayRequest) -> Markup:
 async def controls_of(child: ChildClient, request: GatewayRequest) -> ThinkingControls:
     """Return the controls of thinking of the model that serves a request."""
     return await _learnt(child, request, _learn_controls)
+
+
+async def takes_tools_as_a_variable(child: ChildClient, request: GatewayRequest) -> bool:
+    """Return whether the template's variable `tools` takes the place of a request's own."""
+    return await _learnt(child, request, _learn_if_tools_are_a_variable)
+
+
+def _learn_if_tools_are_a_variable(render_chat: Callable[[Body], str | None], source: str) -> bool:
+    loose = [replaced(tool, ("function", "parameters"), {"type": "object"}) for tool in TOOLS]
+    usual = render_chat({"messages": QUESTION, "tools": TOOLS})
+    chat = {"messages": QUESTION, "tools": loose, "chat_template_kwargs": {"tools": TOOLS}}
+    return usual is not None and render_chat(chat) == usual
 
 
 def _learn_markup(render_chat: Callable[[Body], str | None], source: str) -> Markup:

@@ -15,7 +15,13 @@ from fixserve.gateway.bodies import off_loop
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
 from fixserve.protocol.chat_writer import rewritten_ending
-from fixserve.protocol.collecting import call_as_text, events_in, has_broken_off, joined_text
+from fixserve.protocol.collecting import (
+    HELD_AT_MOST,
+    call_as_text,
+    events_in,
+    has_broken_off,
+    joined_text,
+)
 from fixserve.protocol.events import Event, Finish, Output, Reasoning, Text, ToolCall
 from fixserve.protocol.openai import schema_format, tool_call
 from fixserve.protocol.paths import Body, objects_in, without
@@ -138,16 +144,19 @@ class _CheckedCalls(Ending):
         super().__init__()
         self._second_try = second_try
         self._texts: list[str] = []
-        self._is_ending = False
+        self._strict_length = 0
+        self._has_a_strict_call = False
 
     @property
     def is_holding(self) -> bool:
-        return self._is_ending
+        may_be_mended = self._has_a_strict_call and self._strict_length < HELD_AT_MOST
+        return may_be_mended or bool(self.finish_reason)
 
     def note(self, event: Event) -> None:
-        is_strict = isinstance(event, ToolCall) and event.name in self._second_try.options.strict
-        if is_strict or isinstance(event, Finish):
-            self._is_ending = True
+        if isinstance(event, ToolCall):
+            self._has_a_strict_call |= event.name in self._second_try.options.strict
+            if self._has_a_strict_call:
+                self._strict_length += len(event.arguments)
         elif isinstance(event, Text):
             self._texts.append(event.text)
 

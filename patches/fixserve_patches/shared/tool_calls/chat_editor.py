@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fixserve import Chunk, ReplyEditor
 from fixserve.protocol.chat_writer import ChatFields
-from fixserve.protocol.events import Reasoning, Text
+from fixserve.protocol.events import Reasoning, Text, ToolCall
 from fixserve.protocol.paths import at, replaced
 from fixserve_patches.shared.tool_calls.reader import Piece, Reader
 
@@ -17,6 +17,8 @@ class ChatEditor(ReplyEditor):
         self.reader: Reader | None = None
         self._fields = ChatFields(is_stream=is_stream)
         self._space = ""
+        self._has_text = False
+        self._has_called = False
         self._kind: type[Text | Reasoning] = Text
         self.follows_markup = False
 
@@ -45,8 +47,13 @@ class ChatEditor(ReplyEditor):
     def _trimmed(self, pieces: Iterable[Piece], *, is_last: bool) -> Iterator[Piece]:
         """Drop whitespace beside markup. It belongs to the template, which writes it again."""
         for piece in pieces:
+            self._has_called |= isinstance(piece, ToolCall)
+            if isinstance(piece, ToolCall) and self._has_text and self._kind is Text:
+                yield piece  # the space around it keeps the texts before and after it apart
+                continue
             if not isinstance(piece, (Text, Reasoning)):
                 self._space = ""
+                self._has_text = False
                 self.follows_markup = True
                 yield piece
                 continue
@@ -55,8 +62,9 @@ class ChatEditor(ReplyEditor):
             if stripped:
                 yield replace(piece, text=self._space + stripped)
                 self._space = ""
+                self._has_text = True
                 self.follows_markup = False
             self._space += text[len(stripped) :]
             self._kind = type(piece)
-        if is_last and self._space:
+        if is_last and self._space and not self._has_called:
             yield self._kind(self._space)

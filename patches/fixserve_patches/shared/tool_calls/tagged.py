@@ -2,22 +2,31 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from fixserve.protocol.collecting import HELD_AT_MOST
 from fixserve.protocol.paths import at
 from fixserve_patches.shared.tool_calls.arguments import (
     ITEM,
+    fits,
     parameters_within,
     retyped,
     stays_text,
     typed,
     types_of,
 )
-from fixserve_patches.shared.tool_calls.cursor import Cursor, NoCallError, ParsedCall
+from fixserve_patches.shared.tool_calls.cursor import (
+    Cursor,
+    NoCallError,
+    ParsedCall,
+    UnfinishedError,
+)
 from fixserve_patches.shared.tool_calls.escaping import CDATA, CDATA_END, Escaping
 from fixserve_patches.shared.tool_calls.forms import KEY, Form, start_of_unfinished
+from fixserve_patches.shared.tool_calls.objects import ObjectReader
 from fixserve_patches.shared.tool_calls.raw_values import End, Mark, end_of_value
 
 _NO_VALUE_END = "a value without its closing tag"
@@ -76,6 +85,15 @@ def _patterns_of(tags: ArgumentTags, key: str) -> _Patterns:
         re.compile(f"(?P<opens>{opens.source})|{closing}"),
         re.compile("|".join(form.unfinished_source for form in unfinished)),
     )
+
+
+def _start_of_json(text: str, allowed: set[str]) -> Any:
+    """Return the start of a list or an object that cannot be meant as a string, or else None."""
+    reader = ObjectReader(Cursor(text, 0, len(text), is_whole=False), is_loose=True)
+    with suppress(UnfinishedError, NoCallError):
+        reader.read()
+    is_certain = allowed and "string" not in allowed and isinstance(reader.value, (list, dict))
+    return reader.value if is_certain and fits(reader.value, allowed) else None
 
 
 @dataclass
@@ -143,8 +161,12 @@ class TaggedReader:
             end = min(end, start_of_unfinished(patterns.unfinished, cursor))
             written = cursor.text[start:end].removeprefix(self.tags.padding[0]).rstrip()
             text = self.tags.escaping.certain_start(written)
-            if stays_text(text, allowed) and not self._is_nested(text, allowed):
+            if self._is_nested(text, allowed):
+                return
+            if stays_text(text, allowed):
                 arguments[key] = text
+            elif len(text) >= HELD_AT_MOST and (start_of_value := _start_of_json(text, allowed)):
+                arguments[key] = start_of_value
 
         mark, is_paired = self._end(key, arguments, patterns, note_certain)
         text = self._unwrapped(cursor.text[start : mark.start])

@@ -1,5 +1,7 @@
 """Turns the tools of OpenAI's Responses into plain functions, and their calls back."""
 
+import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -10,6 +12,11 @@ from fixserve.protocol.sse import json_object
 from fixserve.protocol.translation import LeftOut
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_START_OF_FREE_TEXT = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+# The characters of a JSON string, up to its end or to an escape that is not whole yet.
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?i:d[89ab][\da-f]{2}\\u[\da-f]{4}|(?!d[89ab])[\da-f]{4}))*'
+)
 
 
 def flat_name(item: Body) -> str:
@@ -98,3 +105,28 @@ def free_text_in(arguments: str) -> str:
     """Return the free text in the arguments of a call to such a function."""
     fields = json_object(arguments.encode(errors="backslashreplace"))
     return as_text(fields["input"]) if "input" in fields else arguments
+
+
+class GrowingFreeText:
+    """Takes the free text out of such a call's arguments as they are streamed."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._unread = ""
+        self._has_begun = False
+
+    def add(self, arguments: str) -> str:
+        """Take the next piece of the arguments, and return what is new of the text."""
+        self._unread += arguments
+        if not self._has_begun:
+            start = _START_OF_FREE_TEXT.match(self._unread)
+            if start is None:
+                return ""
+            self._has_begun = True
+            self._unread = self._unread[start.end() :]
+        whole = _WHOLE_CHARACTERS.match(self._unread)
+        assert whole is not None
+        self._unread = self._unread[whole.end() :]
+        text: str = json.loads(f'"{whole[0]}"', strict=False)
+        self.length += len(text)
+        return text

@@ -16,11 +16,12 @@ from fixserve.protocol.paths import Body, at, objects_in, text_of
 from fixserve.protocol.responses import Responses
 from fixserve.protocol.responses.echo import echo_of
 from fixserve.protocol.responses.request import only_reads
-from fixserve.protocol.responses.tools import Tools
+from fixserve.protocol.responses.tools import GrowingFreeText, Tools
 from fixserve.protocol.translation import ReplyWriter, new_id
 
 _FINISHED = ("completed", "incomplete")
 _ASK_FOR_A_SUMMARY = ("summary", "generate_summary")
+_CUSTOM_INPUT = "response.custom_tool_call_input"
 _PART_OF = {"message": "output_text", "reasoning": "reasoning_text"}
 _ITEM_DEFAULTS: dict[object, Body] = {
     "message": {"role": "assistant", "status": "completed", "content": []},
@@ -69,7 +70,7 @@ class ResponseWriter(ReplyWriter):
         self._latest_response: Body = {}
         self._next_number = 0
         self._index_of_item: dict[object, int] = {}
-        self._custom_calls: set[object] = set()
+        self._custom_calls: dict[object, GrowingFreeText] = {}
 
     def start(self) -> Iterator[Body]:
         response = {"id": self._id, "status": "in_progress"}
@@ -190,7 +191,10 @@ class ResponseWriter(ReplyWriter):
             index = self._index_of_item.setdefault(item_id, len(self._index_of_item))
             event.setdefault("output_index", index)
         if item_id in self._custom_calls and "function_call_arguments" in kind:
-            return  # its free text is known only when the JSON around it is whole
+            if text := self._custom_calls[item_id].add(event.get("delta") or ""):
+                place = {"item_id": item_id, "output_index": event["output_index"]}
+                yield self._numbered({"type": f"{_CUSTOM_INPUT}.delta", **place, "delta": text})
+            return
         if isinstance(event.get("response"), dict):
             event["response"] = self.completed_response(event["response"])
             if event["response"].get("status") == "incomplete":
@@ -198,9 +202,9 @@ class ResponseWriter(ReplyWriter):
         elif item:
             event["item"] = self._completed_item(item)
             if self._tools.is_custom(item):
-                self._custom_calls.add(item_id)
+                streamed = self._custom_calls.setdefault(item_id, GrowingFreeText())
                 if kind.endswith(".done"):
-                    yield from self._custom_input(event)
+                    yield from self._rest_of_custom_input(event, streamed.length)
         elif ".function_call" not in kind and kind != "error":
             event.setdefault("summary_index" if "summary" in kind else "content_index", 0)
             if ".output_text." in kind:
@@ -253,12 +257,12 @@ class ResponseWriter(ReplyWriter):
             item["content"] = [_completed_part(part) for part in objects_in(item["content"])]
         return item
 
-    def _custom_input(self, done: Body) -> Iterator[Body]:
+    def _rest_of_custom_input(self, done: Body, sent: int) -> Iterator[Body]:
         item = done["item"]
-        kind = "response.custom_tool_call_input"
         place = {"item_id": item.get("id", item["call_id"]), "output_index": done["output_index"]}
-        yield self._numbered({"type": f"{kind}.delta", **place, "delta": item["input"]})
-        yield self._numbered({"type": f"{kind}.done", **place, "input": item["input"]})
+        if rest := item["input"][sent:]:
+            yield self._numbered({"type": f"{_CUSTOM_INPUT}.delta", **place, "delta": rest})
+        yield self._numbered({"type": f"{_CUSTOM_INPUT}.done", **place, "input": item["input"]})
 
 
 def _filled(given: Body, defaults: Body) -> dict[str, Any]:

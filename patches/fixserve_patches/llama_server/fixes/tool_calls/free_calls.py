@@ -3,8 +3,7 @@
 With `tool_choice: "none"` the server leaves the tools in the prompt, and passes a call on as text.
 """
 
-import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from fixserve import Chunk, record
@@ -15,7 +14,11 @@ from fixserve.protocol.events import Event, Finish, Output, Reasoning, Text, Too
 from fixserve.protocol.paths import at
 from fixserve_patches.gateway.endings import Ending
 from fixserve_patches.llama_server.adapter.dialects import HAS_FREE_CALLS
-from fixserve_patches.shared.tool_calls.arguments import fit_the_outline
+from fixserve_patches.llama_server.fixes.tool_calls.any_order import (
+    RETRIED,
+    AskAgain,
+    fits_its_tool,
+)
 from fixserve_patches.shared.tool_calls.markup import Markup, OneCall
 from fixserve_patches.shared.tool_calls.options import ToolOptions
 from fixserve_patches.shared.tool_calls.reader import BrokenCall, MarkupReader, Piece, Reader, Tag
@@ -39,7 +42,7 @@ class FreeCalls(Ending):
         markup: Markup,
         options: ToolOptions,
         is_stream: bool,
-        ask_again: Callable[[], Awaitable[list[Event]]],
+        ask_again: AskAgain,
     ) -> None:
         super().__init__()
         self._fix_id = fix_id
@@ -54,6 +57,7 @@ class FreeCalls(Ending):
         self._reader: Reader = OneCall(reader, fix_id) if options.single else reader
         self._fields = ChatFields(is_stream=is_stream)
         self._latest_kind: type[Event] | None = None
+        self._thought: list[str] = []
         # The reader has made these of the chunks that are held.
         self._pieces: list[Output] = []
         # This is the place among those of a call that needs the grammar.
@@ -67,6 +71,8 @@ class FreeCalls(Ending):
         if isinstance(event, (Text, Reasoning)):
             self._take(self._reader.feed(tag_between(self._latest_kind, event) + event.text))
             self._latest_kind = type(event)
+            if isinstance(event, Reasoning):
+                self._thought.append(event.text)
         elif isinstance(event, Finish):
             self._take(self._reader.finish(is_cut=self.is_limited))
 
@@ -78,8 +84,8 @@ class FreeCalls(Ending):
             return [chunk for chunk in self.held if chunk.is_whole or not chunk.content]
         if self._failure is None:
             return [edited for chunk in self.held for edited in self._with_pieces(chunk)]
-        record(self._fix_id, "retried", "a call, under the server's grammar")
-        second = await self._ask_again()
+        record(self._fix_id, "retried", RETRIED)
+        second = await self._ask_again("".join(self._thought))
         is_cut = Finish("length") in second
         if calls := joined_calls(second, is_limited=is_cut):
             pieces = [*self._pieces[: self._failure], *calls]
@@ -102,8 +108,7 @@ class FreeCalls(Ending):
             return not any(isinstance(each, ToolCall) for each in self._pieces)
         if not (isinstance(piece, ToolCall) and piece.index is None):
             return False
-        parameters = self._options.tools.get(piece.name)
-        return parameters is None or not fit_the_outline(json.loads(piece.arguments), parameters)
+        return not fits_its_tool(piece, self._options)
 
     def _with_pieces(self, chunk: Chunk) -> list[Chunk]:
         """Return a chunk with what the reader has made of it, or none if it would say nothing."""
