@@ -8,6 +8,7 @@ import pytest
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.cases.characters import nul_in_a_reply
 from fixserve_compat.agents.cases.common import asking
+from fixserve_compat.agents.slips import tools_for
 from fixserve_compat.mlx_lm.cases import texts
 from fixserve_compat.mlx_lm.serving import serve
 from fixserve_compat.mlx_vlm import serving as mlx_vlm
@@ -60,7 +61,8 @@ def test_generation_stops_when_a_client_leaves_in_a_tool_call(testbed, server, v
 
 
 def test_a_client_that_only_stops_sending_gets_its_whole_stream(testbed):
-    body = {"messages": [helper.user(helper.ENDLESS_CALL)], "tools": helper.TOOLS}
+    tools = tools_for(helper.CHAT, helper.OTHER_TOOL)
+    body = {"messages": [helper.user(helper.ENDLESS_CALL)], "tools": tools}
     data = json.dumps(body | {"stream": True, "max_tokens": 300}).encode()
     head = b"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(data)
     with (

@@ -27,6 +27,8 @@ FREE_TEXT = "CUE_FREE_TEXT"
 RAMBLE = "CUE_RAMBLE"
 ENDLESS_CALL = "CUE_ENDLESS_CALL"
 SECRET = "CUE_SECRET"
+# A call that names no offered tool is never streamed. With only this one, that is each call.
+OTHER_TOOL = {"other": {"type": "object", "properties": {"path": {"type": "string"}}}}
 # What the model says.
 GREETING = "Hello there. HALT and more."
 SEEN = "I saw two figs."

@@ -79,8 +79,8 @@ class Question:
     """A request. `trait` names the one thing about it that is out of the ordinary, if any.
 
     `changed_fields` are those that the trait has set. `equivalents` are bodies that mean the same
-    in the bare server's own terms. Only a `greedy` reply's text is compared. Of an `endless` one,
-    only the head is read.
+    in the bare server's own terms. Only a `greedy` reply's text is compared. Of an `endless`
+    stream, only the head is read.
     """
 
     method: str
@@ -113,7 +113,7 @@ def ask(port: int, question: Question, *, sorts_logprobs: bool = False) -> Answe
             connection.sendall(question.as_bytes())
             with closing(http.client.HTTPResponse(connection, method=question.method)) as response:
                 response.begin()
-                if question.endless:
+                if question.endless and "event-stream" in response.getheader("Content-Type", ""):
                     return Answer(response.status)
                 return read_answer(response, question.path, sorts_logprobs=sorts_logprobs)
     except (OSError, http.client.HTTPException) as error:

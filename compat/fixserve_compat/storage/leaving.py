@@ -7,7 +7,8 @@ from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer
 from fixserve_compat.agents.cases.common import WITH_TEXT_MODELS, asking
-from fixserve_compat.agents.helper import CHAT, ENDLESS_CALL, GREETING, TOOLS, user
+from fixserve_compat.agents.helper import CHAT, ENDLESS_CALL, GREETING, OTHER_TOOL, user
+from fixserve_compat.agents.slips import tools_for
 from fixserve_compat.harness.memory import cpu_seconds
 from fixserve_compat.storage.serving import cold_replies, model_of, serve
 from fixserve_compat.workloads.chats import Messages
@@ -66,10 +67,11 @@ def left_without_a_batch(lab: Lab) -> Evidence:
 
 def left_in_a_tool_call(lab: Lab) -> Evidence:
     """The model streams a call without end, whose text is held back. So nothing is being sent."""
+    tools = tools_for(CHAT, OTHER_TOOL)
     for gateway in {False, lab.patched}:
         with asking(lab, gateway=gateway, variables=_NO_DISK) as ask:
             require(ask(CHAT, "Hi").reply)
-            body = {"model": ask.model, "messages": [user(ENDLESS_CALL)], "tools": TOOLS}
+            body = {"model": ask.model, "messages": [user(ENDLESS_CALL)], "tools": tools}
             _leave(ask.server, body | {"stream": True, "temperature": 0, "max_tokens": 30_000}, 1)
             has_stopped = _comes_to_rest(ask.server)
             yield Check(f"gateway={gateway}: the server stops computing", has_stopped)

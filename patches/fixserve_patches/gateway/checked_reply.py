@@ -1,10 +1,10 @@
-"""Holds back the end of a call and of a reply until they have been checked against schemas."""
+"""Holds back a short call, and the end of a long one or of a reply, until it has been checked."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from fixserve import ApiError, Chunk, record
-from fixserve.protocol.collecting import GrowingCall, joined_calls, joined_text
+from fixserve.protocol.collecting import STREAMED_FROM, GrowingCall, joined_calls, joined_text
 from fixserve.protocol.events import Event, Finish, Text, ToolCall
 from fixserve_patches.gateway.endings import Ending
 from fixserve_patches.shared.grammar.validation import Verdict
@@ -22,18 +22,17 @@ class CheckedEnding(Ending):
         self._fix_id = fix_id
         self._events_by_choice: dict[int, list[Event]] = defaultdict(list)
         self._calls: dict[tuple[int, int | None], GrowingCall] = {}
-        self._has_a_call_to_check = False
 
     @property
     def is_holding(self) -> bool:
-        return self._has_a_call_to_check or bool(self.finish_reason)
+        to_check = (call for call in self._calls.values() if call.name in self._checks)
+        is_short_or_whole = (call.length < STREAMED_FROM or call.is_closed for call in to_check)
+        return bool(self.finish_reason) or any(is_short_or_whole)
 
     def note(self, event: Event) -> None:
         if isinstance(event, ToolCall):
             call = self._calls.setdefault((event.choice, event.index), GrowingCall(event))
             call.add(event)
-            if call.is_closed and call.name in self._checks:
-                self._has_a_call_to_check = True
         if isinstance(event, (Text, ToolCall, Finish)):
             self._events_by_choice[event.choice].append(event)
 

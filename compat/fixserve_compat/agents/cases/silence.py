@@ -9,14 +9,15 @@ from functools import partial
 from fixserve_compat import Check, Evidence, Lab
 from fixserve_compat.agents.cases.common import asking, on_each
 from fixserve_compat.agents.helper import (
-    ANTHROPIC_TOOL,
     CHAT,
     ENDLESS_CALL,
     MESSAGES,
+    OTHER_TOOL,
     TOOLS,
     Asker,
     user,
 )
+from fixserve_compat.agents.slips import tools_for
 
 _LONGEST_SILENCE = 14
 # What arrives within this time, such as the reply's head, does not count as a sign of life.
@@ -57,7 +58,9 @@ def long_calls(lab: Lab) -> Evidence:
     with asking(lab, *_ONE_AT_A_TIME.get(lab.environment.server.name, ())) as ask:
         ask(CHAT, "Hi", tools=TOOLS)
         if lab.environment.server.name == "mlx-vlm":  # its OpenAI routes have signs of life
-            yield neither_stream_falls_silent(ask, MESSAGES, tools=[ANTHROPIC_TOOL])
+            yield neither_stream_falls_silent(ask, MESSAGES, tools=tools_for(MESSAGES, OTHER_TOOL))
+        elif lab.environment.server.name == "mlx-lm":
+            yield neither_stream_falls_silent(ask, CHAT, tools=tools_for(CHAT, OTHER_TOOL))
         else:
             yield neither_stream_falls_silent(ask, CHAT, tools=TOOLS)
 

@@ -4,11 +4,11 @@ Puts them into their own fields, as the model's own template writes them. Delive
 meaning is certain, and all else as text.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from fixserve import Exchange, ModuleFix, Proceed, ReplyEditor, current_exchange, set_note
+from fixserve import Chunk, Exchange, ModuleFix, Proceed, ReplyEditor, current_exchange, set_note
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.markup import end_of
 from fixserve_patches.llama_cpp.adapter.template import TEMPLATE, has_own_template
@@ -39,10 +39,26 @@ def _edit(exchange: Exchange) -> ReplyEditor | None:
     return _editor_of(exchange) if exchange.request.is_chat else None
 
 
+class _NamedCall(ReplyEditor):
+    """Checks a call to a named tool, which the server makes of whatever the model has written."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._request = request_state_of(exchange)
+        self._tool_options = tool_options_of(exchange.request.body)
+        self._recovery = Recovery(FIX.id, self._tool_options)
+
+    def edit(self, chunk: Chunk) -> Iterable[bytes]:
+        other_format = self._request.other_format
+        is_named = self._tool_options.named or (other_format and other_format.names_a_tool)
+        return self._recovery.edit(chunk) if is_named else [chunk]
+
+    def finish(self) -> Iterable[bytes]:
+        return self._recovery.finish()
+
+
 def _check(exchange: Exchange) -> ReplyEditor | None:
-    """Check a call to a named tool, which the server makes of whatever the model has written."""
     tool_options = tool_options_of(exchange.request.body)
-    return Recovery(FIX.id, tool_options) if tool_options.named else None
+    return _NamedCall(exchange) if tool_options.named or tool_options.requires else None
 
 
 FIX = ModuleFix(

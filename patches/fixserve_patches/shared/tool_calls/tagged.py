@@ -168,7 +168,7 @@ class TaggedReader:
             elif len(text) >= HELD_AT_MOST and (start_of_value := _start_of_json(text, allowed)):
                 arguments[key] = start_of_value
 
-        mark, is_paired = self._end(key, arguments, patterns, note_certain)
+        mark, is_paired = self.find_end(key, arguments, patterns, note_certain)
         text = self._unwrapped(cursor.text[start : mark.start])
         cursor.place = mark.after
         if mark.opens:
@@ -182,13 +182,14 @@ class TaggedReader:
             self.loose_end = LooseEnd(self.tags, key, start)
             self._has_a_lone_mark = not (is_paired or mark.opens)
 
-    def _end(
+    def find_end(
         self,
         key: str,
         given: dict[str, Any],
         patterns: _Patterns,
         note_certain: Callable[[int], None],
     ) -> End:
+        """Return the end of the value that begins at the cursor."""
         cursor = self.cursor
         start = cursor.place
         if self.loose_end and self.loose_end.start == start and self.loose_end.mark:
@@ -282,6 +283,6 @@ class TaggedReader:
                 raise NoCallError
             start = cursor.place
             patterns = _patterns_of(self.tags, slots["key"])
-            mark = inner._end(slots["key"], {}, patterns, lambda end: None).mark
+            mark = inner.find_end(slots["key"], {}, patterns, lambda end: None).mark
             cursor.place = mark.after
             yield slots["key"], text[start : mark.start]

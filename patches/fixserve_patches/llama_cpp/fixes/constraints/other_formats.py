@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from fixserve import Changes, Chunk, ReplyEditor, Request, record, refusal
 from fixserve.protocol.paths import Body, objects_in
 from fixserve_patches.shared.tool_calls.options import reply_schema_of, tool_options_of
-from fixserve_patches.shared.tool_calls.recovery import Recovery
 
 ID = "llama-cpp.constraints"
 
@@ -21,7 +20,8 @@ class OtherFormat(ReplyEditor):
         self._request = request
         self._tool_options = tool_options_of(request.body)
         self._has_begun = False
-        self._editor = ReplyEditor()
+        # This says that the server is given a named tool, though the request has named none.
+        self.names_a_tool = False
 
     def begin(self, chat_format: str | None) -> Changes:
         """Note that the model has such a format, and return the arguments that have to change."""
@@ -38,8 +38,7 @@ class OtherFormat(ReplyEditor):
                 "Name one of them, or start the server with --chat_format chat_template.default."
             )
             raise refusal(ID, "tool_choice", message)
-        # Upstream makes a call of whatever the model has written, even if a limit has cut it.
-        self._editor = Recovery(ID, tool_options)
+        self.names_a_tool = True
         (name,) = tool_options.tools
         return {"tool_choice": {"type": "function", "function": {"name": name}}}
 
@@ -57,14 +56,10 @@ class OtherFormat(ReplyEditor):
             raise refusal(ID, "response_format", message)
 
     def edit(self, chunk: Chunk) -> Iterable[bytes]:
-        """Leave out each call after the first if only one is allowed, and check a forced one."""
+        """Leave out each call after the first if only one is allowed."""
         if self._has_begun and self._tool_options.single:
             chunk = chunk.edited(_with_one_call)
-        return self._editor.edit(chunk)
-
-    def finish(self) -> Iterable[bytes]:
-        """Return what was held back of a forced call."""
-        return self._editor.finish()
+        return [chunk]
 
 
 def _with_one_call(reply: Body) -> Body:
