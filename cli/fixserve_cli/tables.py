@@ -22,6 +22,7 @@ _STYLES = {
     "broken": "bold red",
     "error": "bold red",
     "not needed": "dim",
+    "not covered": "dim",
     "disabled": "dim",
 }
 

@@ -59,9 +59,9 @@ _SCRIPTS = {
 }
 
 
-def helper(context: int = CONTEXT) -> Path:
+def helper(context: int = CONTEXT, *, is_hybrid: bool = False) -> Path:
     """Return the folder of the scripted model that knows the cues above."""
-    return scripted_model(_SCRIPTS, context=context)
+    return scripted_model(_SCRIPTS, context=context, is_hybrid=is_hybrid)
 
 
 @dataclass

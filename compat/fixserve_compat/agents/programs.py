@@ -17,7 +17,8 @@ _AIDER = "aider-chat==0.86.2"
 class Program:
     """An agent's package, and the `arguments` that come before its task.
 
-    Its `tool` runs a shell command, which is passed as `parameter`.
+    Its `tool` runs a shell command, which is passed as `parameter`. With the further arguments
+    `going_on`, it takes up its last conversation.
     """
 
     package: str
@@ -25,6 +26,7 @@ class Program:
     tool: str = ""
     parameter: str = "command"
     variables: dict[str, str] = field(default_factory=dict)
+    going_on: tuple[str, ...] = ("--continue",)
 
 
 _OPENCODE_OFF = ("MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
@@ -39,6 +41,7 @@ PROGRAMS = {
         (*_CODEX_OFF, "exec", "--skip-git-repo-check", "-s", "workspace-write"),
         "exec_command",
         "cmd",
+        going_on=("resume", "--last"),
     ),
     "opencode": Program(
         "opencode-ai@1.19.5",

@@ -72,8 +72,15 @@ def run_agent(
     task: str = "",
     variables: Mapping[str, str] | None = None,
     seconds: float = _SECONDS,
+    *,
+    goes_on: bool = False,
+    context: int | None = None,
 ) -> Run:
-    """Run an agent on a task in `folder`/work, with `folder`/home for its home."""
+    """Run an agent on a task in `folder`/work, with `folder`/home for its home.
+
+    If it `goes_on`, the task is the next message of its last conversation. It is told of this
+    `context`, in place of the model's.
+    """
     program = PROGRAMS[agent]
     home = folder / "home"
     work = folder / "work"
@@ -82,8 +89,12 @@ def run_agent(
     path = os.pathsep.join([*map(str, folders_with(agent)), "/usr/bin", "/bin"])
     environment = {"HOME": str(home), "PATH": path, **program.variables, **(variables or {})}
     with recording(server, folder) as proxy:
-        connect = ["connect", agent, "--url", f"http://127.0.0.1:{proxy.port}", "--"]
-        command = [sys.executable, "-m", "fixserve_cli", *connect, *program.arguments]
+        connect = ["connect", agent, "--url", f"http://127.0.0.1:{proxy.port}"]
+        if context:
+            connect += ["--context", str(context)]
+        command = [sys.executable, "-m", "fixserve_cli", *connect, "--", *program.arguments]
+        if goes_on:
+            command += program.going_on
         command.append(task or task_of(agent))
         return run_shut_off(command, proxy, work, environment, seconds)
 

@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -61,13 +61,20 @@ def scripted_model(
     template: str = QWEN,
     context: int = CONTEXT,
     sampling: Mapping[str, float] | None = None,
+    *,
+    is_hybrid: bool = False,
+    words: Sequence[str] = (),
 ) -> Path:
-    """Return a folder with the model for MLX and as a GGUF. `scripted_writer` explains scripts."""
+    """Return a folder with the model for MLX and as a GGUF. `scripted_writer` explains scripts.
+
+    Each of `words` is one token, in a prompt as well as in a script.
+    """
     from fixserve_compat.installs.store import cached
 
     source = (templates() / f"{template}.jinja").read_text(encoding="utf-8")
-    described = {"template": source, "context": context, "marks": _MARKS, "scripts": scripts}
-    job = json.dumps({**described, "sampling": sampling or {}})
+    marks = [*_MARKS, *words]
+    described = {"template": source, "context": context, "marks": marks, "scripts": scripts}
+    job = json.dumps({**described, "sampling": sampling or {}, "is_hybrid": is_hybrid})
     writer = Path(scripted_writer.__file__)
 
     def build(folder: Path) -> None:

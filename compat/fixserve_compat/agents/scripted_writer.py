@@ -4,7 +4,8 @@ The job has a chat `template`, a `context` size, the `marks` that are tokens of 
 `sampling` that the model recommends, and `scripts`: a text for each cue. The model says the text of
 the last cue, in that order, that stands anywhere in its prompt, and that of "" if none does. So no
 server needs a hook. At `FOR_EVER` it goes on with a word without end. It says the rest of such a
-text only if that is begun for it.
+text only if that is begun for it. If the job `is_hybrid`, the model is a Falcon-H1, whose recurrent
+state adds nothing to the result.
 
 Texts are cut into pieces, which become tokens. One attention head brings the cue to the last
 position. A unit of the MLP for each step of each text then votes for the piece that follows the
@@ -28,9 +29,19 @@ _MOST_BYTES = 32
 _PIECE_LETTERS = 8
 _LETTERS_IN_A_LONG_TEXT = 28
 _LONG_TEXT = 10_000
-_HEAD = 32
 _VOTE = 400.0
 _GATE = "model.layers.0.mlp.gate_proj.weight"
+_KEY = "model.layers.0.self_attn.k_proj.weight"
+# These are the sizes of a hybrid model's Mamba mixer, which has one head and one group.
+_MIXER_WIDTH = 32
+_MIXER_STATE = 16
+_MIXER_KERNEL = 4
+# Falcon-H1 has its own names for these.
+_IN_A_HYBRID = {
+    "mlp": "feed_forward",
+    "post_attention_layernorm": "pre_ff_layernorm",
+    "model.norm": "model.final_layernorm",
+}
 Scripts = dict[str, list[int]]
 
 
@@ -140,6 +151,7 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
     axis_of = {token: 2 + len(scripts) + index for index, token in enumerate(own)}
     width = _padded(2 + len(scripts) + len(own))
     inner = _padded(len(steps))
+    head_size = _padded(len(scripts))
     # What a norm makes of a 1 when two axes are set, and later, when the script's is set too.
     scale = (width / 2) ** 0.5
     later_scale = (width / 3) ** 0.5
@@ -153,11 +165,11 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
         head[token, axis] = 1
 
     # Attention finds the cue of the highest rank, and sets the axis of its script.
-    query = np.zeros((_HEAD, width), np.float32)
-    key = np.zeros((_HEAD, width), np.float32)
-    value = np.zeros((_HEAD, width), np.float32)
-    output = np.zeros((width, _HEAD))
-    query[-1, 0] = _HEAD**0.5 / scale  # RoPE leaves the last dimension nearly alone
+    query = np.zeros((head_size, width), np.float32)
+    key = np.zeros((head_size, width), np.float32)
+    value = np.zeros((head_size, width), np.float32)
+    output = np.zeros((width, head_size))
+    query[-1, 0] = head_size**0.5 / scale  # RoPE leaves the last dimension nearly alone
     output[2 : 2 + len(scripts), : len(scripts)] = np.eye(len(scripts))
     for rank, (cue, tokens) in enumerate(scripts.items()):
         if cue:
@@ -196,6 +208,48 @@ def _weights(size: int, scripts: Scripts, cue_ids: dict[str, int]) -> dict[str, 
     return {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
 
 
+def _mixer(width: int) -> dict[str, Any]:
+    """Return the weights of a Mamba mixer whose output is always zero."""
+    import numpy as np
+
+    convolved = _MIXER_WIDTH + 2 * _MIXER_STATE
+    shapes = {
+        "in_proj.weight": (_MIXER_WIDTH + convolved + 1, width),
+        "conv1d.weight": (convolved, _MIXER_KERNEL),
+        "conv1d.bias": (convolved,),
+        "dt_bias": (1,),
+        "A_log": (1,),
+        "D": (1,),
+        "out_proj.weight": (width, _MIXER_WIDTH),
+    }
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _as_a_hybrid_for_mlx(weights: dict[str, Any], width: int) -> dict[str, Any]:
+    renamed = {}
+    for name, weight in weights.items():
+        for old, new in _IN_A_HYBRID.items():
+            name = name.replace(old, new)
+        renamed[name] = weight
+    mixer = _mixer(width)
+    # In this layout, mlx-lm takes the weights as they are and applies no multiplier.
+    mixer["conv1d.weight"] = mixer["conv1d.weight"][:, :, None]
+    return renamed | {f"model.layers.0.mamba.{name}": weight for name, weight in mixer.items()}
+
+
+def _mixer_for_gguf(width: int) -> dict[str, Any]:
+    mixer = _mixer(width)
+    return {
+        "blk.0.ssm_in.weight": mixer["in_proj.weight"],
+        "blk.0.ssm_conv1d.weight": mixer["conv1d.weight"],
+        "blk.0.ssm_conv1d.bias": mixer["conv1d.bias"],
+        "blk.0.ssm_dt.bias": mixer["dt_bias"],
+        "blk.0.ssm_a": mixer["A_log"][:, None] - 1,
+        "blk.0.ssm_d": mixer["D"][:, None],
+        "blk.0.ssm_out.weight": mixer["out_proj.weight"],
+    }
+
+
 def _write_mlx(folder: Path, job: Any, vocabulary: Vocabulary, weights: dict[str, Any]) -> None:
     from safetensors.numpy import save_file
 
@@ -204,7 +258,7 @@ def _write_mlx(folder: Path, job: Any, vocabulary: Vocabulary, weights: dict[str
         "model_type": "llama",
         "vocab_size": size,
         "hidden_size": width,
-        "head_dim": _HEAD,
+        "head_dim": len(weights[_KEY]),
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
         "num_key_value_heads": 1,
@@ -215,6 +269,16 @@ def _write_mlx(folder: Path, job: Any, vocabulary: Vocabulary, weights: dict[str
         "eos_token_id": _END,
         "tie_word_embeddings": False,
     }
+    if job["is_hybrid"]:
+        config |= {
+            "model_type": "falcon_h1",
+            "mamba_d_ssm": _MIXER_WIDTH,
+            "mamba_d_head": _MIXER_WIDTH,
+            "mamba_d_state": _MIXER_STATE,
+            "mamba_d_conv": _MIXER_KERNEL,
+            "mamba_n_heads": 1,
+        }
+        weights = _as_a_hybrid_for_mlx(weights, width)
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "chat_template": job["template"],
@@ -239,9 +303,9 @@ def _write_gguf(path: Path, job: Any, vocabulary: Vocabulary, weights: dict[str,
         "block_count": 1,
         "head_count": 1,
         "head_count_kv": 1,
-        "key_length": _HEAD,
-        "value_length": _HEAD,
-        "rope_dimension_count": _HEAD,
+        "key_length": len(weights[_KEY]),
+        "value_length": len(weights[_KEY]),
+        "rope_dimension_count": len(weights[_KEY]),
         "context_length": job["context"],
         "feed_forward_length": len(weights[_GATE]),
         "embedding_length": len(weights["model.norm.weight"]),
@@ -257,14 +321,25 @@ def _write_gguf(path: Path, job: Any, vocabulary: Vocabulary, weights: dict[str,
         "token_types": vocabulary.kinds(),
         "token_merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
     }
-    writer = gguf.GGUFWriter(path, "llama")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    tensors = {names.get_name(name, try_suffixes=(".weight",)): w for name, w in weights.items()}
+    if job["is_hybrid"]:
+        settings |= {
+            "ssm_conv_kernel": _MIXER_KERNEL,
+            "ssm_inner_size": _MIXER_WIDTH,
+            "ssm_state_size": _MIXER_STATE,
+            "ssm_time_step_rank": 1,
+            "ssm_group_count": 1,
+        }
+        tensors["blk.0.ffn_norm"] = tensors.pop("blk.0.ffn_norm.weight")
+        tensors |= _mixer_for_gguf(settings["embedding_length"])
+    writer = gguf.GGUFWriter(path, "falcon-h1" if job["is_hybrid"] else "llama")
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     for name, value in job["sampling"].items():
         writer.add_float32(f"general.sampling.{name.replace('temperature', 'temp')}", value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
-    for name, weight in weights.items():
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight)
+    for name, weight in tensors.items():
+        writer.add_tensor(name, weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

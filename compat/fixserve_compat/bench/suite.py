@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 from fixserve.host.registry import Registry
+from fixserve_compat.agents.long_session import AGENTS
 from fixserve_compat.bench import (
+    agents,
     checkpoints,
     cold_batch,
     constraints,
@@ -50,6 +53,8 @@ def benchmarks(registry: Registry) -> dict[str, Benchmark]:
     _add_speeds(add)
     _add_gateway_costs(add)
     _add_caches(add)
+    for agent, server, kind in product(AGENTS, agents.SERVERS, agents.KINDS):
+        add(f"agent-{agent}-{server}-{kind}", server, agents.measure, agent, kind)
     return suite
 
 

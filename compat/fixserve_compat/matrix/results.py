@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from fixserve_compat.case import Check
 
-Verdict = Literal["fixed", "not needed", "broken", "error"]
+Verdict = Literal["fixed", "not needed", "not covered", "broken", "error"]
 _WORST_FIRST: tuple[Verdict, ...] = ("broken", "error", "fixed", "not needed")
 
 FORMAT_VERSION = 1

@@ -52,8 +52,12 @@ def run_case(case: Case, testbed: Testbed) -> CaseResult:
 
 
 def make_cell(fix: Fix, version: str, cases: list[CaseResult]) -> Cell:
+    is_declared = covers(fix.affects, version)
+    if not (cases or is_declared):
+        reason = "the fix is not applied to this release, and has no case for it"
+        return Cell(fix.id, fix.server, version, is_declared, "not covered", reason)
     verdict, reason = combine(cases)
-    return Cell(fix.id, fix.server, version, covers(fix.affects, version), verdict, reason, cases)
+    return Cell(fix.id, fix.server, version, is_declared, verdict, reason, cases)
 
 
 def run_matrix(plan: Plan, *, jobs: int, progress: Progress = lambda *_: None) -> Report:

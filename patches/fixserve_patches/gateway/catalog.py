@@ -25,13 +25,16 @@ def gateway_fixes(server: str, *own: Fix, with_tools: str = "", api_state: str =
     """
     outside = (
         billing_line(server),
+        deferred_tools(server, with_tools),
         *own,
+        agent_notices(server, with_tools),
+        compaction(server, with_tools),
         request_fields(server, with_tools),
         keep_alive(server),
         choices(server),
         schema_check(server, with_tools),
     )
-    needing = (replace(fix, requires=(f"{server}.supervision",)) for fix in outside)
+    needing = (replace(fix, requires=(*fix.requires, f"{server}.supervision")) for fix in outside)
     supervised = supervision(server)
     if api_state:
         supervised = replace(supervised, layers=(*supervised.layers, api_state))
@@ -45,6 +48,39 @@ def billing_line(server: str) -> Fix:
         symptom="Claude Code's first line changes with each conversation, so no cache is reused.",
         remedy="Replaces that line, which means nothing to the model, with a fixed one.",
         layers=(f"{_HERE}.billing_line:BillingLine",),
+    )
+
+
+def agent_notices(server: str, affects: str = "") -> Fix:
+    """Return the fix that keeps an agent's reminders from ending the model's task."""
+    return Fix(
+        id=f"{server}.agent-notices",
+        symptom="A reminder inside a task drops the model's reasoning, and the task is read again.",
+        remedy="The gateway joins it to the tool's result before it.",
+        affects=affects,
+        layers=(f"{_HERE}.agent_notices:AgentNotices",),
+    )
+
+
+def deferred_tools(server: str, affects: str = "") -> Fix:
+    """Return the fix that keeps the loading of a tool from moving the prompt."""
+    return Fix(
+        id=f"{server}.deferred-tools",
+        symptom="Loading a deferred tool changes the list of tools, and all is read again.",
+        remedy="Shows it to the model where the history refers to it.",
+        affects=affects,
+        layers=(f"{_HERE}.deferred_tools:DeferredTools",),
+    )
+
+
+def compaction(server: str, affects: str = "", layer: str = "") -> Fix:
+    """Return the fix that has an agent's request for a summary reuse the cache."""
+    return Fix(
+        id=f"{server}.compaction",
+        symptom="To compact a conversation, Claude Code and Codex have much of it read again.",
+        remedy="Keeps the model's reasoning in that prompt, and under connect Codex's tools too.",
+        affects=affects,
+        layers=(layer or f"{_HERE}.compaction:Compaction",),
     )
 
 

@@ -4,7 +4,10 @@ from dataclasses import replace
 
 from fixserve import Fix, Server
 from fixserve_patches.gateway.catalog import (
+    agent_notices,
     billing_line,
+    compaction,
+    deferred_tools,
     image_formats,
     keep_alive,
     reply_shape,
@@ -54,6 +57,7 @@ FIXES = (
         request_hooks=(accept_spellings, bound_samplers, refuse_what_crashes),
     ),
     billing_line(NAME),
+    deferred_tools(NAME),
     Fix(
         id=f"{NAME}.messages-api",
         symptom="/v1/messages drops documents, and puts a user's text before the tool's result.",
@@ -74,6 +78,19 @@ FIXES = (
         layers=(f"{_FIXES}.responses_api:LlamaServerResponses",),
         is_guard=True,
     ),
+    Fix(
+        id=f"{NAME}.read-ahead",
+        symptom=(
+            "After a task, a template drops the model's reasoning, and the user waits as it is "
+            "read again."
+        ),
+        remedy=(
+            "Reads the conversation as it will be with the next message, while the server is idle."
+        ),
+        layers=(f"{_FIXES}.read_ahead:LlamaServerReadAhead", f"{_FIXES}.read_ahead:InParts"),
+    ),
+    agent_notices(NAME),
+    compaction(NAME, layer=f"{_FIXES}.compaction:LlamaServerCompaction"),
     request_fields(NAME),
     reply_shape(NAME),
     image_formats(NAME),
@@ -147,7 +164,7 @@ FIXES = (
         id=f"{NAME}.chat-history",
         symptom="Messages are refused or dropped, such as a second system message or a cut call.",
         remedy="Finds out what the template renders, and gives it the rest in a form it takes.",
-        layers=(f"{_FIXES}.chat_history:ChatHistory",),
+        layers=(f"{_FIXES}.chat_history:ChatHistory", f"{_FIXES}.chat_history:ListedTools"),
     ),
     choices(
         NAME,
@@ -235,6 +252,13 @@ FIXES = (
         layers=(f"{_FIXES}.disk_cache:DiskCache",),
         setting="disk_cache_bytes",
         notice=notice,
+    ),
+    Fix(
+        id=f"{NAME}.ram-cache",
+        symptom="After a sub-agent or a compaction, a prefix that the RAM cache has is read again.",
+        remedy="Has the idle slots emptied first, so that the server looks there and finds room.",
+        affects=">=9222",
+        layers=(f"{_FIXES}.ram_cache:RamCache",),
     ),
     Fix(
         id=f"{NAME}.checkpoint-rescue",

@@ -4,7 +4,6 @@ Upstream's own loop goes on as if nothing had happened, and so do the replies be
 """
 
 import math
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ import wrapt
 from fixserve import Proceed, Scoped, record, temporarily
 from fixserve.progress import count_step
 from fixserve.records import log_failure
-from fixserve_patches.mlx.adapter.core import Cache, is_an_mpi_rank, mx
+from fixserve_patches.mlx.adapter.core import Cache, is_a_rank, mx
 from fixserve_patches.mlx.adapter.rollback import Rollback, position_of
 from fixserve_patches.mlx.cache_arrays import arrays_in
 from fixserve_patches.mlx.failure import StepsExhaustedError, kind_of, message_of
@@ -54,7 +53,7 @@ class PrefillOwner:
 
     def may_repeat(self, step: str, is_undone: bool) -> bool:
         """Return whether to read a failed step again. No rank of a model may do so by itself."""
-        return is_undone and "MLX_RANK" not in os.environ and not is_an_mpi_rank(os.environ)
+        return is_undone and not is_a_rank()
 
 
 prefill_owner = Scoped[PrefillOwner]()
@@ -166,7 +165,7 @@ def _own_arrays(model: Any) -> dict[str, Any]:
     return {name: value for name, value in items if isinstance(value, mx.array)}
 
 
-class _StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A model whose calls go to `call`. Upstream can still read the model's own signature."""
 
     def __init__(self, model: Any, call: Callable[..., Any]) -> None:
@@ -194,7 +193,7 @@ def in_safe_steps(
 
     The call that reaches the prompt's last token, and all later ones, are left as they are.
     """
-    if type(model) is _StandIn and prompt_length == math.inf:
+    if type(model) is StandIn and prompt_length == math.inf:
         return model
     unread = prompt_length
 
@@ -220,7 +219,7 @@ def in_safe_steps(
                 mx.clear_cache()
         return output
 
-    return _StandIn(model, call)
+    return StandIn(model, call)
 
 
 def with_safe_step(proceed: Proceed[T], batch: Any, fix_id: str, *, is_last: bool = False) -> T:
@@ -252,5 +251,5 @@ def with_safe_step(proceed: Proceed[T], batch: Any, fix_id: str, *, is_last: boo
         with suppress(_UndoneError), temporarily(batch, "prefill_step_size", size):
             while is_last and refused and batch.needs_processing():
                 batch.prompt_step()
-            with temporarily(batch, "model", _StandIn(model, call)):
+            with temporarily(batch, "model", StandIn(model, call)):
                 return proceed()

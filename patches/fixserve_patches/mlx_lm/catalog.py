@@ -26,10 +26,15 @@ _STEP_ORDER = (
     "own-top-logprobs",
     "abandoned-requests",
     "loop-guard",
+    # A request waits for its prefix before it claims memory.
+    "shared-prefix",
     # The disk gets a state even if memory has no room for it. Both look at a new model only after
     # the probe and the swap below are done with it.
     "disk-cache",
     "memory-budget",
+    # Both take steps within the budget.
+    "read-ahead",
+    "fair-prefill",
     # Checkpoints are read with the step size and the layers' settings that come before them.
     "kv-bits-layers",
     "sequence-settings",
@@ -41,6 +46,8 @@ _STEP_ORDER = (
     "model-swap",
     "untrusted-code",
     "default-adapter",
+    # A draft is out of the cache before anything looks at that.
+    "prompt-drafts",
     # The guard checks a cache under its corrected key, and each search that an exact hit repeats.
     # It may send a row back to be recomputed, so the seed comes after it.
     "draft-cache-key",
@@ -94,12 +101,13 @@ SERVER = Server(
     ),
 )
 
-# messages-api has a layer too, so it takes its place among the gateway's fixes.
-_OWN_FIXES = own_fixes(NAME, *(name for name in _STEP_ORDER if name != "messages-api"))
+# These have layers too, so they take their places among the gateway's fixes.
+_WITH_LAYERS = ("messages-api", "read-ahead")
+_OWN_FIXES = own_fixes(NAME, *(name for name in _STEP_ORDER if name not in _WITH_LAYERS))
 
 FIXES = (
     # A fix is applied after those that it requires, and those require none themselves.
     *(fix for fix in _OWN_FIXES if not fix.requires),
     *(fix for fix in _OWN_FIXES if fix.requires),
-    *gateway_fixes(NAME, *own_fixes(NAME, "messages-api"), responses_api(NAME), reply_shape(NAME)),
+    *gateway_fixes(NAME, *own_fixes(NAME, *_WITH_LAYERS), responses_api(NAME), reply_shape(NAME)),
 )

@@ -28,6 +28,7 @@ _OUTERMOST_FIRST = (
     "context-limit",
     "disk-cache",
     "memory-budget",
+    "fair-prefill",
     # These two see each attempt that graceful-decode makes. The first needs the second's cache key.
     "private-requests",
     "media-cache",

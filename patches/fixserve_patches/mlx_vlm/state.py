@@ -18,6 +18,7 @@ from fixserve_patches.mlx_vlm.budget import ModelBudget
 from fixserve_patches.mlx_vlm.stop_matcher import Stop, StopMatcher
 from fixserve_patches.shared.constraints.plan import Plan
 from fixserve_patches.shared.disk.cache_files import CacheFiles
+from fixserve_patches.shared.pacing import Pace
 from fixserve_patches.shared.sampling_defaults import Values
 
 
@@ -140,6 +141,8 @@ class BatchState:
     can_pad: bool | None = None
     # The prefill step that the generator had before the memory budget shrank it.
     usual_prefill_step: int | None = None
+    # The pace of the prompts that are being read beside a reply.
+    pace: Pace | None = None
 
     # Only the releases before 0.5 need the rest.
     shared_processors: Processors = None

@@ -19,6 +19,10 @@ from fixserve.protocol.paths import Body, at, objects_in
 TELL_STOP = "fixserve_tell_stop"
 # A chat with this field has the model go on with its last message, which is the assistant's.
 PREFILL = "fixserve_prefill"
+# A chat with this field names tools that its history describes. The template is not given those.
+SHOWN_IN_THE_HISTORY = "fixserve_shown_in_the_history"
+# A chat with this field keeps its tools in the prompt, even though it may call none.
+KEEPS_TOOLS = "fixserve_keeps_tools"
 
 # These are the codes of refusals for what no server would do as it is asked.
 UNSUPPORTED = "unsupported"

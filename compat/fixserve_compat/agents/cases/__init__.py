@@ -9,6 +9,7 @@ from fixserve_compat.agents.cases import (
     limits,
     messages,
     models,
+    prefixes,
     responses,
     silence,
     thinking,
@@ -16,6 +17,6 @@ from fixserve_compat.agents.cases import (
 
 _MODULES = (
     *(messages, responses, chats, limits, models, silence, calls, characters, early_mlx_vlm),
-    *(thinking, fields),
+    *(thinking, fields, prefixes),
 )
 CASES = [case for module in _MODULES for case in module.CASES]

@@ -18,6 +18,7 @@ from fixserve_compat.mlx_lm.cases import (
     serving,
     texts,
     token_ids,
+    waiting,
 )
 
 _PROBE = "mlx-lm.batch-probe"
@@ -54,5 +55,6 @@ _ALL = [
     *crashes.CASES,
     *serving.CASES,
     *texts.CASES,
+    *waiting.CASES,
 ]
 CASES = [case if case.injected else _without_rescue(case) for case in _ALL]

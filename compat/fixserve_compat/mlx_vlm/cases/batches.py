@@ -4,9 +4,11 @@ import random
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
+from fixserve_compat.mlx_lm.inside import passes
 from fixserve_compat.mlx_vlm.host import Host
-from fixserve_compat.mlx_vlm.serving import tiny_gemma
+from fixserve_compat.mlx_vlm.serving import serve, tiny_gemma
 from fixserve_compat.mlx_vlm.tiny import IMAGES
+from fixserve_compat.workloads import fairness
 from fixserve_compat.workloads.requests import matches_alone, words
 
 Row = tuple[str, list[str]]
@@ -126,7 +128,16 @@ def row_without_its_image(lab: Lab) -> Evidence:
     yield Check("it is refused", outcome.startswith("ValueError"), outcome)
 
 
+def prompt_beside_a_stream(lab: Lab) -> Evidence:
+    """A prompt arrives while a reply is streamed. Each token is made to take 2 ms to read."""
+    model_class = "mlx_vlm.models.gemma4.language:LanguageModel"
+    prepare = (passes.inject, model_class, fairness.SECONDS_A_PASS, fairness.SECONDS_A_TOKEN)
+    with serve(lab, prepare=prepare) as server:
+        yield from fairness.prompt_beside_a_stream(lab, server, tiny_gemma(lab))
+
+
 CASES = [
+    Case("mlx-vlm.fair-prefill", prompt_beside_a_stream, injected=True, versions=">=0.5"),
     Case("mlx-vlm.sequence-settings", mixed_batches),
     Case("mlx-vlm.batch-padding", rows_of_unequal_length),
     Case("mlx-vlm.batch-padding", padded_prompts),

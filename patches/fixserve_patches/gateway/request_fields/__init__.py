@@ -12,6 +12,7 @@ from fixserve.gateway.steps import CallNext
 from fixserve.protocol.openai import parts_of, text_part
 from fixserve.protocol.paths import Body, at, objects_in, without
 from fixserve.protocol.translation import UNSUPPORTED
+from fixserve_patches.gateway.chats import has_a_chat
 from fixserve_patches.gateway.endings import with_an_ending_for_each_choice
 from fixserve_patches.gateway.request_fields import allowed_tools, other_tools
 from fixserve_patches.shared.history.content import INSTRUCTIONS, joined
@@ -26,14 +27,13 @@ _VERBOSITY = {
     "medium": "",
     "high": "Give thorough and detailed answers.",
 }
-_CHAT_ROUTES = ("/chat/completions", "/chat/completions/input_tokens", "/apply-template")
 
 
 class RequestFields(Layer):
     """Says in plain terms the fields of OpenAI's chat completions that no server reads."""
 
     def applies_to(self, request: GatewayRequest) -> bool:
-        return request.route.endswith(_CHAT_ROUTES) and not request.is_upload
+        return has_a_chat(request)
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
         self._check(request)

@@ -9,7 +9,7 @@ from typing import Any
 
 from fixserve import Changes, ModuleFix, Proceed, Request, current_exchange
 from fixserve.protocol.paths import Body
-from fixserve.protocol.translation import PREFILL
+from fixserve.protocol.translation import PREFILL, SHOWN_IN_THE_HISTORY
 from fixserve_patches.llama_cpp.adapter import http, upstream
 from fixserve_patches.llama_cpp.adapter.template import (
     TEMPLATE,
@@ -25,7 +25,7 @@ from fixserve_patches.shared.history import content, media, prefill, reasoning
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Template
-from fixserve_patches.shared.history.tools import fitted_tools
+from fixserve_patches.shared.history.tools import fitted_tools, listed_tools
 
 FIX = ModuleFix(__name__, serving=True, seams=TEMPLATE)
 
@@ -98,7 +98,8 @@ def _chat(llama: upstream.Llama, /, tools: object = None) -> Changes:
         if exchange and exchange.request.body.get(PREFILL):
             messages = prefill.with_end_marked(messages)
         messages = fitted(messages, template)
-        if (fitting := fitted_tools(tools, template)) is not tools:
+        listed = listed_tools(tools, exchange and exchange.request.body.get(SHOWN_IN_THE_HISTORY))
+        if (fitting := fitted_tools(listed, template)) is not tools:
             FIX.record("repaired", "fitted a tool to the template")
             state.tools_for_template = fitting
     else:  # a format that cannot be rendered on trial is older than the role `developer`

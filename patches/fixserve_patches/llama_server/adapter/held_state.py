@@ -11,13 +11,15 @@ class HeldState:
     """A slot was `restored` with these tokens, and the request can go on from `position`.
 
     `checkpoints` are those that the server is believed to hold. `at_system_prompt` is called with
-    the slot that holds just that, while nothing else runs.
+    the slot that holds just that, while nothing else runs. A request of the gateway's own
+    `continues` the conversation of a client's.
     """
 
     restored: bytes = b""
     position: int = 0
     checkpoints: Sequence[int] = ()
     at_system_prompt: Callable[[int], Awaitable[None]] | None = None
+    continues: GatewayRequest | None = None
 
     def forget(self) -> None:
         """Start a new attempt, which finds nothing of an earlier one."""

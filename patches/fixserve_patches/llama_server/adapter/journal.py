@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fixserve import Chunk
+from fixserve.gateway.child_process import QUESTION
 from fixserve.gateway.request import GatewayRequest
 from fixserve.journal.entries import JOURNAL
 from fixserve.journal.reporting import report, working_on
@@ -72,7 +73,8 @@ def note_reply(request: GatewayRequest, chunks: Sequence[Chunk]) -> tuple[int, i
     if prompt_counts:
         prompt, cached = prompt_counts
         computed = max(prompt - cached, 0)
-        count_prompt_tokens(reused=max(cached - attempt.computed_in_parts, 0), computed=computed)
+        reused = 0 if number == QUESTION else max(cached - attempt.computed_in_parts, 0)
+        count_prompt_tokens(reused=reused, computed=computed)
         attempt.computed_in_parts = 0
         report(number, prompt=prompt, computed=computed)
     if generated := [usage.generated for usage in usages if usage.generated is not None]:

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 from fixserve import ApiError
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.request import GatewayRequest
-from fixserve.protocol.paths import Body, at, replaced
+from fixserve.protocol.paths import Body, at, objects_in, replaced
 from fixserve_patches.llama_server.adapter.instance import forget_instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.shared.history.template import TOOLS
 from fixserve_patches.shared.thinking.controls import QUESTION, ThinkingControls, learn_controls
 from fixserve_patches.shared.tool_calls.markup import Markup, learn_markup
+from fixserve_patches.shared.tool_calls.options import function_in
 
 _TRIES = 8
 T = TypeVar("T")
@@ -42,6 +43,23 @@ async def controls_of(child: ChildClient, request: GatewayRequest) -> ThinkingCo
 async def takes_tools_as_a_variable(child: ChildClient, request: GatewayRequest) -> bool:
     """Return whether the template's variable `tools` takes the place of a request's own."""
     return await _learnt(child, request, _learn_if_tools_are_a_variable)
+
+
+def with_tools_to_show(chat: Body, tools: object) -> Body:
+    """Return a chat's variables for the template, which shows these tools unless they say."""
+    functions = (_as_the_server_shows(function_in(tool)) for tool in objects_in(tools))
+    shown = [{"type": "function", "function": function} for function in functions]
+    return {"tools": shown, **(chat.get("chat_template_kwargs") or {})}
+
+
+def _as_the_server_shows(function: Body) -> Body:
+    deferred = {"defer_loading": True} if function.get("defer_loading") else {}
+    return {
+        "name": function.get("name"),
+        "description": function.get("description") or "",
+        "parameters": function.get("parameters") or {},
+        **deferred,
+    }
 
 
 def _learn_if_tools_are_a_variable(render_chat: Callable[[Body], str | None], source: str) -> bool:

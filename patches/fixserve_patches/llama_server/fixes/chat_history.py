@@ -8,19 +8,25 @@ from functools import partial
 from typing import Any
 
 from fixserve import Chunk, record
-from fixserve.gateway.backend import Layer
+from fixserve.gateway.backend import Layer, Place
 from fixserve.gateway.bodies import off_loop, whole_body, with_whole_body
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
+from fixserve.protocol.translation import SHOWN_IN_THE_HISTORY
+from fixserve_patches.gateway.chats import parsed_chat
 from fixserve_patches.llama_server.adapter.dialects import renders_a_chat
 from fixserve_patches.llama_server.adapter.instance import forget_instance, instance_of
 from fixserve_patches.llama_server.adapter.reader import Reader
-from fixserve_patches.llama_server.adapter.template import unanswered
+from fixserve_patches.llama_server.adapter.template import (
+    takes_tools_as_a_variable,
+    unanswered,
+    with_tools_to_show,
+)
 from fixserve_patches.shared.history import content, media
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Findings, Template
-from fixserve_patches.shared.history.tools import fitted_tools
+from fixserve_patches.shared.history.tools import fitted_tools, listed_tools
 
 _MAX_FAILURES = 8
 # This holds what the template has made of each question, or None where it refused.
@@ -36,6 +42,28 @@ class _TemplateFindings:
 
 class _NotAskedYetError(Exception):
     """Leaves the fitting, which cannot wait for the server. It starts over with the answer."""
+
+
+class ListedTools(Layer):
+    """Keeps the tools that the history describes out of the template's list.
+
+    It comes after all steps that edit a tool, so that the others are shown as they were before.
+    """
+
+    place = Place.AFTER_REQUEST
+
+    def applies_to(self, request: GatewayRequest) -> bool:
+        return renders_a_chat(request.route) and bool(
+            parsed_chat(request).get(SHOWN_IN_THE_HISTORY)
+        )
+
+    async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        if await takes_tools_as_a_variable(self.child, request):
+            body = await whole_body(request)
+            listed = listed_tools(body.get("tools"), body[SHOWN_IN_THE_HISTORY])
+            request = request.with_fields(chat_template_kwargs=with_tools_to_show(body, listed))
+        async for chunk in call_next(request):
+            yield chunk
 
 
 class ChatHistory(Layer):
@@ -54,7 +82,7 @@ class ChatHistory(Layer):
         if not content.is_well_formed(given) or not given:  # the server will say what is wrong
             return request
         messages, tools = await self._fitted(request, given, body.get("tools"))
-        changes = {}
+        changes: dict[str, object] = {}
         if messages != given:
             record(self.fix_id, "repaired", "fitted a history to the template")
             changes["messages"] = messages

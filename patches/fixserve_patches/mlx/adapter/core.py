@@ -1,5 +1,6 @@
 """MLX, and the types that both servers take from it. Importing this does not import MLX."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -55,6 +56,11 @@ def generated_in(step: BatchStep) -> list[Generated]:
 def as_list(tokens: Any) -> list[int]:
     """Return an array or a sequence of token ids as a new list."""
     return list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+
+
+def is_a_rank() -> bool:
+    """Return whether this process was started as one of several that share a model."""
+    return "MLX_RANK" in os.environ or is_an_mpi_rank(os.environ)
 
 
 def is_an_mpi_rank(variables: Mapping[str, str]) -> bool:

@@ -51,13 +51,14 @@ one_stage_prefill = GENERATOR.on(ONE_STAGE).stage("_process_prompts", "prompts")
 one_stage_decoding = GENERATOR.on(ONE_STAGE).stage("_step", "input_tokens")
 
 prompt_batch: Attribute[Batch] = GENERATOR.on(STAGED).attribute("_prompt_batch")
-# The seams that `has_prompts` and `unread_segments` need.
+reply_batch: Attribute[Batch] = GENERATOR.on(STAGED).attribute("_generation_batch")
+# The seams that `has_prompts` and the functions for what is unread need.
 PROMPTS = (
     prompt_batch,
     *GENERATOR.on(STAGED).seams("_unprocessed_sequences _currently_processing"),
 )
 # The seams that `uids_in` and `cache_of` need.
-ROWS = (*PROMPTS, GENERATOR.on(STAGED).seam("_generation_batch"))
+ROWS = (*PROMPTS, reply_batch)
 # The seams that `replace_sampled` needs.
 SAMPLED = REPLY_BATCH.seams("_next_tokens _next_logprobs")
 
@@ -106,6 +107,28 @@ def cache_of(generator: BatchGenerator, uid: int) -> Cache | None:
 def unread_segments(generator: BatchGenerator) -> Iterator[list[list[int]]]:
     """Yield the segments that are left of each prompt that is being read."""
     return (row[0] for row in generator._currently_processing)
+
+
+def _unread_by_uid(generator: BatchGenerator) -> dict[int, list[list[int]]]:
+    waiting = {row[0]: row[1] for row in generator._unprocessed_sequences}
+    begun = zip(prompt_batch(generator).uids, unread_segments(generator), strict=True)
+    return dict(begun) | waiting
+
+
+def segments_left_of(generator: BatchGenerator, uid: int) -> list[list[int]]:
+    """Return upstream's own list of a prompt's unread segments, or an empty one."""
+    return _unread_by_uid(generator).get(uid, [])
+
+
+def count_of_next_prompts(generator: BatchGenerator) -> int:
+    """Return how many prompts the next step may read from."""
+    return min(len(_unread_by_uid(generator)), generator.prefill_batch_size)
+
+
+def count_of_unread_tokens(generator: BatchGenerator) -> int:
+    """Return how many tokens of all its prompts a generator has yet to read."""
+    prompts = _unread_by_uid(generator).values()
+    return sum(len(segment) for segments in prompts for segment in segments)
 
 
 def replace_sampled(batch: Batch, replace: Callable[[Array, int], Array]) -> Array:

@@ -7,7 +7,7 @@ from fixserve import ApiError, Exchange, Proceed, ServerFacts, current_exchange
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.journal.reporting import working_on
-from fixserve.protocol.translation import PREFILL
+from fixserve.protocol.translation import PREFILL, SHOWN_IN_THE_HISTORY
 from fixserve.serving.http_server import HttpServerAdapter
 from fixserve_patches.mlx.adapter.core import Model, mx
 from fixserve_patches.mlx.leading_space import leading_space
@@ -16,6 +16,7 @@ from fixserve_patches.mlx_lm.adapter.state import PROCESS, model_state, request_
 from fixserve_patches.mlx_lm.adapter.types import GenerationArguments, ModelProvider, Submitted
 from fixserve_patches.mlx_lm.adapter.upstream import HANDLER, NAME, new_cache
 from fixserve_patches.shared.messages_extras import COUNT_ONLY, CountedError, messages_hooks
+from fixserve_patches.shared.read_ahead import READ_AHEAD
 
 _MAX_KNOWN_MODELS = 64
 
@@ -87,7 +88,10 @@ def _fill_in_submission(arguments: GenerationArguments, exchange: Exchange) -> N
     submission.usage = exchange.usage
     submission.has_limit = any(body.get(name) is not None for name in limit_names)
     submission.counts_only = bool(body.get(COUNT_ONLY))
+    submission.reads_ahead = bool(body.get(READ_AHEAD))
+    submission.may_wait_for_a_prefix = not (submission.counts_only or submission.reads_ahead)
     submission.has_prefill = bool(body.get(PREFILL))
+    submission.shown_tools = body.get(SHOWN_IN_THE_HISTORY)
     submission.may_be_saved = exchange.may_be_saved
     submission.journal_number = working_on.get()
 

@@ -51,6 +51,8 @@ def _stop_reporting() -> None:
 
 
 def _count_prompt(entry: store.Entry) -> None:
+    if entry.job and entry.job.submission.reads_ahead:  # it may stop early, and counts for itself
+        return
     computed = len(entry.tokens) - entry.held
     count_prompt_tokens(reused=entry.held, computed=computed)
     report_prompt(entry.tokens)

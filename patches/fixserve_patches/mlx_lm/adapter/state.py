@@ -21,7 +21,9 @@ from fixserve_patches.shared.checkpoints.store import CheckpointStore
 from fixserve_patches.shared.checkpoints.turns import Turns
 from fixserve_patches.shared.constraints.plan import OutputConstraints
 from fixserve_patches.shared.disk.cache_files import CacheFiles
+from fixserve_patches.shared.drafts.policy import DraftPolicy
 from fixserve_patches.shared.memory.admission import Admission
+from fixserve_patches.shared.pacing import Pace
 from fixserve_patches.shared.sampling_defaults import Values
 from fixserve_patches.shared.thinking.options import ThinkingOptions
 from fixserve_patches.shared.tool_calls.options import ToolOptions
@@ -64,6 +66,10 @@ class Submission:
     has_limit: bool = True
     # Whether it asks only for the size of its prompt.
     counts_only: bool = False
+    # Whether it asks only to have its prompt read, up to the user's next message.
+    reads_ahead: bool = False
+    # Whether it may yet wait for another request to read the prefix that they share.
+    may_wait_for_a_prefix: bool = False
     # Whether its KV cache may be written to disk.
     may_be_saved: bool = False
     journal_number: int | None = None
@@ -75,6 +81,8 @@ class Submission:
     loop_fix: str | None = None
     # Whether the model is to go on with the chat's last message.
     has_prefill: bool = False
+    # The names of the tools that the chat's history describes.
+    shown_tools: object = None
     # The names of the fields for which a client's request has a value.
     given_fields: frozenset[str] | None = None
     # The request's fields that set the presence and frequency penalties.
@@ -111,6 +119,8 @@ class ModelState:
     # For a group size and a number of bits, whether each layer's cache has to stay unquantised.
     unquantisable_layers: dict[tuple[int, int], list[bool]] = field(default_factory=dict)
     sampling_defaults: Values | None = None
+    can_draft: bool | None = None
+    draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
     turns: Turns | None = None
     checkpoint_size: CheckpointSize | None = None
     # These two stay None for a model that gets no disk cache, or no memory budget.
@@ -140,6 +150,8 @@ class BatchState:
 
     # Whether prompts of unequal length may be padded. This is None until it is first asked.
     can_pad: bool | None = None
+    # The pace of the prompts that are being read beside a reply.
+    pace: Pace | None = None
     # Both are by the uid of the row.
     prompts: dict[int, list[int]] = field(default_factory=dict)
     recorded_rows: dict[int, RecordedRow] = field(default_factory=dict)
@@ -163,6 +175,8 @@ class ServerState:
     # The files of each adapter, and the cache files of each model, as of their latest load.
     adapter_files: dict[str, set[tuple[str, int, int]]] = field(default_factory=dict)
     cache_files: dict[object, CacheFiles] = field(default_factory=dict)
+    # The handlers of the requests that are being answered.
+    handlers: set[types.Handler] = field(default_factory=set)
     # Returns why the server cannot generate, or None while all is well.
     health_problem: Callable[[], str | None] = lambda: None
 

@@ -14,6 +14,7 @@ from fixserve_patches.mlx_lm.adapter.state import store_state
 from fixserve_patches.mlx_lm.adapter.upstream import CACHE, ONE_STAGE, SERVER, STAGED
 from fixserve_patches.shared.checkpoints.recording import new_store
 from fixserve_patches.shared.checkpoints.store import CheckpointStore
+from fixserve_patches.shared.checkpoints.tokens import pack
 from fixserve_patches.shared.disk.process import DISK
 
 _ONE_STAGE_STORE = (SERVER / "LRUPromptCache").on(ONE_STAGE)
@@ -138,6 +139,12 @@ def remove_entry(store: Store, model: object, tokens: list[int]) -> None:
 def keys_in(store: Any) -> list[tuple[object, list[int]]]:
     """Return the model and the very list of tokens under which each entry was stored."""
     return [key for queue in _queues_in(store._lru) for key in queue]
+
+
+def longest_prefix_in(store: Any, model: object, prompt: bytes) -> int:
+    """Return the length of the longest entry with which a packed prompt begins, or 0."""
+    keys = (tokens for owner, tokens in keys_in(store) if owner == model)
+    return max((len(tokens) for tokens in keys if prompt.startswith(pack(tokens))), default=0)
 
 
 def _queues_in(order: Any) -> list[Any]:

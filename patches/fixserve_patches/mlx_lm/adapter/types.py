@@ -40,8 +40,13 @@ class ModelDescription(Protocol):
     adapter: str | None
 
 
+class SamplingArguments(Protocol):
+    temperature: float
+
+
 class GenerationArguments(Protocol):
     model: ModelDescription
+    sampling: SamplingArguments
     max_tokens: int
     stop_words: list[str]
     logprobs: bool
@@ -84,11 +89,18 @@ class ResponseGenerator(Protocol):
     def _share_object(self, value: T) -> T: ...
 
 
+class Handler(Protocol):
+    """The handler of one HTTP request."""
+
+    response_generator: ResponseGenerator
+
+
 class Batch(Protocol):
     """A batch of prompts or of replies, in a release with stages."""
 
     model: core.Model
     uids: list[int]
+    tokens: list[list[int]]
     prompt_cache: core.Cache
     samplers: list[core.Sampler | None]
     logits_processors: list[list[core.Processor] | None]
@@ -116,7 +128,8 @@ class BatchGenerator(Protocol):
     model: core.Model
     prefill_step_size: int
     logits_processors: list[core.Processor]
-    _unprocessed_sequences: Sequence[object]
+    prefill_batch_size: int
+    _unprocessed_sequences: Sequence[tuple[Any, ...]]
     _currently_processing: list[list[Any]]
     active_batch: OneStageBatch | None
     unprocessed_prompts: list[tuple[Any, ...]]

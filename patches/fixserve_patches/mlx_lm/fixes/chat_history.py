@@ -15,7 +15,7 @@ from fixserve_patches.mlx_lm.adapter import server, upstream
 from fixserve_patches.shared.history import content, media, prefill
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Template
-from fixserve_patches.shared.history.tools import fitted_tools
+from fixserve_patches.shared.history.tools import fitted_tools, listed_tools
 
 FIX = ModuleFix(__name__, seams=(upstream.SERVER.seam("process_message_content", "messages"),))
 
@@ -37,7 +37,7 @@ def _fit_history(job: server.Job) -> None:
     has_tools = bool(job.request.tools)
     findings = tokenizer_state(job.tokenizer).template_findings[has_tools]
     template = Template(partial(_render, job), findings, has_tools)
-    tools = fitted_tools(job.request.tools, template)
+    tools = fitted_tools(listed_tools(job.request.tools, job.submission.shown_tools), template)
     if tools is not job.request.tools:
         FIX.record("repaired", "fitted a tool to the template")
         job.request = copy.copy(job.request)  # the server reads the types of arguments from its own

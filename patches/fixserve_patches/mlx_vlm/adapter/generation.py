@@ -70,6 +70,11 @@ def is_staged(generator: BatchGenerator) -> bool:
     return not hasattr(generator, "active_batch")
 
 
+def is_reading_a_prompt(generator: BatchGenerator) -> bool:
+    """Return whether a generator with stages has begun a prefill, and not ended it."""
+    return generator._prompt_batch is not None
+
+
 def forget_finished(generator: BatchGenerator, known: dict[int, T]) -> None:
     """Drop from `known`, which is keyed by uid, the sequences that the generator is done with."""
     if is_staged(generator):

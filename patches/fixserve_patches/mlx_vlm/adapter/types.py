@@ -10,6 +10,7 @@ class Batch(Protocol):
     """A batch of prompts or of replies, in a release with stages."""
 
     uids: list[int]
+    prefill_step_size: int | None
     sampler: Sampler
     greedy_sampling: bool
     compute_logprobs: bool

@@ -11,7 +11,7 @@ from typing import Any
 from fixserve import Changes, ModuleFix, Proceed, Request, current_exchange
 from fixserve.protocol.openai import Chat, tool_call
 from fixserve.protocol.paths import Body, objects_in
-from fixserve.protocol.translation import PREFILL
+from fixserve.protocol.translation import KEEPS_TOOLS, PREFILL, SHOWN_IN_THE_HISTORY
 from fixserve_patches.mlx.tokenizer_state import tokenizer_state
 from fixserve_patches.mlx_vlm.adapter import generation, server, upstream
 from fixserve_patches.mlx_vlm.state import request_state
@@ -19,7 +19,7 @@ from fixserve_patches.shared.history import content, prefill, reasoning
 from fixserve_patches.shared.history.content import Message
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Template
-from fixserve_patches.shared.history.tools import fitted_tools
+from fixserve_patches.shared.history.tools import fitted_tools, listed_tools
 
 FIX = ModuleFix(__name__, serving=True, affects=upstream.STAGED)
 
@@ -136,16 +136,22 @@ def _fit_to_template(
             return None
         return text if isinstance(text, str) else None
 
-    has_tools = bool(options.get("tools"))
+    body = exchange.request.body
+    # The server hides the tools of a request that may call none.
+    offered = body.get("tools") if body.get(KEEPS_TOOLS) else options.get("tools")
+    has_tools = bool(offered)
     findings = tokenizer_state(processor).template_findings[has_tools]
     template = Template(render, findings, has_tools)
-    has_prefill = exchange.request.body.get(PREFILL)
+    has_prefill = body.get(PREFILL)
     messages = fitted(prefill.with_end_marked(given) if has_prefill else given, template)
     changes: dict[str, object] = {"prompt": messages}
     if messages is not given:
         FIX.record("repaired", "fitted a history to the template")
-    if (tools := fitted_tools(options.get("tools"), template)) is not options.get("tools"):
+    listed = listed_tools(offered, body.get(SHOWN_IN_THE_HISTORY))
+    tools = fitted_tools(listed, template)
+    if tools is not listed:
         FIX.record("repaired", "fitted a tool to the template")
+    if tools is not options.get("tools"):
         changes["tools"] = tools
     text = proceed(**changes)
     return prefill.cut_at_the_end(text) if has_prefill and isinstance(text, str) else text

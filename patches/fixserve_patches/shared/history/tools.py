@@ -30,6 +30,13 @@ def fitted_tools(tools: Any, template: Template) -> Any:
     return known.get(key) or tools
 
 
+def listed_tools(tools: Any, shown: object) -> Any:
+    """Return the tools without those that are `shown` in the history, or else the same list."""
+    if not (shown and isinstance(shown, list) and isinstance(tools, list)):
+        return tools
+    return [tool for tool in tools if at(tool, ("function", "name")) not in shown]
+
+
 def _is_a_function(tool: object) -> bool:
     return isinstance(at(tool, ("function", "name")), str)
 

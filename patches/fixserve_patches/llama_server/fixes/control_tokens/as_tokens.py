@@ -60,7 +60,7 @@ class AsTokens(Layer):
             completion = ChatAsCompletion(
                 streamed, route, reader, parts, call_next, streams=request.streams
             )
-            chunks = completion.chunks(await _tokens_of(prompt, reader))
+            chunks = completion.chunks(await tokens_of(prompt, reader))
             if not request.streams:
                 yield with_prefill(await as_whole_reply(request, chunks), chat)
                 return
@@ -84,7 +84,8 @@ def _end_of(prompt: str, chat: Body, markup: Markup) -> str:
     return opening if prompt.rfind(opening) > prompt.rfind(closing) else closing
 
 
-async def _tokens_of(prompt: str, reader: Reader) -> list[int]:
+async def tokens_of(prompt: str, reader: Reader) -> list[int]:
+    """Return the tokens of a prompt that has breaks, without those."""
     samples = {text: await reader.tokenize(text, whole=False) for text in ("<", f"<{BREAK}|")}
     of_a_break = tokens_of_a_break(samples.__getitem__)
     return without_breaks(await reader.tokenize(prompt, whole=True), of_a_break)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol.chunk import Headers
 from fixserve.protocol.paths import Body
+from fixserve_patches.llama_server.adapter.turns import LEAST_KEPT, is_next_turn
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length
@@ -35,24 +36,14 @@ class Chat:
     files: set[str] = field(default_factory=set)
     needs_saving: bool = False
 
-    def is_continued_by(self, request: GatewayRequest) -> bool:
-        """Return whether a request is the chat's next turn, as far as that shows without tokens."""
-        if request.bulk or self.body.get("tools") != request.body.get("tools"):
-            return False
-        name = "messages" if "messages" in self.body else "prompt"
-        before = self.body.get(name)
-        after = request.body.get(name)
-        if not (isinstance(before, (str, list)) and isinstance(after, (str, list))):
-            return False
-        # A client may change the last message, to move its cache marks.
-        count = len(before) - 1 if len(before) > 2 else len(before)
-        return len(after) >= len(before) and after[:count] == before[:count]
-
     def reach(self, prompt: bytes) -> int:
         """Return how many tokens of a prompt the server can take from this chat's state."""
         shared = common_length(self.tokens, prompt)
-        goes_on = shared >= max(length(self.tokens) - NEAR, self.floor)
-        return shared if goes_on or not self.floor or shared > self.floor + SPACING else 0
+        if shared >= max(length(self.tokens) - NEAR, self.floor):
+            return shared
+        if self.checkpoints and shared < min(self.checkpoints) - NEAR:  # it has dropped older ones
+            return 0
+        return shared if not self.floor or shared > self.floor + SPACING else 0
 
     def wait_for_saving(self, request: GatewayRequest) -> None:
         """Have the state of this request saved when the server is next idle."""
@@ -70,13 +61,25 @@ class Chats(list[Chat]):
 
     def for_request(self, request: GatewayRequest) -> tuple[Chat, bool]:
         """Return a request's chat, and whether that is one which the server holds."""
-        known = next((chat for chat in reversed(self) if chat.is_continued_by(request)), None)
+        known = next((chat for chat in reversed(self) if is_next_turn(chat.body, request)), None)
         chat = known or Chat()
         chat.body = request.body
         chat.body_bytes = len(request.data)
         chat.headers = request.headers
         self[:] = [*(other for other in self if other is not chat), chat][-_MOST:]
         return chat, known is not None
+
+    def nearest(self, prompt: bytes, *, has_one_slot_filled: bool) -> tuple[Chat, int]:
+        """Return the chat from which the server can take most of a prompt, and how much that is.
+
+        The last chat is the prompt's own. With one slot filled, all but the one before that are in
+        the RAM cache.
+        """
+        reaches = {chat: chat.reach(prompt) for chat in self}
+        for chat in self[:-2] if has_one_slot_filled else ():
+            if reaches[chat] < LEAST_KEPT * length(chat.tokens):
+                reaches[chat] = 0
+        return max(reaches.items(), key=lambda pair: pair[1])
 
     def unsaved(self) -> list[Chat]:
         """Return those that wait to be saved."""

@@ -22,7 +22,8 @@ from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
 from fixserve_patches.llama_server.fixes.disk_cache.ending import LastChunks
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
-from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.checkpoints.plan import NEAR
+from fixserve_patches.shared.checkpoints.tokens import length, pack
 from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles, Match
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
 
@@ -107,7 +108,7 @@ class SlotCache:
         state = held_state(request)
         self._forget_what_it_has_dropped()
         async with self._lock:
-            chat, is_held = self._chats.for_request(request)
+            chat, is_held = self._chats.for_request(state.continues or request)
             if may_restore and not is_held:
                 await self._restore(request, chat, state)
         if self._needs_prefixes and may_save:
@@ -245,8 +246,12 @@ class SlotCache:
         if not 0 < len(tokens) < setup.context:
             return
         prompt = pack(tokens)
-        nearest = max(self._chats, key=lambda other: other.reach(prompt))
-        held = nearest.reach(prompt)
+        has_one_slot_filled = bool(setup.pool) or setup.slots == 1
+        nearest, held = self._chats.nearest(prompt, has_one_slot_filled=has_one_slot_filled)
+        if nearest is not chat and held and held >= length(nearest.tokens) - NEAR:
+            # The request extends that state, though its body did not show it.
+            self._chats.remove(nearest)
+            chat.files = chat.files | nearest.files
         chat.tokens = prompt
         chat.floor = nearest.floor if held > nearest.floor else 0
         await self._labeller.finish_those_for(cache_files, prompt, held)

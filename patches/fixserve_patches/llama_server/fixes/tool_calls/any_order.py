@@ -13,6 +13,7 @@ from fixserve.protocol.collecting import STREAMED_FROM, events_in, has_broken_of
 from fixserve.protocol.events import Event, Finish, Output, Reasoning, Text, ToolCall
 from fixserve.protocol.paths import Body, objects_in, without
 from fixserve_patches.gateway.endings import Ending
+from fixserve_patches.llama_server.adapter.template import with_tools_to_show
 from fixserve_patches.shared.tool_calls.arguments import fit_the_outline
 from fixserve_patches.shared.tool_calls.markup import Markup
 from fixserve_patches.shared.tool_calls.options import ToolOptions, function_in
@@ -26,8 +27,7 @@ def in_any_order(request: GatewayRequest, markup: Markup) -> GatewayRequest:
     """Return a chat with the same prompt, whose grammar asks for no argument."""
     functions = [function_in(tool) for tool in objects_in(request.body["tools"])]
     loose = [{**each, "parameters": _loose(each.get("parameters"), markup)} for each in functions]
-    variables = {"tools": [_as_tool(_as_the_server_shows(each)) for each in functions]}
-    variables |= request.body.get("chat_template_kwargs") or {}
+    variables = with_tools_to_show(request.body, request.body["tools"])
     return request.with_fields(tools=list(map(_as_tool, loose)), chat_template_kwargs=variables)
 
 
@@ -40,16 +40,6 @@ def _loose(parameters: object, markup: Markup) -> Body:
     if markup.inner_call and isinstance(parameters, dict):
         return without(parameters, "required")
     return {"type": "object"}
-
-
-def _as_the_server_shows(function: Body) -> Body:
-    deferred = {"defer_loading": True} if function.get("defer_loading") else {}
-    return {
-        "name": function.get("name"),
-        "description": function.get("description") or "",
-        "parameters": function.get("parameters") or {},
-        **deferred,
-    }
 
 
 def fits_its_tool(call: ToolCall, options: ToolOptions) -> bool:

@@ -22,7 +22,10 @@ from fixserve_patches.mlx_lm.adapter import (
 )
 from fixserve_patches.mlx_lm.adapter.state import RecordedRow, batch_state
 from fixserve_patches.mlx_lm.adapter.upstream import STAGED, new_cache
-from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.read_ahead import ReadAhead, take_checkpoint
+from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.reading import (
+    CheckpointReader,
+    take_checkpoint,
+)
 from fixserve_patches.mlx_lm.fixes.checkpoint_rescue.resuming import (
     plan_checkpoints,
     resume_from_checkpoint,
@@ -61,7 +64,8 @@ def _resume_and_plan(entry: store.Entry) -> None:
     # Negative ids stand for images, which are read from embeddings.
     if _takes_checkpoints(blank) and entry.tokens and min(entry.tokens) >= 0:
         resume_from_checkpoint(job, entry)
-        job.recording = plan_checkpoints(job, entry)
+        if not job.submission.reads_ahead:
+            job.recording = plan_checkpoints(job, entry)
 
 
 def _takes_checkpoints(blank: Cache) -> bool:
@@ -94,7 +98,7 @@ def _record_sequence(proceed: Proceed[Any], /, prompt: Array, **options: Any) ->
             progress_callback(done, len(prompt))
 
     def steps() -> Iterator[object]:
-        read = ReadAhead(job, recording, cache, as_list(prompt)).read(options, report)
+        read = CheckpointReader(job, recording, cache, as_list(prompt)).read(options, report)
         changes: dict[str, object] = {"prompt": prompt[read:]}
         if progress_callback:
             changes["prompt_progress_callback"] = lambda done, total: report(read + done)
@@ -112,14 +116,14 @@ def _record_row(row: rows.Row) -> None:
     if row.staged:
         _end_segments_at_stops(row, recording)
     else:
-        _read_row_ahead(row, recording, job)
+        _read_before_entry(row, recording, job)
 
 
-def _read_row_ahead(row: rows.Row, recording: Recording, job: server.Job) -> None:
+def _read_before_entry(row: rows.Row, recording: Recording, job: server.Job) -> None:
     """Read a row up to its last checkpoint before it enters, as a one-stage batch cannot pause."""
     assert row.cache is not None
     tokens = row.tokens
-    reader = ReadAhead(job, recording, row.cache, tokens)
+    reader = CheckpointReader(job, recording, row.cache, tokens)
     options = {"prefill_step_size": row.generator.prefill_step_size}
     read = reader.read(options, lambda done: job.report_progress(done, len(tokens)))
     row.segments = [tokens[read:]]

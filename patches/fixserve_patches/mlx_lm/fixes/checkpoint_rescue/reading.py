@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 from fixserve_patches.mlx.adapter.core import Cache, mx
-from fixserve_patches.mlx.prefill import in_safe_steps, prefill_owner
 from fixserve_patches.mlx_lm.adapter import cache_parts, history
+from fixserve_patches.mlx_lm.adapter.feeding import feed
 from fixserve_patches.mlx_lm.adapter.server import Job
-from fixserve_patches.mlx_lm.adapter.upstream import DEFAULT_PREFILL_STEP, generation, new_cache
+from fixserve_patches.mlx_lm.adapter.upstream import DEFAULT_PREFILL_STEP, generation
 from fixserve_patches.shared.checkpoints.recording import Recording
 
-_CURED_BY = "mlx-lm.graceful-decode"
 _QUANTISATION_OPTIONS = ("quantized_kv_start", "kv_group_size", "kv_bits")
 
 
@@ -24,12 +23,7 @@ def take_checkpoint(recording: Recording, cache: Cache, row: int | None = None) 
         recording.finish(position, save_body())
 
 
-def _guarded(model: Any) -> Any:
-    """Return a model that repeats a step which the device fails, unless that fix is off."""
-    return in_safe_steps(model, _CURED_BY) if prefill_owner.get() else model
-
-
-class ReadAhead:
+class CheckpointReader:
     """A reader of `rest`, the part of the prompt that `cache` does not hold."""
 
     def __init__(self, job: Job, recording: Recording, cache: Cache, rest: list[int]) -> None:
@@ -55,7 +49,7 @@ class ReadAhead:
             goal = position - recording.start
             while done < goal:
                 count = min(step, goal - done)
-                self._feed(self._rest[done : done + count])
+                feed(self._job.provider, self._rest[done : done + count], self._cache)
                 done += count
                 report(done)
             if recording.stops and recording.stops[0] == position:
@@ -67,21 +61,6 @@ class ReadAhead:
             history.remember_tokens(self._cache, before + self._rest[:done])
         mx.clear_cache()
         return done
-
-    def _feed(self, tokens: list[int]) -> None:
-        """Run the model, and its draft if it has one, over these tokens."""
-        provider = self._job.provider
-        chunk = mx.array(tokens)[None]
-        assert provider.model is not None
-        model = _guarded(provider.model)
-        if provider.draft_model is None:
-            model(chunk, cache=self._cache)
-        else:
-            split = len(new_cache(provider.model))
-            model(chunk, cache=self._cache[:split])
-            _guarded(provider.draft_model)(chunk, cache=self._cache[split:])
-        mx.eval([layer.state for layer in self._cache])
-        mx.clear_cache()
 
     def _quantisation_point(self, options: Mapping[str, Any], step: int) -> int | None:
         """Return where the bare server would quantise, which is at the end of one of its steps.

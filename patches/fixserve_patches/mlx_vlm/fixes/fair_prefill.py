@@ -1,0 +1,49 @@
+"""While one prompt is read, every other stream waits for each whole step of it.
+
+Reads it in steps of under half a second for as long as a reply is being written.
+"""
+
+import time
+
+from fixserve import ModuleFix, Proceed, Scoped, temporarily
+from fixserve_patches.mlx.adapter.core import is_a_rank
+from fixserve_patches.mlx.fairness import new_pace
+from fixserve_patches.mlx.prefill import prefill_owner
+from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
+from fixserve_patches.mlx_vlm.state import batch_state
+from fixserve_patches.shared.pacing import Pace
+
+FIX = ModuleFix(
+    __name__,
+    affects=upstream.STAGED,
+    requires=("mlx-vlm.graceful-decode",),
+    seams=(*generation.STEPS, *generation.BATCHES),
+)
+
+_pace = Scoped[Pace]()
+
+
+@FIX.around(generation.advancing, generation.only_prefilling)
+def _note_replies(proceed: Proceed[object], generator: types.BatchGenerator, /) -> object:
+    state = batch_state(generator)
+    # A program's own batch has no streams. Ranks must cut a prompt alike, and their clocks differ.
+    if not (prefill_owner.get() and generation.reply_batch(generator).uids) or is_a_rank():
+        return proceed()
+    if state.pace is None or not generation.is_reading_a_prompt(generator):
+        state.pace = new_pace()  # the next prompt's tokens may take far longer
+    with _pace.set(state.pace):
+        return proceed()
+
+
+@FIX.around(generation.prefilling)
+def _take_a_short_step(proceed: Proceed[int], batch: types.Batch, /) -> int:
+    pace = _pace.get()
+    if pace is None or not batch.prefill_step_size:  # some models cannot be read in parts
+        return proceed()
+    rows = len(batch.uids)
+    step = min(batch.prefill_step_size, max(pace.step // rows, 2))
+    began = time.monotonic()
+    with temporarily(batch, "prefill_step_size", step):
+        count = proceed()
+    pace.note(count * rows, time.monotonic() - began)
+    return count
