@@ -45,6 +45,14 @@ OF_REQUESTS = [
     "request-fields",
     "reply-shape",
     "image-formats",
+    "agent-notices",
+    "deferred-tools",
+    "compaction",
+    "read-ahead",
+    "ram-cache",
+    "prompt-drafts",
+    "fair-prefill",
+    "shared-prefix",
 ]
 # Each case of these starts several servers.
 OF_STORAGE = ["disk-cache", "memory-budget", "abandoned-requests"]

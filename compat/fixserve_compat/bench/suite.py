@@ -12,11 +12,13 @@ from fixserve_compat.bench import (
     checkpoints,
     cold_batch,
     constraints,
+    drafts,
     gateway,
     launch,
     loops,
     memory_budget,
     pauses,
+    read_ahead,
     restarts,
     scenes,
     stalling,
@@ -36,7 +38,12 @@ Measure = Callable[..., list[Comparison]]
 # Takes the number of pairs to measure.
 Benchmark = Callable[[int], list[Comparison]]
 # These download 6 GB, so they run only if a pattern asks for them.
-ON_REQUEST = ("throughput-llama-cpp-smollm3", "gateway-throughput-1-smollm3")
+ON_REQUEST = (
+    "throughput-llama-cpp-smollm3",
+    "gateway-throughput-1-smollm3",
+    "drafts-llama-cpp-smollm3",
+    "drafts-llama-server-smollm3",
+)
 
 
 def benchmarks(registry: Registry) -> dict[str, Benchmark]:
@@ -51,17 +58,29 @@ def benchmarks(registry: Registry) -> dict[str, Benchmark]:
     for server in SUBJECTS:
         add(f"launch-{server}", server, launch.measure)
     _add_speeds(add)
+    add("drafts-that-lose", "mlx-lm", drafts.losing)
+    for server in drafts.SERVERS:
+        on_newest = partial(_run_on, registry, server, drafts.trained, build=None)
+        suite[f"drafts-{server}-smollm3"] = on_newest
     _add_gateway_costs(add)
     _add_caches(add)
+    for server in agents.SERVERS:
+        add(f"during-a-read-ahead-{server}", server, read_ahead.measure)
     for agent, server, kind in product(AGENTS, agents.SERVERS, agents.KINDS):
         add(f"agent-{agent}-{server}-{kind}", server, agents.measure, agent, kind)
     return suite
 
 
-def _run_on(registry: Registry, server: str, measure: Measure, *arguments: Any) -> list[Comparison]:
-    """Run on the server's newest release, or for llama-server on its optimised build."""
+def _run_on(
+    registry: Registry,
+    server: str,
+    measure: Measure,
+    *arguments: Any,
+    build: str | None = gateway.BUILD,
+) -> list[Comparison]:
+    """Run on that `build` if the server has one, and otherwise on its newest release."""
     known = [upstream for upstream in upstreams_of(registry) if upstream.server == server]
-    chosen = next((each for each in known if each.version == gateway.BUILD), known[-1])
+    chosen = next((each for each in known if each.version == build), known[-1])
     environment = environments.build(registry.servers[server], chosen)
     with Testbed(environment, registry, fresh_gateways=True) as testbed:
         return measure(testbed, *arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fixserve_compat import Check, Evidence, Lab, LiveServer
 from fixserve_compat.agents.helper import CHAT, user
-from fixserve_compat.mlx_lm.inside.passes import passes_in
+from fixserve_compat.harness.passes import passes_in
 from fixserve_compat.workloads.requests import ONLY_WORDS, require, words
 
 # The server's model has to be made this slow.

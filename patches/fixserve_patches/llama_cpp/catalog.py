@@ -39,6 +39,8 @@ _OUTERMOST_FIRST = (
     "cached-tokens",
     "disk-cache",
     "checkpoint-rescue",
+    # To all before it, a reply grows by one token at a time.
+    "prompt-drafts",
     "graceful-decode",
 )
 

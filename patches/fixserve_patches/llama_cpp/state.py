@@ -14,6 +14,7 @@ from weakref import WeakSet
 from fixserve import Exchange, attached, current_exchange
 from fixserve_patches.llama_cpp.adapter.markup import learn_markup_of
 from fixserve_patches.shared.disk.pauses import Pauses
+from fixserve_patches.shared.drafts.policy import DraftPolicy
 from fixserve_patches.shared.history.template import Findings
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ class LoadedModel:
     turns: Turns | None = None
     # What the template renders, by whether the chat has tools.
     template_findings: dict[bool, Findings] = field(default_factory=lambda: defaultdict(Findings))
+
+    draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
 
     # Each of these is None if its fix is off, or does not apply to this model.
     switcher: ContextSwitcher | None = None

@@ -51,6 +51,8 @@ class LlamaServer(Backend):
         self._prefills = Prefills()
         self._host_rule = exposure.HostRule()
         self._batch_flags: list[str] = []
+        # These turn on fixserve's choice of drafts. They change no state, and so are not `flags`.
+        self.draft_flags: Sequence[str] = ()
 
     @classmethod
     def version_of(cls, binary: str) -> str | None:
@@ -140,7 +142,7 @@ class LlamaServer(Backend):
         window = self.settings.penalty_window or 0
         if window > 0:
             arguments = ["--repeat-last-n", str(window), *arguments]
-        arguments += self._batch_flags
+        arguments += [*self._batch_flags, *self.draft_flags]
         public = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")
         variables = {name: value for name, value in self.variables.items() if name not in public}
         # Last, because a preset such as --gpt-oss-20b-default sets a port too.

@@ -217,6 +217,17 @@ FIXES = (
         on_any_release=True,
     ),
     Fix(
+        id=f"{NAME}.prompt-drafts",
+        symptom="A model that copies text from its prompt takes a pass for each token.",
+        remedy=(
+            "Turns on the server's n-gram drafts. It measures what they cost and save on the "
+            "running model, and starts the server again without them if they lose."
+        ),
+        affects=">=1!1.0.0",
+        requires=(f"{NAME}.supervision",),
+        layers=(f"{_FIXES}.prompt_drafts:PromptDrafts",),
+    ),
+    Fix(
         id=f"{NAME}.graceful-decode",
         symptom="Requests that overfill the KV cache together all fail, or abort the server.",
         remedy=(

@@ -4,6 +4,7 @@ from fixserve_compat.agents.cases import (
     calls,
     characters,
     chats,
+    drafts,
     early_mlx_vlm,
     fields,
     limits,
@@ -17,6 +18,6 @@ from fixserve_compat.agents.cases import (
 
 _MODULES = (
     *(messages, responses, chats, limits, models, silence, calls, characters, early_mlx_vlm),
-    *(thinking, fields, prefixes),
+    *(thinking, fields, prefixes, drafts),
 )
 CASES = [case for module in _MODULES for case in module.CASES]

@@ -3,40 +3,19 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from fixserve_compat import Case, Check, Evidence, Lab, Reply
-from fixserve_compat.agents.cases.common import asking
-from fixserve_compat.agents.copier import FILE, REQUEST_TO_COPY, copier
-from fixserve_compat.agents.helper import CHAT
-from fixserve_compat.mlx_lm.inside import passes
-from fixserve_compat.mlx_lm.serving import PATHS, reply_when_cold, serve
+from fixserve_compat.harness import passes
+from fixserve_compat.mlx_lm.serving import reply_when_cold, serve
 from fixserve_compat.workloads import fairness
 from fixserve_compat.workloads.requests import ONLY_WORDS, same_answer, words
 
-DENSE = "mlx_lm.models.llama:Model"
 _HYBRID = "mlx_lm.models.qwen3_next:Model"
 _WITH_STAGES = ">=0.31.2"
 _PREFIX_WORDS = 700
-# A large model's pass costs about the same for one token as for a few.
-_SECONDS_A_PASS = 0.01
-
-
-def copy_of_a_file(lab: Lab) -> Evidence:
-    """The model writes a file that its prompt has. Each pass is made to take 10 ms longer."""
-    prepare = (passes.inject, DENSE, _SECONDS_A_PASS)
-    with asking(lab, model=copier(), gateway=False, prepare=prepare) as ask:
-        for path, fields in PATHS.items():
-            before = len(passes.passes_in(lab.log()))
-            said = ask(CHAT, REQUEST_TO_COPY, max_tokens=1000, **fields)
-            count = len(passes.passes_in(lab.log())) - before
-            tokens = said.usage.generated or 0
-            yield Check.equal(f"{path}: the copy is exact", said.text, FILE)
-            yield Check(
-                f"{path}: it takes half the passes", 2 * count <= tokens, f"{count}/{tokens}"
-            )
 
 
 def prompt_beside_a_stream(lab: Lab) -> Evidence:
     """A prompt arrives while a reply is streamed. Each token is made to take 2 ms to read."""
-    prepare = (passes.inject, DENSE, fairness.SECONDS_A_PASS, fairness.SECONDS_A_TOKEN)
+    prepare = (passes.inject, passes.DENSE, fairness.SECONDS_A_PASS, fairness.SECONDS_A_TOKEN)
     with serve(lab, prepare=prepare) as server:
         yield from fairness.prompt_beside_a_stream(lab, server, "default_model")
 
@@ -59,7 +38,6 @@ def twins(lab: Lab) -> Evidence:
 
 
 CASES = [
-    Case("mlx-lm.prompt-drafts", copy_of_a_file, injected=True, versions=_WITH_STAGES),
     Case("mlx-lm.fair-prefill", prompt_beside_a_stream, injected=True, versions=_WITH_STAGES),
     Case("mlx-lm.shared-prefix", twins, injected=True, versions=_WITH_STAGES),
 ]

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from fixserve_compat import Case, Check, Evidence, Lab
-from fixserve_compat.mlx_lm.inside import passes
+from fixserve_compat.harness import passes
 from fixserve_compat.mlx_vlm.host import Host
 from fixserve_compat.mlx_vlm.serving import serve, tiny_gemma
 from fixserve_compat.mlx_vlm.tiny import IMAGES

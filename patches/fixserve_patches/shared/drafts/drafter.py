@@ -6,6 +6,7 @@ and a sampled reply keeps its distribution.
 """
 
 import statistics
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -24,6 +25,10 @@ _PLAIN_STEPS_KEPT = 9
 
 class Passes(Generic[Logits]):
     """The passes of a model over one sequence's KV cache, as a server has to provide them."""
+
+    def room(self) -> int:
+        """Return the most tokens that the next pass can read."""
+        return sys.maxsize
 
     def run(self, tokens: list[int]) -> list[Logits]:
         """Read tokens, and return the logits after each."""
@@ -122,7 +127,8 @@ class Drafter(Generic[Logits]):
         """Return the likely next token followed by a draft, or nothing."""
         if not self._lookup.matched or len(self._plain_seconds) < _PLAIN_STEPS_NEEDED:
             return []
-        guess = self._lookup.guess(self._policy.rows_for(self._lookup.matched + 1))
+        rows = self._policy.rows_for(self._lookup.matched + 1)
+        guess = self._lookup.guess(min(rows, self._passes.room()))
         return guess if len(guess) > 1 else []
 
     def _begin_round(self, *, is_plain: bool, rows: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import cast
 
 from fixserve import Chunk, record, refusal
 from fixserve.gateway.backend import Layer, Place
@@ -14,6 +15,7 @@ from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.prompts import choices_of, upper_bound, whole_prompt_of
 from fixserve_patches.llama_server.adapter.setup import Setup
+from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_admission import KvAdmission
 from fixserve_patches.llama_server.fixes.graceful_decode.kv_pool import SHORT_REPLY, Claim
 
@@ -37,6 +39,8 @@ class DraftRoom(Layer):
     place = Place.ATTEMPT
 
     def applies_to_model(self, model: Instance) -> bool:
+        if cast(LlamaServer, self.backend).draft_flags:  # the server cuts those drafts to fit
+            return False
         return bool(model.setup.draft and model.setup.context and not model.setup.shifts_context)
 
     def applies_to(self, request: GatewayRequest) -> bool:

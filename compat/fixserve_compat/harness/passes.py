@@ -5,6 +5,7 @@ import time
 from importlib import import_module
 from typing import Any
 
+DENSE = "mlx_lm.models.llama:Model"
 _LINE = re.compile(r"a pass over (\d+) rows of (\d+) tokens;")
 
 
@@ -27,6 +28,19 @@ def inject(
         return forward(self, inputs, *args, **kwargs)
 
     model.__call__ = logged
+
+
+def inject_into_llama_cpp(each_pass: float) -> None:
+    """Prepare llama-cpp-python's server in the same way."""
+    context: Any = import_module("llama_cpp._internals").LlamaContext
+    decode = context.decode
+
+    def logged(self: Any, batch: Any) -> None:
+        print(f"a pass over 1 rows of {batch.batch.n_tokens} tokens;", flush=True)
+        time.sleep(each_pass)
+        decode(self, batch)
+
+    context.decode = logged
 
 
 def passes_in(log: str) -> list[int]:

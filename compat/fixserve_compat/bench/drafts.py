@@ -1,0 +1,110 @@
+"""Measures drafts from the prompt: with SmolLM3-3B on llama.cpp, and where they lose on mlx-lm."""
+
+import colorsys
+import inspect
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+from fixserve_compat import Lab, LiveServer
+from fixserve_compat.agents.copier import REQUEST_TO_COPY, copier
+from fixserve_compat.agents.helper import user
+from fixserve_compat.agents.scripted import serve
+from fixserve_compat.bench.comparison import Comparison
+from fixserve_compat.bench.gateway import SMOLLM3
+from fixserve_compat.harness import passes
+from fixserve_compat.harness.testbed import Testbed
+from fixserve_compat.workloads.requests import require
+
+SERVERS = ("llama-cpp", "llama-server")
+_FILE = "\n".join(map(inspect.getsource, (colorsys.rgb_to_yiq, colorsys.hsv_to_rgb)))
+_EDIT = json.dumps({"name": "edit", "arguments": {"old_string": "...", "new_string": "..."}})
+# Each has what the model is asked, and the least ratio to the bare server's speed.
+WORKLOADS = {
+    "rewrite": (
+        f"{_FILE}\nWrite this whole file again, with `hsv_to_rgb` renamed to `to_rgb`.",
+        1.7,
+    ),
+    "edit": (
+        f"{_FILE}\nRename the parameter `b` of `rgb_to_yiq` to `blue`. Answer only with a call "
+        f"that replaces the whole function, in this form: <tool_call>{_EDIT}</tool_call>",
+        1.25,
+    ),
+    "prose": ("Tell me about the life of bees, in two short paragraphs.", 0.98),
+}
+# These did best among those that a user may set by hand, each on one of the workloads.
+_HAND_SET = ((4, 7), (6, 15))
+_CONTEXT = 2048
+_SECONDS = 600
+_SLOW_DRAFT_SECONDS = 0.2
+_PASS_SECONDS = 0.01
+
+
+def trained(testbed: Testbed, pairs: int) -> list[Comparison]:
+    """Compare with the bare server, and on llama-server also with its best hand-set drafts."""
+    name = testbed.environment.server.name
+    results = []
+    with testbed.unpatched() as bare, testbed.patched() as fixed, ExitStack() as running:
+        starts = [_start(fixed), _start(bare)]
+        if name == "llama-server":
+            starts += [_start(bare, *_ngram_flags(*sizes)) for sizes in _HAND_SET]
+        servers = [running.enter_context(start) for start in starts]
+        for workload, (question, target) in WORKLOADS.items():
+            title = f"drafts-{name}-smollm3 {workload}"
+            to_bare = Comparison(title, "tokens/s", "ratio at least", target)
+            to_best = Comparison(f"{title}, to hand-set", "tokens/s", "ratio at least", 0.98)
+            for _ in range(pairs):
+                ours, plain, *hand_set = (_speed(server, chat_of(question)) for server in servers)
+                to_bare.add(plain, ours)
+                if hand_set:
+                    to_best.add(max(hand_set), ours)
+            results += [each for each in (to_bare, to_best) if each.patched]
+    return results
+
+
+def losing(testbed: Testbed, pairs: int) -> list[Comparison]:
+    """Compare with mlx-lm without the fix, where a pass with a draft is made 20 times as slow."""
+    result = Comparison("drafts-that-lose", "tokens/s", "ratio at least", 0.97)
+    prepare = (passes.inject, passes.DENSE, _PASS_SECONDS, 0, _SLOW_DRAFT_SECONDS)
+    chat = {"messages": [user(REQUEST_TO_COPY)], "max_tokens": 1000}
+    with testbed.patched(without="prompt-drafts") as without, testbed.patched() as drafting:
+        starts = [
+            serve(lab, copier(), gateway=False, prepare=prepare) for lab in (without, drafting)
+        ]
+        with starts[0] as first, starts[1] as second:
+            result.add_pairs(pairs, partial(_speed, first, chat), partial(_speed, second, chat))
+    return [result]
+
+
+def chat_of(question: str) -> dict[str, Any]:
+    """Return a request that SmolLM3 answers without thinking."""
+    return {
+        "messages": [{"role": "system", "content": "/no_think"}, user(question)],
+        "max_tokens": 400,
+    }
+
+
+def _ngram_flags(matched: int, drafted: int) -> Sequence[object]:
+    sizes = ("--spec-ngram-simple-size-n", matched, "--spec-ngram-simple-size-m", drafted)
+    return ("--spec-type", "ngram-simple", *sizes)
+
+
+def _start(lab: Lab, *more: object) -> AbstractContextManager[LiveServer]:
+    model = SMOLLM3.path()
+    if lab.environment.server.name == "llama-server":
+        return lab.serve("-m", model, "-c", _CONTEXT, "-t", 2, *more, seconds=_SECONDS)
+    flags = ("--host", "127.0.0.1", "--model", model, "--n_ctx", _CONTEXT, "--verbose", False)
+    flags_for_speed = ("--logits_all", False, "--n_threads", 2)
+    return lab.serve(*flags, *flags_for_speed, ready="/docs", fresh=True, seconds=_SECONDS)
+
+
+def _speed(server: LiveServer, chat: Mapping[str, Any]) -> float:
+    """Return the tokens a second of a greedy reply, whose prompt the server has read before."""
+    ask: Callable[..., Any] = partial(server.chat, **chat, temperature=0, repeat_penalty=1)
+    require(ask(max_tokens=1))
+    began = time.perf_counter()
+    tokens: int = require(ask()).usage["completion_tokens"]
+    return tokens / (time.perf_counter() - began)
