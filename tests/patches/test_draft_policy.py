@@ -102,6 +102,7 @@ def test_the_longest_match_is_followed_and_then_the_latest():
     lookup = Lookup([1, 2, 3, 4, 5, 6, 70, 4, 5, 6, 80, 4, 5, 6, 90, 0, 1, 2, 3, 4, 5, 6])
     assert lookup.guess(2) == [70, 4]
     assert Lookup([4, 5, 6, 80, 4, 5, 6, 90, 0, 4, 5, 6]).guess(1) == [90]
+    assert Lookup([9, 1, 2, 1, 2, 1]).guess(5) == [2, 1, 2, 1, 2]
     assert [Lookup(tokens).guess(1) for tokens in ([], [1], [1, 1], [1, 2, 3])] == [[]] * 4
 
 

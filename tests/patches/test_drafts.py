@@ -142,7 +142,7 @@ def test_llama_server_keeps_logprobs_and_restarts_for_those_that_a_draft_lacks(l
     lab = labs("llama-server")
     with asking(lab, model=padded(copier(), lab.directory)) as ask:
         said = ask(CHAT, REQUEST_TO_COPY, logprobs=True)
-        assert accepted_in(said) > 100
+        assert accepted_in(said) > 60
         assert "".join(entry["token"] for entry in said.reply.logprobs).endswith(FILE)
         said = ask(CHAT, REQUEST_TO_COPY, logprobs=True, post_sampling_probs=True)
         assert (said.text, accepted_in(said)) == (FILE, 0)

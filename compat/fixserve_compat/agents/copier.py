@@ -8,7 +8,7 @@ from pathlib import Path
 from fixserve_compat.agents.scripted import after_thinking, scripted_model
 
 _LARGE_BYTES = 600 * 10**6
-_WORDS = [f"entry_{number};" for number in range(200)]
+_WORDS = [f"entry_{number};" for number in range(120)]
 FILE = "".join(_WORDS)
 REQUEST_TO_COPY = f"Write this again: {FILE}"
 

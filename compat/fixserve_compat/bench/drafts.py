@@ -29,14 +29,14 @@ WORKLOADS = {
         1.7,
     ),
     "edit": (
-        f"{_FILE}\nRename the parameter `b` of `rgb_to_yiq` to `blue`. Answer only with a call "
-        f"that replaces the whole function, in this form: <tool_call>{_EDIT}</tool_call>",
+        f"{_FILE}\nAdd a docstring to `rgb_to_yiq`. Answer only with a call in the form {_EDIT}, "
+        "in which `old_string` has all five lines of the function, and `new_string` all six.",
         1.25,
     ),
     "prose": ("Tell me about the life of bees, in two short paragraphs.", 0.98),
 }
-# These did best among those that a user may set by hand, each on one of the workloads.
-_HAND_SET = ((4, 7), (6, 15))
+# These sizes of ngram-simple take the fewest rows and passes, each on one of the workloads.
+_HAND_SET = ((6, 15), (12, 15))
 _CONTEXT = 2048
 _SECONDS = 600
 _SLOW_DRAFT_SECONDS = 0.2

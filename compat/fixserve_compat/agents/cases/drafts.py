@@ -10,7 +10,7 @@ from fixserve_compat.harness import passes
 from fixserve_compat.mlx_lm.serving import PATHS
 
 # A large model's pass costs about the same for one token as for a few.
-_SECONDS_A_PASS = 0.01
+_SECONDS_A_PASS = 0.04
 
 
 def _checks(label: str, said: Said, count: int) -> Evidence:
@@ -28,12 +28,12 @@ def _logged_copies(lab: Lab, prepare: tuple[Any, ...], ways: dict[str, Any]) -> 
 
 
 def copy_on_mlx_lm(lab: Lab) -> Evidence:
-    """The model copies on each of the server's paths. Each pass is made to take 10 ms longer."""
+    """The model copies on each of the server's paths. Each pass is made to take 40 ms longer."""
     return _logged_copies(lab, (passes.inject, passes.DENSE, _SECONDS_A_PASS), PATHS)
 
 
 def copy_on_llama_cpp(lab: Lab) -> Evidence:
-    """The model copies twice. Each pass is made to take 10 ms longer."""
+    """The model copies twice. Each pass is made to take 40 ms longer."""
     ways: dict[str, Any] = {"cold": {}, "from the cache": {}}
     return _logged_copies(lab, (passes.inject_into_llama_cpp, _SECONDS_A_PASS), ways)
 

@@ -18,6 +18,10 @@ from fixserve_patches.llama_server.adapter.template import controls_of
 from fixserve_patches.llama_server.adapter.thinking import budget_fields
 from fixserve_patches.shared.thinking.options import THINKING_FIELDS, thinking_options_of
 
+# The server would put the closing tag right after a word. SmolLM3 then thinks on in its answer.
+_NEW_LINE = {"reasoning_budget_message": "\n"}
+_OWN_ENDING = "--reasoning-budget-message THINK_BUDGET_MESSAGE"
+
 
 class Thinking(Layer):
     """Turns a chat's switch, effort and budget into its template's variables and a budget."""
@@ -32,7 +36,9 @@ class Thinking(Layer):
         thinking = controls.apply(thinking_options_of(body), own if isinstance(own, dict) else {})
         body = {**without(body, *THINKING_FIELDS), "chat_template_kwargs": thinking.variables}
         if thinking.budget is not None:
-            body = {**budget_fields(chosen_instance(request).setup, thinking.budget), **body}
+            instance = chosen_instance(request)
+            ending = {} if instance.flags.value(_OWN_ENDING) or not thinking.budget else _NEW_LINE
+            body = {**ending, **budget_fields(instance.setup, thinking.budget), **body}
         async for chunk in call_next(request.with_body(body)):
             yield chunk
 

@@ -4,6 +4,7 @@ Reads it in steps of under half a second for as long as a reply is being written
 """
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 
 from fixserve import ModuleFix, Proceed, Scoped, temporarily
 from fixserve_patches.mlx.adapter.core import is_a_rank
@@ -35,15 +36,26 @@ def _note_replies(proceed: Proceed[object], generator: types.BatchGenerator, /) 
         return proceed()
 
 
-@FIX.around(generation.prefilling)
-def _take_a_short_step(proceed: Proceed[int], batch: types.Batch, /) -> int:
+def _in_short_steps(batch: types.Batch) -> AbstractContextManager[None]:
     pace = _pace.get()
     if pace is None or not batch.prefill_step_size:  # some models cannot be read in parts
+        return nullcontext()
+    step = min(batch.prefill_step_size, max(pace.step // len(batch.uids), 2))
+    return temporarily(batch, "prefill_step_size", step)
+
+
+@FIX.around(generation.PROMPT_BATCH.function("needs_processing"))
+def _leave_a_short_rest(proceed: Proceed[bool], batch: types.Batch, /) -> bool:
+    """Ask with the short step, since older releases read any rest of up to one step at once."""
+    with _in_short_steps(batch):
         return proceed()
-    rows = len(batch.uids)
-    step = min(batch.prefill_step_size, max(pace.step // rows, 2))
+
+
+@FIX.around(generation.prefilling)
+def _take_a_short_step(proceed: Proceed[int], batch: types.Batch, /) -> int:
     began = time.monotonic()
-    with temporarily(batch, "prefill_step_size", step):
+    with _in_short_steps(batch):
         count = proceed()
-    pace.note(count * rows, time.monotonic() - began)
+    if pace := _pace.get():
+        pace.note(count * len(batch.uids), time.monotonic() - began)
     return count

@@ -1,6 +1,7 @@
 """Guesses how a reply goes on, from an earlier place where the same tokens stand."""
 
 from collections.abc import Iterable
+from itertools import cycle, islice
 
 # The ends of the conversation that are searched for, in tokens.
 _ENDINGS = (3, 6, 12, 24)
@@ -20,10 +21,12 @@ class Lookup:
         return len(self._text)
 
     def guess(self, count: int) -> list[int]:
-        """Return up to `count` tokens that followed the match."""
+        """Return `count` tokens as they followed the match, or none if there is no match."""
         if not self.matched:
             return []
-        return list(map(ord, self._text[self._source : self._source + count]))
+        # A match that is near the end is a repetition, which goes on with the same period.
+        following = cycle(self._text[self._source : self._source + count])
+        return list(map(ord, islice(following, count)))
 
     def append(self, token: int) -> bool:
         """Add the next token, and return whether it is the one that was guessed."""

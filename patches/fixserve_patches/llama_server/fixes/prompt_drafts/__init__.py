@@ -15,7 +15,8 @@ from fixserve.gateway.backend import Layer, Place
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import AttemptInterruptedError, CallNext
-from fixserve.protocol.paths import Body, at
+from fixserve.protocol.paths import at
+from fixserve.records import logger
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ
 from fixserve_patches.llama_server.backend import LlamaServer
@@ -25,8 +26,6 @@ from fixserve_patches.llama_server.fixes.prompt_drafts.balance import Balance
 _IDLE_SECONDS = 5.0
 # If a model cannot be measured, a drafted token is taken to cost what it does on a slow CPU.
 _USUAL_TOKEN_COST = 0.3
-_PLAIN_STEPS = 3
-_DRAFTS = 2
 
 
 class PromptDrafts(Layer):
@@ -43,7 +42,7 @@ class PromptDrafts(Layer):
         if (reason := flags.why_not(self._server)) is not None:
             set_note(fix_id, reason)
             return
-        self._server.draft_flags = flags.FLAGS
+        self._server.draft_flags = flags.for_drafts(self._server)
         self._measuring = asyncio.ensure_future(self._measure())
 
     def applies_to(self, request: GatewayRequest) -> bool:
@@ -84,22 +83,29 @@ class PromptDrafts(Layer):
         """Time plain steps and drafts, while no slot holds anything that this could push out."""
         with suppress(ApiError):  # the server has not come up
             await self.child.supervisor.ready()
-        plain = await self._timings_of("The", _PLAIN_STEPS)
-        # The model is made to go on with the same token, so that each draft is accepted.
         headers = self.backend.own_headers()
         token = at(await self.child.look("/tokenize", headers, {"content": "a"}), ("tokens", -1))
-        repeated = [token] * (flags.MATCHED + flags.DRAFTED + 2)
-        drafting = await self._timings_of(repeated, _DRAFTS * (flags.DRAFTED + 1))
-        if plain.get("predicted_ms") and drafting.get("draft_n") and not plain.get("draft_n"):
-            step = plain["predicted_ms"] / (plain["predicted_n"] - 1)
-            passes = drafting["predicted_n"] - 1 - drafting["draft_n_accepted"]
-            extra = drafting["predicted_ms"] / step - passes
-            self._balance = Balance(min(max(extra / drafting["draft_n"], 0), 1))
-
-    async def _timings_of(self, prompt: object, steps: int) -> Body:
-        body = {**ONLY_READ, "prompt": prompt, "n_predict": steps + 1, "cache_prompt": False}
-        answer = await self.child.look("/completion", self.backend.own_headers(), body)
-        return at(answer, ("timings",)) or {}
+        if token is None:
+            return
+        # The model is made to write this token. Its first completes a match, and its second, which
+        # refutes the draft, ends the reply.
+        others = range(token + 1, token + 1 + flags.DRAFTED)
+        prompt = [token + 1, *[token] * flags.MATCHED, *others, *[token] * (flags.MATCHED - 1)]
+        body = {**ONLY_READ, "prompt": prompt, "stop": ["aa", "a a"]}
+        # A limit of two tokens leaves no room for a draft.
+        *plain, drafting = [
+            at(
+                await self.child.look("/completion", headers, body | {"n_predict": limit}),
+                ("timings",),
+            )
+            or {}
+            for limit in (2, 2, 2 + flags.DRAFTED)
+        ]
+        step = min(timings.get("predicted_ms", 0) for timings in plain)
+        if step and drafting.get("draft_n"):
+            token_cost = (drafting["predicted_ms"] / step - 1) / drafting["draft_n"]
+            self._balance = Balance(max(token_cost, 0))
+            logger.info("fixserve: a drafted token costs %.2f of a plain step", token_cost)
 
     async def _give_up_when_idle(self) -> None:
         await asyncio.sleep(_IDLE_SECONDS)
