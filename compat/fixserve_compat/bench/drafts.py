@@ -33,7 +33,7 @@ WORKLOADS = {
         "in which `old_string` has all five lines of the function, and `new_string` all six.",
         1.25,
     ),
-    "prose": ("Tell me about the life of bees, in two short paragraphs.", 0.98),
+    "prose": ("Tell me about the life of bees, in one paragraph.", 0.98),
 }
 # These sizes of ngram-simple take the fewest rows and passes, each on one of the workloads.
 _HAND_SET = ((6, 15), (12, 15))
