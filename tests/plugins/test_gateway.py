@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import FIXSERVE, eventually, run, started
 
 from fixserve.gateway import request_gate
+from fixserve.host.selection import covers
 from fixserve.protocol import sse
 from fixserve_compat.harness.live import LiveServer, free_port
 from fixserve_compat.llama_cpp.serving import tiny_gguf
@@ -109,9 +110,8 @@ def test_status_and_metrics_count_the_work(server, registry):
     assert {name: after[name] - before[name] for name in after} == {"computed": 4, "reused": 2}
     families = text_string_to_metric_families(server.get("/fixserve/metrics").events[0])
     active = next(family for family in families if family.name == "fixserve_fix_active")
-    assert [sample.value for sample in active.samples] == [1] * len(
-        registry.fixes_of("llama-server")
-    )
+    applied = {fix.id: covers(fix.affects, "9222") for fix in registry.fixes_of("llama-server")}
+    assert {sample.labels["fix"]: sample.value for sample in active.samples} == applied
     assert "supervision" in run(FIXSERVE, "status", server.url, "--api-key", "sesame").stdout
     assert "One two" not in server.process.log()
 

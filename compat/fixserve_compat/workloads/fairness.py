@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fixserve_compat import Check, Evidence, Lab, LiveServer
-from fixserve_compat.agents.helper import CHAT, user
 from fixserve_compat.harness.passes import passes_in
 from fixserve_compat.workloads.requests import ONLY_WORDS, require, words
 
@@ -15,15 +14,19 @@ SECONDS_A_TOKEN = 0.002
 _LONGEST_PAUSE_SECONDS = 0.5
 
 
+def _chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
 def prompt_beside_a_stream(lab: Lab, server: LiveServer, model: str) -> Evidence:
     """Send a long prompt once a stream has begun, and judge the steps in which it is read."""
     usual: dict[str, Any] = {"model": model, "logit_bias": ONLY_WORDS["logit_bias"]}
-    stream = {**usual, "messages": [user("Go on.")], "max_tokens": 80, "stream": True}
+    stream = {**usual, "messages": _chat("Go on."), "max_tokens": 80, "stream": True}
     has_begun = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        streamed = pool.submit(server.post, CHAT, stream, has_begun.set)
+        streamed = pool.submit(server.post, "/v1/chat/completions", stream, has_begun.set)
         has_begun.wait(server.timeout)
-        require(server.chat([user(words(600))], max_tokens=1, **usual))
+        require(server.chat(_chat(words(600)), max_tokens=1, **usual))
     require(streamed.result())
     seconds = max(passes_in(lab.log())) * SECONDS_A_TOKEN
     yield Check(
