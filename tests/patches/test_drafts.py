@@ -160,7 +160,7 @@ def test_on_llama_server_a_users_own_drafts_come_first_and_a_hybrid_gets_none(la
         assert "recurrent" in status_of(ask.server)["note"]
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_llama_server_gives_up_drafts_that_lose_and_keeps_its_cache(labs):
     lab = labs("llama-server")
     # At this temperature the two words come by chance, so that nearly every draft is wrong.

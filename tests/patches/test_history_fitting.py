@@ -1,6 +1,8 @@
 import copy
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from histories import FAMILIES, TOOLS, History
@@ -9,6 +11,7 @@ from real_templates import renderer
 from fixserve_compat.agents.scripted import templates
 from fixserve_patches.shared.history.fitting import fitted
 from fixserve_patches.shared.history.template import Findings, Template
+from fixserve_patches.shared.tool_calls.samples import Samples
 
 pytestmark = pytest.mark.server  # the templates come from an upstream's source
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
@@ -89,3 +92,21 @@ def test_no_real_template_gets_another_history_than_one_that_it_renders_whole():
     # These look for reasoning in another place, and so would lose it.
     others = ["LFM2.5-8B-A1B", "LFM2.5-VL", "mistralai-Ministral-3-14B-Reasoning-2512"]
     assert changed == {(name, "with reasoning") for name in [*others, "upstage-Solar-Open-100B"]}
+
+
+def test_a_thread_that_waits_for_a_sample_holds_up_no_other():
+    is_waiting = threading.Event()
+    is_answered = threading.Event()
+
+    def render_when_answered(messages, tools):
+        is_waiting.set()
+        return "in time" if is_answered.wait(10) else "given up"
+
+    waiting = Samples(Template(render_when_answered, Findings(), has_tools=True))
+    other = Samples(Template(lambda messages, tools: "at once", Findings(), has_tools=True))
+    with ThreadPoolExecutor(1) as pool:
+        prompt = pool.submit(lambda: waiting.whole_prompt)
+        is_waiting.wait()
+        assert other.whole_prompt == "at once"
+        is_answered.set()
+        assert prompt.result() == "in time"

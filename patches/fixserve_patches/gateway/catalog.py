@@ -76,7 +76,7 @@ def deferred_tools(server: str, affects: str = "") -> Fix:
 def compaction(server: str, affects: str = "", layer: str = "") -> Fix:
     """Return the fix that has an agent's request for a summary reuse the cache."""
     return Fix(
-        id=f"{server}.compaction",
+        id=f"{server}.cached-compaction",
         symptom="To compact a conversation, Claude Code and Codex have much of it read again.",
         remedy="Keeps the model's reasoning in that prompt, and under connect Codex's tools too.",
         affects=affects,

@@ -1,4 +1,4 @@
-"""The layer of `compaction`."""
+"""The layer of `cached-compaction`."""
 
 from collections.abc import AsyncIterator, Hashable
 from typing import Any

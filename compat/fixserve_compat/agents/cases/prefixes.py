@@ -157,5 +157,5 @@ CASES = [
     Case("llama-server.ram-cache", back_into_a_full_pool, versions=_EMPTIES_IDLE_SLOTS),
     *on_each("agent-notices", notice_in_a_task),
     *on_each("deferred-tools", loaded_tool),
-    *on_each("compaction", summary_for_codex),
+    *on_each("cached-compaction", summary_for_codex),
 ]

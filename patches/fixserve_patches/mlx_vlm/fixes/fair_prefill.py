@@ -16,6 +16,7 @@ from fixserve_patches.shared.pacing import Pace
 
 FIX = ModuleFix(
     __name__,
+    serving=True,
     affects=upstream.STAGED,
     requires=("mlx-vlm.graceful-decode",),
     seams=(*generation.STEPS, *generation.BATCHES),

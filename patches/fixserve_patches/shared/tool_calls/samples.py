@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from fixserve.protocol.openai import tool_call
@@ -47,27 +46,39 @@ class Samples:
 
     def __init__(self, template: Template) -> None:
         self._template = template
+        self._texts: dict[str, str] = {}
 
-    @cached_property
+    def _once(self, name: str, write: Callable[[], str]) -> str:
+        """Return a text that is written only the first time.
+
+        `cached_property` would hold one lock for all instances before Python 3.12. A thread that
+        renders through the gateway's event loop would then block that loop, and wait for ever.
+        """
+        if name not in self._texts:
+            self._texts[name] = write()
+        return self._texts[name]
+
+    @property
     def whole_prompt(self) -> str:
         """All of a prompt with tools, which may describe how to call them."""
-        return self._template.render([_user(_QUESTION)], TOOLS) or ""
+        return self._once("prompt", lambda: self._template.render([_user(_QUESTION)], TOOLS) or "")
 
     @property
     def prompt(self) -> str:
         """The end of the prompt that the model goes on from."""
         return self.whole_prompt.rpartition(_QUESTION)[2]
 
-    @cached_property
+    @property
     def answer(self) -> str:
         """An answer, up to the user's next words."""
-        return self._before_a_question({"content": ANSWER})
+        return self._once("answer", lambda: self._before_a_question({"content": ANSWER}))
 
-    @cached_property
+    @property
     def answer_with_thought(self) -> str:
         """An answer with reasoning. It is the last turn, since earlier ones lose theirs."""
         field = self._template.reasoning_style.field
-        return self._text_of([{"role": "assistant", "content": ANSWER, field: THOUGHT}])
+        reply = {"role": "assistant", "content": ANSWER, field: THOUGHT}
+        return self._once("thought", lambda: self._text_of([reply]))
 
     def turn_with(self, calls: Sequence[ParsedCall], text: str = "") -> str:
         """Return a turn with these calls, up to the user's next words."""
