@@ -90,7 +90,7 @@ FIXES = (
         layers=(f"{_FIXES}.read_ahead:LlamaServerReadAhead", f"{_FIXES}.read_ahead:InParts"),
     ),
     agent_notices(NAME),
-    compaction(NAME, layer=f"{_FIXES}.compaction:LlamaServerCompaction"),
+    compaction(NAME, layer=f"{_FIXES}.cached_compaction:LlamaServerCompaction"),
     request_fields(NAME),
     reply_shape(NAME),
     image_formats(NAME),
