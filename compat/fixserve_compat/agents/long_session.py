@@ -23,6 +23,10 @@ _DONE = "That task is done."
 _ERRAND = "ERRAND_CUE"
 
 
+class RefusedError(RuntimeError):
+    """The server cannot serve the agent."""
+
+
 class UnfinishedError(RuntimeError):
     """The agent has not got through its session."""
 
@@ -87,7 +91,13 @@ def is_a_compaction(agent: str, request: Recorded) -> bool:
     return _WAYS[agent].wording.encode() in request.data
 
 
-def drive(agent: str, server: LiveServer, folder: Path, pause: float) -> list[Recorded]:
+def drive(
+    agent: str,
+    server: LiveServer,
+    folder: Path,
+    pause: float,
+    described_by: LiveServer | None = None,
+) -> list[Recorded]:
     """Run the tasks with a pause between them, and return each request that had a reply made."""
     work = folder / "work"
     work.mkdir()
@@ -98,7 +108,19 @@ def drive(agent: str, server: LiveServer, folder: Path, pause: float) -> list[Re
             time.sleep(pause)
         context = _WAYS[agent].small_context if task == _TASKS - 1 else None
         wording = f"Read the listing, from {_cue(task, 0)} on."
-        run = run_agent(agent, server, folder, wording, goes_on=task > 0, context=context)
+        run = run_agent(
+            agent,
+            server,
+            folder,
+            wording,
+            goes_on=task > 0,
+            context=context,
+            described_by=described_by,
+        )
+        if any(
+            each.status >= 400 for each in run.requests if each.data and "count" not in each.path
+        ):
+            raise RefusedError(f"The server has refused a request of {agent}'s.")
         requests += (each for each in run.requests if each.data and "count" not in each.path)
         last_cue = _cue(task, TOOL_TURNS_IN_A_TASK).encode()
         if run.status or not any(last_cue in each.data for each in run.requests):

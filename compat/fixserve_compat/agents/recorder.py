@@ -56,8 +56,13 @@ class Recording:
 
 
 @contextmanager
-def recording(server: LiveServer, folder: Path) -> Iterator[Recording]:
-    """Run a recording proxy in front of a server."""
+def recording(
+    server: LiveServer, folder: Path, described_by: LiveServer | None = None
+) -> Iterator[Recording]:
+    """Run a recording proxy in front of a server.
+
+    `connect` takes no bare server, so a patched twin that it is `described_by` may answer each GET.
+    """
     result = Recording(folder / "proxy.sock")
 
     class Handler(BaseHTTPRequestHandler):
@@ -65,7 +70,8 @@ def recording(server: LiveServer, folder: Path) -> Iterator[Recording]:
             data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             seen = Recorded(self.path.partition("?")[0], dict(self.headers), data)
             result.requests.append(seen)
-            connection = server.connection()
+            asked = described_by if described_by and self.command == "GET" else server
+            connection = asked.connection()
             with suppress(OSError, http.client.HTTPException):
                 connection.request(self.command, self.path, data or None, dict(self.headers))
                 self._copy(connection.getresponse(), seen)

@@ -75,11 +75,12 @@ def run_agent(
     *,
     goes_on: bool = False,
     context: int | None = None,
+    described_by: LiveServer | None = None,
 ) -> Run:
     """Run an agent on a task in `folder`/work, with `folder`/home for its home.
 
     If it `goes_on`, the task is the next message of its last conversation. It is told of this
-    `context`, in place of the model's.
+    `context`, in place of the model's. A bare server has to be `described_by` a patched one.
     """
     program = PROGRAMS[agent]
     home = folder / "home"
@@ -88,7 +89,7 @@ def run_agent(
         each.mkdir(exist_ok=True)
     path = os.pathsep.join([*map(str, folders_with(agent)), "/usr/bin", "/bin"])
     environment = {"HOME": str(home), "PATH": path, **program.variables, **(variables or {})}
-    with recording(server, folder) as proxy:
+    with recording(server, folder, described_by) as proxy:
         connect = ["connect", agent, "--url", f"http://127.0.0.1:{proxy.port}"]
         if context:
             connect += ["--context", str(context)]

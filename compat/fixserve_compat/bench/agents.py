@@ -30,11 +30,11 @@ def measure(testbed: Testbed, agent: str, kind: str, pairs: int) -> list[Compari
     with testbed.patched() as lab, serve(lab, model) as server:
         requests = _drive(agent, server, _PAUSE_SECONDS)
         excesses = excess_of_each(requests, partial(_count, server))
-    bare = None
-    # The bare server may lack the agent's API.
-    unfinished = suppress(long_session.UnfinishedError)
-    with testbed.unpatched() as lab, serve(lab, model) as server, unfinished:
-        bare = _drive(agent, server, 0)
+        bare = None
+        # The bare server may lack the agent's API, or refuse its history.
+        refused = suppress(long_session.RefusedError)
+        with testbed.unpatched() as bare_lab, serve(bare_lab, model) as bare_server, refused:
+            bare = _drive(agent, bare_server, 0, described_by=server)
 
     total = sum(map(computed_for, requests))
     if bare is None:
@@ -57,9 +57,11 @@ def measure(testbed: Testbed, agent: str, kind: str, pairs: int) -> list[Compari
     return [computed, excess, missed]
 
 
-def _drive(agent: str, server: LiveServer, pause: float) -> list[Recorded]:
+def _drive(
+    agent: str, server: LiveServer, pause: float, described_by: LiveServer | None = None
+) -> list[Recorded]:
     with tempfile.TemporaryDirectory(prefix="fixserve-") as folder:
-        return long_session.drive(agent, server, Path(folder), pause)
+        return long_session.drive(agent, server, Path(folder), pause, described_by)
 
 
 def _count(server: LiveServer, text: str) -> int:
