@@ -78,7 +78,10 @@ def compaction(server: str, affects: str = "", layer: str = "") -> Fix:
     return Fix(
         id=f"{server}.cached-compaction",
         symptom="To compact a conversation, Claude Code and Codex have much of it read again.",
-        remedy="Keeps the model's reasoning in that prompt, and under connect Codex's tools too.",
+        remedy=(
+            "Keeps the model's reasoning in that prompt, and under connect Codex's tools too. "
+            "Afterwards, keeps Codex's instructions at the start."
+        ),
         affects=affects,
         layers=(layer or f"{_HERE}.compaction:Compaction",),
     )

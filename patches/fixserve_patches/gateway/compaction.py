@@ -1,6 +1,7 @@
 """The layer of `cached-compaction`."""
 
 from collections.abc import AsyncIterator, Hashable
+from itertools import takewhile
 from typing import Any
 
 from cachetools import LRUCache
@@ -16,11 +17,13 @@ from fixserve.protocol.privacy import AGENT_HEADER
 from fixserve.protocol.translation import KEEPS_TOOLS
 from fixserve_patches.gateway.chats import parsed_chat
 from fixserve_patches.gateway.response_store import owner_of
-from fixserve_patches.shared.history.content import Message, is_well_formed
+from fixserve_patches.shared.history.content import INSTRUCTIONS, Message, is_well_formed
 from fixserve_patches.shared.history.notices import joined_to_results, text_of, with_more_text
 
 # These words stand in Claude Code's request for a summary, and in Codex's.
 _WORDINGS = ("create a detailed summary of the", "CONTEXT CHECKPOINT COMPACTION")
+# Codex puts these words before a summary, in the conversation that goes on from it.
+_BEFORE_A_SUMMARY = "Another language model started to solve this problem"
 _NO_CALLS = "Do not call a tool. Answer with the summary, as text."
 # Codex changes these for its request, and a template may print both.
 _OF_THE_TOOLS = ("tools", "parallel_tool_calls")
@@ -28,7 +31,10 @@ _REMEMBERED_THREADS = 16
 
 
 class Compaction(Layer):
-    """Has a request for a summary go on from the prompt of the conversation that it sums up."""
+    """Has a request for a summary go on from the prompt of the conversation that it sums up.
+
+    The conversation that follows keeps the system prompt that it had.
+    """
 
     def __init__(self, child: ChildClient, fix_id: str) -> None:
         super().__init__(child, fix_id)
@@ -38,6 +44,7 @@ class Compaction(Layer):
         return request.is_chat
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        request = await _with_instructions_first(request)
         if (continuing := await self._continuing(request)) is not None:
             async with call_next(continuing) as reply:
                 chunks = aiter(reply)
@@ -90,6 +97,23 @@ class Compaction(Layer):
             return None if chat.get("response_format") else self._tools_by_thread.get(key)
         self._tools_by_thread[key] = {name: chat[name] for name in _OF_THE_TOOLS if name in chat}
         return None
+
+
+async def _with_instructions_first(request: GatewayRequest) -> GatewayRequest:
+    """Move the instructions back to the start, which Codex sends after a summary's old tasks."""
+    chat = parsed_chat(request)
+    messages: Any = chat.get("messages")
+    if not isinstance(messages, list):
+        return request
+    opening = list(
+        takewhile(lambda each: is_well_formed([each]) and not _is_a_reply(each), messages)
+    )
+    if not any(text_of(message).startswith(_BEFORE_A_SUMMARY) for message in opening):
+        return request
+    ordered = sorted(opening, key=lambda message: message["role"] not in INSTRUCTIONS)
+    if ordered == opening:
+        return request
+    return await with_whole_body(request, {**chat, "messages": ordered + messages[len(opening) :]})
 
 
 def _is_a_reply(message: Message) -> bool:

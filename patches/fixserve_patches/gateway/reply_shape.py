@@ -30,7 +30,7 @@ class ReplyShape(Layer):
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
         may_call = "tools" in request.body or (bool(request.bulk) and mentions(request, _TOOLS))
-        trimmers: dict[int, _Trimmer] = defaultdict(partial(_Trimmer, may_call=may_call))
+        trimmers: dict[int, Trimmer] = defaultdict(partial(Trimmer, may_call=may_call))
         has_one_choice = choices_wanted(request.body) == 1
 
         def trimmed(reply: Body) -> Body:
@@ -64,7 +64,7 @@ class _Text:
         return kept
 
 
-class _Trimmer:
+class Trimmer:
     """Follows one choice. It holds whitespace back until it knows what comes after that."""
 
     def __init__(self, *, may_call: bool) -> None:

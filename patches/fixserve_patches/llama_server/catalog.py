@@ -252,6 +252,14 @@ FIXES = (
         links=(_issue(26207),),
         layers=(f"{_FIXES}.adapter_cache:AdapterCache",),
     ),
+    # Before the disk cache, which would count a request that waits here as running.
+    Fix(
+        id=f"{NAME}.shared-prefix",
+        symptom="Chats that start together each read their common prefix.",
+        remedy="Has it read once, and copied for each by way of the disk cache.",
+        affects=">=9222",
+        layers=(f"{_FIXES}.shared_prefix:Gather", f"{_FIXES}.shared_prefix:ReadAndCopy"),
+    ),
     Fix(
         id=f"{NAME}.disk-cache",
         symptom="After a restart, a crash or a change of model, every prompt is read again.",
@@ -267,7 +275,10 @@ FIXES = (
     Fix(
         id=f"{NAME}.ram-cache",
         symptom="After a sub-agent or a compaction, a prefix that the RAM cache has is read again.",
-        remedy="Has the idle slots emptied first, so that the server looks there and finds room.",
+        remedy=(
+            "Has the idle slots emptied first, so that the server looks there and finds room. "
+            "Gives a long conversation's system prompt an entry of its own."
+        ),
         affects=">=9222",
         layers=(f"{_FIXES}.ram_cache:RamCache",),
     ),

@@ -114,6 +114,8 @@ class Place(Enum):
     BEFORE_ATTEMPT = auto()
     # The layer runs for each attempt, whose model is settled.
     ATTEMPT = auto()
+    # The same, but after all of those, right before the request is sent.
+    SENDING = auto()
 
 
 class Layer(Step):

@@ -2,7 +2,7 @@
 
     layers before admission > admission > layers of the edge
     > hooks > layers for the request, and after it > retries > layers before an attempt
-    > layers for the attempt > sending
+    > layers for the attempt, and for its sending > sending
 
 All after the edge are chosen for each loaded model.
 """
@@ -124,7 +124,7 @@ class Chain:
             *at(Place.BEFORE_ATTEMPT),
             ModelChoice(self, is_attempt=True),
         ]
-        return _ModelSteps(of_request, [*at(Place.ATTEMPT), self._sending])
+        return _ModelSteps(of_request, [*at(Place.ATTEMPT), *at(Place.SENDING), self._sending])
 
     def _at(self, place: Place) -> list[Layer]:
         """Return the layers at a place that have a step of their own."""

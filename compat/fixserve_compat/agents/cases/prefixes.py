@@ -85,6 +85,17 @@ def summary_for_codex(lab: Lab) -> Evidence:
         yield Check.equal("the model reads the request", later.text, helper.HEARD)
 
 
+def after_a_summary_for_codex(lab: Lab) -> Evidence:
+    """Codex goes on from a summary, and sends its second instruction after the first task."""
+    first, second = ({"role": "developer", "content": words(300, seed)} for seed in (9, 10))
+    summary = user("Another language model started to solve this problem. It saw two figs.")
+    with asking(lab) as ask:
+        earlier = ask(RESPONSES, [first, second, user("Look.")])
+        later = ask(RESPONSES, [first, user("Look."), second, summary, user(helper.SECRET)])
+        yield _goes_on(later, earlier)
+        yield Check.equal("the model reads the new task", later.text, helper.HEARD)
+
+
 def _next_task(lab: Lab, *, is_hybrid: bool) -> Evidence:
     task = [user("Look."), *tool_round(1, words(300, 3)), *tool_round(2, words(300, 4))]
     with asking(lab, model=helper.helper(is_hybrid=is_hybrid)) as ask:
@@ -130,6 +141,19 @@ def back_into_a_full_pool(lab: Lab) -> Evidence:
     return _back_to_the_task(lab, [user(words(1200, 7))], "-c", 2048)
 
 
+def after_a_flattened_summary(lab: Lab) -> Evidence:
+    """A long task is summed up under another system prompt, and goes on from that summary."""
+    task = [_SYSTEM, user(words(1800, 5))]
+    with asking(lab) as ask:
+        earlier = ask(CHAT, task, max_tokens=2)
+        ask(CHAT, [user(words(600, 7))], max_tokens=2)
+        later = ask(CHAT, [_SYSTEM, user("So far, two figs.")], max_tokens=2)
+        again = ask(CHAT, [*task, *tool_round(1)], max_tokens=2)
+    computed = (later.usage.prompt or 0) - (later.usage.cached or 0)
+    yield Check("the system prompt is reused", computed <= _ALLOWANCE, f"{computed} tokens")
+    yield _goes_on(again, earlier)
+
+
 def wait_for_a_read_ahead(server: LiveServer, count: int = 1) -> None:
     """Wait until the server has read ahead `count` times, or for a second if that fix is off."""
     deadline = time.monotonic() + _READING_SECONDS
@@ -155,7 +179,9 @@ CASES = [
     *on_each("read-ahead", next_task_of_a_hybrid, ("mlx-lm", "llama-server")),
     Case("llama-server.ram-cache", back_from_a_sub_agent, versions=_EMPTIES_IDLE_SLOTS),
     Case("llama-server.ram-cache", back_into_a_full_pool, versions=_EMPTIES_IDLE_SLOTS),
+    Case("llama-server.ram-cache", after_a_flattened_summary, versions=_EMPTIES_IDLE_SLOTS),
     *on_each("agent-notices", notice_in_a_task),
     *on_each("deferred-tools", loaded_tool),
     *on_each("cached-compaction", summary_for_codex),
+    *on_each("cached-compaction", after_a_summary_for_codex),
 ]

@@ -11,6 +11,7 @@ from fixserve_compat.llama_server.cases import (
     reporters,
     requests,
     router,
+    together,
 )
 
 CASES = [
@@ -24,4 +25,5 @@ CASES = [
     *embeddings.CASES,
     *reporters.CASES,
     *router.CASES,
+    *together.CASES,
 ]

@@ -12,7 +12,8 @@ class HeldState:
 
     `checkpoints` are those that the server is believed to hold. `at_system_prompt` is called with
     the slot that holds just that, while nothing else runs. A request of the gateway's own
-    `continues` the conversation of a client's.
+    `continues` the conversation of a client's. `leave_copies` takes a prefix, the number of copies
+    that other requests want of it, and the seconds of its reading. It returns how many it made.
     """
 
     restored: bytes = b""
@@ -20,6 +21,7 @@ class HeldState:
     checkpoints: Sequence[int] = ()
     at_system_prompt: Callable[[int], Awaitable[None]] | None = None
     continues: GatewayRequest | None = None
+    leave_copies: Callable[[list[int], int, float], Awaitable[int]] | None = None
 
     def forget(self) -> None:
         """Start a new attempt, which finds nothing of an earlier one."""
@@ -27,6 +29,7 @@ class HeldState:
         self.position = 0
         self.checkpoints = ()
         self.at_system_prompt = None
+        self.leave_copies = None
 
 
 def held_state(request: GatewayRequest) -> HeldState:

@@ -18,12 +18,11 @@ from fixserve.gateway.backend import Layer, Place
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
-from fixserve_patches.llama_server.adapter import dialects, lora, prompts
+from fixserve_patches.llama_server.adapter import dialects, lora, prompts, ram_cache
 from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
-_USUAL_CACHE_MIB = 8192
 # The smallest trained models take over 4 KiB a token, so the server has forgotten more than this.
 _TOKENS_PER_MIB = 256
 _FEWEST_TOKENS = 2**20
@@ -150,7 +149,7 @@ class AdapterCache(Layer):
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
         instance = chosen_instance(request)
-        cache_mib = instance.flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)
+        cache_mib = instance.flags.number(ram_cache.FLAG, ram_cache.USUAL_MEBIBYTES)
         if instance not in self._histories:
             most_tokens = max(cache_mib * _TOKENS_PER_MIB, _FEWEST_TOKENS)
             self._histories[instance] = _History(

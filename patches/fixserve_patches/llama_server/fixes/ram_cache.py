@@ -3,6 +3,9 @@
 The server does not look there if a slot is somewhat like the prompt, as a sub-agent's is. And where
 it does look, the idle slots may leave no room in the pool for what it finds. Any new request moves
 those slots into the RAM cache first, so the gateway sends one of a single token.
+
+The server never loads a long conversation just for its system prompt, as is needed after a
+compaction. So that gets an entry of its own, when the conversation is about to leave its slot.
 """
 
 from collections import deque
@@ -15,13 +18,17 @@ from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.child_process import QUESTION
 from fixserve.gateway.request import GatewayRequest, RequestState
 from fixserve.gateway.steps import CallNext
-from fixserve_patches.llama_server.adapter import router
+from fixserve.protocol.paths import at
+from fixserve_patches.llama_server.adapter import ram_cache, router
+from fixserve_patches.llama_server.adapter.chat_turns import ChatTurns
+from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.prompts import has_media, prompt_of
+from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.turns import LEAST_KEPT, is_next_turn
-from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
+from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, unpack
 
 _REMEMBERED = 4
 # Fewer tokens are read again about as quickly as a slot is copied.
@@ -34,13 +41,19 @@ class _Conversation:
 
     request: GatewayRequest
     tokens: bytes | None = None
+    has_system_entry: bool = False
 
 
 @dataclass
 class _Recent:
-    """The conversations of one run of a model, with the latest last."""
+    """The conversations of one run of a model, with the latest last.
+
+    The one `in_a_slot` has had a reply, and no other request has come since.
+    """
 
     conversations: deque[_Conversation] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    in_a_slot: _Conversation | None = None
+    turns: ChatTurns = field(default_factory=ChatTurns)
 
 
 class RamCache(Layer):
@@ -53,41 +66,72 @@ class RamCache(Layer):
         self._running = 0
 
     def applies_to_model(self, model: Instance) -> bool:
-        flags = model.flags
-        setup = model.setup
-        keeps_idle_slots = flags.switch(
-            "--cache-idle-slots CACHE_IDLE_SLOTS", "--no-cache-idle-slots"
-        )
-        empties_slots = setup.slots == 1 or (bool(setup.pool) and keeps_idle_slots is not False)
-        has_one = flags.number("-cram --cache-ram CACHE_RAM", -1) != 0
-        return has_one and empties_slots and not setup.has_adapters
+        return ram_cache.takes_idle_slots(model) and not model.setup.has_adapters
 
     def applies_to(self, request: GatewayRequest) -> bool:
-        return request.is_chat and not request.bulk
+        is_a_read_ahead = request.state.number == QUESTION
+        return request.route in DIALECTS and not is_a_read_ahead
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
+        instance = chosen_instance(request)
+        recent = instance.state.get(_Recent)
+        in_a_slot = recent.in_a_slot
+        recent.in_a_slot = None
+        own = None
         self._running += 1
         try:
-            if not has_media(request, chosen_instance(request).setup):
-                await self._note(request)
+            if request.is_chat and not (request.bulk or has_media(request, instance.setup)):
+                own = await self._note(request, in_a_slot)
             async for chunk in call_next(request):
+                if self._running == 1 and chunk.status == 200 and chunk.has_data:
+                    recent.in_a_slot = own
                 yield chunk
         finally:
             self._running -= 1
 
-    async def _note(self, request: GatewayRequest) -> None:
+    async def _note(
+        self, request: GatewayRequest, in_a_slot: _Conversation | None
+    ) -> _Conversation:
+        """Prepare the RAM cache for a request, and return its conversation."""
         recent = chosen_instance(request).state.get(_Recent).conversations
         earlier = list(recent)
-        own = next(
+        last_turn = next(
             (one for one in reversed(earlier) if is_next_turn(one.request.body, request)), None
         )
-        if own is not None:
-            recent.remove(own)
         # It is kept for a while, so it must not hold all that the steps have noted of it.
         state = RequestState(QUESTION, dialect_of=request.state.dialect_of)
-        recent.append(_Conversation(router.without_loading(replace(request, state=state))))
-        if len(earlier) > 1 and own is not earlier[-1] and self._may_free_slots(request):
+        own = _Conversation(router.without_loading(replace(request, state=state)))
+        if last_turn is not None:
+            recent.remove(last_turn)
+            own.has_system_entry = last_turn.has_system_entry
+        recent.append(own)
+        if not self._may_free_slots(request):
+            return own
+        if in_a_slot and last_turn is None and _opens_otherwise(in_a_slot.request, request):
+            await self._keep_system_prompt(request, in_a_slot)
+        if len(earlier) > 1 and last_turn is not earlier[-1]:
             await self._free_slots_if_that_helps(request, earlier)
+        return own
+
+    async def _keep_system_prompt(self, request: GatewayRequest, leaving: _Conversation) -> None:
+        """Cut a slot back to its system prompt. The server first saves the whole conversation."""
+        instance = chosen_instance(request)
+        may_sleep = instance.flags.number("--sleep-idle-seconds", -1) >= 0
+        if leaving.has_system_entry or instance.setup.cannot_trim or may_sleep:
+            return
+        tokens = await self._tokens_of(leaving)
+        if not ram_cache.has_room_to_spare(instance, self.backend.version, length(tokens)):
+            return
+        reader = Reader(self.child, leaving.request, blame=False)
+        _, end = await instance.state.get(_Recent).turns.find(leaving.request, tokens, reader)
+        if not (end and _WORTH_LOADING <= end < LEAST_KEPT * length(tokens)):
+            return
+        *system, following = unpack(tokens)[: end + 1]
+        # The server keeps no entry that is a mere prefix of another.
+        other = next((token for token in system if token != following), following)
+        await Slots(self.child, instance, request.headers).read([*system, other], cached=True)
+        leaving.has_system_entry = True
+        record(self.fix_id, "repaired", "gave a system prompt an entry in the RAM cache")
 
     def _may_free_slots(self, request: GatewayRequest) -> bool:
         body = request.body
@@ -115,3 +159,9 @@ class RamCache(Layer):
             prompt = await prompt_of(self.child, conversation.request, blame=False)
             conversation.tokens = pack(prompt.tokens)
         return conversation.tokens
+
+
+def _opens_otherwise(earlier: GatewayRequest, request: GatewayRequest) -> bool:
+    """Return whether a chat begins with another message than an earlier one does."""
+    first = ("messages", 0)
+    return bool(at(earlier.body, first) != at(request.body, first))

@@ -6,6 +6,7 @@ The server counts checkpoints for each slot, and drops the oldest. So the budget
 from typing import NamedTuple
 
 from fixserve import records
+from fixserve_patches.llama_server.adapter import ram_cache
 from fixserve_patches.llama_server.adapter.checkpoint_size import checkpoint_bytes, slots_in
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.llama_server.adapter.instance import Instance
@@ -15,8 +16,6 @@ from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.backend import LlamaServer
 from fixserve_patches.shared.checkpoints.store import default_budget
 
-_RAM_CACHE = "-cram --cache-ram CACHE_RAM"
-_USUAL_RAM_CACHE_MIB = 8192
 _USUAL_LOADED_MODELS = 4
 _MIB = 2**20
 # What one prompt leaves on the bare server: two near its end, and on later builds one each at the
@@ -49,7 +48,7 @@ class Budget:
         is_older = is_numbered(backend.version)
         self._bare = _BARE_ON_NUMBERED_BUILDS if is_older else _BARE_ON_LATER_BUILDS
         self._user_has_a_count = backend.flags.value(CHECKPOINTS) is not None
-        self._user_has_a_ram_cache = backend.flags.value(_RAM_CACHE) is not None
+        self._user_has_a_ram_cache = backend.flags.value(ram_cache.FLAG) is not None
 
     def bound_at_start(self) -> None:
         """Set the flags for the first start, for the models whose files can be found."""
@@ -111,9 +110,9 @@ class Budget:
     def for_one_prompt(self, instance: Instance, size: CheckpointSize) -> int:
         """Return how many checkpoints one prompt may get, even where a slot would keep more."""
         count = self._affordable(size)
-        ram_cache = instance.flags.number(_RAM_CACHE, _USUAL_RAM_CACHE_MIB) * _MIB
-        if ram_cache > 0 and not self._is_configured:
-            count = min(count, ram_cache // _SHARE_OF_RAM_CACHE // max(size.each, 1))
+        cache_bytes = instance.flags.number(ram_cache.FLAG, ram_cache.USUAL_MEBIBYTES) * _MIB
+        if cache_bytes > 0 and not self._is_configured:
+            count = min(count, cache_bytes // _SHARE_OF_RAM_CACHE // max(size.each, 1))
         return min(max(count, self._bare), instance.setup.checkpoints)
 
     def report(self, *, held: int, most: int) -> None:
@@ -139,7 +138,7 @@ class Budget:
         # Older builds keep one prompt there whatever its size, so its checkpoints have to fit.
         has_room = left >= count * max(size.each for size in sizes)
         mebibytes = left // _MIB if has_room else 0
-        if mebibytes < _USUAL_RAM_CACHE_MIB:
+        if mebibytes < ram_cache.USUAL_MEBIBYTES:
             self._backend.add_arguments("--cache-ram", str(mebibytes))
         return count
 

@@ -12,9 +12,10 @@ from fixserve.gateway.steps import CallNext
 from fixserve.journal.reporting import report
 from fixserve.protocol.collecting import events_in
 from fixserve.protocol.events import Reasoning, Text
+from fixserve_patches.llama_server.adapter.chat_turns import ChatTurns
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import chosen_instance
-from fixserve_patches.llama_server.adapter.journal import note_part
+from fixserve_patches.llama_server.adapter.parts import PartsRead
 from fixserve_patches.llama_server.adapter.prompts import (
     ONLY_READ,
     Prompt,
@@ -24,7 +25,6 @@ from fixserve_patches.llama_server.adapter.prompts import (
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.llama_server.adapter.setup import Setup
 from fixserve_patches.llama_server.adapter.version import is_numbered
-from fixserve_patches.llama_server.fixes.checkpoint_rescue.chat_turns import ChatTurns
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.other_prompts import prompts_in
 from fixserve_patches.llama_server.fixes.checkpoint_rescue.priming_plan import SPACING, Planner
 from fixserve_patches.shared.checkpoints.plan import system_stop
@@ -38,28 +38,22 @@ _UNSEEN_TOKENS = 8
 
 
 class _WatchedReply:
-    """Corrects a reply's token counts, and keeps its chunks and how many tokens it `generated`.
+    """Corrects a reply's token counts, and keeps its chunks and how many tokens it `generated`."""
 
-    The `primed` tokens were in the cache only because they had been computed for this request.
-    """
-
-    def __init__(self, primed: int) -> None:
-        self._primed = primed
+    def __init__(self, parts: PartsRead) -> None:
+        self._parts = parts
         self._chunks: list[Chunk] = []
         self.generated: int | None = None
 
     def corrected(self, chunk: Chunk) -> Chunk:
-        """Return the next chunk, with the primed tokens counted as computed."""
+        """Return the next chunk, with the tokens of the parts counted as computed."""
         self._chunks.append(chunk)
         usage = chunk.usage
         if usage is None:
             return chunk
         if usage.generated is not None:
             self.generated = usage.generated
-        primed = min(self._primed, usage.cached or 0)
-        if not primed:
-            return chunk
-        return chunk.edited(lambda reply: chunk.dialect.shifted(reply, cached=-primed))
+        return self._parts.counted_in(chunk)
 
     def texts(self) -> list[str]:
         """Return the reasoning and the text of each choice. Only this parses the chunks."""
@@ -115,7 +109,7 @@ class Primer:
                 yield chunk
             return
         packed = pack(prompt.tokens)
-        primed = 0
+        parts = PartsRead()
         await self._count_earlier_replies(request)
         async with AsyncExitStack() as before_twins:
             await before_twins.enter_async_context(self._fully_cached.lock(packed))
@@ -123,14 +117,14 @@ class Primer:
                 if self._must_start_over(request, packed):
                     request = self._without_the_cache(request)
                 elif not request.bulk:  # each part of such a body would carry its images again
-                    primed, reached = await self._prime(request, prompt, packed)
+                    reached = await self._prime(request, prompt, packed, parts)
                     # Each repeat of a prompt uses up one of the parts that are safe to send.
                     if self._may_abort(packed) and not _takes_back(reached, prompt):
                         request = self._without_the_cache(request)
             self._expect_checkpoints(packed)
             if not _is_brief(request):
                 await before_twins.aclose()
-            reply = _WatchedReply(primed)
+            reply = _WatchedReply(parts)
             try:
                 async for chunk in call_next(request):
                     if chunk.is_large:
@@ -150,9 +144,9 @@ class Primer:
         return None if prompt.tokens and prompt.size >= self._setup.context else prompt
 
     async def _prime(
-        self, request: GatewayRequest, prompt: Prompt, packed: bytes
-    ) -> tuple[int, int]:
-        """Send the parts of a prompt. Return the tokens they computed, and where the last ends."""
+        self, request: GatewayRequest, prompt: Prompt, packed: bytes, parts: PartsRead
+    ) -> int:
+        """Send the parts of a prompt, count them in `parts`, and return where the last ends."""
         process = chosen_instance(request).process
         reader = Reader(self._child, request)
         boundaries: list[int] = []
@@ -173,7 +167,6 @@ class Primer:
             stops.append(prompt.size - 1)
         options = {name: request.body[name] for name in _ALSO_FOR_A_PREFIX if name in request.body}
         held = list(plan.kept)
-        computed = 0
         reached = 0
         for wanted in stops:
             stop = self._safe_stop(packed, wanted)
@@ -199,7 +192,7 @@ class Primer:
             timings = answer.get("timings")
             if not timings:
                 break
-            note_part(answer, request)
+            parts.add(answer, request)
             is_alone = not (process.working_on or part["n_predict"])
             if (
                 wanted == system_stop(boundaries, system_end)
@@ -210,13 +203,12 @@ class Primer:
             held = [at for at in held if at <= timings["cache_n"] + SPACING]
             if wanted in plan.stops:
                 held.append(stop)
-            computed += timings["prompt_n"]
             reached = stop
         self._planner.remember(packed, held)
         state.checkpoints = held
-        if computed:
+        if parts.tokens:
             record(self._fix_id, "repaired", f"sent a prompt in {len(stops) + 1} parts")
-        return computed, reached
+        return reached
 
     def _safe_stop(self, packed: bytes, wanted: int) -> int:
         """Return the longest prefix up to `wanted` that the server cannot hold fully, or 0."""

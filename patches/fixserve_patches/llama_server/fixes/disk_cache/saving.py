@@ -12,10 +12,10 @@ from fixserve.gateway.child_client import ChildClient
 from fixserve_patches.llama_server.adapter import slot_files
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.slot_files import Slots
+from fixserve_patches.llama_server.adapter.slot_size import SlotSize
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller, SlotFile
-from fixserve_patches.llama_server.fixes.disk_cache.slot_size import SlotSize
 from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, unpack
 from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles, Match

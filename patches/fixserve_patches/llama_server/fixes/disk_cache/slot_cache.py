@@ -12,6 +12,7 @@ from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import AttemptInterruptedError
 from fixserve.journal.reporting import report
 from fixserve.records import log_failure
+from fixserve_patches.llama_server.adapter import ram_cache
 from fixserve_patches.llama_server.adapter.held_state import HeldState, held_state
 from fixserve_patches.llama_server.adapter.instance import Instance
 from fixserve_patches.llama_server.adapter.prompts import prompt_of
@@ -19,6 +20,7 @@ from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.llama_server.fixes.disk_cache.chats import Chat, Chats
+from fixserve_patches.llama_server.fixes.disk_cache.copying import leave_copies
 from fixserve_patches.llama_server.fixes.disk_cache.ending import LastChunks
 from fixserve_patches.llama_server.fixes.disk_cache.labelling import Labeller
 from fixserve_patches.llama_server.fixes.disk_cache.saving import Saver
@@ -26,11 +28,13 @@ from fixserve_patches.shared.checkpoints.plan import NEAR
 from fixserve_patches.shared.checkpoints.tokens import length, pack
 from fixserve_patches.shared.disk.cache_files import SHORTEST, CacheFiles, Match
 from fixserve_patches.shared.disk.pauses import IDLE_SECONDS, Pauses
+from fixserve_patches.shared.disk.process import DISK
 
-_USUAL_CACHE_MIB = 8192
 # A server that goes to sleep loses its slots, so they are saved at this share of its idle time.
 _BEFORE_SLEEP = 0.8
 _GLANCE_SECONDS = 0.05
+# A copy goes into a file and out of it, and into the RAM cache and out of it.
+_TRANSFERS_FOR_A_COPY = 4
 _FILE_HAS_CHANGED = "a model's file has changed"
 
 
@@ -116,6 +120,8 @@ class SlotCache:
                 state.at_system_prompt = partial(
                     self._save_system_prompt, request, chat, time.monotonic()
                 )
+        if may_save:
+            state.leave_copies = partial(self._leave_copies, request)
         began = time.monotonic()
         with self.busy():
             try:
@@ -125,7 +131,9 @@ class SlotCache:
                     self._distrust(chat.tokens)
                 raise
             finally:
-                state.at_system_prompt = None  # it refers to the request, which refers to it
+                # These refer to the request, which refers to them.
+                state.at_system_prompt = None
+                state.leave_copies = None
                 if may_save:
                     chat.checkpoints = state.checkpoints or chat.checkpoints
                     chat.wait_for_saving(request)
@@ -215,6 +223,24 @@ class SlotCache:
                     seconds = time.monotonic() - began
                     await self._saver.save_system_prompt(slots, slot, chat, seconds)
 
+    async def _leave_copies(
+        self, request: GatewayRequest, tokens: list[int], count: int, seconds: float
+    ) -> int:
+        """Copy a prefix for other requests, if that takes fewer `seconds` than its reading."""
+        cache_files = self._cache_files
+        size = self._saver.size.for_tokens(len(tokens))
+        copying = _TRANSFERS_FOR_A_COPY * cache_files.read_cost.writing.seconds_for(size)
+        if copying > seconds or size > DISK.allowance.left(cache_files.folder.budget):
+            return 0
+        async with self._lock:
+            if self._running > 1:  # another request might take the slot
+                return 0
+            slots = Slots(self._child, self._instance, request.headers)
+            try:
+                return await leave_copies(slots, cache_files.folder, tokens, count=count, size=size)
+            except OSError:  # the disk is full, so each request reads the prefix itself
+                return 0
+
     def _asleep_after(self) -> int:
         return self._instance.flags.number("--sleep-idle-seconds", -1)
 
@@ -226,7 +252,7 @@ class SlotCache:
         """Forget the chats that fit neither into the server's slots nor into its RAM cache."""
         setup = self._instance.setup
         self._forget_if_asleep()
-        mebibytes = self._instance.flags.number("-cram --cache-ram CACHE_RAM", _USUAL_CACHE_MIB)
+        mebibytes = self._instance.flags.number(ram_cache.FLAG, ram_cache.USUAL_MEBIBYTES)
         if mebibytes >= 0:
             beside = mebibytes * 2**20 / max(self._saver.size.measured_per_token, 1)
             self._chats.keep_within(beside, 1 if setup.pool and mebibytes else setup.slots)
