@@ -4,7 +4,7 @@ import colorsys
 import inspect
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from fixserve_compat.agents.helper import user
 from fixserve_compat.agents.scripted import serve
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.gateway import SMOLLM3
+from fixserve_compat.bench.turns import seconds_in_turns
 from fixserve_compat.harness import passes
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.workloads.requests import require
@@ -51,16 +52,20 @@ def trained(testbed: Testbed, pairs: int) -> list[Comparison]:
         starts = [_start(fixed), _start(bare)]
         if name == "llama-server":
             starts += [_start(bare, *_ngram_flags(*sizes)) for sizes in _HAND_SET]
+        # On llama-cpp-python the fix times its own steps, which a stop between turns would spoil.
+        speeds = _speeds_in_turns if name == "llama-server" else _speeds_one_by_one
         servers = [running.enter_context(start) for start in starts]
         for workload, (question, target) in WORKLOADS.items():
             title = f"drafts-{name}-smollm3 {workload}"
             to_bare = Comparison(title, "tokens/s", "ratio at least", target)
             to_best = Comparison(f"{title}, to hand-set", "tokens/s", "ratio at least", 0.98)
-            for _ in range(pairs):
-                ours, plain, *hand_set = (_speed(server, chat_of(question)) for server in servers)
-                to_bare.add(plain, ours)
-                if hand_set:
-                    to_best.add(max(hand_set), ours)
+            rounds = [speeds(servers, chat_of(question)) for _ in range(pairs)]
+            ours, plain, *hand_set = zip(*rounds, strict=True)
+            for pair in zip(plain, ours, strict=True):
+                to_bare.add(*pair)
+            # The best of each round would be the luckiest, where the flags make no difference.
+            for pair in zip(max(hand_set, key=sum, default=()), ours, strict=False):
+                to_best.add(*pair)
             results += [each for each in (to_bare, to_best) if each.patched]
     return results
 
@@ -101,10 +106,26 @@ def _start(lab: Lab, *more: object) -> AbstractContextManager[LiveServer]:
     return lab.serve(*flags, *flags_for_speed, ready="/docs", fresh=True, seconds=_SECONDS)
 
 
+def _speeds_one_by_one(servers: Sequence[LiveServer], chat: Mapping[str, Any]) -> list[float]:
+    return [_speed(server, chat) for server in servers]
+
+
+def _speeds_in_turns(servers: Sequence[LiveServer], chat: Mapping[str, Any]) -> list[float]:
+    for server in servers:
+        _write(server, {**chat, "max_tokens": 1})
+    tokens: dict[LiveServer, int] = {}
+    seconds = seconds_in_turns(servers, lambda each: tokens.update({each: _write(each, chat)}))
+    return [tokens[server] / taken for server, taken in zip(servers, seconds, strict=True)]
+
+
 def _speed(server: LiveServer, chat: Mapping[str, Any]) -> float:
-    """Return the tokens a second of a greedy reply, whose prompt the server has read before."""
-    ask: Callable[..., Any] = partial(server.chat, **chat, temperature=0, repeat_penalty=1)
-    require(ask(max_tokens=1))
+    """Return the tokens a second of a reply, whose prompt the server has read before."""
+    _write(server, {**chat, "max_tokens": 1})
     began = time.perf_counter()
-    tokens: int = require(ask()).usage["completion_tokens"]
-    return tokens / (time.perf_counter() - began)
+    return _write(server, chat) / (time.perf_counter() - began)
+
+
+def _write(server: LiveServer, chat: Mapping[str, Any]) -> int:
+    """Have a greedy reply written, and return its number of tokens."""
+    reply = require(server.chat(**chat, temperature=0, repeat_penalty=1))
+    return int(reply.usage["completion_tokens"])

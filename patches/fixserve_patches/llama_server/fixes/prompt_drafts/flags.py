@@ -11,7 +11,7 @@ from fixserve_patches.shared.disk.identity import model_files
 
 # After so many tokens that stand earlier in the conversation, a draft has the next so many. With
 # the token before it, each fills a multiple of four rows, which is what a CPU computes at once.
-MATCHED = 12
+MATCHED = 8
 DRAFTED = 15
 _LONG = ("--spec-ngram-simple-size-n", str(MATCHED), "--spec-ngram-simple-size-m", str(DRAFTED))
 # The server tries this second kind where the first has no match.
