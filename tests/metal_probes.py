@@ -40,6 +40,14 @@ def count_blocking_reads():
         count(np, name, needs_an_array=True)
 
 
+def count_reads_of_plain_steps():
+    """Count as above, where drafts are looked for but never made, as after they have lost."""
+    from fixserve_patches.shared.drafts.policy import DraftPolicy
+
+    DraftPolicy.rows_for = lambda policy, matched: 1
+    count_blocking_reads()
+
+
 def _evaluate_each_layer_by_itself():
     """Make the rollback work as at real sizes, where one layer is more than is ever held twice."""
     if rollback := sys.modules.get("fixserve_patches.mlx.adapter.rollback"):

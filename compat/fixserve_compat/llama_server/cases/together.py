@@ -1,5 +1,6 @@
 """Cases of chats that start together with one long system prompt, as sub-agents do."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from fixserve_compat import Case, Check, Evidence, Lab, Reply
@@ -33,9 +34,19 @@ def _together(lab: Lab, kind: str) -> Evidence:
         yield Check("the usage tells that", abs(told - computed) <= 8, f"{told} of {computed}")
         again = ask(_BESIDE)
         yield Check("another chat keeps its cache", (again.cached_tokens or 0) > 300, str(again))
+        yield _keeps_a_resumed_prefix(ask)
         for chat, reply in zip(_CHATS, replies, strict=True):
             cold = ask(chat, cache_prompt=False)
             yield same_answer("the answer is that of a cold run", reply, cold)
+
+
+def _keeps_a_resumed_prefix(ask: Callable[..., Reply]) -> Check:
+    """Start a chat with the system prompt of a conversation whose start the server has not seen."""
+    system = {"role": "system", "content": words(900, 5)}
+    question, other = ({"role": "user", "content": words(5, seed)} for seed in (6, 7))
+    require(ask([system, question, {"role": "assistant", "content": "fig"}, question]))
+    cached = require(ask([system, other])).cached_tokens or 0
+    return Check("a new chat reuses what a resumed one has left", cached >= 900, f"{cached} tokens")
 
 
 def sub_agents(lab: Lab) -> Evidence:

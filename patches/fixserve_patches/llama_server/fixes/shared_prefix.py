@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from fixserve import Chunk, record
 from fixserve.gateway.backend import Layer, Place
 from fixserve.gateway.bodies import off_loop
@@ -17,9 +19,8 @@ from fixserve.gateway.child_process import QUESTION
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
 from fixserve.journal.reporting import report
-from fixserve.protocol.paths import objects_in
+from fixserve.protocol.paths import at, objects_in
 from fixserve_patches.llama_server.adapter import ram_cache, slot_files
-from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import Instance, chosen_instance
 from fixserve_patches.llama_server.adapter.parts import PartsRead
@@ -36,7 +37,7 @@ from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
 
 _WORTH_WAITING_FOR = 256
-_REMEMBERED_STARTS = 16
+_REMEMBERED = 64
 # The copied state ends so many tokens before the first prompt does.
 _LEFT_UNREAD = 2
 
@@ -66,10 +67,14 @@ class _Group:
 
 @dataclass
 class _Starts:
-    """Holds one model's open `groups`, and the first prompts of its `earlier` conversations."""
+    """Holds one model's open `groups`, and the first prompts of its `earlier` conversations.
+
+    `openings` has a hash of the first message of each conversation that has gone on.
+    """
 
     groups: list[_Group] = field(default_factory=list)
-    earlier: deque[bytes] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STARTS))
+    earlier: deque[bytes] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    openings: LRUCache[int, None] = field(default_factory=lambda: LRUCache(_REMEMBERED))
 
     def has_most_of(self, prompt: bytes) -> bool:
         """Return whether the server has had half of this prompt before."""
@@ -106,20 +111,24 @@ class Gather(Layer):
     def applies_to(self, request: GatewayRequest) -> bool:
         body = request.body
         setup = chosen_instance(request).setup
-        if request.route not in DIALECTS or request.state.number == QUESTION or request.bulk:
+        if not request.is_chat or request.state.number == QUESTION or request.bulk:
             return False
         if request.state.is_private or body.get("cache_prompt") is False or "id_slot" in body:
             return False
         if body.get("return_progress") or body.get("n_cache_reuse"):
-            return False
-        if any(message.get("role") == "assistant" for message in objects_in(body.get("messages"))):
             return False
         is_long = len(request.data) > _WORTH_WAITING_FOR
         return is_long and choices_of(body) == 1 and not has_media(request, setup)
 
     async def relay(self, request: GatewayRequest, call_next: CallNext) -> AsyncIterator[Chunk]:
         starts = chosen_instance(request).state.get(_Starts)
-        group = await self._join_or_open(request, starts)
+        group = None
+        if any(
+            each.get("role") == "assistant" for each in objects_in(request.body.get("messages"))
+        ):
+            starts.openings[_opening_of(request)] = None
+        else:
+            group = await self._join_or_open(request, starts)
         request.state.of_steps.get(_OfRequest).group = group
         try:
             async for chunk in call_next(request):
@@ -134,7 +143,8 @@ class Gather(Layer):
         prompt = pack((await prompt_of(self.child, request)).tokens)
         if not _WORTH_WAITING_FOR < length(prompt) < setup.context:
             return None
-        is_cached = starts.has_most_of(prompt)
+        # To read a prefix of what the server holds would cut off the rest.
+        is_cached = starts.has_most_of(prompt) or _opening_of(request) in starts.openings
         starts.earlier.append(prompt)
         for group in starts.groups:
             if group.serves(prompt):
@@ -202,6 +212,10 @@ class ReadAndCopy(Layer):
         while copies > 0 and not ram_cache.has_room_to_spare(instance, version, tokens, copies):
             copies -= 1
         return max(copies, 0)
+
+
+def _opening_of(request: GatewayRequest) -> int:
+    return hash(repr(at(request.body, ("messages", 0))))
 
 
 def _close(group: _Group, starts: _Starts) -> None:
