@@ -78,6 +78,8 @@ _OTHER_CLAIMS = (
         all_of(_newly_served, rules.says_the_same_as_without_the_trait),
     ),
     Claim("request-checks", _SPELLINGS, rules.equals_an_equivalent),
+    Claim("request-checks", ("logprobs",), rules.equals_an_equivalent, "llama-cpp"),
+    Claim("request-checks", ("logprobs",), rules.refuses_missing_top_logprobs, "mlx-vlm"),
     Claim("request-checks", ("stop",), rules.equals_an_equivalent, "llama-server"),
     Claim(
         "cached-tokens",

@@ -81,6 +81,13 @@ def refuses_best_of(case: Difference) -> bool:
     return case.question.body.get("best_of", 1) > 1 and refuses_the_changed_field(case)
 
 
+def refuses_missing_top_logprobs(case: Difference) -> bool:
+    """Return whether `top_logprobs` is refused, of which the bare server gives none."""
+    has_any = any(place.endswith(".top_logprobs.logprob") for place in case.bare.values)
+    is_asked_for = bool(case.question.body.get("top_logprobs"))
+    return is_asked_for and not has_any and refuses_the_changed_field(case)
+
+
 # Replies that must equal another one of the bare server
 
 

@@ -147,6 +147,10 @@ def _one_choice(_: str, body: Body) -> Body:
     return body | {"n": 1}
 
 
+def _with_a_count_of_logprobs(_: str, body: Body) -> Body:
+    return {"top_logprobs": 0} | body
+
+
 def _without_nulls(_: str, body: Body) -> Body:
     return without(body, *_NULLS)
 
@@ -228,7 +232,7 @@ TRAITS = {
     "text in parts": Trait(("chat",), _in_parts, rewordings=(_as_text,)),
     "image": Trait(_CHATS, _image, weight=2),
     "n": Trait(_OPENAI, _one_of({"n": 2}, {"n": 3}, {"n": 8}), weight=2, rewordings=(_one_choice,)),
-    "logprobs": Trait(_OPENAI, _logprobs, weight=3),
+    "logprobs": Trait(_OPENAI, _logprobs, weight=3, rewordings=(_with_a_count_of_logprobs,)),
     "usage": Trait(
         _OPENAI, _one_of({"stream": True, "stream_options": {"include_usage": True}}), weight=2
     ),
