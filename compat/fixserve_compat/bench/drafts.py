@@ -59,13 +59,11 @@ def trained(testbed: Testbed, pairs: int) -> list[Comparison]:
             title = f"drafts-{name}-smollm3 {workload}"
             to_bare = Comparison(title, "tokens/s", "ratio at least", target)
             to_best = Comparison(f"{title}, to hand-set", "tokens/s", "ratio at least", 0.98)
-            rounds = [speeds(servers, chat_of(question)) for _ in range(pairs)]
-            ours, plain, *hand_set = zip(*rounds, strict=True)
-            for pair in zip(plain, ours, strict=True):
-                to_bare.add(*pair)
-            # The best of each round would be the luckiest, where the flags make no difference.
-            for pair in zip(max(hand_set, key=sum, default=()), ours, strict=False):
-                to_best.add(*pair)
+            for _ in range(pairs):
+                ours, plain, *hand_set = speeds(servers, chat_of(question))
+                to_bare.add(plain, ours)
+                if hand_set:
+                    to_best.add(max(hand_set), ours)
             results += [each for each in (to_bare, to_best) if each.patched]
     return results
 
