@@ -132,6 +132,10 @@ class Flags:
         variables = (pair for pair in self._variables.items() if re.match("LLAMA_|GGML_", pair[0]))
         return [*groups, *sorted(variables), *self._config]
 
+    def forbids_prompt_cache(self) -> bool:
+        """Return whether the server is told to reuse no prompt."""
+        return self.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is False
+
     def kinds_of_draft(self) -> list[str]:
         """Return the kinds of speculative decoding that were asked for."""
         return [kind for row in self.values("--spec-type SPEC_TYPE") for kind in row.split(",")]

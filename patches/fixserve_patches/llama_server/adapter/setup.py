@@ -103,7 +103,7 @@ def model_state(path: str, flags: Flags) -> ModelState:
 
 def needs_checkpoints(model: ModelState, flags: Flags) -> bool:
     """Return whether the server reuses prompts, and can go back only to a checkpoint for that."""
-    if flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is False:
+    if flags.forbids_prompt_cache():
         return False
     return takes_checkpoints(model, flags)
 
@@ -135,3 +135,9 @@ def _draft_length(flags: Flags) -> int:
     if any("ngram" in kind for kind in kinds):
         return max(length, flags.number("--spec-ngram-mod-n-max", _NGRAM_DRAFT))
     return length
+
+
+def drafts_with_a_state(flags: Flags) -> bool:
+    """Return whether drafts come from something that has a state of its own, as n-grams do not."""
+    has_other_kind = any("ngram" not in kind for kind in flags.kinds_of_draft())
+    return bool(flags.value(DRAFT_MODEL)) or has_other_kind

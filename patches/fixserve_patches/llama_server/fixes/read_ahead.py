@@ -41,8 +41,7 @@ class LlamaServerReadAhead(ReadAhead):
 
     def applies_to_model(self, model: Instance) -> bool:
         has_no_checkpoints = model.setup.cannot_trim and not model.setup.checkpoints
-        is_off = model.flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is False
-        return not (is_off or has_no_checkpoints)
+        return not (model.flags.forbids_prompt_cache() or has_no_checkpoints)
 
 
 class InParts(ReadAheadAttempt):

@@ -31,7 +31,7 @@ from fixserve_patches.llama_server.adapter.prompts import (
     prompt_of,
 )
 from fixserve_patches.llama_server.adapter.reader import Reader
-from fixserve_patches.llama_server.adapter.setup import DRAFT_MODEL
+from fixserve_patches.llama_server.adapter.setup import drafts_with_a_state
 from fixserve_patches.llama_server.adapter.turns import LEAST_KEPT
 from fixserve_patches.llama_server.adapter.version import is_numbered
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack
@@ -96,14 +96,12 @@ class Gather(Layer):
     def applies_to_model(self, model: Instance) -> bool:
         setup = model.setup
         flags = model.flags
-        is_off = flags.switch("--cache-prompt CACHE_PROMPT", "--no-cache-prompt") is False
         # The files of numbered builds hold no checkpoints.
         files_have_checkpoints = setup.checkpoints and not is_numbered(self.backend.version)
         can_go_back = files_have_checkpoints or not setup.cannot_trim
-        has_a_draft_state = flags.value(DRAFT_MODEL) or any(
-            "ngram" not in kind for kind in flags.kinds_of_draft()
-        )
-        if is_off or has_a_draft_state or setup.has_adapters or not can_go_back:
+        if flags.forbids_prompt_cache() or drafts_with_a_state(flags):
+            return False
+        if setup.has_adapters or not can_go_back:
             return False
         has_files = flags.value(slot_files.FLAG) is not None
         return has_files and setup.slots > 1 and ram_cache.takes_idle_slots(model)

@@ -21,7 +21,7 @@ from fixserve_patches.llama_server.adapter import lora, slot_files
 from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.held_state import held_state
 from fixserve_patches.llama_server.adapter.instance import BeforeLoading, Instance, chosen_instance
-from fixserve_patches.llama_server.adapter.setup import DRAFT_MODEL
+from fixserve_patches.llama_server.adapter.setup import drafts_with_a_state
 from fixserve_patches.llama_server.adapter.slot_files import Slots
 from fixserve_patches.llama_server.adapter.slot_trust import trust_by_model
 from fixserve_patches.llama_server.adapter.version import OLDEST, is_numbered
@@ -224,7 +224,7 @@ def _loses_the_draft(instance: Instance, version: str) -> bool:
     The oldest build's draft catches up by itself, and released ones save its state too.
     """
     kinds = instance.flags.kinds_of_draft()
-    has_state = instance.flags.value(DRAFT_MODEL) or not all("ngram" in kind for kind in kinds)
+    has_state = drafts_with_a_state(instance.flags)
     is_affected = is_numbered(version) and version != str(OLDEST)
     return bool(is_affected and instance.setup.draft and (has_state or not kinds))
 
