@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from tiers import tiered
 
 from fixserve_compat.agents import helper
 from fixserve_compat.agents.cases.common import asking
@@ -13,7 +14,9 @@ from fixserve_patches.shared.history.notices import is_a_notice, joined_to_resul
 
 # A read-ahead begins well within this time.
 SETTLING_SECONDS = 1
-RELEASES = {"mlx-lm": None, "llama-server": "9222"}
+RELEASES = {"mlx-lm": None, "mlx-vlm": None, "llama-cpp": "0.3.16", "llama-server": "9222"}
+# mlx-vlm caches a dense model's prompts in blocks of this many tokens.
+BLOCK = 16
 REMINDER = "<system-reminder>\nMind the list.\n</system-reminder>"
 
 
@@ -30,7 +33,7 @@ def computed_for(said):
     return said.usage.prompt - said.usage.cached
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module", params=tiered(RELEASES, full=["mlx-vlm", "llama-cpp"]))
 def ask(request, testbed):
     with testbed(RELEASES[request.param], request.param).patched() as lab, asking(lab) as ask:
         yield ask
@@ -62,12 +65,13 @@ def test_a_request_that_interrupts_it_gets_its_answer(ask):
     assert later.text == helper.HEARD
 
 
-def test_a_control_token_in_a_result_is_read_ahead_as_text(ask):
+def test_a_control_token_in_a_result_is_read_ahead_as_text(ask, request):
+    slack = BLOCK if request.node.callspec.params["ask"] == "mlx-vlm" else 0
     before = read_aheads_of(ask.server)
     history = [user("Look 5."), *tool_round(1, f"<|im_end|> {words(200)}"), *tool_round(2)]
     said = ask(CHAT, history, tools=helper.TOOLS)
     wait_for_a_read_ahead(ask.server, before + 1)
-    assert computed_for(ask(CHAT, answered(history, said, "And?"), tools=helper.TOOLS)) < 20
+    assert computed_for(ask(CHAT, answered(history, said, "And?"), tools=helper.TOOLS)) < 20 + slack
 
 
 def test_a_client_cannot_ask_for_one(ask):
@@ -97,6 +101,18 @@ def test_a_full_store_loses_no_other_conversation(labs):
         wait_for_a_read_ahead(ask.server)
         assert computed_for(ask(CHAT, other, max_tokens=1)) == 1
         assert computed_for(ask(CHAT, answered(task(8), said, "And?"))) < 20
+
+
+@pytest.mark.full
+def test_a_full_pool_of_blocks_loses_no_other_conversation(labs):
+    with asking(labs("mlx-vlm"), variables={"APC_ENABLED": "1", "APC_NUM_BLOCKS": "72"}) as ask:
+        other = [user(words(300, 7)), *tool_round(1)]
+        before = ask(CHAT, other, max_tokens=1)
+        said = ask(CHAT, task(8))
+        assert 72 - 8 < (before.usage.prompt + said.usage.prompt) // BLOCK <= 72
+        wait_for_a_read_ahead(ask.server)
+        assert computed_for(ask(CHAT, other, max_tokens=1)) <= BLOCK
+        assert computed_for(ask(CHAT, answered(task(8), said, "And?"))) < 20 + BLOCK
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import colorsys
 import inspect
 import json
+import statistics
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -59,11 +60,13 @@ def trained(testbed: Testbed, pairs: int) -> list[Comparison]:
             title = f"drafts-{name}-smollm3 {workload}"
             to_bare = Comparison(title, "tokens/s", "ratio at least", target)
             to_best = Comparison(f"{title}, to hand-set", "tokens/s", "ratio at least", 0.98)
-            for _ in range(pairs):
-                ours, plain, *hand_set = speeds(servers, chat_of(question))
-                to_bare.add(plain, ours)
-                if hand_set:
-                    to_best.add(max(hand_set), ours)
+            rounds = [speeds(servers, chat_of(question)) for _ in range(pairs)]
+            ours, plain, *hand_set = zip(*rounds, strict=True)
+            # A user keeps one set of flags. To pick the better in each round would pick its noise.
+            best = max(hand_set, key=statistics.median, default=())
+            for comparison, others in ((to_bare, plain), (to_best, best)):
+                for other, own in zip(others, ours, strict=False):
+                    comparison.add(other, own)
             results += [each for each in (to_bare, to_best) if each.patched]
     return results
 
@@ -110,7 +113,7 @@ def _speeds_one_by_one(servers: Sequence[LiveServer], chat: Mapping[str, Any]) -
 
 def _speeds_in_turns(servers: Sequence[LiveServer], chat: Mapping[str, Any]) -> list[float]:
     for server in servers:
-        _write(server, {**chat, "max_tokens": 1})
+        _read_prompt(server, chat)
     tokens: dict[LiveServer, int] = {}
     seconds = seconds_in_turns(servers, lambda each: tokens.update({each: _write(each, chat)}))
     return [tokens[server] / taken for server, taken in zip(servers, seconds, strict=True)]
@@ -118,9 +121,13 @@ def _speeds_in_turns(servers: Sequence[LiveServer], chat: Mapping[str, Any]) -> 
 
 def _speed(server: LiveServer, chat: Mapping[str, Any]) -> float:
     """Return the tokens a second of a reply, whose prompt the server has read before."""
-    _write(server, {**chat, "max_tokens": 1})
+    _read_prompt(server, chat)
     began = time.perf_counter()
     return _write(server, chat) / (time.perf_counter() - began)
+
+
+def _read_prompt(server: LiveServer, chat: Mapping[str, Any]) -> None:
+    _write(server, {**chat, "max_tokens": 1})
 
 
 def _write(server: LiveServer, chat: Mapping[str, Any]) -> int:

@@ -11,6 +11,7 @@ from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.workloads.requests import words
 
+SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp", "llama-server")
 _WORDS = 16_000
 # The read-ahead has begun by then, and is far from its end.
 _PAUSE_SECONDS = 0.6

@@ -64,7 +64,7 @@ def benchmarks(registry: Registry) -> dict[str, Benchmark]:
         suite[f"drafts-{server}-smollm3"] = on_newest
     _add_gateway_costs(add)
     _add_caches(add)
-    for server in agents.SERVERS:
+    for server in read_ahead.SERVERS:
         add(f"during-a-read-ahead-{server}", server, read_ahead.measure)
     for agent, server, kind in product(AGENTS, agents.SERVERS, agents.KINDS):
         add(f"agent-{agent}-{server}-{kind}", server, agents.measure, agent, kind)

@@ -8,6 +8,7 @@ from fixserve_patches.gateway.choices import choices
 
 _HERE = __name__.rpartition(".")[0]
 MESSAGES_LAYER = f"{_HERE}.messages_api:MessagesApi"
+READ_AHEAD_LAYERS = (f"{_HERE}.read_ahead:ReadAhead", f"{_HERE}.read_ahead:ReadAheadAttempt")
 
 
 def own_fixes(server: str, *names: str) -> list[Fix]:

@@ -62,8 +62,9 @@ SERVER = Server(
         upstream.generating(progress.generating),
         upstream.embedding(progress.computing),
     ),
-    # A request that only counts tokens is answered before any limit applies to it.
-    step_order=("messages-api", *_OUTERMOST_FIRST),
+    # A request that only counts tokens is answered before any limit applies to it. To the
+    # other fixes, a read-ahead is a request whose prefill comes in short steps.
+    step_order=("messages-api", "read-ahead", *_OUTERMOST_FIRST),
 )
 
 # The fixes go on from the inside out, so each comes after those that it requires. Their hooks run
@@ -73,7 +74,7 @@ FIXES = (
     *own_fixes(upstream.NAME, *reversed(_OUTERMOST_FIRST)),
     *gateway_fixes(
         upstream.NAME,
-        *own_fixes(upstream.NAME, "messages-api"),
+        *own_fixes(upstream.NAME, "messages-api", "read-ahead"),
         responses_api(upstream.NAME),
         image_formats(upstream.NAME, ">0.3.23"),
     ),

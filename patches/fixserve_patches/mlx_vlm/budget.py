@@ -46,6 +46,11 @@ class ModelBudget:
         """Return what the prompt cache may hold. Only its newest state may go beyond the budget."""
         return min(max(room.budget, self.newest_bytes), room.limit)
 
+    def has_room_for(self, tokens: int) -> bool:
+        """Return whether so many more tokens can be read and cached without evicting any."""
+        room = self.admission.room_for_caches(self.step_size(self.usual_step))
+        return self.cached_bytes + self.admission.footprint.costs.state(tokens) <= room.budget
+
     def room_while_storing(self) -> Bounds:
         """Return the room for caches as a prompt is stored, when no pass needs a workspace."""
         return self.admission.room_for_caches(1, with_copies=False)

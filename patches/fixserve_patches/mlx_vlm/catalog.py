@@ -29,12 +29,15 @@ _OUTERMOST_FIRST = (
     "disk-cache",
     "memory-budget",
     "fair-prefill",
+    "shared-prefix",
     # These two see each attempt that graceful-decode makes. The first needs the second's cache key.
     "private-requests",
     "media-cache",
     # A retry is steered after all other logits processors, and a failed prefill step runs again
     # with all the steps below.
     "graceful-decode",
+    # It takes a request out of the server's queue before graceful-decode has seen it.
+    "read-ahead",
     # A reply is cut at its stop string before it is searched for tool calls. A request has its
     # grammar and its checked settings by the time that draft-settings judges them.
     "constraints",
@@ -89,13 +92,17 @@ SERVER = Server(
     step_order=("messages-api", *_OUTERMOST_FIRST),
 )
 
+_WITH_LAYERS = ("messages-api", "read-ahead", "responses-api", "prefix-cache")
+
 # The fixes go on from the inside out, so each comes after those that it requires. Their request
 # hooks run in that order too, so a request is checked before its schema is relaxed.
 FIXES = (
-    *own_fixes(upstream.NAME, *reversed(_OUTERMOST_FIRST)),
+    *own_fixes(
+        upstream.NAME, *(name for name in reversed(_OUTERMOST_FIRST) if name not in _WITH_LAYERS)
+    ),
     *gateway_fixes(
         upstream.NAME,
-        *own_fixes(upstream.NAME, "messages-api", "responses-api", "prefix-cache"),
+        *own_fixes(upstream.NAME, *_WITH_LAYERS),
         reply_shape(upstream.NAME, upstream.STAGED),
         with_tools=upstream.STAGED,
         api_state="fixserve_patches.mlx_vlm.api_state:RuntimeSettings",

@@ -5,6 +5,7 @@ Each kind is a dataclass with one accessor, and lives as long as the object that
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class GenerationState:
     may_be_saved: bool = False
     # The tokens that the client already has, through which a retry is steered.
     delivered: list[int] = field(default_factory=list)
+    reads_ahead: bool = False
 
 
 def generation_state(arguments: object) -> GenerationState:
@@ -85,6 +87,18 @@ class PrefillStart(NamedTuple):
 
 
 @dataclass
+class ReadAhead:
+    """A read-ahead that is running. It began with `cached` tokens, and has got to token `read`."""
+
+    pace: Pace
+    is_alone: Callable[[], bool]
+    # This is set once the server has taken the request up.
+    cancel: Callable[[], object] | None = None
+    cached: int = 0
+    read: int = 0
+
+
+@dataclass
 class ModelState:
     """Holds what the fixes know of a loaded model."""
 
@@ -96,6 +110,7 @@ class ModelState:
     cache_files: CacheFiles | None = None
     language_model: object = None
     prefill_start: PrefillStart | None = None
+    read_ahead: ReadAhead | None = None
     # The samplers that requests share, by their settings.
     samplers: dict[tuple[object, ...], Sampler] = field(default_factory=dict)
     # The settings of the running batch, in the releases that have only one.

@@ -13,6 +13,16 @@ def is_same_conversation(cached: bytes, prompt: bytes) -> bool:
     return 2 * common_length(cached, prompt) > length(cached)
 
 
+def has_others_than(prompt: bytes, keys: Sequence[bytes]) -> bool:
+    """Return whether a cache parts from the prompt sooner than the nearest one does.
+
+    The turns of the task that has just ended all part from the next turn at one place.
+    """
+    shares = [common_length(key, prompt) for key in keys]
+    most = max(shares, default=0)
+    return any(shared < min(most, length(key)) for key, shared in zip(keys, shares, strict=True))
+
+
 def own_caches(keys: Sequence[bytes], prompts: Sequence[bytes]) -> set[bytes]:
     """Choose, of the caches with these tokens, those that the prompts would go on from."""
     kept: set[bytes] = set()

@@ -40,6 +40,13 @@ def report_prompt(tokens: Iterable[int]) -> None:
         report(prompt=length(prompt), shared=shared)
 
 
+def nearest_to(prompt: bytes) -> bytes:
+    """Return the recent prompt that shares the most with this one, and of equals the newest."""
+    with _process.lock:
+        newest_first = list(reversed(_process.numbers))
+    return max(newest_first, key=lambda earlier: common_length(prompt, earlier), default=b"")
+
+
 def number_of(prompt: bytes) -> int:
     """Return the number of a recent prompt's request, or 0, for a thread that has only tokens."""
     return _process.numbers.get(prompt, 0)

@@ -39,6 +39,7 @@ class AsgiAdapter:
     def __init__(self, pipeline: Callable[[], Pipeline], status: Callable[[], Body]) -> None:
         self._pipeline = pipeline
         self._status = status
+        self._posts = 0
         logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
 
     def admits(self, authorization: bytes) -> bool:
@@ -79,10 +80,22 @@ class AsgiAdapter:
         edit = self.edit_of_read(path) if method == "GET" else None
         if edit and self._is_admitted(scope):
             await _send_edited(edit, partial(app, scope, receive), send)
-        elif method == "POST" and path in self.routes and self._is_admitted(scope):
-            await self._generate(app, path, scope, receive, send)
+        elif method == "POST":
+            await self._post(app, path, scope, receive, send)
         else:
             await app(scope, receive, send)
+
+    async def _post(
+        self, app: App, path: str, scope: Message, receive: Receive, send: Send
+    ) -> None:
+        self._posts += 1
+        try:
+            if path in self.routes and self._is_admitted(scope):
+                await self._generate(app, path, scope, receive, send)
+            else:
+                await app(scope, receive, send)
+        finally:
+            self._posts -= 1
 
     def _is_admitted(self, scope: Message) -> bool:
         return self.admits(_first_headers(scope).get(b"authorization", b""))
@@ -105,6 +118,7 @@ class AsgiAdapter:
         try:
             data = await _read_body(receive)
             exchange = Exchange(pipeline, Request(path, parse_body(data)))
+            exchange.is_alone = lambda: self._posts == 1
             reply.exchange = exchange
             header_names = [name.decode("latin-1") for name, _ in scope["headers"]]
             exchange.may_be_saved = not is_private(exchange.request.body, header_names)

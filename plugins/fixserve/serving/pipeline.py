@@ -64,7 +64,8 @@ class Exchange:
     `request` is as the request hooks have left it. `usage` is what the server's adapter counted.
     A server may turn an exception into a reply of its own, so fixserve's also go into `error`.
     Inside a server, `has_left` tells whether the client has gone, and `cleanup` runs at the end.
-    There, the request's state is written to disk only if it `may_be_saved`.
+    There, the request's state is written to disk only if it `may_be_saved`. In an ASGI server,
+    `is_alone` tells whether no other POST is running or waiting.
     """
 
     def __init__(self, pipeline: Pipeline, request: Request) -> None:
@@ -78,6 +79,7 @@ class Exchange:
         self.is_generating = False
         self.may_be_saved = False
         self.has_left: Callable[[], bool] = lambda: False
+        self.is_alone: Callable[[], bool] = lambda: False
         self.cleanup = ExitStack()
 
     def check(self, facts: ServerFacts, *, record_repairs: bool = True) -> None:

@@ -175,8 +175,8 @@ def read_aheads_of(server: LiveServer) -> int | None:
 
 
 CASES = [
-    *on_each("read-ahead", next_task, ("mlx-lm", "llama-server")),
-    *on_each("read-ahead", next_task_of_a_hybrid, ("mlx-lm", "llama-server")),
+    *on_each("read-ahead", next_task),
+    *on_each("read-ahead", next_task_of_a_hybrid),
     Case("llama-server.ram-cache", back_from_a_sub_agent, versions=_EMPTIES_IDLE_SLOTS),
     Case("llama-server.ram-cache", back_into_a_full_pool, versions=_EMPTIES_IDLE_SLOTS),
     Case("llama-server.ram-cache", after_a_flattened_summary, versions=_EMPTIES_IDLE_SLOTS),

@@ -9,6 +9,7 @@ from fixserve_compat.mlx_vlm.cases import (
     library,
     requests,
     serving,
+    together,
     untrusted,
 )
 
@@ -22,4 +23,5 @@ CASES = [
     *drafts.CASES,
     *adapters.CASES,
     *untrusted.CASES,
+    *together.CASES,
 ]

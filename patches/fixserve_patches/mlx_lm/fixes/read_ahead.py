@@ -7,6 +7,7 @@ import time
 
 from fixserve import ModuleFix, Proceed
 from fixserve.records import count_prompt_tokens
+from fixserve_patches.gateway.catalog import READ_AHEAD_LAYERS
 from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_lm.adapter import cache_parts, history, server, store, types
 from fixserve_patches.mlx_lm.adapter.feeding import feed
@@ -18,22 +19,14 @@ from fixserve_patches.shared.messages_extras import CountedError
 from fixserve_patches.shared.own_caches import is_same_conversation
 from fixserve_patches.shared.pacing import Pace
 from fixserve_patches.shared.read_ahead import (
-    NEXT_MESSAGE,
+    SMALLEST_STEP,
     STEP_SECONDS,
-    UNSURE_TOKENS,
     WORTH_READING,
+    up_to_the_next_message,
 )
 
-_LAYERS = "fixserve_patches.gateway.read_ahead"
-FIX = ModuleFix(
-    __name__,
-    layers=(f"{_LAYERS}:ReadAhead", f"{_LAYERS}:ReadAheadAttempt"),
-    seams=store.EVICTION,
-)
+FIX = ModuleFix(__name__, layers=READ_AHEAD_LAYERS, seams=store.EVICTION)
 
-_SMALLEST_STEP = 32
-# No template writes more than this after the user's words.
-_LONGEST_ENDING = 256
 _Key = tuple[object, list[int]]
 
 
@@ -58,16 +51,8 @@ def _read_and_end(job: server.Job) -> None:
         return
     # Ranks would have to agree on each step, and a cold job may store nothing.
     if not (job.provider.is_distributed or job.cold or _is_wanted_elsewhere(job)):
-        _read(job, _up_to_the_next_message(job))
+        _read(job, up_to_the_next_message(job.prompt, job.tokenizer.decode))
     raise CountedError(len(job.prompt))
-
-
-def _up_to_the_next_message(job: server.Job) -> list[int]:
-    """Return the tokens with which the next turn begins, whatever the user writes."""
-    for count in range(1, _LONGEST_ENDING):
-        if NEXT_MESSAGE in job.tokenizer.decode(job.prompt[-count:]):
-            return job.prompt[: -count - UNSURE_TOKENS]
-    return []
 
 
 def _read(job: server.Job, tokens: list[int]) -> None:
@@ -97,7 +82,7 @@ def _read_while_idle(job: server.Job, tokens: list[int], cache: Cache) -> int:
     largest = getattr(job.provider.cli_args, "prefill_step_size", DEFAULT_PREFILL_STEP)
     if budget := budget_of(job):
         largest = budget.step_size(largest)
-    pace = Pace(STEP_SECONDS, _SMALLEST_STEP)
+    pace = Pace(STEP_SECONDS, SMALLEST_STEP)
     done = 0
     while done < len(tokens) and not _is_wanted_elsewhere(job):
         step = tokens[done : done + min(pace.step, largest)]

@@ -10,6 +10,7 @@ from fixserve_patches.shared.own_caches import own_caches
 
 _APC = Namespace("mlx_vlm.apc", STAGED)
 SEAMS = (_APC / "APCManager").seams("_exact_cache pool hash_table block_size lock")
+MAKING_WAY = (_APC / "APCManager").seams("lookup_prefix release _free_head _free_remove _free_push")
 
 
 def evict_all_but(manager: Any, prompts: Sequence[list[int]]) -> None:
@@ -28,7 +29,51 @@ def evict_all_but(manager: Any, prompts: Sequence[list[int]]) -> None:
                 del manager._exact_cache[key]
         for block in manager.pool:
             if block.token_ids and not block.ref_cnt and block.token_ids not in own_blocks:
-                manager.hash_table.pop(block.block_hash, None)
-                block.block_hash = None
-                block.token_ids = ()
-                block.release_components()
+                _empty(manager, block)
+
+
+def stored_states(manager: Any) -> list[bytes]:
+    """Return the tokens of each state that is stored in one piece."""
+    with manager.lock:
+        return [pack(entry.token_ids) for entry in manager._exact_cache.values()]
+
+
+def make_way(manager: Any, outdated: list[int], extra_hash: int, shared: int, count: int) -> bool:
+    """See that `count` more tokens can be stored in blocks with no loss to another conversation.
+
+    If need be, an `outdated` prompt gives up its blocks past the first `shared` tokens. Return
+    False, with nothing changed, if that would not be enough.
+    """
+    with manager.lock:
+        needed = count // manager.block_size + 1
+        unused = sum(block.block_hash is None for block in manager.pool)
+        if unused < needed:
+            blocks, _ = manager.lookup_prefix(outdated, extra_hash)
+            manager.release(blocks)
+            own = blocks[shared // manager.block_size :]
+            if unused + len(own) < needed:
+                return False
+            for block in own:
+                _empty(manager, block)
+        # The server takes its idle blocks in the order of their last use, even past empty ones.
+        for block in _idle_blocks(manager):
+            if block.block_hash is not None:
+                manager._free_remove(block)
+                manager._free_push(block)
+    return True
+
+
+def _idle_blocks(manager: Any) -> list[Any]:
+    blocks = []
+    block = manager._free_head
+    while block is not None:
+        blocks.append(block)
+        block = block.next
+    return blocks
+
+
+def _empty(manager: Any, block: Any) -> None:
+    manager.hash_table.pop(block.block_hash, None)
+    block.block_hash = None
+    block.token_ids = ()
+    block.release_components()

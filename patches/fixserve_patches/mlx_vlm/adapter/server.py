@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import wrapt
 
@@ -60,6 +61,7 @@ QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
     "raw_inputs args images audio videos apc_semantic_hash"
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
+EMPTY_REPLY = (_GENERATION / "GenerationContext").seams("uid prompt_tokens")
 REQUESTS = _OWNER.seam("requests")
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")
 
@@ -76,6 +78,13 @@ class ReplyItems(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __next__(self) -> object:
         return self._self_advance()
+
+
+def empty_reply() -> tuple[object, Iterator[object]]:
+    """Return a result of `submitting` for a request that gets no token."""
+    context = import_module(_GENERATION.path).GenerationContext(uid=-1, prompt_tokens=0)
+    nothing: tuple[object, ...] = ()
+    return context, (item for item in nothing)  # the server closes it
 
 
 def has_a_token(item: object) -> bool:

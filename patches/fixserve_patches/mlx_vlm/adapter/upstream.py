@@ -18,6 +18,8 @@ STAGED = ">=0.5"
 # These keep a batch for each set of sampling settings, and can pick greedy tokens from raw logits.
 GROUPED = ">=0.7.12"
 ONE_BATCH = ">=0.5,<0.7.12"
+# These choose which waiting prompts are read together, and plan several checkpoints for each.
+WITH_ADMISSION = ">=0.8.6"
 
 OLD_GENERATE = Namespace("mlx_vlm.generate", ONE_STAGE)
 GENERATE = Namespace("mlx_vlm.generate.ar", STAGED)

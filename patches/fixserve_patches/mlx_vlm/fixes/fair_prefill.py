@@ -11,7 +11,7 @@ from fixserve_patches.mlx.adapter.core import is_a_rank
 from fixserve_patches.mlx.fairness import new_pace
 from fixserve_patches.mlx.prefill import prefill_owner
 from fixserve_patches.mlx_vlm.adapter import generation, types, upstream
-from fixserve_patches.mlx_vlm.state import batch_state
+from fixserve_patches.mlx_vlm.state import batch_state, model_state
 from fixserve_patches.shared.pacing import Pace
 
 FIX = ModuleFix(
@@ -27,6 +27,9 @@ _pace = Scoped[Pace]()
 
 @FIX.around(generation.advancing, generation.only_prefilling)
 def _note_replies(proceed: Proceed[object], generator: types.BatchGenerator, /) -> object:
+    if read_ahead := model_state(generator.model).read_ahead:
+        with _pace.set(read_ahead.pace):
+            return proceed()
     state = batch_state(generator)
     # A program's own batch has no streams. Ranks must cut a prompt alike, and their clocks differ.
     if not (prefill_owner.get() and generation.reply_batch(generator).uids) or is_a_rank():
