@@ -29,7 +29,7 @@ SOURCES = {
 TREES = {name: ast.parse(path.read_text()) for name, path in SOURCES.items()}
 REGISTRY = Registry.installed()
 # Cases import these inside an upstream's environment, which `upstreams.py` pins.
-OF_UPSTREAMS = {"PIL", "gguf", "huggingface_hub", "llama_cpp", "mlx", "numpy", "safetensors"}
+OF_UPSTREAMS = {"PIL", "gguf", "llama_cpp", "mlx", "numpy", "safetensors"}
 OF_UPSTREAMS.add("rattler")  # in an environment of its own
 FOR_MLX_SERVERS = ("shared", "gateway", "mlx")
 

@@ -29,6 +29,10 @@ class Invocation:
         check_setup(self.registry, settings)
         return settings
 
+    def api_key(self, own_option: str | None) -> str | None:
+        """Return the key that a command sends to a server: its own option, or else the setting."""
+        return own_option or self.settings.api_key
+
     def python(self, own_option: str | None = None) -> str:
         """Return the Python that `--python` names, or else fixserve's own."""
         return self.chosen_python(own_option) or sys.executable
@@ -52,5 +56,8 @@ pass_invocation = click.make_pass_decorator(Invocation)
 
 python_option = click.option(
     "--python", metavar="PATH", help="The Python, or the environment, that the server lives in."
+)
+api_key_option = click.option(
+    "--api-key", metavar="KEY", help="The server's API key, if it has one."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

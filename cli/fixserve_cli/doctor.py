@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from fixserve.errors import printable
-from fixserve_cli.context import Invocation, json_option, pass_invocation
+from fixserve.journal.remote import base_url, is_loopback
+from fixserve_cli.context import Invocation, api_key_option, json_option, pass_invocation
 from fixserve_cli.files import report_option, write_report
 from fixserve_cli.tables import print_json, progress_bar
 from fixserve_compat.doctor.examine import examine, probes
@@ -17,7 +18,7 @@ _COLOURS = {"sound": "green", "fault": "red", "cannot tell": "yellow"}
 
 @click.command()
 @click.argument("url")
-@click.option("--api-key", metavar="KEY", help="The server's own API key, if it has one.")
+@api_key_option
 @click.option("--model", metavar="NAME", help="The model to ask for. By default, the loaded one.")
 @click.option("--destructive", is_flag=True, help="Also send requests that may end the server.")
 @json_option
@@ -33,6 +34,8 @@ def doctor(
     markdown: Path | None,
 ) -> None:
     """Examine any OpenAI-compatible server for the faults that fixserve cures."""
+    if is_loopback(base_url(url)):  # any other server may be a stranger's
+        api_key = invocation.api_key(api_key)
     probe = ServerProbe(url, api_key, model)
     chosen = probes(destructive=destructive)
     with progress_bar(len(chosen)) as progress:

@@ -9,15 +9,17 @@ import click
 import fixserve
 from fixserve.host.registry import Registry
 from fixserve_cli.context import Invocation, fail, python_option
-from fixserve_cli.launch import launch_command
+from fixserve_cli.serve import launch_command
 
 # Imported on use, so that starting a server does not wait for the others' libraries.
 _COMMANDS = {
-    "run": "launch:run",
+    "launch": "launch.command:launch",
+    "connect": "connect:connect",
+    "run": "serve:run",
     "enable": "permanent:enable",
     "disable": "permanent:disable",
     "status": "status:status",
-    "connect": "connect:connect",
+    "service": "service:service",
     "cache": "cache:cache",
     "list": "fixes:list_fixes",
     "explain": "fixes:explain",
@@ -72,6 +74,8 @@ class _Commands(click.Group):
 @click.option(
     "--stall-seconds", metavar="N", help="Restart a server that shows no progress so long."
 )
+@click.option("--idle-seconds", metavar="N", help="End an idle server until the next request.")
+@click.option("--api-key", metavar="KEY", help="The key that clients must send.")
 @click.option("--alias", multiple=True, metavar="GLOB", help="More names for the server's model.")
 @click.option("--binary", metavar="PATH", help="llama-server, if it is not on PATH.")
 @click.option("--config", metavar="FILE", help="Read this file in place of any fixserve.toml.")

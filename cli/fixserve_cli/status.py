@@ -1,7 +1,7 @@
 """`fixserve status`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,21 +9,27 @@ import click
 
 from fixserve import FixserveError
 from fixserve.errors import printable, readable_size
-from fixserve.journal.remote import fetch_status
-from fixserve_cli.context import json_option
+from fixserve.journal.remote import DEFAULT_URL, fetch_status
+from fixserve_cli.context import Invocation, api_key_option, json_option, pass_invocation
 from fixserve_cli.tables import print_json, print_table
 
 Report = dict[str, Any]
 _RECENT_REQUESTS = 10
+_CHARTED_REQUESTS = 60
+_BARS = "▁▂▃▄▅▆▇█"
 
 
 @click.command()
-@click.argument("url", default="http://127.0.0.1:8080")
-@click.option("--api-key", metavar="KEY", help="The server's own API key, if it has one.")
+@click.argument("url", default=DEFAULT_URL)
+@api_key_option
 @click.option("--watch", is_flag=True, help="Show it anew each second, until Ctrl-C.")
 @json_option
-def status(url: str, api_key: str | None, watch: bool, as_json: bool) -> None:
+@pass_invocation
+def status(
+    invocation: Invocation, url: str, api_key: str | None, watch: bool, as_json: bool
+) -> None:
     """Show a running server's health, its requests and their cache misses, and its fixes."""
+    api_key = invocation.api_key(api_key)
     report = fetch_status(url, api_key)
     if not watch:
         _show(report, as_json=as_json, with_idle_fixes=True)
@@ -55,11 +61,18 @@ def _show_fixes(server: Report, *, with_idle_fixes: bool) -> None:
     if not fixes:
         click.echo(printable(title))
         return
-    rows = ((fix["id"], fix["state"], _counts(fix["events"]) or fix["reason"]) for fix in fixes)
-    print_table(title, ("fix", "state", "activity"), rows)
+    rows = (
+        (fix["id"], fix["state"], _counts(fix["events"]) or fix["reason"], fix["symptom"])
+        for fix in fixes
+    )
+    print_table(title, ("fix", "state", "activity", "without it"), rows)
     for fix in fixes:
         if fix["note"]:
             click.echo(printable(f"{fix['id']}: {fix['note']}"))
+        for action, detail in fix["latest"].items():
+            if detail != fix["note"]:
+                click.echo(printable(f"{fix['id']} last {action}: {detail}"))
+    click.echo()
 
 
 def _is_notable(fix: Report) -> bool:
@@ -67,9 +80,15 @@ def _is_notable(fix: Report) -> bool:
 
 
 def _total_lines(report: Report) -> Iterator[str]:
+    yield f"model: {_model(report['model'])}"
     if child := report.get("child"):  # only a gateway has one
         yield f"server: {child['state']}, {child['restarts']} restarts"
+        for restart in reversed(child["latest_restarts"][:_RECENT_REQUESTS]):
+            yield f"    {_clock(restart['time'])}  {restart['cause']}"
     yield f"prompt tokens: {_counts(report['prompt_tokens'])}"
+    yield f"saved by fixserve: {_savings(report['saved'])}"
+    if chart := _chart(report["requests"]["recent"]):
+        yield f"time for each request: {chart}"
     if sampling := report.get("sampling"):  # it is known once a model has been loaded
         values = (f"{name} {each['value']} ({each['source']})" for name, each in sampling.items())
         yield printable(f"default sampling: {', '.join(values)}")
@@ -80,14 +99,36 @@ def _total_lines(report: Report) -> Iterator[str]:
         yield f"checkpoint bytes: {_counts(sizes)}"
 
 
+def _model(model: Report | None) -> str:
+    if model is None:
+        return "none is loaded"
+    context = model["context_length"]
+    return f"{model['id']}, with a context of {context:,} tokens" if context else model["id"]
+
+
+def _savings(saved: Report) -> str:
+    if not saved["tokens"]:
+        return "nothing yet"
+    seconds = "" if saved["seconds"] is None else f", about {_time(saved['seconds'])}"
+    sources = ", ".join(f"{source} {count:,}" for source, count in saved["by_source"].items())
+    return f"{saved['tokens']:,} tokens{seconds} ({sources})"
+
+
+def _chart(recent: Sequence[Report]) -> str:
+    """Return a bar for each recent request, the newest last."""
+    seconds = [request["seconds"] for request in recent if request["seconds"]][:_CHARTED_REQUESTS]
+    if not seconds:
+        return ""
+    longest = max(seconds)
+    bars = (_BARS[round(each / longest * (len(_BARS) - 1))] for each in reversed(seconds))
+    return f"{''.join(bars)}  up to {_time(longest)}"
+
+
 def _request_lines(requests: Report) -> Iterator[str]:
     """Yield the lines of the recent requests, the latest last, and then of those that run."""
     for request in reversed(requests["recent"][:_RECENT_REQUESTS]):
-        yield f"{_heading(request)}  {_ending(request['status'])} {_time(request['seconds'])}"
-        if figures := ", ".join(_figures(request)):
-            yield f"    {figures}"
-        if request["miss"]:
-            yield f"    cache miss: {request['miss']['cause']}"
+        yield f"{_heading(request)}  {_ending(request)}"
+        yield from (f"    {line}" for line in _details(request))
     for request in requests["running"]:
         progress = ""
         if request["state"] == "reading" and request["prompt_tokens"]:
@@ -95,18 +136,41 @@ def _request_lines(requests: Report) -> Iterator[str]:
         yield f"{_heading(request)}  {request['state']} for {_time(request['seconds'])}{progress}"
 
 
-def _ending(http_status: int | None) -> str:
+def _details(request: Report) -> Iterator[str]:
+    if figures := ", ".join(_figures(request)):
+        yield figures
+    for cause in dict.fromkeys(request["retried_after"]):
+        yield f"sent again, as {cause}"
+    if error := request["error"]:
+        yield f"{error['code']}: {error['reason']}"
+    if (miss := request["miss"]) and miss["kind"] != "new":
+        yield f"cache miss: {miss['cause']}"
+        yield miss["remedy"]
+
+
+def _ending(request: Report) -> str:
+    http_status = request["status"]
+    seconds = _time(request["seconds"])
+    if request["times"] > 1:
+        return f"error {http_status}, {request['times']:,} times"
     if http_status is None:
-        return "its client left after"
-    return "took" if http_status == 200 else f"error {http_status} after"
+        return f"its client left after {seconds}"
+    if http_status >= 400:
+        return f"error {http_status} after {seconds}"
+    return f"broke off after {seconds}" if request["error"] else f"took {seconds}"
 
 
 def _heading(request: Report) -> str:
-    moment = time.strftime("%H:%M:%S", time.localtime(request["time"]))
-    return f"{moment}  {request['api']}  {request['model']}".rstrip()
+    served = request["served_by"]
+    name = request["model"]
+    if served and name not in ("", served):
+        name = f"{served}, asked for as {name}"
+    return f"{_clock(request['time'])}  {request['api']}  {name or served or ''}".rstrip()
 
 
 def _figures(request: Report) -> Iterator[str]:
+    if (miss := request["miss"]) and miss["kind"] == "new":
+        yield miss["cause"]
     if request["reused_tokens"] is not None:
         source = f" from {request['source']}" if request["source"] else ""
         yield f"{request['reused_tokens']:,} reused{source}"
@@ -117,6 +181,10 @@ def _figures(request: Report) -> Iterator[str]:
     if request["tokens_per_second"]:
         yield f"{request['tokens_per_second']:,.0f} tokens/s"
     yield from (fix.partition(".")[2] for fix in request["fixes"])
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
 def _time(seconds: float) -> str:

@@ -74,7 +74,8 @@ class Server:
 
     `commands` are the scripts that its package puts on PATH, which lead to its Python. The user is
     told the `install_command` if it is not found. `check_installation` gets its Python before a
-    launch, and raises `FixserveError` if the server cannot run there.
+    launch, and raises `FixserveError` if the server cannot run there. `shared_flags` are flags of
+    fixserve's that the server is known to have too.
 
     An app that brings its own Python has `app_pythons`, which gives the interpreters that are in
     its usual places. Its users install it, and it may have no distribution, and so no version.
@@ -95,6 +96,7 @@ class Server:
     step_order: Sequence[str] = ()
     app_pythons: Callable[[], Iterable[Path]] | None = None
     commands: Sequence[str] = ()
+    shared_flags: Sequence[str] = ()
     install_command: str = ""
     check_installation: Callable[[str], None] | None = None
 

@@ -4,14 +4,14 @@ import logging
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from fixserve.errors import RequestError
 from fixserve.journal.reporting import report
 
-Action = Literal["repaired", "retried", "refused", "warned"]
+Action = Literal["repaired", "retried", "refused", "warned", "restarted"]
 StorageKind = Literal["checkpoint", "disk", "memory"]
 
 logger = logging.getLogger("fixserve")
@@ -26,16 +26,25 @@ class Default(NamedTuple):
     source: Literal["flag", "model", "server"]
 
 
+class Model(NamedTuple):
+    """The model that is loaded, and the most tokens that a request to it may have."""
+
+    id: str
+    context_length: int | None
+
+
 @dataclass
 class _Records:
     """Holds all that this process has recorded.
 
-    `actions` counts by fix id and action. `logged` holds the fix id and detail of each line that
-    is to be logged only once.
+    `actions` counts by fix id and action, and `details` has the latest of each. `logged` holds the
+    fix id and detail of each line that is to be logged only once.
     """
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     actions: Counter[tuple[str, Action]] = field(default_factory=Counter)
+    details: dict[tuple[str, Action], str] = field(default_factory=dict)
+    find_model: Callable[[], Model | None] = lambda: None
     logged: set[tuple[str, str]] = field(default_factory=set)
     notes: dict[str, str] = field(default_factory=dict)
     sizes: dict[StorageKind, dict[str, int]] = field(default_factory=dict)
@@ -55,6 +64,7 @@ def record(fix_id: str, action: Action, detail: str, *, once: bool = False) -> N
     report(fix=fix_id)
     with _process.lock:
         _process.actions[fix_id, action] += 1
+        _process.details[fix_id, action] = detail
         if once:
             if (fix_id, detail) in _process.logged:
                 return
@@ -68,6 +78,13 @@ def actions_of(fix_id: str) -> dict[str, int]:
     with _process.lock:
         counts = _process.actions.items()
         return {action: count for (owner, action), count in counts if owner == fix_id}
+
+
+def details_of(fix_id: str) -> dict[str, str]:
+    """Return what a fix did the last time that it took each action."""
+    with _process.lock:
+        details = _process.details.items()
+        return {action: detail for (owner, action), detail in details if owner == fix_id}
 
 
 def refusal(fix_id: str, param: str, message: str, *, code: str = "invalid_value") -> RequestError:
@@ -108,6 +125,17 @@ def count_prompt_tokens(*, reused: int, computed: int) -> None:
 def prompt_tokens() -> dict[str, int]:
     with _process.lock:
         return {"reused": _process.reused_tokens, "computed": _process.computed_tokens}
+
+
+def show_model(find: Callable[[], Model | None]) -> None:
+    """Have the status ask `find` for the loaded model. It must not wait for anything."""
+    _process.find_model = find
+
+
+def loaded_model() -> dict[str, Any] | None:
+    """Return the status's entry for the loaded model, or None if none is known to be loaded."""
+    model = _process.find_model()
+    return model._asdict() if model else None
 
 
 def set_sampling(defaults: Mapping[str, Default]) -> None:

@@ -1,7 +1,9 @@
 """`fixserve connect` keeps the user's files and keys to the user."""
 
 import json
+import re
 import shlex
+import socket
 
 import pytest
 from support import FIXSERVE, run, snapshot, write
@@ -31,6 +33,13 @@ USERS_FILES = {
     ".local/share/opencode/auth.json": json.dumps({"openai": {"type": "api", "key": SECRET}}),
     ".pi/agent/auth.json": json.dumps({"openai": {"type": "api_key", "key": SECRET}}),
     ".pi/agent/settings.json": json.dumps({"defaultProvider": "openai", "defaultModel": "cloud"}),
+    ".qwen/settings.json": json.dumps(
+        {
+            "$version": 4,
+            "security": {"auth": {"selectedType": "openai", "apiKey": SECRET}},
+            "model": {"name": "cloud", "generationConfig": {"customHeaders": {"X-Key": SECRET}}},
+        }
+    ),
     ".aider.conf.yml": f"openai-api-key: {SECRET}\nmodel: cloud\n",
     ".env": f"OPENAI_API_KEY={SECRET}\n",
 }
@@ -68,6 +77,19 @@ def test_print_gives_a_script_with_the_model_and_its_context(running, folder, ag
 
 
 @pytest.mark.full
+def test_print_with_no_agent_gives_what_other_clients_ask_for(running):
+    server = running(SERVER, obedient_model(), "--api-key", OWN_KEY)
+    done = connect(server, "--print", env={"FIXSERVE_API_KEY": OWN_KEY})
+    _, *sections = done.stdout.split("\n\n")
+    names = [re.match("[\\w ]+", section)[0] for section in sections]
+    assert names == ["Cline", "Zed", "Continue", "Open WebUI"]
+    assert all(f"{server.url}/v1" in section and "model.gguf" in section for section in sections)
+    assert [str(CONTEXT) in section for section in sections] == [True, True, True, False]
+    assert [OWN_KEY in section for section in sections] == [True, False, True, True]
+    assert json.loads(sections[1].partition("\n")[2])["language_models"]
+
+
+@pytest.mark.full
 def test_the_agents_status_is_passed_on_and_its_files_are_removed(running, folder):
     write(folder / "bin/claude", '#!/bin/sh\necho "$2"; exit 7\n').chmod(0o755)
     variables = {"PATH": str(folder / "bin"), "TMPDIR": str(folder)}
@@ -77,12 +99,18 @@ def test_the_agents_status_is_passed_on_and_its_files_are_removed(running, folde
 
 
 @pytest.mark.full
-def test_each_mistake_gets_its_remedy(running, folder):
+def test_each_mistake_gets_its_remedy(running, folder, request):
     server = running(SERVER, obedient_model(), "--api-key", OWN_KEY)
+    unused = socket.socket()
+    request.addfinalizer(unused.close)
+    unused.bind(("127.0.0.1", 0))
     for arguments, words in (
         ((), "--api-key"),
         (("--api-key", OWN_KEY, "--model", "none"), "lists no model 'none'"),
         (("--api-key", OWN_KEY), "npm install -g @openai/codex"),
+        (("--api-key", OWN_KEY, "--context", 4096), "too small for codex, which needs at least 2"),
+        (("-p", "hi"), "codex -- -p"),
+        (("--url", f"http://127.0.0.1:{unused.getsockname()[1]}"), "fixserve launch AGENT MODEL"),
     ):
         done = connect(server, "codex", *arguments, env={"PATH": str(folder)})
         assert (done.returncode != 0, words in done.stderr) == (True, True), done.stderr

@@ -72,6 +72,8 @@ def test_a_control_token_in_a_result_is_read_ahead_as_text(ask, request):
     said = ask(CHAT, history, tools=helper.TOOLS)
     wait_for_a_read_ahead(ask.server, before + 1)
     assert computed_for(ask(CHAT, answered(history, said, "And?"), tools=helper.TOOLS)) < 20 + slack
+    latest = ask.server.get("/fixserve/status").events[0]["requests"]["recent"][0]
+    assert (latest["source"], latest["saved_tokens"] > 200) == ("reading ahead", True)
 
 
 def test_a_client_cannot_ask_for_one(ask):

@@ -59,6 +59,10 @@ def entry_for(served, messages, **fields):
     return status_of(served)["requests"]["recent"][0] | {"usage": reply.usage}
 
 
+def latest_miss(served):
+    return status_of(served)["requests"]["recent"][0]["miss"]
+
+
 def cause_for(served, messages, **fields):
     return (entry_for(served, messages, **fields)["miss"] or {}).get("cause")
 
@@ -73,6 +77,10 @@ def test_a_change_by_the_client_is_named_with_its_place(lab, gateway):
         assert warm["reused_tokens"] == warm["usage"]["prompt_tokens_details"]["cached_tokens"]
         assert warm["reused_tokens"] + warm["computed_tokens"] == warm["usage"]["prompt_tokens"]
         assert 0 <= warm["queued_seconds"] < warm["first_token_seconds"] < warm["seconds"]
+        model = status_of(served)["model"]
+        listed = served.server.get("/v1/models").events[0]["data"][0]
+        assert model == {"id": listed["id"], "context_length": listed["context_length"]}
+        assert warm["served_by"] == model["id"]
         assert (warm["generated_tokens"], warm["tokens_per_second"] > 0) == (8, True)
 
         messages = chat(7)
@@ -87,6 +95,9 @@ def test_a_change_by_the_client_is_named_with_its_place(lab, gateway):
 
         assert served.ask("no list").status == 400
         eventually(lambda: status_of(served)["requests"]["recent"][0]["status"] == 400)
+        assert status_of(served)["requests"]["recent"][0]["error"]["code"]
+        assert served.server.post("/v1/chat/completions", b"{banana").status == 400
+        assert status_of(served)["requests"]["recent"][0]["error"]["code"] == "invalid_json"
         assert not re.search("banana|Fruit|Never", json.dumps(status_of(served)))
 
 
@@ -121,7 +132,9 @@ def test_what_the_server_has_lost_is_named(lab):
     with serve(lab, model_of(lab, "dense"), *flags, gateway=True, variables=NO_DISK) as served:
         for name in "AB":
             require(served.ask(chat(2, name, name)))
-        assert cause_for(served, chat(3, "A", "A")) == "evicted for memory"
+        entry_for(served, chat(3, "A", "A"))
+        eventually(lambda: latest_miss(served)["cause"] == "evicted for memory")
+        assert "--memory-bytes" in latest_miss(served)["remedy"]
         os.kill(server_pid(served.server), signal.SIGKILL)
         eventually(lambda: restarts(served.server) == 1)
         assert served.server.get("/fixserve/").status == 200
@@ -161,6 +174,9 @@ def test_the_source_the_progress_and_the_counts_are_the_engines(labs, name):
         entry = entry_for(served, chat(7))
         assert (entry["source"], entry["miss"]) == ("disk", None)
         assert f"{lab.environment.server.name}.disk-cache" in entry["fixes"]
+        saved = status_of(served)["saved"]
+        assert saved["by_source"]["disk"] == entry["saved_tokens"] == entry["reused_tokens"]
+        assert saved["seconds"] > 0
 
         seen, long = set(), [{"role": "user", "content": words(6000, 3)}]
         with ThreadPoolExecutor(1) as pool:
@@ -196,8 +212,9 @@ def test_a_flag_of_fixserves_after_the_servers_name_is_told_its_place(lab):
     with serve(lab, model_of(lab, "dense"), "--alias", "own") as served:
         require(served.ask(chat(2), model="\x1b[31m[bold]"))
         shown = run(FIXSERVE, "status", served.server.url).stdout
-        assert "\\x1b[31m[bold]  took" in shown
-        assert "cache miss: a new conversation" in shown
+        assert "own, asked for as \\x1b[31m[bold]  took" in shown
+        assert ("a new conversation" in shown, "cache miss" in shown) == (True, False)
+        assert "model: own, with a context of 4,096 tokens" in shown
         watching = [FIXSERVE, "status", "--watch", served.server.url]
         with subprocess.Popen(watching, stdout=subprocess.PIPE, text=True) as process:
             next(line for line in process.stdout if line.startswith("prompt tokens"))

@@ -2,9 +2,10 @@
 
 import pytest
 
-from fixserve import Request
+from fixserve import ApiError, Request
 from fixserve.journal.comparing import Conversations
-from fixserve.journal.entries import KEPT, Journal
+from fixserve.journal.entries import KEPT, KEPT_REFUSALS, Journal
+from fixserve.journal.failures import failure_of
 
 USER, LATER = {"role": "user", "content": "One"}, {"role": "user", "content": "Two"}
 REPLY = {"role": "assistant", "content": "Yes"}
@@ -50,7 +51,7 @@ def cause_of(route, *bodies):
             "the history was cut short in turn 1",
         ),
         (CHAT, {"messages": [USER]}, {"messages": [LATER]}, "a new conversation"),
-        (MESSAGES, {"messages": [MARKED]}, {"messages": [USER, REPLY]}, "evicted for memory"),
+        (MESSAGES, {"messages": [MARKED]}, {"messages": [USER, REPLY]}, "the cause is not known"),
         (
             MESSAGES,
             {"system": "It is 10:00", "messages": [USER]},
@@ -68,6 +69,25 @@ def cause_of(route, *bodies):
 )
 def test_causes(route, before, after, cause):
     assert cause_of(route, before, after) == cause
+
+
+def test_refusals_are_counted_in_one_row_and_push_no_request_out():
+    journal = Journal()
+    failure = failure_of(ApiError("", status=401))
+    journal.end(journal.begin(CHAT, "mine"), 200)
+    for number in range(10 * KEPT):
+        journal.add_refusal(f"/{number // 2}", 401, failure)
+    rows = journal.shown()["recent"]
+    assert (len(rows), rows[0]["times"], rows[-1]["model"]) == (KEPT_REFUSALS + 1, 2, "mine")
+
+
+def test_a_failure_has_none_of_its_requests_text():
+    secret = "my secret plan"
+    for status in (400, 404, 500):
+        assert "secret" not in str(
+            failure_of(ApiError(secret, status=status, param=secret, code=secret))
+        )
+    assert "Its field top_p " in failure_of(ApiError(secret, status=400, param="top_p")).reason
 
 
 def test_it_is_bounded_and_keeps_what_still_runs():

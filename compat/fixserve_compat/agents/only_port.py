@@ -5,6 +5,7 @@ Its arguments are the Unix socket that the port leads to, the port, and the comm
 
 import asyncio
 import fcntl
+import signal
 import socket
 import struct
 import sys
@@ -33,6 +34,7 @@ async def _run(path: str, port: str, *command: str) -> int:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     await asyncio.start_server(partial(_forward, path), "127.0.0.1", int(port))
     process = await asyncio.create_subprocess_exec(*command)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a Ctrl-C is for the command
     return await process.wait()
 
 

@@ -52,9 +52,13 @@ PROGRAMS = {
     "pi": Program(
         "@mariozechner/pi-coding-agent@0.73.1", ("-p",), "bash", variables={"PI_OFFLINE": "1"}
     ),
+    "qwen-code": Program(
+        "@qwen-code/qwen-code@0.24.4", ("--approval-mode", "yolo"), "run_shell_command"
+    ),
     "aider": Program(
         _AIDER,
-        (*_AIDER_OFF, "--yes-always", "--message"),
+        (*_AIDER_OFF, "--yes-always", "--restore-chat-history", "--message"),
+        going_on=(),
         variables={"LITELLM_LOCAL_MODEL_COST_MAP": "True"},
     ),
 }

@@ -40,7 +40,7 @@ class Run:
 
 
 def task_of(agent: str) -> str:
-    return f"TASK_FOR_{agent.upper()}"
+    return f"TASK_FOR_{agent.upper().replace('-', '_')}"
 
 
 def obedient_model() -> Path:
@@ -63,6 +63,13 @@ def _has_namespaces() -> bool:
 def without_network(command: list[str]) -> list[str]:
     """Return a command that runs with no network, where the system has namespaces for that."""
     return [*_NAMESPACE, *command] if _has_namespaces() else command
+
+
+def on_loopback_alone(command: list[str]) -> list[str]:
+    """Return a command that runs with a loopback of its own, and no other network."""
+    if not _has_namespaces():
+        return command
+    return [*_NAMESPACE, sys.executable, "-I", only_port.__file__, os.devnull, "0", *command]
 
 
 def run_agent(

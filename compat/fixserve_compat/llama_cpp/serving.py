@@ -72,7 +72,8 @@ def serve(
     lab: Lab, *flags: object, kind: str = "dense", model: str = "", **options: Any
 ) -> AbstractContextManager[LiveServer]:
     where = ("--host", "127.0.0.1", "--model", model or tiny_gguf(kind))
-    return lab.serve(*where, *as_flags(OPTIONS), *flags, ready="/docs", **options)
+    options.setdefault("ready", "/docs")
+    return lab.serve(*where, *as_flags(OPTIONS), *flags, **options)
 
 
 def load(path: str, **options: Any) -> Any:

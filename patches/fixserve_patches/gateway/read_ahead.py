@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -40,6 +40,8 @@ class Reading:
     """
 
     sent: GatewayRequest
+    # These are the messages that came before the reply.
+    history: Sequence[object] = ()
     reply: content.Message = field(default_factory=dict)
     is_stopped: bool = False
     step: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -77,6 +79,7 @@ class ReadAhead(Layer):
         self._running += 1
         try:
             await self._stop()
+            self.note_arrival(request)
             async for chunk in call_next(request):
                 if may_go_on:
                     chunks.append(chunk)
@@ -88,6 +91,9 @@ class ReadAhead(Layer):
                 task = asyncio.ensure_future(self._read(self._reading, request, chunks, call_next))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
+
+    def note_arrival(self, request: GatewayRequest) -> None:
+        """Tell the journal what was read ahead for a request, if the server cannot."""
 
     async def _stop(self) -> None:
         """End any read-ahead, and wait for the step that it has begun."""
@@ -163,6 +169,7 @@ async def _next_turn(request: GatewayRequest, reading: Reading) -> GatewayReques
         return None
     if any(media.media_in(history)):
         return None
+    reading.history = history
     messages = [*history, reading.reply, {"role": "user", "content": NEXT_MESSAGE}]
     following: Body = {**without(chat, *_OF_THE_REPLY), "messages": messages}
     state = RequestState(QUESTION, dialect_of=request.state.dialect_of, model=request.state.model)

@@ -12,6 +12,7 @@ from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.launcher import LOOPBACK, Address, port_number
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.retrying import RetryPlan
+from fixserve.journal.facts import Facts
 from fixserve.protocol.chunk import Headers
 from fixserve.protocol.dialect import Dialect
 from fixserve_patches.llama_server.adapter import exposure, journal, router, version
@@ -20,11 +21,11 @@ from fixserve_patches.llama_server.adapter.dialects import DIALECTS
 from fixserve_patches.llama_server.adapter.flags import Flags, read_config
 from fixserve_patches.llama_server.adapter.instance import Instance, instance_of
 from fixserve_patches.llama_server.adapter.model_paths import missing_file
+from fixserve_patches.llama_server.adapter.model_watch import look_at_the_model
 from fixserve_patches.llama_server.adapter.prefills import Prefills
 from fixserve_patches.llama_server.adapter.progress import SlotWatch
 from fixserve_patches.llama_server.adapter.prompts import ONLY_READ, check_count, prompt_of
 from fixserve_patches.llama_server.adapter.resume import Resumption
-from fixserve_patches.llama_server.adapter.sampling import show_sampling
 from fixserve_patches.shared.checkpoints.tokens import common_length, pack
 
 _PRINTS = "-h --help --usage --version --license -cl --cache-list --completion-bash --list-devices"
@@ -40,6 +41,7 @@ class LlamaServer(Backend):
     """Starts llama-server at a private address, and tells the gateway about its routes."""
 
     compute_error = re.compile(rb'"message":"[^"]*Compute error')
+    polled_routes = (*Backend.polled_routes, "/props", "/slots", "/lora-adapters")
 
     def __init__(
         self, program: Sequence[str], arguments: Sequence[str], variables: Mapping[str, str]
@@ -69,8 +71,8 @@ class LlamaServer(Backend):
         found = [str(path) for path in places if path.is_file()]
         return found if found and version.reads_config_files(self.program[0]) else []
 
-    def wants_gateway(self) -> bool:
-        return not Flags(self.arguments, {}).switch(_PRINTS)
+    def only_prints(self) -> bool:
+        return bool(Flags(self.arguments, {}).switch(_PRINTS))
 
     def address(self) -> Address:
         named = (host.strip() for host in (self.flags.value("--host HOST") or "").split(","))
@@ -217,15 +219,25 @@ class LlamaServer(Backend):
             if counts := await off_loop(is_large, journal.note_reply, request, chunks):
                 check_count(request, *counts)
 
-    async def shared_tokens(
-        self, child: ChildClient, earlier: GatewayRequest, request: GatewayRequest
-    ) -> int | None:
+    async def explain_miss(
+        self,
+        child: ChildClient,
+        earlier: GatewayRequest,
+        request: GatewayRequest,
+        others_came: bool,
+    ) -> Facts:
+        request = router.without_loading(request)
         old = (await prompt_of(child, router.without_loading(earlier), blame=False)).tokens
-        new = (await prompt_of(child, router.without_loading(request), blame=False)).tokens
-        return common_length(pack(old), pack(new)) if old and new else None
+        new = (await prompt_of(child, request, blame=False)).tokens
+        if not (old and new):
+            return {}
+        facts = Facts(shared=common_length(pack(old), pack(new)))
+        if loss := journal.known_loss(await instance_of(child, request), others_came):
+            facts["loss"] = loss
+        return facts
 
-    async def show_defaults(self, child: ChildClient, headers: Headers) -> None:
-        await off_loop(True, show_sampling, self.flags, await child.look("/props", headers) or {})
+    async def show_model(self, child: ChildClient, headers: Headers) -> None:
+        await look_at_the_model(child, self.flags, headers)
 
     async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:
         await self._prefills.look(child)

@@ -10,6 +10,7 @@ from fixserve.gateway.launcher import Address
 from fixserve.gateway.request import GatewayRequest
 from fixserve.protocol.sse import json_object
 from fixserve_patches.mlx.adapter.core import is_an_mpi_rank
+from fixserve_patches.mlx.wrong_format import refuse_a_gguf
 from fixserve_patches.mlx_lm.adapter.peers import OUT_OF_STEP
 from fixserve_patches.mlx_lm.fixes.graceful_decode.health import LOADING, NOT_LOADED
 
@@ -22,6 +23,13 @@ class MlxLm(Backend):
 
     def wants_gateway(self) -> bool:
         return super().wants_gateway() and not is_an_mpi_rank(self.variables)
+
+    def can_sleep(self) -> bool:
+        return "MLX_RANK" not in self.variables
+
+    def refusal_to_start(self) -> int | None:
+        refuse_a_gguf(self.options("model").get("model", ""))
+        return None
 
     def listens(self) -> bool:
         return self.variables.get("MLX_RANK", "0") == "0"

@@ -12,6 +12,7 @@ from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.openai import Chat
 from fixserve.protocol.paths import Path
 from fixserve_patches.mlx.adapter.core import is_an_mpi_rank
+from fixserve_patches.mlx.wrong_format import refuse_a_gguf
 from fixserve_patches.mlx_vlm.adapter.upstream import API_KEY_VARIABLE
 
 
@@ -36,6 +37,10 @@ class MlxVlm(Backend):
         # Its ranks cannot end together as mlx-lm's do, so one must not be restarted alone.
         is_a_rank = "MLX_RANK" in self.variables or is_an_mpi_rank(self.variables)
         return super().wants_gateway() and not is_a_rank
+
+    def refusal_to_start(self) -> int | None:
+        refuse_a_gguf(self.options("model").get("model", ""))
+        return None
 
     def dialect(self, route: str) -> Dialect:
         usual = super().dialect(route)

@@ -73,6 +73,7 @@ SERVER = Server(
     serving_module=upstream.SERVER,
     launch=("-m", upstream.SERVER),
     commands=("mlx_vlm.server",),
+    shared_flags=("--api-key",),
     install_command=install_command("mlx-vlm"),
     check_installation=check_back_end,
     backend="fixserve_patches.mlx_vlm.backend:MlxVlm",

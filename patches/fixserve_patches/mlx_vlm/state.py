@@ -88,12 +88,13 @@ class PrefillStart(NamedTuple):
 
 @dataclass
 class ReadAhead:
-    """A read-ahead that is running. It began with `cached` tokens, and has got to token `read`."""
+    """A read-ahead that is running. Of its `tokens`, it found `cached` and has got to `read`."""
 
     pace: Pace
     is_alone: Callable[[], bool]
     # This is set once the server has taken the request up.
     cancel: Callable[[], object] | None = None
+    tokens: list[int] = field(default_factory=list)
     cached: int = 0
     read: int = 0
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from fixserve.errors import ApiError
+from fixserve.gateway.api_key import wrong_key
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.chain import Chain
 from fixserve.gateway.child_client import ChildClient, end_to_end
@@ -57,7 +58,7 @@ class Checks:
         refusal = None
         if is_added:
             if (refusal := await self._gate.refusal(request)) is not None:
-                raise _bad_key(refusal)
+                raise wrong_key(refusal.status)
         elif computes:
             refusal = await self._gate.refusal_on_its_route(request)
         elif self._is_native:  # a Python server checks the key once it has read the body
@@ -80,7 +81,7 @@ class Checks:
                 layer.check_passing(request.method, route)
         except ApiError:
             if (refusal := await self._gate.refusal(request)) is not None:
-                raise _bad_key(refusal) from None
+                raise wrong_key(refusal.status) from None
             raise
 
     async def reply_of_a_layer(
@@ -126,10 +127,6 @@ class Admission(Step):
         async with Reply(steps, request) as reply:
             async for chunk in reply:
                 yield chunk
-
-
-def _bad_key(refusal: web.Response) -> ApiError:
-    return ApiError("Send the server's API key.", status=refusal.status, code="invalid_api_key")
 
 
 def _with_bearer_key(request: web.BaseRequest) -> web.BaseRequest:

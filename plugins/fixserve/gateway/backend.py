@@ -12,6 +12,7 @@ from fixserve.gateway.model import LoadedModel
 from fixserve.gateway.request import GatewayRequest, PassingRequest
 from fixserve.gateway.retrying import RetryPlan
 from fixserve.gateway.steps import Step
+from fixserve.journal.facts import Facts
 from fixserve.protocol.chunk import Chunk, Headers
 from fixserve.protocol.dialect import Dialect
 from fixserve.protocol.paths import Body
@@ -86,14 +87,21 @@ class Backend(Launcher):
                 return True
         return False
 
-    async def shared_tokens(
-        self, child: ChildClient, earlier: GatewayRequest, request: GatewayRequest
-    ) -> int | None:
-        """Return the length of two prompts' common prefix, unless the server reports it itself."""
-        return None
+    async def explain_miss(
+        self,
+        child: ChildClient,
+        earlier: GatewayRequest,
+        request: GatewayRequest,
+        others_came: bool,
+    ) -> Facts:
+        """Return the `shared` and `loss` of a miss, unless the server reports those itself.
 
-    async def show_defaults(self, child: ChildClient, headers: Headers) -> None:
-        """Put the server's default sampling into the status, if it cannot do so itself."""
+        `others_came` says that another conversation was served between the two requests.
+        """
+        return {}
+
+    async def show_model(self, child: ChildClient, headers: Headers) -> None:
+        """Put the model and its default sampling into the status, if the server cannot do so."""
 
     async def watch_prefills(self, child: ChildClient, headers: Headers) -> None:
         """Tell the journal how far the prefills are, if the server cannot do so itself."""

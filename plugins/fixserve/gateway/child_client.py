@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -60,6 +60,17 @@ def target_of(request: web.BaseRequest) -> str:
     """Return the path and the query as they were sent, without a host before them."""
     is_absolute = request.raw_path.startswith(("http://", "https://"))
     return request.rel_url.raw_path_qs if is_absolute else request.raw_path
+
+
+class Answer(NamedTuple):
+    """A whole reply of the child's, which can be given to clients more than once."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+    def as_response(self) -> web.Response:
+        return web.Response(status=self.status, headers=self.headers, body=self.body)
 
 
 class ChildDiedError(AttemptInterruptedError):
@@ -167,6 +178,12 @@ class ChildClient:
         finally:
             process.working_on.discard(number)
 
+    async def answer_to(self, method: str, target: str, headers: Headers) -> Answer:
+        """Send a request without a body, which is never to blame, and return the whole reply."""
+        async with self.open(method, target, headers, number=QUESTION) as response:
+            own = end_to_end(response.headers, "content-length", "date")
+            return Answer(response.status, own, await response.read())
+
     async def ask(self, request: GatewayRequest, route: str, body: object = None) -> Any:
         """Ask on behalf of a request, with its API key. Return None if the server declines."""
         return _value(*await self.probe_for(request, route, body))
@@ -242,7 +259,7 @@ class ChildClient:
         headers = [*self.backend.own_headers(), (HEADER, "0")]
         try:
             async with session.get(url, headers=headers, timeout=_PROBE_TIMEOUT) as response:
-                if not (process.is_private or process.listens or self.supervisor.restarts):
+                if self.supervisor.is_first_run and not (process.is_private or process.listens):
                     logger.warning(_NOT_PRIVATE, process.port)
                 process.listens = True
                 process.read_folder()

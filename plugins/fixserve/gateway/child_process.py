@@ -111,7 +111,9 @@ class ChildProcess:
         self.stalled = False
         self.cannot_compute = False
         self.is_replaced = False
+        self.is_put_to_sleep = False
         self.out_of_memory = False
+        self._restart_purpose = ""
         self.progress = ProgressReader(folder) if folder else None
         if folder is not None:
             for path in (folder / FILE_NAME, *folder.glob(f"*{MARK_SUFFIX}")):
@@ -165,6 +167,11 @@ class ChildProcess:
     def send_signal(self, number: int) -> None:
         self._popen.send_signal(number)
 
+    def kill_for_a_restart(self, purpose: str) -> None:
+        """End it, so that the next one starts with other flags. `purpose` begins with "to"."""
+        self._restart_purpose = purpose
+        self.send_signal(signal.SIGKILL)
+
     def cpu_seconds(self) -> float:
         total = 0.0
         with suppress(psutil.Error):
@@ -185,9 +192,14 @@ class ChildProcess:
     def may_be_killed_for_memory(self) -> bool:
         """Return whether it got a plain SIGKILL, as macOS, earlyoom and systemd-oomd send."""
         was_killed = self.ended.result() == -signal.SIGKILL
-        return was_killed and self.killed_from_outside and not self.is_replaced
+        is_our_doing = self.is_replaced or bool(self._restart_purpose)
+        return was_killed and self.killed_from_outside and not is_our_doing
 
     def cause_of_death(self) -> str:
+        if self._restart_purpose:
+            return f"fixserve ended the server {self._restart_purpose}"
+        if self.out_of_memory:
+            return "the system killed the server for lack of memory"
         if self.is_replaced:
             return "the server's socket was removed from the temporary folder"
         if self.stalled:

@@ -24,6 +24,8 @@ def error_response(request: web.BaseRequest, error: ApiError, dialect: Dialect) 
     """Return the whole reply that tells of an error of the gateway's own."""
     body = dialect.error_body(error)
     response = web.json_response(body, status=error.status, headers=request.get(CORS))
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     return response

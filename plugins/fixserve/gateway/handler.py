@@ -1,7 +1,7 @@
 """Decides what becomes of each request that reaches the gateway."""
 
 import asyncio
-import itertools
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 
@@ -10,23 +10,28 @@ from aiohttp import web
 from fixserve.errors import ApiError
 from fixserve.fix import Server
 from fixserve.gateway.admission import OF_THE_BODY_AS_SENT, Admission, Checks, Verdict
+from fixserve.gateway.api_key import KeyGuard
 from fixserve.gateway.api_state import ApiChanges
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.bodies import BodyParser
 from fixserve.gateway.chain import Chain
-from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
+from fixserve.gateway.child_client import Answer, ChildClient, end_to_end, target_of
 from fixserve.gateway.client import Client, error_response
 from fixserve.gateway.idle_memory import IdleMemory
 from fixserve.gateway.journaling import Journaling
-from fixserve.gateway.passthrough import pass_edited, pass_through, pass_websocket
+from fixserve.gateway.passthrough import CHILDS_STATUS, pass_edited, pass_through, pass_websocket
 from fixserve.gateway.reports import Overview, Reports
 from fixserve.gateway.request import GatewayRequest, RequestState
 from fixserve.gateway.request_gate import DIGEST, RequestGate
+from fixserve.gateway.sleep import Sleep
 from fixserve.gateway.steps import Reply, Step, trace
 from fixserve.host.selection import Decision
+from fixserve.journal.entries import JOURNAL
+from fixserve.journal.reporting import note_error
 from fixserve.journal.snapshot import PAGES, ROUTES, shown_at
 from fixserve.protocol.chunk import Chunk, Headers
 from fixserve.protocol.privacy import is_private
+from fixserve.protocol.sse import json_object
 from fixserve.records import log_failure
 
 # An admission that takes longer than this is waiting for the server to start.
@@ -46,12 +51,15 @@ class Handler:
         self._parser = BodyParser()
         self._reports = Reports(server, decisions, child, backend)
         self._journaling = Journaling(child, backend)
-        self._numbers = itertools.count(1)
         self._without_client: set[asyncio.Future[None]] = set()
         fixes = [decision.fix for decision in decisions if decision.active]
         self._chain = Chain(server, fixes, child, backend)
         self._checks = Checks(child, backend, self._chain, self._gate, bool(server.program))
         self._memory = IdleMemory(lambda: self.is_idle)
+        self._key_guard = KeyGuard(child.settings.api_key, backend)
+        self.sleep = Sleep(
+            child, backend, self._gate, self._read_as_a_client, self._reports.refresh
+        )
 
     @property
     def is_idle(self) -> bool:
@@ -63,22 +71,39 @@ class Handler:
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
         route = http.path.removeprefix(self._backend.prefix)
+        if (own_answer := self._key_guard.own_answer(http, route)) is not None:
+            return own_answer
         try:
-            return await self._handle(http, route)
+            http = self._key_guard.admitted(http, route)
+            response = await self._dispatch(http, route)
         except ApiError as error:
+            self._journaling.note_refusal(http, route, error)
             dialect = self._backend.dialect(route.removesuffix("/count_tokens"))
             return error_response(http, error, dialect)
+        except asyncio.CancelledError:  # a client may leave as soon as it has read an error
+            self._journaling.note_status(http, route, http.get(CHILDS_STATUS, 200))
+            raise
         finally:
             if http.body_exists:  # an open status page must not put this off
                 self._memory.note_request_ended()
+        self._journaling.note_status(http, route, response.status)
+        return response
 
-    async def _handle(self, http: web.BaseRequest, route: str) -> web.StreamResponse:
+    async def _dispatch(self, http: web.BaseRequest, route: str) -> web.StreamResponse:
+        """Answer a poll without waking the server, and keep it awake for any other request."""
         if not target_of(http).startswith("/"):
             raise ApiError("The request's target must be a path.", status=400)
-        if route in self._backend.health_routes and not self._child.supervisor.is_ready:
-            raise ApiError("The server is starting.", status=503, code="server_unavailable")
         if http.method == "GET" and route in ROUTES:
             return await self._report(http, route)
+        if self.sleep.is_a_poll(http, route):
+            return await self.sleep.answer_poll(http, route, lambda: self._handle(http, route))
+        self.sleep.check_before_waking(http)
+        with self.sleep.request():
+            return await self._handle(http, route)
+
+    async def _handle(self, http: web.BaseRequest, route: str) -> web.StreamResponse:
+        if route in self._backend.health_routes and not self._child.supervisor.is_ready:
+            raise ApiError("The server is starting.", status=503, code="server_unavailable")
         if (reply := await self._checks.reply_of_a_layer(http, route)) is not None:
             return await _send(http, reply)
         is_websocket = http.headers.get("Upgrade", "").lower() == "websocket"
@@ -93,6 +118,14 @@ class Handler:
         if reader:
             return await pass_edited(self._child, http, headers, reader.edit_read)
         return await pass_through(self._child, http, headers, b"")
+
+    async def _read_as_a_client(self, route: str, headers: Headers) -> Answer:
+        """Return what a client gets for a GET."""
+        answer = await self._child.answer_to("GET", self._backend.prefix + route, headers)
+        reader = self._chain.readers.get(route)
+        if reader and answer.status == 200 and (reply := json_object(answer.body)):
+            return answer._replace(body=json.dumps(await reader.edit_read(headers, reply)).encode())
+        return answer
 
     async def _report(self, http: web.BaseRequest, route: str) -> web.Response:
         """Answer with the status, the metrics or a file of the status page."""
@@ -151,7 +184,7 @@ class Handler:
     async def _read(self, http: web.BaseRequest, route: str, pieces: list[bytes]) -> GatewayRequest:
         """Return the request that the steps see. Its body is parsed here, and nowhere else."""
         state = RequestState(
-            number=next(self._numbers),
+            number=JOURNAL.next_number(),
             fingerprint=route.encode(errors="replace") + http[DIGEST],
             dialect_of=self._backend.dialect,
         )
@@ -170,6 +203,7 @@ class Handler:
     ) -> web.StreamResponse:
         admission = Admission(verdict, self._child, self._backend, self._chain)
         steps = [*self._chain.before_admission, admission]
+        self._journaling.expect_entry(http, request)
         goes_on = self._backend.outlives_client(request)
         client = Client(http, request.state, goes_on=goes_on)
         if goes_on:
@@ -194,13 +228,14 @@ class Handler:
                 work.cancel()
 
     async def _answer(self, request: GatewayRequest, client: Client, steps: Sequence[Step]) -> None:
-        with self._journaling.entry_for(request, client):
+        with self.sleep.request(), self._journaling.entry_for(request, client):
             try:
                 await self._relay(request, client, steps)
             except Exception as error:
                 failure = error if isinstance(error, ApiError) else _unexpected(error)
                 if not client.has_begun:
                     raise failure from None
+                note_error(request.state.number, failure)
                 writer = request.state.writer
                 events = (
                     writer.failure(failure) if writer else [request.dialect.error_event(failure)]

@@ -9,15 +9,27 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from aiohttp import web
+
 from fixserve.errors import ApiError
 from fixserve.gateway.backend import Backend
 from fixserve.gateway.child_client import ChildClient
 from fixserve.gateway.client import Client
 from fixserve.gateway.request import GatewayRequest, RequestState
 from fixserve.journal.comparing import Conversations
-from fixserve.journal.entries import JOURNAL, Entry
-from fixserve.journal.reporting import PIPE_NAME, working_on
+from fixserve.journal.entries import JOURNAL
+from fixserve.journal.entry import Entry, Run
+from fixserve.journal.failures import failure_of
+from fixserve.journal.reporting import PIPE_NAME, note_error, working_on
+from fixserve.journal.snapshot import ROUTES
 from fixserve.records import log_failure
+
+# Under this key, an aiohttp request says that it has an entry.
+_HAS_ENTRY = "has entry"
+# A browser asks for this by itself.
+_ICON = "/favicon.ico"
+# A miss of these kinds may yet turn out to be the template's doing.
+_UNEXPLAINED = ("unknown", "unfinished")
 
 
 class Journaling:
@@ -32,6 +44,10 @@ class Journaling:
         self._unfinished_line = b""
         if folder := child.supervisor.folder:
             child.supervisor.before_start.append(partial(self._make_pipe, folder / PIPE_NAME))
+
+    def expect_entry(self, http: web.BaseRequest, request: GatewayRequest) -> None:
+        """Note whether `entry_for` will tell of this request, so that `note_refusal` does not."""
+        http[_HAS_ENTRY] = bool(request.dialect.limit_names)
 
     @contextmanager
     def entry_for(self, request: GatewayRequest, client: Client) -> Iterator[None]:
@@ -49,13 +65,28 @@ class Journaling:
                 yield
         except ApiError as error:
             status = error.status
+            note_error(entry.number, error)
             raise
         finally:
             self._read_pipe()
-            JOURNAL.end(entry, status or client.status)
-            entry.run = self._child.supervisor.restarts
+            status = status or client.status
+            if status and status >= 400 and entry.failure is None:
+                entry.failure = failure_of(ApiError("", status=status))
+            JOURNAL.end(entry, status)
+            entry.run = Run(self._child.supervisor.restarts, self._child.supervisor.sleeps)
             # Its reply goes out first.
             asyncio.get_running_loop().call_soon(self._compare, entry, request)
+
+    def note_refusal(self, http: web.BaseRequest, route: str, error: ApiError) -> None:
+        """Add a failed request to the journal, unless it has an entry already."""
+        is_a_poll = route in (*ROUTES, *self._backend.health_routes, _ICON)
+        if not (is_a_poll or http.method in ("HEAD", "OPTIONS") or http.get(_HAS_ENTRY)):
+            JOURNAL.add_refusal(http.path, error.status, failure_of(error))
+
+    def note_status(self, http: web.BaseRequest, route: str, status: int) -> None:
+        """Do what `note_refusal` does, for a reply of which only the status is known."""
+        if status >= 400:
+            self.note_refusal(http, route, ApiError("", status=status))
 
     def _compare(self, entry: Entry, request: GatewayRequest) -> None:
         """Compare a request as the child got it, since a fix may have taken a change out."""
@@ -68,19 +99,19 @@ class Journaling:
         # It is kept for a while, so it must not hold all that the steps have noted of it.
         sent = replace(sent, state=RequestState(entry.number, dialect_of=request.state.dialect_of))
         earlier = self._conversations.compare(entry, sent.for_hooks(), size, sent)
-        if isinstance(earlier, GatewayRequest) and entry.miss and entry.miss.kind == "evicted":
-            question = asyncio.ensure_future(self._compare_tokens(entry, earlier, sent))
+        if isinstance(earlier, GatewayRequest) and entry.miss and entry.miss.kind in _UNEXPLAINED:
+            question = asyncio.ensure_future(self._explain(entry, earlier, sent))
             self._questions.add(question)
             question.add_done_callback(self._questions.discard)
 
-    async def _compare_tokens(
+    async def _explain(
         self, entry: Entry, earlier: GatewayRequest, request: GatewayRequest
     ) -> None:
-        """Find out whether the template is at fault for a miss."""
+        """Ask the backend what a server that cannot report has done with a prompt."""
+        others_came = bool(entry.earlier and entry.earlier.is_followed_by_others)
         try:
-            shared = await self._backend.shared_tokens(self._child, earlier, request)
-            if shared is not None:
-                entry.learn({"shared": shared})
+            asked = self._backend.explain_miss(self._child, earlier, request, others_came)
+            entry.explain_loss(await asked)
         except ApiError:  # the gateway is shutting down
             pass
         except Exception as error:

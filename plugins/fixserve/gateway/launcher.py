@@ -49,6 +49,8 @@ class Launcher:
     default_port: ClassVar[int] = 8080
     # The first is the one that is asked.
     health_routes: ClassVar[Sequence[str]] = ("/health", "/v1/health")
+    # Monitors and clients ask these again and again, so a GET of one does not wake a server.
+    polled_routes: ClassVar[Sequence[str]] = (*health_routes, "/v1/models", "/models", "/metrics")
     settings = Settings()
     prefix = ""
     version = ""
@@ -65,9 +67,17 @@ class Launcher:
         """Return the version of a native server, if that can be told."""
         return None
 
+    def only_prints(self) -> bool:
+        """Return whether the command prints something and ends, as for --help."""
+        return bool({"-h", "--help"} & set(self.arguments))
+
     def wants_gateway(self) -> bool:
-        """Return False for a command that only prints something."""
-        return not {"-h", "--help"} & set(self.arguments)
+        """Return False for a command that is to run by itself."""
+        return not self.only_prints()
+
+    def can_sleep(self) -> bool:
+        """Return False for a server that cannot be ended and started again by itself."""
+        return True
 
     def listens(self) -> bool:
         """Return False for a process that only works for another machine's. It is kept running."""

@@ -19,6 +19,8 @@ from fixserve.protocol.sse import json_object
 # The others may have had an effect, such as running one of the server's built-in tools.
 _SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
 _TRIES = 3
+# Under this key, an aiohttp request holds the status that the child has given it.
+CHILDS_STATUS = "child's status"
 
 
 async def pass_through(
@@ -31,6 +33,7 @@ async def pass_through(
         response = web.StreamResponse()
         try:
             async with child.open(request.method, target_of(request), headers, data) as answer:
+                request[CHILDS_STATUS] = answer.status
                 response.set_status(answer.status, answer.reason)
                 response.headers.extend(end_to_end(answer.headers))
                 if not await _copy(answer, request, response):

@@ -3,9 +3,11 @@
 import asyncio
 import signal
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fixserve.errors import ApiError, FixserveError
 from fixserve.gateway.child_process import ChildProcess, private_port
@@ -22,9 +24,19 @@ _LAST_WORK_SECONDS = 20.0
 _UPKEEP_SECONDS = 1.0
 # A child that has lost its socket may take this long to finish the replies that it has begun.
 _DRAIN_SECONDS = 30.0
+# Nobody waits for a child that goes to sleep, so it may take this long to write its caches.
+_SAVING_SECONDS = 120.0
+_REMEMBERED_RESTARTS = 20
 _Probe = Callable[[ChildProcess], Awaitable[bool]]
 # This is the child that a task prepares. It is ready for that task alone.
 _preparing = Scoped[ChildProcess]()
+
+
+class Restart(NamedTuple):
+    """Says when a child ended and had to be started again, and why."""
+
+    time: float
+    cause: str
 
 
 def shutting_down() -> ApiError:
@@ -48,7 +60,7 @@ class ProcessSupervisor:
     """Runs the child. It restarts a dead one only once `fix_id` names the fix that asks for that.
 
     With a private `folder`, the child is asked to listen on a socket in it. A child whose socket
-    has been removed is always replaced.
+    has been removed is always replaced. To wake from `sleep` is no restart.
     """
 
     def __init__(self, backend: Launcher, answers: _Probe, folder: Path | None = None) -> None:
@@ -62,6 +74,10 @@ class ProcessSupervisor:
         self.process: ChildProcess | None = None
         self.fix_id: str | None = None
         self.restarts = 0
+        self.latest_restarts: deque[Restart] = deque(maxlen=_REMEMBERED_RESTARTS)
+        self.sleeps = 0
+        self._awake = asyncio.Event()
+        self._awake.set()
         self.before_start: list[Callable[[], None]] = []
         self.before_stop: list[Callable[[], Awaitable[None] | None]] = []
         self.after_restart: list[Callable[[], Awaitable[None]]] = []
@@ -71,10 +87,18 @@ class ProcessSupervisor:
         return self._is_up and self._is_reachable
 
     @property
+    def is_asleep(self) -> bool:
+        return not self._awake.is_set()
+
+    @property
+    def is_first_run(self) -> bool:
+        return not (self.restarts or self.sleeps)
+
+    @property
     def takes_reads(self) -> bool:
         """Return whether a GET may go on. A first child answers while it loads, as when bare."""
         listens = self.process is not None and self.process.listens
-        return self.is_ready or (not self.restarts and listens and self._is_reachable)
+        return self.is_ready or (self.is_first_run and listens and self._is_reachable)
 
     @property
     def _is_reachable(self) -> bool:
@@ -99,16 +123,36 @@ class ProcessSupervisor:
         """
         is_first = not self.stopping.is_set()
         self.stopping.set()
-        if (process := self.process) is None:
+        self._awake.set()
+        process = self.process
+        if process is None or (process.is_put_to_sleep and is_first):  # that one has had a signal
             return
-        asked = self.before_stop if is_first and self.is_ready else ()
-        jobs = [asyncio.ensure_future(job) for ask in asked if (job := ask())]
+        jobs = self.begin_last_work() if is_first and self.is_ready else []
         if jobs:
             self._finishing = asyncio.ensure_future(asyncio.wait(jobs, timeout=_LAST_WORK_SECONDS))
             self._finishing.add_done_callback(lambda _: process.send_signal(number))
         else:
             insists = not is_first and number == signal.SIGINT
             process.send_signal(signal.SIGKILL if insists else number)
+
+    def begin_last_work(self) -> "list[asyncio.Future[None]]":
+        """Start what has to be done with the child before it ends, such as saving its caches."""
+        return [asyncio.ensure_future(job) for ask in self.before_stop if (job := ask())]
+
+    async def sleep(self) -> None:
+        """End the child, and start no other until `wake` is called."""
+        process = await self.ready()
+        self._awake.clear()
+        self._is_up = False
+        self.sleeps += 1
+        process.is_put_to_sleep = True
+        process.send_signal(signal.SIGTERM)
+        await asyncio.wait([process.ended], timeout=_SAVING_SECONDS)
+        process.send_signal(signal.SIGKILL)
+
+    def wake(self) -> None:
+        """Have a child started again, if the last one was put to sleep."""
+        self._awake.set()
 
     async def run(self) -> int:
         """Keep a child running, and return the exit status of the last child."""
@@ -137,12 +181,18 @@ class ProcessSupervisor:
                 await self._watch_folder(process, upkeep)
             status = await process.ended
             self._is_up = False
+            if process.is_put_to_sleep:
+                await self._awake.wait()
+                if self.stopping.is_set():
+                    return 0
+                continue
+            ending = Restart(time.time(), process.cause_of_death())
             if process.is_replaced and not self.stopping.is_set():
-                logger.warning("fixserve: restart: %s", process.cause_of_death())
-                self.restarts += 1
+                logger.warning("fixserve: restart: %s", ending.cause)
+                self._count_restart(ending)
                 continue
             failed_starts = 0 if started else failed_starts + 1
-            cannot_start = failed_starts >= (_MAX_FAILED_STARTS if self.restarts else 1)
+            cannot_start = failed_starts >= (1 if self.is_first_run else _MAX_FAILED_STARTS)
             hopeless = cannot_start or not self._backend.restarts_after(status)
             if cannot_start and status > 0 and (reason := self._backend.why_it_cannot_start()):
                 logger.error("fixserve: %s", reason)
@@ -150,19 +200,24 @@ class ProcessSupervisor:
                 return status
             if process.served or time.monotonic() - process.ready_at > _STABLE_SECONDS:
                 pause = 0.0
-            record(self.fix_id, "retried", f"restart in {pause:g} s: {process.cause_of_death()}")
+            record(self.fix_id, "restarted", f"restart in {pause:g} s: {ending.cause}")
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), pause)
             if self.stopping.is_set():
                 return status
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-            self.restarts += 1
+            self._count_restart(ending)
+
+    def _count_restart(self, restart: Restart) -> None:
+        self.restarts += 1
+        self.latest_restarts.append(restart)
 
     async def _watch_folder(self, process: ChildProcess, upkeep: FolderUpkeep) -> None:
         """Return once the child has ended, which it is made to if its socket is removed."""
         while not process.ended.done():
             # A server that is shutting down may remove its socket itself.
-            if process.has_lost_socket and not self.stopping.is_set():
+            is_ending = self.stopping.is_set() or process.is_put_to_sleep
+            if process.has_lost_socket and not is_ending:
                 await _retire(process)
                 return
             with suppress(FixserveError):  # the next start needs it, and says what is wrong
@@ -173,7 +228,7 @@ class ProcessSupervisor:
         began = time.monotonic()
         while not (process.ended.done() or process.has_lost_socket):
             answers = await self._answers(process)
-            if answers and self.restarts:
+            if answers and not self.is_first_run:
                 await self._prepare(process)
             self._is_up = answers
             if process.listens or self._is_up:

@@ -2,16 +2,17 @@
 
 import asyncio
 import hashlib
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
-from aiohttp import ClientResponse, web
+from aiohttp import web
+from cachetools import LRUCache
 
 from fixserve.errors import ApiError
-from fixserve.gateway.child_client import ChildClient, end_to_end, target_of
-from fixserve.gateway.child_process import QUESTION
+from fixserve.gateway.api_key import has_one_of, wrong_key
+from fixserve.gateway.child_client import Answer, ChildClient, target_of
 from fixserve.gateway.client import CORS
 from fixserve.gateway.request import CREDENTIALS
 from fixserve.gateway.steps import AttemptInterruptedError
@@ -34,6 +35,15 @@ _MAX_KNOWN_CALLERS = 1024
 # A body that is smaller is taken even when large ones have used up the memory for bodies.
 _SMALL_BYTES = 2**18
 _PROMPT_SECONDS = 0.5
+_MAX_REFUSALS = 64
+_Caller = tuple[str | None, ...]
+
+
+@dataclass
+class _Refusals:
+    """The answers that one run of the server has given to callers with a wrong key or origin."""
+
+    by_caller: LRUCache[_Caller, Answer] = field(default_factory=lambda: LRUCache(_MAX_REFUSALS))
 
 
 class RequestGate:
@@ -41,7 +51,7 @@ class RequestGate:
 
     def __init__(self, child: ChildClient) -> None:
         self._child = child
-        self._accepted: dict[tuple[str | None, ...], Headers] = {}
+        self._accepted: dict[_Caller, Headers] = {}
         self.requests = 0
         self._bytes = 0
 
@@ -49,8 +59,8 @@ class RequestGate:
         """Return `refusal` for a route that only computes. That may be open to all, or missing."""
         if await self.refusal(request) is None:
             return None
-        answer, data = await self._ask("POST", target_of(request), request)
-        return _as_response(answer, data) if answer.status in (401, 403, 404, 405) else None
+        answer = await self._ask("POST", target_of(request), request)
+        return answer.as_response() if answer.status in (401, 403, 404, 405) else None
 
     async def refusal(self, request: web.BaseRequest) -> web.Response | None:
         """Return the server's own answer to a wrong key or origin, or None if it takes them.
@@ -60,25 +70,26 @@ class RequestGate:
         if (caller := _caller(request)) in self._accepted:
             request[CORS] = self._accepted[caller]
             return None
-        answer, data = await self._ask("GET", self._child.backend.prefix + STATUS_PATH, request)
+        process = await self._child.supervisor.ready(for_reads=True)
+        refused = process.state.get(_Refusals).by_caller
+        target = self._child.backend.prefix + STATUS_PATH
+        answer = refused.get(caller) or await self._ask("GET", target, request)
         if answer.status in (401, 403):
-            return _as_response(answer, data)
+            refused[caller] = answer  # or an open status page would fill the server's log
+            return answer.as_response()
         if len(self._accepted) >= _MAX_KNOWN_CALLERS:
             self._accepted.clear()
-        cors = [pair for pair in answer.headers.items() if pair[0].lower().startswith(_OF_CORS)]
+        cors = [pair for pair in answer.headers if pair[0].lower().startswith(_OF_CORS)]
         request[CORS] = cors
         if answer.status < 500:  # a failing server may not have looked at the key
             self._accepted[caller] = cors
         return None
 
-    async def _ask(
-        self, method: str, target: str, request: web.BaseRequest
-    ) -> tuple[ClientResponse, bytes]:
+    async def _ask(self, method: str, target: str, request: web.BaseRequest) -> Answer:
         headers = [pair for pair in request.headers.items() if pair[0].lower() in _JUDGED]
         while True:
             with suppress(AttemptInterruptedError):
-                async with self._child.open(method, target, headers, number=QUESTION) as answer:
-                    return answer, await answer.read()
+                return await self._child.answer_to(method, target, headers)
 
     async def refusal_at_once(self, request: web.BaseRequest) -> web.Response | None:
         """Return `refusal` without waiting. If need be, the keys in the settings decide."""
@@ -101,16 +112,28 @@ class RequestGate:
             return False
         return True
 
-    def _check_key_in_settings(self, request: web.BaseRequest) -> None:
+    def cors_of(self, request: web.BaseRequest) -> Headers | None:
+        """Return the CORS headers that the server gives this caller, if it has been asked."""
+        process = self._child.supervisor.process
+        if process and _caller(request) in process.state.get(_Refusals).by_caller:
+            return []
+        return self._accepted.get(_caller(request))
+
+    def has_the_servers_key(self, request: web.BaseRequest) -> bool | None:
+        """Judge a request's key without asking the server. Return None if that cannot be done."""
         given = _caller(request)[: len(CREDENTIALS)]
         if any(known[: len(given)] == given for known in self._accepted):
-            return
-        if (keys := self._child.backend.keys()) is None:
+            return True
+        keys = self._child.backend.keys()
+        return None if keys is None else not keys or has_one_of(request, keys)
+
+    def _check_key_in_settings(self, request: web.BaseRequest) -> None:
+        has_key = self.has_the_servers_key(request)
+        if has_key is None:
             message = "The server cannot check your key now. Try again shortly."
             raise ApiError(message, status=503, code="server_unavailable")
-        offered = [_bytes(value.removeprefix("Bearer ")) for value in given if value]
-        if keys and not any(secrets.compare_digest(o, _bytes(k)) for o in offered for k in keys):
-            raise ApiError("Send the server's API key.", status=401, code="invalid_api_key")
+        if not has_key:
+            raise wrong_key()
 
     @contextmanager
     def place(self, request: web.BaseRequest) -> Iterator[None]:
@@ -170,17 +193,8 @@ async def _next_piece(request: web.BaseRequest, deadline: float) -> bytes:
     return await asyncio.wait_for(request.content.readany(), seconds)
 
 
-def _as_response(answer: ClientResponse, data: bytes) -> web.Response:
-    headers = end_to_end(answer.headers, "content-length")
-    return web.Response(status=answer.status, headers=headers, body=data)
-
-
-def _caller(request: web.BaseRequest) -> tuple[str | None, ...]:
+def _caller(request: web.BaseRequest) -> _Caller:
     return tuple(request.headers.get(name) for name in _JUDGED)
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
 
 
 def _too_large() -> ApiError:

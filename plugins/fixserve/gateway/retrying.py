@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from fixserve.errors import ApiError
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import AttemptInterruptedError, CallNext, Reply, Step
+from fixserve.journal.entries import JOURNAL
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk, Head
 from fixserve.protocol.dialect import error_told_by
+from fixserve.records import record
 
 _MAX_FRUITLESS_ATTEMPTS = 30
 
@@ -48,6 +50,13 @@ class RetryPlan:
             yield chunk
 
 
+def _note_retry(request: GatewayRequest, why: AttemptInterruptedError) -> None:
+    if entry := JOURNAL.entry_of(request.state.number):
+        entry.note_retry(str(why))
+    if why.retrying_fix:
+        record(why.retrying_fix, "retried", f"sent a request again, as {why}")
+
+
 class Retries(Step):
     """Repeats the later steps whenever an attempt is interrupted."""
 
@@ -85,5 +94,6 @@ class Retries(Step):
                     message = f"Gave up after {fruitless} attempts: {why}. See the server's log."
                     raise ApiError(message, status=503, code="server_unavailable") from None
                 attempt = await plan.next_attempt(why)
+                _note_retry(request, why)
             if head is not None and head.has_events:
                 yield request.chunk(sse.KEEPALIVE)  # the client's time limit starts anew

@@ -1,6 +1,7 @@
 """Listens where the server would have, for as long as the child is kept running."""
 
 import asyncio
+import ipaddress
 import logging
 import os
 import signal
@@ -31,13 +32,17 @@ from fixserve.gateway.private_folder import private_folder
 from fixserve.gateway.process_supervisor import ProcessSupervisor
 from fixserve.gateway.request_gate import MAX_REQUESTS
 from fixserve.gateway.steps import trace
-from fixserve.host.selection import Decision, remarks
+from fixserve.host.selection import Decision, as_shown, remarks
 from fixserve.host.settings import Settings
 
 # A thread with a large job may keep the loop waiting for this long, each time that it wakes.
 _SWITCH_SECONDS = 0.0002
 # Clients may take this long to read what the child had written when it ended.
 _LAST_READ_SECONDS = 30
+_NO_KEY = (
+    "WARNING: This server listens beyond loopback and has no API key, so anybody who can reach it "
+    "can use it. Set FIXSERVE_API_KEY, or give the server --host 127.0.0.1."
+)
 Decisions = Sequence[Decision]
 
 
@@ -92,12 +97,16 @@ async def _serve(
         await _listen(runner, address)
         _pass_signals_to(child.supervisor)
         places = [_describe(bound, address) for bound in runner.addresses]
-        heading = f"fixserve gateway for {server.name} {backend.version}"
+        heading = f"fixserve gateway for {server.name} {as_shown(backend.version)}"
         lines = [f"{heading}: listening on {', '.join(places)}", *remarks(decisions)]
+        if not (settings.api_key or backend.keys()) and any(map(_is_public, runner.addresses)):
+            lines.append(_NO_KEY)
         print(*lines, sep="\n", file=sys.stderr, flush=True)
         greeting = asyncio.ensure_future(greet(handler, child, places))
+        sleeping = asyncio.ensure_future(handler.sleep.run())
         status = await child.supervisor.run()
         greeting.cancel()
+        sleeping.cancel()
         deadline = time.monotonic() + _LAST_READ_SECONDS
         while not handler.is_idle and status != -signal.SIGKILL and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
@@ -148,6 +157,12 @@ def _site(runner: web.ServerRunner, host: str, address: Address, **options: Any)
         )
         return web.SockSite(runner, both, **options)
     return web.TCPSite(runner, host, address.port, reuse_port=address.reuse_port, **options)
+
+
+def _is_public(bound: str | tuple[str, int]) -> bool:
+    if isinstance(bound, str):  # a Unix socket
+        return False
+    return not ipaddress.ip_address(bound[0].removeprefix("::ffff:")).is_loopback
 
 
 def _describe(bound: str | tuple[str, int], address: Address) -> str:

@@ -1,16 +1,17 @@
 """The last step: sends a request to the child, and cuts its reply into chunks."""
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import aiohttp
 
 from fixserve.gateway.child_client import ChildClient, check_process, end_to_end
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext, Step
-from fixserve.journal.reporting import HEADER
+from fixserve.journal.reporting import HEADER, note_error
 from fixserve.protocol import sse
 from fixserve.protocol.chunk import Chunk, Head
+from fixserve.protocol.dialect import error_told_by
 from fixserve.protocol.privacy import PRIVATE_HEADER
 
 # A stream's token counts are in one of its last few events.
@@ -35,6 +36,7 @@ class Sending(Step):
         if request.state.is_private:
             headers.append((PRIVATE_HEADER, "1"))
         request.state.sent[:] = [request]
+        note_error(number, None)
         backend.note_sent(request)
         async with child.open("POST", request.target, headers, request.payload(), number) as answer:
             is_stream = _is_stream(answer)
@@ -55,12 +57,14 @@ class Sending(Step):
                         for chunk in events.feed(piece):
                             yield chunk
                 finally:  # a client may leave as soon as it has read the last event
+                    _note_any_error(number, events.last)
                     await backend.note_reply(request, [*events.first, *events.last])
                 if not (_is_framed(answer) or events.has_ended):
                     raise aiohttp.ClientPayloadError
                 if events.splitter.rest:
                     yield request.chunk(events.splitter.rest)
                 return
+        _note_any_error(number, [whole])
         await backend.note_reply(request, [whole])
         yield whole
 
@@ -93,6 +97,12 @@ class _Events:
             chunks.append(chunk)
         self.last.extend(chunks)
         return chunks
+
+
+def _note_any_error(number: int, chunks: Iterable[Chunk]) -> None:
+    for chunk in chunks:
+        if not chunk.is_large and (chunk.status >= 400 or chunk.error):
+            note_error(number, error_told_by(chunk.json, chunk.status))
 
 
 def _is_stream(answer: aiohttp.ClientResponse) -> bool:

@@ -122,9 +122,11 @@ class StoppableReader:
 class AttemptInterruptedError(Exception):
     """This attempt is over, through no fault of the client, and the gateway tries again.
 
-    It `counts` if the request may have brought it about, so that trying forever would be wrong.
+    It `counts` if the request may have brought it about, so that trying forever would be wrong. The
+    `retrying_fix` gets the credit once the request is really sent again.
     """
 
     def __init__(self, why: str, *, counts: bool = True) -> None:
         super().__init__(why)
         self.counts = counts
+        self.retrying_fix: str | None = None

@@ -136,6 +136,7 @@ class Supervision(Layer):
                 if state.number in death.process.last_worked_on:
                     self._note_death(request, death.process, history)
                 self._refuse_if_guilty(request)
+                death.retrying_fix = self.fix_id
                 raise
         self._blame.clear(state.fingerprint)
 

@@ -26,6 +26,11 @@ from fixserve.records import logger
 from fixserve.serving.pipeline import Hooks, Pipeline
 from fixserve.version import __version__
 
+_KEY_UNUSED = (
+    "fixserve: api_key does not guard this program, which has no gateway. "
+    "For that, start the server with `fixserve SERVER ...`."
+)
+
 
 @dataclass
 class _Activation:
@@ -136,6 +141,8 @@ def start(
         _print_lines(settings.files_notice())
         for problem in registry.problems:
             logger.warning("fixserve: %s", problem)
+        if settings.api_key:  # a gateway keeps its key from its child
+            logger.warning(_KEY_UNUSED)
         activation = _Activation(registry, settings, announce)
         _process.activation = activation
 

@@ -35,6 +35,8 @@ def _harm(before: Settings, after: Settings, fixes: Sequence[Fix]) -> str | None
     """Return what the change of settings would do that is not allowed, if anything."""
     if after.disk_cache_bytes != before.disk_cache_bytes:
         return _CHANGES_DISK_CACHE
+    if after.api_key != before.api_key:
+        return "set the API key"
     if after.in_process and not before.in_process:
         return "turn off the gateway and its guards"
     if before.strict and not after.strict:

@@ -12,7 +12,7 @@ from packaging.version import Version
 from fixserve.errors import FixserveError, suggestion
 from fixserve.fix import Fix, Server
 from fixserve.host.settings import Settings
-from fixserve.records import actions_of, note_of
+from fixserve.records import actions_of, details_of, note_of
 
 State = Literal["on", "untested", "not needed", "disabled", "skipped"]
 UNKNOWN_VERSION = "(unknown version)"
@@ -38,7 +38,10 @@ class Decision:
             "state": self.state,
             "reason": self.reason,
             "note": note_of(self.fix.id),
+            "symptom": self.fix.symptom,
+            "remedy": self.fix.remedy,
             "events": actions_of(self.fix.id),
+            "latest": details_of(self.fix.id),
         }
 
 
@@ -61,6 +64,11 @@ def remarks(decisions: Sequence[Decision]) -> list[str]:
 
 def _notices(decisions: Sequence[Decision]) -> list[str]:
     return [decision.notice for decision in decisions if decision.notice]
+
+
+def as_shown(version: str) -> str:
+    """Return a version as its makers write it, without the epoch that only serves to sort it."""
+    return version.rpartition("!")[2]
 
 
 @cache

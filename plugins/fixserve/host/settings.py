@@ -22,6 +22,7 @@ FILE_NAME = "fixserve.toml"
 DEFAULT_MODEL = "default_model"
 _PREFIX = "FIXSERVE_"
 _OTHER_VARIABLES = ("FIXSERVE_CONFIG", "FIXSERVE_CACHE_DIR")
+_SECRETS = ("api_key",)
 _TRUE_WORDS = ("1", "true", "yes", "on")
 _FALSE_WORDS = ("0", "false", "no", "off")
 _SIZE = re.compile(r"(?P<number>[0-9]{1,15}(?:\.[0-9]+)?) *(?:(?P<unit>[kmgt])(?P<binary>i)?)?b?")
@@ -55,6 +56,8 @@ class Settings:
     alias: tuple[str, ...] = ()
     disk_cache_bytes: int | None = None
     memory_bytes: int | None = None
+    idle_seconds: int = 0
+    api_key: str | None = field(default=None, repr=False)
     user_file: SettingsFile | None = field(default=None, compare=False, repr=False)
     folder_file: SettingsFile | None = field(default=None, compare=False, repr=False)
 
@@ -69,10 +72,13 @@ class Settings:
         return isinstance(name, str) and any(fnmatchcase(name, each) for each in patterns)
 
     def as_variables(self) -> dict[str, str]:
-        """Return variables from which a child process reads these settings, in any folder."""
+        """Return variables from which a child process reads these settings, in any folder.
+
+        The key is left empty, since only the gateway may know it.
+        """
         variables = {"FIXSERVE_CONFIG": os.devnull}
         for key in _PARSERS:
-            value = getattr(self, key)
+            value = None if key in _SECRETS else getattr(self, key)
             text = ",".join(value) if isinstance(value, tuple) else str(value)
             variables[_variable_for(key)] = "" if value is None else text
         return variables
@@ -154,6 +160,18 @@ def _seconds(value: object) -> int:
     return int(str(value))
 
 
+def _seconds_or_never(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()):
+        raise ValueError("a whole number of seconds, or 0 for never")
+    return int(str(value))
+
+
+def _key(value: object) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value.strip())):
+        raise ValueError("a text of letters, digits and signs in ASCII, with no space")
+    return value.strip()
+
+
 def _size(value: object) -> int:
     found = _SIZE.fullmatch(str(value).strip().lower())
     if not found:
@@ -182,6 +200,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "alias": _aliases,
     "disk_cache_bytes": _size,
     "memory_bytes": _positive_size,
+    "idle_seconds": _seconds_or_never,
+    "api_key": _key,
 }
 
 
@@ -195,7 +215,8 @@ def _parse(values: Mapping[str, object], label: Callable[[str], str]) -> dict[st
         try:
             parsed[key] = _PARSERS[key](value)
         except ValueError as error:
-            raise FixserveError(f"{label(key)} must be {error}, not {value!r}.") from None
+            given = "" if key in _SECRETS else f", not {value!r}"
+            raise FixserveError(f"{label(key)} must be {error}{given}.") from None
     return parsed
 
 

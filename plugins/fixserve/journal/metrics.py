@@ -25,10 +25,12 @@ def render(status: Mapping[str, Any]) -> str:
         for action, count in fix["events"].items()
     ]
     tokens = [({"source": source}, count) for source, count in status["prompt_tokens"].items()]
+    saved = [({"source": source}, count) for source, count in status["saved"]["by_source"].items()]
     lines = [
         *_family("fixserve_fix_active", "gauge", "Whether a fix is applied.", active),
         *_family("fixserve_events_total", "counter", "How often a fix acted.", actions),
         *_family("fixserve_prompt_tokens_total", "counter", "Prompt tokens by source.", tokens),
+        *_family("fixserve_saved_tokens_total", "counter", "Prompt tokens saved by a fix.", saved),
     ]
     for name, description in _SIZES.items():
         sizes = (({"kind": kind}, size) for kind, size in status[name].items())

@@ -12,6 +12,11 @@ _TEMPLATE_OPTIONS = ("chat_template_kwargs", "reasoning_effort")
 _MESSAGE_NAMES = {"user": "the user's message", "assistant": "the reply", "tool": "a tool's result"}
 # Unrelated system prompts often share their first few characters.
 _MIN_SHARED_CHARACTERS = 16
+# To see whether a text is mostly another, so many passages of this length are looked up in it.
+_SAMPLES = 8
+_SAMPLE_CHARACTERS = 48
+# A change may have moved a passage by this much.
+_MOST_SHIFT = 512
 
 
 @dataclass(frozen=True)
@@ -58,22 +63,37 @@ class Prompt:
     def of_text(cls, prompt: object) -> "Prompt":
         return cls(system=_text_of(prompt), tools=[], options=[], history=[], is_chat=False)
 
-    def similarity(self, earlier: "Prompt") -> tuple[int, ...]:
-        """Return a score that is highest for the earlier prompt that this one follows.
+    def kinship(self, earlier: "Prompt") -> tuple[int, int]:
+        """Return a score that is highest for the earlier prompt whose messages this one has.
 
-        A score of all zeros means that `earlier` belongs to another conversation.
+        A score of all zeros means that they do not even share the first.
         """
         if self.is_chat != earlier.is_chat:
-            return (0,)
-        has_same_start = self.system == earlier.system and self.tools == earlier.tools
+            return 0, 0
         messages = self._shared_messages(earlier)
+        return (messages if self._has_start_of(earlier) else 0), messages
+
+    def likeness(self, earlier: "Prompt") -> tuple[int, ...]:
+        """Return a score for a prompt with another first message. All zeros means unrelated."""
+        if self.is_chat != earlier.is_chat:
+            return (0,)
         characters = _common_prefix_length(self.system, earlier.system)
         return (
-            messages if has_same_start else 0,
-            messages,
-            1 if has_same_start and self.system else 0,
+            int(self._opens_like(earlier)),
+            int(bool(self.system) and self._has_start_of(earlier)),
+            int(_is_a_variant(self.system, earlier.system)),
             characters if characters >= _MIN_SHARED_CHARACTERS else 0,
         )
+
+    def _has_start_of(self, earlier: "Prompt") -> bool:
+        return self.system == earlier.system and self.tools == earlier.tools
+
+    def _opens_like(self, earlier: "Prompt") -> bool:
+        """Return whether the first message is mostly the earlier prompt's first message."""
+        if not (self.history and earlier.history):
+            return False
+        texts = (_text_of(prompt.history[0].get("content")) for prompt in (self, earlier))
+        return _is_a_variant(*texts)
 
     def change_from(self, earlier: "Prompt") -> Change:
         """Return the first difference, in the order in which templates render the parts."""
@@ -86,7 +106,9 @@ class Prompt:
         shared = self._shared_messages(earlier)
         if shared == len(earlier.history):
             return Change("none", turn=self._turn_that_may_lose_reasoning(earlier))
-        return self._change_of_message(shared, earlier) if shared else NEW_CONVERSATION
+        if shared or self._opens_like(earlier):
+            return self._change_of_message(shared, earlier)
+        return NEW_CONVERSATION
 
     def _change_of_system(self, earlier: "Prompt") -> Change:
         if not self.is_chat and self.system.startswith(earlier.system):
@@ -148,6 +170,20 @@ def _change_of_tools(old: Sequence[Body], new: Sequence[Body]) -> Change | None:
     index = _common_prefix_length(before, after)
     how = "came with its keys in another order" if old[index] == new[index] else "changed"
     return Change("tools", f"tool {index + 1} {how}")
+
+
+def _is_a_variant(text: str, earlier: str) -> bool:
+    """Return whether a long text has most of an earlier one, at about the same places."""
+    step = len(earlier) // _SAMPLES
+    if step < _SAMPLE_CHARACTERS // 2:
+        return False
+    found = 0
+    for start in range(0, _SAMPLES * step, step):
+        sample = earlier[start : start + _SAMPLE_CHARACTERS]
+        end = start + _SAMPLE_CHARACTERS + _MOST_SHIFT
+        if text.find(sample, max(start - _MOST_SHIFT, 0), end) >= 0:
+            found += 1
+    return 4 * found >= 3 * _SAMPLES
 
 
 def _is_users(message: Body) -> bool:

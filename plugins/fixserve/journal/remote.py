@@ -9,7 +9,13 @@ from typing import Any
 
 from fixserve.errors import FixserveError
 
+DEFAULT_URL = "http://127.0.0.1:8080"
 _TIMEOUT_SECONDS = 10
+_NO_SERVER = (
+    "\nIf no server runs, start one with `fixserve mlx-lm --model MODEL` or "
+    "`fixserve llama-server -m MODEL.gguf`.\n"
+    "`fixserve launch AGENT MODEL` starts a server and an agent together."
+)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -31,8 +37,24 @@ def is_loopback(url: str) -> bool:
 
 
 def fetch_status(address: str, api_key: str | None = None) -> dict[str, Any]:
-    needed = {"servers", "prompt_tokens", "requests"}
+    needed = {"servers", "prompt_tokens", "requests", "saved"}
     return fetch(address, "/fixserve/status", api_key, needed)
+
+
+def is_ready(url: str) -> bool:
+    """Return False while a server does not answer, or says that it is starting."""
+    try:
+        with _opener_for(url).open(f"{url}/health", timeout=_TIMEOUT_SECONDS):
+            return True
+    except urllib.error.HTTPError as error:
+        return error.code != 503  # not every server has that route, and some want a key for it
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def _opener_for(url: str) -> urllib.request.OpenerDirector:
+    proxies = urllib.request.ProxyHandler({} if is_loopback(url) else None)
+    return urllib.request.build_opener(proxies)
 
 
 def fetch(address: str, route: str, api_key: str | None, needed: set[str]) -> dict[str, Any]:
@@ -42,8 +64,7 @@ def fetch(address: str, route: str, api_key: str | None, needed: set[str]) -> di
         request = urllib.request.Request(url + route)
         if api_key:
             request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        proxies = urllib.request.ProxyHandler({} if is_loopback(url) else None)
-        with urllib.request.build_opener(proxies).open(request, timeout=_TIMEOUT_SECONDS) as reply:
+        with _opener_for(url).open(request, timeout=_TIMEOUT_SECONDS) as reply:
             data = reply.read()
     except urllib.error.HTTPError as error:
         denied = error.code in (401, 403)
@@ -51,11 +72,13 @@ def fetch(address: str, route: str, api_key: str | None, needed: set[str]) -> di
         raise FixserveError(f"{url} answers {error.code} for {route}. {remedy}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", error)
-        raise FixserveError(f"Cannot reach {url}: {cause}. Check the address and port.") from None
+        remedy = _NO_SERVER if isinstance(cause, ConnectionRefusedError) else ""
+        message = f"Cannot reach {url}: {cause}. Check the address and port.{remedy}"
+        raise FixserveError(message) from None
     try:
         answer = json.loads(data)
     except ValueError:
         answer = None
     if not isinstance(answer, dict) or not needed <= answer.keys():
-        raise FixserveError(f"{url} did not answer as fixserve does. Start it under fixserve.")
+        raise FixserveError(f"{url} did not answer as this fixserve does. Start it under fixserve.")
     return answer

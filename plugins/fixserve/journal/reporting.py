@@ -9,7 +9,10 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from fixserve.journal.entries import JOURNAL, Facts
+from fixserve.errors import ApiError
+from fixserve.journal.entries import JOURNAL
+from fixserve.journal.facts import Facts
+from fixserve.journal.failures import failure_of
 from fixserve.private_socket import private_folder
 from fixserve.upstream import Scoped
 
@@ -38,6 +41,12 @@ def report(number: int | None = None, /, **facts: "Unpack[Facts]") -> None:
         return
     with suppress(OSError):
         os.write(pipe, f"{json.dumps([number, facts])}\n".encode())
+
+
+def note_error(number: int, error: ApiError | None) -> None:
+    """Note how a request's latest attempt has ended, in this process's own journal."""
+    if entry := JOURNAL.entry_of(number):
+        entry.failure = failure_of(error) if error else None
 
 
 @cache

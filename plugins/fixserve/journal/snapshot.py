@@ -8,7 +8,7 @@ from fixserve.journal.entries import JOURNAL
 from fixserve.journal.metrics import CONTENT_TYPE, render
 from fixserve.journal.page import page
 from fixserve.progress import steps
-from fixserve.records import prompt_tokens, sampling, sizes
+from fixserve.records import loaded_model, prompt_tokens, sampling, sizes
 from fixserve.version import __version__
 
 STATUS_PATH = "/fixserve/status"
@@ -21,7 +21,9 @@ def snapshot(servers: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "fixserve": __version__,
         "servers": servers,
+        "model": loaded_model(),
         "prompt_tokens": prompt_tokens(),
+        "saved": JOURNAL.savings(),
         "sampling": sampling(),
         **sizes(),
         "requests": JOURNAL.shown(),

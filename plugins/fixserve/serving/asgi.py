@@ -16,7 +16,7 @@ from fixserve.protocol.paths import Body
 from fixserve.protocol.privacy import is_private
 from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter, json_object
-from fixserve.serving.journaling import journaled
+from fixserve.serving.journaling import journaled, noting_a_refusal
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
 
 Message = dict[str, Any]
@@ -116,8 +116,9 @@ class AsgiAdapter:
         # This one only tells of a body that cannot be read.
         reply = _Reply(self, Exchange(pipeline, Request(path, {})), send)
         try:
-            data = await _read_body(receive)
-            exchange = Exchange(pipeline, Request(path, parse_body(data)))
+            with noting_a_refusal(path):
+                data = await _read_body(receive)
+                exchange = Exchange(pipeline, Request(path, parse_body(data)))
             exchange.is_alone = lambda: self._posts == 1
             reply.exchange = exchange
             header_names = [name.decode("latin-1") for name, _ in scope["headers"]]

@@ -18,7 +18,7 @@ from fixserve.protocol.paths import Body
 from fixserve.protocol.privacy import is_private
 from fixserve.protocol.request import Request
 from fixserve.protocol.sse import CONTENT_TYPE, Splitter
-from fixserve.serving.journaling import journaled
+from fixserve.serving.journaling import journaled, noting_a_refusal
 from fixserve.serving.pipeline import Exchange, Pipeline, ServerFacts
 from fixserve.upstream import temporarily
 
@@ -61,7 +61,8 @@ class HttpServerAdapter:
         reader = handler.rfile
         reply = _Reply(handler.wfile)
         try:
-            exchange = self._exchange_of(handler)
+            with noting_a_refusal(handler.path):
+                exchange = self._exchange_of(handler)
             size = int(handler.headers["Content-Length"])
             number = handler.headers.get(HEADER, "")
             with journaled(exchange, size, number), exchange.as_current(), exchange.cleanup:

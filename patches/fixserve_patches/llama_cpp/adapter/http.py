@@ -12,7 +12,7 @@ from fixserve.errors import ContextFullError
 from fixserve.host.activation import pipeline_of, status
 from fixserve.host.seams import are_present
 from fixserve.protocol.paths import Body
-from fixserve.records import log_failure
+from fixserve.records import Model, log_failure, show_model
 from fixserve.seam import Stage
 from fixserve.serving.asgi import AsgiAdapter, ReadEdit, handed_over
 from fixserve.upstream import LazyModule
@@ -81,7 +81,15 @@ def context_sizes() -> dict[str, int | None]:
     return sizes
 
 
+def _loaded_model() -> Model | None:
+    proxy = _server._llama_proxy if are_present(MODELS) else None
+    if proxy is None or (llama := proxy._current_model) is None:
+        return None
+    return Model(proxy._current_model_alias, llama._n_ctx)
+
+
 def _create_app(result: Any, /) -> None:
+    show_model(_loaded_model)
     adapter = _Adapter(partial(pipeline_of, NAME, messages_hooks(NAME)), status)
     middleware = import_module("starlette.middleware").Middleware
     # Innermost, so that these replies get the CORS headers too.

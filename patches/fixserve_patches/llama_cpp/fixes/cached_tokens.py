@@ -11,12 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from fixserve import ModuleFix, Proceed, attached, current_exchange, progress, records
+from fixserve.journal.facts import prints_date
 from fixserve.journal.reporting import report, working_on
 from fixserve.protocol.events import Usage
 from fixserve_patches.llama_cpp.adapter import upstream
+from fixserve_patches.llama_cpp.adapter.markup import source_of
 from fixserve_patches.llama_cpp.adapter.upstream import Context, Llama, context_of, model_of, native
+from fixserve_patches.llama_cpp.state import loaded_model_of
 from fixserve_patches.shared.cached_tokens import report_cached_tokens
-from fixserve_patches.shared.recent_prompts import report_prompt
+from fixserve_patches.shared.checkpoints.tokens import pack
+from fixserve_patches.shared.recent_prompts import loss_among, report_prompt
 
 FIX = ModuleFix(__name__, reply_hooks=(report_cached_tokens,), seams=(context_of, model_of))
 
@@ -68,8 +72,7 @@ def _generate(
     prefill.is_done_by_the_handler = False
     prefill.computed = 0
     prefill.is_running = True
-    report_prompt(tokens)
-    report(began=time.time())
+    _report_start(llama, pack(tokens))
 
     with closing(proceed()) as steps, suppress(StopIteration):
         token = next(steps)
@@ -90,6 +93,18 @@ def _generate(
                 token = steps.send(inserted)
         finally:
             report(request_number, generated=usage.generated)
+
+
+def _report_start(llama: Llama, prompt: bytes) -> None:
+    shared = report_prompt(prompt)
+    report(began=time.time(), model=llama.model_path, prints_date=prints_date(source_of(llama)))
+    # An empty context says nothing of where its prompt has gone.
+    if shared and llama.n_tokens:
+        store = loaded_model_of(llama).checkpoint_store
+        held = [upstream.packed_tokens(llama), *(store.tokens if store else ())]
+        loss = loss_among(held, prompt, shared)
+        if loss == "evicted" or store is not None:
+            report(loss=loss)
 
 
 @FIX.around(upstream.completing)

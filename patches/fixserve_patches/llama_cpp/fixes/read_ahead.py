@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from fixserve import Exchange, ModuleFix, Proceed, Scoped, current_exchange
-from fixserve.records import count_prompt_tokens
 from fixserve_patches.gateway.catalog import READ_AHEAD_LAYERS
 from fixserve_patches.llama_cpp.adapter import upstream
 from fixserve_patches.llama_cpp.adapter.context_state import CONTEXT_STATE, memory_of
@@ -27,6 +26,7 @@ from fixserve_patches.shared.read_ahead import (
     WORTH_READING,
     up_to_the_next_message,
 )
+from fixserve_patches.shared.recent_prompts import note_read_ahead
 
 FIX = ModuleFix(
     __name__,
@@ -87,7 +87,7 @@ def _read_and_end(proceed: Proceed[Any], llama: Llama, /, prompt: Any) -> Iterat
         with _reading.set(reading), suppress(_StopReadingError):
             list(proceed(prompt=tokens))
     if reading.count:
-        count_prompt_tokens(reused=0, computed=reading.count)
+        note_read_ahead(upstream.packed_tokens(llama), reading.count)
         FIX.record("repaired", f"read {reading.count} tokens of the next turn")
     _end(exchange, reading.count)
 

@@ -8,12 +8,14 @@ from fixserve import Chunk
 from fixserve.gateway.child_process import QUESTION
 from fixserve.gateway.request import GatewayRequest
 from fixserve.journal.entries import JOURNAL
+from fixserve.journal.facts import Loss, prints_date
 from fixserve.journal.reporting import report, working_on
 from fixserve.protocol import sse
 from fixserve.protocol.paths import Body
 from fixserve.records import count_prompt_tokens
+from fixserve_patches.llama_server.adapter import ram_cache
 from fixserve_patches.llama_server.adapter.dialects import is_progress
-from fixserve_patches.llama_server.adapter.instance import slots_of
+from fixserve_patches.llama_server.adapter.instance import Instance, slots_of
 
 
 @dataclass
@@ -47,6 +49,17 @@ def note_sent(request: GatewayRequest) -> None:
     model = request.state.model
     if model and len(model.process.working_on) < slots_of(model.process):
         report(request.state.number, has_begun=True)
+    if isinstance(model, Instance) and not model.has_no_model:
+        name = model.name or model.setup.alias
+        report(request.state.number, model=name, prints_date=prints_date(model.setup.chat_template))
+
+
+def known_loss(model: Instance, others_came: bool) -> Loss | None:
+    """Return why the server has lost a prompt, if that follows from its flags. It never tells."""
+    if model.flags.forbids_prompt_cache():
+        return "disabled"
+    has_only_one_slot = model.setup.slots == 1 and model.flags.number(ram_cache.FLAG, -1) == 0
+    return "evicted" if has_only_one_slot and others_came else None
 
 
 def note_first_event(request: GatewayRequest, event: Chunk) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fixserve.protocol.paths import at
+from fixserve.protocol.paths import Body, at
 from fixserve_patches.llama_server.adapter.flags import Flags
 from fixserve_patches.shared.gguf.key_table import read_keys
 from fixserve_patches.shared.gguf.model_state import ModelState
@@ -42,6 +42,8 @@ class Setup:
     takes_media: bool = False
     has_adapters: bool = False
     model_path: str = ""
+    # The name under which the server lists its model.
+    alias: str = ""
     build: str = ""
     # This says that it can go back only to a checkpoint, even if it is told to keep none.
     cannot_trim: bool = False
@@ -49,6 +51,11 @@ class Setup:
     reasoning_format: str = ""
     chat_template: str = field(default="", compare=False, repr=False)
     model: ModelState = field(default_factory=lambda: ModelState({}), compare=False)
+
+
+def alias_in(props: Body) -> str:
+    """Return the name of the model that a server's `/props` describe."""
+    return str(props.get("model_alias") or props.get("model_path") or "")
 
 
 def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
@@ -65,6 +72,7 @@ def read_setup(flags: Flags, props: dict[str, object]) -> Setup:
     needs_them = needs_checkpoints(model, flags)
     return Setup(
         context=context,
+        alias=alias_in(props),
         pool=pool if shares_rows(flags, slots) and context and slots > 1 else 0,
         slots=slots,
         draft=_draft_length(flags),

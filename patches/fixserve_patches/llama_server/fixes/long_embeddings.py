@@ -7,7 +7,6 @@ memory for as long as the server runs, so it is set only once a text has needed 
 import asyncio
 import math
 import re
-import signal
 from collections.abc import AsyncIterator
 from typing import cast
 
@@ -104,10 +103,10 @@ class LongEmbeddings(Layer):
         """Return whether the server came up. If not, it goes back to the flags that it had."""
         supervisor = self.child.supervisor
         old_process = await supervisor.ready()
-        record(self.fix_id, "retried", f"restarting the server with a batch of {size} tokens")
+        record(self.fix_id, "restarted", f"restarting the server with a batch of {size} tokens")
         self._server.set_batch_size(size)
         # The gateway sends the requests that this interrupts again.
-        old_process.send_signal(signal.SIGKILL)
+        old_process.kill_for_a_restart("to raise its batch size")
         while not supervisor.has_ended:
             process = supervisor.process
             if process is not None and process is not old_process:

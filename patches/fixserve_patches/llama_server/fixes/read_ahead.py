@@ -5,12 +5,14 @@ stopped in time.
 """
 
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fixserve import record
 from fixserve.gateway.bodies import whole_body
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
+from fixserve.journal.reporting import report
 from fixserve_patches.gateway.read_ahead import ReadAhead, ReadAheadAttempt, Reading
 from fixserve_patches.llama_server.adapter import router
 from fixserve_patches.llama_server.adapter.held_state import held_state
@@ -36,12 +38,30 @@ _ALSO_FOR_A_PART = ("model", "id_slot", "lora")
 _CHECKPOINTS_FOR_EACH_PART = 4
 
 
+@dataclass
+class _Latest:
+    """The messages after which a model has last read ahead, and how many tokens it has read."""
+
+    messages: Sequence[object] = ()
+    tokens: int = 0
+
+
 class LlamaServerReadAhead(ReadAhead):
     """Reads ahead on each model that reuses its prompts."""
 
     def applies_to_model(self, model: Instance) -> bool:
         has_no_checkpoints = model.setup.cannot_trim and not model.setup.checkpoints
         return not (model.flags.forbids_prompt_cache() or has_no_checkpoints)
+
+    def note_arrival(self, request: GatewayRequest) -> None:
+        latest = chosen_instance(request).state.get(_Latest)
+        messages = request.body.get("messages")
+        if not (latest.tokens and isinstance(messages, list)):
+            return
+        count = len(latest.messages)
+        if len(messages) > count and messages[:count] == latest.messages:
+            report(request.state.number, source="reading ahead", saved=latest.tokens)
+            latest.tokens = 0
 
 
 class InParts(ReadAheadAttempt):
@@ -56,6 +76,7 @@ class InParts(ReadAheadAttempt):
             return
         held_state(request).continues = reading.sent
         pace = Pace(STEP_SECONDS, _smallest_part(setup, len(tokens) - start))
+        latest = chosen_instance(request).state.get(_Latest)
         done = start
         while done < len(tokens):
             end = min(done + pace.step, len(tokens))
@@ -68,6 +89,8 @@ class InParts(ReadAheadAttempt):
                 break
             pace.note(end - done, time.monotonic() - began)
             done = end
+            latest.messages = reading.history
+            latest.tokens = done - start
         if done > start:
             record(self.fix_id, "repaired", f"read {done - start} tokens of the next turn")
 

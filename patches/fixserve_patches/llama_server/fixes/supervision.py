@@ -116,7 +116,7 @@ class RouterSupervision(Layer):
         if self._serves_others(name) and await router.is_full(child, headers):
             self._run_of(instance).killed_from_outside = True
             return "died"
-        record(self.fix_id, "retried", "loading a model again, whose process has ended")
+        record(self.fix_id, "restarted", "loading a model again, whose process has ended")
         if is_unnoticed and is_numbered(self.backend.version):
             # The order to stop may still stand, and would end the next process once it serves.
             await child.look("/models/load", headers, {"model": name})

@@ -6,7 +6,6 @@ Reads the conversation as it will be with the next message, while the server is 
 import time
 
 from fixserve import ModuleFix, Proceed
-from fixserve.records import count_prompt_tokens
 from fixserve_patches.gateway.catalog import READ_AHEAD_LAYERS
 from fixserve_patches.mlx.adapter.core import Cache
 from fixserve_patches.mlx_lm.adapter import cache_parts, history, server, store, types
@@ -24,6 +23,7 @@ from fixserve_patches.shared.read_ahead import (
     WORTH_READING,
     up_to_the_next_message,
 )
+from fixserve_patches.shared.recent_prompts import note_read_ahead
 
 FIX = ModuleFix(__name__, layers=READ_AHEAD_LAYERS, seams=store.EVICTION)
 
@@ -73,7 +73,7 @@ def _read(job: server.Job, tokens: list[int]) -> None:
     for key in _to_give_up(job, outdated):
         store.evict(prompt_cache, *key)
     prompt_cache.insert_cache(job.provider.model_key, held, cache)
-    count_prompt_tokens(reused=0, computed=count)
+    note_read_ahead(pack(held), count)
     FIX.record("repaired", f"read {count} tokens of the next turn")
 
 

@@ -38,6 +38,13 @@ def stored_states(manager: Any) -> list[bytes]:
         return [pack(entry.token_ids) for entry in manager._exact_cache.values()]
 
 
+def has_evicted(manager: Any) -> bool:
+    """Return whether the cache has dropped anything. It does not count whole states that go."""
+    stats = manager.stats
+    has_dropped_states = getattr(stats, "exact_stores", 0) > len(manager._exact_cache)
+    return bool(has_dropped_states or stats.evictions)
+
+
 def make_way(manager: Any, outdated: list[int], extra_hash: int, shared: int, count: int) -> bool:
     """See that `count` more tokens can be stored in blocks with no loss to another conversation.
 

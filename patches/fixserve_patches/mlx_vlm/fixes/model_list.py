@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable
 from fixserve import ModuleFix
 from fixserve.protocol.paths import Body
 from fixserve_patches.mlx_vlm.adapter import server, upstream
-from fixserve_patches.mlx_vlm.adapter.context import context_of
-from fixserve_patches.mlx_vlm.state import model_state
+from fixserve_patches.mlx_vlm.adapter.context import context_to_list
 from fixserve_patches.shared.model_list import completed
 
 FIX = ModuleFix(__name__, serving=True)
@@ -22,14 +21,4 @@ async def _complete_listing(own_reply: Callable[[], Awaitable[Body]]) -> Body:
         listing = await own_reply()
     except Exception:  # older releases raise without a Hugging Face cache
         listing = {}
-    return await asyncio.to_thread(completed, listing, upstream.loaded_model(), _context_to_list)
-
-
-def _context_to_list(name: str) -> int | None:
-    """Return a model's context, or for the loaded one as much of it as fits the memory budget."""
-    context = context_of(name)
-    owner = upstream.loaded_generator()
-    if not context or owner is None or name != upstream.loaded_model():
-        return context
-    budget = model_state(owner).budget
-    return budget.admission.footprint.context_to_advertise(context) if budget else context
+    return await asyncio.to_thread(completed, listing, upstream.loaded_model(), context_to_list)

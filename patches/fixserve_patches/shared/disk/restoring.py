@@ -91,7 +91,7 @@ def restore_furthest(
             break
         cache_files.folder.mark_used(stored.names)
         _record_resuming(cache_files, stored.position, held)
-        report(source="disk")
+        report(source="disk", saved=stored.position - held)
         return loaded, stored.position
 
     if queued is None:
@@ -103,7 +103,7 @@ def restore_furthest(
         DISK.write_queue.release([queued.snapshot], write=False)
         return None
     _record_resuming(cache_files, queued.position, held)
-    report(source="memory")
+    report(source="memory", saved=queued.position - held)
     return loaded, queued.position
 
 

@@ -197,7 +197,7 @@ class ContextSwitcher:
             start_over(llama)
         elif self._load(llama, prompt, body, checkpoint.state, position):
             record(ID, "repaired", f"resumed at token {position}")
-            report(source="checkpoint")
+            report(source="checkpoint", saved=position)
         else:
             self.store.discard(source)
 

@@ -1,7 +1,6 @@
 """Has the server read a new prompt turn by turn. It keeps a checkpoint near each end."""
 
 import asyncio
-import signal
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import cast
@@ -67,8 +66,10 @@ class CheckpointRescue(Layer):
             return
         if not instance.process.ended.done():
             count = self._budget.bound([size])
-            record(self.fix_id, "retried", f"restarting the server with {count} checkpoints a slot")
-            instance.process.send_signal(signal.SIGKILL)
+            record(
+                self.fix_id, "restarted", f"restarting the server with {count} checkpoints a slot"
+            )
+            instance.process.kill_for_a_restart("to bound its checkpoints")
         await asyncio.shield(instance.process.ended)
         raise AttemptInterruptedError("the server was restarted", counts=False)
 

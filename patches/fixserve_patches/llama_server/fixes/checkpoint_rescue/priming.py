@@ -161,7 +161,7 @@ class Primer:
         plan = self._planner.plan(packed, boundaries, system_end, state.position)
         report(prompt=prompt.size, has_begun=len(process.working_on) < self._setup.slots)
         if plan.goes_back and plan.start != state.position:
-            report(source="checkpoint")
+            report(source="checkpoint", saved=plan.start - state.position)
         stops = list(plan.stops)
         if self._may_abort(packed) and not _takes_back(max(stops, default=0), prompt):
             stops.append(prompt.size - 1)

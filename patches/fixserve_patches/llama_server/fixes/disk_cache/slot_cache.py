@@ -296,7 +296,7 @@ class SlotCache:
             state.restored = label.tokens
             state.position = position
             state.checkpoints = label.facts["checkpoints"]
-            report(source="disk")
+            report(source="disk", saved=position - held)
             chat.files = chat.files | {match.name}
             chat.floor = position if self._needs_prefixes else 0
             outcome = f"resumed at token {position} in place of {held}"

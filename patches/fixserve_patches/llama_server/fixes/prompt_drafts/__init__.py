@@ -4,7 +4,6 @@ No request can turn them on or off, so a restart is the only way.
 """
 
 import asyncio
-import signal
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -109,8 +108,7 @@ class PromptDrafts(Layer):
 
     async def _give_up_when_idle(self) -> None:
         await asyncio.sleep(_IDLE_SECONDS)
-        saves = [job for ask in self.child.supervisor.before_stop if (job := ask())]
-        await asyncio.shield(asyncio.gather(*saves))
+        await asyncio.shield(asyncio.gather(*self.child.supervisor.begin_last_work()))
         await asyncio.shield(self._restart_without("drafts have cost more than they saved"))
 
     async def _restart_without(self, why: str) -> None:
@@ -118,5 +116,5 @@ class PromptDrafts(Layer):
         if self._server.draft_flags:
             self._server.draft_flags = ()
             set_note(self.fix_id, f"Off until the next start, as {why}.")
-            process.send_signal(signal.SIGKILL)
+            process.kill_for_a_restart("to turn its drafts off")
             await asyncio.shield(process.ended)

@@ -55,7 +55,7 @@ def resume_from_checkpoint(job: server.Job, entry: Entry) -> None:
         return
 
     record(_FIX_ID, "repaired", f"resumed at token {position} in place of {entry.held}")
-    report(source="checkpoint")
+    report(source="checkpoint", saved=position - entry.held)
     entry.cache = cache
     entry.held = position
     job.is_resumed = True

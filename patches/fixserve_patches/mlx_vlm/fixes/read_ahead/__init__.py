@@ -8,7 +8,6 @@ from typing import Any
 
 from fixserve import ModuleFix, Proceed, current_exchange, temporarily
 from fixserve.errors import NoRoomYetError, RequestError
-from fixserve.records import count_prompt_tokens
 from fixserve_patches.mlx_vlm.adapter import eviction, generation, prompt_queue, server, upstream
 from fixserve_patches.mlx_vlm.state import (
     ReadAhead,
@@ -26,7 +25,7 @@ from fixserve_patches.shared.read_ahead import (
     STEP_SECONDS,
     WORTH_READING,
 )
-from fixserve_patches.shared.recent_prompts import nearest_to
+from fixserve_patches.shared.recent_prompts import nearest_to, note_read_ahead
 
 FIX = ModuleFix(
     __name__,
@@ -68,7 +67,7 @@ def _read_and_end(proceed: Proceed[Any], owner: Any, /, prompt: str, args: Any =
             list(reply)
         exchange.error = None
     if count := reading.read - reading.cached:
-        count_prompt_tokens(reused=0, computed=count)
+        note_read_ahead(pack(reading.tokens[: reading.read]), count)
         FIX.record("repaired", f"read {count} tokens of the next turn")
     return server.empty_reply()  # the server would log an error as a failure of its own
 
@@ -119,5 +118,6 @@ def _note_progress(result: object, batch: Any, /) -> None:
     reading = model_state(batch.model).read_ahead
     if reading and reading.is_alone():
         for row in prompt_queue.rows_of(batch):
+            reading.tokens = row.prompt.tokens
             reading.cached = row.cached
             reading.read = row.read

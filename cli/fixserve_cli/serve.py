@@ -16,8 +16,10 @@ from fixserve import FixserveError, Server
 from fixserve.host.discovery import find_servers
 from fixserve.host.launch import activating_environment, for_a_launch, launch_arguments
 from fixserve.host.native import binary_version, find_binary
-from fixserve.host.selection import decide, remarks
+from fixserve.host.selection import as_shown, decide, remarks
+from fixserve.host.settings import Settings
 from fixserve_cli.context import Invocation, fail, pass_invocation
+from fixserve_cli.launch import LOG_VARIABLE
 
 
 class _ServerCommand(click.Command):
@@ -39,6 +41,10 @@ def launch_command(server: Server) -> click.Command:
 
 def _launch(server: Server, invocation: Invocation, arguments: list[str]) -> NoReturn:
     """Run the server behind the gateway if a fix needs that, and else in place of this process."""
+    if LOG_VARIABLE in os.environ:
+        from fixserve_cli.launch.users import end_after_the_last_user
+
+        end_after_the_last_user()
     if server.program:
         program, version = _find_native(server, invocation)
     else:
@@ -48,6 +54,7 @@ def _launch(server: Server, invocation: Invocation, arguments: list[str]) -> NoR
     invocation.settings = for_a_launch(invocation.settings)
     settings = invocation.settings
     variables = dict(os.environ) if server.program else _activating_variables(invocation)
+    variables.pop("FIXSERVE_API_KEY", None)
 
     fixes = invocation.registry.fixes_of(server.name)
     gateway_fixes = [fix for fix in fixes if server.runs_in_gateway(fix)]
@@ -57,18 +64,35 @@ def _launch(server: Server, invocation: Invocation, arguments: list[str]) -> NoR
         raise FixserveError(f"Strict mode: {skipped[0].fix.id} {skipped[0].reason}.")
 
     has_active_fix = any(decision.active for decision in decisions)
-    if server.backend and not settings.in_process and has_active_fix:
+    needing_gateway = _settings_of_the_gateway(settings)
+    if server.backend and not settings.in_process and (has_active_fix or needing_gateway):
         backend = pkgutil.resolve_name(server.backend)(program, arguments, variables)
         backend.version = version
+        if settings.idle_seconds and not backend.can_sleep():
+            raise FixserveError("One rank of several cannot sleep. Leave --idle-seconds out.")
+        if backend.only_prints():
+            _exec([*program, *arguments], variables)
         if backend.wants_gateway():
             from fixserve.gateway.run import run_gateway
 
             end_as(run_gateway(server, backend, decisions, settings))
-    elif server.program:
-        notice = f"fixserve: {server.name} {version} runs with no gateway, and so with no fix"
+    if needing_gateway:
+        _refuse_without_gateway(needing_gateway[0], "Leave it out, or leave out --in-process.")
+    if server.program:
+        release = f"{server.name} {as_shown(version)}"
+        notice = f"fixserve: {release} runs with no gateway, and so with no fix"
         inactive = [decision for decision in decisions if not decision.active]
         click.echo("\n".join([notice, *remarks(inactive)]), err=True)
     _exec([*program, *arguments], variables)
+
+
+def _settings_of_the_gateway(settings: Settings) -> list[str]:
+    """Return the names of the settings in force that only the gateway can obey."""
+    return [name for name in ("api_key", "idle_seconds") if getattr(settings, name)]
+
+
+def _refuse_without_gateway(setting: str, remedy: str) -> NoReturn:
+    raise FixserveError(f"The setting {setting} needs the gateway, and this has none. {remedy}")
 
 
 def _refuse_own_flags(server: Server, program: list[str], arguments: list[str]) -> None:
@@ -78,7 +102,7 @@ def _refuse_own_flags(server: Server, program: list[str], arguments: list[str]) 
     """
     options = click.get_current_context().find_root().command.params
     own = {name for option in options for name in (*option.opts, *option.secondary_opts)}
-    own.discard("--version")
+    own.difference_update(["--version", *server.shared_flags])
     flags = takewhile(lambda argument: argument != "--", arguments)
     names = [flag.partition("=")[0] for flag in flags]
     suspects = [name for name in names if name in own]
@@ -156,6 +180,9 @@ def end_as(status: int) -> NoReturn:
 @pass_invocation
 def run(invocation: Invocation, command: tuple[str, ...]) -> None:
     """Run any Python program, and its children, with the fixes."""
+    if invocation.settings.api_key:  # a server that it starts would be open to all
+        remedy = "Start a server with `fixserve SERVER ...`, or leave the key out of the settings."
+        _refuse_without_gateway("api_key", remedy)
     _print_settings_files(invocation)
     _exec(command, _activating_variables(invocation))
 
