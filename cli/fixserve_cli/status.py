@@ -9,6 +9,7 @@ import click
 
 from fixserve import FixserveError
 from fixserve.errors import printable, readable_size
+from fixserve.host.settings import DEFAULT_MODEL
 from fixserve.journal.remote import DEFAULT_URL, fetch_status
 from fixserve_cli.context import Invocation, api_key_option, json_option, pass_invocation
 from fixserve_cli.tables import print_json, print_table
@@ -163,7 +164,7 @@ def _ending(request: Report) -> str:
 def _heading(request: Report) -> str:
     served = request["served_by"]
     name = request["model"]
-    if served and name not in ("", served):
+    if served and name not in ("", DEFAULT_MODEL, served):
         name = f"{served}, asked for as {name}"
     return f"{_clock(request['time'])}  {request['api']}  {name or served or ''}".rstrip()
 

@@ -1,21 +1,25 @@
 """`fixserve connect` keeps the user's files and keys to the user."""
 
 import json
+import os
 import re
 import shlex
 import socket
+import sys
 
 import pytest
 from support import FIXSERVE, run, snapshot, write
 
-from fixserve_compat.agents.programs import PROGRAMS
-from fixserve_compat.agents.running import FINISHED, obedient_model, run_agent
+from fixserve_compat.agents.programs import PROGRAMS, folders_with
+from fixserve_compat.agents.recorder import recording
+from fixserve_compat.agents.running import FINISHED, obedient_model, run_agent, run_shut_off
 from fixserve_compat.agents.scripted import CONTEXT
 
 SERVER, OWN_KEY = "llama-server@9222", "the-servers-key"
 SECRET = "sk-ant-api03-CLOUDSECRET"
 KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 KEY_VARIABLES += ("OPENAI_API_KEY", "CODEX_API_KEY", "AIDER_OPENAI_API_KEY")
+IN_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 LOGIN = {"accessToken": SECRET, "expiresAt": 2**42, "scopes": ["user:inference"]}
 # Where each agent keeps a key, and settings that name another model.
 USERS_FILES = {
@@ -87,6 +91,26 @@ def test_print_with_no_agent_gives_what_other_clients_ask_for(running):
     assert [str(CONTEXT) in section for section in sections] == [True, True, True, False]
     assert [OWN_KEY in section for section in sections] == [True, False, True, True]
     assert json.loads(sections[1].partition("\n")[2])["language_models"]
+
+
+@pytest.mark.slow
+def test_interactive_claude_code_is_not_in_auto_mode_and_asks_for_no_title(running, folder):
+    work = write(folder / "work/file", "").parent
+    known = {
+        "hasCompletedOnboarding": True,
+        "projects": {str(work): {"hasTrustDialogAccepted": True}},
+    }
+    home = write(folder / "home/.claude.json", json.dumps(known)).parent
+    path = os.pathsep.join([*map(str, folders_with("claude")), "/usr/bin", "/bin"])
+    with recording(running(SERVER, obedient_model()), folder) as proxy:
+        command = [str(FIXSERVE), "connect", "claude", "--url", f"http://127.0.0.1:{proxy.port}"]
+        in_a_terminal = [sys.executable, "-c", IN_A_TERMINAL, *command, "--", "Say hello to me."]
+        variables = {"HOME": str(home), "PATH": path, "TERM": "xterm"}
+        done = run_shut_off(in_a_terminal, proxy, work, variables, seconds=30)
+    screen = re.sub(r"\x1b\[[0-9;?<>]*[a-zA-Z]|\s", "", done.output)
+    assert ("Hello." in screen, "automode" in screen.lower()) == (True, False), screen
+    posts = [each for each in done.requests if each.data and "count" not in each.path]
+    assert posts == done.turns
 
 
 @pytest.mark.full

@@ -60,10 +60,6 @@ def test_ten_tool_turns_need_no_compaction(labs, folder, agent):
         (title,) = [each for each in requests if not each.body.get("tools")]
         assert (title.body["reasoning_effort"], title.body["max_tokens"]) == ("none", 256)
         requests.remove(title)
-    sizes = [each.usage.prompt for each in requests]
-    print(agent, sizes)
     assert len(requests) == TURNS + 1
-    assert (
-        all(later > earlier + WORDS_IN_A_RESULT for earlier, later in pairwise(sizes))
-        or agent == "aider"
-    )
+    sizes = [len(each.data) for each in requests]
+    assert all(later > earlier + len(listing) for earlier, later in pairwise(sizes))

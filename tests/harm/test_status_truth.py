@@ -110,7 +110,7 @@ def test_each_failure_has_a_row_with_its_code_and_its_reason(served):
     for path, data, code, reason in (
         (f"/v1{CHAT}", body, "not_found", "ends in /v1, once"),
         (CHAT, b'{"secret": ', "invalid_json", "not a valid JSON"),
-        (CHAT, body | {"temperature": "secret"}, "invalid_value", "field temperature"),
+        (CHAT, body | {"n": 1000, "user": "secret"}, "invalid_value", "field n "),
         (MESSAGES, body | {"messages": [user(words(40_000))]}, "context_length_exceeded", "32,768"),
     ):
         status = server.post(path, data).status

@@ -266,6 +266,6 @@ AGENTS = {
     "codex": Agent("codex", _codex, "npm install -g @openai/codex", 20_480),
     "opencode": Agent("opencode", _opencode, "npm install -g opencode-ai", 16_384),
     "pi": Agent("pi", _pi, "npm install -g @mariozechner/pi-coding-agent", 8_192, 65_536),
-    "aider": Agent("aider", _aider, "uv tool install --python 3.12 aider-chat", 8_192, 32_768),
+    "aider": Agent("aider", _aider, "uv tool install --python 3.12 aider-chat", 16_384, 32_768),
     "qwen-code": Agent("qwen", _qwen_code, "npm install -g @qwen-code/qwen-code", 32_768),
 }

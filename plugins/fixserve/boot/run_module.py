@@ -19,5 +19,6 @@ if __name__ == "__main__":
     spec = find_spec(sys.argv[0])
     if spec is not None and spec.submodule_search_locations is not None:
         find_spec(f"{spec.name}.__main__")
+    gc.freeze()  # or mlx-vlm would go through all modules after each reply, for over 100 ms
     gc.enable()
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -7,7 +7,7 @@ from fixserve.protocol.openai import tool_call
 from fixserve.protocol.privacy import AGENT_HEADER
 from fixserve_compat import Case, Check, Evidence, Lab, LiveServer
 from fixserve_compat.agents import helper
-from fixserve_compat.agents.cases.common import asking, on_each
+from fixserve_compat.agents.cases.common import SERVERS, asking, on_each
 from fixserve_compat.agents.helper import CHAT, MESSAGES, RESPONSES, Said, user
 from fixserve_compat.agents.scripted import after_thinking, qwen_call, scripted_model
 from fixserve_compat.agents.slips import tools_for
@@ -175,8 +175,11 @@ def read_aheads_of(server: LiveServer) -> int | None:
 
 
 CASES = [
-    *on_each("read-ahead", next_task),
-    *on_each("read-ahead", next_task_of_a_hybrid),
+    *(
+        Case(f"{server}.read-ahead", run, versions=">=0.8.6" if server == "mlx-vlm" else "")
+        for run in (next_task, next_task_of_a_hybrid)
+        for server in SERVERS
+    ),
     Case("llama-server.ram-cache", back_from_a_sub_agent, versions=_EMPTIES_IDLE_SLOTS),
     Case("llama-server.ram-cache", back_into_a_full_pool, versions=_EMPTIES_IDLE_SLOTS),
     Case("llama-server.ram-cache", after_a_flattened_summary, versions=_EMPTIES_IDLE_SLOTS),

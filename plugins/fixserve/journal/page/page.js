@@ -96,10 +96,15 @@ function modelLine({ model }) {
   return keyed("", make("div", "line", make("b", "", lastPart(model.id)), make("span", "dim", joined(context, path))));
 }
 
+function samplingLine({ sampling }) {
+  const values = Object.entries(sampling).map(([name, each]) => `${name} ${each.value} (${each.source})`);
+  return keyed("sampling", make("div", "dim", values.length && `Default ${values.join(", ")}`));
+}
+
 function savedTile({ tokens, seconds, by_source: sources }) {
   if (!tokens) return tile("Saved by fixserve", "nothing yet");
   const shares = Object.entries(sources).map(([source, each]) => `${count(each)} by ${SOURCES[source] ?? source}`);
-  const wait = seconds !== null && make("div", "", `about ${time(seconds)} of waiting`);
+  const wait = seconds !== null && make("div", "", `about ${time(seconds)}`);
   return tile("Saved by fixserve", `${count(tokens)} tokens`, wait, make("span", "dim", shares.join(", ")));
 }
 
@@ -114,12 +119,6 @@ function totals(status) {
     if (budget) {
       tiles.push(tile(name, size(held), bar(budget, held, 0), make("span", "dim", `of ${size(budget)}`)));
     }
-  }
-  const { temperature, ...others } = status.sampling;
-  if (temperature) {
-    const rest = Object.entries(others).map(([name, each]) => `${name} ${each.value} (${each.source})`);
-    const value = `${temperature.value} (${temperature.source})`;
-    tiles.push(tile("Default temperature", value, make("span", "dim", rest.join(", "))));
   }
   if (status.child) tiles.push(tile("Restarts", count(status.child.restarts)));
   return tiles;
@@ -145,7 +144,7 @@ function showChart(recentRequests) {
 
 function heading(request, style, ending) {
   const { model, served_by: served } = request;
-  const hasAnotherName = served && model && lastPart(model) !== lastPart(served);
+  const hasAnotherName = served && !["", "default_model", lastPart(served)].includes(lastPart(model));
   const about = joined(clock(request.time), served ? lastPart(served) : model, hasAnotherName && `asked for as ${model}`);
   return make("div", "line", make("b", "", request.api), make("span", "dim", about), make("span", `end ${style}`, ending));
 }
@@ -249,7 +248,7 @@ function draw() {
   const shown = view.showsAll ? Infinity : Math.max(FEW_REQUESTS, anchorIndex + 1);
   const restarts = child?.latest_restarts ?? [];
   setText("server", joined(...servers.map((server) => `${server.name} ${server.version}`)));
-  fill("model", [modelLine(view.status)]);
+  fill("model", [modelLine(view.status), samplingLine(view.status)]);
   fill("totals", totals(view.status));
   showChart(requests.recent);
   fill("running", requests.running.map(running), "Nothing is running.");
