@@ -33,7 +33,8 @@ test-slow: .venv/ready
 
 test-agents: .venv/ready
 	$(PYTEST) -n 2 -m "full or slow" tests/agents/test_real_agents.py tests/agents/test_connect.py \
-		tests/agents/test_streamed_calls.py
+		tests/agents/test_streamed_calls.py tests/agents/test_launch.py \
+		tests/agents/test_least_context.py
 	$(PYTEST) -n 0 -s -m slow tests/agents/test_trained_tasks.py
 
 pytest-quick: .venv/ready

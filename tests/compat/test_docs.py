@@ -37,3 +37,11 @@ def test_links_between_pages_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_links_to_sections_lead_to_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, section in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text()):
+            text = (page.parent / target if target else page).read_text()
+            headings = (re.sub(r"[^\w -]", "", line) for line in re.findall("^#+ (.*)", text, re.M))
+            assert section in [each.lower().replace(" ", "-") for each in headings], (page, section)

@@ -3,7 +3,6 @@
 import json
 import os
 import plistlib
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -155,12 +154,22 @@ def test_on_windows_it_installs_and_says_that_it_needs_wsl():
     assert "needs WSL" in done.stderr
 
 
-def test_the_documented_launchd_job_is_not_throttled_and_finds_homebrew():
-    text = re.search("```xml\n(.*?)```", (ROOT / "docs/activation.md").read_text(), re.DOTALL)[1]
-    job = plistlib.loads(text.encode(), fmt=plistlib.FMT_XML)
+def test_the_launchd_job_is_not_throttled_and_finds_homebrew(tmp_path):
+    program = (
+        "import sys; from fixserve_cli import service, main; "
+        "service.manager = service.managers.Launchd; main.main()"
+    )
+    variables = {"HOME": str(tmp_path), "PATH": "/opt/homebrew/bin:/usr/bin"}
+    arguments = ("service", "install", "--", "fixserve", "mlx-lm", "--model", "M")
+    assert (
+        "launchctl bootstrap"
+        in run(sys.executable, "-c", program, *arguments, env=variables).stdout
+    )
+    job = plistlib.loads((tmp_path / "Library/LaunchAgents/fixserve.mlx-lm.plist").read_bytes())
     assert job["ProcessType"] == "Interactive"
     assert "/opt/homebrew/bin" in job["EnvironmentVariables"]["PATH"].split(":")
-    assert Path(job["ProgramArguments"][0]).name == "fixserve"
+    assert job["ProgramArguments"] == [str(FIXSERVE), "mlx-lm", "--model", "M"]
+    assert Path(job["StandardErrorPath"]).parent.is_dir()
 
 
 @pytest.mark.slow

@@ -39,7 +39,14 @@ def test_labels_stay_text_in_metrics():
     odd = 'a"}\\ 1\nb'
     fix = {"id": "t.x", "state": "untested", "events": {odd: 3}}
     sizes = {"checkpoint_bytes": {}, "disk_bytes": {}, "memory_bytes": {}}
-    text = metrics.render({"servers": [{"fixes": [fix]}], "prompt_tokens": {"reused": 5}, **sizes})
+    text = metrics.render(
+        {
+            "servers": [{"fixes": [fix]}],
+            "prompt_tokens": {"reused": 5},
+            "saved": {"by_source": {}},
+            **sizes,
+        }
+    )
     samples = [(s.labels, s.value) for f in text_string_to_metric_families(text) for s in f.samples]
     assert samples == [
         ({"fix": "t.x"}, 1),

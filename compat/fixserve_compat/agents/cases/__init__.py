@@ -14,10 +14,11 @@ from fixserve_compat.agents.cases import (
     responses,
     silence,
     thinking,
+    together,
 )
 
 _MODULES = (
     *(messages, responses, chats, limits, models, silence, calls, characters, early_mlx_vlm),
-    *(thinking, fields, prefixes, drafts),
+    *(thinking, fields, prefixes, drafts, together),
 )
 CASES = [case for module in _MODULES for case in module.CASES]

@@ -9,7 +9,6 @@ from fixserve_compat.mlx_vlm.cases import (
     library,
     requests,
     serving,
-    together,
     untrusted,
 )
 
@@ -23,5 +22,4 @@ CASES = [
     *drafts.CASES,
     *adapters.CASES,
     *untrusted.CASES,
-    *together.CASES,
 ]

@@ -1,4 +1,4 @@
-"""Cases of chats that start together with one long prefix, as sub-agents do."""
+"""Cases of chats that start together on mlx-vlm with one long prefix, as sub-agents do."""
 
 import time
 from collections.abc import Callable
