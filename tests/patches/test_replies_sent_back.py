@@ -18,8 +18,6 @@ CALL_ID = "call00000"
 CALL = ("write", {"path": "café.py", "content": CONTENTS["a code block"]})
 THOUGHT = "It needs a file.\n\nSo I write one."
 TEXT = "I will write it.\n\n  Like so."
-# Their replies begin with a space, which reaches the client and which the template writes again.
-WITH_A_SPACE_TOO_MANY = {"Reka-Edge", "muse-glimmer"}
 REPLIES = [
     (thought, text, calls)
     for thought in ("", THOUGHT)
@@ -82,4 +80,11 @@ def test_a_reply_renders_as_it_was_written_wherever_the_template_allows():
             if not later.startswith(prompt + reply):
                 changed.add(name)
     assert len(tried) == 61
-    assert changed == WITH_A_SPACE_TOO_MANY
+    assert not changed
+
+
+def test_only_the_space_that_the_template_writes_is_dropped():
+    prompt = rendered("Reka-Edge", [QUESTION])
+    assert as_the_client_gets("Reka-Edge", prompt, "  Indented.")[1] == " Indented."
+    assert as_the_client_gets("Reka-Edge", prompt, "No space.")[1] == "No space."
+    assert as_the_client_gets("Reka-Edge", f"{prompt} The assistant:", " so.")[1] == " so."

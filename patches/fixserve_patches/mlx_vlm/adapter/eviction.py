@@ -10,7 +10,9 @@ from fixserve_patches.shared.own_caches import own_caches
 
 _APC = Namespace("mlx_vlm.apc", STAGED)
 SEAMS = (_APC / "APCManager").seams("_exact_cache pool hash_table block_size lock")
-MAKING_WAY = (_APC / "APCManager").seams("lookup_prefix release _free_head _free_remove _free_push")
+MAKING_WAY = (_APC / "APCManager").seams(
+    "lookup_prefix release _free_head _free_remove _free_push _exact_cache_max"
+)
 
 
 def evict_all_but(manager: Any, prompts: Sequence[list[int]]) -> None:
@@ -36,6 +38,17 @@ def stored_states(manager: Any) -> list[bytes]:
     """Return the tokens of each state that is stored in one piece."""
     with manager.lock:
         return [pack(entry.token_ids) for entry in manager._exact_cache.values()]
+
+
+def next_to_be_lost(manager: Any) -> list[bytes]:
+    """Return the state that one more would push out, unless the blocks hold its tokens too."""
+    with manager.lock:
+        oldest = next(iter(manager._exact_cache.values()), None)
+        if oldest is None or len(manager._exact_cache) < manager._exact_cache_max:
+            return []
+        blocks, held = manager.lookup_prefix(list(oldest.token_ids), oldest.extra_hash)
+        manager.release(blocks)
+        return [pack(oldest.token_ids)] if len(oldest.token_ids) - held > manager.block_size else []
 
 
 def has_evicted(manager: Any) -> bool:

@@ -61,6 +61,7 @@ QUEUED_REQUEST = (_GENERATION / "QueuedGenerationRequest").seams(
     "raw_inputs args images audio videos apc_semantic_hash"
 )
 LOADED = _OWNER.seams("model_path adapter_path apc_manager requests")
+CACHE_MODE = _OWNER.seam("apc_mode")
 EMPTY_REPLY = (_GENERATION / "GenerationContext").seams("uid prompt_tokens")
 REQUESTS = _OWNER.seam("requests")
 sampler_maker: Attribute[Callable[..., Sampler | None]] = _OWNER.attribute("_make_sampler")

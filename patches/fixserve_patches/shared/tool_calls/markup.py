@@ -1,7 +1,7 @@
 """Learns from a model's template how the model marks its reasoning and its tool calls."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from fixserve_patches.shared.tool_calls.learning import ARGUMENTS, SAMPLE_CALLS,
 from fixserve_patches.shared.tool_calls.objects import GEMMA_CALL
 from fixserve_patches.shared.tool_calls.options import ToolOptions
 from fixserve_patches.shared.tool_calls.pythonic import Pythonic
-from fixserve_patches.shared.tool_calls.reader import MarkupReader, Piece, Reader
+from fixserve_patches.shared.tool_calls.reader import MarkupReader, Piece, Reader, Wrapper
 from fixserve_patches.shared.tool_calls.samples import Samples
 from fixserve_patches.shared.tool_calls.syntax import Framed, Syntax
 from fixserve_patches.shared.tool_calls.turns import Turn, learn_turn, thinking_opened_by
@@ -35,7 +35,8 @@ class Markup:
 
     `thinking` are the tags that open and close reasoning, and `wrappers` those that only frame an
     answer. Its calls are of a known `family`, or else may have a `syntax` that was learnt.
-    `sample` is one of them. `tags` are all those that the reader has to see.
+    `sample` is one of them. `tags` are all those that the reader has to see. If the template writes
+    a space between a prompt and its reply, `before_a_space` is the end of that prompt.
     """
 
     thinking: tuple[str, str] | None = None
@@ -44,6 +45,7 @@ class Markup:
     tags: tuple[str, ...] = ()
     wrappers: tuple[str, ...] = ()
     sample: str = ""
+    before_a_space: str = ""
 
     @property
     def has_channels(self) -> bool:
@@ -122,7 +124,28 @@ class Markup:
                 streams=streams,
                 repaired=partial(record, fix_id, "repaired"),
             )
+        if self.before_a_space and prompt_end.endswith(self.before_a_space):
+            reader = AfterASpace(reader)
         return OneCall(reader, fix_id) if tool_options.single else reader
+
+
+@dataclass
+class AfterASpace:
+    """Takes a reply's first space for markup, since the template will write it again."""
+
+    reader: Reader
+    has_begun: bool = False
+
+    def feed(self, text: str) -> Iterator[Piece]:
+        is_first = bool(text) and not self.has_begun
+        self.has_begun = self.has_begun or is_first
+        if is_first and text.startswith(" "):
+            yield Wrapper(" ")
+            text = text.removeprefix(" ")
+        yield from self.reader.feed(text)
+
+    def finish(self, *, is_cut: bool) -> Iterable[Piece]:
+        return self.reader.finish(is_cut=is_cut)
 
 
 @dataclass
@@ -172,7 +195,8 @@ def learn_markup(render: Render, source: str) -> Markup:
     marks = [*(turn.thinking or ()), *(syntax.openings if syntax else ())]
     tags = TAG.findall(" ".join([sample, two if sample else "", *marks, *turn.wrappers]))
     all_tags = tuple(dict.fromkeys([*marks, *tags]))
-    return Markup(turn.thinking, family, syntax, all_tags, turn.wrappers, sample)
+    before_a_space = samples.prompt if samples.answer.startswith(f"{samples.prompt} ") else ""
+    return Markup(turn.thinking, family, syntax, all_tags, turn.wrappers, sample, before_a_space)
 
 
 def written_calls(samples: Samples, turn: Turn, calls: Sequence[ParsedCall]) -> str:

@@ -36,6 +36,7 @@ FIX = ModuleFix(
     requires=("mlx-vlm.fair-prefill", "mlx-vlm.abandoned-requests"),
     seams=(
         *server.LOADED,
+        server.CACHE_MODE,
         *server.EMPTY_REPLY,
         *server.QUEUED_REQUEST,
         *prompt_queue.SEAMS,
@@ -96,12 +97,14 @@ def _may_read(owner: Any, request: Any) -> bool:
     if unread < WORTH_READING or not prompt_queue.is_read_in_steps(owner.model, input_ids):
         return False
     manager = owner.apc_manager
-    # Each prefill takes the few places that there are for whole states.
-    states = eviction.stored_states(manager)
+    # There are few places for whole states. A prefill takes them all, unless the model is cached in
+    # blocks. Then it takes one, if it is stopped.
+    is_in_blocks = owner.apc_mode == "block"
+    states = eviction.next_to_be_lost(manager) if is_in_blocks else eviction.stored_states(manager)
     if has_others_than(tokens, [earlier, *states]):
         return False
     budget = model_state(owner).budget
-    if budget and not states and not budget.has_room_for(unread):
+    if budget and is_in_blocks and not budget.has_room_for(unread):
         return False
     return eviction.make_way(manager, unpack(earlier), request.apc_semantic_hash, shared, unread)
 
