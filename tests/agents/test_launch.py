@@ -186,7 +186,12 @@ def test_the_other_two_servers_are_chosen(user_with, labs, server, version):
     (user.work / "end-").touch()
     model = tiny_gemma(labs(server)) if server == "mlx-vlm" else obedient_model() / FILES["gguf"]
     python = labs(server, version).environment.python
-    status, output = user.run("fixserve", "--python", python, "launch", "pi", model)
+    command = ["fixserve", "--python", python, "launch", "pi", model]
+    if server == "mlx-vlm":  # this model's config.json gives no context size
+        status, output = user.run(*command)
+        assert (status, "Give it with --context" in output, user.processes()) == (2, True, [])
+        command += ["--context", "32768"]
+    status, output = user.run(*command)
     assert (status, f"Starting {server}" in output, "started" in output) == (0, True, True), output
     assert user.processes() == []
 

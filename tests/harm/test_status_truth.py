@@ -107,10 +107,12 @@ def test_a_change_early_in_a_prompt_is_no_new_conversation(served):
 def test_each_failure_has_a_row_with_its_code_and_its_reason(served):
     server = served.server
     body = served.body([user("A secret.")])
+    # llama-server's own refusals have no code, and name the field only in their message.
+    refusal = ("invalid_value", "field n ") if served.model else ("invalid_request", "was refused")
     for path, data, code, reason in (
         (f"/v1{CHAT}", body, "not_found", "ends in /v1, once"),
         (CHAT, b'{"secret": ', "invalid_json", "not a valid JSON"),
-        (CHAT, body | {"n": 1000, "user": "secret"}, "invalid_value", "field n "),
+        (CHAT, body | {"n": 1000, "user": "secret"}, *refusal),
         (MESSAGES, body | {"messages": [user(words(40_000))]}, "context_length_exceeded", "32,768"),
     ):
         status = server.post(path, data).status
