@@ -59,3 +59,12 @@ def test_an_image_is_seen_in_each_api(labs, version):
             assert said.text == chat.text
             texts.add(said.text)
     assert len(texts) > 1
+
+
+def test_a_count_is_no_failure_of_mlx_vlm(labs):
+    with asking(labs("mlx-vlm")) as ask:
+        counted = ask(COUNT, "Hi").reply.events[0]["input_tokens"]
+        assert counted == ask(MESSAGES, "Hi").usage.prompt
+        log = ask.server.process.log()
+        assert ("Request completed" in log, "Request failed" in log) == (True, False)
+        assert "Traceback" not in log

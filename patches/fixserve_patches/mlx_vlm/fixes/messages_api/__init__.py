@@ -6,14 +6,16 @@ The gateway serves it and its count_tokens from chat completions.
 from dataclasses import replace
 from typing import Any
 
-from fixserve import ModuleFix, current_exchange
+from fixserve import ModuleFix, Proceed, current_exchange
 from fixserve_patches.mlx.adapter.core import Array
 from fixserve_patches.mlx.leading_space import leading_space
 from fixserve_patches.mlx_vlm.adapter import generation, server, upstream
 from fixserve_patches.mlx_vlm.adapter.answer_stops import answer_stops
 from fixserve_patches.shared.messages_extras import COUNT_ONLY, CountedError
 
-FIX = ModuleFix(__name__, serving=True, layers=(f"{__name__}.layer:MlxVlmMessages",))
+FIX = ModuleFix(
+    __name__, serving=True, layers=(f"{__name__}.layer:MlxVlmMessages",), seams=server.EMPTY_REPLY
+)
 
 
 @FIX.before(server.checking_size)
@@ -25,6 +27,15 @@ def _count(prompt_tokens: int) -> None:
     if exchange.request.body.get(COUNT_ONLY):
         with server.noting_errors(exchange):
             raise CountedError(prompt_tokens)
+
+
+@FIX.around(server.submitting)
+def _end_a_count_quietly(proceed: Proceed[Any], /) -> object:
+    """Keep a count out of the server's own failures. The exchange already holds its answer."""
+    try:
+        return proceed()
+    except CountedError:
+        return server.empty_reply()
 
 
 @FIX.before(generation.generating, versions=upstream.ONE_STAGE)
