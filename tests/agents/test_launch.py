@@ -1,6 +1,7 @@
 """`fixserve launch`, from a wheel in a fresh environment, with the real servers and agents."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -207,6 +208,20 @@ def test_a_repository_is_downloaded_and_then_serves_without_a_network(user_with)
     assert not list((user.home / "hub").rglob("*.onnx"))
     status, output = user.run(*command, variables=own)
     assert (status, "Downloading" in output, "8,192 tokens" in output) == (0, False, True), output
+
+
+@pytest.mark.slow
+def test_a_gguf_in_the_hubs_cache_serves_without_a_network(user_with):
+    user = user_with("llama-server")
+    (user.work / "end-").touch()
+    copy = user.home / ".cache/huggingface/hub/models--org--tiny-GGUF"
+    write(copy / "refs/main", "abc")
+    write(copy / "snapshots/abc/tiny-Q4_K_M.gguf", "This one is not asked for.")
+    (copy / "blobs").mkdir()
+    shutil.copy(obedient_model() / FILES["gguf"], copy / "blobs/123")
+    (copy / "snapshots/abc/tiny-Q8_0.gguf").symlink_to("../../blobs/123")
+    status, output = user.run("fixserve", "launch", "pi", "org/tiny-GGUF:q8_0")
+    assert (status, "started" in output, user.processes()) == (0, True, []), output
 
 
 def test_each_mistake_gets_its_remedy(installed, folder):
