@@ -14,12 +14,16 @@ _CATALOGS = (mlx_lm, mlx_vlm, llama_cpp, llama_server, omlx, lm_studio)
 # These add a feature, save time or reword a request or a reply. Every other fix is a guard: it
 # prevents a crash, a wrong answer or a leak, and so a folder's fixserve.toml cannot turn it off.
 _CONVENIENCES = {
+    "agent-notices",
     "billing-line",
+    "cached-compaction",
     "cached-tokens",
     "chat-history",
     "checkpoint-rescue",
     "choices",
+    "deferred-tools",
     "disk-cache",
+    "fair-prefill",
     "joinable-streams",
     "keep-alive",
     "messages-api",
@@ -28,7 +32,11 @@ _CONVENIENCES = {
     "model-swap",
     "penalty-window",
     "prefix-cache",
+    "prompt-drafts",
+    "ram-cache",
+    "read-ahead",
     "responses-api",
+    "shared-prefix",
 }
 
 

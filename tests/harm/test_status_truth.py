@@ -108,7 +108,8 @@ def test_each_failure_has_a_row_with_its_code_and_its_reason(served):
     server = served.server
     body = served.body([user("A secret.")])
     # llama-server's own refusals have no code, and name the field only in their message.
-    refusal = ("invalid_value", "field n ") if served.model else ("invalid_request", "was refused")
+    is_native = served.lab.environment.binary is not None
+    refusal = ("invalid_request", "was refused") if is_native else ("invalid_value", "field n ")
     for path, data, code, reason in (
         (f"/v1{CHAT}", body, "not_found", "ends in /v1, once"),
         (CHAT, b'{"secret": ', "invalid_json", "not a valid JSON"),

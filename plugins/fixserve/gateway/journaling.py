@@ -80,6 +80,8 @@ class Journaling:
     def note_refusal(self, http: web.BaseRequest, route: str, error: ApiError) -> None:
         """Add a failed request to the journal, unless it has an entry already."""
         is_a_poll = route in (*ROUTES, *self._backend.health_routes, _ICON)
+        # A client that waits for the model to load has not failed.
+        is_a_poll = is_a_poll or (error.status == 503 and route in self._backend.polled_routes)
         if not (is_a_poll or http.method in ("HEAD", "OPTIONS") or http.get(_HAS_ENTRY)):
             JOURNAL.add_refusal(http.path, error.status, failure_of(error))
 

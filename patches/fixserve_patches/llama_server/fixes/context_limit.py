@@ -8,6 +8,7 @@ from fixserve.errors import ContextFullError
 from fixserve.gateway.backend import Layer
 from fixserve.gateway.request import GatewayRequest
 from fixserve.gateway.steps import CallNext
+from fixserve.journal.reporting import note_error
 from fixserve.protocol import sse
 from fixserve.protocol.paths import at
 from fixserve_patches.llama_server.adapter.dialects import Completions
@@ -35,6 +36,7 @@ class ContextLimit(Layer):
         param = "messages" if request.is_chat else "prompt"
         error = ContextFullError(own.get("n_prompt_tokens", 0), own.get("n_ctx", 0), param)
         record(self.fix_id, "refused", f"a prompt of {error.prompt_tokens} tokens")
+        note_error(request.state.number, error)
         message = f"{error} ({own.get('message')})"
         body = {
             "error": {**own, **error.body()["error"], "message": message, "type": _CONTEXT_FULL}
