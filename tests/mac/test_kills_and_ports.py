@@ -120,5 +120,6 @@ def test_an_agent_gets_its_swept_settings_back(lab, tmp_path):
     path = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     with serve(lab) as server:
         variables = like_a_mac.variables_for(tmp_path) | path
-        done = run(FIXSERVE, "connect", "claude", "--url", server.url, env=variables)
+        flags = ("--url", server.url, "--context", "65536")
+        done = run(FIXSERVE, "connect", "claude", *flags, env=variables)
     assert (done.returncode, done.stderr) == (0, "")
