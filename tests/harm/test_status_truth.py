@@ -79,6 +79,19 @@ def test_a_prompt_that_was_left_unfinished_is_no_eviction(served):
     assert rows_of(server)[0]["miss"]["kind"] == "unfinished"
 
 
+def test_llama_cpp_ends_a_reply_when_its_stream_is_left(labs):
+    """If a later collection of garbage ended it, that could deadlock the next request."""
+    lab = labs("llama-cpp", "0.3.16")
+    with serve(lab, model_of(lab, "dense"), context=32768, variables=NO_DISK) as it:
+        body = it.body([user("Go on.")], stream=True, max_tokens=30_000, logprobs=False)
+        for _ in range(3):
+            with closing(it.server.connection()) as connection:
+                connection.request("POST", CHAT, json.dumps(body), it.server.headers)
+                with connection.getresponse() as stream:
+                    stream.read(2000)
+            assert rows_of(it.server)[0]["generated_tokens"]
+
+
 def test_a_prompt_that_is_sent_twice_at_once_is_no_eviction(served):
     chat = [user(f"Twice. {words(200, 2)}")]
     with ThreadPoolExecutor(2) as pool:

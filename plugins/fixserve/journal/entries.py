@@ -21,7 +21,8 @@ class Journal:
     """Holds all requests that run or wait, and the last `KEPT` that have ended."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # The garbage collector may close a reply, which reports its end, while this is held.
+        self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._running: dict[int, Entry] = {}
         self._ended: OrderedDict[int, Entry] = OrderedDict()

@@ -77,6 +77,8 @@ class Llama(Protocol):
 # The stages, in the order in which a request comes to them.
 loading = LLAMA.stage("__init__")
 making_context = INTERNALS.stage("LlamaContext.__init__", "model params")
+# The server takes its lock on the model, sends a stream, and lets the lock go, all in this call.
+streaming = APP.stage("get_event_publisher")
 chatting = LLAMA.stage("create_chat_completion", "messages * tools response_format")
 tokenizing = LLAMA.stage("tokenize", "text")
 spelling_out_bound = GRAMMARS.stage(

@@ -27,7 +27,8 @@ class Pauses:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._lock = threading.Lock()
+        # The garbage collector may end a reply that a program has dropped, while this is held.
+        self._lock = threading.RLock()
         self._running = 0
         self._idle_since: float | None = None
         self._seen: deque[float] = deque(maxlen=_REMEMBERED)
