@@ -11,6 +11,9 @@ from fixserve.gateway.request import GatewayRequest
 from fixserve.host.interpreter import ask
 
 _NAMES = ("host", "port", "ssl_certfile", "ssl_keyfile", "api_key")
+# The server's threads take turns at the model. With a heap for each, glibc would keep the memory
+# of the largest request once for every thread that has served it.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 # In the server's Python, which has PyYAML. A file that does not load is for the server to report.
 _READ_CONFIG = """
 try:
@@ -60,4 +63,4 @@ class LlamaCpp(Backend):
 
     def command(self, port: int) -> tuple[list[str], dict[str, str]]:
         private = {"HOST": LOOPBACK, "PORT": str(port)}
-        return [*self.program, *self.arguments], self.variables | private
+        return [*self.program, *self.arguments], _ONE_HEAP | self.variables | private
