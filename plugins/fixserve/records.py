@@ -41,7 +41,8 @@ class _Records:
     fix id and detail of each line that is to be logged only once.
     """
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    # The garbage collector may end a reply that a program has dropped, while this is held.
+    lock: threading.RLock = field(default_factory=threading.RLock)
     actions: Counter[tuple[str, Action]] = field(default_factory=Counter)
     details: dict[tuple[str, Action], str] = field(default_factory=dict)
     find_model: Callable[[], Model | None] = lambda: None
