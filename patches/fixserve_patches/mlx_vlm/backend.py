@@ -51,7 +51,7 @@ class MlxVlm(Backend):
         return [key] if key else []
 
     def own_headers(self) -> Headers:
-        return [("Authorization", f"Bearer {key}") for key in self.keys()]
+        return self.key_headers()
 
     def is_ready(self, status: int, body: bytes) -> bool:
         return not sse.json_object(body).get("preload_in_progress")

@@ -74,11 +74,10 @@ class KeyGuard:
 
     def _with_the_servers_key(self, request: web.BaseRequest) -> web.BaseRequest:
         """Keep this key from the server, which might log it, and send any that it has itself."""
-        own_keys = self._backend.keys()
-        if own_keys is None:  # it may have been given the same key
+        if self._backend.keys() is None:  # it may have been given the same key
             return request
         headers = [pair for pair in request.headers.items() if pair[0].lower() not in CREDENTIALS]
-        headers += [("Authorization", f"Bearer {key}") for key in own_keys[:1]]
+        headers += self._backend.key_headers()
         try:
             return request.clone(headers=headers)
         except UnicodeError:

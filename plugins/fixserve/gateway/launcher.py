@@ -129,6 +129,10 @@ class Launcher:
         """Return the API keys in its settings, for when it cannot be asked, or None if unknown."""
         return None
 
+    def key_headers(self) -> list[tuple[str, str]]:
+        """Return the header with the server's own key, or none if no key is known."""
+        return [("Authorization", f"Bearer {key}") for key in self.keys() or ()][:1]
+
     def own_headers(self) -> list[tuple[str, str]]:
         """Return the headers for the health route, on a server that wants its key there too."""
         return []

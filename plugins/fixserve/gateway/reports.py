@@ -52,7 +52,7 @@ class Reports:
         return web.Response(body=body, headers={"Content-Type": kind})
 
     async def overview(self, readers: Mapping[str, Layer]) -> Overview:
-        headers = self._own_key()
+        headers = self._backend.key_headers()
         listed = await self._child.look(_MODELS, headers) or {}
         if reader := readers.get(_MODELS):
             listed = await reader.edit_read(headers, listed)
@@ -63,10 +63,7 @@ class Reports:
 
     async def refresh(self) -> None:
         """Ask the child for its status, which stays on show while it sleeps."""
-        await self._ask_the_child(self._own_key())
-
-    def _own_key(self) -> Headers:
-        return [("Authorization", f"Bearer {key}") for key in self._backend.keys() or ()][:1]
+        await self._ask_the_child(self._backend.key_headers())
 
     async def _status(self, headers: Headers) -> Status:
         state = await self._ask_the_child(headers)

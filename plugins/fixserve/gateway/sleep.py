@@ -176,13 +176,13 @@ class Sleep:
     async def _ask_for_last_answers(self) -> _LastAnswers:
         with suppress(ApiError):
             await self._backend.check_host(self._child, _FOREIGN_HOST, wait=True)
-        keys = self._backend.keys()
+        key_headers = self._backend.key_headers()
         answers = _LastAnswers()
         quiet = [(HEADER, "0")]
         for route in self._backend.polled_routes:
             answer = await self._read(route, quiet)
             answers.without_key[route] = answer
-            if keys:
-                answer = await self._read(route, [*quiet, ("Authorization", f"Bearer {keys[0]}")])
+            if key_headers:
+                answer = await self._read(route, [*quiet, *key_headers])
             answers.with_key[route] = answer
         return answers

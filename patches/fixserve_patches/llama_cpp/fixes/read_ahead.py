@@ -81,9 +81,10 @@ def _read_and_end(proceed: Proceed[Any], llama: Llama, /, prompt: Any) -> Iterat
         return llama.detokenize(part, special=True).decode(errors="replace")
 
     tokens = up_to_the_next_message(prompt, decode) if isinstance(prompt, list) else []
-    unread = len(tokens) - common_length(upstream.packed_tokens(llama), pack(tokens))
+    packed = pack(tokens)
+    unread = len(tokens) - common_length(upstream.packed_tokens(llama), packed)
     reading = _Reading(exchange.is_alone, Pace(STEP_SECONDS, SMALLEST_STEP))
-    if unread >= WORTH_READING and exchange.is_alone() and _has_room(llama, pack(tokens)):
+    if unread >= WORTH_READING and exchange.is_alone() and _has_room(llama, packed):
         with _reading.set(reading), suppress(_StopReadingError):
             list(proceed(prompt=tokens))
     if reading.count:

@@ -53,8 +53,10 @@ def _report_loss(result: Any, /, manager: Any, ids_list: list[int]) -> None:
     """Report why the prompt cache has found less than an earlier prompt had in common."""
     prompt = pack(ids_list)
     number = number_of(prompt)
+    if not number:
+        return
     shared = shared_with_others(prompt)
-    if not number or (result["prefix_len"] if result else 0) >= shared - SLACK_TOKENS:
+    if (result["prefix_len"] if result else 0) >= shared - SLACK_TOKENS:
         return
     loss = loss_among(eviction.stored_states(manager), prompt, shared)
     # The cache also keeps prompts apart by their images and their tenant.
