@@ -16,7 +16,7 @@ from fixserve_compat.agents.helper import user
 from fixserve_compat.agents.scripted import serve
 from fixserve_compat.bench.comparison import Comparison
 from fixserve_compat.bench.gateway import SMOLLM3
-from fixserve_compat.bench.turns import seconds_in_turns
+from fixserve_compat.bench.turns import PAIRS_PER_START, seconds_in_turns
 from fixserve_compat.harness import passes
 from fixserve_compat.harness.testbed import Testbed
 from fixserve_compat.workloads.requests import require
@@ -49,26 +49,37 @@ def trained(testbed: Testbed, pairs: int) -> list[Comparison]:
     """Compare with the bare server, and on llama-server also with its best hand-set drafts."""
     name = testbed.environment.server.name
     results = []
-    with testbed.unpatched() as bare, testbed.patched() as fixed, ExitStack() as running:
-        starts = [_start(fixed), _start(bare)]
-        if name == "llama-server":
-            starts += [_start(bare, *_ngram_flags(*sizes)) for sizes in _HAND_SET]
-        # On llama-cpp-python the fix times its own steps, which a stop between turns would spoil.
-        speeds = _speeds_in_turns if name == "llama-server" else _speeds_one_by_one
-        servers = [running.enter_context(start) for start in starts]
-        for workload, (question, target) in WORKLOADS.items():
-            title = f"drafts-{name}-smollm3 {workload}"
-            to_bare = Comparison(title, "tokens/s", "ratio at least", target)
-            to_best = Comparison(f"{title}, to hand-set", "tokens/s", "ratio at least", 0.98)
-            rounds = [speeds(servers, chat_of(question)) for _ in range(pairs)]
-            ours, plain, *hand_set = zip(*rounds, strict=True)
-            # A user keeps one set of flags. To pick the better in each round would pick its noise.
-            best = max(hand_set, key=statistics.median, default=())
-            for comparison, others in ((to_bare, plain), (to_best, best)):
-                for other, own in zip(others, ours, strict=False):
-                    comparison.add(other, own)
-            results += [each for each in (to_bare, to_best) if each.patched]
+    for workload, rounds in _rounds_by_workload(testbed, pairs).items():
+        title = f"drafts-{name}-smollm3 {workload}"
+        to_bare = Comparison(title, "tokens/s", "ratio at least", WORKLOADS[workload][1])
+        to_best = Comparison(f"{title}, to hand-set", "tokens/s", "ratio at least", 0.98)
+        ours, plain, *hand_set = zip(*rounds, strict=True)
+        # A user keeps one set of flags. To pick the better in each round would pick its noise.
+        best = max(hand_set, key=statistics.median, default=())
+        for comparison, others in ((to_bare, plain), (to_best, best)):
+            for other, own in zip(others, ours, strict=False):
+                comparison.add(other, own)
+        results += [each for each in (to_bare, to_best) if each.patched]
     return results
+
+
+def _rounds_by_workload(testbed: Testbed, pairs: int) -> dict[str, list[list[float]]]:
+    """Return each round's speeds: under fixserve, bare, and with each set of hand-set flags."""
+    is_llama_server = testbed.environment.server.name == "llama-server"
+    # On llama-cpp-python the fix times its own steps, which a stop between turns would spoil.
+    speeds = _speeds_in_turns if is_llama_server else _speeds_one_by_one
+    rounds: dict[str, list[list[float]]] = {workload: [] for workload in WORKLOADS}
+    with testbed.unpatched() as bare, testbed.patched() as fixed:
+        for _ in range(0, pairs, PAIRS_PER_START):
+            starts = [_start(fixed), _start(bare)]
+            if is_llama_server:
+                starts += [_start(bare, *_ngram_flags(*sizes)) for sizes in _HAND_SET]
+            with ExitStack() as running:
+                servers = [running.enter_context(start) for start in starts]
+                for workload, (question, _target) in WORKLOADS.items():
+                    chat = chat_of(question)
+                    rounds[workload] += [speeds(servers, chat) for _ in range(PAIRS_PER_START)]
+    return rounds
 
 
 def losing(testbed: Testbed, pairs: int) -> list[Comparison]:

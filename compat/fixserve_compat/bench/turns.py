@@ -15,7 +15,7 @@ from fixserve_compat.bench.comparison import Comparison
 
 _TURN_SECONDS = 0.05
 # Two processes of one program differ in speed, so no pair of servers gets to decide.
-_PAIRS_PER_START = 2
+PAIRS_PER_START = 2
 
 Start = Callable[[], AbstractContextManager[LiveServer]]
 
@@ -39,7 +39,7 @@ def add_speeds(
     while len(result.patched) < pairs:
         with starts[0]() as first, starts[1]() as second:
             seconds_in_turns((first, second), partial(load, 2))
-            for _ in range(_PAIRS_PER_START):
+            for _ in range(PAIRS_PER_START):
                 times = seconds_in_turns((first, second), counted_load)
                 result.add(made[first] / times[0], made[second] / times[1])
 
