@@ -27,7 +27,7 @@ class ModelBudget:
 
     @property
     def cached_bytes(self) -> int:
-        """The bytes that the server's prompt cache holds."""
+        """The bytes that the server's prompt cache holds. It counts them anew, block by block."""
         return int(self.manager.resident_bytes()) if self.manager else 0
 
     @property
@@ -40,7 +40,10 @@ class ModelBudget:
 
     def step_size(self, usual: int) -> int:
         """Return the largest prefill step that has room."""
-        return self.admission.step_size(usual, newest=min(self.newest_bytes, self.cached_bytes))
+        return self._step_size(usual, self.cached_bytes)
+
+    def _step_size(self, usual: int, cached: int) -> int:
+        return self.admission.step_size(usual, newest=min(self.newest_bytes, cached))
 
     def cache_limit(self, room: Bounds) -> int:
         """Return what the prompt cache may hold. Only its newest state may go beyond the budget."""
@@ -48,8 +51,9 @@ class ModelBudget:
 
     def has_room_for(self, tokens: int) -> bool:
         """Return whether so many more tokens can be read and cached without evicting any."""
-        room = self.admission.room_for_caches(self.step_size(self.usual_step))
-        return self.cached_bytes + self.admission.footprint.costs.state(tokens) <= room.budget
+        cached = self.cached_bytes
+        room = self.admission.room_for_caches(self._step_size(self.usual_step, cached))
+        return cached + self.admission.footprint.costs.state(tokens) <= room.budget
 
     def room_while_storing(self) -> Bounds:
         """Return the room for caches as a prompt is stored, when no pass needs a workspace."""
@@ -57,12 +61,19 @@ class ModelBudget:
 
     def make_room(self, starting: Collection[bytes] = ()) -> None:
         """Evict what the running requests leave no room for. The `starting` prompts are new."""
-        room = self.admission.room_for_caches(self.step_size(self.usual_step))
-        if self.manager:
-            prefix_cache.trim(self.manager, self.cache_limit(room))
-        self.trim_write_queue(room, starting)
-        self.admission.report(self.cached_bytes)
+        cached = self.cached_bytes
+        room = self.admission.room_for_caches(self._step_size(self.usual_step, cached))
+        limit = self.cache_limit(room)
+        if self.manager and cached > limit:
+            prefix_cache.trim(self.manager, limit)
+            cached = self.cached_bytes
+        _trim_write_queue(room, cached, starting)
+        self.admission.report(cached)
 
     def trim_write_queue(self, room: Bounds, starting: Collection[bytes] = ()) -> None:
         """Leave the states that wait for the disk only the room that the prompt cache leaves."""
-        free_unwritten(max(room.budget - self.cached_bytes, 0), (), starting)
+        _trim_write_queue(room, self.cached_bytes, starting)
+
+
+def _trim_write_queue(room: Bounds, cached: int, starting: Collection[bytes]) -> None:
+    free_unwritten(max(room.budget - cached, 0), (), starting)

@@ -110,8 +110,6 @@ def limited(manager: Any, nbytes: int) -> AbstractContextManager[None]:
 
 def trim(manager: Any, nbytes: int) -> None:
     """Evict states until the cache holds at most `nbytes`. Older releases can only drop all."""
-    if manager.resident_bytes() <= nbytes:
-        return
     if hasattr(manager, "memory_max_bytes"):
         with limited(manager, nbytes):
             manager.prepare_prefill(0)
