@@ -14,7 +14,7 @@ from fixserve_compat.workloads.requests import words
 SERVERS = ("mlx-lm", "mlx-vlm", "llama-cpp", "llama-server")
 _WORDS = 16_000
 # The read-ahead has begun by then, and is far from its end.
-_PAUSE_SECONDS = 0.6
+_PAUSE_SECONDS = 0.9
 _tasks = count()
 
 
