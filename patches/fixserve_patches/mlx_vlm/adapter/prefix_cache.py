@@ -109,7 +109,7 @@ def limited(manager: Any, nbytes: int) -> AbstractContextManager[None]:
 
 
 def trim(manager: Any, nbytes: int) -> None:
-    """Evict states until the cache holds at most `nbytes`. Older releases can only drop all."""
+    """Shrink a cache that holds over `nbytes` to that size. Older releases can only drop all."""
     if hasattr(manager, "memory_max_bytes"):
         with limited(manager, nbytes):
             manager.prepare_prefill(0)
