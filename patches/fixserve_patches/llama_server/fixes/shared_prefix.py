@@ -40,6 +40,8 @@ _WORTH_WAITING_FOR = 256
 _REMEMBERED = 64
 # The copied state ends so many tokens before the first prompt does.
 _LEFT_UNREAD = 2
+# Only its first token shows that a request has a slot, and an unstreamed reply shows nothing.
+_LONGEST_HEAD_START_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -79,6 +81,11 @@ class _Starts:
     def has_most_of(self, prompt: bytes) -> bool:
         """Return whether the server has had half of this prompt before."""
         return any(2 * common_length(each, prompt) >= length(prompt) for each in self.earlier)
+
+    def remove(self, group: _Group) -> None:
+        """Let no more requests join a group."""
+        if group in self.groups:
+            self.groups.remove(group)
 
 
 @dataclass
@@ -133,7 +140,8 @@ class Gather(Layer):
                 yield chunk
         finally:
             if group is not None:
-                _close(group, starts)
+                starts.remove(group)
+                group.is_over.set()
 
     async def _join_or_open(self, request: GatewayRequest, starts: _Starts) -> _Group | None:
         """Return a new group for this prompt, or None once there is nothing to wait for."""
@@ -168,8 +176,13 @@ class ReadAndCopy(Layer):
         own.group = None
         assert group is not None
         parts = await self._read_and_copy(request, group)
-        _close(group, chosen_instance(request).state.get(_Starts))
+        # If another chat finished in this one's slot first, the server would go on from that
+        # chat's tokens, and read this one's own message again.
+        head_start = min(_LONGEST_HEAD_START_SECONDS, time.monotonic() - group.began)
+        chosen_instance(request).state.get(_Starts).remove(group)
+        asyncio.get_running_loop().call_later(head_start, group.is_over.set)
         async for chunk in call_next(request):
+            group.is_over.set()
             yield await off_loop(chunk.is_large, parts.counted_in, chunk)
 
     async def _read_and_copy(self, request: GatewayRequest, group: _Group) -> PartsRead:
@@ -214,9 +227,3 @@ class ReadAndCopy(Layer):
 
 def _opening_of(request: GatewayRequest) -> int:
     return hash(repr(at(request.body, ("messages", 0))))
-
-
-def _close(group: _Group, starts: _Starts) -> None:
-    if group in starts.groups:
-        starts.groups.remove(group)
-    group.is_over.set()
