@@ -35,16 +35,22 @@ def bench(
     if svg and CHARTED.keys().isdisjoint(names):
         raise FixserveError(f"--svg has nothing to draw. Add one of {', '.join(CHARTED)}.")
     results: list[Comparison] = []
+    failures: list[str] = []
     with progress_bar(len(names)) as progress:
         for name in names:
             progress(name, 0)
-            results += known[name](pairs)
+            try:
+                results += known[name](pairs)
+            except Exception as error:  # the results of the others may have taken hours
+                failures.append(f"{name} could not run: {type(error).__name__}: {error}")
             progress(name, 1)
     if as_json:
         print_json([result.as_json() for result in results])
     else:
         headers = ("benchmark", "unpatched", "patched", "median", "quartiles", "target", "")
         print_table("Patched beside unpatched", headers, map(_row, results))
+    if failures:
+        raise FixserveError("\n".join(failures))
     write_report(svg, lambda: as_svg(results))
     if not all(result.met for result in results):
         raise SystemExit(1)

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 from support import FIXSERVE, run
 
+from fixserve import FixserveError
 from fixserve_cli.bench import bench as bench_command
 from fixserve_cli.context import Invocation
 from fixserve_compat.bench.comparison import Comparison
@@ -55,6 +56,19 @@ def bench_of_known_results(monkeypatch):
 def test_the_exit_status_is_1_only_if_a_target_is_missed(bench_of_known_results):
     assert bench_of_known_results("fast") == (0, {"fast": True})
     assert bench_of_known_results("fast", "slow") == (1, {"fast": True, "slow": False})
+
+
+def test_a_benchmark_that_fails_is_named_and_the_others_keep_their_results(monkeypatch):
+    def broken(pairs):
+        raise TimeoutError("no answer")
+
+    result = Comparison("sound", "tokens/s", "ratio at least", 0.95, [1], [1])
+    suite = {"broken": broken, "sound": lambda pairs: [result]}
+    monkeypatch.setattr("fixserve_cli.bench.benchmarks", lambda registry: suite)
+    done = CliRunner().invoke(bench_command, ["--json"], obj=Mock(spec=Invocation, registry=None))
+    assert [each["name"] for each in json.loads(done.stdout)] == ["sound"]
+    assert isinstance(done.exception, FixserveError)
+    assert str(done.exception) == "broken could not run: TimeoutError: no answer"
 
 
 def test_a_large_download_has_to_be_asked_for(bench_of_known_results, registry):
