@@ -100,16 +100,16 @@ def _fit_to_model(server: types.ResponseGenerator, /, args: object = None) -> No
     if args is not None:
         server.wait_until_ready()
         vars(args).update(_fitted(server.model, vars(args)))
-        _check_top_logprobs(server.top_logprobs_k)
+        _check_top_logprobs(server.top_logprobs_k, "a server with --top-logprobs-k {wanted}")
 
 
-def _check_top_logprobs(most: int) -> None:
+def _check_top_logprobs(most: int, needed: str) -> None:
     """Refuse more of them than the server computes. It would give fewer in silence."""
     exchange = current_exchange()
     body = exchange.request.body if exchange else {}
     wanted = body.get("top_logprobs")
     if body.get("logprobs") and type(wanted) is int and wanted > most:
-        message = f"top_logprobs of {wanted} needs a server with --top-logprobs-k {wanted}."
+        message = f"top_logprobs of {wanted} needs {needed.format(wanted=wanted)}."
         raise refusal(FIX.id, "top_logprobs", message)
 
 
@@ -119,6 +119,7 @@ def _fit_to_model_without_batch(model: object, **options: object) -> Changes:
     exchange = current_exchange()
     if exchange is None:
         return None
+    _check_top_logprobs(0, "a newer release of mlx-vlm")
     body = exchange.request.body
     changes = _fitted(model, options)
     if "repetition_context_size" in body:
