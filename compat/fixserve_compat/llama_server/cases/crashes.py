@@ -38,8 +38,9 @@ def stream_outcome(reply: Reply) -> object:
     token_counts = re.findall(
         r"'(?:prompt_tokens|completion_tokens|output_tokens|tokens_predicted)': (\d+)", dump
     )
-    # Each wait for a restart may add some of these events.
-    event_count = len(reply.events) - dump.count("'response.in_progress'")
+    # A long wait for a restart adds these signs of life, in Responses and in Messages.
+    signs_of_life = dump.count("'response.in_progress'") + dump.count("'type': 'ping'")
+    event_count = len(reply.events) - signs_of_life
     last_text = re.findall(r"'text': '(.*?)'", dump)[-1:]
     return said(reply), event_count, len(ids), token_counts[-2:], last_text
 
