@@ -2,11 +2,22 @@
 
 import errno
 import io
+import os
 import sys
 import threading
 import time
 import zlib
 from pathlib import Path
+
+
+def injected(lab, probe):
+    """Return the options that run a probe in the process which writes, be that the gateway."""
+    if not lab.environment.binary:
+        return {"prepare": (probe,), "variables": {}}
+    code = f"import disk_probes\ndisk_probes.{probe.__name__}()\n"
+    (lab.directory / "sitecustomize.py").write_text(code)
+    path = os.pathsep.join([str(lab.directory), str(Path(__file__).parent)])
+    return {"variables": {"PYTHONPATH": path}}
 
 
 def write_after_every_turn():
@@ -36,6 +47,22 @@ def fill_the_disk():
         return Full(path, "r+") if is_new else open_file(path, *arguments, **options)
 
     Path.open = open_full
+
+
+def stall_a_write():
+    """Inject a disk that finishes only as many cache files as the file `most-files` says."""
+    replace = Path.replace
+    most = int(Path("most-files").read_text())
+
+    def is_over_the_limit(path):
+        return path.exists() and len(list(path.parent.glob("*.v[0-9]*"))) >= most
+
+    def stalled_replace(path, target):
+        while path.name.startswith("unfinished-") and is_over_the_limit(path):
+            time.sleep(0.01)
+        return replace(path, target)
+
+    Path.replace = stalled_replace
 
 
 def decode_beside_clear_cache():

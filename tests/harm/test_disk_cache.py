@@ -34,6 +34,8 @@ from fixserve_compat.workloads.requests import require, same_answer, words
 SERVERS = {"mlx-lm": "0.32.2", "mlx-vlm": "0.8.6", "llama-cpp": "0.3.16", "llama-server": "9222"}
 PYTHON_SERVERS = [*SERVERS][:3]
 FEW, MANY = 2, pytest.param(50, marks=pytest.mark.slow)
+# Each server saves the tests' chat in at least this many files.
+LEAST_FILES = {"mlx-lm": 6, "mlx-vlm": 2, "llama-cpp": 5, "llama-server": 2}
 MEMORY_CAP = 4 * 2**30
 pytestmark = pytest.mark.full
 
@@ -78,11 +80,15 @@ def is_writing(lab):
 
 @pytest.mark.parametrize("kills", [FEW, MANY])
 @pytest.mark.parametrize("name", SERVERS)
-def test_kills_during_writes(lab, kills):
+def test_kills_during_writes(lab, name, kills):
+    """An injected stall keeps the write from ending before a busy machine has sent the kill."""
     model, chance = model_of(lab, "hybrid"), random.Random(0)
     (right,), landed = cold_replies(lab, model, [chat(7)]), 0
+    options = disk_probes.injected(lab, disk_probes.stall_a_write)
     for _ in range(6 * kills):
-        with serve(lab, model) as served:
+        finished = chance.randrange(LEAST_FILES[name])
+        (lab.directory / "most-files").write_text(str(finished))
+        with serve(lab, model, **options) as served:
             cap_memory(served)
             assert_right(served, chat(7), right)
             if landed == kills:
@@ -91,7 +97,6 @@ def test_kills_during_writes(lab, kills):
             require(served.ask(chat(8)))
             pids = {server_pid(served.server), (process := served.server.process).pid}
             os.kill(process.pid, signal.SIGTERM)
-            finished = chance.randrange(2 if lab.environment.binary else 6)
             while process.poll() is None:
                 if is_writing(lab) and len(files_in(folder_of(lab))) > finished:
                     for pid in pids:

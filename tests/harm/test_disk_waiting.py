@@ -3,10 +3,10 @@
 import os
 import signal
 import time
-from pathlib import Path
 
 import disk_probes
 import pytest
+from disk_probes import injected
 
 from fixserve_compat.storage.restarts import chat, with_two_models
 from fixserve_compat.storage.serving import Served, files_in, folder_of, model_of, serve
@@ -19,16 +19,6 @@ pytestmark = pytest.mark.full
 @pytest.fixture
 def lab(labs, name):
     return labs(name, SERVERS[name])
-
-
-def injected(lab, probe):
-    """Return the options that run a probe in the process which writes, be that the gateway."""
-    if not lab.environment.binary:
-        return {"prepare": (probe,), "variables": {}}
-    code = f"import disk_probes\ndisk_probes.{probe.__name__}()\n"
-    (lab.directory / "sitecustomize.py").write_text(code)
-    path = os.pathsep.join([str(lab.directory), str(Path(disk_probes.__file__).parent)])
-    return {"variables": {"PYTHONPATH": path}}
 
 
 def finished_files(lab):
