@@ -16,6 +16,7 @@ _CATALOGS = (mlx_lm, mlx_vlm, llama_cpp, llama_server, omlx, lm_studio)
 _CONVENIENCES = {
     "agent-notices",
     "billing-line",
+    "block-bytes",
     "cached-compaction",
     "cached-tokens",
     "chat-history",

@@ -63,6 +63,7 @@ _OUTERMOST_FIRST = (
     "gemma4-rows",
     "cache-merge-guard",
     "cache-sizes",
+    "block-bytes",
     "settle-caches",
 )
 

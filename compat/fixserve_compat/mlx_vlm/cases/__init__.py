@@ -7,6 +7,7 @@ from fixserve_compat.mlx_vlm.cases import (
     drafts,
     gemma3n,
     library,
+    prompt_cache,
     requests,
     serving,
     untrusted,
@@ -15,6 +16,7 @@ from fixserve_compat.mlx_vlm.cases import (
 CASES = [
     *batches.CASES,
     *library.CASES,
+    *prompt_cache.CASES,
     *serving.CASES,
     *requests.CASES,
     *architectures.CASES,

@@ -8,8 +8,12 @@ from fixserve.upstream import LazyModule, temporarily
 from fixserve_patches.mlx.adapter.core import Array, Cache
 from fixserve_patches.mlx_vlm.adapter.upstream import CACHE, STAGED, runtime
 
+# These count the bytes that their blocks hold.
+MEASURED_BLOCKS = ">=0.6.7"
+
 _APC = Namespace("mlx_vlm.apc", STAGED)
 _MANAGER = _APC / "APCManager"
+_BLOCK = Namespace("mlx_vlm.apc_storage", MEASURED_BLOCKS) / "APCNode"
 _caches: Any = LazyModule(CACHE.path)
 _apc: Any = LazyModule(_APC.path)
 
@@ -20,6 +24,8 @@ storing_state = _MANAGER.stage("store_exact_cache", "token_ids prompt_cache * ex
 storing_blocks = _MANAGER.stage(
     "store_kv_blocks", "token_ids layer_keys layer_values * extra_hash skip_first_n_tokens"
 )
+filling_block = _BLOCK.stage("set_kv")
+emptying_block = _BLOCK.stage("release_components")
 # The cache finds where a prompt parts from those that it holds, and makes a checkpoint there.
 finding_fork = _MANAGER.on(">=0.8.6").stage("checkpoint_prefix_length", "token_ids * extra_hash")
 # The cache measures the free memory, and refuses a request that does not fit it twice.
@@ -29,6 +35,7 @@ hashing_media = _APC.stage("semantic_extra_hash", "media")
 
 MANAGER = _MANAGER.seams("disk release clear resident_bytes lookup_prefix stats block_size")
 WHOLE_STATES = _MANAGER.seams("_exact_cache lock")
+BLOCK_BYTES = _BLOCK.seams("resident_bytes")
 HASHING = _APC.seam("semantic_extra_hash", "* image_hash media")
 
 
