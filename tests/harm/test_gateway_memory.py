@@ -36,6 +36,7 @@ def question(number, size):
     ("name", "version", "mebibytes", "count"),
     [
         ("llama-server", "9222", 9, 8),
+        ("llama-server", "1!1.0.0", 7, 8),
         pytest.param("llama-server", "9222", 9, 200, marks=pytest.mark.slow),
         pytest.param("llama-server", "1!1.0.0", 7, 40, marks=pytest.mark.slow),
         pytest.param("llama-cpp", "0.3.16", 9, 40, marks=pytest.mark.slow),

@@ -31,7 +31,15 @@ class ChatTurns:
         self, request: GatewayRequest, prompt: bytes, reader: Reader
     ) -> tuple[list[int], int | None]:
         """Return the boundaries of a prompt's turns, and the end of its system prompt."""
-        _reader.set(reader)
+        token = _reader.set(reader)
+        try:
+            return await self._find(request, prompt, reader)
+        finally:
+            _reader.reset(token)  # or any task that starts later would keep the request alive
+
+    async def _find(
+        self, request: GatewayRequest, prompt: bytes, reader: Reader
+    ) -> tuple[list[int], int | None]:
         turns = self._turns
         if turns is None:
             turns = await asyncio.to_thread(Turns, self._render, self._tokenize)

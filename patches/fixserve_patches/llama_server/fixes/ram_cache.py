@@ -31,15 +31,18 @@ from fixserve_patches.llama_server.adapter.turns import LEAST_KEPT, is_next_turn
 from fixserve_patches.shared.checkpoints.tokens import common_length, length, pack, unpack
 
 _REMEMBERED = 4
+# That is two million tokens or so, which is more than a RAM cache holds.
+_REMEMBERED_BYTES = 8 * 2**20
 # Fewer tokens are read again about as quickly as a slot is copied.
 _WORTH_LOADING = 256
 
 
 @dataclass
 class _Conversation:
-    """A conversation's latest `request`, and its `tokens` once they were needed."""
+    """A conversation's latest `request` of `size` bytes, and its `tokens` once they were needed."""
 
     request: GatewayRequest
+    size: int
     tokens: bytes | None = None
     has_system_entry: bool = False
 
@@ -100,11 +103,15 @@ class RamCache(Layer):
         )
         # It is kept for a while, so it must not hold all that the steps have noted of it.
         state = RequestState(QUESTION, dialect_of=request.state.dialect_of)
-        own = _Conversation(router.without_loading(replace(request, state=state)))
+        own = _Conversation(
+            router.without_loading(replace(request, state=state)), len(request.data)
+        )
         if last_turn is not None:
             recent.remove(last_turn)
             own.has_system_entry = last_turn.has_system_entry
         recent.append(own)
+        while len(recent) > 1 and sum(one.size for one in recent) > _REMEMBERED_BYTES:
+            recent.popleft()
         if not self._may_free_slots(request):
             return own
         if in_a_slot and last_turn is None and _opens_otherwise(in_a_slot.request, request):
