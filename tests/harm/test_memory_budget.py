@@ -26,7 +26,7 @@ class Session(NamedTuple):
     peak: int
 
 
-def play(lab, path, turns, *, size=CHAT_WORDS, kind="wide", budget=None, disk=False):
+def play(lab, path, turns, *flags, size=CHAT_WORDS, kind="wide", budget=None, disk=False):
     """Each letter of `turns` names the chat of one turn. C is a short request on the side."""
     _, fields, variables = PATHS[path]
     variables = variables | ({"FIXSERVE_MEMORY_BYTES": str(budget)} if budget else {})
@@ -34,7 +34,7 @@ def play(lab, path, turns, *, size=CHAT_WORDS, kind="wide", budget=None, disk=Fa
     peak_file = lab.directory / "peak"
     prepare = (report_peak, str(peak_file))
     chats, texts, from_memory = {}, [], []
-    with serve(lab, model_of(lab, kind), variables=variables, prepare=prepare) as served:
+    with serve(lab, model_of(lab, kind), *flags, variables=variables, prepare=prepare) as served:
         for number, name in enumerate(turns):
             system = f"{name} {words(10 if name == 'C' else size, ord(name))}"
             chat = chats.setdefault(name, [{"role": "system", "content": system}])
@@ -93,3 +93,18 @@ def test_under_a_tight_budget_the_newest_chat_stays_and_the_peak_holds(labs, pat
     session = play(labs(PATHS[path][0]), path, "ABDDCDD", budget=budget, disk=disk)
     assert min(session.from_memory[index] for index in (3, 5, 6)) > CHAT_WORDS
     assert session.peak <= 1.10 * budget
+
+
+@pytest.mark.full
+def test_a_short_request_makes_no_copy_of_the_long_chat_that_it_shares_a_few_tokens_with(labs):
+    """On the single path. A's cache takes 67 MB, and is read in steps that take far less."""
+    flags = ("--prefill-step-size", 32)
+    added = []
+    for lab in (labs("mlx-lm", bare=True), labs("mlx-lm")):
+        before, after = (
+            play(lab, "mlx-lm-single", turns, *flags, size=900) for turns in ("A", "AC")
+        )
+        added.append((after.peak - before.peak, after.texts))
+    (bare, right), (patched, texts) = added
+    assert texts == right
+    assert patched < 25_000_000 < 50_000_000 < bare

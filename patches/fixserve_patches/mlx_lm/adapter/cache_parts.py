@@ -85,6 +85,30 @@ def restore(blank: Cache, body: Saved, checkpoint: Saved, position: int) -> Cach
     return [fill(layer) for layer in blank]  # map() would take a missing part for the end
 
 
+def drop_spare_rows(cache: Cache) -> None:
+    """Copy each layer's tokens out of a buffer that a trim has left far larger than they need.
+
+    The first step would otherwise copy all of the longer conversation that the cache came from,
+    and keep that alive even if it has been evicted.
+    """
+    for layer in layers_of(cache):
+        if type(layer) not in (caches.KVCache, caches.QuantizedKVCache) or not layer.offset:
+            continue
+        rows = arrays_in(layer.keys)[0].shape[-2]
+        if rows - layer.offset > layer.step:
+            layer.keys = _first_rows(layer.keys, layer.offset)
+            layer.values = _first_rows(layer.values, layer.offset)
+            unpin(layer)
+            mx.eval(arrays_in(layer))
+
+
+def _first_rows(buffer: Any, count: int) -> Any:
+    """Return a slice of a buffer. A quantised one has three arrays."""
+    if isinstance(buffer, mx.array):
+        return buffer[..., :count, :]
+    return tuple(part[..., :count, :] for part in buffer)
+
+
 def _own_copy(layer: Any, row: int | None) -> Any:
     # Copying an array shares its memory until one side is written to.
     own = copy.deepcopy(layer) if row is None else layer.extract(row)

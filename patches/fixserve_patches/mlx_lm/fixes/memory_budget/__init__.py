@@ -184,6 +184,8 @@ def _watch_sequence(proceed: Proceed[_Tokens], /, **options: Any) -> Iterator[ob
     budget = budget_of(server.current_job())
     if budget is None:
         return proceed()
+    # A ticket claims no room for spare rows. A batch leaves them behind by itself.
+    cache_parts.drop_spare_rows(options.get("prompt_cache") or [])
     usual = options.get("prefill_step_size", budget.usual_step)
     step = budget.step_size(usual)
     tokens = proceed(prefill_step_size=step) if step < usual else proceed()
