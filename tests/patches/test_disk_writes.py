@@ -214,6 +214,19 @@ def test_a_large_checkpoint_just_behind_another_gets_no_file(disk):
     assert sorted(states.checkpoint_files(disk.cache_files, pack([0] * 20_420))) == places[:3]
 
 
+@pytest.mark.parametrize(
+    ("size", "places", "written"),
+    [
+        (150 * MB, [800, 5_000, 5_020, 5_040, 9_000, 10_000], [800, 5_000, 9_000, 10_000]),
+        (MB, [800, 5_000, 5_004, 5_020, 9_000, 9_004], [800, 5_000, 5_020, 9_000]),
+    ],
+)
+def test_of_checkpoints_that_lie_together_only_the_first_gets_a_file(disk, size, places, written):
+    disk.add(places[-1], checkpoints=places, checkpoint_bytes=size)
+    disk.idle(3)
+    assert sorted(states.checkpoint_files(disk.cache_files, pack([0] * places[-1]))) == written
+
+
 def rows_from(disk, first_row, count):
     """Queue a state that has only its rows from `first_row` on. Each row is its position."""
 

@@ -31,6 +31,8 @@ _HEADER_BYTES = 2**15
 _LABEL_BYTES_PER_TOKEN = 8
 # One state may take this share of the folder's budget.
 _LARGEST_SHARE = 0.9
+# Nobody notices so many more tokens, so a checkpoint this soon after another needs no file.
+_NEAR_TOKENS = 16
 
 
 class MissingFile(NamedTuple):
@@ -101,8 +103,9 @@ def _essential_checkpoints(
     for at in sorted({places[0], *places[-2:]}):
         checkpoint_bytes = sum(snapshot.checkpoints[each].nbytes for each in (*chosen, at))
         needed = at * per_row + checkpoint_bytes
-        is_wanted = is_final or at in on_disk or _is_worth_a_file(snapshot, at, {*on_disk, *chosen})
-        if is_wanted and needed <= room:
+        is_near = bool(chosen) and at - chosen[-1] <= _NEAR_TOKENS
+        is_worth_it = not is_near and _is_worth_a_file(snapshot, at, {*on_disk, *chosen})
+        if (is_final or at in on_disk or is_worth_it) and needed <= room:
             chosen.append(at)
     return chosen
 
@@ -111,10 +114,16 @@ def _checkpoints_for_edits(
     snapshot: Snapshot, kept: set[int], end: int, spare: int
 ) -> list[MissingFile]:
     """Return files for the other checkpoints, the latest first, within `spare` bytes."""
+    wanted: set[int] = set()
+    for at in sorted(snapshot.checkpoints.keys() - kept):
+        earlier = kept | wanted
+        is_apart = _tokens_since(earlier, at) > _NEAR_TOKENS
+        if at < end and is_apart and _is_worth_a_file(snapshot, at, earlier):
+            wanted.add(at)
     files = []
-    for at in sorted(snapshot.checkpoints.keys() - kept, reverse=True):
+    for at in sorted(wanted, reverse=True):
         file = _checkpoint_at(snapshot, at)
-        if at < end and file.size <= spare and _is_worth_a_file(snapshot, at, kept):
+        if file.size <= spare:
             files.append(file)
             spare -= file.size
     return files
@@ -122,9 +131,13 @@ def _checkpoints_for_edits(
 
 def _is_worth_a_file(snapshot: Snapshot, at: int, kept: set[int]) -> bool:
     """Return whether a checkpoint is too far from the one before it to be computed from there."""
-    previous = max((other for other in kept if other < at), default=0)
     size = snapshot.checkpoints[at].nbytes
-    return snapshot.cache_files.read_cost.favours_saving(size, at - previous)
+    return snapshot.cache_files.read_cost.favours_saving(size, _tokens_since(kept, at))
+
+
+def _tokens_since(kept: set[int], at: int) -> int:
+    """Return how far a position is from the kept checkpoint before it."""
+    return at - max((other for other in kept if other < at), default=0)
 
 
 def _checkpoint_at(snapshot: Snapshot, at: int) -> MissingFile:
