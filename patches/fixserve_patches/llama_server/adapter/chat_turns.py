@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from fixserve import Scoped
 from fixserve.gateway.request import GatewayRequest
 from fixserve_patches.llama_server.adapter.reader import Reader
 from fixserve_patches.shared.checkpoints.tokens import length, stretch
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
 _ANSWER_SECONDS = 600
 # The thread that looks for turns inherits the reader of the request that it works for.
-_reader: ContextVar[Reader] = ContextVar("reader")
+_reader: Scoped[Reader] = Scoped()
 
 
 class ChatTurns:
@@ -31,11 +31,9 @@ class ChatTurns:
         self, request: GatewayRequest, prompt: bytes, reader: Reader
     ) -> tuple[list[int], int | None]:
         """Return the boundaries of a prompt's turns, and the end of its system prompt."""
-        token = _reader.set(reader)
-        try:
+        # If it stayed set, any task that starts later would keep the request alive.
+        with _reader.set(reader):
             return await self._find(request, prompt, reader)
-        finally:
-            _reader.reset(token)  # or any task that starts later would keep the request alive
 
     async def _find(
         self, request: GatewayRequest, prompt: bytes, reader: Reader
@@ -57,10 +55,12 @@ class ChatTurns:
         return boundaries, end and end + self._lead
 
     def _render(self, messages: Sequence[Message], **options: Any) -> str:
-        return self._wait_for(_reader.get().render({"messages": messages, **options})) or ""
+        reader = cast(Reader, _reader.get())
+        return self._wait_for(reader.render({"messages": messages, **options})) or ""
 
     def _tokenize(self, text: str) -> list[int]:
-        return self._wait_for(_reader.get().tokenize(text, whole=False))
+        reader = cast(Reader, _reader.get())
+        return self._wait_for(reader.tokenize(text, whole=False))
 
     def _wait_for(self, question: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(question, self._loop).result(_ANSWER_SECONDS)
